@@ -1,0 +1,4 @@
+from jid.base.system import LinearSystem, stack
+from jid.frontends.grid.samples import Samples, assemble
+from jid.solver.recover import recover
+from jid.solver.certificate import Status

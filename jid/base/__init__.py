@@ -1,0 +1,1 @@
+"""Linear systems, formulas, test functions, quadrature and Gaussian measures."""

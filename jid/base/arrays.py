@@ -1,0 +1,89 @@
+"""Checks on users' numbers, and the few array idioms that every layer shares."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+EPS = float(np.finfo(np.float64).eps)
+
+
+def require_x64() -> None:
+    if jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
+        raise RuntimeError(
+            'jid needs 64-bit floats: call jax.config.update("jax_enable_x64", True) first.'
+        )
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def real_array(value: Any, what: str) -> Array:
+    """`value` as a float array. Narrow floats stay narrow, so that their rounding is known."""
+    require_x64()
+    traced = is_traced(value)
+    if isinstance(value, np.ma.MaskedArray):
+        value = value.astype(float).filled(np.nan)
+    try:
+        array = jnp.asarray(value) if traced else np.asarray(value)
+    except (TypeError, ValueError):
+        raise ValueError(f"{what} must be a rectangular array of real numbers.") from None
+    if jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize <= 8:
+        dtype = array.dtype
+    elif array.dtype.kind in "biuf":
+        dtype = np.dtype(np.float64)
+    else:
+        raise TypeError(f"{what} must hold real numbers, not {array.dtype}.")
+    # Known values stay known under `jit`, so that they can still be checked.
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(array, dtype)
+
+
+def require_finite(array: Array, what: str) -> None:
+    """Refuse NaN and infinity in known values; traced ones end as the status `invalid`."""
+    if is_traced(array):
+        return
+    bad = ~np.isfinite(np.asarray(array))
+    if bad.any():
+        first = ", ".join(str(index) for index in np.argwhere(bad)[0])
+        place = f", first at index {first}" if first else ""
+        raise ValueError(f"{what} must be finite, but holds NaN or infinity{place}.")
+
+
+def nonnegative(value: Any, what: str) -> Array:
+    array = real_array(value, what)
+    require_finite(array, what)
+    if not is_traced(array) and (np.asarray(array) < 0).any():
+        raise ValueError(f"{what} must not be negative.")
+    return array
+
+
+def whole_number(value: Any, what: str, least: int, most: int) -> int:
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not whole or not least <= value <= most:
+        raise ValueError(f"{what} must be a whole number from {least} to {most:,}, not {value!r}.")
+    return int(value)
+
+
+def interval(span: Any) -> tuple[float, float]:
+    ends = np.asarray(span, dtype=float)
+    if ends.shape != (2,) or not np.isfinite(ends).all() or ends[1] <= ends[0]:
+        raise ValueError(f"span must be (start, end), finite and increasing, not {span!r}.")
+    return float(ends[0]), float(ends[1])
+
+
+def norm(array: Array, axis: int | tuple[int, ...] = 0) -> Array:
+    """The 2-norm, free of overflow and underflow whatever the units."""
+    peak = jnp.max(jnp.abs(array), axis=axis, keepdims=True, initial=0.0)
+    unit = array / jnp.where(peak > 0, peak, 1.0)
+    return jnp.squeeze(peak, axis) * jnp.sqrt(jnp.sum(unit**2, axis=axis))
+
+
+def ratio(numerator: Array, denominator: Array) -> Array:
+    """The quotient, or zero where the denominator is zero."""
+    nonzero = denominator != 0
+    return jnp.where(nonzero, numerator / jnp.where(nonzero, denominator, 1.0), 0.0)

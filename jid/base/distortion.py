@@ -1,0 +1,43 @@
+"""How the dictionary answers to a smooth relative error in the data."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from jid.base.formula import Formula
+
+
+def slopes(
+    integrands: Callable[[Array], Array],
+    points: Float[Array, "points variables"],
+    scales: Float[Array, " variables"],
+) -> Float[Array, "points variables pieces"]:
+    """The change in each integrand at each point when one variable moves by its scale."""
+    jacobians = jax.vmap(jax.jacfwd(integrands))(points)
+    return jnp.nan_to_num(jacobians.mT * scales[:, None], nan=0.0, posinf=0.0, neginf=0.0)
+
+
+def distortion(
+    formula: Formula,
+    changes: Float[Array, "points variables pieces"],
+    rates: Float[Array, " axes"],
+    volume: Array,
+) -> Float[Array, "probes terms"]:
+    """`Uncertainty.distortion` from `slopes`, for an error that varies at the signal's `rates`.
+
+    By Parseval, a function of RMS size s inside the band of the sines has tested values of norm
+    s·volume/√2. Rows stay apart, because errors in one variable need not cancel those in another,
+    nor those in its own derivative.
+    """
+    orders = np.array([piece.orders for piece in formula.pieces])
+    scaled = changes * jnp.prod(rates**orders, axis=1) * volume / np.sqrt(2 * len(changes))
+    mixing = formula.mixing[:, : len(formula.terms)]
+    blocks = [
+        (scaled * (orders == order).all(axis=1)).reshape(-1, len(orders)) @ mixing
+        for order in np.unique(orders[mixing.any(axis=1)], axis=0)
+    ]
+    return jnp.concatenate([jnp.zeros((1, len(formula.terms))), *blocks])

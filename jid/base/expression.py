@@ -1,0 +1,139 @@
+"""The tree of one term: its value at a point, and its split into weak-form pieces."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+Functions = Mapping[str, Callable[..., Array]]
+
+OPERATORS: Functions = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "^": operator.pow,
+}
+ANALYTIC: Functions = {
+    **{
+        name: getattr(jnp, name)
+        for family in (
+            ("sin", "cos", "tan", "arcsin", "arccos", "arctan", "asin", "acos", "atan"),
+            ("sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh"),
+            ("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "cbrt"),
+        )
+        for name in family
+    },
+    "cot": lambda x: 1 / jnp.tan(x),
+}
+BINARY: Functions = {"arctan2": jnp.arctan2, "max": jnp.maximum, "min": jnp.minimum}
+BUILT_IN: Functions = {**ANALYTIC, **BINARY, "abs": jnp.abs, "sign": jnp.sign, "floor": jnp.floor}
+
+_LARGEST_INTEGER_POWER = 1024
+
+
+@dataclass(frozen=True)
+class Number:
+    value: float
+
+
+@dataclass(frozen=True)
+class Name:
+    name: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """An operator, a built-in function or one of the caller's functions."""
+
+    function: str
+    arguments: tuple["Expression", ...]
+
+
+@dataclass(frozen=True)
+class Derivative:
+    axis: int
+    order: int
+    operand: "Expression"
+
+
+Expression = Number | Name | Call | Derivative
+
+
+class Piece(NamedTuple):
+    """An integrand, and the derivative along each axis that moves onto the test function."""
+
+    orders: tuple[int, ...]
+    integrand: Expression
+
+
+def evaluate(
+    expression: Expression, leaf: Callable[[Name | Derivative], Array], functions: Functions
+) -> Array:
+    """The value of an expression. `leaf` supplies what only a front end knows."""
+    match expression:
+        case Number(value):
+            return jnp.asarray(value)
+        case Call("^", (base, Number(power))) if (
+            power.is_integer() and abs(power) <= _LARGEST_INTEGER_POWER
+        ):
+            return evaluate(base, leaf, functions) ** int(power)
+        case Call(name, arguments):
+            function = functions[name] if name in functions else {**OPERATORS, **BUILT_IN}[name]
+            values = (evaluate(argument, leaf, functions) for argument in arguments)
+            return jnp.asarray(function(*values), dtype=jnp.float64)
+        case _:
+            return leaf(expression)
+
+
+def nodes(expression: Expression) -> Iterator[Expression]:
+    yield expression
+    if isinstance(expression, Call):
+        for argument in expression.arguments:
+            yield from nodes(argument)
+    elif isinstance(expression, Derivative):
+        yield from nodes(expression.operand)
+
+
+def leaves(expression: Expression) -> Iterator[Name | Derivative]:
+    """What `evaluate` asks its `leaf` for."""
+    if isinstance(expression, Call):
+        for argument in expression.arguments:
+            yield from leaves(argument)
+    elif not isinstance(expression, Number):
+        yield expression
+
+
+def may_have_kinks(expression: Expression) -> bool:
+    return any(
+        isinstance(node, Call) and node.function not in {**OPERATORS, **ANALYTIC}
+        for node in nodes(expression)
+    )
+
+
+def weak_pieces(expression: Expression, axes: int) -> list[tuple[float, Piece]]:
+    """Write an expression as Σ factor · piece, freeing every derivative that enters linearly."""
+
+    def scaled(factor: float, part: Expression) -> list[tuple[float, Piece]]:
+        return [(factor * inner, piece) for inner, piece in weak_pieces(part, axes)]
+
+    if any(isinstance(node, Derivative) for node in nodes(expression)):
+        match expression:
+            case Derivative(axis, order, operand):
+                added = [order * (index == axis) for index in range(axes)]
+                return [
+                    (factor, Piece(tuple(map(operator.add, orders, added)), integrand))
+                    for factor, (orders, integrand) in weak_pieces(operand, axes)
+                ]
+            case Call("+", (left, right)):
+                return scaled(1.0, left) + scaled(1.0, right)
+            case Call("-", (left, right)):
+                return scaled(1.0, left) + scaled(-1.0, right)
+            case Call("*", (Number(factor), part)) | Call("*", (part, Number(factor))):
+                return scaled(factor, part)
+            case Call("/", (part, Number(divisor))) if divisor != 0:
+                return scaled(1 / divisor, part)
+    return [(1.0, Piece((0,) * axes, expression))]

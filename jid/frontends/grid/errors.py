@@ -1,0 +1,181 @@
+"""The `Uncertainty` of a system assembled from samples."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from jid.base.arrays import EPS, norm, ratio
+from jid.base.distortion import distortion, slopes
+from jid.base.expression import Functions, Name, evaluate, leaves, may_have_kinks
+from jid.base.formula import Formula
+from jid.base.quadrature import differences
+from jid.base.sines import Sines
+from jid.base.system import Uncertainty
+from jid.frontends.grid.fields import DERIVATIVE_WIDTH, Fields
+from jid.frontends.grid.grid import Grid
+from jid.frontends.grid.integration import REFERENCE, AxisIntegral, integrate
+from jid.frontends.grid.roughness import rms, roughness
+
+_DRAWS = 16
+_PROBE_POINTS = 128
+_BATCH_ENTRIES = 1 << 22
+# The reference rule is better, not exact.
+_QUADRATURE_MARGIN = 2.0
+# An integrator's bias that the dictionary absorbs, as a multiple of the roughness it leaves.
+_BIAS_MARGIN = 10.0
+_DRIFT_DEGREE = 3
+
+
+@dataclass
+class ErrorModel:
+    """Pushes each source of error through the same weak form that made `columns`."""
+
+    grid: Grid
+    formula: Formula
+    functions: Functions
+    integrals: Sequence[AxisIntegral]
+    columns: Float[Array, "rows columns"]
+    wavenumbers: Float[Array, " axes"]
+
+    def __post_init__(self) -> None:
+        self.tests: list[Sines] = [integral.tests for integral in self.integrals]
+        self.values = {name: v.astype(jnp.float64) for name, v in self.grid.variables.items()}
+        self.fields = Fields(self.grid.axes, self.values, self.functions)
+        self.integrands = [self.fields(piece.integrand) for piece in self.formula.pieces]
+        self.orders = [piece.orders for piece in self.formula.pieces]
+        self.volume = math.prod(tests.length for tests in self.tests)
+
+    def uncertainty(self, stated: Mapping[str, Array]) -> Uncertainty:
+        errors = {
+            name: roughness(values, self.grid.coordinates, stated.get(name))
+            for name, values in self.grid.variables.items()
+            if values.ndim
+        }
+        draws, curvature = self._noise({name: error.noise for name, error in errors.items()})
+        level = jnp.stack([EPS, *(error.level for error in errors.values())]).max()
+        differentiated = np.any(self.orders, axis=1) @ np.abs(self.formula.mixing) > 0
+        bias = _BIAS_MARGIN * level * jnp.abs(self.columns) * differentiated
+        weights = self._weights()
+        return Uncertainty(
+            weights=weights,
+            bound=self._rounding() + self._quadrature() + jnp.abs(curvature) + bias,
+            draws=draws,
+            distortion=self._distortion(),
+            level=level,
+            allowance=jnp.stack([EPS, *(error.allowance for error in errors.values())]).max(),
+            drift=self._drift(weights) if len(self.tests) == 1 else None,
+        )
+
+    def _tested(self, integrands: Sequence[Array]) -> Array:
+        return integrate(integrands, self.orders, self.integrals) @ self.formula.mixing
+
+    def _weights(self) -> Float[Array, " rows"]:
+        """Noise in a differentiated column grows with the wavenumber, once past the signal's."""
+        corners = jnp.maximum(self.wavenumbers, len(self.formula.terms))
+        return _outer(
+            [
+                (1 + (tests.wavenumbers / corner) ** 2) ** (-tests.order / 2)
+                for tests, corner in zip(self.tests, corners, strict=True)
+            ]
+        )
+
+    def _rounding(self) -> Array:
+        growth = [
+            _outer([t.rounding / EPS * t.rates**o for t, o in zip(self.tests, order, strict=True)])
+            for order in self.orders
+        ]
+        sizes = jnp.stack([jnp.abs(integrand).mean() for integrand in self.integrands])
+        return EPS * self.volume * (jnp.stack(growth, axis=1) * sizes) @ np.abs(self.formula.mixing)
+
+    def _quadrature(self) -> Array:
+        """The change when integrals and inner derivatives are taken two orders higher."""
+        fields = Fields(self.grid.axes, self.values, self.functions, DERIVATIVE_WIDTH + 2)
+        integrands = [fields(piece.integrand) for piece in self.formula.pieces]
+        pairs = zip(self.grid.coordinates, self.tests, strict=True)
+        integrals = [AxisIntegral(axis, tests, REFERENCE) for axis, tests in pairs]
+        better = integrate(integrands, self.orders, integrals) @ self.formula.mixing
+        return _QUADRATURE_MARGIN * jnp.abs(better - self.columns)
+
+    def _noise(self, noise: Mapping[str, Array]) -> tuple[Array, Array]:
+        """Draws of the error that the noise makes, and its mean, by adding that noise again."""
+        kinks = [
+            sum(
+                jnp.abs(differences(integrand, coordinates, axis, 6))
+                for axis, coordinates in enumerate(self.grid.coordinates)
+            )
+            * may_have_kinks(piece.integrand)
+            for piece, integrand in zip(self.formula.pieces, self.integrands, strict=True)
+        ]
+
+        def change(variant: tuple[Array, Array]) -> Array:
+            key, sign = variant
+            *flips, kink_flip = sign * jax.random.rademacher(key, (len(noise) + 1, *self.grid.shape))
+            moved = {
+                name: self.values[name] + flip * size
+                for (name, size), flip in zip(noise.items(), flips, strict=True)
+            }
+            fields = Fields(self.grid.axes, self.values | moved, self.functions)
+            changes = [
+                # Noise may step outside a function's domain. A jump lies anywhere between samples.
+                _finite(fields(piece.integrand) - integrand) + kink_flip * kink
+                for piece, integrand, kink in zip(
+                    self.formula.pieces, self.integrands, kinks, strict=True
+                )
+            ]
+            return self._tested(changes)
+
+        # The first draw is repeated with the other sign: their mean is the second-order bias.
+        keys = jax.random.split(jax.random.key(0), _DRAWS)[np.r_[0, :_DRAWS]]
+        signs = np.r_[-1.0, np.ones(_DRAWS)]
+        fits = (_DRAWS + 1) * math.prod(self.grid.shape) * len(kinks) <= _BATCH_ENTRIES
+        dense = all(integral.matrices is not None for integral in self.integrals)
+        batch = None if dense or not fits else len(signs)
+        changes = jax.lax.map(change, (keys, signs), batch_size=batch)
+        return changes[1:], (changes[0] + changes[1]) / 2
+
+    def _distortion(self) -> Array:
+        integrands = [piece.integrand for piece in self.formula.pieces]
+        used = [leaf for integrand in integrands for leaf in leaves(integrand)]
+        inputs = list(dict.fromkeys([*map(Name, self.grid.axis_names), *used]))
+        values = jnp.stack([self.fields(leaf).ravel() for leaf in inputs], axis=1)
+        spreads = jax.vmap(rms, 1)(values - values.mean(axis=0))
+        spreads = spreads.at[: len(self.tests)].set(0.0)
+        # An irrational stride avoids beating with the signal or with a grid line.
+        chosen = (np.arange(_PROBE_POINTS) * 0.6180339887 % 1 * len(values)).astype(int)
+
+        def at(point: Array) -> Array:
+            leaf = dict(zip(inputs, point, strict=True)).__getitem__
+            return jnp.stack([evaluate(part, leaf, self.functions) for part in integrands])
+
+        rates = self.wavenumbers * jnp.pi / jnp.stack([tests.length for tests in self.tests])
+        return distortion(self.formula, slopes(at, values[chosen], spreads), rates, self.volume)
+
+    def _drift(self, weights: Array) -> Array:
+        """The trend of each term, less the share that survives as evidence.
+
+        An integrator's error in a conserved quantity adds up over the cycles of a record. In a long
+        one it outgrows any local error, and would pass for a new direction in the dictionary.
+        """
+        (integral,) = self.integrals
+        centred = 2 * integral.position / integral.tests.length - 1
+        trends = integral(jnp.stack([centred**p for p in range(_DRIFT_DEGREE + 1)]), 0).T
+        trends = ratio(trends, norm(trends))
+        G = self.columns[:, : len(self.formula.terms)]
+        shares = jnp.linalg.pinv(weights[:, None] * trends) @ (weights[:, None] * G)
+        survives = jnp.minimum(2 / self.wavenumbers[0], 1.0)
+        return (1 - survives) * trends[:, 1:] @ shares[1:]
+
+
+def _finite(values: Array) -> Array:
+    return jnp.where(jnp.isfinite(values), values, 0.0)
+
+
+def _outer(factors: Sequence[Array]) -> Float[Array, " rows"]:
+    return functools.reduce(jnp.kron, factors)

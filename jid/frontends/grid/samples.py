@@ -1,0 +1,152 @@
+"""`Samples` and `assemble`: from measured values to a `LinearSystem`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+
+from jid.base.arrays import nonnegative, require_x64, whole_number
+from jid.base.expression import Functions, Name, nodes
+from jid.base.formula import Formula, parse
+from jid.base.parsing import Vocabulary
+from jid.base.sines import MAX_COUNT, Sines
+from jid.base.system import LinearSystem, stack
+from jid.frontends.grid.band import choose_tests
+from jid.frontends.grid.errors import ErrorModel
+from jid.frontends.grid.fields import Fields
+from jid.frontends.grid.grid import Grid
+from jid.frontends.grid.integration import RULES, AxisIntegral, Rule, integrate
+
+
+class Samples(Grid):
+    """Variables measured on a grid: `Samples({"t": t}, {"x": x, "y": y})`.
+
+    Each axis increases, evenly or not. Each variable has one dimension per axis, in the order of
+    the axes, or is a single number, which counts as an exact parameter.
+    """
+
+    def assemble(
+        self,
+        formula: str,
+        *,
+        functions: Functions | None = None,
+        noise: Any = None,
+        test_functions: int | Sequence[int] | None = None,
+        quadrature: str = "high-order",
+    ) -> LinearSystem:
+        """The weak form of `formula` on these samples.
+
+        Args:
+            functions: The caller's own elementwise JAX functions, by the name used in `formula`.
+            noise: The standard deviation of the measurement noise: one for all variables, or a dict
+                by name. Whatever is not stated is estimated from the samples.
+            test_functions: Use exactly this many of the paper's sines, along each axis.
+            quadrature: "high-order", or "simpson" as in the paper.
+        """
+        require_x64()
+        functions = dict(functions or {})
+        parsed = parse(formula, Vocabulary(self.axis_names, self.variable_names, functions))
+        if quadrature not in RULES:
+            raise ValueError(f"quadrature must be one of {', '.join(RULES)}, not {quadrature!r}.")
+        if any(axis.ndim != 1 for axis in self.coordinates):
+            raise ValueError("These Samples are a batch: call assemble under jax.vmap.")
+        stated = stated_noise(noise, self.variable_names, self.shape)
+        grid = self._used_by(parsed)
+        tests, wavenumbers = choose_tests(grid, parsed, self._counts(test_functions))
+        return weak_form(grid, parsed, functions, tests, wavenumbers, RULES[quadrature], stated)
+
+    def scrambled(self) -> "Samples":
+        """Unrelated smooth functions in the range of each variable: only identities hold there."""
+        random = np.random.default_rng(0)
+        coordinates = [np.asarray(axis, dtype=float) for axis in self.coordinates]
+        mesh = np.meshgrid(*((c - c[0]) / np.ptp(c) for c in coordinates), indexing="ij")
+        cycles = np.minimum(np.array(self.shape) / 30, 6)
+
+        def like(values: np.ndarray) -> np.ndarray:
+            if values.ndim == 0:
+                return values
+            waves = random.uniform(-2 * np.pi, 2 * np.pi, (12, len(mesh))) * cycles
+            phases = np.tensordot(waves, mesh, 1).T + random.uniform(0, 2 * np.pi, 12)
+            field = np.sin(phases).sum(axis=-1).T
+            size = max(np.ptp(values), np.abs(values).max() / 2) or 1.0
+            return values.min() + size * (field - field.min()) / np.ptp(field)
+
+        return Samples(self.axes, {n: like(np.asarray(v, float)) for n, v in self.variables.items()})
+
+    def _used_by(self, formula: Formula) -> Grid:
+        """Only the variables that the formula names: the others must not steer the tests."""
+        used = {node for column in formula.columns for node in nodes(column)}
+        names = [name for name in self.variable_names if Name(name) in used]
+        with jax.ensure_compile_time_eval():
+            axes = {name: axis.astype(jnp.float64) for name, axis in self.axes.items()}
+        return Grid(axes, {name: self.variables[name] for name in names or self.variable_names})
+
+    def _counts(self, requested: int | Sequence[int] | None) -> list[int] | None:
+        if requested is None:
+            return None
+        counts = list(requested) if isinstance(requested, Sequence) else [requested] * len(self.shape)
+        if len(counts) != len(self.shape):
+            raise ValueError(f"test_functions needs one count, or {len(self.shape)}: one per axis.")
+        counts = [whole_number(count, "test_functions", 1, MAX_COUNT) for count in counts]
+        for name, samples, count in zip(self.axis_names, self.shape, counts, strict=True):
+            if count > samples - 2:
+                raise ValueError(
+                    f"Too few samples: {count} test functions need {count + 2} along {name!r}, "
+                    f"which has {samples}."
+                )
+        whole_number(math.prod(counts), "The product of test_functions", 1, 100_000)
+        return counts
+
+
+def assemble(data: Samples | Sequence[Samples], formula: str, **options: Any) -> LinearSystem:
+    """The weak form of `formula` on one run, or on several stacked. See `Samples.assemble`."""
+    runs = list(data) if isinstance(data, list | tuple) else [data]
+    if not runs or not all(isinstance(run, Samples) for run in runs):
+        raise TypeError("assemble needs jid.Samples(axes, variables), or a list of them.")
+    return stack([run.assemble(formula, **options) for run in runs])
+
+
+def stated_noise(noise: Any, names: Sequence[str], shape: tuple[int, ...]) -> dict[str, Array]:
+    """`noise=` as a standard deviation by name: a number, or one for every sample."""
+    if noise is None:
+        return {}
+    levels = noise if isinstance(noise, Mapping) else dict.fromkeys(names, noise)
+    stated = {}
+    for name, level in levels.items():
+        if name not in names:
+            raise ValueError(f"noise names {name!r}; the names that exist are {', '.join(names)}.")
+        stated[name] = nonnegative(level, "noise")
+        if stated[name].shape not in ((), shape):
+            raise ValueError("noise must be one number, or a dict with a number for each variable.")
+    return stated
+
+
+@eqx.filter_jit
+def weak_form(
+    grid: Grid,
+    formula: Formula,
+    functions: Functions,
+    tests: Sequence[Sines],
+    wavenumbers: Array,
+    rule: Rule,
+    noise: Mapping[str, Array],
+) -> LinearSystem:
+    def integrals(grid: Grid, tests: Sequence[Sines]) -> list[AxisIntegral]:
+        return [AxisIntegral(*pair, rule) for pair in zip(grid.coordinates, tests, strict=True)]
+
+    values = {name: array.astype(jnp.float64) for name, array in grid.variables.items()}
+    fields = Fields(grid.axes, values, functions)
+    integrands = [fields(piece.integrand) for piece in formula.pieces]
+    orders = [piece.orders for piece in formula.pieces]
+    columns = integrate(integrands, orders, integrals(grid, tests)) @ formula.mixing
+
+    grid, tests, fixed, noise = stop_gradient((grid, tests, columns, noise))
+    model = ErrorModel(grid, formula, functions, integrals(grid, tests), fixed, wavenumbers)
+    increasing = jnp.stack([jnp.all(jnp.diff(axis) > 0) for axis in grid.coordinates]).all()
+    return formula.system(columns, model.uncertainty(noise), increasing)

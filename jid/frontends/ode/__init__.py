@@ -1,0 +1,1 @@
+"""Experiments that integrate a vector field."""

@@ -1,0 +1,1 @@
+"""The one solver: coefficients and their certificate from a `LinearSystem`."""

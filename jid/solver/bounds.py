@@ -1,0 +1,67 @@
+"""Error bounds for a least-squares fit, and the test for misfit.
+
+The true coefficients satisfy G c* = b + e, where e = δG c* − δb collects every error in the data.
+So c* − c = G⁺e exactly, and coefficient i is wrong by at most ‖row i of G⁺‖·‖e‖. Only the part of
+e outside the range of G shows, as the residual. Three kinds of e are counted:
+
+- known bounds, in full and in the worst direction;
+- random error, by the spread of G⁺e over the draws, plus its mean (GᵀG)⁻¹ E[δGᵀe];
+- the residual that those leave unexplained, times a margin for the part that does not show.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+from jid.base.arrays import norm, ratio
+from jid.solver.scaling import Scaled
+
+# Calibrated by benchmarks/calibration.py; docs/certificate.md gives the outcome.
+STANDARD_ERRORS = 6.0
+HIDDEN_MARGIN = 20.0
+MASKED_MARGIN = 1.0
+
+
+class Judgement(NamedTuple):
+    """For each column of [G | b], fitted by the independent columns of G."""
+
+    bounds: Float[Array, "terms columns"]
+    residual: Float[Array, " columns"]
+    explainable: Float[Array, " columns"]
+
+
+def judge(
+    scaled: Scaled,
+    kept: Bool[Array, " terms"],
+    fits: Float[Array, "terms columns"],
+    inverse: Float[Array, "terms rows"],
+    clearance: Float[Array, ""],
+) -> Judgement:
+    """Bound `fits`, made by the pseudo-inverse of the kept columns, the weakest at `clearance`."""
+    terms, count = fits.shape
+    vectors = jnp.eye(count) - jnp.pad(fits, ((0, count - terms), (0, 0)))
+    residual = norm(scaled.columns @ vectors)
+    known = scaled.bound @ jnp.abs(vectors)
+    noise = scaled.noise(vectors)
+    gain = norm(inverse, axis=1)[:, None]
+
+    # With few spare rows the residual may be small, or large, by chance.
+    spare = jnp.maximum(scaled.rows - kept.sum(), 1.0)
+    chance = 1 + 3 / jnp.sqrt(spare)
+    excess = jnp.sqrt(jnp.maximum(residual**2 - noise**2, 0.0))
+    unexplained = jnp.maximum(jnp.minimum(excess, scaled.allowance), excess - known)
+    hidden = HIDDEN_MARGIN * (1 + (4 / spare) ** 2) * unexplained
+    bounds = gain * (known + hidden + MASKED_MARGIN * jnp.minimum(residual, noise))
+
+    if len(scaled.draws):
+        errors = scaled.draws @ vectors
+        spread = jnp.sqrt(jnp.mean((inverse @ errors) ** 2, axis=0))
+        cross = jnp.mean(scaled.draws[..., :terms].mT @ errors, axis=0)
+        bias = inverse @ inverse.T @ cross
+        bounds += STANDARD_ERRORS * spread + 2 * jnp.abs(bias)
+
+    # e was evaluated at c, not at c*; the difference feeds back with a gain of 1/clearance.
+    bounds /= 1 - jnp.minimum(ratio(jnp.ones(()), clearance), 0.5)
+    return Judgement(bounds, residual, chance * (noise + known) + scaled.allowance)

@@ -1,0 +1,48 @@
+"""What the solver says about its own answer."""
+
+import enum
+
+import equinox as eqx
+from jax import Array
+from jaxtyping import Float, Int
+
+
+class Status(enum.IntEnum):
+    """The verdict on one equation. Arrays hold the integer; `str` gives the name."""
+
+    CERTIFIED = 0
+    NOT_IDENTIFIABLE = 1
+    MISFIT = 2
+    INVALID = 3
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+class Certificate(eqx.Module):
+    """Whether the data determine the coefficients, and how well.
+
+    Attributes:
+        status: A `Status` for each target.
+        rank: How many directions in the dictionary stand clear of the data's error.
+        error_bounds: A bound for each coefficient; infinite where the data give none.
+        residual: ‖G c − b‖ / ‖b‖ for each target, with rows weighted as in the fit.
+        singular_values: Those of G with weighted rows and unit columns, one per term.
+        clearance: The singular values of G in units of its error. Those above 3 make the rank.
+    """
+
+    status: Int[Array, "*targets"]
+    rank: Int[Array, ""]
+    error_bounds: Float[Array, "terms *targets"]
+    residual: Float[Array, "*targets"]
+    singular_values: Float[Array, " terms"]
+    clearance: Float[Array, " terms"]
+
+    @property
+    def certified(self) -> Array:
+        return self.status == Status.CERTIFIED
+
+    @property
+    def condition(self) -> Array:
+        """The condition number of the column-scaled G; infinite if it is singular."""
+        return self.singular_values[..., 0].clip(min=1.0) / self.singular_values[..., -1]

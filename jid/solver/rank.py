@@ -1,0 +1,101 @@
+"""The rank of G relative to its error, and the columns that carry it."""
+
+import equinox as eqx
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Bool, Float, Int
+
+from jid.base.arrays import EPS, norm, ratio
+from jid.solver.scaling import Scaled, triangle
+
+# A direction made of error alone has a clearance near 1.
+CLEAR = 3.0
+# The data's smooth error, as a multiple of the part of it that shows in the residual.
+_UNSEEN = 3.0
+
+
+class Spectrum(eqx.Module):
+    """G and its error as triangles: ‖G v‖ = ‖signal v‖, and ‖δG v‖ ≈ ‖error v‖."""
+
+    signal: Float[Array, "terms terms"]
+    error: Float[Array, "terms terms"]
+    singular_values: Float[Array, " terms"]
+    clearance: Float[Array, " terms"]
+    least_residual: Float[Array, " targets"]
+
+    @property
+    def rank(self) -> Int[Array, ""]:
+        return jnp.sum(self.clearance > CLEAR)
+
+
+def spectrum(scaled: Scaled) -> Spectrum:
+    """Generalised singular values of (G, δG): each direction is held against its own error.
+
+    So the rank does not change when terms are rescaled or recombined, as by a shift of origin.
+    """
+    terms = scaled.terms
+    factor = triangle(scaled.columns)
+    signal = factor[:terms, :terms]
+    singular_values = jnp.linalg.svdvals(signal)
+
+    least_residual = norm(factor[terms:, terms:])
+    noise = scaled.noise(jnp.eye(len(factor))[:, terms:])
+    # A residual past the allowance is one equation's misfit, and says nothing about the data.
+    unexplained = jnp.sqrt(jnp.maximum(least_residual**2 - (2 * noise) ** 2, 0.0))
+    level = scaled.level + _UNSEEN * jnp.max(unexplained * (unexplained <= scaled.allowance))
+    if scaled.drift is not None:
+        # Integrators drift; white noise does not.
+        drifts = 10 * level > noise.min()
+        signal = triangle(scaled.columns[:, :terms] - drifts * scaled.drift)
+
+    sources = [
+        jnp.diag(scaled.bound[:terms]),
+        level * scaled.distortion,
+        scaled.draws[..., :terms].reshape(-1, terms) / np.sqrt(max(len(scaled.draws), 1)),
+    ]
+    error = triangle(jnp.concatenate(sources))
+    clearance = jnp.linalg.svdvals(_whiten(signal, error))
+    return Spectrum(signal, error, singular_values, clearance, least_residual)
+
+
+def _whiten(signal: Array, error: Array) -> Array:
+    return solve_triangular(error, signal.T, trans="T").T
+
+
+def directions(spectrum: Spectrum) -> Float[Array, "terms terms"]:
+    """The right singular vectors that go with `clearance`, as columns with ‖error v‖ = 1."""
+    _, _, right = jnp.linalg.svd(_whiten(spectrum.signal, spectrum.error))
+    return solve_triangular(spectrum.error, right.T)
+
+
+def independent_columns(spectrum: Spectrum, count: Int[Array, ""]) -> Bool[Array, " terms"]:
+    """The first `count` pivots of a column-pivoted QR, as in the paper's Algorithm 1."""
+    terms = len(spectrum.signal)
+
+    def pivots() -> Array:
+        # Directions below the error are removed first, so that none of them can win a pivot.
+        null = directions(spectrum) * (jnp.arange(terms) >= count)
+        error = spectrum.error
+        clean = spectrum.signal - (spectrum.signal @ null) @ (error @ null).T @ error
+        # Of equal columns the more accurate wins, then the one written first.
+        preference = (1 - 1e-6 * np.arange(terms)) / (norm(error) + np.sqrt(EPS))
+        return _pivot(clean * preference, count)
+
+    return jax.lax.cond(eqxi.unvmap_any(count < terms), pivots, lambda: jnp.ones(terms, bool))
+
+
+def _pivot(matrix: Float[Array, "terms terms"], count: Int[Array, ""]) -> Bool[Array, " terms"]:
+    """Gram–Schmidt with pivoting. LAPACK's would leave the accelerator, once for each matrix."""
+
+    def step(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        remainder, chosen = state
+        sizes = jnp.linalg.norm(remainder, axis=0)
+        pivot = jnp.argmax(jnp.where(chosen, -1.0, sizes))
+        unit = ratio(remainder[:, pivot], sizes[pivot])
+        return remainder - jnp.outer(unit, unit @ remainder), chosen.at[pivot].set(True)
+
+    return jax.lax.fori_loop(0, count, step, (matrix, jnp.zeros(len(matrix), bool)))[1]

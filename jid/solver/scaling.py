@@ -1,0 +1,70 @@
+"""A system with weighted rows and unit columns, so that no decision depends on units."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float
+
+from jid.base.arrays import EPS, norm
+from jid.base.system import LinearSystem
+
+
+class Scaled(eqx.Module):
+    """[G | b] and its `Uncertainty` in those units. An invalid system is all zeros."""
+
+    columns: Float[Array, "rows columns"]
+    scales: Float[Array, " columns"]
+    bound: Float[Array, " columns"]
+    draws: Float[Array, "draws rows columns"]
+    distortion: Float[Array, "probes terms"]
+    drift: Float[Array, "rows terms"] | None
+    level: Float[Array, ""]
+    allowance: Float[Array, ""]
+    rows: Float[Array, ""]
+    valid: Bool[Array, ""]
+
+    @property
+    def terms(self) -> int:
+        return self.distortion.shape[1]
+
+    def noise(self, vectors: Float[Array, "columns n"]) -> Float[Array, " n"]:
+        """The RMS norm of the random error in [G | b] v, for each column v."""
+        return jnp.sqrt(jnp.sum((self.draws @ vectors) ** 2, (0, 1)) / max(len(self.draws), 1))
+
+
+def scale(system: LinearSystem) -> Scaled:
+    terms = system.G.shape[1]
+    columns = jnp.column_stack([system.G, system.b])
+    finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((columns, system.uncertainty))]
+    valid = system.valid & jnp.stack(finite).all()
+    # LAPACK iterates long on NaN, and a NaN in one lane would reach every gradient.
+    columns, errors = jax.tree.map(
+        lambda leaf: jnp.where(valid, leaf, 0.0), (columns, system.uncertainty)
+    )
+    weights = errors.weights[:, None]
+    norms = norm(jax.lax.stop_gradient(weights * columns))
+    bound = norm(weights * errors.bound)
+    # A column that is smaller than its error by more than this is zero, whatever its digits say.
+    scales = jnp.maximum(norms, EPS * bound)
+    scales = jnp.where(scales > 0, scales, 1.0)
+    factorisation = EPS * (8 + 2 * np.sqrt(max(system.G.shape)))
+    return Scaled(
+        columns=weights * columns / scales,
+        scales=scales,
+        bound=bound / scales + factorisation,
+        draws=weights * errors.draws / scales,
+        distortion=errors.distortion / scales[:terms],
+        drift=None if errors.drift is None else weights * errors.drift / scales[:terms],
+        level=errors.level,
+        allowance=errors.allowance,
+        rows=jnp.sum(errors.weights > 0, dtype=float),
+        valid=valid,
+    )
+
+
+def triangle(matrix: Float[Array, "rows n"]) -> Float[Array, "n n"]:
+    """R of the unpivoted QR, which accelerators batch. Missing rows count as zero."""
+    factor = jnp.linalg.qr(matrix, mode="r")
+    return jnp.pad(factor, ((0, matrix.shape[1] - len(factor)), (0, 0)))

@@ -1,0 +1,1 @@
+"""Studies: questions put to the solver about data or about an experiment."""
