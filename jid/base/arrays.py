@@ -22,6 +22,13 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_vector(node: Any) -> bool:
+    """A list or plain tuple of numbers, perhaps nested, stands for one array."""
+    return type(node) in (list, tuple) and all(
+        isinstance(item, numbers.Real) or (type(item) is list and is_vector(item)) for item in node
+    )
+
+
 def real_array(value: Any, what: str) -> Array:
     """`value` as a float array. Narrow floats stay narrow, so that their rounding is known."""
     require_x64()

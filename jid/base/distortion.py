@@ -12,12 +12,13 @@ from jid.base.formula import Formula
 
 
 def slopes(
-    integrands: Callable[[Array], Array],
+    integrands: Callable[[Array, Array], Array],
+    places: Float[Array, "points *axes"],
     points: Float[Array, "points variables"],
     scales: Float[Array, " variables"],
 ) -> Float[Array, "points variables pieces"]:
     """The change in each integrand at each point when one variable moves by its scale."""
-    jacobians = jax.vmap(jax.jacfwd(integrands))(points)
+    jacobians = jax.vmap(jax.jacfwd(integrands, argnums=1))(places, points)
     return jnp.nan_to_num(jacobians.mT * scales[:, None], nan=0.0, posinf=0.0, neginf=0.0)
 
 

@@ -1,7 +1,6 @@
 """Gaussian measures on inputs. A sampler is any pure function from a key to an input."""
 
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -12,20 +11,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, PyTree
 
-from jid.base.arrays import interval, nonnegative, real_array, require_finite
+from jid.base.arrays import interval, is_vector, nonnegative, real_array, require_finite
 
 Sampler = Callable[[Array], PyTree]
 
 MAX_HARMONICS = 10_000
 # exp(−x²/2) is below rounding past this many length scales.
 _KERNEL_REACH = 8.5
-
-
-def _is_vector(node: Any) -> bool:
-    """A list or plain tuple of numbers, perhaps nested, stands for one array."""
-    return type(node) in (list, tuple) and all(
-        isinstance(item, numbers.Real) or (type(item) is list and _is_vector(item)) for item in node
-    )
 
 
 class Gaussian(eqx.Module):
@@ -39,8 +31,8 @@ class Gaussian(eqx.Module):
     std: PyTree[Array]
 
     def __init__(self, mean: PyTree, std: PyTree = 1.0) -> None:
-        self.mean = jax.tree.map(lambda leaf: real_array(leaf, "mean"), mean, is_leaf=_is_vector)
-        std = jax.tree.map(lambda leaf: nonnegative(leaf, "std"), std, is_leaf=_is_vector)
+        self.mean = jax.tree.map(lambda leaf: real_array(leaf, "mean"), mean, is_leaf=is_vector)
+        std = jax.tree.map(lambda leaf: nonnegative(leaf, "std"), std, is_leaf=is_vector)
         try:
             self.std = jax.tree.broadcast(std, self.mean)
             jax.tree.map(lambda m, s: np.broadcast_shapes(m.shape, s.shape), self.mean, self.std)

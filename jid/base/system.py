@@ -11,6 +11,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from jid.base.arrays import EPS, nonnegative, norm, real_array, require_finite
+from jid.base.readings import Readings
 
 
 class Uncertainty(eqx.Module):
@@ -46,12 +47,14 @@ class LinearSystem(eqx.Module):
         G_error, b_error: How far each entry may be wrong, broadcast against G and b.
         valid: False marks a failed trial.
         uncertainty: A front end's full error model, in place of `G_error` and `b_error`.
+        readings: What a front end measured, for each shot. Without them, b counts as measured.
     """
 
     G: Float[Array, "rows terms"]
     b: Float[Array, "rows *targets"]
     uncertainty: Uncertainty
     valid: Bool[Array, ""]
+    readings: tuple[Readings, ...]
     terms: tuple[str, ...] = eqx.field(static=True)
     targets: tuple[str, ...] = eqx.field(static=True)
     # None: nobody said, so a b that is exactly zero may mean G c = 0.
@@ -68,6 +71,7 @@ class LinearSystem(eqx.Module):
         b_error: Any = None,
         valid: Any = True,
         uncertainty: Uncertainty | None = None,
+        readings: Sequence[Readings] = (),
     ) -> None:
         self.homogeneous = True if b is None else None if uncertainty is None else False
         G = real_array(G, "G")
@@ -89,6 +93,14 @@ class LinearSystem(eqx.Module):
         self.targets = _names(targets, b.size // len(b), "targets", "b")
         self.valid = jnp.asarray(valid, dtype=bool)
         self.uncertainty = jax.lax.stop_gradient(uncertainty or _stated(G, b, G_error, b_error))
+        self.readings = tuple(readings)
+
+    def with_readings(self, readings: Sequence[Readings]) -> "LinearSystem":
+        return eqx.tree_at(lambda system: system.readings, self, tuple(readings), is_leaf=_is_tuple)
+
+
+def _is_tuple(node: Any) -> bool:
+    return isinstance(node, tuple)
 
 
 def _names(names: Sequence[str] | None, count: int, what: str, prefix: str) -> tuple[str, ...]:
@@ -143,7 +155,9 @@ def stack(systems: Sequence[LinearSystem] | LinearSystem) -> LinearSystem:
         jnp.stack([system.valid for system in systems]).all(),
         _stack_uncertainty(systems),
     )
-    return eqx.tree_at(lambda s: (s.G, s.b, s.valid, s.uncertainty), first, joined)
+    whole = eqx.tree_at(lambda s: (s.G, s.b, s.valid, s.uncertainty), first, joined)
+    measured = all(system.readings for system in systems)
+    return whole.with_readings([shot for s in systems for shot in s.readings] if measured else [])
 
 
 def _layout(system: LinearSystem) -> tuple[Any, ...]:

@@ -43,7 +43,7 @@ def recover(system: LinearSystem, method: Method = "qr") -> Recovery:
         raise TypeError(f"recover needs a jid.LinearSystem, not {type(system).__name__}.")
     if system.G.ndim != 2:
         raise ValueError("This is a batch of systems: use jax.vmap(jid.recover), or jid.stack.")
-    return _recover(system, method)
+    return _recover(system.with_readings(()), method)
 
 
 def check_method(method: str) -> None:
@@ -176,6 +176,3 @@ def _signed_length(vectors: Float[Array, "terms targets"]) -> Float[Array, " tar
     sizes = jnp.abs(stop_gradient(vectors))
     leading = jnp.argmax(sizes > 0.3 * sizes.max(axis=0), axis=0, keepdims=True)
     return norm(vectors) * jnp.sign(jnp.take_along_axis(vectors, leading, axis=0)[0])
-
-
-recover_batch = jax.jit(jax.vmap(_recover, in_axes=(0, None)), static_argnums=1)

@@ -143,19 +143,21 @@ class ErrorModel:
     def _distortion(self) -> Array:
         integrands = [piece.integrand for piece in self.formula.pieces]
         used = [leaf for integrand in integrands for leaf in leaves(integrand)]
-        inputs = list(dict.fromkeys([*map(Name, self.grid.axis_names), *used]))
+        axes = list(map(Name, self.grid.axis_names))
+        inputs = list(dict.fromkeys([*axes, *map(Name, self.values), *used]))
         values = jnp.stack([self.fields(leaf).ravel() for leaf in inputs], axis=1)
         spreads = jax.vmap(rms, 1)(values - values.mean(axis=0))
-        spreads = spreads.at[: len(self.tests)].set(0.0)
         # An irrational stride avoids beating with the signal or with a grid line.
         chosen = (np.arange(_PROBE_POINTS) * 0.6180339887 % 1 * len(values)).astype(int)
 
-        def at(point: Array) -> Array:
-            leaf = dict(zip(inputs, point, strict=True)).__getitem__
+        def at(place: Array, point: Array) -> Array:
+            leaf = dict(zip(inputs, [*place, *point], strict=True)).__getitem__
             return jnp.stack([evaluate(part, leaf, self.functions) for part in integrands])
 
         rates = self.wavenumbers * jnp.pi / jnp.stack([tests.length for tests in self.tests])
-        return distortion(self.formula, slopes(at, values[chosen], spreads), rates, self.volume)
+        places, points = jnp.split(values[chosen], [len(axes)], axis=1)
+        changes = slopes(at, places, points, spreads[len(axes) :])
+        return distortion(self.formula, changes, rates, self.volume)
 
     def _drift(self, weights: Array) -> Array:
         """The trend of each term, less the share that survives as evidence.

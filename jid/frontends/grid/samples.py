@@ -1,27 +1,24 @@
 """`Samples` and `assemble`: from measured values to a `LinearSystem`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.lax import stop_gradient
 
-from jid.base.arrays import nonnegative, require_x64, whole_number
+from jid.base.arrays import require_x64, whole_number
 from jid.base.expression import Functions, Name, nodes
 from jid.base.formula import Formula, parse
 from jid.base.parsing import Vocabulary
-from jid.base.sines import MAX_COUNT, Sines
+from jid.base.readings import stated_noise
+from jid.base.sines import MAX_COUNT
 from jid.base.system import LinearSystem, stack
 from jid.frontends.grid.band import choose_tests
-from jid.frontends.grid.errors import ErrorModel
-from jid.frontends.grid.fields import Fields
 from jid.frontends.grid.grid import Grid
-from jid.frontends.grid.integration import RULES, AxisIntegral, Rule, integrate
+from jid.frontends.grid.integration import RULES
+from jid.frontends.grid.weak_form import WeakForm
 
 
 class Samples(Grid):
@@ -37,6 +34,7 @@ class Samples(Grid):
         *,
         functions: Functions | None = None,
         noise: Any = None,
+        inputs: Sequence[str] = (),
         test_functions: int | Sequence[int] | None = None,
         quadrature: str = "high-order",
     ) -> LinearSystem:
@@ -46,6 +44,7 @@ class Samples(Grid):
             functions: The caller's own elementwise JAX functions, by the name used in `formula`.
             noise: The standard deviation of the measurement noise: one for all variables, or a dict
                 by name. Whatever is not stated is estimated from the samples.
+            inputs: Variables that were set, not measured. One number for `noise` spares them.
             test_functions: Use exactly this many of the paper's sines, along each axis.
             quadrature: "high-order", or "simpson" as in the paper.
         """
@@ -56,10 +55,14 @@ class Samples(Grid):
             raise ValueError(f"quadrature must be one of {', '.join(RULES)}, not {quadrature!r}.")
         if any(axis.ndim != 1 for axis in self.coordinates):
             raise ValueError("These Samples are a batch: call assemble under jax.vmap.")
-        stated = stated_noise(noise, self.variable_names, self.shape)
+        if isinstance(inputs, str) or not set(inputs) <= set(self.variable_names):
+            raise ValueError(f"inputs must list some of {', '.join(self.variable_names)}.")
+        sensors = [name for name in self.variable_names if name not in inputs]
+        stated = stated_noise(noise, self.variables, sensors)
         grid = self._used_by(parsed)
         tests, wavenumbers = choose_tests(grid, parsed, self._counts(test_functions))
-        return weak_form(grid, parsed, functions, tests, wavenumbers, RULES[quadrature], stated)
+        rule = RULES[quadrature]
+        return WeakForm(grid, parsed, functions, tests, wavenumbers, rule, stated, inputs).assemble()
 
     def scrambled(self) -> "Samples":
         """Unrelated smooth functions in the range of each variable: only identities hold there."""
@@ -110,43 +113,3 @@ def assemble(data: Samples | Sequence[Samples], formula: str, **options: Any) ->
     if not runs or not all(isinstance(run, Samples) for run in runs):
         raise TypeError("assemble needs jid.Samples(axes, variables), or a list of them.")
     return stack([run.assemble(formula, **options) for run in runs])
-
-
-def stated_noise(noise: Any, names: Sequence[str], shape: tuple[int, ...]) -> dict[str, Array]:
-    """`noise=` as a standard deviation by name: a number, or one for every sample."""
-    if noise is None:
-        return {}
-    levels = noise if isinstance(noise, Mapping) else dict.fromkeys(names, noise)
-    stated = {}
-    for name, level in levels.items():
-        if name not in names:
-            raise ValueError(f"noise names {name!r}; the names that exist are {', '.join(names)}.")
-        stated[name] = nonnegative(level, "noise")
-        if stated[name].shape not in ((), shape):
-            raise ValueError("noise must be one number, or a dict with a number for each variable.")
-    return stated
-
-
-@eqx.filter_jit
-def weak_form(
-    grid: Grid,
-    formula: Formula,
-    functions: Functions,
-    tests: Sequence[Sines],
-    wavenumbers: Array,
-    rule: Rule,
-    noise: Mapping[str, Array],
-) -> LinearSystem:
-    def integrals(grid: Grid, tests: Sequence[Sines]) -> list[AxisIntegral]:
-        return [AxisIntegral(*pair, rule) for pair in zip(grid.coordinates, tests, strict=True)]
-
-    values = {name: array.astype(jnp.float64) for name, array in grid.variables.items()}
-    fields = Fields(grid.axes, values, functions)
-    integrands = [fields(piece.integrand) for piece in formula.pieces]
-    orders = [piece.orders for piece in formula.pieces]
-    columns = integrate(integrands, orders, integrals(grid, tests)) @ formula.mixing
-
-    grid, tests, fixed, noise = stop_gradient((grid, tests, columns, noise))
-    model = ErrorModel(grid, formula, functions, integrals(grid, tests), fixed, wavenumbers)
-    increasing = jnp.stack([jnp.all(jnp.diff(axis) > 0) for axis in grid.coordinates]).all()
-    return formula.system(columns, model.uncertainty(noise), increasing)

@@ -1,0 +1,58 @@
+"""What the sensors measured in one shot, kept so that studies can ask what noise would do."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+from jax import Array
+from jaxtyping import Float
+
+from jid.base.arrays import nonnegative
+
+if TYPE_CHECKING:
+    from jid.base.system import LinearSystem
+
+
+class Readings(eqx.Module):
+    """A front end's measured arrays, and its way from them to a `LinearSystem`."""
+
+    @property
+    @abc.abstractmethod
+    def values(self) -> dict[str, Array]:
+        """Every array that could be noisy, by name."""
+
+    @property
+    @abc.abstractmethod
+    def sensors(self) -> tuple[str, ...]:
+        """The names that a single noise level applies to: responses, not known inputs."""
+
+    @property
+    @abc.abstractmethod
+    def noise(self) -> Mapping[str, Array]:
+        """The standard deviations that the user stated, by name."""
+
+    @abc.abstractmethod
+    def columns(self, values: Mapping[str, Array]) -> Float[Array, "rows columns"]:
+        """[G | b], had these values been measured."""
+
+    @abc.abstractmethod
+    def system(self, values: Mapping[str, Array], noise: Mapping[str, Array]) -> "LinearSystem":
+        """The same with its error model, for values with this stated noise."""
+
+
+def stated_noise(
+    noise: Any, values: Mapping[str, Array], sensors: Sequence[str]
+) -> dict[str, Array]:
+    """`noise=` as a standard deviation by name: a number, or one for every sample."""
+    if noise is None:
+        return {}
+    levels = noise if isinstance(noise, Mapping) else dict.fromkeys(sensors, noise)
+    stated = {}
+    for name, level in levels.items():
+        if name not in values:
+            raise ValueError(f"noise names {name!r}; the names that exist are {', '.join(values)}.")
+        stated[name] = nonnegative(level, "noise")
+        if stated[name].shape not in ((), values[name].shape):
+            raise ValueError("noise must be one number, or a dict with a number for each variable.")
+    return stated

@@ -1,0 +1,100 @@
+"""One formula on one grid: the tested columns and their error model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+from jaxtyping import Float
+
+from jid.base.expression import Functions
+from jid.base.formula import Formula
+from jid.base.readings import Readings
+from jid.base.sines import Sines
+from jid.base.system import LinearSystem
+from jid.frontends.grid.errors import ErrorModel
+from jid.frontends.grid.fields import Fields
+from jid.frontends.grid.grid import Grid
+from jid.frontends.grid.integration import AxisIntegral, Rule, integrate
+
+
+class WeakForm(Readings):
+    """Everything that assembly needs. All leaves are arrays, so it can leave `jit` and `vmap`."""
+
+    grid: Grid
+    tests: tuple[Sines, ...]
+    wavenumbers: Float[Array, " axes"]
+    stated: dict[str, Array]
+    parameters: dict[str, Any]
+    formula: Formula = eqx.field(static=True)
+    rule: Rule = eqx.field(static=True)
+    code: tuple[Any, Any] = eqx.field(static=True)
+    inputs: tuple[str, ...] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        grid: Grid,
+        formula: Formula,
+        functions: Functions,
+        tests: Sequence[Sines],
+        wavenumbers: Array,
+        rule: Rule,
+        noise: Mapping[str, Array],
+        inputs: Sequence[str] = (),
+    ) -> None:
+        self.grid, self.formula, self.rule = grid, formula, rule
+        self.tests, self.wavenumbers, self.inputs = tuple(tests), wavenumbers, tuple(inputs)
+        self.stated = {name: level for name, level in noise.items() if name in self.values}
+        self.parameters, code = eqx.partition(dict(functions), eqx.is_array)
+        leaves, structure = jax.tree.flatten(code)
+        self.code = tuple(leaves), structure
+
+    @property
+    def values(self) -> dict[str, Array]:
+        return {name: values for name, values in self.grid.variables.items() if values.ndim}
+
+    @property
+    def sensors(self) -> tuple[str, ...]:
+        return tuple(name for name in self.values if name not in self.inputs)
+
+    @property
+    def noise(self) -> dict[str, Array]:
+        return self.stated
+
+    @property
+    def functions(self) -> dict[str, Callable[..., Array]]:
+        leaves, structure = self.code
+        return eqx.combine(self.parameters, structure.unflatten(leaves))
+
+    @property
+    def integrals(self) -> list[AxisIntegral]:
+        pairs = zip(self.grid.coordinates, self.tests, strict=True)
+        return [AxisIntegral(axis, tests, self.rule) for axis, tests in pairs]
+
+    def columns(self, values: Mapping[str, Array]) -> Float[Array, "rows columns"]:
+        merged = {n: v.astype(jnp.float64) for n, v in {**self.grid.variables, **values}.items()}
+        fields = Fields(self.grid.axes, merged, self.functions)
+        integrands = [fields(piece.integrand) for piece in self.formula.pieces]
+        orders = [piece.orders for piece in self.formula.pieces]
+        return integrate(integrands, orders, self.integrals) @ self.formula.mixing
+
+    def system(self, values: Mapping[str, Array], noise: Mapping[str, Array]) -> LinearSystem:
+        variables = tuple({**self.grid.variables, **values}.values())
+        changed = variables, {**self.stated, **noise}
+        return eqx.tree_at(lambda form: (form.grid.values, form.stated), self, changed).assemble()
+
+    def assemble(self) -> LinearSystem:
+        return _assemble(self).with_readings([self])
+
+
+@jax.jit
+def _assemble(form: WeakForm) -> LinearSystem:
+    columns = form.columns({})
+    form, fixed = stop_gradient((form, columns))
+    grid, formula = form.grid, form.formula
+    model = ErrorModel(grid, formula, form.functions, form.integrals, fixed, form.wavenumbers)
+    increasing = jnp.stack([jnp.all(jnp.diff(axis) > 0) for axis in grid.coordinates]).all()
+    return formula.system(columns, model.uncertainty(form.noise), increasing)

@@ -1,0 +1,61 @@
+"""A block of steps that end on Gauss–Lobatto nodes: its integrals and its interpolant."""
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+from numpy.polynomial import chebyshev, legendre
+
+STEPS = 8
+
+_LEGENDRE = legendre.Legendre.basis(STEPS)
+_NODES = np.r_[-1.0, _LEGENDRE.deriv().roots(), 1.0]
+_NODES[1:-1] -= _LEGENDRE.deriv()(_NODES[1:-1]) / _LEGENDRE.deriv(2)(_NODES[1:-1])
+FRACTIONS = (_NODES + 1) / 2
+WEIGHTS = 1 / (STEPS * (STEPS + 1) * _LEGENDRE(_NODES) ** 2)
+
+_DEGREE = 2 * STEPS + 1
+_LAGRANGE = np.linalg.inv(chebyshev.chebvander(_NODES, STEPS))
+_HERMITE = np.linalg.inv(
+    np.vstack(
+        [
+            chebyshev.chebvander(_NODES, _DEGREE),
+            chebyshev.chebval(_NODES, chebyshev.chebder(np.eye(_DEGREE + 1))).T,
+        ]
+    )
+)
+
+
+class Block(eqx.Module):
+    """The solution at the nodes. Sums against `weights` are integrals of order 16."""
+
+    times: Float[Array, " nodes"]
+    states: Float[Array, "nodes states"]
+    rates: Float[Array, "nodes states"]
+
+    @property
+    def length(self) -> Float[Array, ""]:
+        return self.times[-1] - self.times[0]
+
+    @property
+    def weights(self) -> Float[Array, " nodes"]:
+        return self.length * WEIGHTS
+
+    @property
+    def defect(self) -> Float[Array, " states"]:
+        """The change in the state less the integral of its rate: the solver's actual error."""
+        return self.states[-1] - self.states[0] - self.weights @ self.rates
+
+    def at(self, times: Float[Array, " n"], stiff: bool) -> Float[Array, "n states"]:
+        """Interpolated states. A stiff system's rates magnify its errors, so they go unused."""
+        changes = self.states - self.states[0]
+        if stiff:
+            series = _LAGRANGE @ changes
+        else:
+            series = _HERMITE @ jnp.concatenate([changes, self.rates * self.length / 2])
+        x = jnp.clip(2 * (times - self.times[0]) / self.length - 1, -1.0, 1.0)
+        basis = [jnp.ones_like(x), x]
+        while len(basis) < len(series):
+            basis.append(2 * x * basis[-1] - basis[-2])
+        return self.states[0] + jnp.stack(basis, axis=1) @ series

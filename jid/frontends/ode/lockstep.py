@@ -1,0 +1,150 @@
+"""Many trajectories on shared steps: the fast path of Monte Carlo.
+
+Trials are the last axis, so each Runge–Kutta stage is one vectorised loop and each term meets the
+test functions in one matrix product. The nodes crowd smoothly towards both ends of the span, which
+makes the trapezoid rule converge exponentially with no end corrections. The number of steps is an
+argument, not a shape, so changing it compiles nothing. Each trial's defect says if it was enough.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import erf, erfc
+from jaxtyping import Float
+
+from jid.base.sines import Sines
+from jid.frontends.ode.flow import Flow
+from jid.frontends.ode.scalarize import scalarized
+from jid.frontends.ode.tally import Ledger, Tally
+
+Lanes = tuple[Float[Array, " trials"], ...]
+
+MAX_STATES = 64
+NODES = 64
+# A step errs by a power of its length and the quadrature exponentially little, so nodes are fewer.
+STEPS_PER_NODE = 2
+STEPS = NODES * STEPS_PER_NODE
+_SURVEY_STRIDE = 4
+# The ramp's width, and its distance from each end, in nodes: both leave only rounding error.
+_RAMP = 2.5
+_LEAD = 5.8 * _RAMP
+
+# Barriers keep each stage from being recomputed inside every later one. XLA would drop them.
+CPU_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+}
+
+
+def integrate(
+    flows: Flow,
+    tableau: diffrax.ButcherTableau,
+    ledger: Ledger,
+    span: Array,
+    tests: Sines,
+    blocks: Array,
+) -> Tally:
+    """The tally of each of a batch of flows, from `blocks` × `STEPS` steps."""
+    velocity = _over_trials(flows, lambda flow, t, y: flow.velocity(t, y))
+    values = _over_trials(flows, lambda flow, t, y: flow.values(ledger.integrands, t, y))
+    start = eqx.filter_vmap(lambda flow: flow.start, out_axes=1)(flows)
+    nodes, orders = blocks * NODES, ledger.orders.tolist()
+
+    def step(y: Lanes, times: tuple[Array, Array]) -> tuple[Lanes, Lanes]:
+        return _runge_kutta(tableau, velocity, *times, y), y
+
+    def block(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        index, y, sums, survey = carry
+        places = (index * STEPS + np.arange(STEPS + 1)) / STEPS_PER_NODE
+        fractions, weights = _graded(places, nodes)
+        times = span[0] + tests.length * fractions
+        y, path = jax.lax.scan(step, y, (times[:-1], tests.length * jnp.diff(fractions)))
+
+        at_nodes = slice(0, -1, STEPS_PER_NODE)
+        times, weights = times[at_nodes], tests.length * weights[at_nodes]
+        path = tuple(entry[::STEPS_PER_NODE] for entry in path)
+        columns = jax.vmap(values)(times, path)
+        position = tests.length * fractions[at_nodes]
+        tested = {order: tests.tested(position, order) * weights for order in set(orders)}
+        sums = tuple(
+            total + tested[order] @ column
+            for total, order, column in zip(sums, orders, columns, strict=True)
+        )
+
+        def thinned(arrays: Sequence[Array]) -> Array:
+            return jnp.stack([array[::_SURVEY_STRIDE] for array in arrays], axis=1)
+
+        states, rates = thinned(path), thinned([columns[place] for place in ledger.rate_pieces])
+        survey = survey.add(_SURVEY_STRIDE * weights[::_SURVEY_STRIDE], states, rates)
+        wanted = span[0] + tests.length * ledger.fractions
+        return index + 1, y, sums, survey.snap(wanted, times[::_SURVEY_STRIDE], states)
+
+    def unfinished(carry: tuple[Any, ...]) -> Array:
+        return (carry[0] < blocks) & jnp.isfinite(sum(carry[1])).any()
+
+    sums = (jnp.zeros((tests.count, start.shape[1])),) * len(ledger.pieces)
+    initial = jnp.zeros_like(blocks), tuple(start), sums, ledger.survey(start)
+    done, _, sums, survey = jax.lax.while_loop(unfinished, block, initial)
+    integrals = jnp.where(done == blocks, jnp.stack(sums, axis=1), jnp.nan)
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), Tally(integrals, survey))
+
+
+def _over_trials(
+    flows: Flow, function: Callable[[Flow, Array, Array], Any]
+) -> Callable[[Array, Lanes], Lanes]:
+    arrays, code = eqx.partition(flows, eqx.is_array)
+
+    def one(arrays: Flow, t: Array, y: Sequence[Array]) -> tuple[Array, ...]:
+        flow = eqx.combine(arrays, code)
+        return tuple(map(jnp.asarray, scalarized(lambda state: function(flow, t, state), y)))
+
+    # The inner jit traces the user's field once, not once for each stage.
+    return functools.partial(jax.jit(jax.vmap(one, in_axes=(0, None, 0))), arrays)
+
+
+def _runge_kutta(
+    tableau: diffrax.ButcherTableau,
+    velocity: Callable[[Array, Lanes], Lanes],
+    t: Array,
+    length: Array,
+    y: Lanes,
+) -> Lanes:
+    """One step, unrolled, without the zeros of the tableau and the stages of its error estimate."""
+    stages = [velocity(t, y)]
+
+    def ahead(weights: np.ndarray) -> Lanes:
+        used = [(float(w), stage) for w, stage in zip(weights, stages, strict=False) if w != 0]
+        moved = tuple(
+            entry + length * sum(weight * stage[index] for weight, stage in used)
+            for index, entry in enumerate(y)
+        )
+        return _barrier(moved)
+
+    last = np.flatnonzero(tableau.b_sol)[-1]
+    for weights, fraction in zip(tableau.a_lower[:last], tableau.c[:last], strict=True):
+        stages.append(velocity(t + float(fraction) * length, ahead(weights)))
+    return ahead(tableau.b_sol)
+
+
+def _barrier(values: Lanes) -> Lanes:
+    return jax.lax.optimization_barrier(values)
+
+
+def _graded(places: Array, nodes: Array) -> tuple[Array, Array]:
+    """The fraction of the span at each place from 0 to `nodes`, and its slope."""
+
+    def ramp(distance: Array) -> Array:
+        """∫ (1 + erf(s/_RAMP))/2 up to `distance`."""
+        x = distance / _RAMP
+        return _RAMP / 2 * (x * erfc(-x) + jnp.exp(-(x**2)) / np.sqrt(np.pi))
+
+    total = nodes - 2 * _LEAD
+    rise, fall = places - _LEAD, places - (nodes - _LEAD)
+    return (ramp(rise) - ramp(fall)) / total, (erf(rise / _RAMP) - erf(fall / _RAMP)) / (2 * total)

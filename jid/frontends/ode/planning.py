@@ -1,0 +1,137 @@
+"""How a Monte Carlo study of an ODE is stepped: chosen on a pilot, then checked on every trial."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import PyTree
+
+from jid.base.batches import batch_size, on_cpu, rows_of
+from jid.base.experiment import Stage, run_each
+from jid.base.system import LinearSystem
+from jid.frontends.ode import lockstep
+
+if TYPE_CHECKING:
+    from jid.frontends.ode.experiment import ODEExperiment
+
+# A CPU's chunk fits its cache; an accelerator's fills its cores.
+_CPU_LANES, _CPU_ADAPTIVE_LANES, _ACCELERATOR_LANES = 256, 16, 32_768
+_ACCELERATOR_BYTES = 4 << 30
+# The defect allowed in a whole trial, as a multiple of the tolerance for one block.
+_DEFECT = 10.0
+# The first stage is sized to accept this share. The others take these multiples of its steps.
+_SHARE = 0.9
+_RETRIES = (1.5, 4.0)
+_FIRST_BLOCKS = 2
+_PATIENCE_BLOCKS = 256
+
+
+class Outcome(NamedTuple):
+    systems: LinearSystem
+    defects: Array
+    sweeps: Array
+
+
+def plan(experiment: "ODEExperiment", pilot: PyTree, lanes: int | None) -> list[Stage]:
+    """Shared steps if they suit the problem, more of them if not, and each trial's own at last."""
+    width = lanes or _lanes(experiment)
+    own = min(width, _CPU_ADAPTIVE_LANES) if on_cpu() else width
+    adaptive = Stage(functools.partial(run_each, experiment), own)
+    suited = experiment.scheme.tableau and len(experiment.ledger.states) <= lockstep.MAX_STATES
+    if experiment.samples is not None or not suited:
+        return [adaptive]
+
+    run = functools.partial(_compiled(on_cpu()), experiment)
+    count, tolerance = batch_size(pilot), _DEFECT * experiment.scheme.rtol
+    chunks = [rows_of(pilot, np.arange(i, i + width) % count) for i in range(0, count, width)]
+
+    def probe(blocks: int, sweep: float) -> tuple[np.ndarray, np.ndarray]:
+        outcomes = [run(chunk, np.asarray(blocks), np.asarray(sweep)) for chunk in chunks]
+        defects, sweeps = np.concatenate([(o.defects, o.sweeps) for o in outcomes], axis=1)
+        return defects[:count], sweeps[:count]
+
+    most = experiment.max_steps // lockstep.STEPS
+    fitted = _fit(probe, tolerance, experiment.scheme.order, most, not experiment.test_functions)
+    if fitted is None:
+        return [adaptive]
+    blocks, sweep = fitted
+    reach = math.inf if experiment.test_functions else 4 * max(sweep, experiment.rows)
+
+    def stage(blocks: int) -> Stage:
+        def accept(inputs: PyTree) -> tuple[LinearSystem, Array]:
+            systems, defects, sweeps = run(inputs, np.asarray(blocks), np.asarray(sweep))
+            # A trial far faster than the pilot's needs test functions of its own.
+            seen = np.asarray(sweeps) <= reach
+            return systems, (np.asarray(defects) <= tolerance) & seen
+
+        return Stage(accept, width)
+
+    counts = [blocks, *(math.ceil(blocks * factor) for factor in _RETRIES)]
+    return [*(stage(count) for count in counts if count <= most), adaptive]
+
+
+def _lanes(experiment: "ODEExperiment") -> int:
+    if on_cpu():
+        return _CPU_LANES
+    per_lane = 8 * 8 * len(experiment.ledger.pieces) * (experiment.rows + lockstep.NODES)
+    return min(_ACCELERATOR_LANES, 2 ** int(math.log2(max(_ACCELERATOR_BYTES / per_lane, 1))))
+
+
+def _fit(
+    probe: Callable[[int, float], tuple[np.ndarray, np.ndarray]],
+    tolerance: float,
+    order: int,
+    most: int,
+    may_sweep: bool,
+) -> tuple[int, float] | None:
+    """The blocks and the sweep that most of the pilot needs, or None if no count will do."""
+    blocks, sweep, before = _FIRST_BLOCKS, 0.0, (0, math.inf, 0)
+    while blocks <= most:
+        defects, sweeps = probe(blocks, sweep)
+        finite = np.isfinite(defects)
+        defect = np.quantile(defects[finite], _SHARE) if finite.any() else math.inf
+        last_blocks, last_defect, last_finite = before
+        if may_sweep and defect < 1e-3:
+            may_sweep, sweep = False, float(np.quantile(sweeps[finite], 0.75, method="higher"))
+            if sweep > 0:
+                continue
+        # Trials that were infinite with fewer steps were unstable, and others may be.
+        settled = finite.all() or finite.sum() <= last_finite
+        if defect <= tolerance and settled:
+            if not tolerance < last_defect < math.inf:
+                return blocks, sweep
+            share = math.log(last_defect / tolerance) / math.log(last_defect / max(defect, 1e-16))
+            return math.ceil(last_blocks * (blocks / last_blocks) ** share), sweep
+        # A kink in the field caps the order; only steps that adapt get past it.
+        stalled = last_defect < 1e-2 and defect * (blocks / last_blocks) ** (order / 3) > last_defect
+        if (stalled and settled) or (blocks >= _PATIENCE_BLOCKS and not finite.any()):
+            return None
+        before = blocks, defect, finite.sum()
+        growth = (defect / tolerance) ** (1 / order) if defect < 1e-2 else 2.0
+        blocks = math.ceil(blocks * np.clip(growth, 1.25, 2.0))
+    return None
+
+
+@functools.cache
+def _compiled(cpu: bool) -> Callable[..., Outcome]:
+    return eqx.filter_jit(_in_lockstep, compiler_options=lockstep.CPU_OPTIONS if cpu else None)
+
+
+def _in_lockstep(experiment: "ODEExperiment", inputs: PyTree, blocks: Array, sweep: Array) -> Outcome:
+    ledger, span = experiment.ledger, experiment.span
+    flows = eqx.filter_vmap(experiment.flow)(inputs)
+    tests = ledger.tests(span, experiment.rows, sweep)
+    tallies = lockstep.integrate(flows, experiment.scheme.tableau, ledger, span, tests, blocks)
+
+    def finish(tally: lockstep.Tally, input: PyTree) -> Outcome:
+        system = ledger.system(tally, experiment.flow(input), span, tests, jnp.asarray(True))
+        defect = jnp.where(system.valid, ledger.defect(tally, tests), jnp.nan)
+        return Outcome(system, defect, ledger.sweep(tally, tests))
+
+    return jax.vmap(finish)(tallies, inputs)

@@ -1,0 +1,109 @@
+"""One step of any diffrax solver for ODEs, outside `diffeqsolve` and its host callbacks."""
+
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from jid.frontends.ode.flow import State
+
+Velocity = Callable[[Array, State], State]
+
+_TIGHTEST = 1e-12
+# Newton's method cannot get much closer than this when the Jacobian is ill-conditioned.
+_TIGHTEST_IMPLICIT = 1e-10
+
+
+class Scheme(eqx.Module):
+    """A diffrax solver, with the accuracy that is asked of it."""
+
+    solver: diffrax.AbstractSolver
+    rtol: float = eqx.field(static=True)
+    order: int = eqx.field(static=True)
+
+    def __init__(self, solver: diffrax.AbstractSolver, rtol: float | None) -> None:
+        if not isinstance(solver, diffrax.AbstractSolver):
+            raise TypeError("solver must be a diffrax solver, such as diffrax.Kvaerno5().")
+        self.solver = solver
+        self.order = int(solver.order(self._terms(lambda _, y: y)) or 1)
+        if rtol is None:
+            rtol = max(10 ** (-2.4 * self.order), _TIGHTEST_IMPLICIT if self.implicit else _TIGHTEST)
+        if not 1e-14 <= rtol <= 0.1:
+            raise ValueError(f"rtol must lie between 1e-14 and 0.1, not {rtol!r}.")
+        self.rtol = float(rtol)
+        self.solver = self._prepared(solver)
+
+    @property
+    def implicit(self) -> bool:
+        return isinstance(_unwrapped(self.solver), diffrax.AbstractImplicitSolver)
+
+    @property
+    def tableau(self) -> diffrax.ButcherTableau | None:
+        """That of an explicit Runge–Kutta method, which is all that such a method is."""
+        return self.solver.tableau if isinstance(self.solver, diffrax.AbstractERK) else None
+
+    def march(
+        self, velocity: Velocity, times: Float[Array, " nodes"], start: State
+    ) -> tuple[Float[Array, "nodes states"], State]:
+        """The states at `times`, and the sum of the solver's error estimates (inf if it failed)."""
+        terms = self._terms(velocity)
+
+        def step(carry: tuple[State, Any], span: tuple[Array, Array]) -> tuple[Any, Any]:
+            y, error, _, memory, result = self.solver.step(
+                terms, *span, carry[0], None, carry[1], False
+            )
+            error = jnp.zeros_like(y) if error is None else jnp.abs(error)
+            return (y, memory), (y, jnp.where(result == diffrax.RESULTS.successful, error, jnp.inf))
+
+        memory = self.solver.init(terms, times[0], times[1], start, None)
+        _, (states, errors) = jax.lax.scan(step, (start, memory), (times[:-1], times[1:]))
+        return jnp.concatenate([start[None], states]), errors.sum(axis=0)
+
+    def _terms(self, velocity: Velocity) -> Any:
+        term = diffrax.ODETerm(lambda t, y, _: velocity(t, y))
+        structure = self.solver.term_structure
+        if typing.get_origin(structure) is diffrax.MultiTerm and self.implicit:
+            # An IMEX method takes the whole field as its stiff part.
+            return diffrax.MultiTerm(diffrax.ODETerm(lambda _, y, __: jnp.zeros_like(y)), term)
+        if structure is not diffrax.AbstractTerm:
+            raise ValueError(
+                f"{type(self.solver).__name__} needs a split or stochastic equation; "
+                "choose a solver for one vector field."
+            )
+        return term
+
+    def _prepared(self, solver: Any) -> Any:
+        """Give Newton's method its tolerances, and let both modes of differentiation through."""
+        if isinstance(solver, diffrax.AbstractWrappedSolver):
+            return eqx.tree_at(lambda s: s.solver, solver, self._prepared(solver.solver))
+        if isinstance(solver, diffrax.AbstractImplicitSolver):
+            wanted = {"rtol": self.rtol, "atol": self.rtol, "norm": _largest}
+            unset = [name for name in wanted if _is_placeholder(getattr(solver.root_finder, name))]
+            solver = eqx.tree_at(
+                lambda s: [getattr(s.root_finder, name) for name in unset],
+                solver,
+                [wanted[name] for name in unset],
+            )
+        if isinstance(solver, diffrax.AbstractRungeKutta):
+            solver = eqx.tree_at(
+                lambda s: s.scan_kind, solver, "bounded", is_leaf=lambda node: node is None
+            )
+        return solver
+
+
+def _unwrapped(solver: Any) -> Any:
+    return _unwrapped(solver.solver) if isinstance(solver, diffrax.AbstractWrappedSolver) else solver
+
+
+def _is_placeholder(setting: Any) -> bool:
+    return setting is diffrax.Kvaerno5().root_finder.rtol
+
+
+def _largest(tree: Any) -> Array:
+    return jnp.stack([jnp.abs(leaf).max() for leaf in jax.tree.leaves(tree)]).max()
