@@ -76,6 +76,13 @@ def whole_number(value: Any, what: str, least: int, most: int) -> int:
     return int(value)
 
 
+def require_key(key: Any) -> None:
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (shape == () if typed else (dtype, shape) == (np.uint32, (2,))):
+        raise TypeError("key must be one JAX random key, such as jax.random.key(0).")
+
+
 def interval(span: Any) -> tuple[float, float]:
     ends = np.asarray(span, dtype=float)
     if ends.shape != (2,) or not np.isfinite(ends).all() or ends[1] <= ends[0]:

@@ -1,19 +1,34 @@
-"""Batches of inputs: pytrees whose leaves share their first axis."""
+"""Batches of inputs: pytrees whose leaves share their first axis, and the device they run on."""
+
+import os
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
 
+def default_device() -> Any:
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+
+
 def on_cpu() -> bool:
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"
+    return default_device().platform == "cpu"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def device_name() -> str:
+    return f"CPU ({cores()} cores)" if on_cpu() else default_device().device_kind
 
 
 def batch_size(batch: PyTree) -> int:
     return len(jax.tree.leaves(batch)[0])
 
 
-def rows_of(batch: PyTree, rows: np.ndarray | int) -> PyTree:
+def rows_of(batch: PyTree, rows: np.ndarray | slice | int) -> PyTree:
     """Some members of a batch, taken on the host, where a new shape compiles nothing."""
     return jax.tree.map(lambda leaf: np.asarray(leaf)[rows], batch)

@@ -5,9 +5,8 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Bool, PyTree
+import numpy as np
+from jaxtyping import PyTree
 
 from jid.base.system import LinearSystem
 
@@ -17,7 +16,7 @@ Experiment = Callable[[PyTree], LinearSystem]
 class Stage(NamedTuple):
     """A way to run `lanes` trials at once. Those that it does not accept go to the next stage."""
 
-    run: Callable[[PyTree], tuple[LinearSystem, Bool[Array, " lanes"]]]
+    run: Callable[[PyTree], tuple[LinearSystem, np.ndarray]]
     lanes: int
 
 
@@ -26,7 +25,7 @@ class Plannable(Protocol):
     """An experiment that can be fitted to the kind of input that a study will give it."""
 
     def stages(self, pilot: PyTree, lanes: int | None) -> list[Stage]:
-        """Ways to run trials like the `pilot` batch, fastest first. The last accepts every trial."""
+        """Shortcuts for trials like the `pilot` batch, fastest first. There may be none."""
 
     def sampled(self, pilot: PyTree) -> Experiment:
         """The same experiment with readings that noise can be added to."""
@@ -42,7 +41,5 @@ def run_once(experiment: Experiment, input: PyTree) -> LinearSystem:
 
 
 @eqx.filter_jit
-def run_each(experiment: Experiment, inputs: PyTree) -> tuple[LinearSystem, Bool[Array, " lanes"]]:
-    """The stage that suits any experiment."""
-    systems = jax.vmap(lambda input: run_once(experiment, input).with_readings(()))(inputs)
-    return systems, jnp.ones_like(systems.valid)
+def run_each(experiment: Experiment, inputs: PyTree) -> LinearSystem:
+    return jax.vmap(lambda input: run_once(experiment, input).with_readings(()))(inputs)

@@ -75,7 +75,7 @@ def parse(text: str, vocabulary: Vocabulary) -> Formula:
     targets = _split(left, ",")
     terms: list[str] = []
     for part in _split(right, "+"):
-        terms += _expand(part)
+        terms += expand(part)
         _check_size(max(len(terms), len(targets)))
     columns = tuple(parse_term(part, vocabulary) for part in [*terms, *targets])
     if len(targets) > 1 and Number(0.0) in columns[len(terms) :]:
@@ -117,7 +117,7 @@ def _split(text: str, separator: str) -> list[str]:
     return [part.strip() for part in parts]
 
 
-def _expand(term: str) -> list[str]:
+def expand(term: str) -> list[str]:
     """The monomials of `poly(...)`, by degree; any other term as it is."""
     if not re.match(r"poly ?\(", term):
         return [term]
@@ -139,11 +139,19 @@ def _expand(term: str) -> list[str]:
     ]
 
 
+def is_product(text: str) -> bool:
+    """Whether `2*text` doubles all of it."""
+    return "-" not in re.sub(NUMBER, "", _outside_parentheses(text))
+
+
 def _is_atom(text: str) -> bool:
     """Whether `text` is a name, or one call or parenthesis, so that `text^2` squares all of it."""
+    return re.fullmatch(rf"(?:{NAME})?\)?", _outside_parentheses(text)) is not None
+
+
+def _outside_parentheses(text: str) -> str:
     depths = itertools.accumulate((char == "(") - (char == ")") for char in text)
-    outside = "".join(char for char, depth in zip(text, depths, strict=True) if depth == 0)
-    return re.fullmatch(rf"(?:{NAME})?\)?", outside) is not None
+    return "".join(char for char, depth in zip(text, depths, strict=True) if depth == 0)
 
 
 def _axes(expression: Expression) -> set[int]:

@@ -30,6 +30,9 @@ class Gaussian(eqx.Module):
     mean: PyTree[Array]
     std: PyTree[Array]
 
+    # `jax.jit(sampler)` needs a hash, which a module that holds arrays does not have.
+    __hash__ = object.__hash__
+
     def __init__(self, mean: PyTree, std: PyTree = 1.0) -> None:
         self.mean = jax.tree.map(lambda leaf: real_array(leaf, "mean"), mean, is_leaf=is_vector)
         std = jax.tree.map(lambda leaf: nonnegative(leaf, "std"), std, is_leaf=is_vector)

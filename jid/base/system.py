@@ -13,6 +13,9 @@ from jaxtyping import Bool, Float
 from jid.base.arrays import EPS, nonnegative, norm, real_array, require_finite
 from jid.base.readings import Readings
 
+# How many samples of its random error a system carries.
+DRAWS = 16
+
 
 class Uncertainty(eqx.Module):
     """How far the entries of [G | b] may be wrong. Columns are the terms, then the targets.

@@ -3,6 +3,7 @@
 import enum
 
 import equinox as eqx
+import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
@@ -45,4 +46,5 @@ class Certificate(eqx.Module):
     @property
     def condition(self) -> Array:
         """The condition number of the column-scaled G; infinite if it is singular."""
-        return self.singular_values[..., 0].clip(min=1.0) / self.singular_values[..., -1]
+        with np.errstate(divide="ignore", over="ignore"):
+            return self.singular_values[..., 0].clip(min=1.0) / self.singular_values[..., -1]

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Bool, Float, Int
 
+from jid.base import linalg
 from jid.base.arrays import EPS, norm, ratio
-from jid.solver.scaling import Scaled, triangle
+from jid.solver.scaling import Scaled
 
 # A direction made of error alone has a clearance near 1.
 CLEAR = 3.0
@@ -38,9 +38,9 @@ def spectrum(scaled: Scaled) -> Spectrum:
     So the rank does not change when terms are rescaled or recombined, as by a shift of origin.
     """
     terms = scaled.terms
-    factor = triangle(scaled.columns)
+    factor = linalg.triangle(scaled.columns)
     signal = factor[:terms, :terms]
-    singular_values = jnp.linalg.svdvals(signal)
+    singular_values = linalg.singular_values(signal)
 
     least_residual = norm(factor[terms:, terms:])
     noise = scaled.noise(jnp.eye(len(factor))[:, terms:])
@@ -50,26 +50,22 @@ def spectrum(scaled: Scaled) -> Spectrum:
     if scaled.drift is not None:
         # Integrators drift; white noise does not.
         drifts = 10 * level > noise.min()
-        signal = triangle(scaled.columns[:, :terms] - drifts * scaled.drift)
+        signal = linalg.triangle(scaled.columns[:, :terms] - drifts * scaled.drift)
 
     sources = [
         jnp.diag(scaled.bound[:terms]),
         level * scaled.distortion,
         scaled.draws[..., :terms].reshape(-1, terms) / np.sqrt(max(len(scaled.draws), 1)),
     ]
-    error = triangle(jnp.concatenate(sources))
-    clearance = jnp.linalg.svdvals(_whiten(signal, error))
+    error = linalg.triangle(jnp.concatenate(sources))
+    clearance = linalg.singular_values(linalg.divide_by_upper(signal, error))
     return Spectrum(signal, error, singular_values, clearance, least_residual)
-
-
-def _whiten(signal: Array, error: Array) -> Array:
-    return solve_triangular(error, signal.T, trans="T").T
 
 
 def directions(spectrum: Spectrum) -> Float[Array, "terms terms"]:
     """The right singular vectors that go with `clearance`, as columns with ‖error v‖ = 1."""
-    _, _, right = jnp.linalg.svd(_whiten(spectrum.signal, spectrum.error))
-    return solve_triangular(spectrum.error, right.T)
+    whitened = linalg.divide_by_upper(spectrum.signal, spectrum.error)
+    return linalg.solve_upper(spectrum.error, linalg.right_vectors(whitened))
 
 
 def independent_columns(spectrum: Spectrum, count: Int[Array, ""]) -> Bool[Array, " terms"]:

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Bool, Float
 
 from jid.base.arrays import norm, ratio, require_x64
+from jid.base.linalg import left_inverse
 from jid.base.system import LinearSystem
 from jid.solver.bounds import Judgement, judge
 from jid.solver.certificate import Certificate, Status
@@ -114,8 +114,8 @@ def _pseudo_inverse(matrix: Float[Array, "rows n"], kept: Bool[Array, " n"]) -> 
 
     Unit rows stand in for the columns left out, so the QR has full rank and a true derivative.
     """
-    q, r = jnp.linalg.qr(jnp.concatenate([matrix * kept, jnp.diag(1.0 - kept)]))
-    return solve_triangular(r, q[: len(matrix)].T) * kept[:, None]
+    inverse = left_inverse(jnp.concatenate([matrix * kept, jnp.diag(1.0 - kept)]))
+    return inverse[:, : len(matrix)] * kept[:, None]
 
 
 def _refined(inverse: Array, matrix: Array, targets: Array) -> Array:

@@ -62,9 +62,3 @@ def scale(system: LinearSystem) -> Scaled:
         rows=jnp.sum(errors.weights > 0, dtype=float),
         valid=valid,
     )
-
-
-def triangle(matrix: Float[Array, "rows n"]) -> Float[Array, "n n"]:
-    """R of the unpivoted QR, which accelerators batch. Missing rows count as zero."""
-    factor = jnp.linalg.qr(matrix, mode="r")
-    return jnp.pad(factor, ((0, matrix.shape[1] - len(factor)), (0, 0)))

@@ -15,15 +15,15 @@ from jid.base.arrays import EPS, norm, ratio
 from jid.base.distortion import distortion, slopes
 from jid.base.expression import Functions, Name, evaluate, leaves, may_have_kinks
 from jid.base.formula import Formula
+from jid.base.linalg import left_inverse
 from jid.base.quadrature import differences
 from jid.base.sines import Sines
-from jid.base.system import Uncertainty
+from jid.base.system import DRAWS, Uncertainty
 from jid.frontends.grid.fields import DERIVATIVE_WIDTH, Fields
 from jid.frontends.grid.grid import Grid
 from jid.frontends.grid.integration import REFERENCE, AxisIntegral, integrate
 from jid.frontends.grid.roughness import rms, roughness
 
-_DRAWS = 16
 _PROBE_POINTS = 128
 _BATCH_ENTRIES = 1 << 22
 # The reference rule is better, not exact.
@@ -132,9 +132,9 @@ class ErrorModel:
             return self._tested(changes)
 
         # The first draw is repeated with the other sign: their mean is the second-order bias.
-        keys = jax.random.split(jax.random.key(0), _DRAWS)[np.r_[0, :_DRAWS]]
-        signs = np.r_[-1.0, np.ones(_DRAWS)]
-        fits = (_DRAWS + 1) * math.prod(self.grid.shape) * len(kinks) <= _BATCH_ENTRIES
+        keys = jax.random.split(jax.random.key(0), DRAWS)[np.r_[0, :DRAWS]]
+        signs = np.r_[-1.0, np.ones(DRAWS)]
+        fits = (DRAWS + 1) * math.prod(self.grid.shape) * len(kinks) <= _BATCH_ENTRIES
         dense = all(integral.matrices is not None for integral in self.integrals)
         batch = None if dense or not fits else len(signs)
         changes = jax.lax.map(change, (keys, signs), batch_size=batch)
@@ -170,7 +170,10 @@ class ErrorModel:
         trends = integral(jnp.stack([centred**p for p in range(_DRIFT_DEGREE + 1)]), 0).T
         trends = ratio(trends, norm(trends))
         G = self.columns[:, : len(self.formula.terms)]
-        shares = jnp.linalg.pinv(weights[:, None] * trends) @ (weights[:, None] * G)
+        # The ridge keeps the fit defined when there are fewer rows than trends.
+        ridge = np.sqrt(EPS) * jnp.eye(_DRIFT_DEGREE + 1)
+        inverse = left_inverse(jnp.concatenate([weights[:, None] * trends, ridge]))
+        shares = inverse[:, : len(G)] @ (weights[:, None] * G)
         survives = jnp.minimum(2 / self.wavenumbers[0], 1.0)
         return (1 - survives) * trends[:, 1:] @ shares[1:]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jid.base.arrays import require_x64, whole_number
 from jid.base.expression import Functions, Name, nodes
-from jid.base.formula import Formula, parse
+from jid.base.formula import Formula, expand, parse
 from jid.base.parsing import Vocabulary
 from jid.base.readings import stated_noise
 from jid.base.sines import MAX_COUNT
@@ -19,6 +19,8 @@ from jid.frontends.grid.band import choose_tests
 from jid.frontends.grid.grid import Grid
 from jid.frontends.grid.integration import RULES
 from jid.frontends.grid.weak_form import WeakForm
+
+_MOST_CANDIDATE_VARIABLES = 14
 
 
 class Samples(Grid):
@@ -81,6 +83,20 @@ class Samples(Grid):
             return values.min() + size * (field - field.min()) / np.ptp(field)
 
         return Samples(self.axes, {n: like(np.asarray(v, float)) for n, v in self.variables.items()})
+
+    def candidates(self) -> list[str]:
+        """Monomials, sines and spatial derivatives of the variables, simplest first."""
+        names = [name for name, values in self.variables.items() if values.ndim]
+        if not 0 < len(names) <= _MOST_CANDIDATE_VARIABLES:
+            return ["1", *names]
+        degree = 3 if len(names) <= 6 else 2
+        space = [axis for axis in self.axis_names if axis != "t" and len(self.shape) > 1]
+        shapes = ["d{a}({v})", "d{a}({v}, 2)", "d{a}({v}^2)", "d{a}({v}, 3)", "d{a}({v}, 4)"]
+        return [
+            *expand(f"poly({', '.join(names)}, degree={degree})"),
+            *(shape.format(a=axis, v=name) for shape in shapes for axis in space for name in names),
+            *(f"{function}({name})" for function in ("sin", "cos") for name in names),
+        ]
 
     def _used_by(self, formula: Formula) -> Grid:
         """Only the variables that the formula names: the others must not steer the tests."""

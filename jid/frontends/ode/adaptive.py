@@ -22,6 +22,7 @@ Total = TypeVar("Total")
 _LARGEST_GROWTH, _LARGEST_CUT, _SAFETY = 3.0, 0.1, 0.85
 # Blocks too short to shrink are accepted, as at a jump in the field. This many mean a singularity.
 _MOST_FORCED = 200
+_BLOCK_SHARE = 0.1
 _SEGMENT = 64
 
 
@@ -135,7 +136,9 @@ class Integrator(NamedTuple):
 
     def _control(self, here: Position, block: Block, error: State) -> tuple[Position, Array]:
         scale = jnp.maximum(here.scale, jnp.abs(block.states).max(axis=0))
-        tolerance = self.scheme.rtol * scale + self._rounding(block)
+        # An embedded estimate is that of a lower order, and has its own margin.
+        share = 1.0 if self.scheme.implicit else _BLOCK_SHARE
+        tolerance = share * self.scheme.rtol * scale + self._rounding(block)
         excess = jnp.max(jnp.where(error == 0, 0.0, error / tolerance))
         finite = jnp.isfinite(block.rates).all() & jnp.isfinite(scale).all() & ~jnp.isnan(excess)
         excess = jnp.where(finite, excess, jnp.inf)

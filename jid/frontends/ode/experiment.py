@@ -49,7 +49,7 @@ class ODEExperiment(eqx.Module):
         signals: Further variables by name, each `signal(t, state, args)`, such as a forcing.
         functions: The caller's own elementwise functions, by the name used in `formula`.
         solver: Any diffrax solver for ODEs; `diffrax.Dopri8()` by default.
-        rtol: The error allowed in each block of steps, relative to the size of each state.
+        rtol: The integration error to aim for, relative to the size of each state.
         max_steps: A trial that needs more steps than this fails.
         samples: Assemble from this many even samples, as from a real record.
         test_functions: Use exactly this many of the paper's sines.
@@ -70,9 +70,6 @@ class ODEExperiment(eqx.Module):
 
     # `jax.jit(experiment)` needs a hash, which a module that holds arrays does not have.
     __hash__ = object.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        return self is other
 
     def __init__(
         self,

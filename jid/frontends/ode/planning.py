@@ -13,7 +13,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jid.base.batches import batch_size, on_cpu, rows_of
-from jid.base.experiment import Stage, run_each
+from jid.base.experiment import Stage
 from jid.base.system import LinearSystem
 from jid.frontends.ode import lockstep
 
@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from jid.frontends.ode.experiment import ODEExperiment
 
 # A CPU's chunk fits its cache; an accelerator's fills its cores.
-_CPU_LANES, _CPU_ADAPTIVE_LANES, _ACCELERATOR_LANES = 256, 16, 32_768
+_CPU_LANES, _ACCELERATOR_LANES = 256, 32_768
 _ACCELERATOR_BYTES = 4 << 30
-# The defect allowed in a whole trial, as a multiple of the tolerance for one block.
+# The defect allowed in a whole trial, as a multiple of rtol.
 _DEFECT = 10.0
 # The first stage is sized to accept this share. The others take these multiples of its steps.
 _SHARE = 0.9
@@ -39,13 +39,11 @@ class Outcome(NamedTuple):
 
 
 def plan(experiment: "ODEExperiment", pilot: PyTree, lanes: int | None) -> list[Stage]:
-    """Shared steps if they suit the problem, more of them if not, and each trial's own at last."""
+    """Shared steps if they suit the problem, then more of them for the trials that need more."""
     width = lanes or _lanes(experiment)
-    own = min(width, _CPU_ADAPTIVE_LANES) if on_cpu() else width
-    adaptive = Stage(functools.partial(run_each, experiment), own)
     suited = experiment.scheme.tableau and len(experiment.ledger.states) <= lockstep.MAX_STATES
     if experiment.samples is not None or not suited:
-        return [adaptive]
+        return []
 
     run = functools.partial(_compiled(on_cpu()), experiment)
     count, tolerance = batch_size(pilot), _DEFECT * experiment.scheme.rtol
@@ -59,12 +57,12 @@ def plan(experiment: "ODEExperiment", pilot: PyTree, lanes: int | None) -> list[
     most = experiment.max_steps // lockstep.STEPS
     fitted = _fit(probe, tolerance, experiment.scheme.order, most, not experiment.test_functions)
     if fitted is None:
-        return [adaptive]
+        return []
     blocks, sweep = fitted
     reach = math.inf if experiment.test_functions else 4 * max(sweep, experiment.rows)
 
     def stage(blocks: int) -> Stage:
-        def accept(inputs: PyTree) -> tuple[LinearSystem, Array]:
+        def accept(inputs: PyTree) -> tuple[LinearSystem, np.ndarray]:
             systems, defects, sweeps = run(inputs, np.asarray(blocks), np.asarray(sweep))
             # A trial far faster than the pilot's needs test functions of its own.
             seen = np.asarray(sweeps) <= reach
@@ -73,7 +71,7 @@ def plan(experiment: "ODEExperiment", pilot: PyTree, lanes: int | None) -> list[
         return Stage(accept, width)
 
     counts = [blocks, *(math.ceil(blocks * factor) for factor in _RETRIES)]
-    return [*(stage(count) for count in counts if count <= most), adaptive]
+    return [stage(count) for count in counts if count <= most]
 
 
 def _lanes(experiment: "ODEExperiment") -> int:

@@ -1,0 +1,82 @@
+"""The few factorisations that jid needs, safe to batch on any device."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+from jax import Array
+from jaxtyping import Float
+
+
+def _batchable(factorise: Callable[..., Any]) -> Callable[..., Any]:
+    """Under `vmap` on a CPU, take the matrices one at a time, as LAPACK does anyway.
+
+    jaxlib 0.10 would spread a batch over its thread pool and wait inside that pool, which
+    deadlocks as soon as there are as many such calls as cores.
+    """
+    batchable = jax.custom_batching.custom_vmap(factorise)
+
+    @batchable.def_vmap
+    def _(size: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
+        pairs = zip(arrays, batched, strict=True)
+        full = [a if own else jnp.broadcast_to(a, (size, *a.shape)) for a, own in pairs]
+        results = jax.lax.platform_dependent(
+            full,
+            cpu=lambda batch: jax.lax.map(lambda each: batchable(*each), batch),
+            default=lambda batch: jax.vmap(factorise)(*batch),
+        )
+        return results, jax.tree.map(lambda _: True, results)
+
+    return functools.wraps(factorise)(lambda *arrays: batchable(*arrays))
+
+
+@_batchable
+def triangle(matrix: Float[Array, "rows n"]) -> Float[Array, "n n"]:
+    """R of the unpivoted QR, which accelerators batch. Missing rows count as zero."""
+    factor = jnp.linalg.qr(matrix, mode="r")
+    return jnp.pad(factor, ((0, matrix.shape[1] - len(factor)), (0, 0)))
+
+
+@_batchable
+def singular_values(matrix: Float[Array, "n n"]) -> Float[Array, " n"]:
+    return jnp.linalg.svdvals(matrix)
+
+
+@_batchable
+def right_vectors(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """The right singular vectors, as columns, strongest first."""
+    return jnp.linalg.svd(matrix)[2].T
+
+
+@_batchable
+def solve_upper(upper: Float[Array, "n n"], right: Float[Array, "n k"]) -> Float[Array, "n k"]:
+    return jax.scipy.linalg.solve_triangular(upper, right)
+
+
+@_batchable
+def divide_by_upper(left: Float[Array, "k n"], upper: Float[Array, "n n"]) -> Float[Array, "k n"]:
+    return jax.scipy.linalg.solve_triangular(upper, left.T, trans="T").T
+
+
+@_batchable
+def _inverse_by_qr(matrix: Float[Array, "rows n"]) -> Float[Array, "n rows"]:
+    q, r = jnp.linalg.qr(matrix)
+    return jax.scipy.linalg.solve_triangular(r, q.T)
+
+
+@jax.custom_jvp
+def left_inverse(matrix: Float[Array, "rows n"]) -> Float[Array, "n rows"]:
+    """The pseudo-inverse of a matrix with independent columns, differentiable to any order."""
+    return _inverse_by_qr(matrix)
+
+
+@left_inverse.defjvp
+def _left_inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # From A⁺ = (AᵀA)⁻¹Aᵀ:  dA⁺ = −A⁺ dA A⁺ + A⁺A⁺ᵀ dAᵀ (I − AA⁺).
+    (matrix,), (change,) = primals, tangents
+    inverse = left_inverse(matrix)
+    outside = change.T - (change.T @ matrix) @ inverse
+    return inverse, (inverse @ inverse.T) @ outside - (inverse @ change) @ inverse

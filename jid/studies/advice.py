@@ -1,0 +1,173 @@
+"""What to do about an equation that is not certified, or only loosely."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jid.base.records import Record
+from jid.base.system import LinearSystem, stack
+from jid.solver.certificate import Status
+from jid.solver.recover import recover
+from jid.studies import report
+from jid.studies.fit import Equation
+from jid.studies.verdict import has_gap
+
+_MOST_ADDED = 3
+_MOST_CANDIDATES = 120
+_MOST_EXAMPLES = 2
+# A bound is useful once it keeps its term's share of the target to within this.
+_USEFUL = 0.1
+
+
+class Attempt:
+    """One formula on some runs, with the means to try others on them."""
+
+    def __init__(self, runs: Sequence[Record], formula: str, options: Mapping[str, Any]) -> None:
+        self.runs, self.formula, self.options = runs, formula, options
+        self.system = stack([run.assemble(formula, **options) for run in runs]).with_readings(())
+
+    def extended(self, terms: Sequence[str]) -> LinearSystem:
+        return Attempt(self.runs, " + ".join([self.formula, *terms]), self.options).system
+
+    def scrambled(self) -> LinearSystem:
+        return self.runs[0].scrambled().assemble(self.formula, **self.options)
+
+
+def advise(attempt: Attempt, equations: Sequence[Equation]) -> Iterator[str]:
+    if equations[0].status == Status.INVALID:
+        yield _invalid(attempt.system)
+        return
+    if len(equations[0].relations):
+        yield from _dependent(attempt, equations[0])
+    for index, equation in enumerate(equations):
+        if equation.status == Status.MISFIT:
+            yield _misfit(attempt, index)
+        elif equation.status == Status.CERTIFIED and not attempt.system.homogeneous:
+            yield from _loose(attempt, index, equation)
+
+
+def _invalid(system: LinearSystem) -> str:
+    finite = np.isfinite(np.column_stack([system.G, system.b])).all(axis=0)
+    names = [name for name, ok in zip([*system.terms, *system.targets], finite, strict=True) if not ok]
+    # One column that is not finite spoils those that share a sum with it, so several may be named.
+    return (
+        f"Check {report.listed(names) or 'the terms'}: something overflows, divides by zero or "
+        "leaves a function's domain on these data."
+    )
+
+
+def _dependent(attempt: Attempt, equation: Equation) -> Iterator[str]:
+    terms = equation.terms
+    identity = _identities(attempt.scrambled(), equation.relations)
+    for vector in equation.relations[identity]:
+        last = terms[np.flatnonzero(vector)[-1]]
+        yield f"Drop the term {last}: {report.relation(vector, terms)} holds whatever the data."
+    particular = equation.relations[~identity]
+    missing = len(particular) - bool(attempt.system.homogeneous)
+    if missing <= 0:
+        return
+    shortest = sorted(particular, key=np.count_nonzero)[:_MOST_EXAMPLES]
+    examples = " and ".join(report.relation(vector, terms) for vector in shortest)
+    # No further run adds more rank than the runs in hand reach together.
+    more = math.ceil(missing / equation.rank) if equation.rank else 1
+    runs = f"at least {more} more experiment{'s' * (more > 1)}"
+    drops = report.listed(_droppable(particular, terms))
+    certificate = recover(attempt.system).certificate
+    if has_gap(np.asarray(certificate.singular_values), equation.rank):
+        yield (
+            f"Change the input, and run {runs} from a start or a forcing that breaks {examples}. "
+            "Pass all runs together; with a simulator, jid.fewest_shots counts how many it takes."
+        )
+        yield f"If that is a law of the system, no input breaks it: drop {drops} instead."
+    else:
+        yield (
+            "These terms differ by less than the error in the data. Change the input so that it "
+            f"covers more of the state space, run {runs}, measure more accurately, or drop {drops}."
+        )
+
+
+def _identities(scrambled: LinearSystem, relations: np.ndarray) -> np.ndarray:
+    """Which relations hold on data that obey no equation."""
+    G = np.asarray(scrambled.G)
+    with np.errstate(invalid="ignore"):
+        sizes = np.abs(relations) @ np.linalg.norm(G, axis=0)
+        return np.linalg.norm(G @ relations.T, axis=0) <= 1e-6 * sizes
+
+
+def _droppable(relations: np.ndarray, terms: Sequence[str]) -> list[str]:
+    """Terms whose removal leaves no relation: the pivots of an elimination from the last term."""
+    rows, dropped = relations.copy(), []
+    for index, row in enumerate(rows):
+        pivot = np.flatnonzero(row)[-1]
+        for later in rows[index + 1 :]:
+            change = row * later[pivot] / row[pivot]
+            later[:] = np.where(np.abs(later - change) > 1e-2 * np.abs(change), later - change, 0.0)
+        dropped.append(pivot)
+        if not rows[index + 1 :].any(axis=1).all():
+            break
+    return [terms[index] for index in sorted(dropped)]
+
+
+def _misfit(attempt: Attempt, index: int) -> str:
+    system = attempt.system
+    target = system.targets[index]
+    present = {name.replace(" ", "") for name in (*system.terms, *system.targets)}
+    candidates = [c for c in attempt.runs[0].candidates() if c.replace(" ", "") not in present]
+    shared = [set(run.candidates()) for run in attempt.runs[1:]]
+    candidates = [c for c in candidates if all(c in others for others in shared)][:_MOST_CANDIDATES]
+    if candidates and not system.homogeneous and len(system.terms) <= _MOST_CANDIDATES:
+        added = _best_additions(attempt.extended(candidates), len(system.terms), index)
+        names = [candidates[place] for place in added]
+        if names:
+            status = np.ravel(recover(attempt.extended(names)).certificate.status)[index]
+            if status in (Status.CERTIFIED, Status.NOT_IDENTIFIABLE):
+                return f"Add {' + '.join(names)} to the terms of {target}: the misfit then goes."
+    return (
+        f"Add a term to the equation for {target}: no simple product of the variables explains "
+        "the rest, so a variable may be missing. If the data have a smooth error, state it "
+        "with noise=."
+    )
+
+
+def _best_additions(system: LinearSystem, own: int, target: int) -> list[int]:
+    """Forward selection among the columns past `own`, for as long as the residual falls fast."""
+    weights = np.asarray(system.uncertainty.weights)[:, None]
+    G = np.nan_to_num(weights * np.asarray(system.G), nan=0.0, posinf=0.0, neginf=0.0)
+    G = G / np.maximum(np.linalg.norm(G, axis=0), 1e-300)
+    b = (weights * np.asarray(system.b).reshape(len(G), -1))[:, target]
+
+    def residual(added: list[int]) -> float:
+        columns = G[:, [*range(own), *(own + place for place in added)]]
+        return float(np.linalg.norm(b - columns @ np.linalg.lstsq(columns, b)[0]))
+
+    chosen: list[int] = []
+    history = [residual([])]
+    for _ in range(min(_MOST_ADDED, G.shape[1] - own)):
+        sizes = np.array([residual([*chosen, place]) for place in range(G.shape[1] - own)])
+        # Of candidates that do about equally well, the simplest comes first.
+        chosen.append(int(np.argmax(sizes <= 1.05 * sizes.min() + 1e-13 * np.linalg.norm(b))))
+        history.append(sizes[chosen[-1]])
+    floor = 2 * history[-1] + 1e-12 * np.linalg.norm(b)
+    chosen = chosen[: int(np.argmax(np.array(history) <= floor))]
+    for place in list(chosen):
+        if residual([other for other in chosen if other != place]) <= floor:
+            chosen.remove(place)
+    return chosen
+
+
+def _loose(attempt: Attempt, index: int, equation: Equation) -> Iterator[str]:
+    system = attempt.system
+    weights = np.asarray(system.uncertainty.weights)[:, None]
+    sizes = np.linalg.norm(weights * np.asarray(system.G), axis=0)
+    target = np.linalg.norm((weights * np.asarray(system.b).reshape(len(weights), -1))[:, index])
+    largest = max(target, np.max(sizes * np.abs(equation.coefficients)))
+    looseness = np.max(sizes * equation.error_bounds) / largest / _USEFUL if largest else 0.0
+    if looseness > 1:
+        more = math.ceil(len(attempt.runs) * (looseness**2 - 1))
+        yield (
+            f"The bounds for {equation.target} are wide. If noise is the cause, about {more:,} more "
+            "runs like these would bring each term to within 10 %; a stronger input, or fewer "
+            "terms, does it sooner."
+        )

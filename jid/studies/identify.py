@@ -1,0 +1,82 @@
+"""`identify`: from data and formulas to a `Fit`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jid.base.arrays import is_traced, require_x64
+from jid.base.records import Record
+from jid.base.system import LinearSystem
+from jid.solver.certificate import Status
+from jid.solver.recover import Method, check_method, recover
+from jid.solver.relations import relations
+from jid.studies.advice import Attempt, advise
+from jid.studies.fit import Equation, Fit
+
+
+def identify(
+    data: Record | Sequence[Record],
+    formula: str | Sequence[str],
+    *,
+    method: Method = "qr",
+    **options: Any,
+) -> Fit:
+    """Fit each formula to one run or several, and say whether the data determine it.
+
+    `options` are those of `assemble`, such as `noise=` and `functions=`.
+    """
+    require_x64()
+    check_method(method)
+    runs = list(data) if isinstance(data, list | tuple) else [data]
+    formulas = list(formula) if isinstance(formula, list | tuple) else [formula]
+    if not runs or not all(isinstance(run, Record) for run in runs):
+        raise TypeError("identify needs jid.Samples(axes, variables), or a list of them.")
+    if not formulas:
+        raise ValueError("identify needs at least one formula, such as 'dt(x) ~ x + y'.")
+    if is_traced(runs):
+        raise TypeError("identify needs known values; under jit, use jid.assemble and jid.recover.")
+    attempts = [Attempt(runs, text, options) for text in formulas]
+    for attempt in attempts:
+        _require_rows(attempt.system)
+    fitted = [equations(attempt.system, method) for attempt in attempts]
+
+    @functools.cache
+    def advisor() -> list[str]:
+        pairs = zip(attempts, fitted, strict=True)
+        return list(dict.fromkeys(text for pair in pairs for text in advise(*pair)))
+
+    return Fit(tuple(equation for group in fitted for equation in group), advisor)
+
+
+def equations(system: LinearSystem, method: Method = "qr") -> list[Equation]:
+    """One `Equation` for each target of a system."""
+    recovery = jax.device_get(recover(system, method))
+    certificate, terms = recovery.certificate, len(system.terms)
+    statuses = [Status(int(status)) for status in np.ravel(certificate.status)]
+    # The answer to a homogeneous equation is a relation too, but no deficiency.
+    deficient = certificate.rank < terms - bool(system.homogeneous) and Status.INVALID not in statuses
+    found = relations(system) if deficient else np.zeros((0, terms))
+    return [
+        Equation(
+            target=target,
+            terms=system.terms,
+            coefficients=np.reshape(recovery.coefficients, (terms, -1))[:, index],
+            error_bounds=np.reshape(certificate.error_bounds, (terms, -1))[:, index],
+            rank=int(certificate.rank),
+            status=statuses[index],
+            relations=found,
+            residual=float(np.ravel(certificate.residual)[index]),
+        )
+        for index, target in enumerate(system.targets)
+    ]
+
+
+def _require_rows(system: LinearSystem) -> None:
+    rows, terms = system.G.shape
+    if rows < terms - bool(system.homogeneous):
+        raise ValueError(
+            f"Too few samples or test functions: they give {rows} equations for {terms} terms."
+        )
