@@ -1,6 +1,9 @@
 """Piecewise-polynomial rules on any increasing grid: integrals, derivatives and differences."""
 
-import jax
+import functools
+import operator
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,22 +17,18 @@ def _stencils(first: np.ndarray | Array, width: int, samples: int) -> Int[Array,
     return jnp.clip(first, 0, samples - width)[:, None] + jnp.arange(width)
 
 
-def _others(differences: Array) -> Array:
-    """For each j, the product over k ≠ j along the last axis, which is indexed (…, j, k)."""
-    width = differences.shape[-1]
-    product = jnp.ones(differences.shape[:-1])
-    for other in range(width):
-        product = product * jnp.where(np.arange(width) == other, 1.0, differences[..., other])
-    return product
-
-
 def _barycentric(nodes: Float[Array, "n width"]) -> Float[Array, "n width"]:
-    return 1 / _others(nodes[:, :, None] - nodes[:, None, :])
+    width = nodes.shape[1]
+    gaps = (nodes - nodes[:, other, None] + (np.arange(width) == other) for other in range(width))
+    return 1 / functools.reduce(operator.mul, gaps)
 
 
-def _lagrange(nodes: Float[Array, "n width"], point: float | Array) -> Float[Array, "n width"]:
-    offsets = jnp.broadcast_to((point - nodes)[:, None, :], (*nodes.shape, nodes.shape[1]))
-    return _others(offsets) * _barycentric(nodes)
+def _lagrange(
+    nodes: Float[Array, "n width"], points: np.ndarray
+) -> Float[Array, "n points width"]:
+    """The basis polynomials at points that are no nodes."""
+    offsets = points[:, None] - nodes[:, None, :]
+    return jnp.prod(offsets, axis=-1, keepdims=True) * _barycentric(nodes)[:, None, :] / offsets
 
 
 def interval_rule(
@@ -49,7 +48,7 @@ def interval_rule(
     nodes = (grid[stencils] - grid[:-1, None]) / steps
     abscissae, weights = np.polynomial.legendre.leggauss(points)
     fractions = (abscissae + 1) / 2
-    basis = jax.vmap(_lagrange, (None, 0), 1)(nodes, fractions)
+    basis = _lagrange(nodes, fractions)
     return grid[:-1, None] + steps * fractions, basis * (steps * weights / 2)[..., None], stencils
 
 
@@ -77,6 +76,26 @@ def differences(values: Array, grid: Float[Array, " samples"], axis: int, order:
     """Divided differences centred on each sample, scaled to pass white noise at its own size."""
     width = min(order + 1, len(grid))
     stencils = _stencils(jnp.arange(len(grid)) - width // 2, width, len(grid))
+    return _differences(values, grid, axis, stencils)
+
+
+def thinned_differences(
+    values: Array, grid: Float[Array, " samples"], axis: int, order: int, strides: Sequence[int]
+) -> tuple[Array, Int[Array, " n"]]:
+    """The same on every `stride`-th sample, for all strides in a row, and each entry's stride.
+
+    Stencils overlap by two thirds.
+    """
+    hop = max(order // 3, 1)
+    ends = np.cumsum([((len(grid) - 1) // stride - order) // hop + 1 for stride in strides])
+    index = jnp.arange(ends[-1])
+    members = jnp.sum(index[:, None] >= ends, axis=1)
+    places = index - jnp.asarray(np.r_[0, ends])[members]
+    stencils = jnp.asarray(strides)[members, None] * (hop * places[:, None] + np.arange(order + 1))
+    return _differences(values, grid, axis, stencils), members
+
+
+def _differences(values: Array, grid: Array, axis: int, stencils: Array) -> Array:
     nodes = grid[stencils] - grid[stencils[:, :1]]
     weights = _barycentric(nodes / nodes[:, -1:])
     return _combine(values, axis, weights / norm(weights, axis=1)[:, None], stencils)
@@ -84,8 +103,6 @@ def differences(values: Array, grid: Float[Array, " samples"], axis: int, order:
 
 def _combine(values: Array, axis: int, weights: Array, stencils: Array) -> Array:
     """Apply stencils whose weights sum to zero; an offset in the values then cancels exactly."""
-    values = jnp.moveaxis(values, axis, -1)
-    total = jnp.zeros_like(values)
-    for column in range(stencils.shape[1]):
-        total += weights[:, column] * (values[..., stencils[:, column]] - values)
-    return jnp.moveaxis(total, -1, axis)
+    neighbours = jnp.moveaxis(values, axis, -1)[..., stencils]
+    changes = neighbours - neighbours[..., stencils.shape[1] // 2, None]
+    return jnp.moveaxis(jnp.sum(weights * changes, axis=-1), -1, axis)

@@ -55,16 +55,16 @@ class Sines(eqx.Module):
     count: int = eqx.field(static=True)
     order: int = eqx.field(static=True)
 
-    def tested(self, position: Float[Array, " n"], order: int) -> Float[Array, "count n"]:
-        """(−∂)ᵒʳᵈᵉʳ φ, which takes the place of a derivative of the integrand."""
+    def tested(self, position: Float[Array, " n"]) -> list[Float[Array, "count n"]]:
+        """φ, −φ′, φ″ and so on up to `order`: each takes the place of that many derivatives."""
 
-        def by_parts(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-            return lambda at: -jax.jvp(function, (at,), (jnp.ones_like(at),))[1]
+        def up_to(order: int, at: Array) -> list[Array]:
+            if order == 0:
+                return [self._values(at)]
+            lower, slopes = jax.jvp(lambda at: up_to(order - 1, at), (at,), (jnp.ones_like(at),))
+            return [*lower, -slopes[-1]]
 
-        function: Callable[[Array], Array] = self._values
-        for _ in range(order):
-            function = by_parts(function)
-        return function(position)
+        return up_to(self.order, position)
 
     @property
     def wavenumbers(self) -> Float[Array, " count"]:
@@ -86,13 +86,27 @@ class Sines(eqx.Module):
         return np.linspace(0.0, 1.0, math.isqrt(self.count) + 1)
 
     def _values(self, position: Array) -> Array:
-        # With k = coarse + fine, angle addition needs 2√count sines per point in place of count.
+        # Each group of functions is the one before it, turned by the same angle. That takes 3√count
+        # sines per point in place of count; and XLA, given no loop, would take them at every use.
         group = len(self._depths)
         fine = np.arange(1, group + 1)[:, None]
-        coarse = np.arange(0, self.count, group)[:, None, None]
         angle = jnp.pi * position / self.length
-        wobble = jnp.cos((1 + 2 * (fine * _GOLDEN % 1)) * angle + fine) / 2
-        phase = fine * angle + self.sweep * self._depths[:, None] * jnp.sin(angle) * wobble
-        envelope = jnp.sin(angle) ** max(self.order - 1, 0)
-        waves = jnp.sin(coarse * angle) * jnp.cos(phase) + jnp.cos(coarse * angle) * jnp.sin(phase)
-        return envelope * waves.reshape(-1, len(position))[: self.count]
+        _, height = _cosine_and_sine(angle)
+        wobble, _ = _cosine_and_sine((1 + 2 * (fine * _GOLDEN % 1)) * angle + fine)
+        phase = fine * angle + self.sweep / 2 * self._depths[:, None] * height * wobble
+        envelope = height ** max(self.order - 1, 0)
+        across, up = _cosine_and_sine(group * angle)
+
+        def turn(waves: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+            cosine, sine = waves
+            return (across * cosine - up * sine, up * cosine + across * sine), sine
+
+        first = jax.tree.map(lambda wave: envelope * wave, _cosine_and_sine(phase))
+        _, groups = jax.lax.scan(turn, first, length=max(math.ceil(self.count / group), 2))
+        return groups.reshape(-1, len(position))[: self.count]
+
+
+def _cosine_and_sine(angle: Array) -> tuple[Array, Array]:
+    """XLA takes real sines for cheap and repeats them in each derivative; this it does once."""
+    turn = jnp.exp(jax.lax.complex(jnp.zeros_like(angle), angle))
+    return turn.real, turn.imag

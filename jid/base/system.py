@@ -27,6 +27,7 @@ class Uncertainty(eqx.Module):
         distortion: A matrix D such that, if the data are smoothly wrong by a relative amount η,
             the weighted [G | b] v moves by about η ‖D v‖.
         level: The η that is known before any fit.
+        bias: The relative error in the rates that the dictionary may absorb with no residual.
         allowance: The largest relative residual that such unseen error may explain.
         drift: The part of G that a slow drift of the data could have made. Rank may not rest on it.
     """
@@ -36,6 +37,7 @@ class Uncertainty(eqx.Module):
     draws: Float[Array, "draws rows columns"]
     distortion: Float[Array, "probes terms"]
     level: Float[Array, ""]
+    bias: Float[Array, ""]
     allowance: Float[Array, ""]
     drift: Float[Array, "rows terms"] | None = None
 
@@ -133,6 +135,7 @@ def _stated(G: Array, b: Array, G_error: Any, b_error: Any) -> Uncertainty:
         draws=jnp.zeros((0, len(G), G.shape[1] + b.size // len(b))),
         distortion=jnp.diag(norm(G.astype(jnp.float64))),
         level=jnp.zeros(()),
+        bias=jnp.zeros(()),
         allowance=jnp.asarray(np.sqrt(EPS) if unstated else 0.0),
     )
 
@@ -193,6 +196,7 @@ def _stack_uncertainty(systems: Sequence[LinearSystem]) -> Uncertainty:
         draws=jnp.concatenate(draws, axis=1),
         distortion=jnp.concatenate([part.distortion for part in parts]),
         level=jnp.stack([part.level for part in parts]).max(),
+        bias=jnp.stack([part.bias for part in parts]).max(),
         allowance=jnp.stack([part.allowance for part in parts]).max(),
         drift=None if all(part.drift is None for part in parts) else jnp.concatenate(drifts),
     )

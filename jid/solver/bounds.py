@@ -22,6 +22,8 @@ from jid.solver.scaling import Scaled
 STANDARD_ERRORS = 6.0
 HIDDEN_MARGIN = 20.0
 MASKED_MARGIN = 1.0
+BIAS_MARGIN = 3.0
+BIAS_GAIN = 5.0
 
 
 class Judgement(NamedTuple):
@@ -54,6 +56,8 @@ def judge(
     unexplained = jnp.maximum(jnp.minimum(excess, scaled.allowance), excess - known)
     hidden = HIDDEN_MARGIN * (1 + (4 / spare) ** 2) * unexplained
     bounds = gain * (known + hidden + MASKED_MARGIN * jnp.minimum(residual, noise))
+
+    bounds += BIAS_MARGIN * scaled.bias * jnp.minimum(gain, BIAS_GAIN) * norm(scaled.columns)
 
     if len(scaled.draws):
         errors = scaled.draws @ vectors

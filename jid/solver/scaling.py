@@ -21,6 +21,7 @@ class Scaled(eqx.Module):
     distortion: Float[Array, "probes terms"]
     drift: Float[Array, "rows terms"] | None
     level: Float[Array, ""]
+    bias: Float[Array, ""]
     allowance: Float[Array, ""]
     rows: Float[Array, ""]
     valid: Bool[Array, ""]
@@ -58,6 +59,7 @@ def scale(system: LinearSystem) -> Scaled:
         distortion=errors.distortion / scales[:terms],
         drift=None if errors.drift is None else weights * errors.drift / scales[:terms],
         level=errors.level,
+        bias=errors.bias,
         allowance=errors.allowance,
         rows=jnp.sum(errors.weights > 0, dtype=float),
         valid=valid,

@@ -28,8 +28,6 @@ _PROBE_POINTS = 128
 _BATCH_ENTRIES = 1 << 22
 # The reference rule is better, not exact.
 _QUADRATURE_MARGIN = 2.0
-# An integrator's bias that the dictionary absorbs, as a multiple of the roughness it leaves.
-_BIAS_MARGIN = 10.0
 _DRIFT_DEGREE = 3
 
 
@@ -53,24 +51,27 @@ class ErrorModel:
         self.volume = math.prod(tests.length for tests in self.tests)
 
     def uncertainty(self, stated: Mapping[str, Array]) -> Uncertainty:
-        errors = {
-            name: roughness(values, self.grid.coordinates, stated.get(name))
-            for name, values in self.grid.variables.items()
-            if values.ndim
-        }
-        draws, curvature = self._noise({name: error.noise for name, error in errors.items()})
-        level = jnp.stack([EPS, *(error.level for error in errors.values())]).max()
-        differentiated = np.any(self.orders, axis=1) @ np.abs(self.formula.mixing) > 0
-        bias = _BIAS_MARGIN * level * jnp.abs(self.columns) * differentiated
+        # Variables share their stencils. The entry of zeros serves a formula with none.
+        measured = {name: v for name, v in self.grid.variables.items() if v.ndim}
+        zeros = jnp.zeros(self.grid.shape)
+        errors = jax.vmap(roughness, (0, None, 0, 0))(
+            jnp.stack([self.values[name] for name in measured] or [zeros]),
+            self.grid.coordinates,
+            np.array([float(jnp.finfo(v.dtype).eps) for v in measured.values()] or [EPS]),
+            jnp.stack([zeros + stated.get(name, 0.0) for name in measured] or [zeros]),
+        )
+        draws, curvature = self._noise(dict(zip(measured, errors.noise, strict=False)))
+        level, bias = errors.level.max() + EPS, errors.bias.max()
         weights = self._weights()
         return Uncertainty(
             weights=weights,
-            bound=self._rounding() + self._quadrature() + jnp.abs(curvature) + bias,
+            bound=self._rounding() + self._quadrature() + jnp.abs(curvature),
             draws=draws,
             distortion=self._distortion(),
             level=level,
-            allowance=jnp.stack([EPS, *(error.allowance for error in errors.values())]).max(),
-            drift=self._drift(weights) if len(self.tests) == 1 else None,
+            bias=bias * np.any(self.orders),
+            allowance=errors.allowance.max() + EPS,
+            drift=self._drift(weights, ratio(level, bias)) if len(self.tests) == 1 else None,
         )
 
     def _tested(self, integrands: Sequence[Array]) -> Array:
@@ -110,13 +111,16 @@ class ErrorModel:
                 jnp.abs(differences(integrand, coordinates, axis, 6))
                 for axis, coordinates in enumerate(self.grid.coordinates)
             )
-            * may_have_kinks(piece.integrand)
+            if may_have_kinks(piece.integrand)
+            else 0.0
             for piece, integrand in zip(self.formula.pieces, self.integrands, strict=True)
         ]
 
+        bits = jax.random.bits(jax.random.key(0), (len(noise) + 1, *self.grid.shape), jnp.uint32)
+
         def change(variant: tuple[Array, Array]) -> Array:
-            key, sign = variant
-            *flips, kink_flip = sign * jax.random.rademacher(key, (len(noise) + 1, *self.grid.shape))
+            bit, sign = variant
+            *flips, kink_flip = jnp.where(bits >> bit & 1, sign, -sign)
             moved = {
                 name: self.values[name] + flip * size
                 for (name, size), flip in zip(noise.items(), flips, strict=True)
@@ -132,12 +136,12 @@ class ErrorModel:
             return self._tested(changes)
 
         # The first draw is repeated with the other sign: their mean is the second-order bias.
-        keys = jax.random.split(jax.random.key(0), DRAWS)[np.r_[0, :DRAWS]]
+        places = np.r_[0, :DRAWS].astype(np.uint32)
         signs = np.r_[-1.0, np.ones(DRAWS)]
         fits = (DRAWS + 1) * math.prod(self.grid.shape) * len(kinks) <= _BATCH_ENTRIES
         dense = all(integral.matrices is not None for integral in self.integrals)
         batch = None if dense or not fits else len(signs)
-        changes = jax.lax.map(change, (keys, signs), batch_size=batch)
+        changes = jax.lax.map(change, (places, signs), batch_size=batch)
         return changes[1:], (changes[0] + changes[1]) / 2
 
     def _distortion(self) -> Array:
@@ -159,7 +163,7 @@ class ErrorModel:
         changes = slopes(at, places, points, spreads[len(axes) :])
         return distortion(self.formula, changes, rates, self.volume)
 
-    def _drift(self, weights: Array) -> Array:
+    def _drift(self, weights: Array, roughness_per_bias: Array) -> Array:
         """The trend of each term, less the share that survives as evidence.
 
         An integrator's error in a conserved quantity adds up over the cycles of a record. In a long
@@ -174,7 +178,9 @@ class ErrorModel:
         ridge = np.sqrt(EPS) * jnp.eye(_DRIFT_DEGREE + 1)
         inverse = left_inverse(jnp.concatenate([weights[:, None] * trends, ridge]))
         shares = inverse[:, : len(G)] @ (weights[:, None] * G)
-        survives = jnp.minimum(2 / self.wavenumbers[0], 1.0)
+        # In a record of a cycle or two, the trend is the signal.
+        turns = self.wavenumbers[0]
+        survives = jnp.minimum(jnp.maximum((3 / turns) ** 3, 2 * roughness_per_bias / turns), 1.0)
         return (1 - survives) * trends[:, 1:] @ shares[1:]
 
 

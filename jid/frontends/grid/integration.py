@@ -36,12 +36,12 @@ class AxisIntegral:
     def __init__(self, coordinates: Float[Array, " samples"], tests: Sines, rule: Rule) -> None:
         self.position, self.tests = coordinates - coordinates[0], tests
         self.weights = nodal_weights(self.position, *rule)
-        orders, samples = range(tests.order + 1), len(coordinates)
+        samples = len(coordinates)
         self.matrices: list[Array] | None = None
         if samples < _COARSE * tests.count and samples <= 4096 and not rule.paired:
-            self.matrices = [self._product_matrix(rule, order) for order in orders]
+            self.matrices = self._product_matrices(rule)
         elif samples * tests.count <= _DENSE_ENTRIES:
-            self.matrices = [tests.tested(self.position, order) * self.weights for order in orders]
+            self.matrices = [tested * self.weights for tested in tests.tested(self.position)]
 
     def __call__(self, fields: Float[Array, "*other samples"], order: int) -> Array:
         if self.matrices is not None:
@@ -54,17 +54,18 @@ class AxisIntegral:
 
         @jax.checkpoint
         def add(total: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
-            return total + chunk[0] @ self.tests.tested(chunk[1], order).T, None
+            return total + chunk[0] @ self.tests.tested(chunk[1])[order].T, None
 
         start = jnp.zeros((*fields.shape[:-1], self.tests.count))
         return jax.lax.scan(add, start, (chunks(fields * self.weights), chunks(self.position)))[0]
 
-    def _product_matrix(self, rule: Rule, order: int) -> Float[Array, "count samples"]:
+    def _product_matrices(self, rule: Rule) -> list[Float[Array, "count samples"]]:
         """Integrate the exact test function against the field's interpolant, as Filon did."""
         points, weights, stencils = interval_rule(self.position, rule.width, _GAUSS_POINTS)
-        tested = self.tests.tested(points.ravel(), order).reshape(-1, *points.shape)
+        tested = jnp.concatenate(self.tests.tested(points.ravel())).reshape(-1, *points.shape)
         shares = jnp.einsum("kig,igs->isk", tested, weights)
-        return jnp.zeros((len(self.position), self.tests.count)).at[stencils].add(shares).T
+        matrices = jnp.zeros((len(self.position), len(tested))).at[stencils].add(shares).T
+        return jnp.split(matrices, self.tests.order + 1)
 
 
 def integrate(

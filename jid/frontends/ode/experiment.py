@@ -194,8 +194,8 @@ def _integrated(experiment: ODEExperiment, flow: Flow) -> tuple[LinearSystem, Ar
             values = jax.vmap(lambda t, y: jnp.stack(flow.values(ledger.integrands, t, y)))
             columns = block.weights[:, None] * values(block.times, block.states)
             integrals = tally.integrals + sum(
-                tests.tested(block.times - span[0], order) @ (columns * (ledger.orders == order))
-                for order in np.unique(ledger.orders).tolist()
+                tested @ (columns * (ledger.orders == order))
+                for order, tested in enumerate(tests.tested(block.times - span[0]))
             )
             block = stop_gradient(block)
             survey = tally.survey.add(block.weights, block.states, block.rates)

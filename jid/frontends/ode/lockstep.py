@@ -31,7 +31,7 @@ NODES = 64
 # A step errs by a power of its length and the quadrature exponentially little, so nodes are fewer.
 STEPS_PER_NODE = 2
 STEPS = NODES * STEPS_PER_NODE
-_SURVEY_STRIDE = 4
+_SURVEY_STRIDE = 8
 # The ramp's width, and its distance from each end, in nodes: both leave only rounding error.
 _RAMP = 2.5
 _LEAD = 5.8 * _RAMP
@@ -72,7 +72,7 @@ def integrate(
         path = tuple(entry[::STEPS_PER_NODE] for entry in path)
         columns = jax.vmap(values)(times, path)
         position = tests.length * fractions[at_nodes]
-        tested = {order: tests.tested(position, order) * weights for order in set(orders)}
+        tested = [matrix * weights for matrix in tests.tested(position)]
         sums = tuple(
             total + tested[order] @ column
             for total, order, column in zip(sums, orders, columns, strict=True)

@@ -8,6 +8,7 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
@@ -51,7 +52,9 @@ class Scheme(eqx.Module):
     def march(
         self, velocity: Velocity, times: Float[Array, " nodes"], start: State
     ) -> tuple[Float[Array, "nodes states"], State]:
-        """The states at `times`, and the sum of the solver's error estimates (inf if it failed)."""
+        """The states at `times`, and an implicit solver's error estimate (inf if it failed)."""
+        if self.tableau is not None:
+            return _explicit(self.tableau, velocity, times, start), jnp.zeros_like(start)
         terms = self._terms(velocity)
 
         def step(carry: tuple[State, Any], span: tuple[Array, Array]) -> tuple[Any, Any]:
@@ -95,6 +98,32 @@ class Scheme(eqx.Module):
                 lambda s: s.scan_kind, solver, "bounded", is_leaf=lambda node: node is None
             )
         return solver
+
+
+def _explicit(
+    tableau: diffrax.ButcherTableau, velocity: Velocity, times: Array, start: State
+) -> Float[Array, "nodes states"]:
+    """The bare method, without the error estimate and dense output that `solver.step` adds."""
+    count = np.flatnonzero(tableau.b_sol)[-1] + 1
+    matrix = np.zeros((count, count))
+    for row, weights in enumerate(tableau.a_lower[: count - 1], start=1):
+        matrix[row, :row] = weights
+    # Row j holds what stage j adds to each later stage, and to the step itself.
+    shares = np.vstack([matrix, tableau.b_sol[:count]]).T
+    stages = np.arange(count), np.r_[0.0, tableau.c[: count - 1]], shares
+
+    def step(y: State, span: tuple[Array, Array]) -> tuple[State, State]:
+        length = span[1] - span[0]
+
+        def stage(changes: Array, this: tuple[Array, ...]) -> tuple[Array, None]:
+            index, fraction, shares = this
+            rate = velocity(span[0] + fraction * length, y + changes[:, index])
+            return changes + (length * rate)[:, None] * shares, None
+
+        y = y + jax.lax.scan(stage, jnp.zeros((len(y), count + 1)), stages)[0][:, -1]
+        return y, y
+
+    return jnp.concatenate([start[None], jax.lax.scan(step, start, (times[:-1], times[1:]))[1]])
 
 
 def _unwrapped(solver: Any) -> Any:

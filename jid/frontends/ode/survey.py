@@ -1,5 +1,7 @@
 """Rough sizes and speeds along a trajectory, gathered while it is integrated."""
 
+import functools
+import operator
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -19,11 +21,11 @@ class Survey(NamedTuple):
 
     def add(self, weights: Array, states: Array, rates: Array) -> "Survey":
         offsets = states - self.origin
-        powers = [offsets, offsets**2, jnp.abs(rates), rates**2]
-        weights = weights.reshape(-1, *[1] * self.origin.ndim)
+        powers = jnp.stack([offsets, offsets**2, jnp.abs(rates), rates**2], axis=1)
+        # A chain of sums fuses into one loop, where a reduction would not.
         return self._replace(
-            excursion=jnp.maximum(self.excursion, jnp.abs(offsets).max(axis=0)),
-            moments=self.moments + jnp.stack([(weights * p).sum(axis=0) for p in powers]),
+            excursion=functools.reduce(jnp.maximum, jnp.abs(offsets), self.excursion),
+            moments=sum(map(operator.mul, weights, powers), self.moments),
         )
 
     def snap(self, wanted: Float[Array, " snapshots"], times: Array, states: Array) -> "Survey":

@@ -126,6 +126,7 @@ class Ledger:
             draws=jnp.zeros((0, *columns.shape)),
             distortion=distortion(formula, changes, rate, tests.length),
             level=level,
+            bias=jnp.zeros(()),
             allowance=_DRIFT_MARGIN * level,
         )
         return formula.system(columns, uncertainty, valid & jnp.isfinite(columns).all())
