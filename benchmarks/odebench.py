@@ -31,7 +31,9 @@ def cases(path: Path, condition: str, seed: int = 0) -> Iterator[Case]:
                 times = np.linspace(times[0], times[-1], 2001)
                 states = _integrate(truth, powers, start, times)
             if condition == "noisy":
-                states += 1e-3 * states.std(axis=1, keepdims=True) * random.normal(size=states.shape)
+                states += (
+                    1e-3 * states.std(axis=1, keepdims=True) * random.normal(size=states.shape)
+                )
             yield Case(times, states, DEGREE, truth, {"system": system["id"], "start": start})
 
 

@@ -23,9 +23,7 @@ def _barycentric(nodes: Float[Array, "n width"]) -> Float[Array, "n width"]:
     return 1 / functools.reduce(operator.mul, gaps)
 
 
-def _lagrange(
-    nodes: Float[Array, "n width"], points: np.ndarray
-) -> Float[Array, "n points width"]:
+def _lagrange(nodes: Float[Array, "n width"], points: np.ndarray) -> Float[Array, "n points width"]:
     """The basis polynomials at points that are no nodes."""
     offsets = points[:, None] - nodes[:, None, :]
     return jnp.prod(offsets, axis=-1, keepdims=True) * _barycentric(nodes)[:, None, :] / offsets

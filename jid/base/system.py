@@ -29,6 +29,7 @@ class Uncertainty(eqx.Module):
         level: The η that is known before any fit.
         bias: The relative error in the rates that the dictionary may absorb with no residual.
         allowance: The largest relative residual that such unseen error may explain.
+        deviation: A signed estimate of a systematic error, whose columns may cancel.
         drift: The part of G that a slow drift of the data could have made. Rank may not rest on it.
     """
 
@@ -39,6 +40,7 @@ class Uncertainty(eqx.Module):
     level: Float[Array, ""]
     bias: Float[Array, ""]
     allowance: Float[Array, ""]
+    deviation: Float[Array, "rows columns"] | None = None
     drift: Float[Array, "rows terms"] | None = None
 
 
@@ -186,10 +188,6 @@ def _stack_uncertainty(systems: Sequence[LinearSystem]) -> Uncertainty:
         sign * jnp.resize(part.draws, (count, *part.bound.shape))
         for sign, part in zip(signs, parts, strict=True)
     ]
-    drifts = [
-        jnp.zeros_like(system.G) if part.drift is None else part.drift
-        for system, part in zip(systems, parts, strict=True)
-    ]
     return Uncertainty(
         weights=jnp.concatenate([part.weights for part in parts]),
         bound=jnp.concatenate([part.bound for part in parts]),
@@ -198,5 +196,13 @@ def _stack_uncertainty(systems: Sequence[LinearSystem]) -> Uncertainty:
         level=jnp.stack([part.level for part in parts]).max(),
         bias=jnp.stack([part.bias for part in parts]).max(),
         allowance=jnp.stack([part.allowance for part in parts]).max(),
-        drift=None if all(part.drift is None for part in parts) else jnp.concatenate(drifts),
+        deviation=_join([part.deviation for part in parts], [part.bound for part in parts]),
+        drift=_join([part.drift for part in parts], [system.G for system in systems]),
     )
+
+
+def _join(optional: Sequence[Array | None], shapes: Sequence[Array]) -> Array | None:
+    if all(part is None for part in optional):
+        return None
+    pairs = zip(optional, shapes, strict=True)
+    return jnp.concatenate([jnp.zeros_like(like) if part is None else part for part, like in pairs])

@@ -20,7 +20,7 @@ from jid.solver.scaling import Scaled
 
 # Calibrated by benchmarks/calibration.py; docs/certificate.md gives the outcome.
 STANDARD_ERRORS = 6.0
-HIDDEN_MARGIN = 20.0
+HIDDEN_MARGIN = 6.0
 MASKED_MARGIN = 1.0
 BIAS_MARGIN = 3.0
 BIAS_GAIN = 5.0
@@ -45,7 +45,7 @@ def judge(
     terms, count = fits.shape
     vectors = jnp.eye(count) - jnp.pad(fits, ((0, count - terms), (0, 0)))
     residual = norm(scaled.columns @ vectors)
-    known = scaled.bound @ jnp.abs(vectors)
+    known = scaled.bound @ jnp.abs(vectors) + norm(scaled.deviation @ vectors)
     noise = scaled.noise(vectors)
     gain = norm(inverse, axis=1)[:, None]
 

@@ -15,7 +15,7 @@ from jid.solver.scaling import Scaled
 # A direction made of error alone has a clearance near 1.
 CLEAR = 3.0
 # The data's smooth error, as a multiple of the part of it that shows in the residual.
-_UNSEEN = 10.0
+_UNSEEN = 4.0
 
 
 class Spectrum(eqx.Module):
@@ -55,6 +55,7 @@ def spectrum(scaled: Scaled) -> Spectrum:
     sources = [
         jnp.diag(scaled.bound[:terms]),
         level * scaled.distortion,
+        scaled.deviation[:, :terms],
         scaled.draws[..., :terms].reshape(-1, terms) / np.sqrt(max(len(scaled.draws), 1)),
     ]
     error = linalg.triangle(jnp.concatenate(sources))

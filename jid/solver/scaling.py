@@ -19,6 +19,7 @@ class Scaled(eqx.Module):
     bound: Float[Array, " columns"]
     draws: Float[Array, "draws rows columns"]
     distortion: Float[Array, "probes terms"]
+    deviation: Float[Array, "some columns"]
     drift: Float[Array, "rows terms"] | None
     level: Float[Array, ""]
     bias: Float[Array, ""]
@@ -51,12 +52,14 @@ def scale(system: LinearSystem) -> Scaled:
     scales = jnp.maximum(norms, EPS * bound)
     scales = jnp.where(scales > 0, scales, 1.0)
     factorisation = EPS * (8 + 2 * np.sqrt(max(system.G.shape)))
+    deviation = columns[:0] if errors.deviation is None else weights * errors.deviation
     return Scaled(
         columns=weights * columns / scales,
         scales=scales,
         bound=bound / scales + factorisation,
         draws=weights * errors.draws / scales,
         distortion=errors.distortion / scales[:terms],
+        deviation=deviation / scales,
         drift=None if errors.drift is None else weights * errors.drift / scales[:terms],
         level=errors.level,
         bias=errors.bias,

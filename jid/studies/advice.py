@@ -50,7 +50,9 @@ def advise(attempt: Attempt, equations: Sequence[Equation]) -> Iterator[str]:
 
 def _invalid(system: LinearSystem) -> str:
     finite = np.isfinite(np.column_stack([system.G, system.b])).all(axis=0)
-    names = [name for name, ok in zip([*system.terms, *system.targets], finite, strict=True) if not ok]
+    names = [
+        name for name, ok in zip([*system.terms, *system.targets], finite, strict=True) if not ok
+    ]
     # One column that is not finite spoils those that share a sum with it, so several may be named.
     return (
         f"Check {report.listed(names) or 'the terms'}: something overflows, divides by zero or "

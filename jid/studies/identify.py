@@ -57,7 +57,9 @@ def equations(system: LinearSystem, method: Method = "qr") -> list[Equation]:
     certificate, terms = recovery.certificate, len(system.terms)
     statuses = [Status(int(status)) for status in np.ravel(certificate.status)]
     # The answer to a homogeneous equation is a relation too, but no deficiency.
-    deficient = certificate.rank < terms - bool(system.homogeneous) and Status.INVALID not in statuses
+    deficient = (
+        certificate.rank < terms - bool(system.homogeneous) and Status.INVALID not in statuses
+    )
     found = relations(system) if deficient else np.zeros((0, terms))
     return [
         Equation(

@@ -38,9 +38,7 @@ def equation(result: "Equation") -> str:
     if result.status == Status.INVALID:
         return f"{result.target} = ?\n    invalid: the terms or the target are not finite"
     rows = list(zip(result.terms, result.coefficients, result.error_bounds, strict=True))
-    summary = (
-        f"{result.status}: rank {result.rank} of {len(rows)}, residual {result.residual:.1e}"
-    )
+    summary = f"{result.status}: rank {result.rank} of {len(rows)}, residual {result.residual:.1e}"
     if result.status == Status.MISFIT:
         parts = [_part(f"{value:.3g}", term) for term, value, _ in rows if value != 0]
         notes = [summary + "; this is only the closest fit, with no bounds"]

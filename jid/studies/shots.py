@@ -90,7 +90,9 @@ class _Source:
         """A batch of shape (trials, capacity), whose first `count` shots are distinct."""
         while len(self.shots) < count * self.trials:
             if self.rounds >= _MOST_ATTEMPTS * count:
-                raise RuntimeError("Nearly every shot fails: narrow the sampler, or shorten the run.")
+                raise RuntimeError(
+                    "Nearly every shot fails: narrow the sampler, or shorten the run."
+                )
             key = jax.random.fold_in(self.key, self.rounds)
             inputs = draw_inputs(self.sampler, key, self.trials)
             systems = jax.device_get(run_each(self.experiment, inputs))

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import equinox as eqx
@@ -70,18 +70,13 @@ class Trials:
 
     def _run(self, pool: ThreadPoolExecutor, inputs: PyTree, report: Callable[[int], None]) -> Any:
         ways: list[tuple[Callable[[PyTree], Chunk], int]] = [(self._plainly, self.lanes)]
-        compiled: Future[Any] | None = None
         if isinstance(self.experiment, Plannable):
-            # The last resort is compiled now even if no trial needs it: a later study may.
-            compiled = pool.submit(self._compile_plainly)
             stages = self.experiment.stages(self.pilot, self.asked)
             ways[:0] = [(functools.partial(self._staged, stage), stage.lanes) for stage in stages]
 
         results: Any = None
         pending = np.arange(batch_size(inputs))
-        for place, (solve, lanes) in enumerate(ways):
-            if compiled is not None and place == len(ways) - 1:
-                compiled.result()
+        for solve, lanes in ways:
             chunks = [pending[start : start + lanes] for start in range(0, len(pending), lanes)]
 
             def work(trials: np.ndarray, solve: Any = solve, lanes: int = lanes) -> Chunk:
@@ -104,10 +99,6 @@ class Trials:
 
     def _plainly(self, inputs: PyTree) -> Chunk:
         return _run_and_solve(self.experiment, inputs, self.method), np.ones(self.lanes, bool)
-
-    def _compile_plainly(self) -> None:
-        inputs = rows_of(self.pilot, np.zeros(self.lanes, int))
-        _run_and_solve.lower(self.experiment, inputs, self.method).compile()  # type: ignore[attr-defined]
 
 
 def _adopt(device: Any) -> None:

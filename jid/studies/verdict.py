@@ -82,7 +82,10 @@ def judge_noisy(certificate: Certificate, clean: tuple[Verdict, str]) -> tuple[V
     """The law speaks of exact data, so noise can only turn its first alternative into trouble."""
     status = trial_status(certificate)
     ran = status != Status.INVALID
-    if clean[0] == Verdict.ALMOST_EVERY_INPUT and (status == Status.CERTIFIED).sum() < ran.sum() / 2:
+    if (
+        clean[0] == Verdict.ALMOST_EVERY_INPUT
+        and (status == Status.CERTIFIED).sum() < ran.sum() / 2
+    ):
         return Verdict.ILL_CONDITIONED, (
             "Almost every input identifies the system from exact data, but most are too "
             "ill-conditioned for this noise. Design the input, or combine several shots."

@@ -55,7 +55,9 @@ def choose_tests(
 def _survey(grid: Grid, axis: int, count: int) -> tuple[Array, Array]:
     """The fastest variable's wavenumber, and how far the tests must reach (0: `count` is enough)."""
     samples = grid.shape[axis]
-    spectra = [_power(values, grid.coordinates[axis], axis) for values in grid.values if values.ndim]
+    spectra = [
+        _power(values, grid.coordinates[axis], axis) for values in grid.values if values.ndim
+    ]
     power = jnp.stack([jnp.zeros(samples - 1), *spectra])
     floor = jnp.median(power, axis=1, keepdims=True)
     signal = jnp.cumsum(jnp.where(power > _NOISE_PEAK * floor, power, 0.0), axis=1)

@@ -11,24 +11,23 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jid.base.arrays import EPS, norm, ratio
+from jid.base.arrays import EPS, ratio
 from jid.base.distortion import distortion, slopes
 from jid.base.expression import Functions, Name, evaluate, leaves, may_have_kinks
 from jid.base.formula import Formula
-from jid.base.linalg import left_inverse
 from jid.base.quadrature import differences
 from jid.base.sines import Sines
 from jid.base.system import DRAWS, Uncertainty
 from jid.frontends.grid.fields import DERIVATIVE_WIDTH, Fields
 from jid.frontends.grid.grid import Grid
 from jid.frontends.grid.integration import REFERENCE, AxisIntegral, integrate
+from jid.frontends.grid.integrator_signs import IntegratorSigns
 from jid.frontends.grid.roughness import rms, roughness
 
 _PROBE_POINTS = 128
 _BATCH_ENTRIES = 1 << 22
 # The reference rule is better, not exact.
 _QUADRATURE_MARGIN = 2.0
-_DRIFT_DEGREE = 3
 
 
 @dataclass
@@ -62,16 +61,24 @@ class ErrorModel:
         )
         draws, curvature = self._noise(dict(zip(measured, errors.noise, strict=False)))
         level, bias = errors.level.max() + EPS, errors.bias.max()
-        weights = self._weights()
+        weights, drift = self._weights(), None
+        if len(self.tests) == 1:
+            signs = IntegratorSigns(
+                self.integrals[0], self.columns, len(self.formula.terms), weights
+            )
+            drift = signs.drift(self.wavenumbers[0], ratio(level, bias))
+            moving = [f for f, (order,) in zip(self.integrands, self.orders, strict=True) if order]
+            bias = jnp.minimum(bias, signs.largest_bias(moving)) if moving else bias
         return Uncertainty(
             weights=weights,
-            bound=self._rounding() + self._quadrature() + jnp.abs(curvature),
+            bound=self._rounding() + jnp.abs(curvature),
             draws=draws,
             distortion=self._distortion(),
             level=level,
             bias=bias * np.any(self.orders),
             allowance=errors.allowance.max() + EPS,
-            drift=self._drift(weights, ratio(level, bias)) if len(self.tests) == 1 else None,
+            deviation=self._quadrature(),
+            drift=drift,
         )
 
     def _tested(self, integrands: Sequence[Array]) -> Array:
@@ -102,7 +109,7 @@ class ErrorModel:
         pairs = zip(self.grid.coordinates, self.tests, strict=True)
         integrals = [AxisIntegral(axis, tests, REFERENCE) for axis, tests in pairs]
         better = integrate(integrands, self.orders, integrals) @ self.formula.mixing
-        return _QUADRATURE_MARGIN * jnp.abs(better - self.columns)
+        return _QUADRATURE_MARGIN * (better - self.columns)
 
     def _noise(self, noise: Mapping[str, Array]) -> tuple[Array, Array]:
         """Draws of the error that the noise makes, and its mean, by adding that noise again."""
@@ -162,26 +169,6 @@ class ErrorModel:
         places, points = jnp.split(values[chosen], [len(axes)], axis=1)
         changes = slopes(at, places, points, spreads[len(axes) :])
         return distortion(self.formula, changes, rates, self.volume)
-
-    def _drift(self, weights: Array, roughness_per_bias: Array) -> Array:
-        """The trend of each term, less the share that survives as evidence.
-
-        An integrator's error in a conserved quantity adds up over the cycles of a record. In a long
-        one it outgrows any local error, and would pass for a new direction in the dictionary.
-        """
-        (integral,) = self.integrals
-        centred = 2 * integral.position / integral.tests.length - 1
-        trends = integral(jnp.stack([centred**p for p in range(_DRIFT_DEGREE + 1)]), 0).T
-        trends = ratio(trends, norm(trends))
-        G = self.columns[:, : len(self.formula.terms)]
-        # The ridge keeps the fit defined when there are fewer rows than trends.
-        ridge = np.sqrt(EPS) * jnp.eye(_DRIFT_DEGREE + 1)
-        inverse = left_inverse(jnp.concatenate([weights[:, None] * trends, ridge]))
-        shares = inverse[:, : len(G)] @ (weights[:, None] * G)
-        # In a record of a cycle or two, the trend is the signal.
-        turns = self.wavenumbers[0]
-        survives = jnp.minimum(jnp.maximum((3 / turns) ** 3, 2 * roughness_per_bias / turns), 1.0)
-        return (1 - survives) * trends[:, 1:] @ shares[1:]
 
 
 def _finite(values: Array) -> Array:

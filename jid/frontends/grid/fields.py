@@ -26,7 +26,8 @@ class Fields:
         self.functions, self.width = functions, width
         mesh = jnp.meshgrid(*self.coordinates, indexing="ij", sparse=True)
         self.known: dict[Name | Derivative, Array] = {
-            Name(name): values for name, values in [*zip(axes, mesh, strict=True), *variables.items()]
+            Name(name): values
+            for name, values in [*zip(axes, mesh, strict=True), *variables.items()]
         }
 
     def __call__(self, expression: Expression) -> Array:

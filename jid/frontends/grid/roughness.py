@@ -18,7 +18,9 @@ from jaxtyping import Float
 from jid.base.arrays import norm, ratio
 from jid.base.quadrature import differences, thinned_differences
 
-_ORDER = 10
+_ORDER, _SHARPER = 10, 20
+# The sharper estimate must be this much lower, in power, for that not to be chance.
+_SHARP_MARGIN = 4.0
 # Roughness below this share of the spread is more likely an integrator's or a printer's than a
 # sensor's, and is not trusted to average out.
 _SENSOR = 1e-4
@@ -45,18 +47,17 @@ def roughness(values: Array, coordinates: Sequence[Array], eps: Array, stated: A
     """
     spread = rms(values - values.mean())
     axes = list(enumerate(coordinates))
-    local = jnp.stack([_local_size(values, grid, axis) for axis, grid in axes])
+    local, inner = map(jnp.stack, zip(*(_local_size(values, g, a) for a, g in axes), strict=True))
     scales = [_by_stride(ratio(values, spread), grid, axis) for axis, grid in axes]
     # White noise shows along every axis, and the signal least along the best resolved.
-    seen = local[jnp.argmin(norm(local.reshape(len(local), -1), axis=1))]
-    white = ratio(rms(seen), spread)
+    seen, white = local[inner.argmin()], ratio(inner.min(), spread)
     piecewise = jnp.stack([_piecewise(sizes) for sizes in scales]).max()
     colour = math.prod(_colour(sizes, values.size) for sizes in scales)
 
     # Stated noise replaces the estimate, unless the samples plainly show more.
     explained = rms(seen) < 1.5 * rms(stated)
     noise = jnp.maximum(stated, jnp.where(explained, 0.0, seen)) * colour
-    level = piecewise + ~explained * white / (1 + (white / _SENSOR) ** 2)
+    level = piecewise + ~explained * white / (1 + (white / _SENSOR) ** 4)
     bias = _bias(level)
     allowance = _PIECEWISE_ALLOWANCE * piecewise + _BIAS_ALLOWANCE * jnp.maximum(bias, white)
     return Roughness(
@@ -76,14 +77,41 @@ def _bias(level: Array) -> Array:
     return jnp.minimum(level ** (2 / 3), 3000 * level)
 
 
-def _local_size(values: Array, grid: Array, axis: int) -> Array:
+def _local_size(values: Array, grid: Array, axis: int) -> tuple[Array, Array]:
+    """The size of the differences near each sample, and their RMS away from the ends."""
     order = min(_ORDER, len(grid) // 3)
-    rough = differences(values, grid, axis, order)
+    rough = jnp.moveaxis(differences(values, grid, axis, order), axis, -1)
     unit = rms(rough)
-    window = [2 * order + 1 if index == axis else 1 for index in range(values.ndim)]
-    padded = jnp.pad(ratio(rough, unit) ** 2, [(size // 2,) * 2 for size in window], "symmetric")
-    total = jax.lax.reduce_window(padded, 0.0, jax.lax.add, window, [1] * values.ndim, "VALID")
-    return unit * jnp.sqrt(total / window[axis])
+    rough = ratio(rough, unit)
+    power = _smoothed(rough**2, order)
+    inner = power
+    if len(grid) >= 4 * _SHARPER:
+        # Further differences let less of a coarsely sampled signal through, but need more room.
+        gain = math.sqrt(
+            math.comb(2 * order, order) / math.comb(2 * (order + _SHARPER), order + _SHARPER)
+        )
+        taps = [(-1) ** k * math.comb(_SHARPER, k) * gain for k in range(_SHARPER + 1)]
+        sharp = _SHARP_MARGIN * _smoothed(
+            _filtered(rough, np.array(taps)) ** 2, order + _SHARPER // 2
+        )
+        edges = [(0, 0)] * (rough.ndim - 1) + [(_SHARPER // 2,) * 2]
+        power = jnp.minimum(power, jnp.pad(sharp, edges, constant_values=jnp.inf))
+        inner = power[..., _SHARPER // 2 : -_SHARPER // 2]
+    return jnp.moveaxis(unit * jnp.sqrt(power), -1, axis), unit * jnp.sqrt(inner.mean())
+
+
+def _filtered(values: Array, taps: np.ndarray) -> Array:
+    count = values.shape[-1] - len(taps) + 1
+    return sum(tap * values[..., start : start + count] for start, tap in enumerate(taps))
+
+
+def _smoothed(values: Array, reach: int) -> Array:
+    padded = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(reach, reach)], "symmetric")
+    window = [1] * (values.ndim - 1) + [2 * reach + 1]
+    return (
+        jax.lax.reduce_window(padded, 0.0, jax.lax.add, window, [1] * values.ndim, "VALID")
+        / window[-1]
+    )
 
 
 def _by_stride(values: Array, grid: Array, axis: int) -> Float[Array, " strides"]:

@@ -64,7 +64,9 @@ class Samples(Grid):
         grid = self._used_by(parsed)
         tests, wavenumbers = choose_tests(grid, parsed, self._counts(test_functions))
         rule = RULES[quadrature]
-        return WeakForm(grid, parsed, functions, tests, wavenumbers, rule, stated, inputs).assemble()
+        return WeakForm(
+            grid, parsed, functions, tests, wavenumbers, rule, stated, inputs
+        ).assemble()
 
     def scrambled(self) -> "Samples":
         """Unrelated smooth functions in the range of each variable: only identities hold there."""
@@ -82,7 +84,9 @@ class Samples(Grid):
             size = max(np.ptp(values), np.abs(values).max() / 2) or 1.0
             return values.min() + size * (field - field.min()) / np.ptp(field)
 
-        return Samples(self.axes, {n: like(np.asarray(v, float)) for n, v in self.variables.items()})
+        return Samples(
+            self.axes, {n: like(np.asarray(v, float)) for n, v in self.variables.items()}
+        )
 
     def candidates(self) -> list[str]:
         """Monomials, sines and spatial derivatives of the variables, simplest first."""
@@ -109,7 +113,9 @@ class Samples(Grid):
     def _counts(self, requested: int | Sequence[int] | None) -> list[int] | None:
         if requested is None:
             return None
-        counts = list(requested) if isinstance(requested, Sequence) else [requested] * len(self.shape)
+        counts = (
+            list(requested) if isinstance(requested, Sequence) else [requested] * len(self.shape)
+        )
         if len(counts) != len(self.shape):
             raise ValueError(f"test_functions needs one count, or {len(self.shape)}: one per axis.")
         counts = [whole_number(count, "test_functions", 1, MAX_COUNT) for count in counts]

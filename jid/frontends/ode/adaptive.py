@@ -87,7 +87,9 @@ class Integrator(NamedTuple):
         )
         return position._replace(failed=position.failed | (position.t < end)), total
 
-    def record(self, times: Float[Array, " samples"]) -> tuple[Float[Array, "samples states"], Array]:
+    def record(
+        self, times: Float[Array, " samples"]
+    ) -> tuple[Float[Array, "samples states"], Array]:
         """The states at increasing `times` from the start of the span, and whether it failed."""
 
         def segment(here: Position, wanted: Array) -> tuple[Position, Array]:
@@ -152,8 +154,13 @@ class Integrator(NamedTuple):
         length = jnp.where(factor > _LARGEST_GROWTH, jnp.maximum(length, here.length), length)
         forced, blocks = here.forced + cornered, here.blocks + 1
         failed = (cornered & ~finite) | (forced > _MOST_FORCED) | (blocks > self._max_blocks)
-        t, scale = jnp.where(accepted, block.times[-1], here.t), jnp.where(accepted, scale, here.scale)
-        return Position(t, here.y, jnp.maximum(length, shortest), scale, forced, blocks, failed), accepted
+        t, scale = (
+            jnp.where(accepted, block.times[-1], here.t),
+            jnp.where(accepted, scale, here.scale),
+        )
+        return Position(
+            t, here.y, jnp.maximum(length, shortest), scale, forced, blocks, failed
+        ), accepted
 
     def _rounding(self, block: Block) -> State:
         """The error that no step can remove: the field's answer to rounding in t and the state."""

@@ -103,7 +103,9 @@ class ODEExperiment(eqx.Module):
         self.args = jax.tree.map(lambda v: np.asarray(v) if isinstance(v, float) else v, args)
         self.span = jnp.asarray(span if is_traced(span) else np.array(interval(span)), jnp.float64)
         self.scheme = Scheme(diffrax.Dopri8() if solver is None else solver, rtol)
-        self.ledger = Ledger(parse(formula, Vocabulary(["t"], names, self.functions)), tuple(states))
+        self.ledger = Ledger(
+            parse(formula, Vocabulary(["t"], names, self.functions)), tuple(states)
+        )
         self.max_steps = whole_number(max_steps, "max_steps", 1, 10**9)
         self.samples = _optional(samples, "samples", MIN_SAMPLES, MAX_SAMPLES)
         self.test_functions = _optional(test_functions, "test_functions", 1, sines.MAX_COUNT)
@@ -160,8 +162,12 @@ class ODEExperiment(eqx.Module):
         )
 
     @property
+    def terms(self) -> tuple[str, ...]:
+        return self.ledger.formula.terms
+
+    @property
     def rows(self) -> int:
-        return self.test_functions or sines.dictionary_count(len(self.ledger.formula.terms))
+        return self.test_functions or sines.dictionary_count(len(self.terms))
 
     @property
     def _names(self) -> list[str]:

@@ -107,7 +107,9 @@ def _fit(
             share = math.log(last_defect / tolerance) / math.log(last_defect / max(defect, 1e-16))
             return math.ceil(last_blocks * (blocks / last_blocks) ** share), sweep
         # A kink in the field caps the order; only steps that adapt get past it.
-        stalled = last_defect < 1e-2 and defect * (blocks / last_blocks) ** (order / 3) > last_defect
+        stalled = (
+            last_defect < 1e-2 and defect * (blocks / last_blocks) ** (order / 3) > last_defect
+        )
         if (stalled and settled) or (blocks >= _PATIENCE_BLOCKS and not finite.any()):
             return None
         before = blocks, defect, finite.sum()
@@ -121,7 +123,9 @@ def _compiled(cpu: bool) -> Callable[..., Outcome]:
     return eqx.filter_jit(_in_lockstep, compiler_options=lockstep.CPU_OPTIONS if cpu else None)
 
 
-def _in_lockstep(experiment: "ODEExperiment", inputs: PyTree, blocks: Array, sweep: Array) -> Outcome:
+def _in_lockstep(
+    experiment: "ODEExperiment", inputs: PyTree, blocks: Array, sweep: Array
+) -> Outcome:
     ledger, span = experiment.ledger, experiment.span
     flows = eqx.filter_vmap(experiment.flow)(inputs)
     tests = ledger.tests(span, experiment.rows, sweep)

@@ -34,7 +34,9 @@ class Scheme(eqx.Module):
         self.solver = solver
         self.order = int(solver.order(self._terms(lambda _, y: y)) or 1)
         if rtol is None:
-            rtol = max(10.0 ** (-2 * self.order - 2), _TIGHTEST_IMPLICIT if self.implicit else _TIGHTEST)
+            rtol = max(
+                10.0 ** (-2 * self.order - 2), _TIGHTEST_IMPLICIT if self.implicit else _TIGHTEST
+            )
         if not 1e-14 <= rtol <= 0.1:
             raise ValueError(f"rtol must lie between 1e-14 and 0.1, not {rtol!r}.")
         self.rtol = float(rtol)
@@ -127,7 +129,9 @@ def _explicit(
 
 
 def _unwrapped(solver: Any) -> Any:
-    return _unwrapped(solver.solver) if isinstance(solver, diffrax.AbstractWrappedSolver) else solver
+    return (
+        _unwrapped(solver.solver) if isinstance(solver, diffrax.AbstractWrappedSolver) else solver
+    )
 
 
 def _is_placeholder(setting: Any) -> bool:

@@ -1,0 +1,117 @@
+"""The same identification by other means. Each maker returns a function from starts to coefficients."""
+
+import contextlib
+import io
+import warnings
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pysindy
+import wias
+from random_systems import Case, exponents
+from scipy.integrate import odeint, solve_ivp
+from systems import System
+from wias.linear_algebra import remove_dependent_columns
+
+_SAMPLES = 8_001
+# Gregory's rule of order 8: these weights replace the first and last seven ones.
+_GREGORY = np.array([36799, 176648, 54851, 177984, 89437, 130936, 119585]) / 120960
+
+
+def _test_matrices(system: System, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    terms = system.library(np, times[:1], np.zeros((1, len(system.mean)))).shape[1]
+    rates = np.arange(1, max(50, 2 * terms + 10) + 1)[:, None] * np.pi / system.end
+    weights = times[1] * np.r_[_GREGORY, np.ones(len(times) - 14), _GREGORY[::-1]]
+    return np.sin(rates * times) * weights, -rates * np.cos(rates * times) * weights
+
+
+def _odeint(system: System, start: np.ndarray, times: np.ndarray) -> np.ndarray:
+    # Python's own floats are the fastest way through a field that unpacks its state.
+    plain = isinstance(system.field(np, 0.0, start), list)
+
+    def field(state: np.ndarray, t: float):
+        return system.field(np, t, state.tolist() if plain else state)
+
+    return odeint(field, start, times, rtol=1e-12, atol=1e-12)
+
+
+def tuned_scipy(system: System):
+    """`odeint` at 1e-12, 8,001 samples, and one product with precomputed test matrices."""
+    times = np.linspace(0, system.end, _SAMPLES)
+    values, slopes = _test_matrices(system, times)
+
+    def one(start: np.ndarray) -> np.ndarray:
+        states = _odeint(system, start, times)
+        return np.linalg.lstsq(values @ system.library(np, times, states), slopes @ states)[0]
+
+    return lambda starts: np.array([one(start) for start in starts])
+
+
+def vmapped_diffeqsolve(system: System):
+    times = np.linspace(0, system.end, _SAMPLES)
+    values, slopes = _test_matrices(system, times)
+    term = diffrax.ODETerm(lambda t, state, _: jnp.asarray(system.field(jnp, t, state)))
+
+    def one(start):
+        states = diffrax.diffeqsolve(
+            term,
+            diffrax.Dopri8(),
+            0.0,
+            system.end,
+            None,
+            start,
+            saveat=diffrax.SaveAt(ts=times),
+            stepsize_controller=diffrax.PIDController(rtol=1e-12, atol=1e-12),
+            max_steps=100_000,
+        ).ys
+        return jnp.linalg.lstsq(values @ system.library(jnp, times, states), slopes @ states)[0]
+
+    batched = jax.jit(jax.vmap(one))
+    return lambda starts: np.asarray(batched(starts))
+
+
+def with_pysindy(system: System):
+    """`odeint` as above, then PySINDy's weak library with 50 test functions and no threshold."""
+    times = np.linspace(0, system.end, _SAMPLES)
+
+    def one(start: np.ndarray) -> np.ndarray:
+        np.random.seed(0)
+        polynomials = pysindy.PolynomialLibrary(degree=system.degree)
+        library = pysindy.WeakPDELibrary(polynomials, spatiotemporal_grid=times, K=50)
+        model = pysindy.SINDy(pysindy.STLSQ(threshold=0, alpha=0), library)
+        with warnings.catch_warnings(action="ignore"):
+            return model.fit(_odeint(system, start, times), t=times).coefficients().T
+
+    return lambda starts: np.array([one(start) for start in starts])
+
+
+def with_wias(system: System):
+    """The paper's settings: RK45 at 1e-10, a step of 0.001, and Simpson's rule."""
+    times = np.linspace(0, system.end, round(1000 * system.end) + 1)
+
+    def one(start: np.ndarray) -> np.ndarray:
+        def field(t: float, state: np.ndarray):
+            return system.field(np, t, state)
+
+        states = solve_ivp(field, times[[0, -1]], start, t_eval=times, rtol=1e-10, atol=1e-12).y
+        return wias_on(Case(times, states, system.degree, None, {}))[0]
+
+    return lambda starts: np.array([one(start) for start in starts])
+
+
+def wias_on(case: Case) -> tuple[np.ndarray, bool]:
+    """The coefficients that wias finds, and whether it finds full rank."""
+    powers = exponents(len(case.states), case.degree)
+
+    def library(states: np.ndarray) -> tuple[np.ndarray, list[str]]:
+        return np.prod(states[:, None] ** powers, axis=2), list(map(str, powers))
+
+    basis, found = wias.make_test_basis(case.times, 50), []
+    with contextlib.redirect_stdout(io.StringIO()):
+        for index in range(len(case.states)):
+            G, b = wias.build_weak_system([case.states.T], case.times, basis, library, index)[:2]
+            found.append(wias.CPQR_solver(G, b))
+        kept = remove_dependent_columns(G)[0]
+    return np.column_stack(found), kept.shape[1] == len(powers)

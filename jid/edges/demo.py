@@ -1,0 +1,30 @@
+"""`jid demo`: the product in half a minute."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jid.edges.systems import lorenz
+from jid.studies.identify import identify
+from jid.studies.monte_carlo import monte_carlo
+from jid.studies.study import spread
+
+_PAPER_START, _PAPER_SAMPLES = (1.0, 1.0, 1.0), 40_001
+
+
+def demo(trials: int, seed: int, say: Callable[[str], None]) -> None:
+    experiment, sampler, truth = lorenz()
+    say(f"1. Lorenz from one trajectory\n   {experiment.formula}\n")
+    fit = identify(experiment.simulate(_PAPER_START, _PAPER_SAMPLES), experiment.formula)
+    found = np.column_stack([equation.coefficients for equation in fit.equations])
+    say(f"{fit}\nLargest true error: {np.abs(found - truth).max():.1e}")
+
+    say(f"\n2. The same from {trials:,} Gaussian initial states\n")
+    key = jax.random.key(seed)
+    # A short study first, so that the speed shown is not that of the compiler.
+    warm_up = monte_carlo(experiment, sampler, 1, key=key, progress=False)
+    study = monte_carlo(experiment, sampler, trials, key=key, progress=True)
+    errors = np.abs(study.coefficients - truth).max(axis=(1, 2))
+    say(f"{study}, after {warm_up.seconds:.1f} s of compilation")
+    say(f"Largest true error: {spread(errors[~study.failed])}")

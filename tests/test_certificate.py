@@ -1,0 +1,213 @@
+"""The certificate on data whose right answer is known, and the report that goes with it."""
+
+import json
+
+import numpy as np
+import pytest
+from helpers import (
+    LORENZ,
+    LORENZ_TRUTH,
+    OSCILLATOR_TRUTH,
+    PREDATOR_PREY_TRUTH,
+    QUADRATIC,
+    bounds,
+    coefficients,
+    lorenz,
+    oscillator,
+    predator_prey,
+    samples,
+    statuses,
+    trajectory,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jid
+
+COUNT = 2_001
+
+
+def circle(radius, rtol, noise, method, end=20):
+    t, states = trajectory(oscillator, [radius, 0], end, COUNT, rtol, method=method)
+    return samples(t, states + noise * np.random.default_rng(radius).normal(size=states.shape))
+
+
+def assert_honest(fit, truth):
+    assert (np.abs(coefficients(fit) - truth) <= bounds(fit)).all()
+
+
+@pytest.mark.parametrize("method", ["RK45", "DOP853", "LSODA"])
+@pytest.mark.parametrize(("rtol", "noise"), [(1e-12, 0), (1e-6, 0), (1e-3, 0), (1e-12, 1e-3)])
+def test_one_circle_hides_its_radius_and_two_reveal_it(method, rtol, noise):
+    runs = [circle(radius, rtol, noise, method) for radius in (2, 3)]
+    one, two = jid.identify(runs[0], QUADRATIC), jid.identify(runs, QUADRATIC)
+    assert statuses(one) == ["not_identifiable"] * 2
+    assert one.equations[0].rank == 5
+    np.testing.assert_allclose(one.equations[0].relations, [[-4, 0, 0, 1, 0, 1]], rtol=0.05)
+    assert np.isinf(bounds(one)[:, 0]).tolist() == [True, False, False, True, False, True]
+    assert two.certified
+    assert_honest(one, OSCILLATOR_TRUTH)
+    assert_honest(two, OSCILLATOR_TRUTH)
+
+
+@pytest.mark.parametrize("rtol", [1e-3, 1e-6])
+def test_numerical_damping_is_neither_rank_nor_outside_the_bounds(rtol):
+    fit = jid.identify(circle(1, rtol, 0, "RK23", end=100), QUADRATIC)
+    assert_honest(fit, OSCILLATOR_TRUTH)
+    assert fit.equations[0].rank == 5
+
+
+def test_the_report_names_the_relation_and_the_next_step():
+    text = str(jid.identify(circle(2, 1e-12, 0, "DOP853"), QUADRATIC))
+    assert "dt(x) = y + (undetermined)" in text
+    assert "x^2 + y^2 = 4" in text
+    assert "Change the input, and run at least 1 more experiment" in text
+
+
+def test_a_conservation_law_is_named():
+    def epidemic(t, state):
+        S, I, _ = state  # noqa: E741
+        return [-0.5 * S * I, 0.5 * S * I - 0.1 * I, 0.1 * I]
+
+    data = samples(*trajectory(epidemic, [0.99, 0.01, 0], 100, COUNT, 1e-10), names="SIR")
+    fit = jid.identify(data, "dt(S), dt(I), dt(R) ~ poly(S, I, R, degree=2)")
+    assert [equation.rank for equation in fit.equations] == [6] * 3
+    assert np.count_nonzero(fit.equations[0].relations, axis=1).tolist() == [4] * 4
+    assert "S + I + R = 1" in str(fit)
+
+
+def test_a_constant_input_leaves_the_other_coefficients_their_bounds():
+    t, states = trajectory(lambda t, s: [s[1], 1 - 2 * s[0] - 0.3 * s[1]], [0, 0], 20, COUNT, 1e-9)
+    data = samples(t, [*states, np.ones(COUNT)], names="xvu")
+    (equation,) = jid.identify(data, "dt(v) ~ 1 + u + u^2 + x + v").equations
+    assert equation.to_dict()["error_bounds"][:3] == [None] * 3
+    assert (np.abs(equation.coefficients[3:] - [-2, -0.3]) <= equation.error_bounds[3:]).all()
+    assert equation.error_bounds[3:].max() < 1e-3
+
+
+@given(
+    powers=st.lists(st.integers(-30, 30), min_size=3, max_size=3), noise=st.sampled_from([0, 1e-3])
+)
+def test_units_change_nothing(powers, noise):
+    t, states = trajectory(predator_prey, [1, 1], 5, COUNT, 1e-7)
+    states = states + noise * np.random.default_rng(0).normal(size=states.shape)
+    a, b, c = 10.0 ** np.array(powers)
+    plain = jid.identify(samples(t, states), QUADRATIC)
+    scaled = jid.identify(samples(c * t, states * [[a], [b]]), QUADRATIC)
+    units = np.array([a, b]) / c / np.array([1, a, b, a * a, a * b, b * b])[:, None]
+    assert plain.certified
+    assert scaled.certified
+    np.testing.assert_allclose(coefficients(scaled) / units, coefficients(plain), atol=1e-9)
+    np.testing.assert_allclose(bounds(scaled) / units, bounds(plain), rtol=1e-2)
+
+
+@given(
+    seed=st.integers(0, 2**32 - 1),
+    rtol=st.sampled_from([1e-3, 1e-5, 1e-8, 1e-12]),
+    method=st.sampled_from(["RK45", "DOP853", "LSODA"]),
+    noise=st.sampled_from([0, 1e-6, 1e-3, 3e-2]),
+    digits=st.sampled_from([3, 6, 17]),
+)
+def test_bounds_hold_whatever_spoiled_the_data(seed, rtol, method, noise, digits):
+    random = np.random.default_rng(seed)
+    t, states = trajectory(predator_prey, random.uniform(1, 2.5, 2), 5, COUNT, rtol, method=method)
+    states = states + noise * random.normal(size=states.shape)
+    fit = jid.identify(samples(t, np.char.mod(f"%.{digits}g", states).astype(float)), QUADRATIC)
+    assert_honest(fit, PREDATOR_PREY_TRUTH)
+    assert fit.certified or rtol == 1e-3
+
+
+def test_float32_samples_count_their_rounding():
+    t, states = trajectory(oscillator, [1, 0], 20, COUNT)
+    fit = jid.identify(samples(t.astype(np.float32), states.astype(np.float32)), QUADRATIC)
+    assert fit.equations[0].rank == 5
+    assert statuses(fit) == ["not_identifiable"] * 2
+    assert_honest(fit, OSCILLATOR_TRUTH)
+
+
+def test_stated_noise_widens_bounds_but_cannot_hide_what_the_samples_show():
+    t, states = trajectory(predator_prey, [1, 1], 5, COUNT)
+    noisy = samples(t, states + 1e-2 * np.random.default_rng(0).normal(size=states.shape))
+    found, stated, understated = (
+        bounds(jid.identify(noisy, QUADRATIC, noise=level)) for level in (None, 1e-2, 1e-9)
+    )
+    np.testing.assert_allclose(stated, found, rtol=0.3)
+    np.testing.assert_allclose(understated, found, rtol=0.01)
+    assert (bounds(jid.identify(noisy, QUADRATIC, noise=1e-1)) > 3 * found).all()
+
+
+def test_lorenz_on_its_axis_is_not_identifiable():
+    fit = jid.identify(samples(*trajectory(lorenz, [0, 0, 1], 10, COUNT)), LORENZ)
+    assert statuses(fit) == ["not_identifiable"] * 3
+    assert "x = 0" in str(fit)
+    assert_honest(fit, LORENZ_TRUTH)
+
+
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_a_missing_term_is_a_misfit_of_its_own_equation_and_is_found(noise):
+    t, states = trajectory(lorenz, [1, 1, 1], 5, COUNT, 1e-8)
+    data = samples(t, states + noise * np.random.default_rng(0).normal(size=states.shape))
+    fit = jid.identify(data, "dt(x), dt(y), dt(z) ~ 1 + x + y + z + x^2 + x*y + y^2 + y*z + z^2")
+    assert statuses(fit) == ["certified", "misfit", "certified"]
+    assert np.isinf(fit["dt(y)"].error_bounds).all()
+    assert any(advice.startswith("Add x*z to the terms of dt(y)") for advice in fit.advice)
+
+
+def test_a_small_missing_term_shows_in_accurate_data():
+    def perturbed(t, state):
+        return np.add(predator_prey(t, state), [1e-6 * state[0] ** 3, 0])
+
+    fit = jid.identify(samples(*trajectory(perturbed, [1, 1], 5, COUNT)), QUADRATIC)
+    assert statuses(fit) == ["misfit", "certified"]
+
+
+@pytest.mark.parametrize("point", [(0.0, 0.0), (6.0, 3.0)])
+def test_zeros_and_equilibria_are_not_identifiable(point):
+    fit = jid.identify(
+        samples(np.linspace(0, 5, COUNT), np.outer(point, np.ones(COUNT))), QUADRATIC
+    )
+    assert statuses(fit) == ["not_identifiable"] * 2
+    assert fit.equations[0].rank == 1
+    assert np.isfinite(coefficients(fit)).all()
+    assert "nan" not in str(fit) + json.dumps(fit.to_dict(), allow_nan=False)
+    assert_honest(fit, PREDATOR_PREY_TRUTH)
+
+
+def test_a_term_listed_twice_is_to_be_dropped():
+    fit = jid.identify(
+        samples(*trajectory(predator_prey, [1, 1], 5, COUNT)), "dt(x) ~ x + x*y + y*x"
+    )
+    assert statuses(fit) == ["not_identifiable"]
+    assert fit.advice == ["Drop the term y*x: x*y = y*x holds whatever the data."]
+
+
+def test_a_term_outside_its_domain_is_invalid():
+    fit = jid.identify(circle(1, 1e-8, 0, "RK45"), "dt(x) ~ y + log(x)")
+    (equation,) = json.loads(json.dumps(fit.to_dict(), allow_nan=False))["equations"]
+    assert equation["status"] == "invalid"
+    assert equation["coefficients"] == equation["error_bounds"] == [None, None]
+    assert "Check log(x):" in str(fit)
+
+
+def test_several_formulas_give_the_documented_json():
+    data = samples(*trajectory(predator_prey, [1, 1], 5, COUNT))
+    stored = jid.identify(data, ["dt(x) ~ x + x*y", "dt(y) ~ y + x*y"]).to_dict()
+    assert stored["format"] == 1
+    assert stored["equations"][1] == {
+        "target": "dt(y)",
+        "terms": ["y", "x*y"],
+        "coefficients": pytest.approx([-6, 1], rel=1e-11),
+        "error_bounds": pytest.approx([0, 0], abs=1e-7),
+        "rank": 2,
+        "status": "certified",
+        "relations": [],
+        "residual": pytest.approx(0, abs=1e-11),
+    }
+
+
+def test_a_homogeneous_formula_finds_the_invariant():
+    (equation,) = jid.identify(circle(2, 1e-8, 0, "RK45"), "0 ~ poly(x, y, degree=2)").equations
+    assert str(equation.status) == "certified"
+    expected = np.array([4, 0, 0, -1, 0, -1]) / np.sqrt(18)
+    assert (np.abs(equation.coefficients - expected) <= equation.error_bounds).all()
+    assert equation.error_bounds.max() < 1e-4

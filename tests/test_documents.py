@@ -1,0 +1,44 @@
+"""The README, the manual, the examples and the demo run as they are written."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from jid.edges.cli import app
+
+ROOT = Path(__file__).parent.parent
+PRINTED = {
+    "lorenz.py": ["dt(y) = 28*x - y - x*z", "Add x*z to the terms of dt(y)"],
+    "duffing.py": ["Verdict: almost_every_input", "Certified: 500 of 500"],
+    "pipeline.py": ["from 0.1: certified [ 2. -1.]", "2.0: not_identifiable", "nan: invalid"],
+}
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name
+)
+def test_examples(path, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(path), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert [text for text in PRINTED[path.name] if text not in printed] == []
+
+
+def test_the_readme(capsys):
+    code = "\n".join(
+        re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    )
+    exec(code, {})
+    printed = capsys.readouterr().out
+    assert "dt(y) = 28*x - y - x*z" in printed
+    assert "Verdict: almost_every_input" in printed
+
+
+def test_the_demo():
+    result = CliRunner().invoke(app, ["demo", "--trials", "300"])
+    assert result.exit_code == 0
+    for text in ("dt(x) = -10*x + 10*y", "almost_every_input", "300 of 300", "trials/s on"):
+        assert text in result.output

@@ -1,0 +1,189 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import PREDATOR_PREY_TRUTH, QUADRATIC, oscillator, predator_prey
+from scipy.stats import binomtest
+
+import jid
+from jid import Verdict
+from jid.edges.systems import lorenz
+
+KEY = jax.random.key(0)
+TRUTH = np.array([1.0, -2.0, 0.5])
+
+
+def probe(input):
+    """A cubic without its constant, sampled at the points of the input."""
+    G = input[:, None] ** np.arange(1, 4)
+    return jid.LinearSystem(G, G @ TRUTH)
+
+
+def assert_honest(study, truth):
+    holds = np.abs(study.coefficients - truth) <= study.certificate.error_bounds
+    assert holds[~study.failed].all()
+
+
+@pytest.fixture(scope="module")
+def lorenz_study():
+    experiment, sampler, _ = lorenz()
+    return jid.monte_carlo(experiment, sampler, 600, key=KEY)
+
+
+def test_almost_every_start_identifies_lorenz(lorenz_study):
+    truth = lorenz().truth
+    assert lorenz_study.coefficients.shape == (600, 10, 3)
+    assert lorenz_study.verdict == Verdict.ALMOST_EVERY_INPUT
+    assert lorenz_study.certified.all()
+    assert np.median(np.abs(lorenz_study.coefficients - truth).max(axis=(1, 2))) <= 1e-9
+    assert_honest(lorenz_study, truth)
+
+
+def test_a_start_on_the_axis_is_unlucky(lorenz_study):
+    assert lorenz_study.diagnose(np.array([0.0, 0.0, 1.0])) == "unlucky"
+    assert lorenz_study.diagnose(np.array([1.0, 0.0, 1.0])) == "identifies"
+
+
+def test_a_second_study_compiles_nothing(lorenz_study):
+    events = []
+
+    def listen(name, *_, **__):
+        events.append(name)
+
+    experiment, sampler = lorenz().experiment, jid.Gaussian(np.ones(3), 5.0)
+    key, fresh = jax.random.key(1), jax.jit(lambda x: x + 1)
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        jid.monte_carlo(experiment, sampler, 300, key=key)
+        during_study = sum("backend_compile" in name for name in events)
+        fresh(1.0)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert during_study == 0
+    assert sum("backend_compile" in name for name in events) == 1
+
+
+def test_inputs_and_results_do_not_depend_on_the_chunks():
+    sampler = jid.Gaussian(np.zeros(5))
+    studies = [
+        jid.monte_carlo(probe, sampler, trials, key=KEY, chunk_size=size, noise=1e-3)
+        for trials, size in [(50, 7), (90, None)]
+    ]
+    np.testing.assert_array_equal(studies[0].inputs, studies[1].inputs[:50])
+    np.testing.assert_allclose(studies[0].inputs[17], sampler(jax.random.fold_in(KEY, 17)))
+    np.testing.assert_allclose(studies[0].coefficients, studies[1].coefficients[:50], atol=1e-10)
+
+
+def test_noise_on_b_gives_the_variance_of_least_squares():
+    points = np.linspace(1, 2, 30)
+    study = jid.monte_carlo(probe, jid.Gaussian(points, 0.0), 2_000, key=KEY, noise=1e-3)
+    expected = 1e-3 * np.linalg.norm(np.linalg.pinv(probe(points).G), axis=1)
+    np.testing.assert_allclose(study.coefficients.std(axis=0), expected, rtol=0.06)
+    assert study.certified_share > 0.99
+    assert_honest(study, TRUTH)
+
+
+def test_blow_ups_are_counted_apart_and_hard_trials_stay_accurate():
+    # x′ = x² − x blows up before T exactly when x₀ > 1/(1 − e⁻ᵀ).
+    experiment = jid.ODEExperiment(lambda t, x, _: x**2 - x, "dt(x) ~ x + x^2", ["x"], (0, 3))
+
+    def heavy_tailed(key):
+        return 0.5 + jax.random.t(key, 1.0)
+
+    study = jid.monte_carlo(experiment, heavy_tailed, 500, key=KEY)
+    np.testing.assert_array_equal(study.failed, study.inputs > 1 / (1 - np.exp(-3)))
+    assert 50 < study.failed.sum() == study.counts["invalid"]
+    assert study.certified_share == 1
+    assert study.verdict == Verdict.ALMOST_EVERY_INPUT
+    assert np.abs(study.coefficients[~study.failed] - [[-1], [1]]).max() < 1e-7
+    assert_honest(study, [[-1], [1]])
+
+
+def test_random_forcings_and_parameters_come_from_a_tree_of_samplers():
+    experiment = jid.ODEExperiment(
+        lambda t, x, args: args["force"](t) - args["rate"] * x,
+        "dt(x) ~ x + f",
+        ["x"],
+        (0, 5),
+        setup=lambda input: (0.0, input),
+        signals={"f": lambda t, x, args: args["force"](t)},
+    )
+    samplers = {"force": jid.gaussian_process((0, 5), 0.5), "rate": jid.Gaussian(2.0, 0.3)}
+    study = jid.monte_carlo(experiment, samplers, 70, key=KEY, chunk_size=32)
+    np.testing.assert_allclose(study.coefficients[:, 0, 0], -study.inputs["rate"], rtol=1e-9)
+    np.testing.assert_allclose(study.coefficients[:, 1, 0], 1.0, rtol=1e-9)
+
+
+def test_no_single_run_identifies_an_oscillator_but_two_do():
+    experiment = jid.ODEExperiment(oscillator, QUADRATIC, ("x", "y"), (0, 200))
+    sampler = jid.Gaussian(np.zeros(2))
+    study = jid.monte_carlo(experiment, sampler, 100, key=KEY)
+    assert study.verdict == Verdict.NO_INPUT
+    assert (study.certificate.rank == 5).all()
+    shots = jid.fewest_shots(experiment, sampler, key=KEY)
+    assert (shots.count, shots.ranks) == (2, (5, 6))
+
+
+def test_measurement_noise_goes_on_the_states():
+    experiment = jid.ODEExperiment(predator_prey, QUADRATIC, ("x", "y"), (0, 3), samples=301)
+    sampler = jid.Gaussian([2.0, 2.0], 0.1)
+    errors = []
+    for noise in (1e-4, 1e-2):
+        study = jid.monte_carlo(experiment, sampler, 64, key=KEY, noise=noise)
+        assert study.verdict == Verdict.ALMOST_EVERY_INPUT
+        assert_honest(study, PREDATOR_PREY_TRUTH)
+        errors.append(np.median(np.abs(study.coefficients - PREDATOR_PREY_TRUTH)))
+    assert errors[1] / errors[0] == pytest.approx(100, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("experiment", "noise", "verdict"),
+    [
+        (lambda x: probe(x[:2]), None, Verdict.NO_INPUT),
+        (lambda x: probe(x[:2]), 1e-3, Verdict.NO_INPUT),
+        (lambda x: probe(1 + 1e-8 * x), None, Verdict.ILL_CONDITIONED),
+        (lambda x: probe(jnp.maximum(x, 0)), None, Verdict.INCONCLUSIVE),
+        (lambda x: probe(x * jnp.nan), None, Verdict.INCONCLUSIVE),
+        (lambda x: jid.LinearSystem(probe(x).G, jnp.ones(5)), None, Verdict.INCONCLUSIVE),
+    ],
+    ids=["too few", "too few, noisy", "nearly equal", "not analytic", "failing", "misfit"],
+)
+def test_verdicts(experiment, noise, verdict):
+    study = jid.monte_carlo(experiment, jid.Gaussian(np.zeros(5)), 100, key=KEY, noise=noise)
+    assert study.verdict == verdict
+    assert f"Verdict: {verdict}" in str(study)
+    if not study.failed.all():
+        exact = binomtest(int(study.certified.sum()), 100).proportion_ci(0.9)
+        assert study.confidence_interval(0.9) == pytest.approx(tuple(exact))
+
+
+def test_the_search_for_shots_counts_them_or_stops_at_a_true_dependency():
+    def symmetric(vector):
+        rows, columns = np.triu_indices(5)
+        basis = np.zeros((15, 5, 5))
+        basis[np.arange(15), rows, columns] = basis[np.arange(15), columns, rows] = 1
+        return jid.LinearSystem((basis @ vector).T, basis.sum(axis=0) @ vector)
+
+    def repeated(x):
+        return jid.LinearSystem(probe(x[:1]).G[:, [0, 1, 1]], x[:1])
+
+    sampler = jid.Gaussian(np.zeros(5))
+    assert jid.fewest_shots(symmetric, sampler, key=KEY).ranks == (5, 9, 12, 14, 15)
+    stalled = jid.fewest_shots(repeated, sampler, key=KEY)
+    assert (stalled.count, stalled.ranks, stalled.stalled) == (None, (1, 2, 2), True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"trials": 0}, "trials must be a whole number"),
+        ({"key": 0}, "jax.random.key"),
+        ({"sampler": np.zeros(3)}, "A sampler is a function"),
+        ({"experiment": lambda x: x}, "returns a jid.LinearSystem"),
+        ({"noise": -1.0}, "negative"),
+    ],
+)
+def test_bad_studies_get_a_clear_error(options, message):
+    usual = {"experiment": probe, "sampler": jid.Gaussian(np.zeros(5)), "key": KEY}
+    with pytest.raises((ValueError, TypeError), match=message):
+        jid.monte_carlo(**usual | options)
