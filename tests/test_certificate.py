@@ -133,7 +133,10 @@ def test_stated_noise_widens_bounds_but_cannot_hide_what_the_samples_show():
     )
     np.testing.assert_allclose(stated, found, rtol=0.3)
     np.testing.assert_allclose(understated, found, rtol=0.01)
-    assert (bounds(jid.identify(noisy, QUADRATIC, noise=1e-1)) > 3 * found).all()
+    small, large = (
+        bounds(jid.identify(samples(t, states), QUADRATIC, noise=level)) for level in (1e-4, 1e-3)
+    )
+    np.testing.assert_allclose(large, 10 * small, rtol=0.05)
 
 
 def test_lorenz_on_its_axis_is_not_identifiable():

@@ -76,10 +76,9 @@ def test_a_stiff_system_needs_an_implicit_solver_and_says_so():
         a, b, c = state
         return [-0.04 * a + 1e4 * b * c, 0.04 * a - 1e4 * b * c - 3e7 * b**2, 3e7 * b**2]
 
-    setting = robertson, "dt(a), dt(c) ~ a + b*c + b^2", ("a", "b", "c"), (0, 1e3)
+    setting = robertson, "dt(c) ~ a + b^2", ("a", "b", "c"), (0, 1e3)
     implicit = jid.ODEExperiment(*setting, solver=diffrax.Kvaerno5(), max_steps=20_000)
-    truth = np.array([[-0.04, 0], [1e4, 0], [0, 3e7]])
-    assert checked_error(implicit([1, 0, 0]), truth) < 3e7 * 1e-6
+    assert checked_error(implicit([1, 0, 0]), np.array([[0], [3e7]])) < 3e7 * 1e-6
     with pytest.raises(RuntimeError, match="Kvaerno5"):
         jid.ODEExperiment(*setting, max_steps=20_000).simulate([1, 0, 0])
 

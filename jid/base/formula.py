@@ -47,6 +47,15 @@ class Formula:
                 matrix[position[piece], index] += factor
         return matrix
 
+    def mix(self, pieces: Array, absolute: bool = False) -> Array:
+        """pieces @ mixing, in which a piece that is not finite spoils only its own columns."""
+        mixing = np.abs(self.mixing) if absolute else self.mixing
+        used = max(np.count_nonzero(mixing, axis=0).max(), 1)
+        places = np.argsort(mixing == 0, axis=0, kind="stable")[:used]
+        factors = np.take_along_axis(mixing, places, axis=0)
+        places = np.where(factors == 0, places[0], places)
+        return sum((pieces[..., p] * f for p, f in zip(places, factors, strict=True)), start=0.0)
+
     @property
     def orders(self) -> tuple[int, ...]:
         """The highest derivative that the test functions take along each axis."""

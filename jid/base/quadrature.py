@@ -67,7 +67,7 @@ def differentiate(values: Array, grid: Float[Array, " samples"], axis: int, widt
     weights, centre = _barycentric(nodes), stencils == index[:, None]
     own = jnp.sum(weights * centre, axis=1, keepdims=True)
     slopes = jnp.where(centre, 0.0, -weights / own / jnp.where(centre, 1.0, nodes)) / reach
-    return _combine(values, axis, slopes, stencils)
+    return _combine(values, axis, slopes - centre * slopes.sum(axis=1, keepdims=True), stencils)
 
 
 def differences(values: Array, grid: Float[Array, " samples"], axis: int, order: int) -> Array:

@@ -1,7 +1,6 @@
 """The paper's test functions sin(kπt/T), made fit for higher derivatives and fast signals."""
 
 import math
-from collections.abc import Callable
 
 import equinox as eqx
 import jax

@@ -52,7 +52,7 @@ def judge(
     # With few spare rows the residual may be small, or large, by chance.
     spare = jnp.maximum(scaled.rows - kept.sum(), 1.0)
     chance = 1 + 3 / jnp.sqrt(spare)
-    excess = jnp.sqrt(jnp.maximum(residual**2 - noise**2, 0.0))
+    excess = jnp.sqrt(jnp.maximum(residual**2 - (1 + 1 / jnp.sqrt(spare)) * noise**2, 0.0))
     unexplained = jnp.maximum(jnp.minimum(excess, scaled.allowance), excess - known)
     hidden = HIDDEN_MARGIN * (1 + (4 / spare) ** 2) * unexplained
     bounds = gain * (known + hidden + MASKED_MARGIN * jnp.minimum(residual, noise))

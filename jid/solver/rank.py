@@ -15,7 +15,7 @@ from jid.solver.scaling import Scaled
 # A direction made of error alone has a clearance near 1.
 CLEAR = 3.0
 # The data's smooth error, as a multiple of the part of it that shows in the residual.
-_UNSEEN = 4.0
+_UNSEEN = 5.0
 
 
 class Spectrum(eqx.Module):

@@ -3,13 +3,13 @@
 from typing import Literal
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import Bool, Float
 
 from jid.base.arrays import norm, ratio, require_x64
+from jid.base.compiling import hasty_jit
 from jid.base.linalg import left_inverse
 from jid.base.system import LinearSystem
 from jid.solver.bounds import Judgement, judge
@@ -51,7 +51,7 @@ def check_method(method: str) -> None:
         raise ValueError(f"method must be 'qr' or 'svd', not {method!r}.")
 
 
-@eqx.filter_jit
+@hasty_jit
 def _recover(system: LinearSystem, method: Method) -> Recovery:
     live = scale(system)
     scaled = stop_gradient(live)
@@ -74,7 +74,9 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
     targets = jnp.where(homogeneous, last, jnp.arange(terms, fits.shape[1]))
     pinned = homogeneous & (jnp.arange(terms) == last)
     solution = fits[:, targets] - pinned[:, None]
-    bounds = _determined_bounds(stop_gradient(fits), judgement, kept | pinned, targets)
+    deficient = found.rank < terms - homogeneous
+    settled = kept | (pinned & ~deficient)
+    bounds = _determined_bounds(stop_gradient(fits), judgement, settled, targets)
 
     term_scales = scaled.scales[:terms, None]
     units = jnp.where(homogeneous, 1.0, scaled.scales[terms:]) / term_scales
@@ -87,13 +89,14 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
         coefficients, bounds = other, bounds + stop_gradient(jnp.abs(other - coefficients))
     length = jnp.where(homogeneous, _signed_length(jnp.where(homogeneous, coefficients, 1.0)), 1.0)
     coefficients, bounds = coefficients / length, bounds / stop_gradient(jnp.abs(length))
+    bounds = jnp.where(homogeneous, _of_unit_vector(stop_gradient(coefficients), bounds), bounds)
 
     misfit = jnp.where(
         homogeneous, found.rank == terms, found.least_residual > judgement.explainable[targets]
     )
     valid = scaled.valid & jnp.isfinite(coefficients).all(axis=0)
     status = jnp.select(
-        [~valid, misfit, found.rank < terms - homogeneous],
+        [~valid, misfit, deficient],
         [Status.INVALID, Status.MISFIT, Status.NOT_IDENTIFIABLE],
         Status.CERTIFIED,
     )
@@ -169,6 +172,14 @@ def _by_svd(
     movable = ratio(movable, sizes)
     shift = _pseudo_inverse(movable / scales, ~strong & (sizes > 0)) @ (solution / scales)
     return jnp.where(homogeneous, null[:, -1:], solution - movable @ shift)
+
+
+def _of_unit_vector(vectors: Array, bounds: Array) -> Array:
+    """Bounds that allow for the error in the length that a null vector was divided by."""
+    stretch = norm(jnp.where(jnp.isinf(bounds), 0.0, bounds))
+    return jnp.minimum(
+        (bounds + jnp.abs(vectors) * stretch) / (1 - stretch).clip(min=1e-3), bounds + 2
+    )
 
 
 def _signed_length(vectors: Float[Array, "terms targets"]) -> Float[Array, " targets"]:

@@ -8,6 +8,7 @@ import scipy.linalg
 from jax import Array
 
 from jid.base.arrays import is_traced
+from jid.base.compiling import hasty_jit
 from jid.base.system import LinearSystem
 from jid.solver.rank import CLEAR, Spectrum, directions, spectrum
 from jid.solver.scaling import scale
@@ -40,7 +41,7 @@ def relations(system: LinearSystem) -> np.ndarray:
     return np.array([_normalised(vector / scales, system.terms) for vector in chosen])
 
 
-@jax.jit
+@hasty_jit
 def _analyse(system: LinearSystem) -> tuple[Spectrum, Array, Array, Array]:
     scaled = scale(system)
     found = spectrum(scaled)

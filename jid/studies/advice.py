@@ -4,8 +4,11 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
+from jax import Array
 
+from jid.base.compiling import hasty_jit
 from jid.base.records import Record
 from jid.base.system import LinearSystem, stack
 from jid.solver.certificate import Status
@@ -16,6 +19,7 @@ from jid.studies.verdict import has_gap
 
 _MOST_ADDED = 3
 _MOST_CANDIDATES = 120
+_CONVINCING = 4.0
 _MOST_EXAMPLES = 2
 # A bound is useful once it keeps its term's share of the target to within this.
 _USEFUL = 0.1
@@ -28,8 +32,16 @@ class Attempt:
         self.runs, self.formula, self.options = runs, formula, options
         self.system = stack([run.assemble(formula, **options) for run in runs]).with_readings(())
 
-    def extended(self, terms: Sequence[str]) -> LinearSystem:
-        return Attempt(self.runs, " + ".join([self.formula, *terms]), self.options).system
+    def extended(self, terms: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The weighted G and b with more terms. `jit` drops the error model, and its compilation."""
+
+        @hasty_jit
+        def weighted(runs: Sequence[Record]) -> tuple[Array, Array]:
+            system = Attempt(runs, " + ".join([self.formula, *terms]), self.options).system
+            weights = system.uncertainty.weights[:, None]
+            return weights * system.G, weights * system.b.reshape(len(weights), -1)
+
+        return jax.device_get(weighted(self.runs))
 
     def scrambled(self) -> LinearSystem:
         return self.runs[0].scrambled().assemble(self.formula, **self.options)
@@ -41,10 +53,10 @@ def advise(attempt: Attempt, equations: Sequence[Equation]) -> Iterator[str]:
         return
     if len(equations[0].relations):
         yield from _dependent(attempt, equations[0])
+    misfits = [index for index, each in enumerate(equations) if each.status == Status.MISFIT]
+    yield from _misfits(attempt, misfits) if misfits else ()
     for index, equation in enumerate(equations):
-        if equation.status == Status.MISFIT:
-            yield _misfit(attempt, index)
-        elif equation.status == Status.CERTIFIED and not attempt.system.homogeneous:
+        if equation.status == Status.CERTIFIED and not attempt.system.homogeneous:
             yield from _loose(attempt, index, equation)
 
 
@@ -53,7 +65,6 @@ def _invalid(system: LinearSystem) -> str:
     names = [
         name for name, ok in zip([*system.terms, *system.targets], finite, strict=True) if not ok
     ]
-    # One column that is not finite spoils those that share a sum with it, so several may be named.
     return (
         f"Check {report.listed(names) or 'the terms'}: something overflows, divides by zero or "
         "leaves a function's domain on these data."
@@ -112,33 +123,33 @@ def _droppable(relations: np.ndarray, terms: Sequence[str]) -> list[str]:
     return [terms[index] for index in sorted(dropped)]
 
 
-def _misfit(attempt: Attempt, index: int) -> str:
+def _misfits(attempt: Attempt, targets: Sequence[int]) -> Iterator[str]:
     system = attempt.system
-    target = system.targets[index]
     present = {name.replace(" ", "") for name in (*system.terms, *system.targets)}
-    candidates = [c for c in attempt.runs[0].candidates() if c.replace(" ", "") not in present]
-    shared = [set(run.candidates()) for run in attempt.runs[1:]]
-    candidates = [c for c in candidates if all(c in others for others in shared)][:_MOST_CANDIDATES]
-    if candidates and not system.homogeneous and len(system.terms) <= _MOST_CANDIDATES:
-        added = _best_additions(attempt.extended(candidates), len(system.terms), index)
-        names = [candidates[place] for place in added]
-        if names:
-            status = np.ravel(recover(attempt.extended(names)).certificate.status)[index]
-            if status in (Status.CERTIFIED, Status.NOT_IDENTIFIABLE):
-                return f"Add {' + '.join(names)} to the terms of {target}: the misfit then goes."
-    return (
-        f"Add a term to the equation for {target}: no simple product of the variables explains "
-        "the rest, so a variable may be missing. If the data have a smooth error, state it "
-        "with noise=."
-    )
+    shared = set.intersection(*(set(run.candidates()) for run in attempt.runs))
+    offered = (term for term in attempt.runs[0].candidates() if term in shared)
+    candidates = [term for term in offered if term.replace(" ", "") not in present]
+    candidates = candidates[: max(_MOST_CANDIDATES - len(system.terms), 0)]
+    columns = attempt.extended(candidates) if candidates and not system.homogeneous else None
+    for index in targets:
+        target, added, fall = system.targets[index], [], 1.0
+        if columns is not None:
+            added, fall = _best_additions(columns[0], columns[1][:, index], len(system.terms))
+        if fall >= _CONVINCING:
+            names = " + ".join(candidates[place] for place in added)
+            yield f"Add {names} to the terms of {target}: the residual shrinks to {1 / fall:.0e} of its size."
+        else:
+            yield (
+                f"Add a term to the equation for {target}: no simple function of the variables "
+                "explains the rest, so a variable may be missing. If the data have errors that "
+                "look smooth, state their size with noise=."
+            )
 
 
-def _best_additions(system: LinearSystem, own: int, target: int) -> list[int]:
-    """Forward selection among the columns past `own`, for as long as the residual falls fast."""
-    weights = np.asarray(system.uncertainty.weights)[:, None]
-    G = np.nan_to_num(weights * np.asarray(system.G), nan=0.0, posinf=0.0, neginf=0.0)
+def _best_additions(G: np.ndarray, b: np.ndarray, own: int) -> tuple[list[int], float]:
+    """Forward selection among the columns past `own`, and the factor by which the residual falls."""
+    G = np.nan_to_num(G, nan=0.0, posinf=0.0, neginf=0.0)
     G = G / np.maximum(np.linalg.norm(G, axis=0), 1e-300)
-    b = (weights * np.asarray(system.b).reshape(len(G), -1))[:, target]
 
     def residual(added: list[int]) -> float:
         columns = G[:, [*range(own), *(own + place for place in added)]]
@@ -156,7 +167,7 @@ def _best_additions(system: LinearSystem, own: int, target: int) -> list[int]:
     for place in list(chosen):
         if residual([other for other in chosen if other != place]) <= floor:
             chosen.remove(place)
-    return chosen
+    return chosen, history[0] / max(residual(chosen), 1e-16 * history[0], 1e-300)
 
 
 def _loose(attempt: Attempt, index: int, equation: Equation) -> Iterator[str]:

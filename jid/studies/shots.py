@@ -9,6 +9,7 @@ from jaxtyping import PyTree
 
 from jid.base.arrays import require_key, require_x64, whole_number
 from jid.base.batches import rows_of
+from jid.base.compiling import hasty_jit
 from jid.base.experiment import Experiment, run_each
 from jid.base.measures import Sampler
 from jid.base.system import LinearSystem, stack
@@ -103,7 +104,7 @@ class _Source:
         return rows_of(pool, np.arange(self.trials)[:, None] + self.trials * slots)
 
 
-@jax.jit
+@hasty_jit
 def _certify(sets: LinearSystem, used: Array) -> Certificate:
     def muted(shot: LinearSystem, on: Array) -> LinearSystem:
         errors = shot.uncertainty

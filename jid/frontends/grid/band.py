@@ -12,6 +12,7 @@ from jaxtyping import Float
 
 from jid.base import sines
 from jid.base.arrays import is_traced, norm, ratio
+from jid.base.compiling import hasty_jit
 from jid.base.formula import Formula
 from jid.base.sines import Sines
 from jid.frontends.grid.grid import Grid
@@ -51,7 +52,7 @@ def choose_tests(
     return tuple(tests), jnp.stack(fastest)
 
 
-@jax.jit(static_argnums=(1, 2))
+@hasty_jit
 def _survey(grid: Grid, axis: int, count: int) -> tuple[Array, Array]:
     """The fastest variable's wavenumber, and how far the tests must reach (0: `count` is enough)."""
     samples = grid.shape[axis]

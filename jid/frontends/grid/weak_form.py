@@ -10,6 +10,7 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import Float
 
+from jid.base.compiling import hasty_jit
 from jid.base.expression import Functions
 from jid.base.formula import Formula
 from jid.base.readings import Readings
@@ -79,7 +80,7 @@ class WeakForm(Readings):
         fields = Fields(self.grid.axes, merged, self.functions)
         integrands = [fields(piece.integrand) for piece in self.formula.pieces]
         orders = [piece.orders for piece in self.formula.pieces]
-        return integrate(integrands, orders, self.integrals) @ self.formula.mixing
+        return self.formula.mix(integrate(integrands, orders, self.integrals))
 
     def system(self, values: Mapping[str, Array], noise: Mapping[str, Array]) -> LinearSystem:
         variables = tuple({**self.grid.variables, **values}.values())
@@ -90,7 +91,7 @@ class WeakForm(Readings):
         return _assemble(self).with_readings([self])
 
 
-@jax.jit
+@hasty_jit
 def _assemble(form: WeakForm) -> LinearSystem:
     columns = form.columns({})
     form, fixed = stop_gradient((form, columns))

@@ -15,6 +15,7 @@ from jaxtyping import Float, PyTree
 
 from jid.base import sines
 from jid.base.arrays import interval, is_traced, require_x64, whole_number
+from jid.base.compiling import hasty_jit
 from jid.base.experiment import Stage
 from jid.base.expression import Functions, Name
 from jid.base.formula import check_names, parse
@@ -31,7 +32,8 @@ from jid.frontends.ode.tally import Ledger, Tally
 
 MAX_SAMPLES = 10_000_000
 _LEAST_DEFAULT_SAMPLES = 1_024
-_SAMPLES_PER_WAVENUMBER = 24
+_SAMPLES_PER_WAVENUMBER = 16
+_MOST_NOISY_ROWS = 1_024
 # The phase that the fastest test function may turn through in one block.
 _BLOCK_PHASE = 3.0
 
@@ -138,13 +140,16 @@ class ODEExperiment(eqx.Module):
         return plan(self, pilot, lanes)
 
     def sampled(self, pilot: PyTree) -> "ODEExperiment":
-        """With enough samples to resolve the typical trajectory of the `pilot` inputs."""
-        if self.samples is not None:
+        """With enough samples and sines for the typical trajectory of the `pilot` inputs."""
+        if self.samples and self.test_functions:
             return self
-        wavenumbers = np.asarray(_wavenumbers(self, jax.tree.map(lambda x: x[:8], pilot)))
-        wavenumbers = wavenumbers[np.isfinite(wavenumbers)]
-        needed = _SAMPLES_PER_WAVENUMBER * np.median(wavenumbers) if wavenumbers.size else 1
-        samples = 2 ** math.ceil(math.log2(max(needed, _LEAST_DEFAULT_SAMPLES))) + 1
+        found = np.asarray(_wavenumbers(self, jax.tree.map(lambda leaf: leaf[:8], pilot)))
+        wavenumber = np.median(found[np.isfinite(found)]) if np.isfinite(found).any() else 1.0
+        needed = max(_SAMPLES_PER_WAVENUMBER * wavenumber, _LEAST_DEFAULT_SAMPLES)
+        samples = self.samples or 2 ** math.ceil(math.log2(needed)) + 1
+        # Noise averages out only over the rows that hold signal, so a fast signal gets them all.
+        rows = min(int(sines.reach_for(np.array([wavenumber]))), samples // 2, _MOST_NOISY_ROWS)
+        rows_wanted = self.test_functions or (rows if rows > self.rows else None)
         return ODEExperiment(
             self.field,
             self.formula,
@@ -158,7 +163,7 @@ class ODEExperiment(eqx.Module):
             rtol=self.scheme.rtol,
             max_steps=self.max_steps,
             samples=samples,
-            test_functions=self.test_functions,
+            test_functions=rows_wanted,
         )
 
     @property
@@ -221,7 +226,7 @@ def _integrated(experiment: ODEExperiment, flow: Flow) -> tuple[LinearSystem, Ar
     return ledger.system(tally, flow, span, tests, ~failed), stop_gradient(wavenumber)
 
 
-@eqx.filter_jit
+@hasty_jit
 def _wavenumbers(experiment: ODEExperiment, inputs: PyTree) -> Array:
     return jax.vmap(lambda input: _integrated(experiment, experiment.flow(input))[1])(inputs)
 

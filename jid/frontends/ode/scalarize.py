@@ -24,10 +24,7 @@ _LARGEST = 512
 _MARK = 0.5 + 2**-30
 
 _ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp
-    convert_element_type copy cos cosh div eq erf erfc exp exp2 expm1 floor ge gt integer_pow le log
-    log1p logistic lt max min mul ne neg not or pow rem round rsqrt select_n sign sin sinh sqrt
-    square stop_gradient sub tan tanh""".split()
+    ["abs", "acos", "acosh", "add", "add_any", "and", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "ceil", "clamp", "convert_element_type", "copy", "cos", "cosh", "div", "eq", "erf", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "rem", "round", "rsqrt", "select_n", "sign", "sin", "sinh", "sqrt", "square", "stop_gradient", "sub", "tan", "tanh"]
 )
 # Operations that only move entries, with the number of operands that are data and not indices.
 _MOVES: dict[str, int | None] = {

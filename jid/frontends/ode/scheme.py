@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optimistix
 from jax import Array
 from jaxtyping import Float
 
@@ -57,7 +58,10 @@ class Scheme(eqx.Module):
         """The states at `times`, and an implicit solver's error estimate (inf if it failed)."""
         if self.tableau is not None:
             return _explicit(self.tableau, velocity, times, start), jnp.zeros_like(start)
-        terms = self._terms(velocity)
+        # Newton's tolerances apply to rates, so time is measured in units of the whole run.
+        first, length = times[0], times[-1] - times[0]
+        terms = self._terms(lambda s, y: length * velocity(first + length * s, y))
+        times = (times - first) / length
 
         def step(carry: tuple[State, Any], span: tuple[Array, Array]) -> tuple[Any, Any]:
             y, error, _, memory, result = self.solver.step(
@@ -87,14 +91,10 @@ class Scheme(eqx.Module):
         """Give Newton's method its tolerances, and let both modes of differentiation through."""
         if isinstance(solver, diffrax.AbstractWrappedSolver):
             return eqx.tree_at(lambda s: s.solver, solver, self._prepared(solver.solver))
-        if isinstance(solver, diffrax.AbstractImplicitSolver):
-            wanted = {"rtol": self.rtol, "atol": self.rtol, "norm": _largest}
-            unset = [name for name in wanted if _is_placeholder(getattr(solver.root_finder, name))]
-            solver = eqx.tree_at(
-                lambda s: [getattr(s.root_finder, name) for name in unset],
-                solver,
-                [wanted[name] for name in unset],
-            )
+        if isinstance(solver, diffrax.AbstractImplicitSolver) and _has_no_tolerance(solver):
+            # diffrax's default gives up on easy steps when the tolerance is this tight.
+            chord = optimistix.Chord(self.rtol, self.rtol, optimistix.max_norm)
+            solver = eqx.tree_at(lambda s: s.root_finder, solver, chord)
         if isinstance(solver, diffrax.AbstractRungeKutta):
             solver = eqx.tree_at(
                 lambda s: s.scan_kind, solver, "bounded", is_leaf=lambda node: node is None
@@ -134,9 +134,6 @@ def _unwrapped(solver: Any) -> Any:
     )
 
 
-def _is_placeholder(setting: Any) -> bool:
-    return setting is diffrax.Kvaerno5().root_finder.rtol
-
-
-def _largest(tree: Any) -> Array:
-    return jnp.stack([jnp.abs(leaf).max() for leaf in jax.tree.leaves(tree)]).max()
+def _has_no_tolerance(solver: Any) -> bool:
+    """By default, a root finder leaves its tolerance to the controller of `diffeqsolve`."""
+    return not eqx.is_array_like(solver.root_finder.rtol)

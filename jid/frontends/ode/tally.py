@@ -98,7 +98,7 @@ class Ledger:
         self, tally: Tally, flow: Flow, span: Array, tests: Sines, valid: Array
     ) -> LinearSystem:
         formula = self.formula
-        columns = tally.integrals[:, : len(formula.pieces)] @ formula.mixing
+        columns = formula.mix(tally.integrals)
         tally = stop_gradient(tally)
         survey, weak = tally.survey, tally.integrals[:, : len(formula.pieces)]
         strong = tally.integrals[:, self._places([_strong(piece) for piece in formula.pieces])]
@@ -122,7 +122,7 @@ class Ledger:
         rate = jnp.pi / tests.length * survey.wavenumbers(tests.length).max(keepdims=True)
         uncertainty = Uncertainty(
             weights=jnp.ones(tests.count),
-            bound=(_DEFECT_MARGIN * jnp.abs(weak - strong) + rounding) @ np.abs(formula.mixing),
+            bound=formula.mix(_DEFECT_MARGIN * jnp.abs(weak - strong) + rounding, absolute=True),
             draws=jnp.zeros((0, *columns.shape)),
             distortion=distortion(formula, changes, rate, tests.length),
             level=level,

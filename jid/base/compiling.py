@@ -1,0 +1,37 @@
+"""`jit` for calls that are usually made once, where compiling takes far longer than running."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import equinox as eqx
+import jax
+import jax.extend
+
+from jid.base.batches import on_cpu
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Unoptimised code compiles three times as fast and runs half as fast: a gain up to about this size.
+_SMALL_ENTRIES = 1_000_000
+_HASTY: dict[str, Any] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    _HASTY["xla_cpu_use_fusion_emitters"] = False
+
+with jax.core.eval_context():
+    _UNTRANSFORMED = jax.extend.core.get_opaque_trace_state()
+
+
+def hasty_jit(function: Function) -> Function:
+    """`equinox.filter_jit`, without the optimiser for a small call on a CPU outside any transform."""
+    careful, hasty = eqx.filter_jit(function), eqx.filter_jit(function, compiler_options=_HASTY)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        entries = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(arguments))
+        outermost = jax.extend.core.get_opaque_trace_state() == _UNTRANSFORMED
+        return (hasty if outermost and entries < _SMALL_ENTRIES and on_cpu() else careful)(
+            *arguments
+        )
+
+    return cast(Function, call)
