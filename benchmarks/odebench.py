@@ -1,4 +1,4 @@
-"""The polynomial trajectories of ODEBench (d'Ascoli et al., MIT licence), with their true equations."""
+"""The polynomial trajectories of ODEBench (d'Ascoli et al., MIT licence)."""
 
 import json
 from collections.abc import Iterator

@@ -1,7 +1,8 @@
-"""The same identification by other means. Each maker returns a function from starts to coefficients."""
+"""The same identification by other means. Each maker gives a map from starts to coefficients."""
 
 import contextlib
 import io
+import math
 import warnings
 
 import diffrax
@@ -27,23 +28,23 @@ def _test_matrices(system: System, times: np.ndarray) -> tuple[np.ndarray, np.nd
     return np.sin(rates * times) * weights, -rates * np.cos(rates * times) * weights
 
 
-def _odeint(system: System, start: np.ndarray, times: np.ndarray) -> np.ndarray:
-    # Python's own floats are the fastest way through a field that unpacks its state.
-    plain = isinstance(system.field(np, 0.0, start), list)
-
+def _odeint(system: System, start: np.ndarray, times: np.ndarray, floats: bool) -> np.ndarray:
     def field(state: np.ndarray, t: float):
-        return system.field(np, t, state.tolist() if plain else state)
+        return system.field(math, t, state.tolist()) if floats else system.field(np, t, state)
 
     return odeint(field, start, times, rtol=1e-12, atol=1e-12)
 
 
-def tuned_scipy(system: System):
-    """`odeint` at 1e-12, 8,001 samples, and one product with precomputed test matrices."""
+def tuned_scipy(system: System, floats: bool = False):
+    """`odeint` at 1e-12, 8,001 samples, and one product with precomputed test matrices.
+
+    With `floats`, the field also computes in Python floats, which beat NumPy's scalars.
+    """
     times = np.linspace(0, system.end, _SAMPLES)
     values, slopes = _test_matrices(system, times)
 
     def one(start: np.ndarray) -> np.ndarray:
-        states = _odeint(system, start, times)
+        states = _odeint(system, start, times, floats)
         return np.linalg.lstsq(values @ system.library(np, times, states), slopes @ states)[0]
 
     return lambda starts: np.array([one(start) for start in starts])
@@ -82,7 +83,7 @@ def with_pysindy(system: System):
         library = pysindy.WeakPDELibrary(polynomials, spatiotemporal_grid=times, K=50)
         model = pysindy.SINDy(pysindy.STLSQ(threshold=0, alpha=0), library)
         with warnings.catch_warnings(action="ignore"):
-            return model.fit(_odeint(system, start, times), t=times).coefficients().T
+            return model.fit(_odeint(system, start, times, True), t=times).coefficients().T
 
     return lambda starts: np.array([one(start) for start in starts])
 

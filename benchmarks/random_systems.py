@@ -47,7 +47,7 @@ def cases(seed: int) -> Iterator[Case]:
 
 
 def _coefficients(random: np.random.Generator, powers: np.ndarray) -> np.ndarray:
-    """Dense or sparse, rotating or relaxing, conservative or damped, and of any degree that fits."""
+    """Dense or sparse, rotating or relaxing, conservative or damped, of any degree that fits."""
     states, degrees = powers.shape[1], powers.sum(axis=1)
     truth = random.normal(size=powers.shape) * (random.random(powers.shape) < random.uniform(0, 1))
     truth *= random.choice([0.0, 0.1, 0.5, 1.0]) * (degrees <= random.integers(1, 4))[:, None]

@@ -4,6 +4,7 @@ python benchmarks/speed.py [SYSTEM ...]
 """
 
 import argparse
+import functools
 import sys
 import time
 from collections.abc import Callable
@@ -54,6 +55,7 @@ def compare(name: str, system: System, trials: int) -> list[dict]:
 
     makers = {
         BASELINE: (peers.tuned_scipy, 20),
+        "the same in Python floats": (functools.partial(peers.tuned_scipy, floats=True), 20),
         "vmap of diffeqsolve": (peers.vmapped_diffeqsolve, 128),
     }
     if name == "lorenz":

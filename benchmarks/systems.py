@@ -10,13 +10,13 @@ from random_systems import exponents
 
 
 class System(NamedTuple):
-    """`field(xp, t, state)` takes NumPy or JAX as `xp`. A forcing is one more dictionary term."""
+    """`field(xp, t, state)` takes NumPy or JAX as `xp`. `extra` terms join the polynomials."""
 
     field: Callable
     mean: list[float]
     end: float
     degree: int = 2
-    forcing: tuple[str, Callable] | None = None
+    extra: tuple[tuple[str, Callable], ...] = ()
 
     @property
     def names(self) -> list[str]:
@@ -25,7 +25,7 @@ class System(NamedTuple):
     @property
     def formula(self) -> str:
         targets = ", ".join(f"dt({name})" for name in self.names)
-        extra = f" + {self.forcing[0]}" if self.forcing else ""
+        extra = "".join(f" + {text}" for text, _ in self.extra)
         return f"{targets} ~ poly({', '.join(self.names)}, degree={self.degree}){extra}"
 
     def library(self, xp, t, states):
@@ -35,7 +35,7 @@ class System(NamedTuple):
             last = np.flatnonzero(powers)[-1]
             lower = tuple(powers - (np.arange(len(powers)) == last))
             columns[tuple(powers)] = columns[lower] * states[:, last]
-        extra = [self.forcing[1](xp, t)] if self.forcing else []
+        extra = [term(xp, t, states) for _, term in self.extra]
         return xp.stack([*columns.values(), *extra]).T
 
     def truth(self) -> np.ndarray:
@@ -61,8 +61,13 @@ def chen(xp, t, state):
 
 
 def halvorsen(xp, t, state):
-    following, last = state[np.array([1, 2, 0])], state[np.array([2, 0, 1])]
-    return -1.4 * state - 4 * (following + last) - following**2
+    x, y, z = state
+    return [-1.4 * a - 4 * (b + c) - b * b for a, b, c in ((x, y, z), (y, z, x), (z, x, y))]
+
+
+def thomas(xp, t, state):
+    x, y, z = state
+    return [xp.sin(y) - 0.19 * x, xp.sin(z) - 0.19 * y, xp.sin(x) - 0.19 * z]
 
 
 def duffing(xp, t, state):
@@ -71,15 +76,18 @@ def duffing(xp, t, state):
 
 
 def lorenz96(xp, t, state):
-    ahead, behind, further = (state[(np.arange(10) + shift) % 10] for shift in (1, -1, -2))
-    return (ahead - further) * behind - state + 8
+    return [(state[i - 9] - state[i - 2]) * state[i - 1] - state[i] + 8 for i in range(10)]
 
+
+_SINES = tuple((f"sin(x{i})", lambda xp, t, x, i=i: xp.sin(x[:, i])) for i in range(3))
+_FORCING = (("cos(0.5*t)", lambda xp, t, x: xp.cos(0.5 * t)),)
 
 SYSTEMS = {
     "lorenz": System(lorenz, [0.0] * 3, 40.0),
     "rossler": System(rossler, [0.0] * 3, 100.0),
     "chen": System(chen, [0.0] * 3, 20.0),
     "halvorsen": System(halvorsen, [-3.0, 0.0, 0.0], 40.0),
-    "duffing": System(duffing, [0.0] * 2, 100.0, 3, ("cos(0.5*t)", lambda xp, t: xp.cos(0.5 * t))),
+    "thomas": System(thomas, [0.0] * 3, 200.0, 1, _SINES),
+    "duffing": System(duffing, [0.0] * 2, 100.0, 3, _FORCING),
     "lorenz96": System(lorenz96, [8.0] * 10, 20.0),
 }

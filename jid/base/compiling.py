@@ -23,7 +23,7 @@ with jax.core.eval_context():
 
 
 def hasty_jit(function: Function) -> Function:
-    """`equinox.filter_jit`, without the optimiser for a small call on a CPU outside any transform."""
+    """`equinox.filter_jit`, but unoptimised for a small call on a CPU outside any transform."""
     careful, hasty = eqx.filter_jit(function), eqx.filter_jit(function, compiler_options=_HASTY)
 
     @functools.wraps(function)

@@ -1,4 +1,4 @@
-"""The ODEs of Boullé, Halikias, Otto and Townsend (arXiv 2607.15832), with their true coefficients."""
+"""The ODEs of Boullé et al. (arXiv 2607.15832), with their true coefficients."""
 
 from typing import Any, NamedTuple
 
@@ -20,7 +20,11 @@ def lorenz() -> Example:
     """σ = 10, ρ = 28 and β = 8/3 over T = 40, with a quadratic dictionary."""
     formula = "dt(x), dt(y), dt(z) ~ poly(x, y, z, degree=2)"
     experiment = ODEExperiment(_lorenz, formula, ("x", "y", "z"), (0.0, 40.0))
-    sides = [{"x": -10, "y": 10}, {"x": 28, "y": -1, "x*z": -1}, {"z": -8 / 3, "x*y": 1}]
+    sides = [
+        {"x": -10.0, "y": 10.0},
+        {"x": 28.0, "y": -1.0, "x*z": -1.0},
+        {"z": -8 / 3, "x*y": 1.0},
+    ]
     return Example(experiment, Gaussian(np.zeros(3)), coefficients(experiment, sides))
 
 

@@ -24,7 +24,7 @@ _UNDETERMINED_SIZE = 10.0
 
 
 class Recovery(eqx.Module):
-    """Coefficients of shape `(terms, targets)`, or `(terms,)` for a 1-D b, and their certificate."""
+    """Coefficients of shape `(terms, targets)`, or `(terms,)` for a 1-D b, and a certificate."""
 
     coefficients: Float[Array, "terms *targets"]
     certificate: Certificate

@@ -33,7 +33,7 @@ class Attempt:
         self.system = stack([run.assemble(formula, **options) for run in runs]).with_readings(())
 
     def extended(self, terms: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The weighted G and b with more terms. `jit` drops the error model, and its compilation."""
+        """The weighted G and b with more terms. `jit` drops the unused error model."""
 
         @hasty_jit
         def weighted(runs: Sequence[Record]) -> tuple[Array, Array]:
@@ -132,12 +132,13 @@ def _misfits(attempt: Attempt, targets: Sequence[int]) -> Iterator[str]:
     candidates = candidates[: max(_MOST_CANDIDATES - len(system.terms), 0)]
     columns = attempt.extended(candidates) if candidates and not system.homogeneous else None
     for index in targets:
-        target, added, fall = system.targets[index], [], 1.0
+        target, fall = system.targets[index], 1.0
         if columns is not None:
             added, fall = _best_additions(columns[0], columns[1][:, index], len(system.terms))
         if fall >= _CONVINCING:
             names = " + ".join(candidates[place] for place in added)
-            yield f"Add {names} to the terms of {target}: the residual shrinks to {1 / fall:.0e} of its size."
+            shrinks = f"the residual shrinks to {1 / fall:.0e} of its size"
+            yield f"Add {names} to the terms of {target}: {shrinks}."
         else:
             yield (
                 f"Add a term to the equation for {target}: no simple function of the variables "
@@ -147,7 +148,7 @@ def _misfits(attempt: Attempt, targets: Sequence[int]) -> Iterator[str]:
 
 
 def _best_additions(G: np.ndarray, b: np.ndarray, own: int) -> tuple[list[int], float]:
-    """Forward selection among the columns past `own`, and the factor by which the residual falls."""
+    """Forward selection among the columns past `own`, and how many times the residual falls."""
     G = np.nan_to_num(G, nan=0.0, posinf=0.0, neginf=0.0)
     G = G / np.maximum(np.linalg.norm(G, axis=0), 1e-300)
 
@@ -180,7 +181,7 @@ def _loose(attempt: Attempt, index: int, equation: Equation) -> Iterator[str]:
     if looseness > 1:
         more = math.ceil(len(attempt.runs) * (looseness**2 - 1))
         yield (
-            f"The bounds for {equation.target} are wide. If noise is the cause, about {more:,} more "
-            "runs like these would bring each term to within 10 %; a stronger input, or fewer "
-            "terms, does it sooner."
+            f"The bounds for {equation.target} are wide. If noise is the cause, about {more:,} "
+            "more runs like these would bring each term to within 10 %; a stronger input, or "
+            "fewer terms, does it sooner."
         )

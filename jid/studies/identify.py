@@ -30,8 +30,8 @@ def identify(
     """
     require_x64()
     check_method(method)
-    runs = list(data) if isinstance(data, list | tuple) else [data]
-    formulas = list(formula) if isinstance(formula, list | tuple) else [formula]
+    runs: list[Any] = list(data) if isinstance(data, list | tuple) else [data]
+    formulas: list[Any] = list(formula) if isinstance(formula, list | tuple) else [formula]
     if not runs or not all(isinstance(run, Record) for run in runs):
         raise TypeError("identify needs jid.Samples(axes, variables), or a list of them.")
     if not formulas:

@@ -105,7 +105,7 @@ class _Source:
 
 
 @hasty_jit
-def _certify(sets: LinearSystem, used: Array) -> Certificate:
+def _certify(sets: LinearSystem, used: np.ndarray) -> Certificate:
     def muted(shot: LinearSystem, on: Array) -> LinearSystem:
         errors = shot.uncertainty
         return eqx.tree_at(

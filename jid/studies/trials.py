@@ -42,7 +42,7 @@ def draw_inputs(sampler: PyTree, key: Array, count: int) -> PyTree:
 
 
 @eqx.filter_jit
-def _drawn(sampler: PyTree, key: Array, indices: Array) -> PyTree:
+def _drawn(sampler: PyTree, key: Array, indices: np.ndarray) -> PyTree:
     return jax.vmap(lambda index: draw(sampler, jax.random.fold_in(key, index)))(indices)
 
 
@@ -62,7 +62,7 @@ class Trials:
 
     def run(self, inputs: PyTree, report: Callable[[int], None] = lambda count: None) -> Recovery:
         """Solve every trial, each by the first stage that accepts it. `report` counts them."""
-        pool = ThreadPoolExecutor(self.workers, initializer=_adopt, initargs=[default_device()])
+        pool = ThreadPoolExecutor(self.workers, initializer=_adopt, initargs=(default_device(),))
         try:
             return self._run(pool, inputs, report)
         finally:

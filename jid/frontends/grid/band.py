@@ -54,7 +54,7 @@ def choose_tests(
 
 @hasty_jit
 def _survey(grid: Grid, axis: int, count: int) -> tuple[Array, Array]:
-    """The fastest variable's wavenumber, and how far the tests must reach (0: `count` is enough)."""
+    """The fastest variable's wavenumber, and how far the tests must reach (0: `count` will do)."""
     samples = grid.shape[axis]
     spectra = [
         _power(values, grid.coordinates[axis], axis) for values in grid.values if values.ndim

@@ -47,7 +47,7 @@ class ErrorModel:
         self.fields = Fields(self.grid.axes, self.values, self.functions)
         self.integrands = [self.fields(piece.integrand) for piece in self.formula.pieces]
         self.orders = [piece.orders for piece in self.formula.pieces]
-        self.volume = math.prod(tests.length for tests in self.tests)
+        self.volume = jnp.stack([tests.length for tests in self.tests]).prod()
 
     def uncertainty(self, stated: Mapping[str, Array]) -> Uncertainty:
         # Variables share their stencils. The entry of zeros serves a formula with none.

@@ -1,8 +1,8 @@
 """The error in one variable, as far as its own samples show it.
 
 High-order differences pass almost nothing of a smooth signal. When the samples are thinned by two,
-what they pass of white noise stays the same, of an integrator's piecewise error grows about sixfold,
-and of the signal grows about a thousandfold. That tells the three apart.
+what they pass of white noise stays the same, of an integrator's piecewise error grows about
+sixfold, and of the signal about a thousandfold. That tells the three apart.
 """
 
 import math

@@ -1,7 +1,7 @@
 """`Samples` and `assemble`: from measured values to a `LinearSystem`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -29,6 +29,9 @@ class Samples(Grid):
     Each axis increases, evenly or not. Each variable has one dimension per axis, in the order of
     the axes, or is a single number, which counts as an exact parameter.
     """
+
+    def __init__(self, axes: Mapping[str, Any], variables: Mapping[str, Any]) -> None:
+        super().__init__(axes, variables)
 
     def assemble(
         self,
@@ -131,7 +134,7 @@ class Samples(Grid):
 
 def assemble(data: Samples | Sequence[Samples], formula: str, **options: Any) -> LinearSystem:
     """The weak form of `formula` on one run, or on several stacked. See `Samples.assemble`."""
-    runs = list(data) if isinstance(data, list | tuple) else [data]
+    runs: list[Any] = list(data) if isinstance(data, list | tuple) else [data]
     if not runs or not all(isinstance(run, Samples) for run in runs):
         raise TypeError("assemble needs jid.Samples(axes, variables), or a list of them.")
     return stack([run.assemble(formula, **options) for run in runs])

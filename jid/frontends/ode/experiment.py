@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
-from jaxtyping import Float, PyTree
+from jaxtyping import ArrayLike, Float, PyTree
 
 from jid.base import sines
 from jid.base.arrays import interval, is_traced, require_x64, whole_number
@@ -78,7 +78,7 @@ class ODEExperiment(eqx.Module):
         field: Field,
         formula: str,
         states: Sequence[str],
-        span: tuple[float, float],
+        span: tuple[ArrayLike, ArrayLike],
         *,
         setup: Callable[[PyTree], tuple[PyTree, PyTree]] | None = None,
         args: PyTree = None,
@@ -114,7 +114,11 @@ class ODEExperiment(eqx.Module):
 
     def __call__(self, input: PyTree) -> LinearSystem:
         flow = self.flow(input)
-        return _integrated(self, flow)[0] if self.samples is None else _sampled(self, flow)
+        return (
+            _integrated(self, flow)[0]
+            if self.samples is None
+            else _sampled(self, flow, self.samples)
+        )
 
     def simulate(self, input: PyTree, samples: int | None = None) -> Samples:
         """The states and signals at even times. Outside `jit`, a failed run raises an error."""
@@ -148,7 +152,7 @@ class ODEExperiment(eqx.Module):
         needed = max(_SAMPLES_PER_WAVENUMBER * wavenumber, _LEAST_DEFAULT_SAMPLES)
         samples = self.samples or 2 ** math.ceil(math.log2(needed)) + 1
         # Noise averages out only over the rows that hold signal, so a fast signal gets them all.
-        rows = min(int(sines.reach_for(np.array([wavenumber]))), samples // 2, _MOST_NOISY_ROWS)
+        rows = min(int(sines.reach_for(jnp.array([wavenumber]))), samples // 2, _MOST_NOISY_ROWS)
         rows_wanted = self.test_functions or (rows if rows > self.rows else None)
         return ODEExperiment(
             self.field,
@@ -219,8 +223,10 @@ def _integrated(experiment: ODEExperiment, flow: Flow) -> tuple[LinearSystem, Ar
         return (tally, failed | position.failed, sweep), None
 
     # A signal that proves too fast for the lowest sines is integrated again, against swept ones.
-    passes = np.array([True] if experiment.test_functions else [True, False])
-    (tally, failed, sweep), _ = jax.lax.scan(sweep_once, (blank, False, jnp.zeros(())), passes)
+    passes = jnp.array([True] if experiment.test_functions else [True, False])
+    (tally, failed, sweep), _ = jax.lax.scan(
+        sweep_once, (blank, jnp.asarray(False), jnp.zeros(())), passes
+    )
     tests = ledger.tests(span, experiment.rows, sweep)
     wavenumber = jnp.where(failed, jnp.nan, tally.survey.wavenumbers(tests.length).max())
     return ledger.system(tally, flow, span, tests, ~failed), stop_gradient(wavenumber)
@@ -245,8 +251,8 @@ def _recorded(
 
 
 @eqx.filter_jit
-def _sampled(experiment: ODEExperiment, flow: Flow) -> LinearSystem:
-    times, variables, _ = _recorded(experiment, flow, experiment.samples)
+def _sampled(experiment: ODEExperiment, flow: Flow, samples: int) -> LinearSystem:
+    times, variables, _ = _recorded(experiment, flow, samples)
     return Samples({"t": times}, variables).assemble(
         experiment.formula,
         functions=experiment.functions,

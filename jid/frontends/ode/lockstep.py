@@ -21,7 +21,7 @@ from jaxtyping import Float
 
 from jid.base.sines import Sines
 from jid.frontends.ode.flow import Flow
-from jid.frontends.ode.scalarize import scalarized
+from jid.frontends.ode.scalarize import once, scalarized
 from jid.frontends.ode.tally import Ledger, Tally
 
 Lanes = tuple[Float[Array, " trials"], ...]
@@ -125,16 +125,12 @@ def _runge_kutta(
             entry + length * sum(weight * stage[index] for weight, stage in used)
             for index, entry in enumerate(y)
         )
-        return _barrier(moved)
+        return once(moved)
 
     last = np.flatnonzero(tableau.b_sol)[-1]
     for weights, fraction in zip(tableau.a_lower[:last], tableau.c[:last], strict=True):
         stages.append(velocity(t + float(fraction) * length, ahead(weights)))
     return ahead(tableau.b_sol)
-
-
-def _barrier(values: Lanes) -> Lanes:
-    return jax.lax.optimization_barrier(values)
 
 
 def _graded(places: Array, nodes: Array) -> tuple[Array, Array]:

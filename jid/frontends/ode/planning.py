@@ -3,8 +3,9 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
+import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -104,8 +105,11 @@ def _fit(
         if defect <= tolerance and settled:
             if not tolerance < last_defect < math.inf:
                 return blocks, sweep
-            share = math.log(last_defect / tolerance) / math.log(last_defect / max(defect, 1e-16))
-            return math.ceil(last_blocks * (blocks / last_blocks) ** share), sweep
+            # The defect falls exponentially, then as a power, then meets rounding: a straight line
+            # through its logarithms errs on the safe side.
+            fall = math.log(last_defect / max(defect, tolerance / 100))
+            share = math.log(last_defect / tolerance) / fall
+            return math.ceil(last_blocks + share * (blocks - last_blocks)), sweep
         # A kink in the field caps the order; only steps that adapt get past it.
         stalled = (
             last_defect < 1e-2 and defect * (blocks / last_blocks) ** (order / 3) > last_defect
@@ -120,7 +124,7 @@ def _fit(
 
 @functools.cache
 def _compiled(cpu: bool) -> Callable[..., Outcome]:
-    return eqx.filter_jit(_in_lockstep, compiler_options=lockstep.CPU_OPTIONS if cpu else None)
+    return eqx.filter_jit(_in_lockstep, compiler_options=lockstep.CPU_OPTIONS if cpu else None)  # type: ignore[call-overload]
 
 
 def _in_lockstep(
@@ -129,7 +133,8 @@ def _in_lockstep(
     ledger, span = experiment.ledger, experiment.span
     flows = eqx.filter_vmap(experiment.flow)(inputs)
     tests = ledger.tests(span, experiment.rows, sweep)
-    tallies = lockstep.integrate(flows, experiment.scheme.tableau, ledger, span, tests, blocks)
+    tableau = cast(diffrax.ButcherTableau, experiment.scheme.tableau)
+    tallies = lockstep.integrate(flows, tableau, ledger, span, tests, blocks)
 
     def finish(tally: lockstep.Tally, input: PyTree) -> Outcome:
         system = ledger.system(tally, experiment.flow(input), span, tests, jnp.asarray(True))

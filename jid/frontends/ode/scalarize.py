@@ -18,13 +18,23 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
+from jid.base.batches import on_cpu
+from jid.frontends.ode.trigonometry import cosine, sine
+
 # Past this many scalars in one operation, compiling them costs more than it gains.
 _LARGEST = 512
 # The fraction that tells a label from a value filled in out of bounds.
 _MARK = 0.5 + 2**-30
 
-_ELEMENTWISE = frozenset(
-    ["abs", "acos", "acosh", "add", "add_any", "and", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "ceil", "clamp", "convert_element_type", "copy", "cos", "cosh", "div", "eq", "erf", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "rem", "round", "rsqrt", "select_n", "sign", "sin", "sinh", "sqrt", "square", "stop_gradient", "sub", "tan", "tanh"]
+_COSTLY = frozenset(
+    {"acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "cosh", "div"}
+    | {"erf", "erfc", "exp", "exp2", "expm1", "log", "log1p", "logistic", "pow", "rem", "rsqrt"}
+    | {"sin", "sinh", "sqrt", "tan", "tanh"}
+)
+_ELEMENTWISE = _COSTLY.union(
+    {"abs", "add", "add_any", "and", "ceil", "clamp", "convert_element_type", "copy", "eq"},
+    {"floor", "ge", "gt", "integer_pow", "le", "lt", "max", "min", "mul", "ne", "neg", "not"},
+    {"or", "round", "select_n", "sign", "square", "stop_gradient", "sub"},
 )
 # Operations that only move entries, with the number of operands that are data and not indices.
 _MOVES: dict[str, int | None] = {
@@ -33,6 +43,7 @@ _MOVES: dict[str, int | None] = {
     **dict.fromkeys(["concatenate", "stack"], None),
     **dict.fromkeys(["pad", "dynamic_update_slice"], 2),
 }
+_VECTORISED = {"sin": jax.jit(sine), "cos": jax.jit(cosine)}
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
@@ -41,6 +52,11 @@ def scalarized(function: Callable[[Array], Any], entries: Sequence[Array]) -> li
     closed = jax.make_jaxpr(function)(jax.ShapeDtypeStruct((len(entries),), entries[0].dtype))
     outputs = _interpret(closed, [_boxed(entries, (len(entries),))])
     return [entry for output in outputs for entry in _apart(output).flat]
+
+
+def once(values: Any) -> Any:
+    """Keep a CPU from computing `values` again in every loop that uses them, and for every trial."""
+    return jax.lax.optimization_barrier(values) if on_cpu() else values
 
 
 def _interpret(closed: Any, arguments: Sequence[Any]) -> list[Any]:
@@ -76,6 +92,8 @@ def _apply(equation: Any, operands: list[Any]) -> list[Any]:
 
 def _by_entry(equation: Any, operands: list[Any]) -> list[Any] | None:
     name, shape = equation.primitive.name, equation.outvars[0].aval.shape
+    if name in _VECTORISED and on_cpu() and equation.outvars[0].aval.dtype == np.float64:
+        return [_boxed([once(_VECTORISED[name](entry)) for entry in operands[0].flat], shape)]
     if name in _ELEMENTWISE:
         columns = [np.broadcast_to(_apart(operand), shape).flat for operand in operands]
         return [_boxed([_bind(equation, row)[0] for row in zip(*columns, strict=True)], shape)]
@@ -138,6 +156,8 @@ _total = functools.partial(functools.reduce, operator.add)
 def _bind(equation: Any, operands: Sequence[Any]) -> list[Any]:
     primitive = equation.primitive
     results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    if primitive.name in _COSTLY and isinstance(results, jax.core.Tracer):
+        results = once(results)
     return list(results) if primitive.multiple_results else [results]
 
 

@@ -50,7 +50,8 @@ class Scheme(eqx.Module):
     @property
     def tableau(self) -> diffrax.ButcherTableau | None:
         """That of an explicit Runge–Kutta method, which is all that such a method is."""
-        return self.solver.tableau if isinstance(self.solver, diffrax.AbstractERK) else None
+        solver = self.solver
+        return solver.tableau if isinstance(solver, diffrax.AbstractERK) else None  # type: ignore[return-value]
 
     def march(
         self, velocity: Velocity, times: Float[Array, " nodes"], start: State
@@ -75,7 +76,7 @@ class Scheme(eqx.Module):
         return jnp.concatenate([start[None], states]), errors.sum(axis=0)
 
     def _terms(self, velocity: Velocity) -> Any:
-        term = diffrax.ODETerm(lambda t, y, _: velocity(t, y))
+        term = diffrax.ODETerm(lambda t, y, _: velocity(jnp.asarray(t), y))
         structure = self.solver.term_structure
         if typing.get_origin(structure) is diffrax.MultiTerm and self.implicit:
             # An IMEX method takes the whole field as its stiff part.
@@ -93,7 +94,7 @@ class Scheme(eqx.Module):
             return eqx.tree_at(lambda s: s.solver, solver, self._prepared(solver.solver))
         if isinstance(solver, diffrax.AbstractImplicitSolver) and _has_no_tolerance(solver):
             # diffrax's default gives up on easy steps when the tolerance is this tight.
-            chord = optimistix.Chord(self.rtol, self.rtol, optimistix.max_norm)
+            chord: Any = optimistix.Chord(self.rtol, self.rtol, optimistix.max_norm)
             solver = eqx.tree_at(lambda s: s.root_finder, solver, chord)
         if isinstance(solver, diffrax.AbstractRungeKutta):
             solver = eqx.tree_at(
@@ -117,7 +118,7 @@ def _explicit(
     def step(y: State, span: tuple[Array, Array]) -> tuple[State, State]:
         length = span[1] - span[0]
 
-        def stage(changes: Array, this: tuple[Array, ...]) -> tuple[Array, None]:
+        def stage(changes: Array, this: tuple[Any, ...]) -> tuple[Array, None]:
             index, fraction, shares = this
             rate = velocity(span[0] + fraction * length, y + changes[:, index])
             return changes + (length * rate)[:, None] * shares, None

@@ -43,7 +43,7 @@ class Survey(NamedTuple):
         return jnp.maximum(self.moments[1] - self.moments[0] ** 2 / length, 0.0)
 
     def wavenumbers(self, length: Array) -> Array:
-        """Each state's RMS wavenumber. One sharp transient is no fast signal, so turns count too."""
+        """Each state's RMS wavenumber. One sharp transient is no fast signal, so turns cap it."""
         typical = length / jnp.pi * jnp.sqrt(ratio(self.moments[3], self.variations(length)))
         turns = ratio(self.moments[2], self.excursion + 1e3 * EPS * jnp.abs(self.origin))
         return jnp.minimum(typical, 10 * turns).clip(min=1.0)
