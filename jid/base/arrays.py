@@ -34,7 +34,7 @@ def real_array(value: Any, what: str) -> Array:
     require_x64()
     traced = is_traced(value)
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(float).filled(np.nan)
+        value = np.where(np.ma.getmaskarray(value), np.nan, value.data)
     try:
         array = jnp.asarray(value) if traced else np.asarray(value)
     except (TypeError, ValueError):

@@ -24,7 +24,8 @@ with jax.core.eval_context():
 
 def hasty_jit(function: Function) -> Function:
     """`equinox.filter_jit`, but unoptimised for a small call on a CPU outside any transform."""
-    careful, hasty = eqx.filter_jit(function), eqx.filter_jit(function, compiler_options=_HASTY)
+    careful = eqx.filter_jit(function)
+    hasty = eqx.filter_jit(function, compiler_options=_HASTY)  # type: ignore[call-overload]
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:

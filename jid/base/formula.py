@@ -54,7 +54,7 @@ class Formula:
         places = np.argsort(mixing == 0, axis=0, kind="stable")[:used]
         factors = np.take_along_axis(mixing, places, axis=0)
         places = np.where(factors == 0, places[0], places)
-        return sum((pieces[..., p] * f for p, f in zip(places, factors, strict=True)), start=0.0)
+        return (pieces[..., places] * factors).sum(axis=-2)
 
     @property
     def orders(self) -> tuple[int, ...]:

@@ -63,8 +63,8 @@ def draw(samplers: Sampler | PyTree[Sampler], key: Array) -> PyTree:
 
 
 def _keys_like(tree: PyTree, key: Array, is_leaf: Callable[[Any], bool] | None = None) -> PyTree:
-    structure = jax.tree.structure(tree, is_leaf=is_leaf)
-    return jax.tree.unflatten(structure, list(jax.random.split(key, structure.num_leaves)))
+    leaves, structure = jax.tree.flatten(tree, is_leaf=is_leaf)
+    return jax.tree.unflatten(structure, list(jax.random.split(key, len(leaves))))
 
 
 class FourierSeries(eqx.Module):

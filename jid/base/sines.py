@@ -69,7 +69,7 @@ class Sines(eqx.Module):
     def wavenumbers(self) -> Float[Array, " count"]:
         """About the highest wavenumber in each function."""
         swept = self.sweep * np.resize(self._depths, self.count)
-        return np.arange(1, self.count + 1) + max(self.order - 1, 0) + swept
+        return swept + np.arange(1, self.count + 1) + max(self.order - 1, 0)
 
     @property
     def rates(self) -> Float[Array, " count"]:
@@ -92,7 +92,7 @@ class Sines(eqx.Module):
         angle = jnp.pi * position / self.length
         _, height = _cosine_and_sine(angle)
         wobble, _ = _cosine_and_sine((1 + 2 * (fine * _GOLDEN % 1)) * angle + fine)
-        phase = fine * angle + self.sweep / 2 * self._depths[:, None] * height * wobble
+        phase = angle * fine + self.sweep / 2 * self._depths[:, None] * height * wobble
         envelope = height ** max(self.order - 1, 0)
         across, up = _cosine_and_sine(group * angle)
 

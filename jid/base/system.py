@@ -176,7 +176,7 @@ def _unbatch(batch: LinearSystem) -> list[LinearSystem]:
     if batch.G.ndim == 2:
         return [batch]
     leaves, structure = jax.tree.flatten(batch)
-    return [structure.unflatten(shot) for shot in zip(*leaves, strict=True)]
+    return [jax.tree.unflatten(structure, shot) for shot in zip(*leaves, strict=True)]
 
 
 def _stack_uncertainty(systems: Sequence[LinearSystem]) -> Uncertainty:

@@ -63,7 +63,7 @@ def equation(result: "Equation") -> str:
 
 def relation(vector: np.ndarray, terms: Sequence[str]) -> str:
     """Such as `S + I + R = 1`: a constant goes to the right, or else the negative terms do."""
-    used = [(terms[index], vector[index]) for index in np.flatnonzero(vector)]
+    used = [(terms[index], vector[index]) for index in np.flatnonzero(vector).tolist()]
     constant = {"1"} < {term for term, _ in used}
     moves = [term == "1" if constant else value < 0 for term, value in used]
     sides = list(zip(used, moves, strict=True))

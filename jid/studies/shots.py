@@ -1,5 +1,7 @@
 """`fewest_shots`: how many random experiments it takes to identify a system."""
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -106,7 +108,7 @@ class _Source:
 
 @hasty_jit
 def _certify(sets: LinearSystem, used: np.ndarray) -> Certificate:
-    def muted(shot: LinearSystem, on: Array) -> LinearSystem:
+    def muted(shot: LinearSystem, on: Any) -> LinearSystem:
         errors = shot.uncertainty
         return eqx.tree_at(
             lambda s: (s.uncertainty.weights, s.uncertainty.distortion),

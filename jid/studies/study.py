@@ -1,6 +1,7 @@
 """`Study`: the trials of a Monte Carlo run, and what they add up to."""
 
 import enum
+import math
 
 import equinox as eqx
 import numpy as np
@@ -94,6 +95,7 @@ class Study(eqx.Module):
 
     def __str__(self) -> str:
         low, high = self.confidence_interval()
+        low, high = math.floor(1e4 * low) / 100, math.ceil(1e4 * high) / 100
         ran = ~self.failed
         others = [
             f"{count:,} {'failed' if name == 'invalid' else name}"
@@ -103,7 +105,7 @@ class Study(eqx.Module):
         lines = [
             f"Verdict: {self.verdict}. {self.reason}",
             f"Certified: {self.certified.sum():,} of {ran.sum():,} trials "
-            f"(95 % interval {100 * low:.2f} % to {100 * high:.2f} %)"
+            f"(95 % interval {low:.2f} % to {high:.2f} %)"
             + "".join(f"; {other}" for other in others),
         ]
         if self.certified.any():

@@ -12,6 +12,7 @@ import jax.extend
 import numpy as np
 from jax import Array
 from jaxtyping import PyTree
+from threadpoolctl import threadpool_limits
 
 from jid.base.batches import batch_size, cores, default_device, on_cpu, rows_of
 from jid.base.experiment import Experiment, Plannable, Stage, run_each, run_once
@@ -23,6 +24,7 @@ PILOT_TRIALS = 64
 _DRAWN_AT_ONCE = 4_096
 # The most trials in a chunk, and the bytes that its largest array may take.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = (64, 32 << 20), (32_768, 1 << 30)
+_CACHED_ENTRIES = 50_000
 _LAPACK = frozenset(
     {"cholesky", "eig", "eigh", "lu", "qr", "schur", "svd", "triangular_solve", "tridiagonal_solve"}
 )
@@ -64,7 +66,9 @@ class Trials:
         """Solve every trial, each by the first stage that accepts it. `report` counts them."""
         pool = ThreadPoolExecutor(self.workers, initializer=_adopt, initargs=(default_device(),))
         try:
-            return self._run(pool, inputs, report)
+            # The workers fill the cores already; LAPACK's own threads would only fight them.
+            with threadpool_limits(1 if self.workers > 1 else None, user_api="blas"):
+                return self._run(pool, inputs, report)
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -113,7 +117,12 @@ _run_one = eqx.filter_jit(run_once)
 
 @jax.jit(static_argnums=1)
 def _solve_each(systems: LinearSystem, method: Method) -> Recovery:
-    return jax.vmap(lambda system: recover(system, method))(systems)
+    # On a CPU, a few systems at a time stay in the cache.
+    lanes, entries = len(systems.G), systems.uncertainty.bound[0].size
+    size = math.gcd(lanes, 2 ** int(math.log2(max(_CACHED_ENTRIES / entries, 1))))
+    return jax.lax.map(
+        lambda one: recover(one, method), systems, batch_size=size if on_cpu() else 0
+    )
 
 
 @eqx.filter_jit

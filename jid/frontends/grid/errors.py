@@ -56,7 +56,7 @@ class ErrorModel:
         errors = jax.vmap(roughness, (0, None, 0, 0))(
             jnp.stack([self.values[name] for name in measured] or [zeros]),
             self.grid.coordinates,
-            np.array([float(jnp.finfo(v.dtype).eps) for v in measured.values()] or [EPS]),
+            jnp.array([float(jnp.finfo(v.dtype).eps) for v in measured.values()] or [EPS]),
             jnp.stack([zeros + stated.get(name, 0.0) for name in measured] or [zeros]),
         )
         draws, curvature = self._noise(dict(zip(measured, errors.noise, strict=False)))

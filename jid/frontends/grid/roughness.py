@@ -102,7 +102,7 @@ def _local_size(values: Array, grid: Array, axis: int) -> tuple[Array, Array]:
 
 def _filtered(values: Array, taps: np.ndarray) -> Array:
     count = values.shape[-1] - len(taps) + 1
-    return sum(tap * values[..., start : start + count] for start, tap in enumerate(taps))
+    return jnp.asarray(sum(tap * values[..., i : i + count] for i, tap in enumerate(taps)))
 
 
 def _smoothed(values: Array, reach: int) -> Array:

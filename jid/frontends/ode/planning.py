@@ -60,7 +60,7 @@ def plan(experiment: "ODEExperiment", pilot: PyTree, lanes: int | None) -> list[
     if fitted is None:
         return []
     blocks, sweep = fitted
-    reach = math.inf if experiment.test_functions else 4 * max(sweep, experiment.rows)
+    reach = math.inf if experiment.test_functions else 4 * max(sweep, 5 * experiment.rows)
 
     def stage(blocks: int) -> Stage:
         def accept(inputs: PyTree) -> tuple[LinearSystem, np.ndarray]:

@@ -55,7 +55,7 @@ def scalarized(function: Callable[[Array], Any], entries: Sequence[Array]) -> li
 
 
 def once(values: Any) -> Any:
-    """Keep a CPU from computing `values` again in every loop that uses them, and for every trial."""
+    """Keep a CPU from computing `values` again in every loop that uses them."""
     return jax.lax.optimization_barrier(values) if on_cpu() else values
 
 

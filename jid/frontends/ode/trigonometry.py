@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 # π in three parts, the first two so short that their products with a turn count are exact.
-_PI = (math.ldexp(round(math.ldexp(math.pi, 28)), -28),)
-_PI += (math.pi - _PI[0], math.sin(math.pi))
+_HEAD = math.ldexp(round(math.ldexp(math.pi, 28)), -28)
+_PI = _HEAD, math.pi - _HEAD, math.sin(math.pi)
 _MOST_TURNS = 2**20
 _TAYLOR = [(-1) ** k / math.factorial(2 * k + 1) for k in range(11, 0, -1)]
 
