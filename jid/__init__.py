@@ -1,12 +1,19 @@
 """Recover a governing equation from one experiment, and know whether the data determine it."""
 
 from jid.base.measures import FourierSeries, Gaussian, gaussian_process
+from jid.base.projections import limit_amplitude, limit_box, limit_rms
 from jid.base.system import LinearSystem, stack
+from jid.edges.model import Model
+from jid.edges.plots import plot_design, plot_phi, plot_spectrum, plot_study
 from jid.frontends.grid.samples import Samples, assemble
 from jid.frontends.ode.experiment import ODEExperiment
 from jid.solver.certificate import Certificate, Status
+from jid.solver.phi import log_phi, phi
 from jid.solver.recover import Recovery, recover
 from jid.solver.relations import relations
+from jid.studies.design.design import design
+from jid.studies.design.ensemble import Ensemble
+from jid.studies.design.result import Design
 from jid.studies.fit import Equation, Fit
 from jid.studies.identify import identify
 from jid.studies.monte_carlo import monte_carlo
@@ -17,12 +24,15 @@ from jid.studies.verdict import Verdict
 
 __all__ = [
     "Certificate",
+    "Design",
     "Diagnosis",
+    "Ensemble",
     "Equation",
     "Fit",
     "FourierSeries",
     "Gaussian",
     "LinearSystem",
+    "Model",
     "ODEExperiment",
     "Recovery",
     "Samples",
@@ -32,10 +42,20 @@ __all__ = [
     "Verdict",
     "add_noise",
     "assemble",
+    "design",
     "fewest_shots",
     "gaussian_process",
     "identify",
+    "limit_amplitude",
+    "limit_box",
+    "limit_rms",
+    "log_phi",
     "monte_carlo",
+    "phi",
+    "plot_design",
+    "plot_phi",
+    "plot_spectrum",
+    "plot_study",
     "recover",
     "relations",
     "stack",

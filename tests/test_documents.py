@@ -4,6 +4,7 @@ import re
 import runpy
 from pathlib import Path
 
+import matplotlib
 import pytest
 from typer.testing import CliRunner
 
@@ -11,6 +12,8 @@ from jid.edges.cli import app
 
 ROOT = Path(__file__).parent.parent
 PRINTED = {
+    "closed_loop.py": ["Designed input: certified"],
+    "level_sets.py": ["Wrote level_sets.png"],
     "lorenz.py": ["dt(y) = 28*x - y - x*z", "Add x*z to the terms of dt(y)"],
     "duffing.py": ["Verdict: almost_every_input", "Certified: 500 of 500"],
     "pipeline.py": ["from 0.1: certified [ 2. -1.]", "2.0: not_identifiable", "nan: invalid"],
@@ -22,9 +25,12 @@ PRINTED = {
 )
 def test_examples(path, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(path), run_name="__main__")
+    matplotlib.use("Agg")
+    names = runpy.run_path(str(path), run_name="__main__")
     printed = capsys.readouterr().out
     assert [text for text in PRINTED[path.name] if text not in printed] == []
+    if path.name == "closed_loop.py":
+        assert names["by_design"] < names["by_chance"] / 2
 
 
 def test_the_readme(capsys):

@@ -30,6 +30,9 @@ class Plannable(Protocol):
     def sampled(self, pilot: PyTree) -> Experiment:
         """The same experiment with readings that noise can be added to."""
 
+    def for_search(self, start: PyTree, measured: bool) -> Experiment:
+        """The same, tuned for many rough gradients; with readings if it is to be `measured`."""
+
 
 def run_once(experiment: Experiment, input: PyTree) -> LinearSystem:
     system = experiment(input)

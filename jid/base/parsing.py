@@ -38,6 +38,12 @@ class Vocabulary:
     functions: Collection[str] = ()
 
 
+def names_in(text: str) -> list[str]:
+    """The variables and axes that a term mentions: names that are not called, nor keywords."""
+    tokens = re.findall(rf"{NUMBER}|({NAME})\b(?!\s*[(=])|{NAME}", text)
+    return [name for name in dict.fromkeys(tokens) if name]
+
+
 def parse_term(text: str, vocabulary: Vocabulary) -> Expression:
     if len(text) > MAX_TERM_LENGTH:
         raise ValueError(f"A term may have at most {MAX_TERM_LENGTH:,} characters.")

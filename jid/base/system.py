@@ -106,6 +106,13 @@ class LinearSystem(eqx.Module):
         return eqx.tree_at(lambda system: system.readings, self, tuple(readings), is_leaf=_is_tuple)
 
 
+def require_system(system: Any, caller: str) -> None:
+    if not isinstance(system, LinearSystem):
+        raise TypeError(f"{caller} needs a jid.LinearSystem, not {type(system).__name__}.")
+    if system.G.ndim != 2:
+        raise ValueError(f"{caller} got a batch of systems: use jax.vmap, or jid.stack.")
+
+
 def _is_tuple(node: Any) -> bool:
     return isinstance(node, tuple)
 

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 from jid.base.arrays import norm, ratio, require_x64
 from jid.base.compiling import hasty_jit
 from jid.base.linalg import left_inverse
-from jid.base.system import LinearSystem
+from jid.base.system import LinearSystem, require_system
 from jid.solver.bounds import Judgement, judge
 from jid.solver.certificate import Certificate, Status
 from jid.solver.rank import Spectrum, directions, independent_columns, spectrum
@@ -39,10 +39,7 @@ def recover(system: LinearSystem, method: Method = "qr") -> Recovery:
     """
     require_x64()
     check_method(method)
-    if not isinstance(system, LinearSystem):
-        raise TypeError(f"recover needs a jid.LinearSystem, not {type(system).__name__}.")
-    if system.G.ndim != 2:
-        raise ValueError("This is a batch of systems: use jax.vmap(jid.recover), or jid.stack.")
+    require_system(system, "recover")
     return _recover(system.with_readings(()), method)
 
 

@@ -20,6 +20,7 @@ class Equation(eqx.Module):
         error_bounds: Infinite where the data give none.
         relations: Rows v with Σ v · terms = 0 on the data, one for each missing rank.
         residual: The part of the target that is left unexplained, relative to the target.
+        scatter: A matrix S such that coefficients + S·ξ, for standard normal ξ, fit about as well.
     """
 
     target: str = eqx.field(static=True)
@@ -30,6 +31,7 @@ class Equation(eqx.Module):
     status: Status
     relations: np.ndarray
     residual: float
+    scatter: np.ndarray
 
     def to_dict(self) -> dict[str, Any]:
         return {

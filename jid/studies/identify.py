@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jid.base.arrays import is_traced, require_x64
+from jid.base.arrays import EPS, is_traced, require_x64
 from jid.base.records import Record
 from jid.base.system import LinearSystem
 from jid.solver.certificate import Status
@@ -15,6 +15,9 @@ from jid.solver.recover import Method, check_method, recover
 from jid.solver.relations import relations
 from jid.studies.advice import Attempt, advise
 from jid.studies.fit import Equation, Fit
+
+# A direction that the data leave free scatters by this share of the target.
+_WIDEST_SCATTER = 0.1
 
 
 def identify(
@@ -61,6 +64,7 @@ def equations(system: LinearSystem, method: Method = "qr") -> list[Equation]:
         certificate.rank < terms - bool(system.homogeneous) and Status.INVALID not in statuses
     )
     found = relations(system) if deficient else np.zeros((0, terms))
+    residuals = np.ravel(certificate.residual)
     return [
         Equation(
             target=target,
@@ -70,10 +74,28 @@ def equations(system: LinearSystem, method: Method = "qr") -> list[Equation]:
             rank=int(certificate.rank),
             status=statuses[index],
             relations=found,
-            residual=float(np.ravel(certificate.residual)[index]),
+            residual=float(residuals[index]),
+            scatter=_scatter(system, index, residuals[index]),
         )
         for index, target in enumerate(system.targets)
     ]
+
+
+def _scatter(system: LinearSystem, target: int, residual: float) -> np.ndarray:
+    """The spread of least squares under independent errors of the residual's size."""
+    rows, terms = system.G.shape
+    if not np.isfinite(residual):
+        return np.full((terms, terms), np.nan)
+    weights = np.asarray(system.uncertainty.weights)[:, None]
+    G, b = weights * np.asarray(system.G), weights * np.asarray(system.b).reshape(rows, -1)
+    sizes = np.asarray(np.hypot.reduce(G, axis=0))
+    shares = np.divide(1.0, sizes, out=np.zeros(terms), where=sizes > 0)
+    _, strengths, directions = np.linalg.svd(G * shares, full_matrices=rows < terms)
+    error = max(residual / np.sqrt(max(rows - terms, 1)), EPS)
+    spreads = error / np.hypot(
+        np.pad(strengths, (0, terms - len(strengths))), error / _WIDEST_SCATTER
+    )
+    return np.hypot.reduce(b[:, target]) * shares[:, None] * directions.T * spreads
 
 
 def _require_rows(system: LinearSystem) -> None:

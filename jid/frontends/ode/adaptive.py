@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import equinox.internal as eqxi
 import jax
@@ -80,11 +80,12 @@ class Integrator(NamedTuple):
             )
             return here._replace(y=y), total
 
-        # Nested checkpoints: the memory for a gradient grows as the cube root of the step limit.
+        # Either way, the memory for a gradient is set by the checkpoints and not by the horizon.
         base = math.ceil(self._max_blocks ** (1 / 3) - 1e-9)
-        position, total = eqxi.while_loop(
-            unfinished, attempt, (position, total), max_steps=base**3 - 1, kind="bounded", base=base
-        )
+        loop: dict[str, Any] = {"kind": "bounded", "base": base, "max_steps": base**3 - 1}
+        if self.scheme.reverse_only:
+            loop = {"kind": "checkpointed", "checkpoints": base}
+        position, total = eqxi.while_loop(unfinished, attempt, (position, total), **loop)
         return position._replace(failed=position.failed | (position.t < end)), total
 
     def record(

@@ -1,8 +1,9 @@
 """`ODEExperiment`: simulate the user's vector field, and assemble a formula along the way."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import diffrax
 import equinox as eqx
@@ -30,6 +31,9 @@ from jid.frontends.ode.planning import plan
 from jid.frontends.ode.scheme import Scheme
 from jid.frontends.ode.tally import Ledger, Tally
 
+Module = TypeVar("Module", bound=eqx.Module)
+
+_SEARCH_RTOL = 1e-7
 MAX_SAMPLES = 10_000_000
 _LEAST_DEFAULT_SAMPLES = 1_024
 _SAMPLES_PER_WAVENUMBER = 16
@@ -153,22 +157,14 @@ class ODEExperiment(eqx.Module):
         samples = self.samples or 2 ** math.ceil(math.log2(needed)) + 1
         # Noise averages out only over the rows that hold signal, so a fast signal gets them all.
         rows = min(int(sines.reach_for(jnp.array([wavenumber]))), samples // 2, _MOST_NOISY_ROWS)
-        rows_wanted = self.test_functions or (rows if rows > self.rows else None)
-        return ODEExperiment(
-            self.field,
-            self.formula,
-            self.ledger.states,
-            (self.span[0], self.span[1]),
-            setup=self.setup,
-            args=self.args,
-            signals=self.signals,
-            functions=self.functions,
-            solver=self.scheme.solver,
-            rtol=self.scheme.rtol,
-            max_steps=self.max_steps,
-            samples=samples,
-            test_functions=rows_wanted,
-        )
+        count = self.test_functions or (rows if rows > self.rows else None)
+        return _changed(self, samples=samples, test_functions=count)
+
+    def for_search(self, start: PyTree, measured: bool) -> "ODEExperiment":
+        wanted = measured and self.samples is None
+        chosen = self.sampled(jax.tree.map(lambda leaf: leaf[None], start)) if wanted else self
+        rtol = max(self.scheme.rtol, _SEARCH_RTOL)
+        return _changed(chosen, scheme=_changed(self.scheme, rtol=rtol, reverse_only=True))
 
     @property
     def terms(self) -> tuple[str, ...]:
@@ -181,6 +177,13 @@ class ODEExperiment(eqx.Module):
     @property
     def _names(self) -> list[str]:
         return [*self.ledger.states, *self.signals]
+
+
+def _changed(module: Module, **settings: Any) -> Module:
+    """A copy with other static fields, which `equinox.tree_at` does not reach."""
+    changed = copy.copy(module)
+    vars(changed).update(settings)
+    return changed
 
 
 def _optional(value: Any, what: str, least: int, most: int) -> int | None:

@@ -28,11 +28,13 @@ class Scheme(eqx.Module):
     solver: diffrax.AbstractSolver
     rtol: float = eqx.field(static=True)
     order: int = eqx.field(static=True)
+    # Giving up forward mode makes reverse mode cheaper.
+    reverse_only: bool = eqx.field(static=True)
 
     def __init__(self, solver: diffrax.AbstractSolver, rtol: float | None) -> None:
         if not isinstance(solver, diffrax.AbstractSolver):
             raise TypeError("solver must be a diffrax solver, such as diffrax.Kvaerno5().")
-        self.solver = solver
+        self.solver, self.reverse_only = solver, False
         self.order = int(solver.order(self._terms(lambda _, y: y)) or 1)
         if rtol is None:
             rtol = max(

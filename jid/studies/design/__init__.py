@@ -1,0 +1,1 @@
+"""The search for inputs that identify a system well."""
