@@ -89,8 +89,7 @@ def _attempt(random: np.random.Generator) -> Case | None:
     if solution.status != 0 or not truth.any():
         return None
     # Nothing can tell a signal above the Nyquist rate from its alias: the promise excludes those.
-    rates = np.prod(solution.y.T[:, None] ** powers, axis=2) @ truth
-    if np.any(times[1] * np.median(np.abs(rates), axis=0) > 2 * solution.y.std(axis=1)):
+    if times[1] * _fastest_turning(truth, powers, solution.y.T) > np.pi:
         return None
     noise, kind, storage = (random.choice(each) for each in (NOISES, NOISE_KINDS, STORAGE))
     measured = _stored(solution.y + noise * _noise(random, solution.y, kind), storage)
@@ -104,6 +103,13 @@ def _attempt(random: np.random.Generator) -> Case | None:
         "jitter": bool(jitter),
     }
     return Case(times, measured, degree, truth, settings)
+
+
+def _fastest_turning(truth: np.ndarray, powers: np.ndarray, states: np.ndarray) -> float:
+    """The median over the record of the largest angular frequency in the field's Jacobian."""
+    steps = 1e-20j * np.eye(states.shape[1])
+    moved = np.prod((states[:, None] + steps)[:, :, None] ** powers, axis=3) @ truth
+    return float(np.median(np.linalg.eigvals(moved.imag * 1e20).imag.max(axis=1)))
 
 
 def _noise(random: np.random.Generator, states: np.ndarray, kind: str) -> np.ndarray:

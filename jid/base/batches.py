@@ -1,6 +1,7 @@
 """Batches of inputs: pytrees whose leaves share their first axis, and the device they run on."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -23,6 +24,18 @@ def cores() -> int:
 
 def device_name() -> str:
     return f"CPU ({cores()} cores)" if on_cpu() else default_device().device_kind
+
+
+def worker_pool(workers: int) -> ThreadPoolExecutor:
+    """JAX's contexts belong to one thread, so each worker enters the caller's for its life."""
+    device = default_device()
+
+    def adopt() -> None:
+        jax.enable_x64(True).__enter__()
+        if device != default_device():
+            jax.default_device(device).__enter__()
+
+    return ThreadPoolExecutor(workers, initializer=adopt)
 
 
 def batch_size(batch: PyTree) -> int:

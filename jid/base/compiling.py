@@ -14,18 +14,17 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Unoptimised code compiles three times as fast and runs half as fast: a gain up to about this size.
 _SMALL_ENTRIES = 1_000_000
-_HASTY: dict[str, Any] = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):
-    _HASTY["xla_cpu_use_fusion_emitters"] = False
+_PLAIN_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
 with jax.core.eval_context():
     _UNTRANSFORMED = jax.extend.core.get_opaque_trace_state()
 
 
-def hasty_jit(function: Function) -> Function:
-    """`equinox.filter_jit`, but unoptimised for a small call on a CPU outside any transform."""
+def hasty_jit(function: Function, level: int = 0) -> Function:
+    """`equinox.filter_jit`, with less optimisation for a small, outermost call on a CPU."""
+    options = {"xla_backend_optimization_level": level, **_PLAIN_EMITTERS}
     careful = eqx.filter_jit(function)
-    hasty = eqx.filter_jit(function, compiler_options=_HASTY)  # type: ignore[call-overload]
+    hasty = eqx.filter_jit(function, compiler_options=options)  # type: ignore[call-overload]
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:

@@ -14,7 +14,7 @@ from jax import Array
 from jaxtyping import PyTree
 from threadpoolctl import threadpool_limits
 
-from jid.base.batches import batch_size, cores, default_device, on_cpu, rows_of
+from jid.base.batches import batch_size, cores, on_cpu, rows_of, worker_pool
 from jid.base.experiment import Experiment, Plannable, Stage, run_each, run_once
 from jid.base.measures import draw
 from jid.base.system import LinearSystem
@@ -64,7 +64,7 @@ class Trials:
 
     def run(self, inputs: PyTree, report: Callable[[int], None] = lambda count: None) -> Recovery:
         """Solve every trial, each by the first stage that accepts it. `report` counts them."""
-        pool = ThreadPoolExecutor(self.workers, initializer=_adopt, initargs=(default_device(),))
+        pool = worker_pool(self.workers)
         try:
             # The workers fill the cores already; LAPACK's own threads would only fight them.
             with threadpool_limits(1 if self.workers > 1 else None, user_api="blas"):
@@ -103,13 +103,6 @@ class Trials:
 
     def _plainly(self, inputs: PyTree) -> Chunk:
         return _run_and_solve(self.experiment, inputs, self.method), np.ones(self.lanes, bool)
-
-
-def _adopt(device: Any) -> None:
-    """JAX's contexts belong to one thread, so a worker enters the caller's for its whole life."""
-    jax.enable_x64(True).__enter__()
-    if device != default_device():
-        jax.default_device(device).__enter__()
 
 
 _run_one = eqx.filter_jit(run_once)

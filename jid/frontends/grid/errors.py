@@ -60,7 +60,8 @@ class ErrorModel:
             jnp.stack([zeros + stated.get(name, 0.0) for name in measured] or [zeros]),
         )
         draws, curvature = self._noise(dict(zip(measured, errors.noise, strict=False)))
-        level, bias = errors.level.max() + EPS, errors.bias.max()
+        worst = jax.tree.map(jnp.max, errors)
+        level, bias = worst.level + EPS, worst.bias
         weights, drift = self._weights(), None
         if len(self.tests) == 1:
             signs = IntegratorSigns(
@@ -68,7 +69,7 @@ class ErrorModel:
             )
             drift = signs.drift(self.wavenumbers[0], ratio(level, bias))
             moving = [f for f, (order,) in zip(self.integrands, self.orders, strict=True) if order]
-            bias = jnp.minimum(bias, signs.largest_bias(moving)) if moving else bias
+            bias = signs.bias(moving, worst) if moving else bias
         return Uncertainty(
             weights=weights,
             bound=self._rounding() + jnp.abs(curvature),
@@ -76,7 +77,7 @@ class ErrorModel:
             distortion=self._distortion(),
             level=level,
             bias=bias * np.any(self.orders),
-            allowance=errors.allowance.max() + EPS,
+            allowance=worst.allowance + EPS,
             deviation=self._quadrature(),
             drift=drift,
         )

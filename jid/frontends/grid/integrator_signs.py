@@ -12,9 +12,13 @@ from jid.base.arrays import EPS, norm, ratio
 from jid.base.linalg import left_inverse, triangle
 from jid.base.quadrature import differentiate
 from jid.frontends.grid.integration import AxisIntegral
+from jid.frontends.grid.roughness import Roughness
 
 _DRIFT_DEGREE = 3
 _ROUGHNESS_MARGIN = 3.0
+# Noise leaves a residual of at most this many times its own relative size.
+_NOISE_GAIN = 100.0
+_BIAS_PER_RESIDUAL = 10.0
 
 
 class IntegratorSigns(NamedTuple):
@@ -42,11 +46,12 @@ class IntegratorSigns(NamedTuple):
         survives = jnp.maximum((3 / wavenumber) ** 4, roughness_per_bias / wavenumber)
         return (1 - jnp.minimum(survives, 1.0)) * trends[:, 1:] @ shares[1:]
 
-    def largest_bias(self, moving: Sequence[Array]) -> Float[Array, ""]:
-        """The most bias that the residual leaves room for, given the differentiated fields.
+    def bias(self, moving: Sequence[Array], errors: Roughness) -> Float[Array, ""]:
+        """What roughness or residual suggests, as far as the residual leaves room for it.
 
-        A method's bias has the shape of a third or higher derivative. Linear dynamics absorb that
-        whole, as a damping or a shift of frequency; otherwise a share of it stays in the residual.
+        A method's bias has the shape of a third or higher derivative of the `moving` fields. Linear
+        dynamics absorb that whole, as a damping or a shift of frequency; otherwise a share of it
+        stays in the residual.
         """
         position, bent = self.integral.position, jnp.stack(moving)
         for _ in range(2):
@@ -54,9 +59,13 @@ class IntegratorSigns(NamedTuple):
         both = self.weights[:, None] * jnp.column_stack([self.columns, self.integral(bent, 1).T])
         outside = norm(triangle(both)[self.terms :, self.terms :])
         targets, sizes = len(outside) - len(moving), norm(both)[self.terms :]
-        residual = ratio(outside, sizes)[:targets].max()
+        residuals = ratio(outside, sizes)[:targets]
+        residual = residuals.max()
+        # Steps that keep pace with the samples leave a residual, but hardly any roughness.
+        smooth = (residuals > _NOISE_GAIN * errors.white) & (residuals <= errors.allowance)
+        suggested = jnp.maximum(errors.bias, _BIAS_PER_RESIDUAL * jnp.max(residuals * smooth))
         # The data's own error, differentiated twice more, is no sign that bias would show.
         magnified = _ROUGHNESS_MARGIN * residual * self.integral.tests.rates.max() ** 2
         slopes = norm(self.weights[:, None] * self.integral(jnp.stack(moving), 1).T)
         exposed = ratio(outside[targets:] - magnified * slopes, sizes[targets:]).min()
-        return jnp.where(exposed > 0, ratio(residual, exposed), jnp.inf)
+        return jnp.minimum(suggested, jnp.where(exposed > 0, ratio(residual, exposed), jnp.inf))

@@ -31,9 +31,10 @@ _PIECEWISE_ALLOWANCE, _BIAS_ALLOWANCE, _LARGEST_ALLOWANCE = 1000.0, 10.0, 1e-2
 
 
 class Roughness(NamedTuple):
-    """The standard deviation of each sample's noise; the rest are as in `Uncertainty`."""
+    """Each sample's noise, and its size against the spread; the rest are as in `Uncertainty`."""
 
     noise: Float[Array, "*grid"]
+    white: Float[Array, ""]
     level: Float[Array, ""]
     bias: Float[Array, ""]
     allowance: Float[Array, ""]
@@ -62,6 +63,7 @@ def roughness(values: Array, coordinates: Sequence[Array], eps: Array, stated: A
     allowance = _PIECEWISE_ALLOWANCE * piecewise + _BIAS_ALLOWANCE * jnp.maximum(bias, white)
     return Roughness(
         jnp.maximum(noise, eps / 2 * jnp.abs(values)),
+        white,
         level,
         bias,
         jnp.minimum(allowance, _LARGEST_ALLOWANCE),

@@ -6,12 +6,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 from numpy.polynomial import chebyshev, legendre
+from scipy.special import roots_jacobi
 
 STEPS = 8
 
 _LEGENDRE = legendre.Legendre.basis(STEPS)
-_NODES = np.r_[-1.0, _LEGENDRE.deriv().roots(), 1.0]
-_NODES[1:-1] -= _LEGENDRE.deriv()(_NODES[1:-1]) / _LEGENDRE.deriv(2)(_NODES[1:-1])
+_NODES = np.r_[-1.0, roots_jacobi(STEPS - 1, 1, 1)[0], 1.0]
 FRACTIONS = (_NODES + 1) / 2
 WEIGHTS = 1 / (STEPS * (STEPS + 1) * _LEGENDRE(_NODES) ** 2)
 

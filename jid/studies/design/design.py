@@ -19,6 +19,7 @@ from jid.base.arrays import (
     require_x64,
     whole_number,
 )
+from jid.base.batches import worker_pool
 from jid.base.compiling import hasty_jit
 from jid.base.experiment import Experiment, Plannable
 from jid.base.projections import Projection
@@ -51,7 +52,7 @@ def design(
     given: LinearSystem | None = None,
     optimizer: optax.GradientTransformation | None = None,
     starts: int = 8,
-    steps: int = 80,
+    steps: int = 60,
     progress: bool | None = None,
 ) -> Design:
     """Find an input that determines the coefficients as well as the constraints allow.
@@ -60,7 +61,7 @@ def design(
         experiment: A differentiable function from an input to a `LinearSystem`, or an `Ensemble`.
         start: An input, which may be degenerate. The other starts are drawn around it.
         project: Maps any input onto an allowed one, such as `jid.limit_rms(0.3)`.
-        criterion: "error", "D", "A", "E", "condition", or your own function of a system to minimise.
+        criterion: "error", "D", "A", "E", "condition", or a function of a system to minimise.
         noise: For "error": the measurement noise, as in `monte_carlo`.
         terms: For "error": the terms whose coefficients matter; all by default.
         limits: `(lower, upper)` for any state or variable by name, along the whole run.
@@ -73,9 +74,7 @@ def design(
     if not callable(experiment) or not callable(project or experiment):
         raise TypeError("experiment and project must be functions of an input.")
     if is_traced((experiment, start, key)):
-        raise TypeError(
-            "design drives its own loop; under jit, differentiate jid.log_phi yourself."
-        )
+        raise TypeError("design drives its own loop; under jit, differentiate jid.log_phi.")
     if given is not None:
         require_system(given, "given")
     starts = whole_number(starts, "starts", 1, 65_536)
@@ -108,7 +107,9 @@ def design(
     sizes = np.concatenate([np.full(x.size, np.sqrt(np.mean(x**2)) or 1.0) for x in leaves])
     seed = np.asarray(jax.random.key_data(key)).ravel()
     search = Search(objective, np.concatenate([leaf.ravel() for leaf in leaves]), sizes, seed)
-    with progress_bar("Design", steps, progress) as report:
+    with progress_bar("Design", steps, progress) as report, worker_pool(1) as pool:
+        # Certifying the start now compiles the final check while the search runs.
+        pool.submit(_certificate, objective, nominal, search.start)
         optimizer = optimizer or default_optimizer(steps)
         trace = search.run(optimizer, starts, steps, blank, chosen, report)
     return _conclude(objective, nominal, trace)

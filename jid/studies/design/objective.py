@@ -32,7 +32,7 @@ class Reference(NamedTuple):
 
 
 class Score(NamedTuple):
-    """`loss` is `value` with a penalty. `excess` is positive where a limit on the state is passed."""
+    """`loss` is `value` with a penalty. `excess` is positive past a limit on the state."""
 
     loss: Float[Array, ""]
     value: Float[Array, ""]
@@ -61,9 +61,7 @@ class Objective(eqx.Module):
         input = self.input(vector)
         result = (self.project if self.shots is None else jax.vmap(self.project))(input)
         if jax.tree.map(jnp.shape, result) != jax.tree.map(jnp.shape, input):
-            raise ValueError(
-                "project must return an input with the shapes of the one it was given."
-            )
+            raise ValueError("project must return an input with the shapes that it was given.")
         return ravel_pytree(result)[0].astype(vector.dtype)
 
     def system(self, experiment: Experiment, input: PyTree) -> LinearSystem:

@@ -40,7 +40,7 @@ class Design(eqx.Module):
         if first.size and np.isfinite(self.value):
             gain = np.exp(np.median(first) - self.value)
             lines.append(
-                f"Criterion: {self.value:.3g}, {gain:.3g} times better than the median start"
+                f"Criterion: {self.value:.3g}, {gain:.3g} times better than a median start"
             )
         if self.predicted_error is not None:
             lines.append(f"Predicted RMS error: {np.sqrt(np.mean(self.predicted_error**2)):.1e}")

@@ -1,9 +1,9 @@
 """Projected descent from many starts at once, which survives blow-ups and chaos."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 import optax
@@ -157,7 +157,7 @@ def _project(objective: Objective, vector: Any) -> Array:
     return objective.projected(vector)
 
 
-@eqx.filter_jit
+@functools.partial(hasty_jit, level=1)
 def _evaluate(objective: Objective, vectors: Any, scale: Any, reference: Reference) -> Any:
     return jax.vmap(lambda vector: objective.evaluate(vector, scale, reference))(vectors)
 
