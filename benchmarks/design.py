@@ -37,26 +37,26 @@ def to_energy(amplitudes):
     return amplitudes * RMS * np.sqrt(2) / jnp.linalg.norm(amplitudes)
 
 
-def at_energy(signal):
-    factor = RMS / np.sqrt(np.mean(signal(np.linspace(0, END, 20_001)) ** 2))
-    return lambda t: factor * signal(t)
-
-
-def chirp(_):
+def chirp(amplitude):
     """From zero up to the eighth harmonic."""
-    return at_energy(lambda t: jnp.sin(8 * np.pi * (t / END) ** 2))
+    return lambda t: amplitude[0] * jnp.sin(8 * np.pi * (t / END) ** 2)
 
 
-def binary(signs):
-    """Sixteen random levels, with edges a few samples wide so that the record resolves them."""
+def binary(levels):
+    """Sixteen levels, with edges a few samples wide so that the record resolves them."""
     edges = END * np.arange(1, 16) / 16
 
     def signal(t):
         rises = (1 + jnp.tanh((jnp.asarray(t)[..., None] - edges) / 0.05)) / 2
-        return signs[0] + rises @ jnp.diff(signs)
+        return levels[0] + rises @ jnp.diff(levels)
 
-    scale = RMS / jnp.sqrt(jnp.mean(signal(TIMES) ** 2))
-    return lambda t: scale * signal(t)
+    return signal
+
+
+def at_energy(forcing, inputs):
+    return np.array(
+        [input * RMS / np.sqrt(np.mean(forcing(input)(TIMES) ** 2)) for input in inputs]
+    )
 
 
 def experiment_of(name, forcing, end=END, samples=SAMPLES):
@@ -73,23 +73,26 @@ def experiment_of(name, forcing, end=END, samples=SAMPLES):
 
 
 def errors_of(experiment, inputs, draws, seed, noise=NOISE):
-    """The RMS coefficient error of each input, by fitting noisy records."""
+    """Each input's RMS coefficient error over noisy records, by least squares on every column."""
 
-    def one(input):
-        exact = experiment(input)
-        keys = jax.random.split(jax.random.key(seed), draws)
-        found = jax.lax.map(lambda key: _least_squares(exact, key, noise), keys, batch_size=16)
-        return jnp.sqrt(jnp.mean((found - jid.recover(exact).coefficients) ** 2))
+    @jax.jit
+    @jax.vmap
+    def columns(input, key):
+        system = experiment(input)
+        (readings,) = system.readings
+        shape = len(readings.sensors), draws + 1, experiment.samples
+        errors = noise * jax.random.normal(key, shape).at[:, 0].set(0.0)
+        noisy = {n: readings.values[n] + e for n, e in zip(readings.sensors, errors, strict=True)}
+        return system.uncertainty.weights[:, None] * jax.vmap(lambda v: readings.columns(v))(noisy)
 
-    return np.asarray(jax.jit(lambda inputs: jax.lax.map(one, inputs, batch_size=8))(inputs))
-
-
-def _least_squares(exact, key, noise):
-    """With every column kept, so that a poor input is charged for its variance, not its rank."""
-    noisy = jid.add_noise(exact, noise, key)
-    weights = noisy.uncertainty.weights[:, None]
-    plain = jid.LinearSystem(weights * noisy.G, weights * noisy.b)
-    return jid.recover(plain).coefficients
+    size, terms, found = min(max(2_048 // draws, 1), len(inputs)), len(experiment.terms), []
+    for first in range(0, len(inputs), size):
+        chunk = np.resize(inputs[first:], (size, *inputs.shape[1:]))
+        keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), first), size)
+        factor = np.linalg.qr(np.asarray(columns(chunk, keys)), mode="r")[..., :terms, :]
+        fits = np.linalg.solve(factor[..., :terms], factor[..., terms:])
+        found += list(np.sqrt(np.mean((fits[:, 1:] - fits[:, :1]) ** 2, axis=(1, 2, 3))))
+    return np.array(found[: len(inputs)])
 
 
 def gains(name):
@@ -104,8 +107,10 @@ def gains(name):
     # The screening flatters its winners, so they meet fresh noise beside the design.
     finalists = jnp.vstack([best.input, inputs[np.argsort(screened)[:FINALISTS]]])
     designed, *others = errors_of(experiment, finalists, FRESH_DRAWS, seed=2)
-    swept = errors_of(experiment_of(name, chirp), np.zeros((1, 1)), FRESH_DRAWS, seed=2)[0]
-    signs = random.choice([-1.0, 1.0], (64, 16))
+    swept = errors_of(
+        experiment_of(name, chirp), at_energy(chirp, np.ones((1, 1))), FRESH_DRAWS, seed=2
+    )[0]
+    signs = at_energy(binary, random.choice([-1.0, 1.0], (64, 16)))
     switched = np.median(errors_of(experiment_of(name, binary), signs, 64, seed=2))
     rivals = {"median random": np.median(screened), f"best of {RANDOM_INPUTS:,}": min(others)}
     rivals |= {"chirp": swept, "median binary": switched}
@@ -167,12 +172,13 @@ def chaos():
         # A real start is never exact, so a design must not rest on the luck of one trajectory.
         nearby = best.input + 1e-3 * np.random.default_rng(1).normal(size=(32, 3))
         errors = errors_of(experiment, np.vstack([nearby, inputs]), 16, seed=1, noise=1e-2)
+        gain = np.median(errors[32:]) / np.median(errors[:32])
         rows.append(
             {
                 "T": f"{end:g}",
                 "median ‖∇ log φ‖": f"{np.median(np.linalg.norm(slope(inputs[:16]), axis=1)):.0e}",
                 "search": "evolution" if best.chaotic else "gradient",
-                "median random ÷ designed": f"{np.median(errors[32:]) / np.median(errors[:32]):.2g}×",
+                "median random ÷ designed": f"{gain:.2g}×",
             }
         )
     show("Lorenz over growing horizons", rows)

@@ -70,9 +70,8 @@ def limit_box(lower: PyTree, upper: PyTree) -> Projection:
         jax.tree.map(lambda leaf: real_array(leaf, "An end of a box"), end, is_leaf=is_vector)
         for end in (lower, upper)
     )
-    if jax.tree.structure(lower) == jax.tree.structure(upper) and not all(
-        np.all(low <= high) for low, high in zip(*map(jax.tree.leaves, (lower, upper)), strict=True)
-    ):
+    lows, highs = jax.tree.leaves(lower), jax.tree.leaves(upper)
+    if len(lows) == len(highs) and not all(map(np.all, map(np.less_equal, lows, highs))):
         raise ValueError("The lower end of a box must not lie above its upper end.")
     return _Box(lower, upper)
 

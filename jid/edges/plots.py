@@ -42,8 +42,8 @@ def plot_phi(
     count = whole_number(resolution, "resolution", 3, 2_000)
     x, y = np.meshgrid(*(np.linspace(*interval(ends), count) for ends in (x_range, y_range)))
     points = np.stack([x.ravel(), y.ravel()], axis=1)
-    values, square = _phi_at(experiment, input_at, points)
-    values, ax = np.asarray(values).reshape(x.shape), ax or _axes()
+    flat, square = _phi_at(experiment, input_at, points)
+    values, ax = np.asarray(flat).reshape(x.shape), ax or _axes()
     finite = values[np.isfinite(values)]
     if square:
         reach = np.abs(finite).max(initial=0.0) or 1.0

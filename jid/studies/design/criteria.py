@@ -67,8 +67,8 @@ def predicted_variance(
     unknown = jnp.sum(inverse[:, rows:] ** 2, axis=1)[:, None] * jnp.where(held > 0, held, 1.0) ** 2
     gains = inverse[:, :rows] * weights
     if not system.readings:
-        levels = target_noise(system, fallback[""] if noise is None else noise).reshape(rows, -1)
-        return unknown + gains**2 @ levels**2
+        level = target_noise(system, fallback[""] if noise is None else noise).reshape(rows, -1)
+        return unknown + gains**2 @ level**2
 
     vectors = jnp.concatenate([-inverse[:, :rows] @ b, jnp.eye(b.shape[1])])
     variance, first = unknown, 0
