@@ -16,10 +16,10 @@ def uneven(count, end=1.0):
 
 def test_quadrature_and_derivatives_converge_at_eighth_order_on_uneven_grids():
     integrals, slopes = [], []
-    for count in (41, 81):
+    for count in (161, 321):
         t = jnp.asarray(uneven(count))
-        integrals.append(abs(nodal_weights(t, 8) @ np.exp(4 * t) - np.expm1(4) / 4))
-        slopes.append(np.abs(differentiate(jnp.exp(4 * t), t, 0, 9) - 4 * np.exp(4 * t)).max())
+        integrals.append(abs(nodal_weights(t, 8) @ np.exp(20 * t) - np.expm1(20) / 20))
+        slopes.append(np.abs(differentiate(jnp.exp(20 * t), t, 0, 9) - 20 * np.exp(20 * t)).max())
     assert np.log2(integrals[0] / integrals[1]) > 7.5
     assert np.log2(slopes[0] / slopes[1]) > 7.5
 

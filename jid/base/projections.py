@@ -96,6 +96,6 @@ def _rms(signal: Any) -> Array:
 def _peak(series: FourierSeries) -> Array:
     """An upper bound: between samples, a series exceeds them by at most 1/cos(π/points)."""
     count = _POINTS_PER_CYCLE * len(series.cosines)
-    spectrum = (series.cosines - 1j * series.sines).at[0].set(2 * series.cosines[0])
+    spectrum = jnp.asarray(series.cosines - 1j * series.sines).at[0].set(2 * series.cosines[0])
     values = jnp.fft.irfft(spectrum, count) * count / 2
     return jnp.abs(values).max() / math.cos(math.pi / _POINTS_PER_CYCLE)

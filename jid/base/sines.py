@@ -54,7 +54,9 @@ class Sines(eqx.Module):
     count: int = eqx.field(static=True)
     order: int = eqx.field(static=True)
 
-    def tested(self, position: Float[Array, " n"]) -> list[Float[Array, "count n"]]:
+    def tested(
+        self, position: Float[Array, " n"], order: int | None = None
+    ) -> list[Float[Array, "count n"]]:
         """φ, −φ′, φ″ and so on up to `order`: each takes the place of that many derivatives."""
 
         def up_to(order: int, at: Array) -> list[Array]:
@@ -63,7 +65,7 @@ class Sines(eqx.Module):
             lower, slopes = jax.jvp(lambda at: up_to(order - 1, at), (at,), (jnp.ones_like(at),))
             return [*lower, -slopes[-1]]
 
-        return up_to(self.order, position)
+        return up_to(self.order if order is None else order, position)
 
     @property
     def wavenumbers(self) -> Float[Array, " count"]:

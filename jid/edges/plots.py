@@ -97,7 +97,7 @@ def plot_study(study: Study, *, ax: Any = None) -> Any:
 def plot_design(design: Design, *, ax: Any = None) -> Any:
     """The criterion of every start, and the best so far, as multiples of the final one."""
     ax = ax or _axes()
-    ratios = np.exp(np.clip(design.history - design.value, None, 700))
+    ratios = np.exp(np.clip(design.history - design.value, None, 70))
     best = np.fmin.accumulate(np.fmin.reduce(ratios, axis=1))
     ax.semilogy(ratios, color="tab:blue", alpha=0.35, linewidth=1)[0].set_label("each start")
     ax.semilogy(best, color="black", label="best so far")

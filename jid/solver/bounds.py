@@ -2,18 +2,19 @@
 
 The true coefficients satisfy G c* = b + e, where e = δG c* − δb collects every error in the data.
 So c* − c = G⁺e exactly, and coefficient i is wrong by at most ‖row i of G⁺‖·‖e‖. Only the part of
-e outside the range of G shows, as the residual. Three kinds of e are counted:
+e outside the range of G shows, as the residual. Four kinds of e are counted:
 
 - known bounds, in full and in the worst direction;
 - random error, by the spread of G⁺e over the draws, plus its mean (GᵀG)⁻¹ E[δGᵀe];
-- the residual that those leave unexplained, times a margin for the part that does not show.
+- the residual that those leave unexplained, times a margin for the part that does not show;
+- an integrator's bias. It lies in the range of G, so ill-conditioning hardly magnifies it.
 """
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from jid.base.arrays import norm, ratio
 from jid.solver.scaling import Scaled
@@ -40,6 +41,7 @@ def judge(
     fits: Float[Array, "terms columns"],
     inverse: Float[Array, "terms rows"],
     clearance: Float[Array, ""],
+    targets: Int[Array, " targets"],
 ) -> Judgement:
     """Bound `fits`, made by the pseudo-inverse of the kept columns, the weakest at `clearance`."""
     terms, count = fits.shape
@@ -57,7 +59,8 @@ def judge(
     hidden = HIDDEN_MARGIN * (1 + (4 / spare) ** 2) * unexplained
     bounds = gain * (known + hidden + MASKED_MARGIN * jnp.minimum(residual, noise))
 
-    bounds += BIAS_MARGIN * scaled.bias * jnp.minimum(gain, BIAS_GAIN) * norm(scaled.columns)
+    answers = jnp.isin(jnp.arange(count), targets) * norm(scaled.columns)
+    bounds += BIAS_MARGIN * scaled.bias * jnp.minimum(gain, BIAS_GAIN) * answers
 
     if len(scaled.draws):
         errors = scaled.draws @ vectors

@@ -64,11 +64,11 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
     inverse = _pseudo_inverse(live.columns[:, :terms], kept)
     fits = _refined(inverse, live.columns[:, :terms], live.columns)
     weakest = jnp.where(count > 0, found.clearance[count - 1], jnp.inf)
-    judgement = judge(scaled, kept, stop_gradient(fits), stop_gradient(inverse), weakest)
 
     # For G c = 0, the last column left out takes the place of every target.
     last = terms - 1 - jnp.argmax(~kept[::-1])
     targets = jnp.where(homogeneous, last, jnp.arange(terms, fits.shape[1]))
+    judgement = judge(scaled, kept, stop_gradient(fits), stop_gradient(inverse), weakest, targets)
     pinned = homogeneous & (jnp.arange(terms) == last)
     solution = fits[:, targets] - pinned[:, None]
     deficient = found.rank < terms - homogeneous

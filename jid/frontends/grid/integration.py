@@ -54,7 +54,7 @@ class AxisIntegral:
 
         @jax.checkpoint
         def add(total: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
-            return total + chunk[0] @ self.tests.tested(chunk[1])[order].T, None
+            return total + chunk[0] @ self.tests.tested(chunk[1], order)[-1].T, None
 
         start = jnp.zeros((*fields.shape[:-1], self.tests.count))
         return jax.lax.scan(add, start, (chunks(fields * self.weights), chunks(self.position)))[0]

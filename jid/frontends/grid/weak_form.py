@@ -1,5 +1,6 @@
 """One formula on one grid: the tested columns and their error model."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,9 @@ from jid.frontends.grid.errors import ErrorModel
 from jid.frontends.grid.fields import Fields
 from jid.frontends.grid.grid import Grid
 from jid.frontends.grid.integration import AxisIntegral, Rule, integrate
+
+# Past this many values of test functions, optimised code pays for its compilation.
+_SMALL_WORK = 10_000_000
 
 
 class WeakForm(Readings):
@@ -88,10 +92,12 @@ class WeakForm(Readings):
         return eqx.tree_at(lambda form: (form.grid.values, form.stated), self, changed).assemble()
 
     def assemble(self) -> LinearSystem:
-        return _assemble(self).with_readings([self])
+        work = math.prod(self.grid.shape) * max(t.count * 2**t.order for t in self.tests)
+        return (_assemble_small if work < _SMALL_WORK else _assemble_large)(self).with_readings(
+            [self]
+        )
 
 
-@hasty_jit
 def _assemble(form: WeakForm) -> LinearSystem:
     columns = form.columns({})
     form, fixed = stop_gradient((form, columns))
@@ -99,3 +105,6 @@ def _assemble(form: WeakForm) -> LinearSystem:
     model = ErrorModel(grid, formula, form.functions, form.integrals, fixed, form.wavenumbers)
     increasing = jnp.stack([jnp.all(jnp.diff(axis) > 0) for axis in grid.coordinates]).all()
     return formula.system(columns, model.uncertainty(form.noise), increasing)
+
+
+_assemble_small, _assemble_large = hasty_jit(_assemble), hasty_jit(_assemble, level=1)
