@@ -125,7 +125,7 @@ def gains(name):
 def cost(function, input):
     compiled = jax.jit(function).lower(input).compile()
     seconds = []
-    for _ in range(30):
+    for _ in range(5):
         started = time.perf_counter()
         jax.block_until_ready(compiled(input))
         seconds.append(time.perf_counter() - started)
@@ -134,7 +134,7 @@ def cost(function, input):
 
 def gradients():
     inputs, rows = jax.vmap(to_energy)(np.random.default_rng(0).normal(size=(8, 16))), []
-    for end, samples in [(10, SAMPLES), (10, None), (100, None), (1_000, None)]:
+    for end, samples in [(10, SAMPLES), (30, None), (300, None)]:
         plain = experiment_of("duffing", harmonics, float(end), samples)
         for label, experiment in [
             ("design", plain.for_search(inputs[0], False)),

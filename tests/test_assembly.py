@@ -14,14 +14,13 @@ def uneven(count, end=1.0):
     return end * (np.linspace(0, 1, count) + 0.1 * np.sin(np.pi * np.linspace(0, 1, count)))
 
 
-def test_quadrature_and_derivatives_converge_at_eighth_order_on_uneven_grids():
-    integrals, slopes = [], []
-    for count in (161, 321):
-        t = jnp.asarray(uneven(count))
-        integrals.append(abs(nodal_weights(t, 8) @ np.exp(20 * t) - np.expm1(20) / 20))
-        slopes.append(np.abs(differentiate(jnp.exp(20 * t), t, 0, 9) - 20 * np.exp(20 * t)).max())
-    assert np.log2(integrals[0] / integrals[1]) > 7.5
-    assert np.log2(slopes[0] / slopes[1]) > 7.5
+def test_quadrature_and_derivatives_have_order_eight_on_uneven_grids():
+    t = jnp.asarray(uneven(12))
+    integrals = [nodal_weights(t, 8) @ t**power - 1 / (power + 1) for power in range(9)]
+    slopes = [differentiate(t**power, t, 0, 9) - power * t ** (power - 1) for power in range(1, 10)]
+    for errors in (np.abs(np.array(integrals)), np.abs(np.array(slopes)).max(axis=1)):
+        assert errors[:-1].max() < 1e-12
+        assert errors[-1] > 1e-7
 
 
 @pytest.mark.parametrize("sweep", [0.0, 300.0])

@@ -74,6 +74,15 @@ def test_inputs_and_results_do_not_depend_on_the_chunks():
     np.testing.assert_allclose(studies[0].coefficients, studies[1].coefficients[:50], atol=1e-10)
 
 
+def test_an_input_may_be_a_key_of_either_style():
+    def experiment(key):
+        return probe(jax.random.normal(key, (5,)))
+
+    for key in (KEY, jax.random.PRNGKey(0)):
+        study = jid.monte_carlo(experiment, lambda key: key, 70, key=key)
+        np.testing.assert_allclose(study.coefficients, np.tile(TRUTH, (70, 1)), rtol=1e-9)
+
+
 def test_noise_on_b_gives_the_variance_of_least_squares():
     points = np.linspace(1, 2, 30)
     study = jid.monte_carlo(probe, jid.Gaussian(points, 0.0), 2_000, key=KEY, noise=1e-3)

@@ -76,10 +76,13 @@ def whole_number(value: Any, what: str, least: int, most: int) -> int:
     return int(value)
 
 
+def is_key(value: Any) -> bool:
+    return isinstance(value, Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def require_key(key: Any) -> None:
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
-    if not (shape == () if typed else (dtype, shape) == (np.uint32, (2,))):
+    if not (shape == () if is_key(key) else (dtype, shape) == (np.uint32, (2,))):
         raise TypeError("key must be one JAX random key, such as jax.random.key(0).")
 
 

@@ -1,12 +1,16 @@
 """Batches of inputs: pytrees whose leaves share their first axis, and the device they run on."""
 
 import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
+
+from jid.base.arrays import is_key
 
 
 def default_device() -> Any:
@@ -44,4 +48,11 @@ def batch_size(batch: PyTree) -> int:
 
 def rows_of(batch: PyTree, rows: np.ndarray | slice | int) -> PyTree:
     """Some members of a batch, taken on the host, where a new shape compiles nothing."""
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[rows], batch)
+    return jax.tree.map(lambda leaf: (leaf if is_key(leaf) else np.asarray(leaf))[rows], batch)
+
+
+def joined(batches: Sequence[PyTree]) -> PyTree:
+    def join(*leaves: Any) -> Any:
+        return (jnp if is_key(leaves[0]) else np).concatenate(leaves)
+
+    return jax.tree.map(join, *batches)

@@ -38,6 +38,7 @@ def plot_phi(
     """φ over the inputs `input_at(x, y)`, by default the array [x, y], with its zero set in black.
 
     A square G shows φ. A tall one shows log₁₀ φ, whose zeros are valleys with no change of sign.
+    Inputs that blow up stay white.
     """
     count = whole_number(resolution, "resolution", 3, 2_000)
     x, y = np.meshgrid(*(np.linspace(*interval(ends), count) for ends in (x_range, y_range)))
@@ -102,7 +103,7 @@ def plot_design(design: Design, *, ax: Any = None) -> Any:
     ax.semilogy(ratios, color="tab:blue", alpha=0.35, linewidth=1)[0].set_label("each start")
     ax.semilogy(best, color="black", label="best so far")
     if np.isfinite(ratios).any():
-        ax.set_ylim(0.8, 3 * np.quantile(ratios[np.isfinite(ratios)], 0.995))
+        ax.set_ylim(0.8, 3 * np.quantile(ratios[np.isfinite(ratios)], 0.95))
     ax.set(xlabel="step", ylabel="criterion ÷ that of the design")
     ax.legend()
     return ax

@@ -14,7 +14,7 @@ from jax import Array
 from jaxtyping import PyTree
 from threadpoolctl import threadpool_limits
 
-from jid.base.batches import batch_size, cores, on_cpu, rows_of, worker_pool
+from jid.base.batches import batch_size, cores, joined, on_cpu, rows_of, worker_pool
 from jid.base.experiment import Experiment, Plannable, Stage, run_each, run_once
 from jid.base.measures import draw
 from jid.base.system import LinearSystem
@@ -40,7 +40,7 @@ def draw_inputs(sampler: PyTree, key: Array, count: int) -> PyTree:
         jax.device_get(_drawn(sampler, key, np.arange(start, start + size)))
         for start in range(0, count, size)
     ]
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *parts)
+    return rows_of(joined(parts), slice(count))
 
 
 @eqx.filter_jit
