@@ -22,7 +22,7 @@ Total = TypeVar("Total")
 _LARGEST_GROWTH, _LARGEST_CUT, _SAFETY = 3.0, 0.1, 0.85
 # Blocks too short to shrink are accepted, as at a jump in the field. This many mean a singularity.
 _MOST_FORCED = 200
-_BLOCK_SHARE = 0.1
+_BLOCK_SHARE = 0.02
 _SEGMENT = 64
 
 
