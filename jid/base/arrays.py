@@ -93,6 +93,11 @@ def interval(span: Any) -> tuple[float, float]:
     return float(ends[0]), float(ends[1])
 
 
+def golden_fractions(indices: np.ndarray) -> np.ndarray:
+    """Well-spread numbers in [0, 1). The irrational stride beats with no signal and no grid."""
+    return indices * ((5**0.5 - 1) / 2) % 1
+
+
 def norm(array: Array, axis: int | tuple[int, ...] = 0) -> Array:
     """The 2-norm, free of overflow and underflow whatever the units."""
     peak = jnp.max(jnp.abs(array), axis=axis, keepdims=True, initial=0.0)

@@ -9,11 +9,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jid.base.arrays import EPS
+from jid.base.arrays import EPS, golden_fractions
 
 PAPER_COUNT = 50
 MAX_COUNT = 4_096
-_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 def dictionary_count(terms: int) -> int:
@@ -93,7 +92,7 @@ class Sines(eqx.Module):
         fine = np.arange(1, group + 1)[:, None]
         angle = jnp.pi * position / self.length
         _, height = _cosine_and_sine(angle)
-        wobble, _ = _cosine_and_sine((1 + 2 * (fine * _GOLDEN % 1)) * angle + fine)
+        wobble, _ = _cosine_and_sine((1 + 2 * golden_fractions(fine)) * angle + fine)
         phase = angle * fine + self.sweep / 2 * self._depths[:, None] * height * wobble
         envelope = height ** max(self.order - 1, 0)
         across, up = _cosine_and_sine(group * angle)

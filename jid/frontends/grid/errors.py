@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jid.base.arrays import EPS, ratio
+from jid.base.arrays import EPS, golden_fractions, ratio
 from jid.base.distortion import distortion, slopes
 from jid.base.expression import Functions, Name, evaluate, leaves, may_have_kinks
 from jid.base.formula import Formula
@@ -83,7 +83,7 @@ class ErrorModel:
         )
 
     def _tested(self, integrands: Sequence[Array]) -> Array:
-        return integrate(integrands, self.orders, self.integrals) @ self.formula.mixing
+        return self.formula.mix(integrate(integrands, self.orders, self.integrals))
 
     def _weights(self) -> Float[Array, " rows"]:
         """Noise in a differentiated column grows with the wavenumber, once past the signal's."""
@@ -101,7 +101,9 @@ class ErrorModel:
             for order in self.orders
         ]
         sizes = jnp.stack([jnp.abs(integrand).mean() for integrand in self.integrands])
-        return EPS * self.volume * (jnp.stack(growth, axis=1) * sizes) @ np.abs(self.formula.mixing)
+        return (
+            EPS * self.volume * self.formula.mix(jnp.stack(growth, axis=1) * sizes, absolute=True)
+        )
 
     def _quadrature(self) -> Array:
         """The change when integrals and inner derivatives are taken two orders higher."""
@@ -109,7 +111,7 @@ class ErrorModel:
         integrands = [fields(piece.integrand) for piece in self.formula.pieces]
         pairs = zip(self.grid.coordinates, self.tests, strict=True)
         integrals = [AxisIntegral(axis, tests, REFERENCE) for axis, tests in pairs]
-        better = integrate(integrands, self.orders, integrals) @ self.formula.mixing
+        better = self.formula.mix(integrate(integrands, self.orders, integrals))
         return _QUADRATURE_MARGIN * (better - self.columns)
 
     def _noise(self, noise: Mapping[str, Array]) -> tuple[Array, Array]:
@@ -159,8 +161,7 @@ class ErrorModel:
         inputs = list(dict.fromkeys([*axes, *map(Name, self.values), *used]))
         values = jnp.stack([self.fields(leaf).ravel() for leaf in inputs], axis=1)
         spreads = jax.vmap(rms, 1)(values - values.mean(axis=0))
-        # An irrational stride avoids beating with the signal or with a grid line.
-        chosen = (np.arange(_PROBE_POINTS) * 0.6180339887 % 1 * len(values)).astype(int)
+        chosen = (golden_fractions(np.arange(_PROBE_POINTS)) * len(values)).astype(int)
 
         def at(place: Array, point: Array) -> Array:
             leaf = dict(zip(inputs, [*place, *point], strict=True)).__getitem__

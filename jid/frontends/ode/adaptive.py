@@ -12,7 +12,7 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import Bool, Float, Int
 
-from jid.base.arrays import EPS, ratio
+from jid.base.arrays import EPS, golden_fractions, ratio
 from jid.frontends.ode.flow import Flow, State
 from jid.frontends.ode.lobatto import FRACTIONS, STEPS, Block
 from jid.frontends.ode.scheme import Scheme
@@ -167,7 +167,7 @@ class Integrator(NamedTuple):
         """The error that no step can remove: the field's answer to rounding in t and the state."""
         t, y = block.times[-1], block.states[-1]
         # Unequal shares, so that the terms of a difference such as x − y do not cancel.
-        shares = 1 + np.arange(1, len(y) + 1) * 0.6180339887 % 1
+        shares = 1 + golden_fractions(np.arange(1, len(y) + 1))
         _, change = jax.jvp(self.flow.velocity, (t, y), (t, y * shares))
         change = jnp.nan_to_num(jnp.abs(stop_gradient(change)), nan=0.0, posinf=0.0)
         if self.scheme.implicit:

@@ -19,7 +19,7 @@ from jax.lax import stop_gradient
 from jaxtyping import Float
 
 from jid.base import sines
-from jid.base.arrays import EPS, norm, ratio
+from jid.base.arrays import EPS, golden_fractions, norm, ratio
 from jid.base.distortion import distortion, slopes
 from jid.base.expression import Derivative, Expression, Name, Piece
 from jid.base.formula import Formula
@@ -66,9 +66,9 @@ class Ledger:
 
     @cached_property
     def fractions(self) -> np.ndarray:
-        """When to take snapshots. An irrational stride avoids beating with the signal."""
+        """When to take snapshots."""
         count = max(_LEAST_SNAPSHOTS, math.ceil(2 * len(self.formula.terms) / len(self.states)))
-        return np.arange(count) * 0.6180339887 % 1
+        return golden_fractions(np.arange(count))
 
     def tests(self, span: Array, count: int, sweep: Array) -> Sines:
         return Sines(span[1] - span[0], sweep, count, int(self.orders.max()))
