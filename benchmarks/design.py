@@ -12,7 +12,7 @@ import numpy as np
 from tables import show
 
 import jid
-from jid.edges.systems import lorenz
+from jid.edges.paper.odes import lorenz
 
 jax.config.update("jax_enable_x64", True)
 

@@ -10,7 +10,7 @@ import sys
 import jax
 
 import jid
-from jid.edges.systems import lorenz
+from jid.edges.paper.odes import lorenz
 
 jax.config.update("jax_enable_x64", True)
 

@@ -1,11 +1,18 @@
 """Recover a governing equation from one experiment, and know whether the data determine it."""
 
-from jid.base.measures import FourierSeries, Gaussian, gaussian_process
+from jid.base.measures import FourierSeries, Gaussian, GaussianField, gaussian_process
 from jid.base.projections import limit_amplitude, limit_box, limit_rms
+from jid.base.records import assemble
 from jid.base.system import LinearSystem, stack
+from jid.edges.matrices import recover_matrix
 from jid.edges.model import Model
 from jid.edges.plots import plot_design, plot_phi, plot_spectrum, plot_study
-from jid.frontends.grid.samples import Samples, assemble
+from jid.frontends.fem.experiment import FiniteElementExperiment
+from jid.frontends.fem.nodal import NodalFields
+from jid.frontends.grid.samples import Samples
+from jid.frontends.matrices import families
+from jid.frontends.matrices.experiment import MatrixExperiment
+from jid.frontends.matrices.family import MatrixFamily
 from jid.frontends.ode.experiment import ODEExperiment
 from jid.solver.certificate import Certificate, Status
 from jid.solver.phi import log_phi, phi
@@ -28,11 +35,16 @@ __all__ = [
     "Diagnosis",
     "Ensemble",
     "Equation",
+    "FiniteElementExperiment",
     "Fit",
     "FourierSeries",
     "Gaussian",
+    "GaussianField",
     "LinearSystem",
+    "MatrixExperiment",
+    "MatrixFamily",
     "Model",
+    "NodalFields",
     "ODEExperiment",
     "Recovery",
     "Samples",
@@ -43,6 +55,7 @@ __all__ = [
     "add_noise",
     "assemble",
     "design",
+    "families",
     "fewest_shots",
     "gaussian_process",
     "identify",
@@ -57,6 +70,7 @@ __all__ = [
     "plot_spectrum",
     "plot_study",
     "recover",
+    "recover_matrix",
     "relations",
     "stack",
 ]

@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import matplotlib
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -12,6 +13,7 @@ from jid.edges.cli import app
 
 ROOT = Path(__file__).parent.parent
 PRINTED = {
+    "allen_cahn.py": ["dx(dy(u)) = dy(dx(u))", "Certified: 16 of 16", "Designed input: certified"],
     "closed_loop.py": ["Designed input: certified"],
     "level_sets.py": ["Wrote level_sets.png"],
     "lorenz.py": ["dt(y) = 28*x - y - x*z", "Add x*z to the terms of dt(y)"],
@@ -31,6 +33,8 @@ def test_examples(path, capsys, tmp_path, monkeypatch):
     assert [text for text in PRINTED[path.name] if text not in printed] == []
     if path.name == "closed_loop.py":
         assert names["by_design"] < names["by_chance"] / 2
+    if path.name == "allen_cahn.py":
+        assert names["best"].value < np.nanmin(names["best"].history[0]) - np.log(2)
 
 
 def test_the_readme(capsys):

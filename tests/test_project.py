@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jid
-from jid.edges.systems import lorenz
+from jid.edges.paper.odes import lorenz
 
 PACKAGE = Path(jid.__file__).parent
 MAY_IMPORT = {

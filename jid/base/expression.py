@@ -3,8 +3,10 @@
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -33,6 +35,23 @@ BINARY: Functions = {"arctan2": jnp.arctan2, "max": jnp.maximum, "min": jnp.mini
 BUILT_IN: Functions = {**ANALYTIC, **BINARY, "abs": jnp.abs, "sign": jnp.sign, "floor": jnp.floor}
 
 _LARGEST_INTEGER_POWER = 1024
+
+
+class UserFunctions(eqx.Module):
+    """The caller's functions as a pytree of arrays alone, which can leave `jit` and `vmap`."""
+
+    parameters: dict[str, Any]
+    code: tuple[Any, Any] = eqx.field(static=True)
+
+    def __init__(self, functions: Functions | None) -> None:
+        self.parameters, code = eqx.partition(dict(functions or {}), eqx.is_array)
+        leaves, structure = jax.tree.flatten(code)
+        self.code = tuple(leaves), structure
+
+    @property
+    def by_name(self) -> Functions:
+        leaves, structure = self.code
+        return eqx.combine(self.parameters, structure.unflatten(leaves))
 
 
 @dataclass(frozen=True)

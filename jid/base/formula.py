@@ -10,7 +10,16 @@ from functools import cached_property
 import numpy as np
 from jax import Array
 
-from jid.base.expression import Derivative, Expression, Number, Piece, nodes, weak_pieces
+from jid.base.expression import (
+    Call,
+    Derivative,
+    Expression,
+    Name,
+    Number,
+    Piece,
+    nodes,
+    weak_pieces,
+)
 from jid.base.parsing import MAX_ORDER, NAME, NUMBER, Vocabulary, parse_term
 from jid.base.system import LinearSystem, Uncertainty
 
@@ -30,6 +39,12 @@ class Formula:
     @property
     def homogeneous(self) -> bool:
         return self.columns[-1] == Number(0.0)
+
+    @property
+    def names(self) -> set[str]:
+        """The variables and axes that the formula mentions."""
+        found = (node for column in self.columns for node in nodes(column))
+        return {node.name for node in found if isinstance(node, Name)}
 
     @cached_property
     def pieces(self) -> tuple[Piece, ...]:
@@ -92,6 +107,14 @@ def parse(text: str, vocabulary: Vocabulary) -> Formula:
     if any(_nested_order(column, axis) > MAX_ORDER for column in columns for axis in _axes(column)):
         raise ValueError(f"Derivatives along one axis may reach order {MAX_ORDER} at most.")
     return Formula(tuple(terms), tuple(targets), columns, tuple(vocabulary.axes))
+
+
+def parse_equation(text: str, vocabulary: Vocabulary) -> Expression:
+    """`left = right`, with its numbers written out, as the expression left − right."""
+    sides = _split(text, "=") if isinstance(text, str) and len(text) <= MAX_LENGTH else []
+    if len(sides) != 2:
+        raise ValueError("An equation is text with one '=', such as 'dx(u, 2) - u^3 = f'.")
+    return Call("-", tuple(parse_term(" ".join(side.split()), vocabulary) for side in sides))
 
 
 def check_names(names: list[str]) -> None:

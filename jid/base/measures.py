@@ -16,6 +16,7 @@ from jid.base.arrays import interval, is_vector, nonnegative, real_array, requir
 Sampler = Callable[[Array], PyTree]
 
 MAX_HARMONICS = 10_000
+MAX_FIELD_ENTRIES = 200_000_000
 # exp(−x²/2) is below rounding past this many length scales.
 _KERNEL_REACH = 8.5
 
@@ -105,3 +106,55 @@ def gaussian_process(
         FourierSeries(mean * jnp.asarray(constant, float), jnp.zeros(harmonics), period),
         FourierSeries(spread, spread * ~constant, period),
     )
+
+
+class GaussianField(eqx.Module):
+    """Random values at `points`, with the covariance std²·exp(−‖x − y‖²/2ℓ²), exact to rounding.
+
+    `points` has a row for each of one to three axes, as scikit-fem's `basis.doflocs` does. The
+    kernel is a product over the axes, so no matrix over all pairs of points is ever formed.
+    """
+
+    factors: tuple[Float[Array, "distinct modes"], ...]
+    places: tuple[Array, ...]
+    std: Float[Array, ""]
+
+    __hash__ = object.__hash__
+
+    def __init__(self, points: Any, length_scale: float, std: float = 1.0) -> None:
+        points = np.atleast_2d(real_array(points, "points")).astype(float)
+        require_finite(points, "points")
+        if points.ndim != 2 or len(points) > 3 or points.size == 0:
+            raise ValueError(f"points must have the shape (axes, points), not {points.shape}.")
+        distinct = [np.unique(axis, return_inverse=True) for axis in points]
+        self.factors = tuple(jnp.asarray(_modes(values, length_scale)) for values, _ in distinct)
+        self.places = tuple(jnp.asarray(places) for _, places in distinct)
+        self.std = nonnegative(std, "std")
+        if points.shape[1] * math.prod(self.shape[1:]) > MAX_FIELD_ENTRIES:
+            raise ValueError(
+                f"This length_scale needs too many modes, {self.shape}, for the points."
+            )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(factor.shape[1] for factor in self.factors)
+
+    def __call__(self, key: Array) -> Float[Array, " points"]:
+        return self.colour(jax.random.normal(key, self.shape))
+
+    def colour(self, white: Float[Array, "*modes"]) -> Float[Array, " points"]:
+        """The field that standard normal weights of shape `shape` stand for."""
+        values = jnp.tensordot(self.factors[0], white, 1)[self.places[0]]
+        for factor, places in zip(self.factors[1:], self.places[1:], strict=True):
+            values = jnp.einsum("pm...,pm->p...", values, factor[places])
+        return self.std * values
+
+
+def _modes(values: np.ndarray, length_scale: float) -> np.ndarray:
+    """B with B Bᵀ equal to the kernel on these increasing values, and as few columns as will do."""
+    spread = gaussian_process((0.0, values[-1] - values[0] + length_scale), length_scale).std
+    angles = np.outer(values - values[0], np.arange(len(spread.sines))) * 2 * np.pi / spread.period
+    waves = np.hstack([np.cos(angles) * spread.cosines, np.sin(angles) * spread.sines])
+    vectors, sizes, _ = np.linalg.svd(waves, full_matrices=False)
+    # Signs are fixed so that a key gives the same field whichever LAPACK found the vectors.
+    return (vectors * np.where(vectors[0] < 0, -sizes, sizes))[:, sizes > 1e-8 * sizes[0]]

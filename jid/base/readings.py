@@ -1,7 +1,7 @@
 """What the sensors measured in one shot, kept so that studies can ask what noise would do."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -39,6 +39,15 @@ class Readings(eqx.Module):
     @abc.abstractmethod
     def system(self, values: Mapping[str, Array], noise: Mapping[str, Array]) -> "LinearSystem":
         """The same with its error model, for values with this stated noise."""
+
+
+def sensors_among(
+    names: Sequence[str], inputs: Sequence[str], arrays: Collection[str]
+) -> list[str]:
+    """The `arrays` that were measured: all but the `inputs`, which must be among the `names`."""
+    if isinstance(inputs, str) or not set(inputs) <= set(names):
+        raise ValueError(f"inputs must list some of {', '.join(names)}.")
+    return [name for name in arrays if name not in inputs]
 
 
 def stated_noise(

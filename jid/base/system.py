@@ -31,6 +31,7 @@ class Uncertainty(eqx.Module):
         allowance: The largest relative residual that such unseen error may explain.
         deviation: A signed estimate of a systematic error, whose columns may cancel.
         drift: The part of G that a slow drift of the data could have made. Rank may not rest on it.
+        target_noise: The standard deviation of independent noise in each entry of b.
     """
 
     weights: Float[Array, " rows"]
@@ -42,6 +43,7 @@ class Uncertainty(eqx.Module):
     allowance: Float[Array, ""]
     deviation: Float[Array, "rows columns"] | None = None
     drift: Float[Array, "rows terms"] | None = None
+    target_noise: Float[Array, "rows targets"] | None = None
 
 
 class LinearSystem(eqx.Module):
@@ -102,6 +104,20 @@ class LinearSystem(eqx.Module):
         self.uncertainty = jax.lax.stop_gradient(uncertainty or _stated(G, b, G_error, b_error))
         self.readings = tuple(readings)
 
+    def weighted(self) -> tuple[Float[Array, "rows terms"], Float[Array, "rows targets"]]:
+        """G and b with each row multiplied by its weight, as the solver sees them."""
+        weights = self.uncertainty.weights[:, None]
+        return weights * self.G, weights * self.b.reshape(len(weights), -1)
+
+    def with_target_noise(self, level: Array) -> "LinearSystem":
+        """The same, knowing that b also holds independent noise of this standard deviation."""
+        level = jnp.broadcast_to(jax.lax.stop_gradient(level), self.b.shape)
+        level, before = level.reshape(len(self.b), -1), self.uncertainty.target_noise
+        total = level if before is None else jnp.hypot(level, before)
+        return eqx.tree_at(
+            lambda system: system.uncertainty.target_noise, self, total, is_leaf=lambda x: x is None
+        )
+
     def with_readings(self, readings: Sequence[Readings]) -> "LinearSystem":
         return eqx.tree_at(lambda system: system.readings, self, tuple(readings), is_leaf=_is_tuple)
 
@@ -142,7 +158,9 @@ def _stated(G: Array, b: Array, G_error: Any, b_error: Any) -> Uncertainty:
         weights=jnp.ones(len(G)),
         bound=jnp.column_stack(bounds),
         draws=jnp.zeros((0, len(G), G.shape[1] + b.size // len(b))),
-        distortion=jnp.diag(norm(G.astype(jnp.float64))),
+        distortion=jnp.diag(norm(G.astype(jnp.float64)))
+        if unstated
+        else jnp.zeros((0, G.shape[1])),
         level=jnp.zeros(()),
         bias=jnp.zeros(()),
         allowance=jnp.asarray(np.sqrt(EPS) if unstated else 0.0),
@@ -205,6 +223,9 @@ def _stack_uncertainty(systems: Sequence[LinearSystem]) -> Uncertainty:
         allowance=jnp.stack([part.allowance for part in parts]).max(),
         deviation=_join([part.deviation for part in parts], [part.bound for part in parts]),
         drift=_join([part.drift for part in parts], [system.G for system in systems]),
+        target_noise=_join(
+            [part.target_noise for part in parts], [s.b.reshape(len(s.b), -1) for s in systems]
+        ),
     )
 
 

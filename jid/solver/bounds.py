@@ -51,13 +51,8 @@ def judge(
     noise = scaled.noise(vectors)
     gain = norm(inverse, axis=1)[:, None]
 
-    # With few spare rows the residual may be small, or large, by chance.
-    spare = jnp.maximum(scaled.rows - kept.sum(), 1.0)
-    chance = 1 + 3 / jnp.sqrt(spare)
-    excess = jnp.sqrt(jnp.maximum(residual**2 - (1 + 1 / jnp.sqrt(spare)) * noise**2, 0.0))
-    unexplained = jnp.maximum(jnp.minimum(excess, scaled.allowance), excess - known)
-    hidden = HIDDEN_MARGIN * (1 + (4 / spare) ** 2) * unexplained
-    bounds = gain * (known + hidden + MASKED_MARGIN * jnp.minimum(residual, noise))
+    size, explainable = budget(residual, known, noise, scaled.rows - kept.sum(), scaled.allowance)
+    bounds = gain * size
 
     answers = jnp.isin(jnp.arange(count), targets) * norm(scaled.columns)
     bounds += BIAS_MARGIN * scaled.bias * jnp.minimum(gain, BIAS_GAIN) * answers
@@ -68,7 +63,26 @@ def judge(
         cross = jnp.mean(scaled.draws[..., :terms].mT @ errors, axis=0)
         bias = inverse @ inverse.T @ cross
         bounds += STANDARD_ERRORS * spread + 2 * jnp.abs(bias)
+    if scaled.target_noise is not None:
+        variance = inverse**2 @ scaled.target_noise**2 @ vectors[terms:] ** 2
+        bounds += STANDARD_ERRORS * jnp.sqrt(variance)
+    return Judgement(bounds * feedback(clearance), residual, explainable)
 
-    # e was evaluated at c, not at c*; the difference feeds back with a gain of 1/clearance.
-    bounds /= 1 - jnp.minimum(ratio(jnp.ones(()), clearance), 0.5)
-    return Judgement(bounds, residual, chance * (noise + known) + scaled.allowance)
+
+def budget(
+    residual: Array, known: Array, noise: Array, spare: Array, allowance: Array
+) -> tuple[Array, Array]:
+    """The size of e that counts in the worst direction, and the largest residual that fits it."""
+    # With few spare rows the residual may be small, or large, by chance.
+    spare = jnp.maximum(spare, 1.0)
+    chance = 1 + 3 / jnp.sqrt(spare)
+    excess = jnp.sqrt(jnp.maximum(residual**2 - (1 + 1 / jnp.sqrt(spare)) * noise**2, 0.0))
+    unexplained = jnp.maximum(jnp.minimum(excess, allowance), excess - known)
+    hidden = HIDDEN_MARGIN * (1 + (4 / spare) ** 2) * unexplained
+    size = known + hidden + MASKED_MARGIN * jnp.minimum(residual, noise)
+    return size, chance * (noise + known) + allowance
+
+
+def feedback(clearance: Array) -> Array:
+    """e was evaluated at c, not at c*; the difference feeds back with a gain of 1/clearance."""
+    return 1 / (1 - jnp.minimum(ratio(jnp.ones(()), clearance), 0.5))

@@ -58,7 +58,8 @@ def spectrum(scaled: Scaled) -> Spectrum:
         scaled.deviation[:, :terms],
         scaled.draws[..., :terms].reshape(-1, terms) / np.sqrt(max(len(scaled.draws), 1)),
     ]
-    error = linalg.triangle(jnp.concatenate(sources))
+    stacked = jnp.concatenate(sources)
+    error = stacked if len(stacked) == terms else linalg.triangle(stacked)
     clearance = linalg.singular_values(linalg.divide_by_upper(signal, error))
     return Spectrum(signal, error, singular_values, clearance, least_residual)
 

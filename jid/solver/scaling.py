@@ -21,6 +21,7 @@ class Scaled(eqx.Module):
     distortion: Float[Array, "probes terms"]
     deviation: Float[Array, "some columns"]
     drift: Float[Array, "rows terms"] | None
+    target_noise: Float[Array, "rows targets"] | None
     level: Float[Array, ""]
     bias: Float[Array, ""]
     allowance: Float[Array, ""]
@@ -33,7 +34,10 @@ class Scaled(eqx.Module):
 
     def noise(self, vectors: Float[Array, "columns n"]) -> Float[Array, " n"]:
         """The RMS norm of the random error in [G | b] v, for each column v."""
-        return jnp.sqrt(jnp.sum((self.draws @ vectors) ** 2, (0, 1)) / max(len(self.draws), 1))
+        power = jnp.sum((self.draws @ vectors) ** 2, (0, 1)) / max(len(self.draws), 1)
+        if self.target_noise is not None:
+            power += jnp.sum(self.target_noise**2, axis=0) @ vectors[self.terms :] ** 2
+        return jnp.sqrt(power)
 
 
 def scale(system: LinearSystem) -> Scaled:
@@ -53,6 +57,7 @@ def scale(system: LinearSystem) -> Scaled:
     scales = jnp.where(scales > 0, scales, 1.0)
     factorisation = EPS * (8 + 2 * np.sqrt(max(system.G.shape)))
     deviation = columns[:0] if errors.deviation is None else weights * errors.deviation
+    in_b = errors.target_noise
     return Scaled(
         columns=weights * columns / scales,
         scales=scales,
@@ -61,6 +66,7 @@ def scale(system: LinearSystem) -> Scaled:
         distortion=errors.distortion / scales[:terms],
         deviation=deviation / scales,
         drift=None if errors.drift is None else weights * errors.drift / scales[:terms],
+        target_noise=None if in_b is None else weights * in_b / scales[terms:],
         level=errors.level,
         bias=errors.bias,
         allowance=errors.allowance,

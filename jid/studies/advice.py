@@ -37,9 +37,7 @@ class Attempt:
 
         @hasty_jit
         def weighted(runs: Sequence[Record]) -> tuple[Array, Array]:
-            system = Attempt(runs, " + ".join([self.formula, *terms]), self.options).system
-            weights = system.uncertainty.weights[:, None]
-            return weights * system.G, weights * system.b.reshape(len(weights), -1)
+            return Attempt(runs, " + ".join([self.formula, *terms]), self.options).system.weighted()
 
         return jax.device_get(weighted(self.runs))
 
@@ -172,10 +170,8 @@ def _best_additions(G: np.ndarray, b: np.ndarray, own: int) -> tuple[list[int], 
 
 
 def _loose(attempt: Attempt, index: int, equation: Equation) -> Iterator[str]:
-    system = attempt.system
-    weights = np.asarray(system.uncertainty.weights)[:, None]
-    sizes = np.linalg.norm(weights * np.asarray(system.G), axis=0)
-    target = np.linalg.norm((weights * np.asarray(system.b).reshape(len(weights), -1))[:, index])
+    G, b = jax.device_get(attempt.system).weighted()
+    sizes, target = np.linalg.norm(G, axis=0), np.linalg.norm(b[:, index])
     largest = max(target, np.max(sizes * np.abs(equation.coefficients)))
     looseness = np.max(sizes * equation.error_bounds) / largest / _USEFUL if largest else 0.0
     if looseness > 1:

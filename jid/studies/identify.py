@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jid.base.arrays import EPS, is_traced, require_x64
-from jid.base.records import Record
+from jid.base.records import Record, runs_of
 from jid.base.system import LinearSystem
 from jid.solver.certificate import Status
 from jid.solver.recover import Method, check_method, recover
@@ -33,10 +33,8 @@ def identify(
     """
     require_x64()
     check_method(method)
-    runs: list[Any] = list(data) if isinstance(data, list | tuple) else [data]
+    runs = runs_of(data, "identify")
     formulas: list[Any] = list(formula) if isinstance(formula, list | tuple) else [formula]
-    if not runs or not all(isinstance(run, Record) for run in runs):
-        raise TypeError("identify needs jid.Samples(axes, variables), or a list of them.")
     if not formulas:
         raise ValueError("identify needs at least one formula, such as 'dt(x) ~ x + y'.")
     if is_traced(runs):
@@ -86,8 +84,7 @@ def _scatter(system: LinearSystem, target: int, residual: float) -> np.ndarray:
     rows, terms = system.G.shape
     if not np.isfinite(residual):
         return np.full((terms, terms), np.nan)
-    weights = np.asarray(system.uncertainty.weights)[:, None]
-    G, b = weights * np.asarray(system.G), weights * np.asarray(system.b).reshape(rows, -1)
+    G, b = jax.device_get(system).weighted()
     sizes = np.asarray(np.hypot.reduce(G, axis=0))
     shares = np.divide(1.0, sizes, out=np.zeros(terms), where=sizes > 0)
     _, strengths, directions = np.linalg.svd(G * shares, full_matrices=rows < terms)

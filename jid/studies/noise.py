@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 from jid.base.arrays import nonnegative
 from jid.base.experiment import Experiment, run_once
 from jid.base.readings import Readings, stated_noise
-from jid.base.system import DRAWS, LinearSystem, stack
+from jid.base.system import LinearSystem, stack
 
 
 class Noisy(eqx.Module):
@@ -67,9 +67,4 @@ def _noisy_targets(system: LinearSystem, level: Array, key: Array) -> LinearSyst
     if system.homogeneous:
         raise ValueError("This experiment has neither readings nor a b to add noise to.")
     b = system.b + level * jax.random.normal(key, system.b.shape)
-    before = system.uncertainty.draws
-    count = len(before) or DRAWS
-    errors = level * jax.random.normal(jax.random.key(0), (count, *b.shape))
-    draws = jnp.pad(errors.reshape(count, len(b), -1), ((0, 0), (0, 0), (system.G.shape[1], 0)))
-    draws = draws + before if len(before) else draws
-    return eqx.tree_at(lambda s: (s.b, s.uncertainty.draws), system, (b, draws))
+    return eqx.tree_at(lambda s: s.b, system, b).with_target_noise(level)

@@ -1,4 +1,4 @@
-"""`Samples` and `assemble`: from measured values to a `LinearSystem`."""
+"""`Samples`: from measured values to a `LinearSystem`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jid.base.arrays import require_x64, whole_number
-from jid.base.expression import Functions, Name, nodes
+from jid.base.expression import Functions
 from jid.base.formula import Formula, expand, parse
 from jid.base.parsing import Vocabulary
-from jid.base.readings import stated_noise
+from jid.base.readings import sensors_among, stated_noise
 from jid.base.sines import MAX_COUNT
-from jid.base.system import LinearSystem, stack
+from jid.base.system import LinearSystem
 from jid.frontends.grid.band import choose_tests
 from jid.frontends.grid.grid import Grid
 from jid.frontends.grid.integration import RULES
@@ -60,9 +60,7 @@ class Samples(Grid):
             raise ValueError(f"quadrature must be one of {', '.join(RULES)}, not {quadrature!r}.")
         if any(axis.ndim != 1 for axis in self.coordinates):
             raise ValueError("These Samples are a batch: call assemble under jax.vmap.")
-        if isinstance(inputs, str) or not set(inputs) <= set(self.variable_names):
-            raise ValueError(f"inputs must list some of {', '.join(self.variable_names)}.")
-        sensors = [name for name in self.variable_names if name not in inputs]
+        sensors = sensors_among(self.variable_names, inputs, self.variable_names)
         stated = stated_noise(noise, self.variables, sensors)
         grid = self._used_by(parsed)
         tests, wavenumbers = choose_tests(grid, parsed, self._counts(test_functions))
@@ -107,8 +105,7 @@ class Samples(Grid):
 
     def _used_by(self, formula: Formula) -> Grid:
         """Only the variables that the formula names: the others must not steer the tests."""
-        used = {node for column in formula.columns for node in nodes(column)}
-        names = [name for name in self.variable_names if Name(name) in used]
+        names = [name for name in self.variable_names if name in formula.names]
         with jax.ensure_compile_time_eval():
             axes = {name: axis.astype(jnp.float64) for name, axis in self.axes.items()}
         return Grid(axes, {name: self.variables[name] for name in names or self.variable_names})
@@ -130,11 +127,3 @@ class Samples(Grid):
                 )
         whole_number(math.prod(counts), "The product of test_functions", 1, 100_000)
         return counts
-
-
-def assemble(data: Samples | Sequence[Samples], formula: str, **options: Any) -> LinearSystem:
-    """The weak form of `formula` on one run, or on several stacked. See `Samples.assemble`."""
-    runs: list[Any] = list(data) if isinstance(data, list | tuple) else [data]
-    if not runs or not all(isinstance(run, Samples) for run in runs):
-        raise TypeError("assemble needs jid.Samples(axes, variables), or a list of them.")
-    return stack([run.assemble(formula, **options) for run in runs])

@@ -1,18 +1,16 @@
 """One formula on one grid: the tested columns and their error model."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import Float
 
 from jid.base.compiling import hasty_jit
-from jid.base.expression import Functions
+from jid.base.expression import Functions, UserFunctions
 from jid.base.formula import Formula
 from jid.base.readings import Readings
 from jid.base.sines import Sines
@@ -33,10 +31,9 @@ class WeakForm(Readings):
     tests: tuple[Sines, ...]
     wavenumbers: Float[Array, " axes"]
     stated: dict[str, Array]
-    parameters: dict[str, Any]
+    own: UserFunctions
     formula: Formula = eqx.field(static=True)
     rule: Rule = eqx.field(static=True)
-    code: tuple[Any, Any] = eqx.field(static=True)
     inputs: tuple[str, ...] = eqx.field(static=True)
 
     def __init__(
@@ -53,9 +50,7 @@ class WeakForm(Readings):
         self.grid, self.formula, self.rule = grid, formula, rule
         self.tests, self.wavenumbers, self.inputs = tuple(tests), wavenumbers, tuple(inputs)
         self.stated = {name: level for name, level in noise.items() if name in self.values}
-        self.parameters, code = eqx.partition(dict(functions), eqx.is_array)
-        leaves, structure = jax.tree.flatten(code)
-        self.code = tuple(leaves), structure
+        self.own = UserFunctions(functions)
 
     @property
     def values(self) -> dict[str, Array]:
@@ -70,9 +65,8 @@ class WeakForm(Readings):
         return self.stated
 
     @property
-    def functions(self) -> dict[str, Callable[..., Array]]:
-        leaves, structure = self.code
-        return eqx.combine(self.parameters, structure.unflatten(leaves))
+    def functions(self) -> Functions:
+        return self.own.by_name
 
     @property
     def integrals(self) -> list[AxisIntegral]:

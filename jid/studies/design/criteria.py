@@ -35,7 +35,7 @@ def e_criterion(system: LinearSystem) -> Array:
 
 
 def condition_criterion(system: LinearSystem) -> Array:
-    G = stop_gradient(system.uncertainty.weights)[:, None] * system.G
+    G, _ = system.weighted()
     squares = jnp.sum((G / _scales(G)) ** 2, axis=0)
     unit = G / _scales(G) / jnp.sqrt(jnp.where(squares > 0, squares, 1.0))
     largest = jnp.maximum(_largest_singular_value(unit.T), 1.0)
@@ -60,12 +60,11 @@ def predicted_variance(
     `noise` overrides what the readings state; if neither says, `fallback` does, by name.
     """
     rows = len(system.G)
-    weights = stop_gradient(system.uncertainty.weights)
-    G, b = weights[:, None] * system.G, weights[:, None] * system.b.reshape(rows, -1)
+    G, b = system.weighted()
     inverse = _inverse(G)
     held = norm(stop_gradient(b)) * _RIDGE * _UNDETERMINED
     unknown = jnp.sum(inverse[:, rows:] ** 2, axis=1)[:, None] * jnp.where(held > 0, held, 1.0) ** 2
-    gains = inverse[:, :rows] * weights
+    gains = inverse[:, :rows] * system.uncertainty.weights
     if not system.readings:
         level = target_noise(system, fallback[""] if noise is None else noise).reshape(rows, -1)
         return unknown + gains**2 @ level**2

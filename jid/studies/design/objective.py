@@ -121,12 +121,11 @@ class Objective(eqx.Module):
 
 def reference_of(system: LinearSystem) -> Reference:
     """Each reading's spread, and the square of each term's size relative to each target's."""
-    weights = system.uncertainty.weights[:, None]
-    b = weights * system.b.reshape(len(weights), -1)
+    G, b = system.weighted()
     sizes = {"": jnp.sqrt(jnp.mean(system.b**2))}
     for readings in system.readings[::-1]:
         sizes |= {name: values.std().astype(float) for name, values in readings.values.items()}
-    return Reference(sizes, ratio(norm(weights * system.G)[:, None], norm(b)) ** 2)
+    return Reference(sizes, ratio(norm(G)[:, None], norm(b)) ** 2)
 
 
 def _mean_of_valid(values: Array, valid: Array) -> Array:

@@ -1,22 +1,29 @@
 """`jid demo`: the product in half a minute."""
 
-from collections.abc import Callable
+from typing import Annotated
 
 import jax
 import numpy as np
+import typer
 
-from jid.edges.systems import lorenz
+from jid.edges.cli.common import Seed
+from jid.edges.paper.odes import LORENZ_START, lorenz
 from jid.studies.identify import identify
 from jid.studies.monte_carlo import monte_carlo
 from jid.studies.study import spread
 
-_PAPER_START, _PAPER_SAMPLES = (1.0, 1.0, 1.0), 40_001
+_PAPER_SAMPLES = 40_001
 
 
-def demo(trials: int, seed: int, say: Callable[[str], None]) -> None:
+def demo(
+    trials: Annotated[int, typer.Option(min=1, max=1_000_000, help="Monte Carlo trials.")] = 5_000,
+    seed: Seed = 0,
+) -> None:
+    """Identify Lorenz from one trajectory, then from thousands of random ones."""
+    say = typer.echo
     experiment, sampler, truth = lorenz()
     say(f"1. Lorenz from one trajectory\n   {experiment.formula}\n")
-    fit = identify(experiment.simulate(_PAPER_START, _PAPER_SAMPLES), experiment.formula)
+    fit = identify(experiment.simulate(LORENZ_START, _PAPER_SAMPLES), experiment.formula)
     found = np.column_stack([equation.coefficients for equation in fit.equations])
     say(f"{fit}\nLargest true error: {np.abs(found - truth).max():.1e}")
 

@@ -6,13 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jid.base.measures import Gaussian
+from jid.base.measures import Gaussian, Sampler
 from jid.frontends.ode.experiment import ODEExperiment
+
+LORENZ_START = (1.0, 1.0, 1.0)
 
 
 class Example(NamedTuple):
-    experiment: ODEExperiment
-    sampler: Gaussian
+    experiment: Any
+    sampler: Sampler
     truth: np.ndarray
 
 

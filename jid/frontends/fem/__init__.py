@@ -1,0 +1,1 @@
+"""Nodal fields on scikit-fem bases, tested against the basis functions themselves."""

@@ -1,0 +1,1 @@
+"""Structured matrices, seen through their products with probe vectors."""
