@@ -8,6 +8,7 @@ import numpy as np
 import scipy.linalg
 import skfem
 from scipy.sparse.linalg import splu
+from skfem.helpers import dot, grad
 from tables import show
 
 import jid
@@ -15,7 +16,34 @@ from jid.edges.paper import allen_cahn as example
 from jid.edges.paper import cavity
 
 
-class Loop:
+def plain(basis, forcing):
+    """Newton's method and the ten terms as scikit-fem's examples would write them."""
+
+    @skfem.LinearForm
+    def residual(v, w):
+        return -dot(grad(w.u), grad(v)) / 4 + (w.u**5 - w.u**3 - 5 * w.u - w.f) * v
+
+    @skfem.BilinearForm
+    def jacobian(s, v, w):
+        return -dot(grad(s), grad(v)) / 4 + (5 * w.u**4 - 3 * w.u**2 - 5) * s * v
+
+    u, free = basis.zeros(), basis.complement_dofs(basis.get_dofs())
+    for _ in range(20):
+        load = residual.assemble(basis, u=u, f=forcing)
+        if np.linalg.norm(load[free]) < 1e-14:
+            break
+        u -= skfem.solve(*skfem.condense(jacobian.assemble(basis, u=u), load, I=free))
+    forms = [lambda v, w, i=i, j=j: -w.u.grad[j] * v.grad[i] for i in (0, 1) for j in (0, 1)]
+    forms += [*(lambda v, w, k=k: w.u**k * v for k in range(6)), lambda v, w: w.f * v]
+    columns = np.transpose(
+        [skfem.LinearForm(form).assemble(basis, u=u, f=forcing) for form in forms]
+    )
+    return scipy.linalg.lstsq(columns[free, :-1], columns[free, -1], 1e-12, lapack_driver="gelsy")[
+        0
+    ]
+
+
+class Tuned:
     """Newton's method with a sparse LU, then pivoted QR. What no forcing changes is kept."""
 
     def __init__(self):
@@ -53,19 +81,19 @@ def speed(trials):
     key = jax.random.key(0)
     jid.monte_carlo(experiment, sampler, 1, key=key)
     study = jid.monte_carlo(experiment, sampler, trials, key=key)
-    loop, started = Loop(), time.perf_counter()
-    found = np.array([loop(forcing) for forcing in study.inputs[:16]])
-    rates = trials / study.seconds, len(found) / (time.perf_counter() - started)
+    results, tuned = {"jid": (trials / study.seconds, study.coefficients[..., 0])}, Tuned()
+    for name, loop in {"plain loop": lambda f: plain(tuned.basis, f), "tuned loop": tuned}.items():
+        started = time.perf_counter()
+        found = np.array([loop(forcing) for forcing in study.inputs[:16]])
+        results[name] = len(found) / (time.perf_counter() - started), found
     rows = [
         {
             "method": name,
             "trials/s": f"{rate:.1f}",
-            "÷ loop": f"{rate / rates[1]:.1f}",
-            "median error": f"{np.nanmedian(np.abs(each - truth.T).max(axis=1)):.1e}",
+            "jid ÷ this": f"{results['jid'][0] / rate:.1f}",
+            "median error": f"{np.nanmedian(np.abs(found - truth.T).max(axis=1)):.1e}",
         }
-        for name, rate, each in zip(
-            ("jid", "scikit-fem and SciPy"), rates, (study.coefficients[..., 0], found), strict=True
-        )
+        for name, (rate, found) in results.items()
     ]
     show(f"Allen–Cahn, 100 × 100, on {study.device}; {study.failed.sum()} failed", rows)
 
@@ -89,7 +117,9 @@ def design():
 
     def error(sampler):
         study = jid.monte_carlo(experiment, sampler, 32, key=key, noise=noise)
-        return np.nanmedian(np.linalg.norm(study.coefficients - truth, axis=(1, 2)))
+        return np.nanmedian(
+            np.linalg.norm(study.coefficients - np.delete(truth, 2, 0), axis=(1, 2))
+        )
 
     errors = error(field), error(jid.Gaussian(forcing, 0.0))
     row = {

@@ -67,48 +67,42 @@ def _assemble(form: Galerkin) -> LinearSystem:
     draws, curvature = _noise(form, fixed)
     uncertainty = Uncertainty(
         weights=jnp.ones(len(fixed)),
-        bound=_summation_rounding(form) + jnp.abs(curvature),
+        bound=_rounding(form) + jnp.abs(curvature),
         draws=draws,
         distortion=jnp.diag(norm(fixed[:, : len(form.formula.terms)])),
         # With a target, the residual shows how much of the tolerance was used.
         level=form.tolerance * form.formula.homogeneous,
         bias=jnp.zeros(()),
         allowance=form.tolerance,
-        deviation=_storage_rounding(form),
     )
     return form.formula.system(columns, uncertainty, jnp.asarray(True))
 
 
-def _storage_rounding(form: Galerkin) -> Float[Array, "rows columns"]:
-    """The effect of rounding each nodal value, which a derivative magnifies by 1/h."""
-    random = np.random.default_rng(0)
-    values = {name: v.astype(jnp.float64) for name, v in form.values.items()}
-    errors = {
-        name: _ROUNDINGS
-        * float(jnp.finfo(v.dtype).eps)
-        * random.normal(size=v.shape)
-        * values[name]
-        for name, v in form.values.items()
-    }
-    return jnp.nan_to_num(jax.jvp(form.columns, (values,), (errors,))[1], posinf=0.0, neginf=0.0)
-
-
-def _summation_rounding(form: Galerkin) -> Float[Array, "rows columns"]:
-    """Summands cancel, as in dx(1), so their own size is what counts."""
+def _rounding(form: Galerkin) -> Float[Array, "rows columns"]:
+    """That of nodal values, which a slope magnifies by 1/h, and that of summands that cancel."""
     layout, functions = form.layout, form.functions.by_name
-    local, space = layout.local(form.variables), layout.fields[form.test]
-    weights = layout.cells.weights
-    reach = {
-        axis: space.summed(jnp.sum(jnp.abs(space.shape(axis)) * weights, axis=1))
+    space, random = layout.fields[form.test], np.random.default_rng(0)
+    errors = {
+        name: float(jnp.finfo(v.dtype).eps) * random.normal(size=v.shape) * v * bool(v.ndim)
+        for name, v in form.variables.items()
+    }
+    local, changes = layout.local(form.variables), layout.local(errors)
+    reaches = {
+        axis: jnp.sum(jnp.abs(space.shape(axis)) * layout.cells.weights, axis=1)
         for axis in {part.axis for term in form.terms for part in term}
     }
+    rows = {axis: space.summed(reach) for axis, reach in reaches.items()}
 
-    def size(part: Part) -> Array:
+    def bound(part: Part) -> Array:
         # One point of each element is enough for a size.
-        values = layout.integrand(part.integrand, local, functions)[0]
-        return abs(part.factor) * norm(values) / np.sqrt(len(values)) * reach[part.axis]
+        value, change = jax.jvp(
+            lambda at: layout.integrand(part.integrand, at, functions)[0], (local,), (changes,)
+        )
+        size = EPS * jnp.abs(value) + jnp.where(jnp.isfinite(change), jnp.abs(change), 0.0)
+        reach = reaches[part.axis][0]
+        return abs(part.factor) * norm(size * reach) / norm(reach) * rows[part.axis]
 
-    return _ROUNDINGS * EPS * jnp.stack([sum(map(size, term)) for term in form.terms]).T
+    return _ROUNDINGS * jnp.stack([sum(map(bound, term)) for term in form.terms]).T
 
 
 def _noise(form: Galerkin, columns: Array) -> tuple[Array, Array]:

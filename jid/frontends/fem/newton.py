@@ -9,10 +9,12 @@ from jax import Array
 from jax.scipy.sparse.linalg import bicgstab
 from jaxtyping import Bool, Float
 
+from jid.base.arrays import EPS
+
 Vector = Float[Array, " unknowns"]
 
 _MOST_TRIES, _MOST_KRYLOV = 40, 40
-_SHORTEST_STEP = 1 / 64
+_SHORTEST_STEP, _CONTRACTION = 1 / 64, 0.25
 # The share of the residual that a step's linear solve may leave.
 _FORCING = 1e-6
 # Relative residuals: from the first, one more step reaches rounding; past the second, it failed.
@@ -35,6 +37,32 @@ def root(residual: Callable[[Vector], Vector], start: Vector) -> tuple[Vector, B
     return solution, size <= _ACCEPTED * jnp.linalg.norm(jax.lax.stop_gradient(solution))
 
 
+def _chord(residual: Callable[[Vector], Vector], start: Vector) -> _State:
+    """Steps that take the Jacobian for the identity. They cost a fifth of Newton's.
+
+    The result's size is infinite if they slowed down before they reached rounding.
+    """
+
+    def attempt(carry: tuple[_State, Array]) -> tuple[_State, Array]:
+        state, _ = carry
+        point = state.point + state.step
+        value = residual(point)
+        size = jnp.linalg.norm(value)
+        fast, length = size < _CONTRACTION * state.size, jnp.linalg.norm(point)
+        # The step from here should shrink the residual as the last one did.
+        done = (size <= _CLOSE * length) & (size**2 <= EPS / 2 * length * state.size)
+        moved = state._replace(point=point, size=size, step=-value)
+        stalled = state._replace(size=jnp.asarray(jnp.inf), step=jnp.zeros_like(point))
+        return _either(fast, moved, stalled), fast & ~done
+
+    first = _State(start, jnp.asarray(jnp.inf), jnp.zeros_like(start), jnp.ones(()), jnp.asarray(0))
+    return jax.lax.while_loop(lambda carry: carry[1], attempt, (first, jnp.asarray(True)))[0]
+
+
+def _either(condition: Array, first: _State, second: _State) -> _State:
+    return jax.tree.map(lambda one, other: jnp.where(condition, one, other), first, second)
+
+
 def _search(residual: Callable[[Vector], Vector], start: Vector) -> tuple[Vector, Array]:
     def unfinished(state: _State) -> Array:
         close = state.size <= _CLOSE * jnp.linalg.norm(state.point)
@@ -50,10 +78,9 @@ def _search(residual: Callable[[Vector], Vector], start: Vector) -> tuple[Vector
         step, _ = bicgstab(jacobian, right, tol=_FORCING, maxiter=_MOST_KRYLOV)
         accepted = _State(point, size, step, jnp.ones(()), state.tries + 1)
         refused = state._replace(length=state.length / 2, tries=state.tries + 1)
-        return jax.tree.map(lambda new, old: jnp.where(better, new, old), accepted, refused)
+        return _either(better, accepted, refused)
 
-    first = _State(start, jnp.asarray(jnp.inf), jnp.zeros_like(start), jnp.ones(()), jnp.asarray(0))
-    last = jax.lax.while_loop(unfinished, attempt, first)
+    last = jax.lax.while_loop(unfinished, attempt, _chord(residual, start))
     polish = (last.length == 1) & jnp.isfinite(last.step).all()
     return last.point + jnp.where(polish, last.step, 0.0), last.size
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -65,7 +66,7 @@ class Space(eqx.Module):
 
     def summed(self, local: Float[Array, "local elements"]) -> Float[Array, " rows"]:
         """Add up each test function's elements: a gather, which is faster than a scatter."""
-        padded = jnp.append(local.ravel(), 0.0)
+        padded = jax.lax.optimization_barrier(jnp.append(local.ravel(), 0.0))
         return jnp.asarray(sum(padded[places] for places in self.incidence))
 
 

@@ -1,0 +1,44 @@
+"""Time, memory and error of matrix recovery. Each case runs in a fresh process."""
+
+import multiprocessing
+import resource
+import time
+
+import jax
+import numpy as np
+from tables import show
+
+import jid
+
+CASES = [
+    ("circulant", (1_000_000,), 1),
+    ("circulant", (1_000,), 1),
+    ("hankel", (1_000,), 2),
+    ("toeplitz", (1_000,), 2),
+    ("banded", (1_000, 1), 3),
+]
+
+
+def measure(kind, arguments, probes):
+    jax.config.update("jax_enable_x64", True)
+    family, random = getattr(jid.families, kind)(*arguments), np.random.default_rng(0)
+    c, X = random.normal(size=family.size), random.normal(size=(family.shape[1], probes))
+    if kind == "circulant":
+        products = np.fft.irfft(np.fft.rfft(c)[:, None] * np.fft.rfft(X, axis=0), axis=0)
+    else:
+        products = np.asarray(family.matrix(c)) @ X
+    started = time.perf_counter()
+    recovery = jax.device_get(jid.recover_matrix(family, (X, products)))
+    return {
+        "family": f"{kind}({', '.join(map(str, arguments))})",
+        "probes": probes,
+        "status": jid.Status(int(recovery.certificate.status)).name.lower(),
+        "ℓ² error": f"{np.linalg.norm(recovery.coefficients - c):.1e}",
+        "seconds": f"{time.perf_counter() - started:.1f}",
+        "peak GB": f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f}",
+    }
+
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        show("Matrix recovery, with compilation", pool.starmap(measure, CASES, chunksize=1))
