@@ -33,10 +33,10 @@ class Outcome(NamedTuple):
     settings: dict
 
 
-def judge(case: Case) -> Outcome:
+def judge(case: Case, tests: str | None) -> Outcome:
     variables = {f"x{index}": values for index, values in enumerate(case.states)}
     formula = random_systems.formula(len(case.states), case.degree)
-    system = jid.assemble(jid.Samples({"t": case.times}, variables), formula)
+    system = jid.assemble(jid.Samples({"t": case.times}, variables), formula, test_functions=tests)
     recovery = jax.device_get(jid.recover(system))
     errors, bounds = np.abs(recovery.coefficients - case.truth), recovery.certificate.error_bounds
     useful = recovery.certificate.certified.all() and bounds.max() < np.abs(case.truth).max() / 10
@@ -50,17 +50,17 @@ def judge(case: Case) -> Outcome:
     )
 
 
-def judge_all(cases: list[Case]) -> list[Outcome]:
+def judge_all(cases: list[Case], tests: str | None) -> list[Outcome]:
     """Each shape compiles once, in a process that ends and frees it."""
     groups = defaultdict(list)
     for case in cases:
-        groups[case.states.shape, case.degree].append(case)
+        groups[len(case.states), case.degree, tests or len(case.times)].append((case, tests))
     with multiprocessing.get_context("spawn").Pool(maxtasksperchild=1) as pool:
         return list(itertools.chain(*pool.imap(_judge_group, groups.values())))
 
 
-def _judge_group(cases: list[Case]) -> list[Outcome]:
-    return [judge(case) for case in cases]
+def _judge_group(cases: list[tuple]) -> list[Outcome]:
+    return list(itertools.starmap(judge, cases))
 
 
 def of_status(outcomes: list[Outcome], field: str, status: str = "certified") -> np.ndarray:
@@ -68,11 +68,11 @@ def of_status(outcomes: list[Outcome], field: str, status: str = "certified") ->
     return np.array([value for value, own in itertools.chain(*pairs) if own == status])
 
 
-def on_odebench(path: Path) -> None:
+def on_odebench(path: Path, tests: str | None) -> None:
     rows = []
     for condition in odebench.CONDITIONS:
         cases = list(odebench.cases(path, condition))
-        outcomes = judge_all(cases)
+        outcomes = judge_all(cases, tests)
         shares = of_status(outcomes, "shares")
         theirs = [peers.wias_on(case) for case in cases]
         wrong = [
@@ -94,8 +94,8 @@ def on_odebench(path: Path) -> None:
     show("ODEBench, cubic dictionary", rows)
 
 
-def on_random_systems(count: int, seed: int) -> None:
-    outcomes = judge_all(list(itertools.islice(random_systems.cases(seed), count)))
+def on_random_systems(count: int, seed: int, tests: str | None) -> None:
+    outcomes = judge_all(list(itertools.islice(random_systems.cases(seed), count)), tests)
     groups = {"all": outcomes}
     for setting in ("noise", "tolerance", "samples"):
         for value in sorted({outcome.settings[setting] for outcome in outcomes}):
@@ -125,8 +125,9 @@ if __name__ == "__main__":
     parser.add_argument("--odebench", type=Path, help="ODEBench's systems and solutions, as JSON")
     parser.add_argument("--systems", type=int, default=2_000, help="how many random systems")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--tests", choices=["sines", "compact"], help="by default, as jid chooses")
     arguments = parser.parse_args()
     if arguments.odebench:
-        on_odebench(arguments.odebench)
+        on_odebench(arguments.odebench, arguments.tests)
     if arguments.systems:
-        on_random_systems(arguments.systems, arguments.seed)
+        on_random_systems(arguments.systems, arguments.seed, arguments.tests)

@@ -9,11 +9,11 @@ from jid.edges.model import Model
 from jid.edges.plots import plot_design, plot_phi, plot_spectrum, plot_study
 from jid.frontends.fem.experiment import FiniteElementExperiment
 from jid.frontends.fem.nodal import NodalFields
-from jid.frontends.grid.samples import Samples
 from jid.frontends.matrices import families
 from jid.frontends.matrices.experiment import MatrixExperiment
 from jid.frontends.matrices.family import MatrixFamily
 from jid.frontends.ode.experiment import ODEExperiment
+from jid.frontends.samples import Samples
 from jid.solver.certificate import Certificate, Status
 from jid.solver.phi import log_phi, phi
 from jid.solver.recover import Recovery, recover

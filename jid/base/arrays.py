@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 EPS = float(np.finfo(np.float64).eps)
+_NEGLIGIBLE = 1e-6
 
 
 def require_x64() -> None:
@@ -39,6 +40,8 @@ def real_array(value: Any, what: str) -> Array:
         array = jnp.asarray(value) if traced else np.asarray(value)
     except (TypeError, ValueError):
         raise ValueError(f"{what} must be a rectangular array of real numbers.") from None
+    if array.dtype.kind == "c" and not traced:
+        array = _real_part(np.asarray(array), what)
     if jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize <= 8:
         dtype = array.dtype
     elif array.dtype.kind in "biuf":
@@ -50,15 +53,30 @@ def real_array(value: Any, what: str) -> Array:
         return jnp.asarray(array, dtype)
 
 
-def require_finite(array: Array, what: str) -> None:
-    """Refuse NaN and infinity in known values; traced ones end as the status `invalid`."""
+def _real_part(array: np.ndarray, what: str) -> np.ndarray:
+    """Spectral solvers leave an imaginary part that is only their error."""
+    real, imaginary = (np.fmax.reduce(np.abs(p), None, initial=0) for p in (array.real, array.imag))
+    if imaginary > _NEGLIGIBLE * real:
+        raise TypeError(
+            f"{what} must hold real numbers, but is complex: pass its real and imaginary parts "
+            "as two variables."
+        )
+    return array.real
+
+
+def require_finite(array: Any, what: str, missing: bool = False) -> None:
+    """Refuse infinity in known values, and NaN unless it may mark `missing` ones.
+
+    Traced values end as the status `invalid`.
+    """
     if is_traced(array):
         return
-    bad = ~np.isfinite(np.asarray(array))
+    bad = np.isinf(np.asarray(array)) if missing else ~np.isfinite(np.asarray(array))
     if bad.any():
         first = ", ".join(str(index) for index in np.argwhere(bad)[0])
         place = f", first at index {first}" if first else ""
-        raise ValueError(f"{what} must be finite, but holds NaN or infinity{place}.")
+        held = "infinity" if missing else "NaN or infinity"
+        raise ValueError(f"{what} must be finite, but holds {held}{place}.")
 
 
 def nonnegative(value: Any, what: str) -> Array:
@@ -98,14 +116,24 @@ def golden_fractions(indices: np.ndarray) -> np.ndarray:
     return indices * ((5**0.5 - 1) / 2) % 1
 
 
-def norm(array: Array, axis: int | tuple[int, ...] = 0) -> Array:
+def namespace(*arrays: Any) -> Any:
+    """NumPy for its own arrays, so that code which serves both compiles nothing for them."""
+    return jnp if any(isinstance(array, Array) for array in arrays) else np
+
+
+def norm(array: Any, axis: int | tuple[int, ...] = 0) -> Any:
     """The 2-norm, free of overflow and underflow whatever the units."""
-    peak = jnp.max(jnp.abs(array), axis=axis, keepdims=True, initial=0.0)
-    unit = array / jnp.where(peak > 0, peak, 1.0)
-    return jnp.squeeze(peak, axis) * jnp.sqrt(jnp.sum(unit**2, axis=axis))
+    xp = namespace(array)
+    peak = xp.max(xp.abs(array), axis=axis, keepdims=True, initial=0.0)
+    unit = array / xp.where(peak > 0, peak, 1.0)
+    return xp.squeeze(peak, axis) * xp.sqrt(xp.sum(unit**2, axis=axis))
 
 
-def ratio(numerator: Array, denominator: Array) -> Array:
+def ratio(numerator: Any, denominator: Any) -> Any:
     """The quotient, or zero where the denominator is zero."""
-    nonzero = denominator != 0
-    return jnp.where(nonzero, numerator / jnp.where(nonzero, denominator, 1.0), 0.0)
+    xp, nonzero = namespace(numerator, denominator), denominator != 0
+    return xp.where(nonzero, numerator / xp.where(nonzero, denominator, 1.0), 0.0)
+
+
+def rms(values: Any) -> Any:
+    return norm(values.ravel()) / np.sqrt(values.size)

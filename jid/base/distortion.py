@@ -1,6 +1,7 @@
 """How the dictionary answers to a smooth relative error in the data."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,15 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jid.base.arrays import golden_fractions, namespace
 from jid.base.formula import Formula
+
+_PROBE_POINTS = 128
+
+
+def probe_points(count: int) -> np.ndarray:
+    """Indices spread over `count` points."""
+    return (golden_fractions(np.arange(_PROBE_POINTS)) * count).astype(int)
 
 
 def slopes(
@@ -24,9 +33,9 @@ def slopes(
 
 def distortion(
     formula: Formula,
-    changes: Float[Array, "points variables pieces"],
-    rates: Float[Array, " axes"],
-    volume: Array,
+    changes: Any,
+    rates: Any,
+    volume: Any,
 ) -> Float[Array, "probes terms"]:
     """`Uncertainty.distortion` from `slopes`, for an error that varies at the signal's `rates`.
 
@@ -35,10 +44,10 @@ def distortion(
     nor those in its own derivative.
     """
     orders = np.array([piece.orders for piece in formula.pieces])
-    scaled = changes * jnp.prod(rates**orders, axis=1) * volume / np.sqrt(2 * len(changes))
+    scaled = changes * (rates**orders).prod(axis=1) * volume / np.sqrt(2 * len(changes))
     mixing = formula.mixing[:, : len(formula.terms)]
     blocks = [
         (scaled * (orders == order).all(axis=1)).reshape(-1, len(orders)) @ mixing
         for order in np.unique(orders[mixing.any(axis=1)], axis=0)
     ]
-    return jnp.concatenate([jnp.zeros((1, len(formula.terms))), *blocks])
+    return namespace(scaled).concatenate([np.zeros((1, len(formula.terms))), *blocks])

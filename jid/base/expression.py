@@ -19,20 +19,13 @@ OPERATORS: Functions = {
     "/": operator.truediv,
     "^": operator.pow,
 }
-ANALYTIC: Functions = {
-    **{
-        name: getattr(jnp, name)
-        for family in (
-            ("sin", "cos", "tan", "arcsin", "arccos", "arctan", "asin", "acos", "atan"),
-            ("sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh"),
-            ("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "cbrt"),
-        )
-        for name in family
-    },
-    "cot": lambda x: 1 / jnp.tan(x),
-}
-BINARY: Functions = {"arctan2": jnp.arctan2, "max": jnp.maximum, "min": jnp.minimum}
-BUILT_IN: Functions = {**ANALYTIC, **BINARY, "abs": jnp.abs, "sign": jnp.sign, "floor": jnp.floor}
+ANALYTIC = (
+    *("sin", "cos", "tan", "cot", "arcsin", "arccos", "arctan", "asin", "acos", "atan"),
+    *("sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh"),
+    *("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "cbrt"),
+)
+BINARY = ("arctan2", "max", "min")
+BUILT_IN = (*ANALYTIC, *BINARY, "abs", "sign", "floor")
 
 _LARGEST_INTEGER_POWER = 1024
 
@@ -90,22 +83,39 @@ class Piece(NamedTuple):
 
 
 def evaluate(
-    expression: Expression, leaf: Callable[[Name | Derivative], Array], functions: Functions
-) -> Array:
-    """The value of an expression. `leaf` supplies what only a front end knows."""
+    expression: Expression,
+    leaf: Callable[[Name | Derivative], Any],
+    functions: Functions,
+    xp: Any = jnp,
+) -> Any:
+    """The value of an expression, in JAX or NumPy. `leaf` supplies what only a front end knows."""
     match expression:
         case Number(value):
-            return jnp.asarray(value)
+            return xp.asarray(value)
         case Call("^", (base, Number(power))) if (
             power.is_integer() and abs(power) <= _LARGEST_INTEGER_POWER
         ):
-            return evaluate(base, leaf, functions) ** int(power)
+            return _power(evaluate(base, leaf, functions, xp), int(power))
         case Call(name, arguments):
-            function = functions[name] if name in functions else {**OPERATORS, **BUILT_IN}[name]
-            values = (evaluate(argument, leaf, functions) for argument in arguments)
-            return jnp.asarray(function(*values), dtype=jnp.float64)
+            values = [evaluate(argument, leaf, functions, xp) for argument in arguments]
+            if name in functions:
+                return xp.asarray(functions[name](*map(jnp.asarray, values)), dtype=xp.float64)
+            return xp.asarray(_built_in(name, xp)(*values), dtype=xp.float64)
         case _:
             return leaf(expression)
+
+
+def _built_in(name: str, xp: Any) -> Callable[..., Any]:
+    special = {"max": xp.maximum, "min": xp.minimum, "cot": lambda x: 1 / xp.tan(x)}
+    return OPERATORS.get(name) or special.get(name) or getattr(xp, name)
+
+
+def _power(base: Any, power: int) -> Any:
+    """NumPy would call `pow`, which takes ten times as long as these products."""
+    if isinstance(base, Array) or power <= 2:
+        return base**power
+    square = _power(base, power // 2) ** 2 if power > 3 else base * base
+    return square * base if power % 2 else square
 
 
 def nodes(expression: Expression) -> Iterator[Expression]:
@@ -128,7 +138,7 @@ def leaves(expression: Expression) -> Iterator[Name | Derivative]:
 
 def may_have_kinks(expression: Expression) -> bool:
     return any(
-        isinstance(node, Call) and node.function not in {**OPERATORS, **ANALYTIC}
+        isinstance(node, Call) and node.function not in (*OPERATORS, *ANALYTIC)
         for node in nodes(expression)
     )
 

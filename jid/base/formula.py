@@ -6,9 +6,9 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-from jax import Array
 
 from jid.base.expression import (
     Call,
@@ -62,7 +62,7 @@ class Formula:
                 matrix[position[piece], index] += factor
         return matrix
 
-    def mix(self, pieces: Array, absolute: bool = False) -> Array:
+    def mix(self, pieces: Any, absolute: bool = False) -> Any:
         """pieces @ mixing, in which a piece that is not finite spoils only its own columns."""
         mixing = np.abs(self.mixing) if absolute else self.mixing
         used = max(np.count_nonzero(mixing, axis=0).max(), 1)
@@ -76,7 +76,7 @@ class Formula:
         """The highest derivative that the test functions take along each axis."""
         return tuple(map(max, zip(*(piece.orders for piece in self.pieces), strict=True)))
 
-    def system(self, columns: Array, uncertainty: Uncertainty, valid: Array) -> LinearSystem:
+    def system(self, columns: Any, uncertainty: Uncertainty, valid: Any) -> LinearSystem:
         G, b = columns[:, : len(self.terms)], columns[:, len(self.terms) :]
         return LinearSystem(
             G,

@@ -2,14 +2,15 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jid.base.arrays import norm
+from jid.base.arrays import namespace, norm
 
 
 def _stencils(first: np.ndarray | Array, width: int, samples: int) -> Int[Array, "n width"]:
@@ -17,16 +18,32 @@ def _stencils(first: np.ndarray | Array, width: int, samples: int) -> Int[Array,
     return jnp.clip(first, 0, samples - width)[:, None] + jnp.arange(width)
 
 
-def _barycentric(nodes: Float[Array, "n width"]) -> Float[Array, "n width"]:
+def _barycentric(nodes: Any) -> Any:
     width = nodes.shape[1]
     gaps = (nodes - nodes[:, other, None] + (np.arange(width) == other) for other in range(width))
     return 1 / functools.reduce(operator.mul, gaps)
 
 
-def _lagrange(nodes: Float[Array, "n width"], points: np.ndarray) -> Float[Array, "n points width"]:
-    """The basis polynomials at points that are no nodes."""
+def lagrange(nodes: Any, points: np.ndarray) -> Any:
+    """(n, points, width): the basis polynomials of each row of `nodes`."""
     offsets = points[:, None] - nodes[:, None, :]
-    return jnp.prod(offsets, axis=-1, keepdims=True) * _barycentric(nodes)[:, None, :] / offsets
+    # At a node, the offset that stands in for zero cancels.
+    offsets = offsets + 1e-100 * (offsets == 0)
+    return offsets.prod(axis=-1, keepdims=True) * _barycentric(nodes)[:, None, :] / offsets
+
+
+def slope_weights(nodes: Any) -> Any:
+    """The slope at zero, which is one of the nodes in each row."""
+    xp, weights, centre = namespace(nodes), _barycentric(nodes), nodes == 0
+    own = xp.sum(weights * centre, axis=1, keepdims=True)
+    slopes = xp.where(centre, 0.0, -weights / own / xp.where(centre, 1.0, nodes))
+    return slopes - centre * slopes.sum(axis=1, keepdims=True)
+
+
+def difference_weights(nodes: Any) -> Any:
+    """The divided difference, scaled to pass white noise at its own size."""
+    weights = _barycentric((nodes - nodes[:, :1]) / (nodes[:, -1:] - nodes[:, :1]))
+    return weights / norm(weights, axis=1)[:, None]
 
 
 def interval_rule(
@@ -46,7 +63,7 @@ def interval_rule(
     nodes = (grid[stencils] - grid[:-1, None]) / steps
     abscissae, weights = np.polynomial.legendre.leggauss(points)
     fractions = (abscissae + 1) / 2
-    basis = _lagrange(nodes, fractions)
+    basis = lagrange(nodes, fractions)
     return grid[:-1, None] + steps * fractions, basis * (steps * weights / 2)[..., None], stencils
 
 
@@ -63,40 +80,43 @@ def differentiate(values: Array, grid: Float[Array, " samples"], axis: int, widt
     index = jnp.arange(len(grid))
     stencils = _stencils(index - width // 2, width, len(grid))
     reach = grid[stencils[:, -1:]] - grid[stencils[:, :1]]
-    nodes = (grid[stencils] - grid[:, None]) / reach
-    weights, centre = _barycentric(nodes), stencils == index[:, None]
-    own = jnp.sum(weights * centre, axis=1, keepdims=True)
-    slopes = jnp.where(centre, 0.0, -weights / own / jnp.where(centre, 1.0, nodes)) / reach
-    return _combine(values, axis, slopes - centre * slopes.sum(axis=1, keepdims=True), stencils)
+    slopes = slope_weights((grid[stencils] - grid[:, None]) / reach) / reach
+    return _combine(values, axis, slopes, stencils)
 
 
-def differences(values: Array, grid: Float[Array, " samples"], axis: int, order: int) -> Array:
-    """Divided differences centred on each sample, scaled to pass white noise at its own size."""
-    width = min(order + 1, len(grid))
-    stencils = _stencils(jnp.arange(len(grid)) - width // 2, width, len(grid))
-    return _differences(values, grid, axis, stencils)
+class Ruler(NamedTuple):
+    """Differences along one unbroken axis, in JAX. `series.Line` has the same methods."""
 
+    grid: Float[Array, " samples"]
 
-def thinned_differences(
-    values: Array, grid: Float[Array, " samples"], axis: int, order: int, strides: Sequence[int]
-) -> tuple[Array, Int[Array, " n"]]:
-    """The same on every `stride`-th sample, for all strides in a row, and each entry's stride.
+    def near_ends(self, reach: int) -> np.ndarray:
+        index = np.arange(len(self.grid))
+        return np.minimum(index, index[::-1]) < reach
 
-    Stencils overlap by two thirds.
-    """
-    hop = max(order // 3, 1)
-    ends = np.cumsum([((len(grid) - 1) // stride - order) // hop + 1 for stride in strides])
-    index = jnp.arange(ends[-1])
-    members = jnp.sum(index[:, None] >= ends, axis=1)
-    places = index - jnp.asarray(np.r_[0, ends])[members]
-    stencils = jnp.asarray(strides)[members, None] * (hop * places[:, None] + np.arange(order + 1))
-    return _differences(values, grid, axis, stencils), members
+    def differences(self, values: Array, axis: int, order: int) -> Array:
+        """Divided differences around each sample, scaled to pass white noise at its own size."""
+        width = min(order + 1, len(self.grid))
+        stencils = _stencils(jnp.arange(len(self.grid)) - width // 2, width, len(self.grid))
+        return _combine(values, axis, difference_weights(self.grid[stencils]), stencils)
 
-
-def _differences(values: Array, grid: Array, axis: int, stencils: Array) -> Array:
-    nodes = grid[stencils] - grid[stencils[:, :1]]
-    weights = _barycentric(nodes / nodes[:, -1:])
-    return _combine(values, axis, weights / norm(weights, axis=1)[:, None], stencils)
+    def by_stride(self, values: Array, axis: int, order: int) -> Float[Array, " strides"]:
+        """The RMS difference on every sample, every second, every fourth, and so on."""
+        strides = [2**power for power in range(32) if len(self.grid) // 2**power >= order + 4]
+        if not strides:
+            return jnp.zeros(0)
+        # The stencils of all strides go in one row, and overlap by two thirds.
+        hop = max(order // 3, 1)
+        ends = np.cumsum(
+            [((len(self.grid) - 1) // stride - order) // hop + 1 for stride in strides]
+        )
+        index = jnp.arange(ends[-1])
+        members = jnp.sum(index[:, None] >= ends, axis=1)
+        places = hop * (index - jnp.asarray(np.r_[0, ends])[members])
+        stencils = jnp.asarray(strides)[members, None] * (places[:, None] + np.arange(order + 1))
+        rough = _combine(values, axis, difference_weights(self.grid[stencils]), stencils)
+        squares = jnp.moveaxis(rough**2, axis, 0).reshape(len(members), -1).mean(axis=1)
+        totals = jax.ops.segment_sum(jnp.c_[squares, jnp.ones_like(squares)], members, len(strides))
+        return jnp.sqrt(totals[:, 0] / totals[:, 1])
 
 
 def _combine(values: Array, axis: int, weights: Array, stencils: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import equinox as eqx
 from jax import Array
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 class Readings(eqx.Module):
     """A front end's measured arrays, and its way from them to a `LinearSystem`."""
+
+    # Whether `columns` and `system` also work under `jit` and `grad`.
+    traceable: ClassVar[bool] = True
 
     @property
     @abc.abstractmethod

@@ -3,14 +3,20 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
-from jid.base.system import LinearSystem, stack
+import numpy as np
+
+from jid.base.system import LinearSystem
 
 
 @runtime_checkable
 class Record(Protocol):
     @property
-    def assemble(self) -> Callable[..., LinearSystem]:
-        """`assemble(formula, **options)`: the weak form of a formula on these data."""
+    def assemble_runs(self) -> Callable[..., LinearSystem]:
+        """`assemble_runs(runs, formula, **options)`: the weak form on runs of this kind."""
+
+    @property
+    def columns(self) -> Callable[..., np.ndarray]:
+        """`columns(runs, formula, **options)`: such a [G | b], without the cost of its errors."""
 
     def scrambled(self) -> "Record":
         """Data of the same layout that obey no equation, so that only identities hold there."""
@@ -21,7 +27,7 @@ class Record(Protocol):
 
 def runs_of(data: Record | Sequence[Record], caller: str) -> list[Record]:
     runs: list[Any] = list(data) if isinstance(data, list | tuple) else [data]
-    if not runs or not all(isinstance(run, Record) for run in runs):
+    if not runs or len(set(map(type, runs))) > 1 or not isinstance(runs[0], Record):
         raise TypeError(
             f"{caller} needs jid.Samples(axes, variables) or jid.NodalFields, or a list of them."
         )
@@ -29,5 +35,6 @@ def runs_of(data: Record | Sequence[Record], caller: str) -> list[Record]:
 
 
 def assemble(data: Record | Sequence[Record], formula: str, **options: Any) -> LinearSystem:
-    """The weak form of `formula` on one run, or on several stacked. See `Samples.assemble`."""
-    return stack([run.assemble(formula, **options) for run in runs_of(data, "assemble")])
+    """The weak form of `formula` on one run, or on several stacked. Options are the record's."""
+    runs = runs_of(data, "assemble")
+    return runs[0].assemble_runs(runs, formula, **options)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jid.base.arrays import EPS, golden_fractions
+from jid.base.arrays import EPS, golden_fractions, namespace
 
 PAPER_COUNT = 50
 MAX_COUNT = 4_096
@@ -37,7 +37,8 @@ def reach_for(wavenumbers: Array) -> Array:
 
 
 def round_up(wavenumber: Array) -> Array:
-    return jnp.round(2 ** (jnp.ceil(2 * jnp.log2(jnp.maximum(wavenumber, 1.0))) / 2))
+    xp = namespace(wavenumber)
+    return xp.round(2 ** (xp.ceil(2 * xp.log2(xp.maximum(wavenumber, 1.0))) / 2))
 
 
 class Sines(eqx.Module):

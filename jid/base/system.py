@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from jid.base.arrays import EPS, nonnegative, norm, real_array, require_finite
+from jid.base.arrays import EPS, is_traced, nonnegative, norm, real_array, require_finite
 from jid.base.readings import Readings
 
 # How many samples of its random error a system carries.
@@ -94,8 +94,9 @@ class LinearSystem(eqx.Module):
                 f"b must have the shape ({len(G)},) or ({len(G)}, targets) to match G, "
                 f"not {b.shape}."
             )
-        require_finite(G, "G")
-        require_finite(b, "b")
+        if uncertainty is None:
+            require_finite(G, "G")
+            require_finite(b, "b")
         self.G = G.astype(jnp.float64)
         self.b = b.astype(jnp.float64)
         self.terms = _names(terms, G.shape[1], "terms", "D")
@@ -173,7 +174,7 @@ def stack(systems: Sequence[LinearSystem] | LinearSystem) -> LinearSystem:
         systems = _unbatch(systems)
     if len(systems) == 0 or not all(isinstance(system, LinearSystem) for system in systems):
         raise ValueError("stack needs at least one LinearSystem, and nothing else.")
-    first = systems[0]
+    first, xp = systems[0], _namespace(systems)
     if len(systems) == 1:
         return first
     for system in systems[1:]:
@@ -183,12 +184,14 @@ def stack(systems: Sequence[LinearSystem] | LinearSystem) -> LinearSystem:
                 f"{first.targets} ~ {first.terms} differs from {system.targets} ~ {system.terms}."
             )
     joined = (
-        jnp.concatenate([system.G for system in systems]),
-        jnp.concatenate([system.b for system in systems]),
-        jnp.stack([system.valid for system in systems]).all(),
+        xp.concatenate([system.G for system in systems]),
+        xp.concatenate([system.b for system in systems]),
+        xp.stack([system.valid for system in systems]).all(),
         _stack_uncertainty(systems),
     )
-    whole = eqx.tree_at(lambda s: (s.G, s.b, s.valid, s.uncertainty), first, joined)
+    whole = eqx.tree_at(
+        lambda s: (s.G, s.b, s.valid, s.uncertainty), first, jax.tree.map(jnp.asarray, joined)
+    )
     measured = all(system.readings for system in systems)
     return whole.with_readings([shot for s in systems for shot in s.readings] if measured else [])
 
@@ -205,22 +208,22 @@ def _unbatch(batch: LinearSystem) -> list[LinearSystem]:
 
 
 def _stack_uncertainty(systems: Sequence[LinearSystem]) -> Uncertainty:
-    parts = [system.uncertainty for system in systems]
+    parts, xp = [system.uncertainty for system in systems], _namespace(systems)
     count = max(len(part.draws) for part in parts)
     # Shots draw their errors from the same random numbers; fresh signs make them independent.
     signs = np.random.default_rng(0).choice([-1.0, 1.0], size=(len(parts), count, 1, 1))
     draws = [
-        sign * jnp.resize(part.draws, (count, *part.bound.shape))
+        sign * xp.resize(part.draws, (count, *part.bound.shape))
         for sign, part in zip(signs, parts, strict=True)
     ]
     return Uncertainty(
-        weights=jnp.concatenate([part.weights for part in parts]),
-        bound=jnp.concatenate([part.bound for part in parts]),
-        draws=jnp.concatenate(draws, axis=1),
-        distortion=jnp.concatenate([part.distortion for part in parts]),
-        level=jnp.stack([part.level for part in parts]).max(),
-        bias=jnp.stack([part.bias for part in parts]).max(),
-        allowance=jnp.stack([part.allowance for part in parts]).max(),
+        weights=xp.concatenate([part.weights for part in parts]),
+        bound=xp.concatenate([part.bound for part in parts]),
+        draws=xp.concatenate(draws, axis=1),
+        distortion=xp.concatenate([part.distortion for part in parts]),
+        level=xp.stack([part.level for part in parts]).max(),
+        bias=xp.stack([part.bias for part in parts]).max(),
+        allowance=xp.stack([part.allowance for part in parts]).max(),
         deviation=_join([part.deviation for part in parts], [part.bound for part in parts]),
         drift=_join([part.drift for part in parts], [system.G for system in systems]),
         target_noise=_join(
@@ -232,5 +235,10 @@ def _stack_uncertainty(systems: Sequence[LinearSystem]) -> Uncertainty:
 def _join(optional: Sequence[Array | None], shapes: Sequence[Array]) -> Array | None:
     if all(part is None for part in optional):
         return None
-    pairs = zip(optional, shapes, strict=True)
-    return jnp.concatenate([jnp.zeros_like(like) if part is None else part for part, like in pairs])
+    pairs, xp = zip(optional, shapes, strict=True), _namespace((optional, shapes))
+    return xp.concatenate([xp.zeros_like(like) if part is None else part for part, like in pairs])
+
+
+def _namespace(tree: Any) -> Any:
+    """Joining known arrays in JAX would compile for every new combination of shapes."""
+    return jnp if is_traced(tree) else np

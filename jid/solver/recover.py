@@ -15,7 +15,7 @@ from jid.base.system import LinearSystem, require_system
 from jid.solver.bounds import Judgement, judge
 from jid.solver.certificate import Certificate, Status
 from jid.solver.rank import Spectrum, directions, independent_columns, spectrum
-from jid.solver.scaling import scale
+from jid.solver.scaling import padded, scale
 
 Method = Literal["qr", "svd"]
 
@@ -40,7 +40,7 @@ def recover(system: LinearSystem, method: Method = "qr") -> Recovery:
     require_x64()
     check_method(method)
     require_system(system, "recover")
-    return _recover(system.with_readings(()), method)
+    return _recover(padded(system), method)
 
 
 def check_method(method: str) -> None:

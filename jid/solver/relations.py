@@ -11,7 +11,7 @@ from jid.base.arrays import is_traced
 from jid.base.compiling import hasty_jit
 from jid.base.system import LinearSystem
 from jid.solver.rank import CLEAR, Spectrum, directions, spectrum
-from jid.solver.scaling import scale
+from jid.solver.scaling import padded, scale
 
 _LONGEST_SPARSE = 48
 _MOST_ORDERS = 60
@@ -26,7 +26,7 @@ def relations(system: LinearSystem) -> np.ndarray:
     """
     if is_traced(system):
         raise TypeError("relations needs known values; under jit, use the certificate's rank.")
-    found, rank, vectors, scales = jax.device_get(_analyse(system.with_readings(())))
+    found, rank, vectors, scales = jax.device_get(_analyse(padded(system)))
     terms = len(scales)
     if rank == terms:
         return np.zeros((0, terms))

@@ -1,5 +1,7 @@
 """A system with weighted rows and unit columns, so that no decision depends on units."""
 
+import dataclasses
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -7,8 +9,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from jid.base.arrays import EPS, norm
+from jid.base.arrays import EPS, is_traced, norm
 from jid.base.system import LinearSystem
+
+_LEAST_ROWS, _MOST_PADDED = 64, 100_000
+_BY_ROW = ("weights", "bound", "deviation", "drift", "target_noise")
 
 
 class Scaled(eqx.Module):
@@ -40,6 +45,24 @@ class Scaled(eqx.Module):
         return jnp.sqrt(power)
 
 
+def padded(system: LinearSystem) -> LinearSystem:
+    """A known system with rows of no weight added, so that few shapes need compiling."""
+    system, rows = system.with_readings(()), len(system.G)
+    if is_traced(system) or system.G.size > _MOST_PADDED:
+        return system
+    extra = max(2 ** (rows - 1).bit_length(), _LEAST_ROWS) - rows
+
+    def pad(array: Array, axis: int = 0) -> np.ndarray:
+        return np.pad(array, [(0, extra * (own == axis)) for own in range(array.ndim)])
+
+    errors = system.uncertainty
+    by_row = {name: jax.tree.map(pad, getattr(errors, name)) for name in _BY_ROW}
+    errors = dataclasses.replace(errors, draws=pad(errors.draws, 1), **by_row)
+    return eqx.tree_at(
+        lambda s: (s.G, s.b, s.uncertainty), system, (pad(system.G), pad(system.b), errors)
+    )
+
+
 def scale(system: LinearSystem) -> Scaled:
     terms = system.G.shape[1]
     columns = jnp.column_stack([system.G, system.b])
@@ -55,7 +78,8 @@ def scale(system: LinearSystem) -> Scaled:
     # A column that is smaller than its error by more than this is zero, whatever its digits say.
     scales = jnp.maximum(norms, EPS * bound)
     scales = jnp.where(scales > 0, scales, 1.0)
-    factorisation = EPS * (8 + 2 * np.sqrt(max(system.G.shape)))
+    rows = jnp.sum(errors.weights > 0, dtype=float)
+    factorisation = EPS * (8 + 2 * jnp.sqrt(jnp.maximum(rows, terms)))
     deviation = columns[:0] if errors.deviation is None else weights * errors.deviation
     in_b = errors.target_noise
     return Scaled(
@@ -70,6 +94,6 @@ def scale(system: LinearSystem) -> Scaled:
         level=errors.level,
         bias=errors.bias,
         allowance=errors.allowance,
-        rows=jnp.sum(errors.weights > 0, dtype=float),
+        rows=rows,
         valid=valid,
     )

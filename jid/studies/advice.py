@@ -6,11 +6,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
-from jid.base.compiling import hasty_jit
-from jid.base.records import Record
-from jid.base.system import LinearSystem, stack
+from jid.base.records import Record, assemble
+from jid.base.system import LinearSystem
 from jid.solver.certificate import Status
 from jid.solver.recover import recover
 from jid.studies import report
@@ -30,19 +28,18 @@ class Attempt:
 
     def __init__(self, runs: Sequence[Record], formula: str, options: Mapping[str, Any]) -> None:
         self.runs, self.formula, self.options = runs, formula, options
-        self.system = stack([run.assemble(formula, **options) for run in runs]).with_readings(())
+        self.system = assemble(runs, formula, **options).with_readings(())
 
-    def extended(self, terms: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The weighted G and b with more terms. `jit` drops the unused error model."""
+    def extended(self, terms: Sequence[str]) -> list[np.ndarray]:
+        """G and b with more terms."""
+        formula = " + ".join([self.formula, *terms])
+        columns = self.runs[0].columns(self.runs, formula, **self.options)
+        return np.split(columns, [len(self.system.terms) + len(terms)], axis=1)
 
-        @hasty_jit
-        def weighted(runs: Sequence[Record]) -> tuple[Array, Array]:
-            return Attempt(runs, " + ".join([self.formula, *terms]), self.options).system.weighted()
-
-        return jax.device_get(weighted(self.runs))
-
-    def scrambled(self) -> LinearSystem:
-        return self.runs[0].scrambled().assemble(self.formula, **self.options)
+    def scrambled(self) -> np.ndarray:
+        """G on data that obey no equation."""
+        run = self.runs[0].scrambled()
+        return run.columns([run], self.formula, **self.options)[:, : len(self.system.terms)]
 
 
 def advise(attempt: Attempt, equations: Sequence[Equation]) -> Iterator[str]:
@@ -99,9 +96,8 @@ def _dependent(attempt: Attempt, equation: Equation) -> Iterator[str]:
         )
 
 
-def _identities(scrambled: LinearSystem, relations: np.ndarray) -> np.ndarray:
+def _identities(G: np.ndarray, relations: np.ndarray) -> np.ndarray:
     """Which relations hold on data that obey no equation."""
-    G = np.asarray(scrambled.G)
     with np.errstate(invalid="ignore"):
         sizes = np.abs(relations) @ np.linalg.norm(G, axis=0)
         return np.linalg.norm(G @ relations.T, axis=0) <= 1e-6 * sizes

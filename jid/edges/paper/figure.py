@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from jid.edges.paper.cavity import Flow, sampled
-from jid.frontends.grid.samples import Samples
+from jid.frontends.samples import Samples
 
 _ACROSS = 3
 

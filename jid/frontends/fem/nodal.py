@@ -13,7 +13,7 @@ from jid.base.expression import Functions, UserFunctions
 from jid.base.formula import check_names, expand, parse
 from jid.base.parsing import Vocabulary
 from jid.base.readings import sensors_among, stated_noise
-from jid.base.system import LinearSystem
+from jid.base.system import LinearSystem, stack
 from jid.frontends.fem.galerkin import Galerkin
 from jid.frontends.fem.layout import Layout
 from jid.frontends.fem.space import Space, cells_of, components, finest
@@ -110,6 +110,17 @@ class NodalFields(eqx.Module):
             test=test,
             inputs=tuple(inputs),
         ).system({}, {})
+
+    @classmethod
+    def assemble_runs(
+        cls, runs: Sequence["NodalFields"], formula: str, **options: Any
+    ) -> LinearSystem:
+        return stack([run.assemble(formula, **options) for run in runs])
+
+    @classmethod
+    def columns(cls, runs: Sequence["NodalFields"], formula: str, **options: Any) -> np.ndarray:
+        system = cls.assemble_runs(runs, formula, **(options | {"noise": None}))
+        return np.column_stack([system.G, system.b])
 
     def with_values(self, values: Mapping[str, Array]) -> "NodalFields":
         return eqx.tree_at(lambda data: data.variables, self, {**self.variables, **values})

@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import equinox.internal as eqxi
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
 from jid.base import sines
-from jid.base.arrays import is_traced, norm, ratio
-from jid.base.compiling import hasty_jit
+from jid.base.arrays import is_traced, namespace, norm, ratio
 from jid.base.formula import Formula
 from jid.base.sines import Sines
 from jid.frontends.grid.grid import Grid
@@ -33,51 +32,59 @@ def choose_tests(
     Known data get as many sines as their band needs. Under `jit` the count cannot depend on
     values, and past a limit it would cost too much; then the same number of sines is swept.
     """
-    dimension = len(grid.shape)
-    least = math.ceil(sines.dictionary_count(len(formula.terms)) ** (1 / dimension))
+    known = not is_traced(grid)
+    grid = jax.device_get(grid) if known else jax.lax.stop_gradient(grid)
     tests, fastest = [], []
-    for axis, samples in enumerate(grid.shape):
-        count = min(least, samples // 2) if counts is None else counts[axis]
-        wavenumber, reach = _survey(jax.lax.stop_gradient(grid), axis, count)
-        sweep = jnp.zeros(())
+    for axis, position in enumerate(grid.coordinates):
+        count = _least_count(grid, formula, axis) if counts is None else counts[axis]
+        wavenumber, reach = _survey(grid, axis, count)
+        sweep: Any = np.zeros(())
         if counts is None:
-            if not is_traced(reach):
-                most = min(_COUNT_LIMIT[dimension], _WORK_LIMIT // samples)
-                count = max(count, min(int(reach), most))
+            count = max(count, min(int(reach), _most_count(grid, axis))) if known else count
+            sweep = reach * (reach > count)
             # One sweep for a whole batch keeps the test functions a shared matrix.
-            sweep = eqxi.unvmap_max(jnp.where(reach > count, reach, 0)).astype(float)
-        position = grid.coordinates[axis]
-        tests.append(Sines(position[-1] - position[0], sweep, count, formula.orders[axis]))
+            sweep = (np.asarray(sweep) if known else eqxi.unvmap_max(sweep)).astype(float)
+        length = namespace(position).asarray(position[-1] - position[0])
+        tests.append(Sines(length, sweep, count, formula.orders[axis]))
         fastest.append(wavenumber)
-    return tuple(tests), jnp.stack(fastest)
+    return tuple(tests), namespace(*fastest).stack(fastest)
 
 
-@hasty_jit
-def _survey(grid: Grid, axis: int, count: int) -> tuple[Array, Array]:
+def _least_count(grid: Grid, formula: Formula, axis: int) -> int:
+    least = math.ceil(sines.dictionary_count(len(formula.terms)) ** (1 / len(grid.shape)))
+    return min(least, grid.shape[axis] // 2)
+
+
+def _most_count(grid: Grid, axis: int) -> int:
+    return min(_COUNT_LIMIT[len(grid.shape)], _WORK_LIMIT // grid.shape[axis])
+
+
+def _survey(grid: Grid, axis: int, count: int) -> tuple[Any, Any]:
     """The fastest variable's wavenumber, and how far the tests must reach (0: `count` will do)."""
-    samples = grid.shape[axis]
+    xp, samples = namespace(*grid.values), grid.shape[axis]
     spectra = [
         _power(values, grid.coordinates[axis], axis) for values in grid.values if values.ndim
     ]
-    power = jnp.stack([jnp.zeros(samples - 1), *spectra])
-    floor = jnp.median(power, axis=1, keepdims=True)
-    signal = jnp.cumsum(jnp.where(power > _NOISE_PEAK * floor, power, 0.0), axis=1)
+    power = xp.stack([xp.zeros(samples - 1), *spectra])
+    floor = xp.median(power, axis=1, keepdims=True)
+    signal = xp.cumsum(xp.where(power > _NOISE_PEAK * floor, power, 0.0), axis=1)
     total = signal[:, -1:]
-    wavenumbers = 1.0 + jnp.sum(signal < 0.8 * total, axis=1)
+    wavenumbers = 1.0 + xp.sum(signal < 0.8 * total, axis=1)
     shares = ratio(signal[:, min(count, samples - 1) - 1], total[:, 0])
     # Noise averages out only over the rows that hold signal, so noisy data need them all.
-    noisy = jnp.any(ratio(samples * floor, total) > _NOISY)
+    noisy = xp.any(ratio(samples * floor, total) > _NOISY)
     enough = sines.lowest_sines_suffice(count, wavenumbers, shares * ~noisy)
-    reach = jnp.minimum(sines.reach_for(wavenumbers), samples // 2)
-    return sines.round_up(wavenumbers.max()), jnp.where(enough, 0, reach).astype(int)
+    reach = xp.minimum(sines.reach_for(wavenumbers), samples // 2)
+    return sines.round_up(wavenumbers.max()), xp.where(enough, 0, reach).astype(int)
 
 
-def _power(values: Array, position: Array, axis: int) -> Float[Array, " wavenumbers"]:
+def _power(values: Any, position: Any, axis: int) -> Any:
     """The cosine power spectrum along one axis, from wavenumber 1 on."""
-    lines = jnp.moveaxis(values, axis, -1).reshape(-1, len(position))
+    xp = namespace(values, position)
+    lines = xp.moveaxis(values, axis, -1).reshape(-1, len(position)).astype(float)
     lines = lines - lines[:, :1]
     lines = ratio(lines, norm(lines, (0, 1)))
     even = position[0] + np.linspace(0, 1, len(position)) * (position[-1] - position[0])
-    lines = jax.vmap(lambda line: jnp.interp(even, position, line))(lines)
-    mirrored = jnp.concatenate([lines, lines[:, -2:0:-1]], axis=1)
-    return jnp.sum(jnp.abs(jnp.fft.rfft(mirrored)[:, 1:]) ** 2, axis=0)
+    lines = xp.apply_along_axis(lambda line: xp.interp(even, position, line), 1, lines)
+    mirrored = xp.concatenate([lines, lines[:, -2:0:-1]], axis=1)
+    return xp.sum(xp.abs(xp.fft.rfft(mirrored)[:, 1:]) ** 2, axis=0)

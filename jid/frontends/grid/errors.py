@@ -11,23 +11,20 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jid.base.arrays import EPS, golden_fractions, ratio
-from jid.base.distortion import distortion, slopes
+from jid.base.arrays import EPS, rms
+from jid.base.distortion import distortion, probe_points, slopes
 from jid.base.expression import Functions, Name, evaluate, leaves, may_have_kinks
 from jid.base.formula import Formula
-from jid.base.quadrature import differences
+from jid.base.quadrature import Ruler, differentiate
 from jid.base.sines import Sines
 from jid.base.system import DRAWS, Uncertainty
 from jid.frontends.grid.fields import DERIVATIVE_WIDTH, Fields
 from jid.frontends.grid.grid import Grid
 from jid.frontends.grid.integration import REFERENCE, AxisIntegral, integrate
-from jid.frontends.grid.integrator_signs import IntegratorSigns
-from jid.frontends.grid.roughness import rms, roughness
+from jid.frontends.grid.integrator_signs import IntegratorSigns, drift, trends
+from jid.frontends.grid.roughness import KINK_ORDER, QUADRATURE_MARGIN, Roughness, roughness
 
-_PROBE_POINTS = 128
 _BATCH_ENTRIES = 1 << 22
-# The reference rule is better, not exact.
-_QUADRATURE_MARGIN = 2.0
 
 
 @dataclass
@@ -55,21 +52,16 @@ class ErrorModel:
         zeros = jnp.zeros(self.grid.shape)
         errors = jax.vmap(roughness, (0, None, 0, 0))(
             jnp.stack([self.values[name] for name in measured] or [zeros]),
-            self.grid.coordinates,
+            tuple(map(Ruler, self.grid.coordinates)),
             jnp.array([float(jnp.finfo(v.dtype).eps) for v in measured.values()] or [EPS]),
             jnp.stack([zeros + stated.get(name, 0.0) for name in measured] or [zeros]),
         )
         draws, curvature = self._noise(dict(zip(measured, errors.noise, strict=False)))
         worst = jax.tree.map(jnp.max, errors)
         level, bias = worst.level + EPS, worst.bias
-        weights, drift = self._weights(), None
+        weights, drifted = self._weights(), None
         if len(self.tests) == 1:
-            signs = IntegratorSigns(
-                self.integrals[0], self.columns, len(self.formula.terms), weights
-            )
-            drift = signs.drift(self.wavenumbers[0], ratio(level, bias))
-            moving = [f for f, (order,) in zip(self.integrands, self.orders, strict=True) if order]
-            bias = signs.bias(moving, worst) if moving else bias
+            drifted, bias = self._integrator_signs(weights, worst._replace(level=level))
         return Uncertainty(
             weights=weights,
             bound=self._rounding() + jnp.abs(curvature),
@@ -79,7 +71,24 @@ class ErrorModel:
             bias=bias * np.any(self.orders),
             allowance=worst.allowance + EPS,
             deviation=self._quadrature(),
-            drift=drift,
+            drift=drifted,
+        )
+
+    def _integrator_signs(self, weights: Array, worst: Roughness) -> tuple[Array, Array]:
+        (integral,) = self.integrals
+        signs = IntegratorSigns(
+            lambda fields, order: integral(jnp.stack(fields), order).T,
+            lambda field: differentiate(field, integral.position, 0, DERIVATIVE_WIDTH),
+            self.columns,
+            len(self.formula.terms),
+            weights,
+        )
+        moving = [f for f, (order,) in zip(self.integrands, self.orders, strict=True) if order]
+        tested = signs.tested(trends(integral.position / integral.tests.length), 0)
+        G = self.columns[:, : signs.terms]
+        return (
+            drift(G, tested, weights, self.wavenumbers[0], worst.level),
+            signs.bias(moving, integral.tests.rates.max(), worst),
         )
 
     def _tested(self, integrands: Sequence[Array]) -> Array:
@@ -112,13 +121,13 @@ class ErrorModel:
         pairs = zip(self.grid.coordinates, self.tests, strict=True)
         integrals = [AxisIntegral(axis, tests, REFERENCE) for axis, tests in pairs]
         better = self.formula.mix(integrate(integrands, self.orders, integrals))
-        return _QUADRATURE_MARGIN * (better - self.columns)
+        return QUADRATURE_MARGIN * (better - self.columns)
 
     def _noise(self, noise: Mapping[str, Array]) -> tuple[Array, Array]:
         """Draws of the error that the noise makes, and its mean, by adding that noise again."""
         kinks = [
             sum(
-                jnp.abs(differences(integrand, coordinates, axis, 6))
+                jnp.abs(Ruler(coordinates).differences(integrand, axis, KINK_ORDER))
                 for axis, coordinates in enumerate(self.grid.coordinates)
             )
             if may_have_kinks(piece.integrand)
@@ -161,7 +170,7 @@ class ErrorModel:
         inputs = list(dict.fromkeys([*axes, *map(Name, self.values), *used]))
         values = jnp.stack([self.fields(leaf).ravel() for leaf in inputs], axis=1)
         spreads = jax.vmap(rms, 1)(values - values.mean(axis=0))
-        chosen = (golden_fractions(np.arange(_PROBE_POINTS)) * len(values)).astype(int)
+        chosen = probe_points(len(values))
 
         def at(place: Array, point: Array) -> Array:
             leaf = dict(zip(inputs, [*place, *point], strict=True)).__getitem__

@@ -9,8 +9,8 @@ from jax import Array
 
 from jid.base.arrays import is_traced, real_array, require_finite
 from jid.base.formula import check_names
+from jid.base.series.line import MIN_SAMPLES
 
-MIN_SAMPLES = 8
 MAX_AXES = 4
 
 
@@ -51,12 +51,15 @@ class Grid(eqx.Module):
                 f"Variable {name!r} has the shape {array.shape}, "
                 f"but the axes ({', '.join(self.axis_names)}) make {self.shape}."
             )
-        require_finite(array, f"Variable {name!r}")
+        require_finite(array, f"Variable {name!r}", missing=array.ndim == 1)
         return array
 
 
 def _axis(name: str, values: Any) -> Array:
     array = real_array(values, f"Axis {name!r}")
+    if array.ndim == 2 and 1 in array.shape and not is_traced(array):
+        # MATLAB files hold every vector as a matrix.
+        array = real_array(np.ravel(np.asarray(array)), name)
     if array.ndim != 1:
         raise ValueError(f"Axis {name!r} must be one-dimensional, not of shape {array.shape}.")
     if len(array) < MIN_SAMPLES:

@@ -1,18 +1,13 @@
 """The two errors of a time integrator that leave little residual: drift and bias."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jaxtyping import Float
 
-from jid.base.arrays import EPS, norm, ratio
+from jid.base.arrays import EPS, namespace, norm, ratio
 from jid.base.linalg import left_inverse, triangle
-from jid.base.quadrature import differentiate
-from jid.frontends.grid.integration import AxisIntegral
-from jid.frontends.grid.roughness import Roughness
+from jid.frontends.grid.roughness import Roughness, bias_at
 
 _DRIFT_DEGREE = 3
 _ROUGHNESS_MARGIN = 3.0
@@ -21,51 +16,61 @@ _NOISE_GAIN = 100.0
 _BIAS_PER_RESIDUAL = 10.0
 
 
+def trends(progress: Any) -> list[Any]:
+    """The shapes that a drift may take as `progress` goes from 0 to 1, the constant first."""
+    return [(2 * progress - 1) ** power for power in range(_DRIFT_DEGREE + 1)]
+
+
+def drift(G: Any, tested_trends: Any, weights: Any, wavenumber: Any, level: Any) -> Any:
+    """The trend of each term, less the share that survives as evidence.
+
+    An integrator's error in a conserved quantity adds up over the cycles of a record. In a long
+    one it outgrows any local error, and would pass for a new direction in the dictionary.
+    """
+    xp, unit = namespace(G), ratio(tested_trends, norm(tested_trends))
+    # The ridge keeps the fit defined when there are fewer rows than trends.
+    padded = xp.concatenate([weights[:, None] * unit, np.sqrt(EPS) * np.eye(_DRIFT_DEGREE + 1)])
+    inverse = np.linalg.pinv(padded) if xp is np else left_inverse(padded)
+    shares = inverse[:, : len(unit)] * weights @ G
+    # In a record of a cycle or two, the trend is the signal.
+    survives = xp.maximum((3 / wavenumber) ** 4, ratio(level, bias_at(level)) / wavenumber)
+    return (1 - xp.minimum(survives, 1.0)) * unit[:, 1:] @ shares[1:]
+
+
 class IntegratorSigns(NamedTuple):
-    """The tested columns [G | b] of a record along one axis."""
+    """The tested columns [G | b] of a record along one axis, in NumPy or in JAX.
 
-    integral: AxisIntegral
-    columns: Float[Array, "rows columns"]
+    `tested(fields, order)` has a column for each field, and `slope` differentiates one.
+    """
+
+    tested: Callable[[Sequence[Any], int], Any]
+    slope: Callable[[Any], Any]
+    columns: Any
     terms: int
-    weights: Float[Array, " rows"]
+    weights: Any
 
-    def drift(self, wavenumber: Array, roughness_per_bias: Array) -> Float[Array, "rows terms"]:
-        """The trend of each term, less the share that survives as evidence.
-
-        An integrator's error in a conserved quantity adds up over the cycles of a record. In a long
-        one it outgrows any local error, and would pass for a new direction in the dictionary.
-        """
-        centred = 2 * self.integral.position / self.integral.tests.length - 1
-        trends = self.integral(jnp.stack([centred**p for p in range(_DRIFT_DEGREE + 1)]), 0).T
-        trends = ratio(trends, norm(trends))
-        # The ridge keeps the fit defined when there are fewer rows than trends.
-        ridge = np.sqrt(EPS) * jnp.eye(_DRIFT_DEGREE + 1)
-        inverse = left_inverse(jnp.concatenate([self.weights[:, None] * trends, ridge]))
-        shares = inverse[:, : len(trends)] * self.weights @ self.columns[:, : self.terms]
-        # In a record of a cycle or two, the trend is the signal.
-        survives = jnp.maximum((3 / wavenumber) ** 4, roughness_per_bias / wavenumber)
-        return (1 - jnp.minimum(survives, 1.0)) * trends[:, 1:] @ shares[1:]
-
-    def bias(self, moving: Sequence[Array], errors: Roughness) -> Float[Array, ""]:
+    def bias(self, moving: Sequence[Any], top_rate: Any, errors: Roughness) -> Any:
         """What roughness or residual suggests, as far as the residual leaves room for it.
 
         A method's bias has the shape of a third or higher derivative of the `moving` fields. Linear
         dynamics absorb that whole, as a damping or a shift of frequency; otherwise a share of it
-        stays in the residual.
+        stays in the residual. The tests vary at `top_rate` at most.
         """
-        position, bent = self.integral.position, jnp.stack(moving)
-        for _ in range(2):
-            bent = differentiate(bent, position, axis=1, width=9)
-        both = self.weights[:, None] * jnp.column_stack([self.columns, self.integral(bent, 1).T])
-        outside = norm(triangle(both)[self.terms :, self.terms :])
+        if not moving:
+            return errors.bias
+        xp, weights = namespace(self.columns), self.weights[:, None]
+        bent = self.tested([self.slope(self.slope(field)) for field in moving], 1)
+        both = weights * xp.column_stack([self.columns, bent])
+        factor = np.linalg.qr(both, mode="r") if xp is np else triangle(both)
+        outside = norm(factor[self.terms :, self.terms :])
         targets, sizes = len(outside) - len(moving), norm(both)[self.terms :]
         residuals = ratio(outside, sizes)[:targets]
         residual = residuals.max()
         # Steps that keep pace with the samples leave a residual, but hardly any roughness.
         smooth = (residuals > _NOISE_GAIN * errors.white) & (residuals <= errors.allowance)
-        suggested = jnp.maximum(errors.bias, _BIAS_PER_RESIDUAL * jnp.max(residuals * smooth))
+        suggested = xp.maximum(errors.bias, _BIAS_PER_RESIDUAL * xp.max(residuals * smooth))
         # The data's own error, differentiated twice more, is no sign that bias would show.
-        magnified = _ROUGHNESS_MARGIN * residual * self.integral.tests.rates.max() ** 2
-        slopes = norm(self.weights[:, None] * self.integral(jnp.stack(moving), 1).T)
+        magnified = _ROUGHNESS_MARGIN * residual * top_rate**2
+        slopes = norm(weights * self.tested(moving, 1))
         exposed = ratio(outside[targets:] - magnified * slopes, sizes[targets:]).min()
-        return jnp.minimum(suggested, jnp.where(exposed > 0, ratio(residual, exposed), jnp.inf))
+        return xp.minimum(suggested, xp.where(exposed > 0, ratio(residual, exposed), np.inf))

@@ -21,15 +21,15 @@ from jid.base.experiment import Stage
 from jid.base.expression import Functions, Name
 from jid.base.formula import check_names, parse
 from jid.base.parsing import Vocabulary
+from jid.base.series.line import MIN_SAMPLES
 from jid.base.system import LinearSystem
-from jid.frontends.grid.grid import MIN_SAMPLES
-from jid.frontends.grid.samples import Samples
 from jid.frontends.ode.adaptive import Integrator
 from jid.frontends.ode.flow import Field, Flow, initial_state
 from jid.frontends.ode.lobatto import Block
 from jid.frontends.ode.planning import plan
 from jid.frontends.ode.scheme import Scheme
 from jid.frontends.ode.tally import Ledger, Tally
+from jid.frontends.samples import Samples
 
 Module = TypeVar("Module", bound=eqx.Module)
 

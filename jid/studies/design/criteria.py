@@ -84,6 +84,12 @@ def predicted_variance(
         own = gains[:, first : first + len(columns)]
         variance += jax.vmap(jax.vmap(of, (None, 1)), (0, None))(own, vectors)
         first += len(columns)
+    if first < rows:
+        # Data in hand that have no readings bring their own draws.
+        draws = system.uncertainty.draws[:, first:]
+        variance += jnp.sum((gains[:, first:] @ (draws @ vectors)) ** 2, axis=0) / max(
+            len(draws), 1
+        )
     return variance
 
 

@@ -70,7 +70,10 @@ class Objective(eqx.Module):
         return stack(jax.vmap(lambda shot: run_once(experiment, shot))(input))
 
     def with_given(self, system: LinearSystem) -> LinearSystem:
-        return system if self.given is None else stack([system, self.given])
+        if self.given is None:
+            return system
+        readings = system.readings + self.given.readings if system.readings else ()
+        return stack([system, self.given]).with_readings(readings)
 
     def score(self, experiment: Experiment, vector: Vector, reference: Reference) -> Score:
         own = self.system(experiment, self.input(vector))

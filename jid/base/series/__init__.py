@@ -1,0 +1,1 @@
+"""Known samples along one axis, in stretches between gaps. NumPy only: nothing compiles."""

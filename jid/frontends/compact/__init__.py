@@ -1,0 +1,1 @@
+"""Known samples against compactly supported tests: gaps, many runs, long records and fields."""
