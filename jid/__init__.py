@@ -4,9 +4,10 @@ from jid.base.measures import FourierSeries, Gaussian, GaussianField, gaussian_p
 from jid.base.projections import limit_amplitude, limit_box, limit_rms
 from jid.base.records import assemble
 from jid.base.system import LinearSystem, stack
+from jid.edges.data import identify, read, refine
 from jid.edges.matrices import recover_matrix
-from jid.edges.model import Model
-from jid.edges.plots import plot_design, plot_phi, plot_spectrum, plot_study
+from jid.edges.models.model import Model
+from jid.edges.plots import plot_design, plot_fit, plot_phi, plot_spectrum, plot_study
 from jid.frontends.fem.experiment import FiniteElementExperiment
 from jid.frontends.fem.nodal import NodalFields
 from jid.frontends.matrices import families
@@ -22,7 +23,6 @@ from jid.studies.design.design import design
 from jid.studies.design.ensemble import Ensemble
 from jid.studies.design.result import Design
 from jid.studies.fit import Equation, Fit
-from jid.studies.identify import identify
 from jid.studies.monte_carlo import monte_carlo
 from jid.studies.noise import add_noise
 from jid.studies.shots import Shots, fewest_shots
@@ -66,11 +66,14 @@ __all__ = [
     "monte_carlo",
     "phi",
     "plot_design",
+    "plot_fit",
     "plot_phi",
     "plot_spectrum",
     "plot_study",
+    "read",
     "recover",
     "recover_matrix",
+    "refine",
     "relations",
     "stack",
 ]

@@ -26,6 +26,7 @@ MAX_TERM_LENGTH = 1_000
 
 NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 NAME = r"[^\W\d]\w*"
+_DERIVATIVE = r"d([^\W\d]\d?|time|tau|eta|theta|phi|xi)"
 _SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "^"}
 
 
@@ -42,6 +43,24 @@ def names_in(text: str) -> list[str]:
     """The variables and axes that a term mentions: names that are not called, nor keywords."""
     tokens = re.findall(rf"{NUMBER}|({NAME})\b(?!\s*[(=])|{NAME}", text)
     return [name for name in dict.fromkeys(tokens) if name]
+
+
+def read_terms(
+    groups: Sequence[Sequence[str]], functions: Collection[str] | None
+) -> tuple[Vocabulary, list[list[Expression]]]:
+    """Parse the terms of a fit, whose vocabulary is what they use.
+
+    A call such as dt(…) or dtime(…) is a derivative, unless it is among the `functions`. If those
+    are None, any other unknown call is taken for one of them.
+    """
+    text = " + ".join(term for group in groups for term in group)
+    called = dict.fromkeys(re.findall(rf"({NAME})\s*\(", text))
+    unknown = [name for name in called if name not in (*BUILT_IN, *(functions or ()))]
+    axes = [name[1:] for name in unknown if re.fullmatch(_DERIVATIVE, name)]
+    axes = axes or [name[1:] for name in unknown if re.fullmatch(f"d{NAME}", name)][:1]
+    own = [name for name in unknown if name[1:] not in axes] if functions is None else functions
+    words = Vocabulary(axes, [name for name in names_in(text) if name not in (*axes, "pi")], own)
+    return words, [[parse_term(term, words) for term in group] for group in groups]
 
 
 def parse_term(text: str, vocabulary: Vocabulary) -> Expression:

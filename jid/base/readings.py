@@ -53,9 +53,7 @@ def sensors_among(
     return [name for name in arrays if name not in inputs]
 
 
-def stated_noise(
-    noise: Any, values: Mapping[str, Array], sensors: Sequence[str]
-) -> dict[str, Array]:
+def stated_noise(noise: Any, values: Mapping[str, Any], sensors: Sequence[str]) -> dict[str, Array]:
     """`noise=` as a standard deviation by name: a number, or one for every sample."""
     if noise is None:
         return {}

@@ -1,6 +1,6 @@
 """What `identify` asks of measured data, whichever front end holds them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -10,6 +10,9 @@ from jid.base.system import LinearSystem
 
 @runtime_checkable
 class Record(Protocol):
+    @property
+    def variables(self) -> Mapping[str, Any]: ...
+
     @property
     def assemble_runs(self) -> Callable[..., LinearSystem]:
         """`assemble_runs(runs, formula, **options)`: the weak form on runs of this kind."""

@@ -1,4 +1,4 @@
-"""Pictures of φ, spectra, studies and designs. Each function returns the axes that it drew on."""
+"""Pictures of φ, spectra, studies, designs and fits. Each function returns what it drew on."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +11,9 @@ from jaxtyping import PyTree
 
 from jid.base.arrays import interval, whole_number
 from jid.base.experiment import Experiment, run_once
+from jid.base.series.line import gaps
+from jid.edges.data import as_runs
+from jid.edges.models.model import Model
 from jid.solver.certificate import Certificate, Status
 from jid.solver.phi import log_phi, phi
 from jid.solver.rank import CLEAR
@@ -23,7 +26,7 @@ _COLOURS = {
     Status.MISFIT: "tab:red",
 }
 _AT_ONCE = 64
-_MOST_POINTS = 5_000
+_MOST_POINTS, _MOST_RUNS = 5_000, 4
 
 
 def plot_phi(
@@ -109,11 +112,45 @@ def plot_design(design: Design, *, ax: Any = None) -> Any:
     return ax
 
 
+def plot_fit(model: Model, data: Any, horizon: float | None = None, *, figure: Any = None) -> Any:
+    """Each variable's samples and `model.replay`, with a column for each of the first runs."""
+    runs: list[Any] = as_runs(data)[:_MOST_RUNS]
+    names = [name for name, _ in model.field.orders]
+    figure = figure or _pyplot().figure(layout="constrained")
+    figure.set_size_inches(5 + 3 * len(runs), 1 + 1.8 * len(names))
+    grid = figure.subplots(len(names), len(runs), sharex="col", squeeze=False)
+    for run, replayed, column in zip(runs, model.replay(runs, horizon), grid.T, strict=True):
+        axis, step = model.field.axis, max(run.shape[0] // _MOST_POINTS, 1)
+        breaks = gaps(replayed[axis])
+        for name, ax in zip(names, column, strict=True):
+            ax.plot(
+                *(np.asarray(a)[::step] for a in (run.axes[axis], run.variables[name])),
+                ".",
+                color="0.55",
+                markersize=4,
+                label="data",
+            )
+            # A model that runs away must not flatten the data.
+            ax.margins(y=0.15)
+            ax.set_ylim(ax.get_ylim())
+            ax.plot(
+                *(np.insert(replayed[key], breaks, np.nan) for key in (axis, name)), label="model"
+            )
+            ax.set_ylabel(name)
+        column[-1].set_xlabel(axis)
+    grid[0, 0].legend(loc="upper right")
+    return figure
+
+
 def _axes() -> Any:
+    return _pyplot().subplots(layout="constrained")[1]
+
+
+def _pyplot() -> Any:
     # Matplotlib takes a third of a second to import, and most programs never plot.
     import matplotlib.pyplot as plt
 
-    return plt.subplots(layout="constrained")[1]
+    return plt
 
 
 @eqx.filter_jit

@@ -15,6 +15,8 @@ from jid.solver.scaling import padded, scale
 
 _LONGEST_SPARSE = 48
 _MOST_ORDERS = 60
+# A relation is shortened only while this share of a term is left over, or its error is more.
+_LOOSEST = 0.05
 _WORK_LIMIT = 3e7
 
 
@@ -58,7 +60,7 @@ def _circuits(found: Spectrum, null: np.ndarray, order: np.ndarray) -> Iterator[
         weights = inverse @ signal[:, term]
         ranked = basis[np.argsort(-np.abs(weights) / np.linalg.norm(inverse, axis=1))]
         whole = _vector(len(signal), term, basis, weights)
-        floor = 2 * np.linalg.norm(signal @ whole)
+        floor = min(2 * np.linalg.norm(signal @ whole), _LOOSEST)
         q, r = np.linalg.qr(signal[:, ranked[:_LONGEST_SPARSE]])
         shares = q.T @ signal[:, term]
         for count in range(len(r) + 1):

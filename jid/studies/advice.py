@@ -1,13 +1,15 @@
 """What to do about an equation that is not certified, or only loosely."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jid.base.records import Record, assemble
+from jid.base.arrays import ratio
+from jid.base.records import Record
 from jid.base.system import LinearSystem
 from jid.solver.certificate import Status
 from jid.solver.recover import recover
@@ -21,14 +23,16 @@ _CONVINCING = 4.0
 _MOST_EXAMPLES = 2
 # A bound is useful once it keeps its term's share of the target to within this.
 _USEFUL = 0.1
+_SLOPE = re.compile(r"d(\w+)\((\w+)(?:,1)?\)")
 
 
-class Attempt:
-    """One formula on some runs, with the means to try others on them."""
+class Attempt(NamedTuple):
+    """One formula and its system on some runs, with the means to try others on them."""
 
-    def __init__(self, runs: Sequence[Record], formula: str, options: Mapping[str, Any]) -> None:
-        self.runs, self.formula, self.options = runs, formula, options
-        self.system = assemble(runs, formula, **options).with_readings(())
+    runs: Sequence[Record]
+    formula: str
+    options: Mapping[str, Any]
+    system: LinearSystem
 
     def extended(self, terms: Sequence[str]) -> list[np.ndarray]:
         """G and b with more terms."""
@@ -48,11 +52,11 @@ def advise(attempt: Attempt, equations: Sequence[Equation]) -> Iterator[str]:
         return
     if len(equations[0].relations):
         yield from _dependent(attempt, equations[0])
+        yield from _travelling(attempt.system, equations)
     misfits = [index for index, each in enumerate(equations) if each.status == Status.MISFIT]
     yield from _misfits(attempt, misfits) if misfits else ()
-    for index, equation in enumerate(equations):
-        if equation.status == Status.CERTIFIED and not attempt.system.homogeneous:
-            yield from _loose(attempt, index, equation)
+    certified = [index for index, each in enumerate(equations) if each.status == Status.CERTIFIED]
+    yield from _loose(attempt, equations, certified) if not attempt.system.homogeneous else ()
 
 
 def _invalid(system: LinearSystem) -> str:
@@ -96,6 +100,24 @@ def _dependent(attempt: Attempt, equation: Equation) -> Iterator[str]:
         )
 
 
+def _travelling(system: LinearSystem, equations: Sequence[Equation]) -> Iterator[str]:
+    """A relation leaves the target out, so one between it and a single term is looked for here."""
+    G, b = jax.device_get(system).weighted()
+    for target, equation in zip(b.T, equations, strict=True):
+        field = _SLOPE.fullmatch(equation.target.replace(" ", ""))
+        for term, column in zip(system.terms, G.T, strict=True):
+            other = _SLOPE.fullmatch(term.replace(" ", ""))
+            if field and other and field[2] == other[2] and field[1] != other[1]:
+                factor = ratio(column @ target, column @ column)
+                left = np.linalg.norm(target - factor * column)
+                if left <= (2 * equation.residual + 1e-9) * np.linalg.norm(target):
+                    yield (
+                        f"These data are a travelling wave: {equation.target} = "
+                        f"{factor:.4g}*{term}. Many equations share it, so record a second wave, "
+                        "or a shape that changes."
+                    )
+
+
 def _identities(G: np.ndarray, relations: np.ndarray) -> np.ndarray:
     """Which relations hold on data that obey no equation."""
     with np.errstate(invalid="ignore"):
@@ -125,6 +147,7 @@ def _misfits(attempt: Attempt, targets: Sequence[int]) -> Iterator[str]:
     candidates = [term for term in offered if term.replace(" ", "") not in present]
     candidates = candidates[: max(_MOST_CANDIDATES - len(system.terms), 0)]
     columns = attempt.extended(candidates) if candidates and not system.homogeneous else None
+    unexplained = []
     for index in targets:
         target, fall = system.targets[index], 1.0
         if columns is not None:
@@ -134,11 +157,13 @@ def _misfits(attempt: Attempt, targets: Sequence[int]) -> Iterator[str]:
             shrinks = f"the residual shrinks to {1 / fall:.0e} of its size"
             yield f"Add {names} to the terms of {target}: {shrinks}."
         else:
-            yield (
-                f"Add a term to the equation for {target}: no simple function of the variables "
-                "explains the rest, so a variable may be missing. If the data have errors that "
-                "look smooth, state their size with noise=."
-            )
+            unexplained.append(target)
+    if unexplained:
+        yield (
+            f"Add a term for {report.listed(unexplained)}: no simple function of the variables "
+            "explains the rest, so a variable may be missing. If the data have errors that "
+            "look smooth, state their size as the noise."
+        )
 
 
 def _best_additions(G: np.ndarray, b: np.ndarray, own: int) -> tuple[list[int], float]:
@@ -165,15 +190,17 @@ def _best_additions(G: np.ndarray, b: np.ndarray, own: int) -> tuple[list[int], 
     return chosen, history[0] / max(residual(chosen), 1e-16 * history[0], 1e-300)
 
 
-def _loose(attempt: Attempt, index: int, equation: Equation) -> Iterator[str]:
+def _loose(attempt: Attempt, equations: Sequence[Equation], chosen: Sequence[int]) -> Iterator[str]:
     G, b = jax.device_get(attempt.system).weighted()
-    sizes, target = np.linalg.norm(G, axis=0), np.linalg.norm(b[:, index])
-    largest = max(target, np.max(sizes * np.abs(equation.coefficients)))
-    looseness = np.max(sizes * equation.error_bounds) / largest / _USEFUL if largest else 0.0
-    if looseness > 1:
-        more = math.ceil(len(attempt.runs) * (looseness**2 - 1))
+    sizes, wide = np.linalg.norm(G, axis=0), {}
+    for index in chosen:
+        equation = equations[index]
+        largest = max(np.linalg.norm(b[:, index]), np.max(sizes * np.abs(equation.coefficients)))
+        looseness = ratio(np.max(sizes * equation.error_bounds), _USEFUL * largest)
+        wide |= {equation.target: looseness} if looseness > 1 else {}
+    if wide:
         yield (
-            f"The bounds for {equation.target} are wide. If noise is the cause, about {more:,} "
-            "more runs like these would bring each term to within 10 %; a stronger input, or "
-            "fewer terms, does it sooner."
+            f"The bounds for {report.listed(list(wide))} are wide, up to "
+            f"{100 * _USEFUL * max(wide.values()):,.0f} % of the equation's size. Less noise, "
+            "denser samples, a stronger input or fewer terms would narrow them."
         )

@@ -1,6 +1,7 @@
 """`Fit`: identified equations, as values that can be read, printed and stored."""
 
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +9,7 @@ import equinox as eqx
 import numpy as np
 
 from jid.solver.certificate import Status
-from jid.studies import report
-
-FORMAT = 1
+from jid.studies import report, storage
 
 
 class Equation(eqx.Module):
@@ -21,6 +20,7 @@ class Equation(eqx.Module):
         relations: Rows v with Σ v · terms = 0 on the data, one for each missing rank.
         residual: The part of the target that is left unexplained, relative to the target.
         scatter: A matrix S such that coefficients + S·ξ, for standard normal ξ, fit about as well.
+        standard_errors: Those of maximum likelihood, after `refine`.
     """
 
     target: str = eqx.field(static=True)
@@ -32,8 +32,10 @@ class Equation(eqx.Module):
     relations: np.ndarray
     residual: float
     scatter: np.ndarray
+    standard_errors: np.ndarray | None = None
 
     def to_dict(self) -> dict[str, Any]:
+        errors = self.standard_errors
         return {
             "target": self.target,
             "terms": list(self.terms),
@@ -43,6 +45,7 @@ class Equation(eqx.Module):
             "status": str(self.status),
             "relations": self.relations.tolist(),
             "residual": _number(self.residual),
+            **({} if errors is None else {"standard_errors": list(map(_number, errors))}),
         }
 
     def __str__(self) -> str:
@@ -61,6 +64,11 @@ class Fit(eqx.Module):
         return all(equation.status == Status.CERTIFIED for equation in self.equations)
 
     @property
+    def refined(self) -> bool:
+        """Whether these are maximum-likelihood estimates, from `refine`."""
+        return all(equation.standard_errors is not None for equation in self.equations)
+
+    @property
     def advice(self) -> list[str]:
         """What to do next, in sentences; empty if nothing needs doing."""
         return list(self.advisor())
@@ -74,7 +82,32 @@ class Fit(eqx.Module):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, in which a number that does not exist is None."""
-        return {"format": FORMAT, "equations": [eq.to_dict() for eq in self.equations]}
+        return {"format": storage.FORMAT, "equations": [eq.to_dict() for eq in self.equations]}
+
+    @classmethod
+    def from_dict(cls, content: Any) -> "Fit":
+        return cls(tuple(Equation(**fields) for fields in storage.equation_fields(content)))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `to_dict` as JSON. A failure leaves any file of that name as it was."""
+        storage.write_json(path, self.to_dict())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Fit":
+        return cls.from_dict(storage.read_json(path))
+
+    def to_sympy(self) -> list[Any]:
+        """A `sympy.Eq` for each equation, with every term. Variables are functions of the axes."""
+        # SymPy takes half a second to import.
+        from jid.studies import symbolic
+
+        return symbolic.to_sympy(self.equations)
+
+    def to_latex(self) -> str:
+        """An `aligned` environment with the terms that the report shows."""
+        from jid.studies import symbolic
+
+        return symbolic.to_latex(self.equations)
 
     def __str__(self) -> str:
         return report.fit(self)

@@ -1,23 +1,28 @@
 """`identify`: from data and formulas to a `Fit`."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from jid.base.arrays import EPS, is_traced, require_x64
-from jid.base.records import Record, runs_of
+from jid.base.arrays import EPS, is_traced, norm, ratio, require_x64
+from jid.base.records import Record, assemble, runs_of
 from jid.base.system import LinearSystem
 from jid.solver.certificate import Status
 from jid.solver.recover import Method, check_method, recover
 from jid.solver.relations import relations
 from jid.studies.advice import Attempt, advise
 from jid.studies.fit import Equation, Fit
+from jid.studies.selection import supported_terms
+from jid.studies.verdict import has_gap
 
 # A direction that the data leave free scatters by this share of the target.
 _WIDEST_SCATTER = 0.1
+# A direction with this clearance is more signal than error, though short of the rank.
+_MARGINAL, _FAR_WORSE = 1.4, 1.2
 
 
 def identify(
@@ -25,10 +30,12 @@ def identify(
     formula: str | Sequence[str],
     *,
     method: Method = "qr",
+    select: bool = False,
     **options: Any,
 ) -> Fit:
     """Fit each formula to one run or several, and say whether the data determine it.
 
+    With `select`, each equation keeps only the terms that the data support.
     `options` are those of `assemble`, such as `noise=` and `functions=`.
     """
     require_x64()
@@ -39,17 +46,45 @@ def identify(
         raise ValueError("identify needs at least one formula, such as 'dt(x) ~ x + y'.")
     if is_traced(runs):
         raise TypeError("identify needs known values; under jit, use jid.assemble and jid.recover.")
-    attempts = [Attempt(runs, text, options) for text in formulas]
-    for attempt in attempts:
-        _require_rows(attempt.system)
+    systems = [assemble(runs, text, **options).with_readings(()) for text in formulas]
+    for system in systems:
+        _require_rows(system)
+    attempts = [
+        Attempt(runs, text, options, own) for text, own in zip(formulas, systems, strict=True)
+    ]
+    notes: list[str] = []
+    if select:
+        attempts = [pruned for attempt in attempts for pruned in _pruned(attempt, notes)]
     fitted = [equations(attempt.system, method) for attempt in attempts]
 
     @functools.cache
     def advisor() -> list[str]:
         pairs = zip(attempts, fitted, strict=True)
-        return list(dict.fromkeys(text for pair in pairs for text in advise(*pair)))
+        return list(dict.fromkeys([*(text for pair in pairs for text in advise(*pair)), *notes]))
 
     return Fit(tuple(equation for group in fitted for equation in group), advisor)
+
+
+def _pruned(attempt: Attempt, notes: list[str]) -> Iterator[Attempt]:
+    """An attempt for each target. Terms in an exact relation stay: no data could choose there."""
+    system = attempt.system
+    if system.homogeneous:
+        raise ValueError("To select terms for '0 ~ …', make one of them the target.")
+    certificate = jax.device_get(recover(system).certificate)
+    if np.any(certificate.status == Status.INVALID):
+        yield attempt
+        return
+    tied = np.zeros(0, int)
+    if has_gap(np.asarray(certificate.singular_values), int(certificate.rank)):
+        tied = np.flatnonzero(relations(system).any(axis=0))
+    elif certificate.rank < len(system.terms):
+        notes.append(
+            f"The data determine only {certificate.rank} combinations of the {len(system.terms)} "
+            "terms offered. The certificate holds if the terms left out are truly absent."
+        )
+    for index, target in enumerate(system.targets):
+        own = system.restricted(np.union1d(supported_terms(system, index), tied).tolist(), index)
+        yield attempt._replace(formula=f"{target} ~ {' + '.join(own.terms)}", system=own)
 
 
 def equations(system: LinearSystem, method: Method = "qr") -> list[Equation]:
@@ -62,8 +97,7 @@ def equations(system: LinearSystem, method: Method = "qr") -> list[Equation]:
         certificate.rank < terms - bool(system.homogeneous) and Status.INVALID not in statuses
     )
     found = relations(system) if deficient else np.zeros((0, terms))
-    residuals = np.ravel(certificate.residual)
-    return [
+    fitted = [
         Equation(
             target=target,
             terms=system.terms,
@@ -72,27 +106,53 @@ def equations(system: LinearSystem, method: Method = "qr") -> list[Equation]:
             rank=int(certificate.rank),
             status=statuses[index],
             relations=found,
-            residual=float(residuals[index]),
-            scatter=_scatter(system, index, residuals[index]),
+            residual=float(np.ravel(certificate.residual)[index]),
+            scatter=np.full((terms, terms), np.nan),
         )
         for index, target in enumerate(system.targets)
     ]
+    if Status.INVALID in statuses:
+        return fitted
+    G, b = jax.device_get(system.with_readings(())).weighted()
+    if deficient and not system.homogeneous:
+        marginal = int(np.sum(certificate.clearance > _MARGINAL) - certificate.rank)
+        fitted = [_completed(each, G, own, marginal) for each, own in zip(fitted, b.T, strict=True)]
+    pairs = zip(fitted, b.T, strict=True)
+    return [replace(each, scatter=_scatter(G, own, each.residual)) for each, own in pairs]
 
 
-def _scatter(system: LinearSystem, target: int, residual: float) -> np.ndarray:
+def _completed(equation: Equation, G: np.ndarray, b: np.ndarray, marginal: int) -> Equation:
+    """Bring back terms that fell just short of the rank, if the fit is far worse without them.
+
+    They stay undetermined, but the estimate is then one that fits the data.
+    """
+    sizes, used = norm(G), np.flatnonzero(equation.coefficients).tolist()
+    unit, coefficients, residuals = ratio(G, sizes), [equation.coefficients], [equation.residual]
+    for _ in range(min(marginal, len(sizes) - len(used))):
+        outside = unit - unit[:, used] @ np.linalg.lstsq(unit[:, used], unit)[0]
+        gains = np.abs(b @ ratio(outside, norm(outside) * (norm(outside) > np.sqrt(EPS))))
+        gains[used] = -1.0
+        used.append(int(gains.argmax()))
+        coefficients.append(np.zeros(len(sizes)))
+        coefficients[-1][used] = ratio(np.linalg.lstsq(unit[:, used], b)[0], sizes[used])
+        residuals.append(float(ratio(norm(b - G @ coefficients[-1]), norm(b))))
+    first = int(np.argmax(np.array(residuals) <= _FAR_WORSE * min(residuals)))
+    bounds = equation.error_bounds + np.abs(coefficients[first] - equation.coefficients)
+    return replace(
+        equation, coefficients=coefficients[first], error_bounds=bounds, residual=residuals[first]
+    )
+
+
+def _scatter(G: np.ndarray, b: np.ndarray, residual: float) -> np.ndarray:
     """The spread of least squares under independent errors of the residual's size."""
-    rows, terms = system.G.shape
-    if not np.isfinite(residual):
-        return np.full((terms, terms), np.nan)
-    G, b = jax.device_get(system).weighted()
-    sizes = np.asarray(np.hypot.reduce(G, axis=0))
-    shares = np.divide(1.0, sizes, out=np.zeros(terms), where=sizes > 0)
+    rows, terms = G.shape
+    shares = ratio(1.0, norm(G))
     _, strengths, directions = np.linalg.svd(G * shares, full_matrices=rows < terms)
     error = max(residual / np.sqrt(max(rows - terms, 1)), EPS)
     spreads = error / np.hypot(
         np.pad(strengths, (0, terms - len(strengths))), error / _WIDEST_SCATTER
     )
-    return np.hypot.reduce(b[:, target]) * shares[:, None] * directions.T * spreads
+    return norm(b) * shares[:, None] * directions.T * spreads
 
 
 def _require_rows(system: LinearSystem) -> None:

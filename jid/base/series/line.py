@@ -1,6 +1,6 @@
 """`Line`: the stretches of one or many runs laid end to end, and local rules within each."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -32,6 +32,21 @@ def stretches(times: np.ndarray, values: np.ndarray | float = 0.0) -> list[np.nd
     places = np.flatnonzero(~np.isnan(np.broadcast_to(values, times.shape)))
     parts = np.split(places, gaps(times[places]))
     return [part[_spaced(times[part])] for part in parts if len(part) >= MIN_SAMPLES]
+
+
+def overlap(times: np.ndarray, cuts: Sequence[list[np.ndarray]]) -> list[np.ndarray]:
+    """The samples of the densest variable that lie within a stretch of every other."""
+    if not all(cuts):
+        return []
+    densest = max(cuts, key=lambda cut: sum(map(len, cut))) if cuts else stretches(times)
+    places = np.concatenate([np.zeros(0, int), *densest])
+    inside, label = np.ones(len(places), bool), np.zeros(len(places), int)
+    for cut in [densest, *cuts]:
+        which = np.searchsorted([stretch[0] for stretch in cut], places, side="right") - 1
+        inside &= (which >= 0) & (places <= np.array([stretch[-1] for stretch in cut])[which])
+        label += which
+    parts = np.split(places[inside], 1 + np.flatnonzero(np.diff(label[inside])))
+    return [part for part in parts if len(part) >= MIN_SAMPLES]
 
 
 def _usual(steps: np.ndarray) -> np.ndarray:

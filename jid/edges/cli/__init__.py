@@ -4,6 +4,8 @@ import jax
 import typer
 
 from jid.edges.cli.demo import demo
+from jid.edges.cli.design import design
+from jid.edges.cli.identify import identify
 from jid.edges.cli.reproduce import reproduce
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -15,5 +17,5 @@ def main() -> None:
     jax.config.update("jax_enable_x64", True)
 
 
-for command in (demo, reproduce):
+for command in (identify, design, demo, reproduce):
     app.command()(command)

@@ -6,7 +6,14 @@ from typing import Annotated, Any
 
 import typer
 
-from jid.edges.cli.common import AsJson, Seed, one_line_errors
+from jid.edges.cli.common import (
+    AsJson,
+    Seed,
+    blank_figure,
+    one_line_errors,
+    require_distinct,
+    save_figure,
+)
 from jid.studies.progress import progress_bar
 
 
@@ -26,7 +33,7 @@ def reproduce(
     order: Annotated[int, typer.Option(min=2, max=2_500, help="The matrices' order.")] = 1_000,
 ) -> None:
     """Compute the errors that the paper reports, at the paper's sizes."""
-    # scikit-fem and Matplotlib load only for this command.
+    # scikit-fem loads only for this command.
     from jid.edges.paper import figure as drawing
     from jid.edges.paper.reproduce import DRAWS, EXAMPLES, Reproduction
 
@@ -34,6 +41,7 @@ def reproduce(
         names = list(dict.fromkeys(name.lower() for name in examples or EXAMPLES))
         if unknown := [name for name in names if name not in EXAMPLES]:
             raise ValueError(f"No example is called {unknown[0]!r}; try {', '.join(EXAMPLES)}.")
+        require_distinct([], [figure])
         reproduction = Reproduction(seed, cells, order)
         with progress_bar("Reproducing", DRAWS * len(names), None) as advance:
             results = {name: reproduction.row(name, advance) for name in names}
@@ -42,7 +50,7 @@ def reproduce(
         if figure is not None:
             # The cavity's two rows share a panel.
             panels = {name.split("-")[0]: outcome.picture for name, (_, outcome) in results.items()}
-            drawing.save(list(panels.values()), figure)
+            save_figure(drawing.panels(list(panels.values()), blank_figure()), figure)
 
 
 def _table(rows: list[dict[str, Any]]) -> str:

@@ -1,11 +1,9 @@
 """The panels of the paper's Figure 1. Each function draws on the axes that it is given last."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from jid.edges.paper.cavity import Flow, sampled
 from jid.frontends.samples import Samples
@@ -13,14 +11,14 @@ from jid.frontends.samples import Samples
 _ACROSS = 3
 
 
-def save(pictures: Sequence[Callable[[Any], None]], path: Path) -> None:
+def panels(pictures: Sequence[Callable[[Any], None]], figure: Any) -> Any:
     across, down = min(len(pictures), _ACROSS), -(-len(pictures) // _ACROSS)
-    figure = Figure(figsize=(4.2 * across, 3.6 * down), layout="constrained")
+    figure.set_size_inches(4.2 * across, 3.6 * down)
     for place, picture in enumerate(pictures):
         ax = figure.add_subplot(down, across, place + 1)
         picture(ax)
         ax.set_title(chr(ord("A") + place), loc="left", fontweight="bold")
-    figure.savefig(path, dpi=150)
+    return figure
 
 
 def field(mesh: Any, values: Any, title: str, ax: Any) -> None:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jid.base.series.line import MIN_SAMPLES, Line, stretches
+from jid.base.series.line import Line, overlap, stretches
 from jid.frontends.grid.grid import Grid
 
 Stretches = list[np.ndarray]
@@ -99,7 +99,7 @@ def of_runs(runs: Sequence[Run]) -> Channels | None:
         name: [stretches(*pair) for pair in zip(times, arrays[name], strict=True)]
         for name in varying
     }
-    common = [_shared(t, [own[name][run] for name in varying]) for run, t in enumerate(times)]
+    common = [overlap(t, [own[name][run] for name in varying]) for run, t in enumerate(times)]
     if not any(common):
         return None
     line = _line(axes, common)
@@ -125,21 +125,6 @@ def of_runs(runs: Sequence[Run]) -> Channels | None:
     exact = {name: joined(arrays[name], common) for name in names if name not in varying}
     elapsed = joined([run.elapsed for run in runs], common)
     return Channels((line,), {name: channel(name) for name in varying}, exact, elapsed)
-
-
-def _shared(times: np.ndarray, cuts: Sequence[Stretches]) -> Stretches:
-    """The samples of the densest variable that lie within a stretch of every other."""
-    if not all(cuts):
-        return []
-    densest = max(cuts, key=lambda cut: sum(map(len, cut))) if cuts else stretches(times)
-    places = np.concatenate([np.zeros(0, int), *densest])
-    inside, label = np.ones(len(places), bool), np.zeros(len(places), int)
-    for cut in [densest, *cuts]:
-        which = np.searchsorted([stretch[0] for stretch in cut], places, side="right") - 1
-        inside &= (which >= 0) & (places <= np.array([stretch[-1] for stretch in cut])[which])
-        label += which
-    parts = np.split(places[inside], 1 + np.flatnonzero(np.diff(label[inside])))
-    return [part for part in parts if len(part) >= MIN_SAMPLES]
 
 
 def _anchors(own: Sequence[Stretches], common: Sequence[Stretches]) -> np.ndarray:

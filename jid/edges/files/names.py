@@ -1,0 +1,34 @@
+"""Column headers as names that a formula can hold."""
+
+import collections
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
+
+_BRACKETS = re.compile(r"\(.*?\)|\[.*?\]|\{.*?\}")
+
+
+def short_names(headers: Sequence[str], reserved: Collection[str] = ()) -> list[str]:
+    """`algae (10^6 cells/ml)` is `algae`. Brackets stay only where they tell two columns apart."""
+    short = [_word(_BRACKETS.sub(" ", header)) for header in headers]
+    counts = collections.Counter(short)
+    names: list[str] = []
+    for place, (header, name) in enumerate(zip(headers, short, strict=True)):
+        name = (name if name and counts[name] == 1 else _word(header)) or f"x{place + 1}"
+        stem, copy = name, 1
+        while name in names or name in reserved:
+            copy += 1
+            name = f"{stem}_{copy}"
+        names.append(name)
+    return names
+
+
+def matching(wanted: str, names: Sequence[str]) -> str | None:
+    """That name, or else the only one that differs from it by case alone."""
+    alike = [name for name in names if name.casefold() == wanted.casefold()]
+    return wanted if wanted in names else alike[0] if len(alike) == 1 else None
+
+
+def _word(text: str) -> str:
+    word = re.sub(r"[\W_]+", "_", unicodedata.normalize("NFC", text)).strip("_")
+    return f"x{word}" if word[:1].isdigit() else word

@@ -1,0 +1,1 @@
+"""`refine`: maximum likelihood by multiple shooting."""

@@ -1,0 +1,118 @@
+"""`refine`: from a weak-form fit of an ODE to the maximum-likelihood fit, with standard errors."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jid.base.arrays import require_x64
+from jid.base.dynamics import Dynamics
+from jid.base.expression import Functions, Number
+from jid.base.readings import stated_noise
+from jid.base.records import Record, runs_of
+from jid.solver.bounds import STANDARD_ERRORS
+from jid.solver.certificate import Status
+from jid.studies.fit import Equation, Fit
+from jid.studies.refine.likelihood import NotConverged, Search
+from jid.studies.refine.track import track_of
+
+_LEAST_BLOCKS = 12
+# White noise stays within this many standard deviations of each statistic of it.
+_CHANCE = 5.0
+
+
+def refine(
+    fit: Fit,
+    data: Record | Sequence[Record],
+    *,
+    noise: Any = None,
+    functions: Functions | None = None,
+    states: Sequence[str] | None = None,
+) -> Fit:
+    """Fit the trajectory itself to the samples, starting from `fit`.
+
+    If the search fails, this warns and returns the weak fit, whose `refined` is False.
+
+    Args:
+        noise: As in `identify`. What is not stated is estimated, for each variable apart.
+        functions, states: As for `Model`. All other variables are forcings, and count as exact.
+    """
+    require_x64()
+    if not isinstance(fit, Fit):
+        raise TypeError("refine starts from the result of jid.identify.")
+    if any(each.status == Status.INVALID for each in fit.equations):
+        raise ValueError("An invalid fit has no coefficients to refine.")
+    dynamics = Dynamics(fit.equations, functions, states)
+    if Number(0.0) in dynamics.targets:
+        raise ValueError("To refine '0 ~ …', make one of its terms the target.")
+    runs, governed = runs_of(data, "refine"), [name for name, _ in dynamics.orders]
+    track = track_of(runs, dynamics)
+    stated = stated_noise(noise, dict.fromkeys(runs[0].variables, np.zeros(())), governed)
+    try:
+        with np.errstate(all="ignore"):
+            estimate = Search(track, dynamics, {n: float(v) for n, v in stated.items()}).run()
+    except (NotConverged, np.linalg.LinAlgError) as failure:
+        note = f"The refinement did not converge ({failure}), so this is still the weak fit."
+        warnings.warn(note, RuntimeWarning, stacklevel=2)
+        return Fit(fit.equations, lambda: [note, *fit.advice])
+
+    residuals = [column[~np.isnan(column)] for column in estimate.residuals.T]
+    inflation = max(map(_inflation, residuals))
+    trusted = inflation == 1 and all(map(_looks_gaussian, residuals))
+    ends = np.cumsum([len(each.terms) for each in fit.equations])
+    equations = []
+    for weak, end in zip(fit.equations, ends, strict=True):
+        own = slice(end - len(weak.terms), end)
+        covariance = inflation * estimate.covariance[own, own]
+        equations.append(_refined(weak, estimate.coefficients[own], covariance, trusted))
+    notes = [
+        "The trajectory's residuals are too few, or too unlike white noise, to trust the standard "
+        "errors fully. The bounds rest on the weak fit."
+    ] * (not trusted)
+    settled = all(each.status == Status.CERTIFIED for each in equations)
+    return Fit(tuple(equations), lambda: notes if settled else [*notes, *fit.advice])
+
+
+def _refined(weak: Equation, values: np.ndarray, covariance: np.ndarray, trusted: bool) -> Equation:
+    """A likelihood is only a local view, so it never overrules a rank that fell short."""
+    errors = np.sqrt(np.diag(covariance))
+    bounds, status = weak.error_bounds + np.abs(values - weak.coefficients), weak.status
+    if trusted and weak.rank == len(weak.terms):
+        # Two sets of bounds that exclude each other cannot both be right.
+        agree = np.all(
+            np.abs(values - weak.coefficients) <= weak.error_bounds + STANDARD_ERRORS * errors
+        )
+        bounds = np.minimum(bounds, STANDARD_ERRORS * errors) if agree else bounds
+        status = Status.CERTIFIED
+    strengths, directions = np.linalg.eigh(covariance / np.outer(errors, errors))
+    scatter = errors[:, None] * directions * np.sqrt(strengths.clip(min=0))
+    return dataclasses.replace(
+        weak,
+        coefficients=values,
+        error_bounds=bounds,
+        status=status,
+        scatter=scatter,
+        standard_errors=errors,
+    )
+
+
+def _inflation(residuals: np.ndarray) -> float:
+    """How much more the means of blocks vary than white noise's would; one, if not clearly."""
+    found, size, power = 1.0, 2, np.mean(residuals**2)
+    while (blocks := len(residuals) // size) >= _LEAST_BLOCKS and power > 0:
+        sums = residuals[: blocks * size].reshape(blocks, size).sum(axis=1)
+        excess = np.mean(sums**2) / size / power
+        # The cube root of a χ² is nearly normal.
+        if np.cbrt(excess) > 1 + _CHANCE * np.sqrt(2 / (9 * blocks) * (1 - 1 / size)):
+            found = max(found, float(excess))
+        size *= 2
+    return found
+
+
+def _looks_gaussian(residuals: np.ndarray) -> bool:
+    """Noise that grows with the signal, or has outliers, raises the fourth moment above 3."""
+    enough = len(residuals) >= 4 * _LEAST_BLOCKS
+    limit = 3.5 + _CHANCE * np.sqrt(24 / len(residuals))
+    return enough and bool(np.mean(residuals**4) <= limit * np.mean(residuals**2) ** 2)
