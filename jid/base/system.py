@@ -1,7 +1,6 @@
 """`LinearSystem`, the one thing that front ends make and the solver reads."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -110,29 +109,6 @@ class LinearSystem(eqx.Module):
         """G and b with each row multiplied by its weight, as the solver sees them."""
         weights = self.uncertainty.weights[:, None]
         return weights * self.G, weights * self.b.reshape(len(weights), -1)
-
-    def restricted(self, terms: Sequence[int], target: int) -> "LinearSystem":
-        """The system of one target and some of the terms, on the host."""
-        whole, terms = jax.device_get(self.with_readings(())), list(terms)
-        errors, own = whole.uncertainty, [*terms, len(self.terms) + target]
-        taken = {
-            **dict.fromkeys(("bound", "draws", "deviation"), own),
-            **dict.fromkeys(("distortion", "drift"), terms),
-            "target_noise": [target],
-        }
-        present = {
-            name: getattr(errors, name) for name in taken if getattr(errors, name) is not None
-        }
-        return LinearSystem(
-            whole.G[:, terms],
-            whole.b.reshape(len(whole.b), -1)[:, [target]],
-            terms=[self.terms[term] for term in terms],
-            targets=[self.targets[target]],
-            valid=whole.valid,
-            uncertainty=replace(
-                errors, **{name: a[..., taken[name]] for name, a in present.items()}
-            ),
-        )
 
     def with_target_noise(self, level: Array) -> "LinearSystem":
         """The same, knowing that b also holds independent noise of this standard deviation."""

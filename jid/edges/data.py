@@ -75,6 +75,9 @@ def identify(
     runs = as_runs(data, time=time, dt=dt)
     if formula is None:
         formula = default_formula(runs, options.get("inputs", ()))
+    if options.get("select") and isinstance(runs[0], Samples) and "quadrature" not in options:
+        # Only these are corrected for the bias that noise puts into powers, which would add terms.
+        options["test_functions"] = options.get("test_functions") or "compact"
     return identification.identify(runs, formula, **options)
 
 

@@ -21,6 +21,7 @@ Method = Literal["qr", "svd"]
 
 # An undetermined term is taken to contribute at most this many times what all others do.
 _UNDETERMINED_SIZE = 10.0
+_FAR_WORSE = 1.5
 
 
 class Recovery(eqx.Module):
@@ -88,9 +89,10 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
     coefficients, bounds = coefficients / length, bounds / stop_gradient(jnp.abs(length))
     bounds = jnp.where(homogeneous, _of_unit_vector(stop_gradient(coefficients), bounds), bounds)
 
-    misfit = jnp.where(
-        homogeneous, found.rank == terms, found.least_residual > judgement.explainable[targets]
-    )
+    # If the columns left out carry the fit, their error was not counted in what is explainable.
+    whole = judgement.residual[targets] <= _FAR_WORSE * found.least_residual
+    unexplained = (found.least_residual > judgement.explainable[targets]) & (whole | ~deficient)
+    misfit = jnp.where(homogeneous, found.rank == terms, unexplained)
     valid = scaled.valid & jnp.isfinite(coefficients).all(axis=0)
     status = jnp.select(
         [~valid, misfit, deficient],

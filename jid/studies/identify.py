@@ -1,7 +1,7 @@
 """`identify`: from data and formulas to a `Fit`."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,8 +16,7 @@ from jid.solver.recover import Method, check_method, recover
 from jid.solver.relations import relations
 from jid.studies.advice import Attempt, advise
 from jid.studies.fit import Equation, Fit
-from jid.studies.selection import supported_terms
-from jid.studies.verdict import has_gap
+from jid.studies.pruning import pruned
 
 # A direction that the data leave free scatters by this share of the target.
 _WIDEST_SCATTER = 0.1
@@ -52,10 +51,12 @@ def identify(
     attempts = [
         Attempt(runs, text, options, own) for text, own in zip(formulas, systems, strict=True)
     ]
-    notes: list[str] = []
-    if select:
-        attempts = [pruned for attempt in attempts for pruned in _pruned(attempt, notes)]
+    choices = [choice for attempt in attempts for choice in pruned(attempt)] if select else []
+    attempts = [choice.attempt for choice in choices] or attempts
     fitted = [equations(attempt.system, method) for attempt in attempts]
+    for choice, group in zip(choices, fitted, strict=False):
+        group[:] = map(choice.widened, group)
+    notes = [note for choice in choices for note in choice.notes]
 
     @functools.cache
     def advisor() -> list[str]:
@@ -63,28 +64,6 @@ def identify(
         return list(dict.fromkeys([*(text for pair in pairs for text in advise(*pair)), *notes]))
 
     return Fit(tuple(equation for group in fitted for equation in group), advisor)
-
-
-def _pruned(attempt: Attempt, notes: list[str]) -> Iterator[Attempt]:
-    """An attempt for each target. Terms in an exact relation stay: no data could choose there."""
-    system = attempt.system
-    if system.homogeneous:
-        raise ValueError("To select terms for '0 ~ …', make one of them the target.")
-    certificate = jax.device_get(recover(system).certificate)
-    if np.any(certificate.status == Status.INVALID):
-        yield attempt
-        return
-    tied = np.zeros(0, int)
-    if has_gap(np.asarray(certificate.singular_values), int(certificate.rank)):
-        tied = np.flatnonzero(relations(system).any(axis=0))
-    elif certificate.rank < len(system.terms):
-        notes.append(
-            f"The data determine only {certificate.rank} combinations of the {len(system.terms)} "
-            "terms offered. The certificate holds if the terms left out are truly absent."
-        )
-    for index, target in enumerate(system.targets):
-        own = system.restricted(np.union1d(supported_terms(system, index), tied).tolist(), index)
-        yield attempt._replace(formula=f"{target} ~ {' + '.join(own.terms)}", system=own)
 
 
 def equations(system: LinearSystem, method: Method = "qr") -> list[Equation]:

@@ -13,7 +13,7 @@ from jid.base.formula import Formula
 from jid.base.series.splines import Splines
 from jid.base.series.switching import is_switched
 from jid.frontends.compact.channels import Channels
-from jid.frontends.compact.rule import Rule, test_matrices
+from jid.frontends.compact.rule import Rule, test_matrices, whitening
 from jid.frontends.compact.scales import choose_scales, moving_names
 from jid.frontends.compact.unbiased import correction
 from jid.frontends.grid.roughness import Roughness, roughness
@@ -56,6 +56,7 @@ class CompactForm:
             line.forget()
         variances = {name: np.mean(each.noise**2) for name, each in self.errors.items()}
         self.scales = choose_scales(data, formula, dict.fromkeys(self.switched, 0.0) | variances)
+        self._whitenings: list[np.ndarray | None] = []
         self._strides: dict[Derivative, float | None] = {}
 
     @property
@@ -101,6 +102,13 @@ class CompactForm:
             test_matrices(splines, scale, {0, *orders}, width, spare)
             for splines, scale, orders in zip(self.splines, self.scales, self._orders, strict=True)
         ]
+        if len(tests) > 1:
+            # Every rule has the first one's rows.
+            self._whitenings = self._whitenings or list(map(whitening, tests, self.rates))
+            tests = [
+                own if mix is None else {order: mix @ matrix for order, matrix in own.items()}
+                for own, mix in zip(tests, self._whitenings, strict=True)
+            ]
         data = self.data
         interpolations = {
             name: own.lines[0].interpolation(own.anchors, data.lines[0].times, width, spare)

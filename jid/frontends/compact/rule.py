@@ -39,6 +39,20 @@ def test_matrices(
     return {order: matrix.toarray() if dense else matrix for order, matrix in matrices.items()}
 
 
+def whitening(matrices: Mapping[int, Matrix], rate: float) -> np.ndarray | None:
+    """Combinations of tests under which the noise in (rateᵐ + ∂ᵐ) u is about white.
+
+    Without them, least squares leans on the ends of an axis, where the tests are steep. For higher
+    orders they would let in more noise than the splines' own decay does.
+    """
+    order = max(matrices)
+    if order > 2 or not isinstance(matrices[0], np.ndarray):
+        return None
+    scaled = [np.asarray(matrices[k]) / rate**k for k in {0, order}]
+    variances, directions = np.linalg.eigh(sum(matrix @ matrix.T for matrix in scaled))
+    return directions * np.sqrt(variances[0] / variances) @ directions.T
+
+
 @dataclass
 class Rule:
     """`strides` says how each inner derivative is smoothed; it is filled from the first values.

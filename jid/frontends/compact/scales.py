@@ -49,7 +49,8 @@ def moving_names(formula: Formula) -> set[str]:
 def choose_scales(data: Channels, formula: Formula, noise: Mapping[str, float]) -> list[Scale]:
     """`noise` is the variance of each channel's."""
     dimension, scales = len(data.lines), []
-    least = sines.dictionary_count(len(formula.terms)) ** (1 / dimension)
+    # A field's signal often fills only a corner of it.
+    least = (sines.dictionary_count(len(formula.terms)) * dimension**2) ** (1 / dimension)
     # An input may jump at every sample; the response is what sets the pace.
     names = [name for name in data.measured if name in moving_names(formula)] or list(data.measured)
     for axis, (line, order) in enumerate(zip(data.lines, formula.orders, strict=True)):

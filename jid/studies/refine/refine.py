@@ -7,20 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from jid.base.arrays import require_x64
+from jid.base.arrays import require_x64, rms
 from jid.base.dynamics import Dynamics
 from jid.base.expression import Functions, Number
 from jid.base.readings import stated_noise
-from jid.base.records import Record, runs_of
+from jid.base.records import Record, assemble, runs_of
 from jid.solver.bounds import STANDARD_ERRORS
 from jid.solver.certificate import Status
+from jid.solver.recover import recover
 from jid.studies.fit import Equation, Fit
 from jid.studies.refine.likelihood import NotConverged, Search
-from jid.studies.refine.track import track_of
+from jid.studies.refine.track import Track, track_of
 
 _LEAST_BLOCKS = 12
 # White noise stays within this many standard deviations of each statistic of it.
 _CHANCE = 5.0
+_TRAJECTORY_MARGIN = 1.5
 
 
 def refine(
@@ -62,11 +64,17 @@ def refine(
     inflation = max(map(_inflation, residuals))
     trusted = inflation == 1 and all(map(_looks_gaussian, residuals))
     ends = np.cumsum([len(each.terms) for each in fit.equations])
+    fitted = _fitted_runs(type(runs[0]), track, dynamics, estimate.residuals)
+    unknowns = ends[-1] + track.guess.shape[1] * len(track.lengths)
+    errors = {n: rms(own) * np.sqrt(unknowns) for n, own in zip(governed, residuals, strict=True)}
     equations = []
     for weak, end in zip(fit.equations, ends, strict=True):
         own = slice(end - len(weak.terms), end)
         covariance = inflation * estimate.covariance[own, own]
-        equations.append(_refined(weak, estimate.coefficients[own], covariance, trusted))
+        sure = trusted and (
+            weak.rank == len(weak.terms) or _independent(weak, fitted, errors, functions)
+        )
+        equations.append(_refined(weak, estimate.coefficients[own], covariance, sure))
     notes = [
         "The trajectory's residuals are too few, or too unlike white noise, to trust the standard "
         "errors fully. The bounds rest on the weak fit."
@@ -75,17 +83,43 @@ def refine(
     return Fit(tuple(equations), lambda: notes if settled else [*notes, *fit.advice])
 
 
-def _refined(weak: Equation, values: np.ndarray, covariance: np.ndarray, trusted: bool) -> Equation:
-    """A likelihood is only a local view, so it never overrules a rank that fell short."""
+def _fitted_runs(kind: Any, track: Track, dynamics: Dynamics, residuals: np.ndarray) -> list[Any]:
+    names = [*(name for name, _ in dynamics.orders), *dynamics.forcings]
+    table = np.column_stack([track.times, track.observed - residuals, track.forcings[..., 0]])
+    parts = np.split(table, np.cumsum(track.lengths)[:-1])
+    return [
+        kind({dynamics.axis: own[:, 0]}, dict(zip(names, own.T[1:], strict=True))) for own in parts
+    ]
+
+
+def _independent(
+    weak: Equation, fitted: list[Any], errors: dict[str, float], functions: Any
+) -> bool:
+    """Whether the terms stand clear of each other along the fitted trajectory.
+
+    A likelihood cannot say: on a limit cycle it fits a transient to the noise, and is sure of it.
+    The trajectory's whole error has the norm `errors`, and is taken to lie in the tests' band.
+    """
+    formula = f"{weak.target} ~ {' + '.join(weak.terms)}"
+    options = {"functions": functions, "test_functions": "compact"}
+    rows = len(assemble(fitted, formula, **options).G)
+    noise = {name: _TRAJECTORY_MARGIN * size / np.sqrt(rows) for name, size in errors.items()}
+    system = assemble(fitted, formula, noise=noise, **options)
+    return bool(recover(system).certificate.rank == len(weak.terms))
+
+
+def _refined(weak: Equation, values: np.ndarray, covariance: np.ndarray, sure: bool) -> Equation:
+    """Unless it is `sure`, the certificate stays the weak fit's, moved to the new values."""
     errors = np.sqrt(np.diag(covariance))
     bounds, status = weak.error_bounds + np.abs(values - weak.coefficients), weak.status
-    if trusted and weak.rank == len(weak.terms):
+    if sure:
         # Two sets of bounds that exclude each other cannot both be right.
         agree = np.all(
             np.abs(values - weak.coefficients) <= weak.error_bounds + STANDARD_ERRORS * errors
         )
         bounds = np.minimum(bounds, STANDARD_ERRORS * errors) if agree else bounds
         status = Status.CERTIFIED
+        weak = dataclasses.replace(weak, rank=len(values), relations=weak.relations[:0])
     strengths, directions = np.linalg.eigh(covariance / np.outer(errors, errors))
     scatter = errors[:, None] * directions * np.sqrt(strengths.clip(min=0))
     return dataclasses.replace(
