@@ -7,8 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
+import numpy as np
 from jax import Array
 from jaxtyping import Float
+
+from jid.base.arrays import norm, ratio
 
 
 def _batchable(factorise: Callable[..., Any]) -> Callable[..., Any]:
@@ -80,3 +83,13 @@ def _left_inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Ar
     inverse = left_inverse(matrix)
     outside = change.T - (change.T @ matrix) @ inverse
     return inverse, (inverse @ inverse.T) @ outside - (inverse @ change) @ inverse
+
+
+def host_triangle(matrix: np.ndarray) -> Any:
+    return np.linalg.qr(matrix, mode="r")
+
+
+def least_squares(G: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """On the host, with unit columns, so that no term is dropped for its units."""
+    sizes = norm(G)
+    return ratio(np.linalg.lstsq(ratio(G, sizes), b)[0].T, sizes).T

@@ -15,6 +15,8 @@ from jid.base.readings import Readings
 
 # How many samples of its random error a system carries.
 DRAWS = 16
+# A JAX array, or NumPy's if a front end worked on the host.
+Held = Any
 
 
 class Uncertainty(eqx.Module):
@@ -34,16 +36,16 @@ class Uncertainty(eqx.Module):
         target_noise: The standard deviation of independent noise in each entry of b.
     """
 
-    weights: Float[Array, " rows"]
-    bound: Float[Array, "rows columns"]
-    draws: Float[Array, "draws rows columns"]
-    distortion: Float[Array, "probes terms"]
-    level: Float[Array, ""]
-    bias: Float[Array, ""]
-    allowance: Float[Array, ""]
-    deviation: Float[Array, "rows columns"] | None = None
-    drift: Float[Array, "rows terms"] | None = None
-    target_noise: Float[Array, "rows targets"] | None = None
+    weights: Float[Held, " rows"]
+    bound: Float[Held, "rows columns"]
+    draws: Float[Held, "draws rows columns"]
+    distortion: Float[Held, "probes terms"]
+    level: Float[Held, ""]
+    bias: Float[Held, ""]
+    allowance: Float[Held, ""]
+    deviation: Float[Held, "rows columns"] | None = None
+    drift: Float[Held, "rows terms"] | None = None
+    target_noise: Float[Held, "rows targets"] | None = None
 
 
 class LinearSystem(eqx.Module):

@@ -196,7 +196,7 @@ class Samples(Grid):
         rule = RULES[quadrature]
         return WeakForm(grid, formula, functions or {}, tests, wavenumbers, rule, stated, inputs)
 
-    def _counts(self, requested: int | Sequence[int] | None) -> list[int] | None:
+    def _counts(self, requested: Any) -> list[int] | None:
         if requested is None:
             return None
         counts = (

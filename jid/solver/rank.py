@@ -43,7 +43,16 @@ def spectrum(scaled: Scaled) -> Spectrum:
     singular_values = linalg.singular_values(signal)
 
     least_residual = norm(factor[terms:, terms:])
-    noise = scaled.noise(jnp.eye(len(factor))[:, terms:])
+    random, vectors = jnp.zeros((0, terms)), jnp.eye(len(factor))[:, terms:]
+    if len(scaled.draws):
+        draws = scaled.draws[..., :terms].reshape(-1, terms)
+        random = linalg.triangle(draws / np.sqrt(len(scaled.draws)))
+        # The terms' noise is in the residual too. Their error holds this first fit in check.
+        ridge = jnp.concatenate([random, jnp.diag(scaled.bound[:terms])])
+        padded = jnp.pad(ridge, ((0, 0), (0, len(factor) - terms)))
+        held = linalg.triangle(jnp.concatenate([factor, padded]))[:terms]
+        vectors = vectors.at[:terms].set(-linalg.solve_upper(held[:, :terms], held[:, terms:]))
+    noise = scaled.noise(vectors)
     # A residual past the allowance is one equation's misfit, and says nothing about the data.
     unexplained = jnp.sqrt(jnp.maximum(least_residual**2 - (2 * noise) ** 2, 0.0))
     level = scaled.level + _UNSEEN * jnp.max(unexplained * (unexplained <= scaled.allowance))
@@ -56,7 +65,7 @@ def spectrum(scaled: Scaled) -> Spectrum:
         jnp.diag(scaled.bound[:terms]),
         level * scaled.distortion,
         scaled.deviation[:, :terms],
-        scaled.draws[..., :terms].reshape(-1, terms) / np.sqrt(max(len(scaled.draws), 1)),
+        random,
     ]
     stacked = jnp.concatenate(sources)
     error = stacked if len(stacked) == terms else linalg.triangle(stacked)

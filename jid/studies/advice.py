@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jid.base.arrays import ratio
+from jid.base.parsing import names_in
 from jid.base.records import Record
 from jid.base.system import LinearSystem
 from jid.solver.certificate import Status
@@ -142,6 +143,9 @@ def _droppable(relations: np.ndarray, terms: Sequence[str]) -> list[str]:
 def _misfits(attempt: Attempt, targets: Sequence[int]) -> Iterator[str]:
     system = attempt.system
     present = {name.replace(" ", "") for name in (*system.terms, *system.targets)}
+    # In `gain*voltage ~ …`, the voltage explains all and nothing.
+    plain = (name for name in system.targets if not re.search(r"\bd\w+ *\(", name))
+    present |= set(names_in(" ".join(plain)))
     shared = set.intersection(*(set(run.candidates()) for run in attempt.runs))
     offered = (term for term in attempt.runs[0].candidates() if term in shared)
     candidates = [term for term in offered if term.replace(" ", "") not in present]
@@ -192,7 +196,8 @@ def _best_additions(G: np.ndarray, b: np.ndarray, own: int) -> tuple[list[int], 
 
 def _loose(attempt: Attempt, equations: Sequence[Equation], chosen: Sequence[int]) -> Iterator[str]:
     G, b = jax.device_get(attempt.system).weighted()
-    sizes, wide = np.linalg.norm(G, axis=0), {}
+    sizes = np.linalg.norm(G, axis=0)
+    wide: dict[str, float] = {}
     for index in chosen:
         equation = equations[index]
         largest = max(np.linalg.norm(b[:, index]), np.max(sizes * np.abs(equation.coefficients)))

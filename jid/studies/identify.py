@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jid.base.arrays import EPS, is_traced, norm, ratio, require_x64
+from jid.base.linalg import least_squares
 from jid.base.records import Record, assemble, runs_of
 from jid.base.system import LinearSystem
 from jid.solver.certificate import Status
@@ -113,7 +114,7 @@ def _completed(equation: Equation, G: np.ndarray, b: np.ndarray, marginal: int) 
         gains[used] = -1.0
         used.append(int(gains.argmax()))
         coefficients.append(np.zeros(len(sizes)))
-        coefficients[-1][used] = ratio(np.linalg.lstsq(unit[:, used], b)[0], sizes[used])
+        coefficients[-1][used] = least_squares(G[:, used], b)
         residuals.append(float(ratio(norm(b - G @ coefficients[-1]), norm(b))))
     first = int(np.argmax(np.array(residuals) <= _FAR_WORSE * min(residuals)))
     bounds = equation.error_bounds + np.abs(coefficients[first] - equation.coefficients)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jid.base.arrays import norm, ratio
+from jid.base.linalg import least_squares
 from jid.base.records import assemble
 from jid.solver.certificate import Status
 from jid.solver.recover import recover
@@ -70,6 +70,6 @@ def pruned(attempt: Attempt) -> Iterator[Pruned]:
 
 
 def _fitted(G: np.ndarray, b: np.ndarray, terms: list[int]) -> np.ndarray:
-    coefficients, sizes = np.zeros(G.shape[1]), norm(G[:, terms])
-    coefficients[terms] = ratio(np.linalg.lstsq(ratio(G[:, terms], sizes), b)[0], sizes)
+    coefficients = np.zeros(G.shape[1])
+    coefficients[terms] = least_squares(G[:, terms], b)
     return coefficients

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _WIDTH = 100
 _MOST_DIGITS = 7
+_POOR = 0.25
 _MOST_LISTED = 12
 _MOST_RELATIONS, _MOST_GUESSED, _LONGEST_RELATION = 6, 6, 8
 # Lines break between terms only: this stands for the spaces inside one until they are wrapped.
@@ -24,7 +25,9 @@ _GLUE = "\0"
 
 def fit(result: "Fit") -> str:
     lines = [equation(each) for each in result.equations]
-    found = [relation(row, each.terms) for each in result.equations for row in each.relations]
+    # Where the error is as large as the signal, any relation would hold.
+    sound = [each for each in result.equations if not each.residual > _POOR]
+    found = [relation(row, each.terms) for each in sound for row in each.relations]
     if found := list(dict.fromkeys(found)):
         lines += ["", "Relations that hold on these data, to within their error:"]
         lines += [_wrapped(text, "  ") for text in found[:_MOST_RELATIONS]]
@@ -77,7 +80,7 @@ def equation(result: "Equation") -> str:
     if shown.found:
         bounds = [f"{result.terms[k]} ±{_up(result.error_bounds[k])}" for k in shown.digits]
         notes.append("bounds: " + listed(bounds))
-    elif parts and (not unknown or result.standard_errors is not None):
+    elif parts and (result.residual < 2 * _POOR or result.standard_errors is not None):
         notes.insert(1, f"best guess, not a finding: {_sum(parts + ['…'] * shown.incomplete)}")
     if zero and (shown.found or len(zero) > _MOST_GUESSED):
         notes.append(

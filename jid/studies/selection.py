@@ -12,6 +12,7 @@ from scipy.special import stdtrit
 
 from jid.base.arrays import EPS, norm, ratio
 from jid.base.expression import Call, Derivative, Expression, Name, Number
+from jid.base.linalg import host_triangle
 from jid.base.parsing import read_terms
 from jid.base.system import DRAWS, LinearSystem
 from jid.solver.bounds import BIAS_MARGIN, HIDDEN_MARGIN
@@ -99,7 +100,7 @@ class _Evidence:
         columns = np.column_stack(system.weighted())[:, own]
         sizes = norm(columns)
         self.columns = ratio(columns, sizes)
-        self.triangle = np.linalg.qr(np.r_[self.columns, np.zeros((len(own),) * 2)], mode="r")
+        self.triangle = host_triangle(np.r_[self.columns, np.zeros((len(own),) * 2)])
         self.draws = ratio(weights * errors.draws[..., own], sizes)
         self.count = max(len(self.draws), 1)
         self.bound = ratio(norm(weights * errors.bound[:, own]), sizes) + 64 * EPS

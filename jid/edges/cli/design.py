@@ -74,8 +74,8 @@ def design(
                 "t": run["t"].tolist(),
                 "inputs": {name: run[name].tolist() for name in forced},
                 "predicted_errors": None
-                if noise is None
-                else np.transpose(best.predicted_error).tolist(),
+                if best.predicted_error is None
+                else best.predicted_error.T.tolist(),
             }
             typer.echo(json.dumps(result))
         else:

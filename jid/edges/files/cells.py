@@ -17,12 +17,14 @@ _NUMBER = {
     )
     for mark, other in (".,", ",.")
 }
-_TIME = re.compile(
-    r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T,]+\d.*)?|\d{4}-\d\d|\d+:\d\d(:\d\d)?([.,]\d+)?( ?[ap]m)?"
-    r"|(\w+,? )?(\d{1,2}\w*\.?[ -])?"
-    r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?[ -]\d.*",
-    re.IGNORECASE,
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = (
+    rf"\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}}|\d{{4}}-\d\d|([a-z]+,? )?"
+    rf"(\d\d?[a-z.]*[ -]{_MONTH}[ -]|{_MONTH} (\d\d?[a-z]*,? )?)\d{{2,4}}"
 )
+_CLOCK = r"\d+:\d\d(:\d\d)?([.,]\d+)?( ?[ap]m)?( ?(z|utc|gmt|[-+]\d\d:?\d\d))?"
+_TIME = re.compile(rf"({_DATE})((t|,? +){_CLOCK})?|{_CLOCK}", re.IGNORECASE)
+_WITH_UNIT = r"^([$€£¥]?) ?([-+−]?[\d.,]*\d) ?((?:[^\W\d]|[%°$€£])[^\s,;|]{0,11})?$"
 
 
 def is_missing(cell: str) -> bool:
@@ -39,6 +41,10 @@ def is_time(cell: str) -> bool:
 
 def is_value(cell: str) -> bool:
     return is_number(cell) or is_time(cell)
+
+
+def has_unit(cell: str) -> bool:
+    return bool(re.match(_WITH_UNIT, cell))
 
 
 def is_text(cell: str) -> bool:
@@ -68,7 +74,10 @@ def decimal_mark(cells: Iterable[str], separator: str) -> str:
 
 
 def numbers(cells: pd.Series, mark: str) -> pd.Series:
-    """Stripped text as floats; NaN where it is no number."""
+    """Stripped text as floats, less any unit that all cells share; NaN where it is no number."""
+    parts = cells.dropna().str.extract(_WITH_UNIT).fillna("")
+    if (parts[1] != "").all() and parts[0].nunique() == parts[2].nunique() == 1:
+        cells = parts[1].reindex(cells.index)
     plain = cells.where(cells.str.fullmatch(_NUMBER[mark].pattern, na=False), "nan").astype(object)
     spelling = str.maketrans(f"{mark}−dD", ".-ee", ".,".replace(mark, "") + " '’\u00a0\u202f")
     return plain.str.translate(spelling).astype(float)

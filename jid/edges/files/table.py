@@ -44,10 +44,10 @@ def samples_of(table: pd.DataFrame, clock: Clock, rows: str) -> Samples:
         lambda column: column.astype(float) if column.dtype.kind in "biu" else column
     )
     name = _time_column(table, headers, clock, labelled)
-    if clock.dt is None:
+    if name and clock.dt is None:
         times = _times(table, name, clock.day_first, rows)
     else:
-        times = pd.Series(clock.dt * np.arange(len(table)), table.index)
+        times = pd.Series(np.arange(len(table)) * float(clock.dt or 0), table.index)
     values = table.drop(columns=[name] if name else []).select_dtypes("floating")
     if values.empty:
         raise ValueError("The table has no column of numbers besides the time.")

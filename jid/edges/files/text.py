@@ -13,16 +13,24 @@ from jid.edges.files import cells
 
 _SEPARATORS = ("\t", ";", ",", "|", " ")
 _COMMENTS = ("#", "//", "%")
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _EXAMINED_LINES, _MOST_COLUMNS = 300, 2_000
 _UNIT = re.compile(
     r"[(\[].*[)\]]|.*[/^°%].*|[-1]|[mµunkM]?(s|m|V|A|N|g|W|J|Hz|Pa|K|C|T|[lL]|mol)"
     r"|sec|min|h|d|days?|years?|deg|rad|rpm|bar|cm|Nm|a\.?u\.?"
+)
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+# A quoted cell with a line break in it.
+_BROKEN_CELL = re.compile(
+    r'(?<![^,;\t|\n])"(?![,;\t|\r\n])[^"\n]{0,500}\n(?:[^"]|""){0,500}"(?![^,;\t|\r\n])'
 )
 Row = list[str]
 
 
 def read_table(text: str, decimal: str | None) -> pd.DataFrame:
     """Columns of floats, or of text where they hold none, indexed by line number."""
+    text = text if text.isascii() else text.translate(_FULL_WIDTH)
+    text = _BROKEN_CELL.sub(lambda cell: " ".join(cell[0].split()), text) if '"' in text else text
     lines = re.split(r"\r\n|\r|\n", text)
     stripped = (line.lstrip(' \t"') for line in lines)
     numbers = [
@@ -45,17 +53,16 @@ def read_table(text: str, decimal: str | None) -> pd.DataFrame:
         header=None,
         names=range(max(most, len(header or ()))),
         skipinitialspace=separator != "\t",
-        float_precision="round_trip",
         low_memory=False,
     )
     if len(table) != len(body):
-        raise ValueError("A quoted cell spans several lines, or a quotation mark is not closed.")
+        raise ValueError("A quotation mark is not closed.")
     table.index = np.array(numbers[start:]) + 1
     return _named(_typed(table, mark, header), header)
 
 
 def _is_comment(line: str) -> bool:
-    return line.startswith(_COMMENTS) and not line.upper().startswith("#N/A")
+    return line.startswith(_COMMENTS) and not _SPREADSHEET_ERROR.match(line)
 
 
 def _split(line: str, separator: str) -> Row:
@@ -78,20 +85,23 @@ def _split(line: str, separator: str) -> Row:
 def _split_best(lines: Sequence[str]) -> tuple[str, list[Row]]:
     """The separator that leaves the least text in the lower lines, and of those the first."""
 
-    def merit(separator: str) -> tuple[float, bool, bool]:
+    def merit(separator: str) -> tuple[bool, float, bool, bool]:
         lower = [_split(line, separator) for line in lines[len(lines) // 2 :]]
         values = sum(cells.is_value(cell) for row in lower for cell in row)
         # Text that still holds a separator between digits was split at the wrong one.
         wrong = sum(
-            cells.is_text(cell) and bool(re.search(r"\d[\s;,|]|[\s;,|][-+.]?\d", cell))
+            cells.is_text(cell)
+            and not cells.has_unit(cell)
+            and bool(re.search(r"\d[\s;,|]|[\s;,|][-+.]?\d", cell))
             for row in lower
             for cell in row
         )
         # A header of as many names settles whether 1,5 is one number or two.
         width = max(map(len, lower), default=0)
         upper = (_split(line, separator) for line in lines[: len(lines) // 2])
-        named = any(len(row) == width and all(map(cells.is_text, row)) for row in upper)
-        return values / (values + wrong + 1e-9) // 0.2 + (values > 0), named, width > 1
+        named = any(len(row) == width and not any(map(cells.is_value, row)) for row in upper)
+        share = values / max(values + wrong, 1)
+        return named and width > 1 and share > 0.6, round(share, 1), named, width > 1
 
     separator = max(_SEPARATORS, key=merit)
     return separator, [_split(line, separator) for line in lines]
@@ -100,6 +110,8 @@ def _split_best(lines: Sequence[str]) -> tuple[str, list[Row]]:
 def _first_data_row(rows: Sequence[Row]) -> tuple[int, int]:
     """Its place, and the table's width. Settings above the header may look like data, too."""
     lower = [row for row in rows[len(rows) // 2 :] if any(map(cells.is_value, row))]
+    if not lower and any(re.match(r"\W?\d", cell) for row in rows[1:] for cell in row):
+        raise ValueError("No cell holds a plain number: move any units into the header.")
     if not lower:
         raise ValueError("There is no table of numbers in this file.")
     counts = collections.Counter(k for row in lower for k, c in enumerate(row) if cells.is_value(c))
@@ -113,10 +125,8 @@ def _first_data_row(rows: Sequence[Row]) -> tuple[int, int]:
     runs = "".join("d" if is_data(row) else "-" for row in rows)
     start = runs.find("d" * min(3, max(map(len, runs.split("-")))))
     # Rows just above that hold a number are damaged data, which must not pass for a header.
-    while start and sum(map(cells.is_number, rows[start - 1])) * 2 >= len(valued) > 0:
-        if len(rows[start - 1]) < max(valued) + 1 or not any(
-            map(cells.is_value, rows[start - 1][:1])
-        ):
+    while start and len(rows[start - 1]) > max(valued, default=0):
+        if 2 * sum(map(cells.is_value, rows[start - 1])) < max(len(valued), 1):
             break
         start -= 1
     return start, max(map(len, lower))

@@ -39,7 +39,7 @@ def seconds(column: pd.Series, day_first: bool | None) -> np.ndarray:
     ordered = [
         each for each in readings if len(set(np.sign(np.diff(each[np.isfinite(each)]))) - {0}) < 2
     ]
-    if len(ordered) == 2 and not np.array_equal(*ordered, equal_nan=True):
+    if len(ordered) == 2 and not np.array_equal(ordered[0], ordered[1], equal_nan=True):
         raise ValueError(
             f"Dates such as {first!r} may start with the day or the month: "
             "say which, with --day-first or --month-first."

@@ -56,9 +56,9 @@ class Protocol:
         start, series = input
 
         def forcing(name: str) -> Any:
-            return lambda t: _between(*self.ranges[name], series[name](t))
+            return lambda t: _between(self.ranges[name], series[name](t))
 
-        return _between(*self.starts.T, start), {name: forcing(name) for name in series}
+        return _between(self.starts.T, start), {name: forcing(name) for name in series}
 
     def design(
         self, formula: str | None, samples: int, noise: Any, steps: int, key: Array
@@ -70,7 +70,7 @@ class Protocol:
         random = np.random.default_rng(0)
         waves = 0.1 / self.harmonics * random.normal(size=(len(self.ranges), 2, self.harmonics + 1))
         series = {
-            n: FourierSeries(*wave, self.duration)
+            n: FourierSeries(wave[0], wave[1], self.duration)
             for n, wave in zip(self.ranges, waves, strict=True)
         }
         first = random.uniform(-0.2, 0.2, len(self.starts)), series
@@ -92,5 +92,6 @@ class Protocol:
         return {name: jax.device_get(values) for name, values in series.items()}
 
 
-def _between(low: Any, high: Any, share: Array) -> Array:
+def _between(ends: Any, share: Array) -> Array:
+    low, high = ends
     return jnp.asarray((low + high) / 2 + (high - low) / 2 * share)

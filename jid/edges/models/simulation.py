@@ -41,7 +41,7 @@ def simulate(
     *,
     solver: diffrax.AbstractSolver | None = None,
     rtol: float = 1e-10,
-    max_steps: int = 1 << 22,
+    max_steps: int = 1 << 21,
 ) -> dict[str, Array]:
     times = _increasing(times, "times")
     if set(inputs) != set(field.forcings):
@@ -75,14 +75,17 @@ def _solve(
     # The state's own units set the absolute tolerance, even if it starts from rest.
     pushes = jax.vmap(lambda t: field(t, start, forcings))(jnp.linspace(times[0], times[-1], 17))
     size = jax.lax.stop_gradient(jnp.abs(start) + _LONGEST * span * jnp.abs(pushes).max(axis=0))
+    sampled = [signal.times for signal in forcings.values() if isinstance(signal, _Sampled)]
+    knots = [own[1:-1] for own in sampled if len(own) > 2]
+    # A step may end a rounding error short of a knot, so with knots any length must do.
+    shortest = span * _SHORTEST_AT_JUMPS if kinked else None if knots else span * _SHORTEST
     steps = diffrax.PIDController(
         rtol=rtol,
         atol=1e-3 * rtol * jnp.where(size > 0, size, jnp.where(size.max() > 0, size.max(), 1.0)),
-        dtmin=span * (_SHORTEST_AT_JUMPS if kinked else _SHORTEST),
+        dtmin=shortest,
         dtmax=span * _LONGEST,
         force_dtmin=kinked,
     )
-    knots = [signal.times for signal in forcings.values() if isinstance(signal, _Sampled)]
     solution = diffrax.diffeqsolve(
         diffrax.ODETerm(field),
         solver,
@@ -98,7 +101,7 @@ def _solve(
         )
         if knots
         else steps,
-        max_steps=max_steps,
+        max_steps=max_steps + 4 * sum(map(len, knots)),
         throw=False,
     )
     solved = (solution.result == diffrax.RESULTS.successful) & jnp.isfinite(solution.ys).all()

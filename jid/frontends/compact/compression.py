@@ -6,6 +6,7 @@ import numpy as np
 import scipy.linalg
 
 from jid.base.arrays import norm
+from jid.base.linalg import host_triangle
 from jid.base.system import Uncertainty
 
 
@@ -23,7 +24,7 @@ def compressed(
     for draw in errors.draws:
         weighted = weights * draw
         inside.append(basis.T @ weighted)
-        outside = np.linalg.qr(np.r_[outside, weighted - basis @ inside[-1]], mode="r")
+        outside = host_triangle(np.r_[outside, weighted - basis @ inside[-1]])
     triangle = np.pad(triangle, ((0, count), (0, 0)))
     columns, deviation, extra = np.split(triangle, [count, 2 * count], axis=1)
     smaller = dataclasses.replace(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,7 +30,7 @@ _NUDGE = 1e-6
 
 def uncertainty(form: CompactForm) -> Uncertainty:
     found = [errors._replace(noise=0.0) for errors in form.errors.values()]
-    worst = Roughness(*np.max([np.zeros(len(Roughness._fields)), *found], axis=0))
+    worst = Roughness(*np.vstack([np.zeros(len(Roughness._fields)), *found]).max(axis=0))
     worst = worst._replace(level=worst.level + EPS)
     finer = dataclasses.replace(form.rule_of(form.width, finer=True), hold=form.rule.hold)
     deviation = QUADRATURE_MARGIN * (form.columns_by(finer) - form.raw)
@@ -67,7 +68,7 @@ def _weights(form: CompactForm, errors: np.ndarray, worst: Roughness) -> np.ndar
     """
     formula = form.formula
     nonlinear = [not isinstance(piece.integrand, Name) for piece in formula.pieces]
-    telling = ~formula.mixing[nonlinear].any(axis=0)
+    telling = np.count_nonzero(formula.mixing[nonlinear], axis=0) == 0
     telling[len(formula.terms) :] = True
     shares = norm(ratio(errors, norm(form.raw))[:, telling], axis=1)
     floor = _SMOOTH * worst.level * np.sqrt(telling.sum() / len(shares))
@@ -79,7 +80,7 @@ def _rounding(form: CompactForm, fields: Fields) -> np.ndarray:
     pieces = form.formula.pieces
     examined = tuple(slice(None, None, step) for step in form.thin)
     sizes = {i: np.abs(fields(i)[examined]).mean() for i in {p.integrand for p in pieces}}
-    gains = [
+    gains: list[dict[int, np.ndarray]] = [
         {k: abs(matrix).sum(axis=1) for k, matrix in tests.items()} for tests in form.rule.tests
     ]
     columns = [
@@ -111,7 +112,7 @@ def _slopes(form: CompactForm, fields: Fields) -> np.ndarray:
     integrands = [piece.integrand for piece in form.formula.pieces]
     used = dict.fromkeys(leaf for integrand in integrands for leaf in leaves(integrand))
     shape = form.rule.shape
-    probes = np.unravel_index(probe_points(np.prod(shape)), shape)
+    probes = np.unravel_index(probe_points(math.prod(shape)), shape)
     point = {leaf: fields(leaf)[probes] for leaf in used}
     fixed = set(map(Name, [*form.formula.axes, *form.data.exact]))
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -34,9 +35,8 @@ def draws(form: CompactForm) -> np.ndarray:
     sizes = {name: _noise_at(form, name, kept) / math.sqrt(math.prod(steps)) for name in values}
     rule = form.rule if max(steps) == 1 else _on_blocks(form, steps)
     fields, pieces = rule.fields(values), form.formula.pieces
-    base = form.formula.mix(rule.tested(fields, pieces))
     # A jump lies anywhere between two samples.
-    kinks = {
+    kinks: dict[Expression, Any] = {
         integrand: sum(
             np.abs(line.differences(fields(integrand), axis, KINK_ORDER))
             for axis, line in enumerate(rule.lines)
@@ -49,9 +49,12 @@ def draws(form: CompactForm) -> np.ndarray:
     def draw() -> np.ndarray:
         moved = {name: values[name] + _flipped(size, random) for name, size in sizes.items()}
         extra = {integrand: _flipped(size, random) for integrand, size in kinks.items()}
-        return _columns(form, rule, values, moved, extra) - base
+        return _columns(form, rule, values, moved, extra)
 
-    return np.stack([draw() for _ in range(DRAWS)])
+    # Their mean is the second-order bias, which is counted apart.
+    found = np.stack([draw() for _ in range(DRAWS)])
+    found -= found[0].copy()
+    return (found - found.mean(axis=0)) * math.sqrt(DRAWS / (DRAWS - 1))
 
 
 def curvature(form: CompactForm) -> np.ndarray:
@@ -114,7 +117,7 @@ def _on_blocks(form: CompactForm, steps: list[int]) -> Rule:
         tests.append({order: matrix @ blocks for order, matrix in matrices.items()})
     strides = {
         node: stride / steps[node.axis]
-        if (stride or 0) >= _LEAST_STRIDE * steps[node.axis]
+        if stride and stride >= _LEAST_STRIDE * steps[node.axis]
         else None
         for node, stride in form.rule.strides.items()
     }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from scipy.sparse import csr_array, diags_array
@@ -13,7 +13,7 @@ from jid.base.series.smoothing import differentiator, smoothing_stride
 from jid.base.series.splines import Splines
 from jid.frontends.compact.scales import Scale
 
-Matrix = np.ndarray | csr_array
+Matrix: TypeAlias = np.ndarray | csr_array
 Fields = Callable[[Expression], np.ndarray]
 
 _DENSE_ENTRIES = 1 << 19
@@ -105,7 +105,7 @@ class Rule:
 
     def tested(self, fields: Fields, pieces: Sequence[Piece]) -> np.ndarray:
         """(rows, pieces). Each integrand is made once, and dropped before the next."""
-        found = {}
+        found: dict[Piece, np.ndarray] = {}
         for integrand in dict.fromkeys(piece.integrand for piece in pieces):
             orders = [piece.orders for piece in pieces if piece.integrand == integrand]
             columns = self.integrals(fields(integrand), orders)

@@ -1,6 +1,7 @@
 """`Layout`: where each variable lives, and the integrals of terms over the mesh."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -28,7 +29,7 @@ class Layout(eqx.Module):
         broken = [name for name, space in self.fields.items() if not space.continuous]
         return parts(term, text, len(self.cells.axes), broken, self.fields[test].continuous)
 
-    def local(self, values: Mapping[str, Array]) -> dict[str, Array]:
+    def local(self, values: Mapping[str, Any]) -> dict[str, Array]:
         spaces = self.fields
         return {
             n: spaces[n].local(v) if n in spaces else v.astype(float) for n, v in values.items()

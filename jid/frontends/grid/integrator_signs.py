@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jid.base.arrays import EPS, namespace, norm, ratio
-from jid.base.linalg import left_inverse, triangle
+from jid.base.linalg import host_triangle, left_inverse, triangle
 from jid.frontends.grid.roughness import Roughness, bias_at
 
 _DRIFT_DEGREE = 3
@@ -61,7 +61,7 @@ class IntegratorSigns(NamedTuple):
         xp, weights = namespace(self.columns), self.weights[:, None]
         bent = self.tested([self.slope(self.slope(field)) for field in moving], 1)
         both = weights * xp.column_stack([self.columns, bent])
-        factor = np.linalg.qr(both, mode="r") if xp is np else triangle(both)
+        factor = host_triangle(both) if xp is np else triangle(both)
         outside = norm(factor[self.terms :, self.terms :])
         targets, sizes = len(outside) - len(moving), norm(both)[self.terms :]
         residuals = ratio(outside, sizes)[:targets]

@@ -10,6 +10,7 @@ import numpy as np
 from jid.base.arrays import require_x64, rms
 from jid.base.dynamics import Dynamics
 from jid.base.expression import Functions, Number
+from jid.base.linalg import least_squares
 from jid.base.readings import stated_noise
 from jid.base.records import Record, assemble, runs_of
 from jid.solver.bounds import STANDARD_ERRORS
@@ -46,10 +47,13 @@ def refine(
         raise TypeError("refine starts from the result of jid.identify.")
     if any(each.status == Status.INVALID for each in fit.equations):
         raise ValueError("An invalid fit has no coefficients to refine.")
-    dynamics = Dynamics(fit.equations, functions, states)
+    runs = runs_of(data, "refine")
+    dynamics = Dynamics(
+        [_start(each, runs, functions) for each in fit.equations], functions, states
+    )
     if Number(0.0) in dynamics.targets:
         raise ValueError("To refine '0 ~ …', make one of its terms the target.")
-    runs, governed = runs_of(data, "refine"), [name for name, _ in dynamics.orders]
+    governed = [name for name, _ in dynamics.orders]
     track = track_of(runs, dynamics)
     stated = stated_noise(noise, dict.fromkeys(runs[0].variables, np.zeros(())), governed)
     try:
@@ -83,6 +87,18 @@ def refine(
     return Fit(tuple(equations), lambda: notes if settled else [*notes, *fit.advice])
 
 
+def _formula(equation: Equation) -> str:
+    return f"{equation.target} ~ {' + '.join(equation.terms)}"
+
+
+def _start(weak: Equation, runs: Sequence[Record], functions: Any) -> Equation:
+    """A fit that is short of rank has zeros, perhaps for a mass. Least squares has none."""
+    if weak.rank == len(weak.terms):
+        return weak
+    columns = runs[0].columns(runs, _formula(weak), functions=functions)
+    return dataclasses.replace(weak, coefficients=least_squares(columns[:, :-1], columns[:, -1]))
+
+
 def _fitted_runs(kind: Any, track: Track, dynamics: Dynamics, residuals: np.ndarray) -> list[Any]:
     names = [*(name for name, _ in dynamics.orders), *dynamics.forcings]
     table = np.column_stack([track.times, track.observed - residuals, track.forcings[..., 0]])
@@ -100,8 +116,7 @@ def _independent(
     A likelihood cannot say: on a limit cycle it fits a transient to the noise, and is sure of it.
     The trajectory's whole error has the norm `errors`, and is taken to lie in the tests' band.
     """
-    formula = f"{weak.target} ~ {' + '.join(weak.terms)}"
-    options = {"functions": functions, "test_functions": "compact"}
+    formula, options = _formula(weak), {"functions": functions, "test_functions": "compact"}
     rows = len(assemble(fitted, formula, **options).G)
     noise = {name: _TRAJECTORY_MARGIN * size / np.sqrt(rows) for name, size in errors.items()}
     system = assemble(fitted, formula, noise=noise, **options)

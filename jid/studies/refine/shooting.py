@@ -122,7 +122,9 @@ def _one(
 def _shoot(
     dynamics: Dynamics, steps: Steps, nodes: Array, coefficients: Array, substeps: Array
 ) -> Shot:
-    return jax.vmap(lambda *own: _one(dynamics, *own, coefficients, substeps))(steps, nodes)
+    return jax.vmap(lambda own, node: _one(dynamics, own, node, coefficients, substeps))(
+        steps, nodes
+    )
 
 
 @eqx.filter_jit

@@ -1,0 +1,116 @@
+"""PDEs on grids, from exact solutions."""
+
+import numpy as np
+import pytest
+from helpers import bounds, coefficients
+from numpy.polynomial.hermite_e import hermegauss
+
+import jid
+from jid.base.expression import Name, evaluate
+from jid.base.parsing import Vocabulary, parse_term
+from jid.frontends.compact.unbiased import correction
+
+X, T = np.linspace(-4, 6, 200), np.linspace(0, 4, 100)
+DICTIONARY = "dt(u) ~ 1 + " + " + ".join(
+    f"dx({power}, {order})" if order else power
+    for order in range(5)
+    for power in ("u", "u^2", "u^3")
+)
+
+
+def burgers(noise=0.0, seed=0):
+    """Cole and Hopf's solution for a viscosity of 0.2, from two humps."""
+    x, t = np.meshgrid(X, T + 0.5, indexing="ij")
+    humps = [
+        (c, w * np.exp(-((x - c) ** 2) / (0.8 * t)) / np.sqrt(t)) for c, w in ((-1, 20), (3, 3))
+    ]
+    u = sum(hump * (x - c) / t for c, hump in humps) / (1 + sum(hump for _, hump in humps))
+    u += noise * np.sqrt(np.mean(u**2)) * np.random.default_rng(seed).normal(size=u.shape)
+    return jid.Samples({"x": X, "t": T}, {"u": u + 1e-12j})
+
+
+def test_burgers_among_sixteen_terms():
+    fit = jid.identify(burgers(), DICTIONARY)
+    truth = [
+        [{"dx(u^2, 1)": -0.5, "dx(u, 2)": 0.2}.get(term, 0)] for term in fit.equations[0].terms
+    ]
+    assert fit.certified
+    assert (np.abs(coefficients(fit) - truth) <= np.minimum(bounds(fit), 1e-5)).all()
+
+
+@pytest.mark.parametrize(("noise", "within"), [(0.0, 1e-5), (0.2, 0.05), (0.5, 0.15)])
+def test_selection_under_noise(noise, within):
+    fit = jid.identify(burgers(noise), DICTIONARY, select=True)
+    assert fit.equations[0].terms == ("dx(u^2, 1)", "dx(u, 2)")
+    np.testing.assert_allclose(coefficients(fit), [[-0.5], [0.2]], rtol=within)
+    assert (np.abs(coefficients(fit) - [[-0.5], [0.2]]) <= bounds(fit)).all()
+
+
+@pytest.mark.parametrize("term", ["u^5", "x*u^2*v^3/2", "(u - 2*v)^3 - sin(x)*u*u", "u*(1 - u)/x"])
+def test_corrected_polynomials_have_no_bias(term):
+    tree, variances = parse_term(term, Vocabulary(["x"], ["u", "v"])), {"u": 0.3, "v": 0.7}
+    points, weights = hermegauss(6)
+    exact = {Name("x"): 1.5, Name("u"): np.array(0.8), Name("v"): np.array(-1.1)}
+    noisy = exact | {
+        Name("u"): 0.8 + 0.3**0.5 * points[:, None],
+        Name("v"): -1.1 + 0.7**0.5 * points,
+    }
+    values = sum(evaluate(part, noisy.get, {}, np) for part in (tree, correction(tree, variances)))
+    mean = weights @ np.broadcast_to(values, (6, 6)) @ weights / weights.sum() ** 2
+    assert mean == pytest.approx(evaluate(tree, exact.get, {}, np), rel=1e-12)
+
+
+def test_noise_leaves_a_reaction_term_unbiased():
+    """Uncorrected, u² would carry the noise's variance, and the constant would come out as 0.09."""
+    x, t = np.meshgrid(np.linspace(0, 6, 300), np.linspace(0, 6, 300), indexing="ij")
+    u = 1 / (1 + np.exp(3 + 2 * np.sin(x) - t)) + 0.3 * np.random.default_rng(0).normal(
+        size=x.shape
+    )
+    fit = jid.identify(jid.Samples({"x": x[:, 0], "t": t[0]}, {"u": u}), "dt(u) ~ 1 + (u - u^2)")
+    np.testing.assert_allclose(coefficients(fit)[:, 0], [0, 1], atol=0.03)
+
+
+@pytest.mark.parametrize("select", [False, True])
+def test_a_travelling_wave_is_not_identifiable(select):
+    u = 2 / np.cosh(X[:, None] - 4 * T / 4 + 1) ** 2
+    data = jid.Samples({"x": X, "t": T / 4}, {"u": u})
+    fit = jid.identify(data, "dt(u) ~ u + dx(u) + dx(u^2) + dx(u, 2) + dx(u, 3)", select=select)
+    assert fit.equations[0].status == jid.Status.NOT_IDENTIFIABLE
+    assert "dx(u) = 0.75*dx(u^2) + 0.25*dx(u, 3)" in str(fit)
+    assert "travelling wave: dt(u) = -4*dx(u)" in " ".join(fit.advice)
+
+
+def test_coupled_fields_on_three_space_axes():
+    axes = {
+        name: np.linspace(0, 1, size) for name, size in zip("xyzt", (20, 18, 16, 14), strict=True)
+    }
+    x, y, z, t = np.meshgrid(*axes.values(), indexing="ij")
+    waves = np.random.default_rng(0).uniform(-2, 2, (6, 3))
+    w = sum(
+        np.exp(1j * (a * x + b * y + c * z + t * (0.5 * a * a + b * b - c))) for a, b, c in waves
+    )
+    with pytest.raises(TypeError, match="real and imaginary parts"):
+        jid.Samples(axes, {"w": w})
+    data = jid.Samples(axes, {"u": w.real, "v": w.imag})
+    fit = jid.identify(data, "dt(u) ~ dx(v, 2) + dy(v, 2) + dz(v, 2) + dz(u)")
+    assert fit.certified
+    assert (
+        np.abs(coefficients(fit)[:, 0] - [0.5, 1, 0, -1]) <= np.minimum(bounds(fit)[:, 0], 1e-5)
+    ).all()
+
+
+def test_a_steady_field_with_a_coefficient_that_varies():
+    x, y = np.linspace(-3, 3, 400), np.linspace(0, 1, 300) ** 1.2
+    modes = [np.ones_like(x), x, 2 * x**2 - 1]
+    u = sum(
+        np.outer(h * np.exp(-(x**2) / 2), np.exp(-np.sqrt(2 * n + 1) * y))
+        for n, h in enumerate(modes)
+    )
+    u += 1e-3 * np.random.default_rng(0).normal(size=u.shape)
+    fit = jid.identify(
+        jid.Samples({"x": x, "y": y}, {"u": u}), "dy(u, 2) ~ dx(u, 2) + x^2*u + u*dx(u)"
+    )
+    assert fit.certified
+    assert (
+        np.abs(coefficients(fit)[:, 0] - [-1, 1, 0]) <= np.minimum(bounds(fit)[:, 0], 0.02)
+    ).all()

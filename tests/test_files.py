@@ -1,0 +1,130 @@
+"""Files as people save them give the values of the clean one, or a message that names the cause."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.io
+
+import jid
+
+T = 90.0 * np.arange(12)
+X, SPEED = np.round(np.sin(T), 4), np.round(2500 * np.cos(T), 2)
+STAMPS = pd.Timestamp("2024-03-12 23:50") + pd.to_timedelta(T, unit="s")
+
+
+def table(header="time (s),x,speed [m/s]", separator=",", row="{t}|{x}|{v}", end="\n", times=T):
+    rows = [
+        row.format(t=t, x=x, v=v).replace("|", separator)
+        for t, x, v in zip(times, X, SPEED, strict=True)
+    ]
+    return end.join([header, *rows, ""])
+
+
+def stamped(layout, **options):
+    return table("when,x,speed", times=STAMPS.strftime(layout), **options)
+
+
+def read(tmp_path, content, name="run.csv", **options):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return jid.read(tmp_path / name, **options)
+
+
+def assert_clean(data):
+    assert data.axis_names + data.variable_names == ("t", "x", "speed")
+    np.testing.assert_array_equal([data.axes["t"], *data.variables.values()], [T, X, SPEED])
+
+
+SAME = {
+    "plain": table(),
+    "windows": table(end="\r\n").encode("utf-8-sig"),
+    "utf-16": table("Time\tx\tspeed", "\t").encode("utf-16"),
+    "cp1252": table("time (s),x (°C),speed (µm/s)").encode("cp1252"),
+    "comments and a title": "# rig 2\nTrial of 12 March, morning\nRate,0.011\n\n" + table(),
+    "title with separators": "Results,,\n,,\n" + table() + ",,\nEnd of export\n",
+    "decimal commas": table("time;x;speed", ";").replace(".", ","),
+    "thousands": table("t;x;speed", ";", "{t}|{x}|{v:,}").translate(str.maketrans(",.", ".,")),
+    "quoted": table('"time, s","x","speed"', row='"{t}"|"{x}"|"{v:,}"'),
+    "trailing separators": table("t,x,speed,", row="{t}|{x}|{v}|", end="\n\n"),
+    "units row": table("time,x,speed\ns,V,m/s"),
+    "units in cells": table(row="{t} s|{x}|{v} m/s"),
+    "savetxt": table("# t x speed", "  ", "  {t:e}|{x:e}|{v:e}"),
+    "label column": table("site,t,x,speed", row='"a\nb, 3"|{t}|{x}|{v}'),
+    "newest first": "t,x,speed\n" + "\n".join(table().splitlines()[:0:-1]),
+    "repeated header and row": table() + "\n".join(table().splitlines()[::12]),
+    "iso": stamped("%Y-%m-%dT%H:%M:%SZ"),
+    "day first": stamped("%d.%m.%Y %H:%M:%S"),
+    "month first": stamped("%m/%d/%y %I:%M:%S %p"),
+    "clock past midnight": stamped("%H:%M:%S"),
+    "date and time apart": table("date,time,x,speed", times=STAMPS.strftime("%d %b %Y,%H:%M:%S")),
+    "pandas index": pd.DataFrame({"t": T, "x": X, "speed": SPEED}).to_csv(),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_spellings_of_one_table(name, tmp_path):
+    assert_clean(read(tmp_path, SAME[name]))
+
+
+REFUSED = {
+    "": "no table of numbers",
+    table().replace("0.894", "about 1"): "Line 3, column 'x': 'about 1' is not a number",
+    table().replace("\n0.0,", "\n#REF!,"): "Line 2, column 'time",
+    table().replace("\n180.0,", "\n90.0,"): "the time 90 comes twice",
+    table().replace("\n180.0,", "\n10.0,"): "Line 4: the time goes back",
+    table().replace("\n180.0,", "\n,"): "Line 4 has values but no time",
+    table().replace(".", ","): "more values than the header",
+    table("a,b,c"): "Name one of a, b, c with --time",
+    table("t\tx", "\t", "{t:.0f}|1,{t:03.0f}"): "decimal comma or thousands",
+    table("date,x,v", times=[f"01/{k + 1:02}/2024" for k in range(12)]): "the day or the month",
+}
+
+
+@pytest.mark.parametrize("content", REFUSED, ids=REFUSED.values())
+def test_what_cannot_be_read_names_its_cause(content, tmp_path):
+    with pytest.raises(ValueError, match=REFUSED[content]):
+        read(tmp_path, content)
+
+
+def test_options_settle_the_time(tmp_path):
+    assert_clean(read(tmp_path, table("Phase (s),x,speed"), time="phase"))
+    assert_clean(read(tmp_path, table("x,speed", row="{x}|{v}"), dt=90))
+    assert read(tmp_path, table("")).variable_names == ("x1", "x2")
+    dates = table("date,x,v", times=[f"01/{k + 1:02}/2024" for k in range(12)])
+    assert read(tmp_path, dates, day_first=False).axes["t"][1] == 86_400
+
+
+def test_headers_get_usable_names_and_cells_may_be_missing(tmp_path):
+    header = "time (days),algae (10^6 cells/ml),egg-ratio,T (in),T (out),2nd"
+    data = read(tmp_path, table(header, row="{t}|{x}|{v}|1|2|3").replace("0.894", "N/A"))
+    assert data.variable_names == ("algae", "egg_ratio", "T_in", "T_out", "x2nd")
+    np.testing.assert_array_equal(data.variables["algae"], np.r_[0, np.nan, X[2:]])
+
+
+def test_frames_workbooks_and_arrays(tmp_path):
+    frame = pd.DataFrame({"x": X, "speed (m/s)": SPEED}, index=STAMPS)
+    assert_clean(jid.read(frame))
+    with pd.ExcelWriter(tmp_path / "book.xlsx") as book:
+        pd.DataFrame({"Notes": ["none"]}).to_excel(book, sheet_name="Read me")
+        frame.to_excel(book, sheet_name="Run", startrow=2, startcol=1, index_label="Date")
+    np.savez(tmp_path / "run.npz", t=T, x=X, speed=SPEED, note="text")
+    scipy.io.savemat(tmp_path / "run.mat", {"Time": T, "x": X, "speed": SPEED})
+    for name in ("book.xlsx", "run.npz", "run.mat"):
+        assert_clean(jid.read(tmp_path / name))
+
+
+def test_fields_find_their_axes(tmp_path):
+    u = np.outer(np.arange(9.0), X)
+    scipy.io.savemat(tmp_path / "field.mat", {"tt": T, "uu": u + 0j, "x": np.arange(9), "nu": 0.1})
+    data = jid.read(tmp_path / "field.mat")
+    assert (data.axis_names, data.variables["nu"]) == (("x", "t"), 0.1)
+    np.testing.assert_array_equal(data.variables["uu"], u)
+    np.savez(tmp_path / "square.npz", x=T, t=T, u=np.eye(12))
+    with pytest.raises(ValueError, match="--axes x,t"):
+        jid.read(tmp_path / "square.npz")
+    assert jid.read(tmp_path / "square.npz", axes=["t", "x"]).axis_names == ("t", "x")
+
+
+def test_nothing_is_unpickled(tmp_path):
+    np.savez(tmp_path / "run.npz", t=T, x=np.array([{}] * 12))
+    with pytest.raises(ValueError, match="cannot be read"):
+        jid.read(tmp_path / "run.npz")

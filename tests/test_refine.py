@@ -1,0 +1,119 @@
+"""Maximum likelihood against SciPy's single shooting, started at the truth."""
+
+import numpy as np
+import pytest
+from helpers import lorenz, predator_prey, samples, trajectory
+from scipy.integrate import odeint
+from scipy.optimize import least_squares
+
+import jid
+
+FORMULAS = ["dt(x) ~ x + x*y", "dt(y) ~ y + x*y"]
+TRUTH = np.array([3.0, -1, -6, 1])
+T, STATES = trajectory(predator_prey, [1, 1], 5, 400)
+
+
+def joined(fit, name="coefficients"):
+    return np.concatenate([getattr(equation, name) for equation in fit.equations])
+
+
+def refined(data, formulas=FORMULAS, **options):
+    return jid.refine(jid.identify(data, formulas, test_functions="compact"), data, **options)
+
+
+def test_several_runs_with_holes_and_unequal_noise_match_scipy():
+    def simulated(unknowns):
+        a, b, c, d, *starts = unknowns
+        field = lambda s, t: [a * s[0] + b * s[0] * s[1], c * s[1] + d * s[0] * s[1]]  # noqa: E731
+        return np.array(
+            [
+                odeint(field, s, T[:200], rtol=1e-12, atol=1e-12).T
+                for s in np.reshape(starts, (2, 2))
+            ]
+        )
+
+    random, noise = np.random.default_rng(0), np.array([[0.5], [0.05]])
+    start = np.r_[TRUTH, 1, 1, 4, 2]
+    measured = simulated(start) + noise * random.normal(size=(2, 2, 200))
+    measured[:, 1, 50::7] = np.nan
+    best = least_squares(
+        lambda z: np.nan_to_num((simulated(z) - measured) / noise).ravel(), start, "3-point"
+    )
+    errors = np.sqrt(np.diag(np.linalg.inv(best.jac.T @ best.jac)))[:4]
+    runs = [samples(T[:200], run) for run in measured]
+    stated, estimated = refined(runs, noise={"x": 0.5, "y": 0.05}), refined(runs)
+    assert stated.refined and stated.certified
+    assert np.abs((joined(stated) - best.x[:4]) / errors).max() < 0.05
+    np.testing.assert_allclose(joined(stated, "standard_errors"), errors, rtol=0.01)
+    assert np.abs((joined(estimated) - best.x[:4]) / errors).max() < 0.3
+    np.testing.assert_allclose(joined(estimated, "standard_errors"), errors, rtol=0.1)
+
+
+def test_intervals_cover_and_bounds_hold():
+    random, scores = np.random.default_rng(0), []
+    for _ in range(40):
+        fit = refined(samples(T, STATES + 0.5 * random.normal(size=STATES.shape)))
+        assert (np.abs(joined(fit) - TRUTH) <= joined(fit, "error_bounds")).all()
+        scores.append((joined(fit) - TRUTH) / joined(fit, "standard_errors"))
+    assert np.std(scores) == pytest.approx(1, abs=0.25)
+
+
+def test_a_long_chaotic_record():
+    t, states = trajectory(lorenz, [-8, 10, 27], 40, 2_001, rtol=1e-10)
+    data = samples(t, states + np.random.default_rng(0).normal(size=states.shape))
+    fit = refined(data, ["dt(x) ~ x + y", "dt(y) ~ x + y + x*z", "dt(z) ~ z + x*y"])
+    errors = np.abs(joined(fit) - [-10, 10, 28, -1, -1, -8 / 3, 1])
+    assert (errors < 4 * joined(fit, "standard_errors")).all()
+    # Scaling a variable keeps the form of the equations, and only the noise fixes that scale.
+    floor = 28 * np.hypot.reduce(1 / np.linalg.norm(states[:2], axis=1))
+    assert floor < fit["dt(y)"].standard_errors[0] < 1.5 * floor
+
+
+def test_a_forced_second_order_equation_from_position_alone():
+    def position(unknowns):
+        m, c, k, cubic, *start = unknowns
+
+        def field(t, s):
+            return [s[1], (np.cos(4 * t) - c * s[1] - k * s[0] - cubic * s[0] ** 3) / m]
+
+        return trajectory(field, start, 8, 400, rtol=1e-11)[1][0]
+
+    t, truth = np.linspace(0, 8, 400), [2, 0.4, 20, 9, 1, 0]
+    q = position(truth) + 0.02 * np.random.default_rng(0).normal(size=400)
+    best = least_squares(lambda z: (position(z) - q) / 0.02, truth, diff_step=1e-6)
+    errors = np.sqrt(np.diag(np.linalg.inv(best.jac.T @ best.jac)))[:4]
+    fit = refined(samples(t, [q, np.cos(4 * t)], "qf"), "f ~ dt(q, 2) + dt(q) + q + q^3")
+    assert np.abs((joined(fit) - best.x[:4]) / errors).max() < 0.05
+    np.testing.assert_allclose(joined(fit, "standard_errors"), errors, rtol=0.1)
+    assert jid.Fit.from_dict(fit.to_dict()).refined
+
+
+def test_correlated_noise_earns_no_tighter_bounds():
+    noise = np.apply_along_axis(
+        np.convolve, 1, np.random.default_rng(0).normal(size=(2, 407)), np.ones(8), "valid"
+    )
+    data = samples(T, STATES + 0.02 * noise)
+    weak = jid.identify(data, FORMULAS, test_functions="compact")
+    fit = jid.refine(weak, data)
+    assert (joined(fit, "error_bounds") >= joined(weak, "error_bounds")).all()
+    assert "unlike white noise" in fit.advice[0]
+
+
+@pytest.mark.filterwarnings("ignore:The refinement did not converge")
+def test_a_limit_cycle_is_never_certified():
+    t = np.linspace(0, 20, 400)
+    for seed in range(4):
+        noise = 0.02 * np.random.default_rng(seed).normal(size=(2, 400))
+        data = samples(t, np.array([np.sin(t), np.cos(t)]) + noise)
+        fit = refined(data, ["dt(x) ~ y + x + x*(x^2 + y^2)", "dt(y) ~ x"])
+        assert fit.equations[0].status == jid.Status.NOT_IDENTIFIABLE
+
+
+def test_a_failure_is_said_and_keeps_the_weak_fit():
+    data = samples(T, STATES + 0.1 * np.random.default_rng(0).normal(size=STATES.shape))
+    weak = jid.identify(data, ["dt(x) ~ x*y + y*x", FORMULAS[1]], test_functions="compact")
+    with pytest.warns(RuntimeWarning, match="did not converge"):
+        fit = jid.refine(weak, data)
+    assert not fit.refined
+    assert fit.to_dict() == weak.to_dict()
+    assert "did not converge" in str(fit)

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+from helpers import LORENZ, QUADRATIC, lorenz, oscillator, predator_prey, samples, trajectory
+
+import jid
+
+CUBIC = LORENZ.replace("degree=2", "degree=3")
+
+
+def terms(fit):
+    return [equation.terms for equation in fit.equations]
+
+
+@pytest.mark.parametrize("noise", [0.0, 0.03])
+def test_lorenz_keeps_its_seven_terms_whatever_the_units(noise):
+    t, states = trajectory(lorenz, [-8, 10, 27], 10, 5_001, rtol=1e-8)
+    states += (
+        noise * np.sqrt(np.mean(states**2)) * np.random.default_rng(0).normal(size=states.shape)
+    )
+    for time, units in ((1.0, 1.0), (1e6, np.array([[1e-9], [3.0], [1e7]]))):
+        fit = jid.identify(samples(time * t, units * states), CUBIC, select=True)
+        assert terms(fit) == [("x", "y"), ("x", "y", "x*z"), ("z", "x*y")]
+        assert fit.certified
+
+
+def test_a_tiny_term_is_kept_if_the_data_show_it():
+    def perturbed(t, state):
+        return np.add(predator_prey(t, state), [1e-6 * state[1] ** 2, 0])
+
+    fit = jid.identify(samples(*trajectory(perturbed, [1, 1], 5, 2_001)), QUADRATIC, select=True)
+    assert terms(fit) == [("x", "x*y", "y^2"), ("y", "x*y")]
+
+
+def test_a_relation_is_not_pruned_away():
+    """On its limit cycle, a self-excited oscillator looks exactly like this linear one."""
+    data = samples(*trajectory(oscillator, [1, 0], 20, 2_001))
+    fit = jid.identify(data, "dt(x) ~ x + y + x^3 + x*y^2 + y^2", select=True)
+    assert terms(fit) == [("x", "y", "x^3", "x*y^2")]
+    assert fit.equations[0].status == jid.Status.NOT_IDENTIFIABLE
+
+
+def test_terms_that_noise_leaves_inseparable_both_stay():
+    t, states = trajectory(lambda t, s: [s[1], -np.sin(s[0])], [0.1, 0], 20, 2_001)
+    states += 0.003 * np.random.default_rng(0).normal(size=states.shape)
+    fit = jid.identify(samples(t, states), "dt(y) ~ 1 + x + y + sin(x) + y^2", select=True)
+    assert terms(fit) == [("x", "sin(x)")]
+    assert (np.abs(fit.equations[0].coefficients - [0, -1]) <= fit.equations[0].error_bounds).all()
