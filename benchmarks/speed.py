@@ -17,7 +17,7 @@ from systems import SYSTEMS, System
 from tables import show
 
 import jid
-from jid.base.batches import device_name
+from jid.base.devices import Devices
 
 jax.config.update("jax_enable_x64", True)
 
@@ -92,4 +92,4 @@ if __name__ == "__main__":
             name, SYSTEMS[name], arguments.trials // (4 if name == "lorenz96" else 1)
         )
     ]
-    show(f"jax {jax.__version__} on {device_name()}", rows)
+    show(f"jax {jax.__version__} on {Devices.chosen().name}", rows)

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.extend
 
-from jid.base.batches import on_cpu
+from jid.base.devices import on_cpu
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,9 +20,13 @@ with jax.core.eval_context():
     _UNTRANSFORMED = jax.extend.core.get_opaque_trace_state()
 
 
+def hasty_options(level: int) -> dict[str, Any]:
+    return {"xla_backend_optimization_level": level, **_PLAIN_EMITTERS}
+
+
 def hasty_jit(function: Function, level: int = 0) -> Function:
     """`equinox.filter_jit`, with less optimisation for a small, outermost call on a CPU."""
-    options = {"xla_backend_optimization_level": level, **_PLAIN_EMITTERS}
+    options = hasty_options(level)
     careful = eqx.filter_jit(function)
     hasty = eqx.filter_jit(function, compiler_options=options)  # type: ignore[call-overload]
 

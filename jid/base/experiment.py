@@ -8,13 +8,14 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from jid.base.devices import Devices
 from jid.base.system import LinearSystem
 
 Experiment = Callable[[PyTree], LinearSystem]
 
 
 class Stage(NamedTuple):
-    """A way to run `lanes` trials at once. Those that it does not accept go to the next stage."""
+    """A way to run `lanes` trials on each device at once. Those it refuses go to the next stage."""
 
     run: Callable[[PyTree], tuple[LinearSystem, np.ndarray]]
     lanes: int
@@ -24,8 +25,10 @@ class Stage(NamedTuple):
 class Plannable(Protocol):
     """An experiment that can be fitted to the kind of input that a study will give it."""
 
-    def stages(self, pilot: PyTree, lanes: int | None) -> list[Stage]:
-        """Shortcuts for trials like the `pilot` batch, fastest first. There may be none."""
+    def stages(
+        self, pilot: PyTree, lanes: int | None, devices: Devices, trials: int
+    ) -> list[Stage]:
+        """Shortcuts for `trials` like the `pilot` batch, fastest first. There may be none."""
 
     def sampled(self, pilot: PyTree) -> Experiment:
         """The same experiment with readings that noise can be added to."""

@@ -11,60 +11,66 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jid.base import accelerated
 from jid.base.arrays import norm, ratio
 
 
-def _batchable(factorise: Callable[..., Any]) -> Callable[..., Any]:
-    """Under `vmap` on a CPU, take the matrices one at a time, as LAPACK does anyway.
+def _batchable(on_accelerator: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """Under `vmap`, an accelerator takes its own version, and a CPU one matrix at a time.
 
-    jaxlib 0.10 would spread a batch over its thread pool and wait inside that pool, which
-    deadlocks as soon as there are as many such calls as cores.
+    LAPACK would do that anyway, but jaxlib 0.10 spreads a batch over its thread pool and waits
+    inside that pool, which deadlocks as soon as there are as many such calls as cores.
     """
-    batchable = jax.custom_batching.custom_vmap(factorise)
 
-    @batchable.def_vmap
-    def _(size: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
-        pairs = zip(arrays, batched, strict=True)
-        full = [a if own else jnp.broadcast_to(a, (size, *a.shape)) for a, own in pairs]
-        results = jax.lax.platform_dependent(
-            full,
-            cpu=lambda batch: jax.lax.map(lambda each: batchable(*each), batch),
-            default=lambda batch: jax.vmap(factorise)(*batch),
-        )
-        return results, jax.tree.map(lambda _: True, results)
+    def decorate(factorise: Callable[..., Any]) -> Callable[..., Any]:
+        batchable = jax.custom_batching.custom_vmap(factorise)
 
-    return functools.wraps(factorise)(lambda *arrays: batchable(*arrays))
+        @batchable.def_vmap
+        def _(size: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
+            pairs = zip(arrays, batched, strict=True)
+            full = [a if own else jnp.broadcast_to(a, (size, *a.shape)) for a, own in pairs]
+            one = functools.partial(on_accelerator, batch=size) if on_accelerator else factorise
+            results = jax.lax.platform_dependent(
+                full,
+                cpu=lambda batch: jax.lax.map(lambda each: batchable(*each), batch),
+                default=lambda batch: jax.vmap(one)(*batch),
+            )
+            return results, jax.tree.map(lambda _: True, results)
+
+        return functools.wraps(factorise)(lambda *arrays: batchable(*arrays))
+
+    return decorate
 
 
-@_batchable
+@_batchable(accelerated.triangle)
 def triangle(matrix: Float[Array, "rows n"]) -> Float[Array, "n n"]:
-    """R of the unpivoted QR, which accelerators batch. Missing rows count as zero."""
+    """R of the unpivoted QR. Missing rows count as zero."""
     factor = jnp.linalg.qr(matrix, mode="r")
     return jnp.pad(factor, ((0, matrix.shape[1] - len(factor)), (0, 0)))
 
 
-@_batchable
+@_batchable(accelerated.singular_values)
 def singular_values(matrix: Float[Array, "n n"]) -> Float[Array, " n"]:
     return jnp.linalg.svdvals(matrix)
 
 
-@_batchable
+@_batchable(accelerated.right_vectors)
 def right_vectors(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """The right singular vectors, as columns, strongest first."""
     return jnp.linalg.svd(matrix)[2].T
 
 
-@_batchable
+@_batchable()
 def solve_upper(upper: Float[Array, "n n"], right: Float[Array, "n k"]) -> Float[Array, "n k"]:
     return jax.scipy.linalg.solve_triangular(upper, right)
 
 
-@_batchable
+@_batchable()
 def divide_by_upper(left: Float[Array, "k n"], upper: Float[Array, "n n"]) -> Float[Array, "k n"]:
     return jax.scipy.linalg.solve_triangular(upper, left.T, trans="T").T
 
 
-@_batchable
+@_batchable(accelerated.left_inverse)
 def _inverse_by_qr(matrix: Float[Array, "rows n"]) -> Float[Array, "n rows"]:
     q, r = jnp.linalg.qr(matrix)
     return jax.scipy.linalg.solve_triangular(r, q.T)

@@ -82,7 +82,7 @@ def plot_spectrum(certificate: Certificate, *, ax: Any = None) -> Any:
 
 def plot_study(study: Study, *, ax: Any = None) -> Any:
     """Each trial's conditioning against the clearance of its weakest direction, by status."""
-    ax, step = ax or _axes(), max(study.trials // _MOST_POINTS, 1)
+    ax, step = ax or _axes(), max(len(study.indices) // _MOST_POINTS, 1)
     condition = np.asarray(study.certificate.condition).clip(max=1e18)
     weakest = np.asarray(study.certificate.clearance)[:, -1].clip(min=1e-3)
     ax.axhline(CLEAR, color="0.5", linestyle="--", label="rank threshold")
@@ -93,7 +93,7 @@ def plot_study(study: Study, *, ax: Any = None) -> Any:
             label = f"{status} ({trials.size:,})"
             ax.loglog(condition[shown], weakest[shown], ".", color=colour, alpha=0.4, label=label)
     ax.set(xlabel="condition number", ylabel="smallest singular value ÷ error level")
-    ax.set_title(f"{study.verdict}: {study.trials:,} trials, {study.failed.sum():,} failed")
+    ax.set_title(f"{study.verdict}: {study.trials:,} trials, {study.counts['invalid']:,} failed")
     ax.legend()
     return ax
 

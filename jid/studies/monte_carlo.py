@@ -1,26 +1,43 @@
 """`monte_carlo`: an experiment over random inputs."""
 
+import functools
+import os
 import time
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
 from jid.base.arrays import is_traced, require_key, require_x64, whole_number
-from jid.base.batches import device_name, rows_of
+from jid.base.batches import joined, rows_of
+from jid.base.devices import Devices
 from jid.base.experiment import Experiment, Plannable
-from jid.base.measures import Sampler
-from jid.solver.recover import Method, check_method
-from jid.studies.noise import Noisy
+from jid.base.measures import Sampler, draw
+from jid.solver.recover import Method, Recovery, check_method
+from jid.studies.checkpoint import Checkpoint
+from jid.studies.noise import Noisy, checked_noise
 from jid.studies.progress import progress_bar
 from jid.studies.study import Study
-from jid.studies.trials import PILOT_TRIALS, Trials, draw_inputs
-from jid.studies.verdict import judge, judge_noisy
+from jid.studies.summary import Summary, best_first
+from jid.studies.trials import PILOT_TRIALS, Inputs, Trials
+from jid.studies.verdict import judge, judge_noisy, tally
 
-MAX_TRIALS = 100_000_000
+MAX_TRIALS, MAX_SUMMARISED_TRIALS = 100_000_000, 2**32
 MAX_CHUNK = 1 << 20
+_COMPARED_TRIALS = 8
+
+
+class _Progress(NamedTuple):
+    """The first `done` trials: their summary, and the numbers and results of those kept."""
+
+    done: np.ndarray
+    summary: Summary
+    indices: np.ndarray
+    trials: Recovery
 
 
 def monte_carlo(
@@ -30,6 +47,9 @@ def monte_carlo(
     *,
     key: Array,
     noise: Any = None,
+    keep: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    devices: Sequence[Any] | None = None,
     chunk_size: int | None = None,
     method: Method = "qr",
     progress: bool | None = None,
@@ -42,7 +62,10 @@ def monte_carlo(
         key: Trial i draws its input from `jax.random.fold_in(key, i)`.
         noise: The standard deviation of Gaussian measurement noise: one number, or a dict by name.
             It goes on the samples behind the system, or on b if there are none.
-        chunk_size: How many trials run at once; by default, what suits the device.
+        keep: Keep the summaries and only this many best and worst trials, so memory stays flat.
+        checkpoint: A file for the study's progress. If it exists, the study goes on from there.
+        devices: Where to run; by default on all devices of all hosts.
+        chunk_size: How many trials run at once on each device; by default, what suits it.
         method: As in `recover`.
         progress: Whether to draw a progress bar; by default, in a terminal only.
     """
@@ -53,37 +76,91 @@ def monte_carlo(
         raise TypeError("An experiment is a function from an input to a jid.LinearSystem.")
     if is_traced((experiment, sampler, key)):
         raise TypeError("monte_carlo drives its own chunks; under jit, use jax.vmap(experiment).")
-    trials = whole_number(trials, "trials", 1, MAX_TRIALS)
+    trials = whole_number(
+        trials, "trials", 1, MAX_TRIALS if keep is None else MAX_SUMMARISED_TRIALS
+    )
+    keep = None if keep is None else whole_number(keep, "keep", 1, MAX_CHUNK)
     lanes = None if chunk_size is None else whole_number(chunk_size, "chunk_size", 1, MAX_CHUNK)
-    started = time.perf_counter()
-    drawn = draw_inputs(sampler, key, max(trials, PILOT_TRIALS))
-    inputs, pilot = (rows_of(drawn, slice(count)) for count in (trials, PILOT_TRIALS))
+    started, chosen = time.perf_counter(), Devices.chosen(devices)
+    inputs = drawn = Inputs(sampler, key, chosen, trials)
+    pilot = inputs.at(np.arange(PILOT_TRIALS))
 
-    exact = Trials(experiment, pilot, lanes, method)
+    runner = exact = Trials(experiment, pilot, lanes, method, chosen, trials)
     layout = exact.layout
+    homogeneous, clean = bool(layout.homogeneous), None
+    if noise is not None:
+        clean = judge(tally(exact.run(pilot).certificate, homogeneous))
+        sampled = experiment.sampled(pilot) if isinstance(experiment, Plannable) else experiment
+        drawn = Inputs(_Keyed(sampler), key, chosen, trials)
+        runner = Trials(
+            Noisy(sampled, noise), drawn.at(np.arange(1)), lanes, method, chosen, trials
+        )
+
+    parts: list[_Progress] = []
+    store = None
+    if checkpoint is not None:
+        first = drawn.at(np.arange(_COMPARED_TRIALS))
+        found = runner.run(first)
+        # The weakest directions are rounding, and differ from one device to the next.
+        sample = first, found.certificate.singular_values[:, 0], found.certificate.status
+        stated = None if noise is None else jax.tree.map(lambda v: v.tolist(), checked_noise(noise))
+        settings = _key_data(key), trials, keep, method, stated, layout.terms, layout.targets
+        program = runner.traced, (runner.experiment, sampler)
+        store = Checkpoint(checkpoint, settings, sample, program, chosen)
+        saved = store.read(_block(np.arange(_COMPARED_TRIALS), found, homogeneous))
+        parts = [] if saved is None else [saved]
+
+    resumed = int(parts[0].done) if parts else 0
     with progress_bar("Monte Carlo", trials, progress) as report:
-        recovery = exact.run(inputs, report) if noise is None else exact.run(pilot)
-        verdict = judge(recovery.certificate, bool(layout.homogeneous))
-        if noise is not None:
-            sampled = experiment.sampled(pilot) if isinstance(experiment, Plannable) else experiment
-            keyed = drawn, draw_inputs(_noise_seed, key, max(trials, PILOT_TRIALS))
-            noisy = Trials(Noisy(sampled, noise), rows_of(keyed, slice(1)), lanes, method)
-            recovery = noisy.run(rows_of(keyed, slice(trials)), report)
-            verdict = judge_noisy(recovery.certificate, verdict)
+        report(resumed)
+        for start in range(resumed, trials, runner.block_size):
+            indices = np.arange(start, min(start + runner.block_size, trials))
+            parts.append(_block(indices, runner.run(drawn.at(indices), report), homogeneous))
+            parts = parts if keep is None else [_merged(parts, keep)]
+            if store is not None:
+                store.write(lambda own=parts: _merged(own, keep), last=indices[-1] + 1 == trials)
+    whole = _merged(parts, keep)
+    verdict = (
+        judge(whole.summary.tally) if clean is None else judge_noisy(whole.summary.tally, clean)
+    )
     return Study(
-        inputs=inputs,
-        coefficients=np.asarray(recovery.coefficients),
-        certificate=recovery.certificate,
+        indices=whole.indices,
+        inputs=inputs.at(whole.indices),
+        coefficients=np.asarray(whole.trials.coefficients),
+        certificate=whole.trials.certificate,
+        summary=whole.summary,
         experiment=experiment,
         verdict=verdict[0],
         reason=verdict[1],
         terms=layout.terms,
         targets=layout.targets,
         seconds=time.perf_counter() - started,
-        device=device_name(),
+        resumed=resumed,
+        device=runner.devices.name,
     )
 
 
-def _noise_seed(key: Array) -> Array:
-    """Key data that no sampler reaches by splitting the trial's key a few times."""
-    return jax.random.key_data(jax.random.fold_in(key, 0x6E6F6973))
+def _block(indices: np.ndarray, trials: Recovery, homogeneous: bool) -> _Progress:
+    return _Progress(indices[-1] + 1, Summary.of(trials, homogeneous), indices, trials)
+
+
+def _merged(parts: Sequence[_Progress], keep: int | None) -> _Progress:
+    summary = functools.reduce(Summary.joined, (part.summary for part in parts))
+    indices, trials = joined([(part.indices, part.trials) for part in parts])
+    if keep is not None and len(indices) > 2 * keep:
+        order = best_first(trials.certificate)
+        indices, trials = rows_of((indices, trials), np.sort(np.r_[order[:keep], order[-keep:]]))
+    return _Progress(parts[-1].done, summary, indices, trials)
+
+
+def _key_data(key: Array) -> list[int]:
+    return np.ravel(jax.random.key_data(key)).tolist()
+
+
+class _Keyed(eqx.Module):
+    """An input, and key data for its noise that no sampler reaches by splitting the same key."""
+
+    sampler: PyTree
+
+    def __call__(self, key: Array) -> tuple[PyTree, Array]:
+        return draw(self.sampler, key), jax.random.key_data(jax.random.fold_in(key, 0x6E6F6973))

@@ -12,12 +12,13 @@ from jaxtyping import PyTree
 from jid.base.arrays import require_key, require_x64, whole_number
 from jid.base.batches import rows_of
 from jid.base.compiling import hasty_jit
+from jid.base.devices import Devices
 from jid.base.experiment import Experiment, run_each
 from jid.base.measures import Sampler
 from jid.base.system import LinearSystem, stack
 from jid.solver.certificate import Certificate
 from jid.solver.recover import recover
-from jid.studies.trials import draw_inputs
+from jid.studies.trials import Inputs
 from jid.studies.verdict import has_gap
 
 _MOST_ATTEMPTS = 16
@@ -97,7 +98,9 @@ class _Source:
                     "Nearly every shot fails: narrow the sampler, or shorten the run."
                 )
             key = jax.random.fold_in(self.key, self.rounds)
-            inputs = draw_inputs(self.sampler, key, self.trials)
+            inputs = Inputs(self.sampler, key, Devices.chosen(), self.trials).at(
+                np.arange(self.trials)
+            )
             systems = jax.device_get(run_each(self.experiment, inputs))
             self.shots += [rows_of(systems, int(lane)) for lane in np.flatnonzero(systems.valid)]
             self.rounds += 1

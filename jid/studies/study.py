@@ -2,15 +2,20 @@
 
 import enum
 import math
+import os
+from typing import Any
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import PyTree
 from scipy.special import betaincinv
 
+from jid.base.batches import rows_of
 from jid.base.experiment import Experiment, run_once
 from jid.solver.certificate import Certificate, Status
 from jid.solver.recover import recover
+from jid.studies import export
+from jid.studies.summary import Summary, best_first
 from jid.studies.verdict import Verdict, trial_status
 
 
@@ -27,30 +32,38 @@ class Diagnosis(enum.StrEnum):
 
 
 class Study(eqx.Module):
-    """The result of `monte_carlo`. Its arrays are NumPy's, with the trial as the first axis.
+    """The result of `monte_carlo`.
+
+    Its arrays are NumPy's, with the kept trials along the first axis: all, unless `keep` was set.
+    Counts, shares, `mean`, `std` and the verdict are always of all trials.
 
     Attributes:
+        indices: The number of each kept trial.
         inputs: What the sampler drew.
         coefficients: `(trials, terms, targets)`; NaN for a trial that failed.
         certificate: Each trial's certificate.
         verdict, reason: The alternative of the zero-one law that the trials show, and why.
-        seconds: The wall time of the study, with any compilation that it needed.
+        seconds: The wall time of this call, with any compilation that it needed.
+        resumed: How many trials came from a checkpoint.
     """
 
+    indices: np.ndarray
     inputs: PyTree
     coefficients: np.ndarray
     certificate: Certificate
+    summary: Summary = eqx.field(repr=False)
     experiment: Experiment = eqx.field(repr=False)
     verdict: Verdict = eqx.field(static=True)
     reason: str = eqx.field(static=True)
     terms: tuple[str, ...] = eqx.field(static=True)
     targets: tuple[str, ...] = eqx.field(static=True)
     seconds: float = eqx.field(static=True)
+    resumed: int = eqx.field(static=True)
     device: str = eqx.field(static=True)
 
     @property
     def trials(self) -> int:
-        return len(self.coefficients)
+        return sum(self.counts.values())
 
     @property
     def status(self) -> np.ndarray:
@@ -68,19 +81,37 @@ class Study(eqx.Module):
 
     @property
     def counts(self) -> dict[str, int]:
-        return {str(status): int(np.sum(self.status == status)) for status in Status}
+        return {str(status): int(self.summary.tally[status]) for status in Status}
 
     @property
     def certified_share(self) -> float:
-        ran = np.sum(~self.failed)
-        return float(self.certified.sum() / ran) if ran else float("nan")
+        ran = self.summary.ran
+        return self.counts["certified"] / ran if ran else math.nan
+
+    @property
+    def mean(self) -> np.ndarray:
+        """Of each coefficient, over the trials that did not fail."""
+        return self.summary.mean * (1 if self.summary.ran else math.nan)
+
+    @property
+    def std(self) -> np.ndarray:
+        return np.sqrt(self.summary.squares / (self.summary.ran or math.nan))
+
+    @property
+    def best_input(self) -> PyTree:
+        """That of the trial with the best status, and among those the smallest error bounds."""
+        return rows_of(self.inputs, int(best_first(self.certificate)[0]))
+
+    @property
+    def worst_input(self) -> PyTree:
+        return rows_of(self.inputs, int(best_first(self.certificate)[-1]))
 
     def confidence_interval(self, level: float = 0.95) -> tuple[float, float]:
         """The exact (Clopper–Pearson) interval for `certified_share`."""
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, not {level!r}.")
-        hits, tail = self.certified.sum(), (1 - level) / 2
-        misses = np.sum(~self.failed) - hits
+        hits, tail = self.counts["certified"], (1 - level) / 2
+        misses = self.summary.ran - hits
         low = betaincinv(hits, misses + 1, tail) if hits else 0.0
         return float(low), float(betaincinv(hits + 1, misses, 1 - tail) if misses else 1.0)
 
@@ -93,10 +124,18 @@ class Study(eqx.Module):
         others = {Status.CERTIFIED: Diagnosis.IDENTIFIES, Status.MISFIT: Diagnosis.MISFIT}
         return others.get(Status(int(status)), Diagnosis.FAILED)
 
+    def to_dataframe(self) -> Any:
+        """A pandas DataFrame with a row for each kept trial, indexed by its number."""
+        return export.to_dataframe(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the kept trials and the summaries as plain arrays in an `.npz` file, atomically."""
+        export.save(self, path)
+
     def __str__(self) -> str:
         low, high = self.confidence_interval()
         low, high = math.floor(1e4 * low) / 100, math.ceil(1e4 * high) / 100
-        ran = ~self.failed
+        certified, summary = self.counts["certified"], self.summary
         others = [
             f"{count:,} {'failed' if name == 'invalid' else name}"
             for name, count in self.counts.items()
@@ -104,19 +143,12 @@ class Study(eqx.Module):
         ]
         lines = [
             f"Verdict: {self.verdict}. {self.reason}",
-            f"Certified: {self.certified.sum():,} of {ran.sum():,} trials "
+            f"Certified: {certified:,} of {summary.ran:,} trials "
             f"(95 % interval {low:.2f} % to {high:.2f} %)"
             + "".join(f"; {other}" for other in others),
         ]
-        if self.certified.any():
-            bounds = np.asarray(self.certificate.error_bounds)[self.certified]
-            lines.append(f"Largest error bound: {spread(bounds.reshape(len(bounds), -1).max(1))}")
-        if ran.any():
-            lines.append(f"Condition number: {spread(np.asarray(self.certificate.condition)[ran])}")
-        lines.append(f"Speed: {self.trials / self.seconds:,.0f} trials/s on {self.device}")
+        lines += [f"Largest error bound: {summary.bounds}"] * bool(certified)
+        lines += [f"Condition number: {summary.conditions}"] * bool(summary.ran)
+        speed = (self.trials - self.resumed) / self.seconds
+        lines.append(f"Speed: {speed:,.0f} trials/s on {self.device}")
         return "\n".join(lines)
-
-
-def spread(values: np.ndarray) -> str:
-    low, median, high, worst = np.quantile(values, [0.05, 0.5, 0.95, 1.0], method="nearest")
-    return f"median {median:.1e}, 5–95 % {low:.1e} to {high:.1e}, largest {worst:.1e}"

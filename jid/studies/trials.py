@@ -14,16 +14,20 @@ from jax import Array
 from jaxtyping import PyTree
 from threadpoolctl import threadpool_limits
 
-from jid.base.batches import batch_size, cores, joined, on_cpu, rows_of, worker_pool
+from jid.base.batches import batch_size, joined, rows_of
+from jid.base.devices import Devices, cores, on_cpu, worker_pool
 from jid.base.experiment import Experiment, Plannable, Stage, run_each, run_once
 from jid.base.measures import draw
 from jid.base.system import LinearSystem
 from jid.solver.recover import Method, Recovery, recover
 
 PILOT_TRIALS = 64
-_DRAWN_AT_ONCE = 4_096
-# The most trials in a chunk, and the bytes that its largest array may take.
-_CPU_CHUNK, _ACCELERATOR_CHUNK = (64, 32 << 20), (32_768, 1 << 30)
+# On a CPU: the most trials in a chunk and draws at once, and the bytes of their largest array.
+_CPU_LANES, _CPU_DRAWS, _CPU_BYTES = 64, 4_096, 32 << 20
+# How many arrays the size of a trial's largest are taken to live at once.
+_COPIES = 12
+# Retries fill their chunks only if they are collected over this many.
+_CPU_CHUNKS_PER_BLOCK, _ACCELERATOR_CHUNKS_PER_BLOCK = 128, 4
 _CACHED_ENTRIES = 50_000
 _LAPACK = frozenset(
     {"cholesky", "eig", "eigh", "lu", "qr", "schur", "svd", "triangular_solve", "tridiagonal_solve"}
@@ -32,15 +36,19 @@ _LAPACK = frozenset(
 Chunk = tuple[Recovery, np.ndarray]
 
 
-def draw_inputs(sampler: PyTree, key: Array, count: int) -> PyTree:
-    """The inputs of trials 0 … count − 1, on the host."""
-    traced = eqx.filter_make_jaxpr(_drawn)(sampler, key, np.arange(1))[0]
-    size = _lanes_within(traced, _DRAWN_AT_ONCE)
-    parts = [
-        jax.device_get(_drawn(sampler, key, np.arange(start, start + size)))
-        for start in range(0, count, size)
-    ]
-    return rows_of(joined(parts), slice(count))
+class Inputs:
+    """The input of each trial, drawn on demand and returned on the host."""
+
+    def __init__(self, sampler: PyTree, key: Array, devices: Devices, trials: int) -> None:
+        self.sampler, self.key = sampler, key
+        traced = eqx.filter_make_jaxpr(_drawn)(sampler, key, np.arange(1))[0]
+        self.lanes = _lanes_within(traced, _CPU_DRAWS, devices, trials)
+
+    def at(self, indices: np.ndarray) -> PyTree:
+        starts = range(0, len(indices), self.lanes)
+        chunks = (np.resize(indices[start : start + self.lanes], self.lanes) for start in starts)
+        parts = [jax.device_get(_drawn(self.sampler, self.key, chunk)) for chunk in chunks]
+        return rows_of(joined(parts), slice(len(indices)))
 
 
 @eqx.filter_jit
@@ -52,15 +60,33 @@ class Trials:
     """An experiment, ready to run on inputs like those of the `pilot` batch."""
 
     def __init__(
-        self, experiment: Experiment, pilot: PyTree, lanes: int | None, method: Method
+        self,
+        experiment: Experiment,
+        pilot: PyTree,
+        lanes: int | None,
+        method: Method,
+        devices: Devices,
+        trials: int,
     ) -> None:
-        self.experiment, self.pilot, self.method = experiment, pilot, method
-        traced, arrays, rest = eqx.filter_make_jaxpr(_run_one)(experiment, rows_of(pilot, 0))
-        self.layout: LinearSystem = eqx.combine(arrays, rest)
-        self.asked = lanes
-        self.lanes = lanes or _lanes_within(traced, _chunk_limits()[0])
-        # One XLA computation keeps about one core busy, so each core gets a chunk of its own.
-        self.workers = 1 if _may_deadlock(traced) else cores() if on_cpu() else 2
+        self.experiment, self.method = experiment, method
+        self.traced, *layout = eqx.filter_make_jaxpr(_run_one)(experiment, rows_of(pilot, 0))
+        self.layout: LinearSystem = eqx.combine(*layout)
+        alone = devices.cpu and _may_deadlock(self.traced) and not devices.several_hosts
+        self.devices = devices = Devices(devices.members[:1]) if alone else devices
+        # One XLA computation keeps about one core busy, and an accelerator's next chunk is sent
+        # while it works. Hosts must all launch their chunks in one order.
+        workers = max(cores() // devices.size, 1) if devices.cpu else 2
+        self.workers = 1 if alone or devices.several_hosts else workers
+
+        width = lanes or _lanes_within(self.traced, _CPU_LANES, devices, trials)
+        self.ways: list[tuple[Callable[[PyTree], Chunk], int]] = [(self._plainly, width)]
+        if isinstance(experiment, Plannable) and (
+            stages := experiment.stages(pilot, lanes, devices, trials)
+        ):
+            shortcuts = [(functools.partial(self._staged, stage), stage.lanes) for stage in stages]
+            self.ways = [*shortcuts, (self._plainly, min(width, stages[-1].lanes))]
+        chunks = _CPU_CHUNKS_PER_BLOCK if devices.cpu else _ACCELERATOR_CHUNKS_PER_BLOCK
+        self.block_size = chunks * self.ways[0][1] * devices.size
 
     def run(self, inputs: PyTree, report: Callable[[int], None] = lambda count: None) -> Recovery:
         """Solve every trial, each by the first stage that accepts it. `report` counts them."""
@@ -73,14 +99,10 @@ class Trials:
             pool.shutdown(cancel_futures=True)
 
     def _run(self, pool: ThreadPoolExecutor, inputs: PyTree, report: Callable[[int], None]) -> Any:
-        ways: list[tuple[Callable[[PyTree], Chunk], int]] = [(self._plainly, self.lanes)]
-        if isinstance(self.experiment, Plannable):
-            stages = self.experiment.stages(self.pilot, self.asked)
-            ways[:0] = [(functools.partial(self._staged, stage), stage.lanes) for stage in stages]
-
         results: Any = None
         pending = np.arange(batch_size(inputs))
-        for solve, lanes in ways:
+        for solve, width in self.ways:
+            lanes = width * self.devices.size
             chunks = [pending[start : start + lanes] for start in range(0, len(pending), lanes)]
 
             def work(trials: np.ndarray, solve: Any = solve, lanes: int = lanes) -> Chunk:
@@ -99,17 +121,18 @@ class Trials:
 
     def _staged(self, stage: Stage, inputs: PyTree) -> Chunk:
         systems, accepted = stage.run(inputs)
-        return _solve_each(systems, self.method), accepted
+        return self.devices.gather(self.devices.run(solve_each, self.method, systems)), accepted
 
     def _plainly(self, inputs: PyTree) -> Chunk:
-        return _run_and_solve(self.experiment, inputs, self.method), np.ones(self.lanes, bool)
+        shared = self.experiment, self.method
+        results = self.devices.gather(self.devices.run(run_and_solve, shared, inputs))
+        return results, np.ones(batch_size(inputs), bool)
 
 
 _run_one = eqx.filter_jit(run_once)
 
 
-@jax.jit(static_argnums=1)
-def _solve_each(systems: LinearSystem, method: Method) -> Recovery:
+def solve_each(method: Method, systems: LinearSystem) -> Recovery:
     # On a CPU, a few systems at a time stay in the cache.
     lanes, entries = len(systems.G), systems.uncertainty.bound[0].size
     size = math.gcd(lanes, 2 ** int(math.log2(max(_CACHED_ENTRIES / entries, 1))))
@@ -118,13 +141,8 @@ def _solve_each(systems: LinearSystem, method: Method) -> Recovery:
     )
 
 
-@eqx.filter_jit
-def _run_and_solve(experiment: Experiment, inputs: PyTree, method: Method) -> Recovery:
-    return _solve_each(run_each(experiment, inputs), method)
-
-
-def _chunk_limits() -> tuple[int, int]:
-    return _CPU_CHUNK if on_cpu() else _ACCELERATOR_CHUNK
+def run_and_solve(shared: tuple[Experiment, Method], inputs: PyTree) -> Recovery:
+    return solve_each(shared[1], run_each(shared[0], inputs))
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:
@@ -136,14 +154,16 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
                 yield from _equations(inner)
 
 
-def _lanes_within(traced: Any, most: int) -> int:
-    """How many copies of a traced function fit the device's budget, by its largest array."""
+def _lanes_within(traced: Any, cpu_lanes: int, devices: Devices, trials: int) -> int:
+    """How many copies of a traced function fit a device, by its largest array."""
     outputs = (variable for equation in _equations(traced.jaxpr) for variable in equation.outvars)
     largest = max((getattr(variable.aval, "size", 1) for variable in outputs), default=1)
-    return min(most, 2 ** int(math.log2(max(_chunk_limits()[1] / (8 * max(largest, 1)), 1))))
+    size = 8 * max(largest, 1)
+    cached = min(cpu_lanes, 2 ** int(math.log2(max(_CPU_BYTES / size, 1))))
+    return devices.lanes(cached, _COPIES * size, trials)
 
 
 def _may_deadlock(traced: Any) -> bool:
     """Whether the experiment has factorisations of its own, which jaxlib 0.10 cannot overlap."""
     names = (equation.primitive.name for equation in _equations(traced.jaxpr))
-    return on_cpu() and jax.__version_info__ < (0, 11) and not _LAPACK.isdisjoint(names)
+    return jax.__version_info__ < (0, 11) and not _LAPACK.isdisjoint(names)

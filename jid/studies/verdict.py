@@ -41,28 +41,32 @@ def has_gap(singular_values: np.ndarray, rank: np.ndarray | int, spare: int = 0)
     return np.any(missing & (drops / _GAP > before), axis=-1)
 
 
-def judge(certificate: Certificate, homogeneous: bool) -> tuple[Verdict, str]:
-    """The verdict on noise-free trials, and the reason for it."""
+def tally(certificate: Certificate, homogeneous: bool) -> np.ndarray:
+    """The trials of each `Status`, and last those that are not identifiable and have a gap."""
     status = trial_status(certificate)
-    ran = status != Status.INVALID
-    if not ran.any():
+    short = status == Status.NOT_IDENTIFIABLE
+    values, rank = (np.asarray(a)[short] for a in (certificate.singular_values, certificate.rank))
+    gaps = has_gap(values, rank, int(homogeneous))
+    return np.r_[np.bincount(status, minlength=len(Status)), gaps.sum()]
+
+
+def judge(counts: np.ndarray) -> tuple[Verdict, str]:
+    """The verdict on a `tally` of noise-free trials, and the reason for it."""
+    ran = counts[: Status.INVALID].sum()
+    if not ran:
         return Verdict.INCONCLUSIVE, "Every trial failed."
-    certified, misfit, deficient = (
-        status[ran] == kind for kind in (Status.CERTIFIED, Status.MISFIT, Status.NOT_IDENTIFIABLE)
-    )
-    gaps = has_gap(certificate.singular_values, certificate.rank, int(homogeneous))  # type: ignore[arg-type]
-    degenerate = np.mean(gaps[ran] & deficient)
-    if misfit.mean() > _RARE:
-        reason = f"The dictionary cannot explain {misfit.mean():.0%} of the trials: add a term."
+    certified, misfit, degenerate = counts[[Status.CERTIFIED, Status.MISFIT, -1]] / ran
+    if misfit > _RARE:
+        reason = f"The dictionary cannot explain {misfit:.0%} of the trials: add a term."
         return Verdict.INCONCLUSIVE, reason
-    if certified.any() and degenerate > _RARE:
+    if certified and degenerate > _RARE:
         return Verdict.INCONCLUSIVE, (
             f"Some inputs identify the system, yet {degenerate:.0%} are degenerate. The law needs "
             "analytic terms and dynamics, and a sampler with a density; one of those may fail."
         )
-    if certified.mean() >= 0.5:
+    if certified >= 0.5:
         return Verdict.ALMOST_EVERY_INPUT, "Almost every input identifies the system."
-    if certified.any():
+    if certified:
         return Verdict.ILL_CONDITIONED, (
             "Almost every input identifies the system in exact arithmetic, but most are too "
             "ill-conditioned for the error in the data. Design the input, or use fewer terms."
@@ -78,14 +82,10 @@ def judge(certificate: Certificate, homogeneous: bool) -> tuple[Verdict, str]:
     )
 
 
-def judge_noisy(certificate: Certificate, clean: tuple[Verdict, str]) -> tuple[Verdict, str]:
+def judge_noisy(counts: np.ndarray, clean: tuple[Verdict, str]) -> tuple[Verdict, str]:
     """The law speaks of exact data, so noise can only turn its first alternative into trouble."""
-    status = trial_status(certificate)
-    ran = status != Status.INVALID
-    if (
-        clean[0] == Verdict.ALMOST_EVERY_INPUT
-        and (status == Status.CERTIFIED).sum() < ran.sum() / 2
-    ):
+    few = counts[Status.CERTIFIED] < counts[: Status.INVALID].sum() / 2
+    if clean[0] == Verdict.ALMOST_EVERY_INPUT and few:
         return Verdict.ILL_CONDITIONED, (
             "Almost every input identifies the system from exact data, but most are too "
             "ill-conditioned for this noise. Design the input, or combine several shots."

@@ -10,7 +10,7 @@ from jid.edges.cli.common import Seed
 from jid.edges.paper.odes import LORENZ_START, lorenz
 from jid.studies.identify import identify
 from jid.studies.monte_carlo import monte_carlo
-from jid.studies.study import spread
+from jid.studies.summary import Sizes
 
 _PAPER_SAMPLES = 40_001
 
@@ -34,4 +34,4 @@ def demo(
     study = monte_carlo(experiment, sampler, trials, key=key, progress=True)
     errors = np.abs(study.coefficients - truth).max(axis=(1, 2))
     say(f"{study}, after {warm_up.seconds:.1f} s of compilation")
-    say(f"Largest true error: {spread(errors[~study.failed])}")
+    say(f"Largest true error: {Sizes.of(errors[~study.failed])}")

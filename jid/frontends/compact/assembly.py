@@ -11,7 +11,7 @@ from jax import Array
 from threadpoolctl import threadpool_limits
 
 from jid.base.arrays import is_traced
-from jid.base.batches import cores, worker_pool
+from jid.base.devices import cores, worker_pool
 from jid.base.expression import UserFunctions
 from jid.base.formula import Formula
 from jid.base.readings import Readings

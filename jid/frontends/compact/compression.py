@@ -18,7 +18,7 @@ def compressed(
     Of the draws outside that span only the sizes count, so one triangle stands for them all.
     """
     weights, count = np.asarray(errors.weights)[:, None], columns.shape[1]
-    signed = weights * np.column_stack([columns, errors.deviation, extra])
+    signed = weights * np.column_stack([columns, np.asarray(errors.deviation), extra])
     basis, triangle = scipy.linalg.qr(signed, mode="economic", check_finite=False)
     inside, outside = [], np.zeros((0, count))
     for draw in errors.draws:

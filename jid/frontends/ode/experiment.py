@@ -17,6 +17,7 @@ from jaxtyping import ArrayLike, Float, PyTree
 from jid.base import sines
 from jid.base.arrays import interval, is_traced, require_x64, whole_number
 from jid.base.compiling import hasty_jit
+from jid.base.devices import Devices
 from jid.base.experiment import Stage
 from jid.base.expression import Functions, Name
 from jid.base.formula import check_names, parse
@@ -144,8 +145,10 @@ class ODEExperiment(eqx.Module):
         state, args = initial_state(start[0]), start[1]
         return Flow(self.field, state, args, self.signals, self.functions, self.ledger.states)
 
-    def stages(self, pilot: PyTree, lanes: int | None) -> list[Stage]:
-        return plan(self, pilot, lanes)
+    def stages(
+        self, pilot: PyTree, lanes: int | None, devices: Devices, trials: int
+    ) -> list[Stage]:
+        return plan(self, pilot, lanes, devices, trials)
 
     def sampled(self, pilot: PyTree) -> "ODEExperiment":
         """With enough samples and sines for the typical trajectory of the `pilot` inputs."""

@@ -57,19 +57,23 @@ def integrate(
     start = eqx.filter_vmap(lambda flow: flow.start, out_axes=1)(flows)
     nodes, orders = blocks * NODES, ledger.orders.tolist()
 
-    def step(y: Lanes, times: tuple[Array, Array]) -> tuple[Lanes, Lanes]:
-        return _runge_kutta(tableau, velocity, *times, y), y
+    def step(y: Lanes, times: tuple[Array, Array]) -> tuple[Lanes, None]:
+        return _runge_kutta(tableau, velocity, *times, y), None
+
+    def to_next_node(y: Lanes, times: tuple[Array, Array]) -> tuple[Lanes, Lanes]:
+        # Each turn of a loop costs a GPU its launches, and sends the state through memory.
+        return jax.lax.scan(step, y, times, unroll=True)[0], y
 
     def block(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         index, y, sums, survey = carry
         places = (index * STEPS + np.arange(STEPS + 1)) / STEPS_PER_NODE
         fractions, weights = _graded(places, nodes)
         times = span[0] + tests.length * fractions
-        y, path = jax.lax.scan(step, y, (times[:-1], tests.length * jnp.diff(fractions)))
+        steps = times[:-1].reshape(NODES, -1), tests.length * jnp.diff(fractions).reshape(NODES, -1)
+        y, path = jax.lax.scan(to_next_node, y, steps)
 
         at_nodes = slice(0, -1, STEPS_PER_NODE)
         times, weights = times[at_nodes], tests.length * weights[at_nodes]
-        path = tuple(entry[::STEPS_PER_NODE] for entry in path)
         columns = jax.vmap(values)(times, path)
         position = tests.length * fractions[at_nodes]
         tested = [matrix * weights for matrix in tests.tested(position)]

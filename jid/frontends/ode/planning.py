@@ -1,29 +1,29 @@
 """How a Monte Carlo study of an ODE is stepped: chosen on a pilot, then checked on every trial."""
 
-import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import diffrax
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from jid.base.batches import batch_size, on_cpu, rows_of
+from jid.base.batches import batch_size, rows_of
+from jid.base.devices import Devices
 from jid.base.experiment import Stage
 from jid.base.system import LinearSystem
 from jid.frontends.ode import lockstep
+from jid.frontends.ode.flow import Flow
 
 if TYPE_CHECKING:
     from jid.frontends.ode.experiment import ODEExperiment
 
-# A CPU's chunk fits its cache; an accelerator's fills its cores.
-_CPU_LANES, _ACCELERATOR_LANES = 256, 32_768
-_ACCELERATOR_BYTES = 4 << 30
+_CPU_LANES = 256
+# Retries are few, so on an accelerator they and the pilot take chunks this much narrower.
+_NARROWING, _NARROWEST = 16, 1_024
 # The defect allowed in a whole trial, as a multiple of rtol.
 _DEFECT = 10.0
 # The first stage is sized to accept this share. The others take these multiples of its steps.
@@ -39,20 +39,31 @@ class Outcome(NamedTuple):
     sweeps: Array
 
 
-def plan(experiment: "ODEExperiment", pilot: PyTree, lanes: int | None) -> list[Stage]:
+def plan(
+    experiment: "ODEExperiment", pilot: PyTree, lanes: int | None, devices: Devices, trials: int
+) -> list[Stage]:
     """Shared steps if they suit the problem, then more of them for the trials that need more."""
-    width = lanes or _lanes(experiment)
     suited = experiment.scheme.tableau and len(experiment.ledger.states) <= lockstep.MAX_STATES
     if experiment.samples is not None or not suited:
         return []
-
-    run = functools.partial(_compiled(on_cpu()), experiment)
+    # The sums and a block's integrands, and the solver's copies of a system.
+    bytes_each = 8 * 8 * len(experiment.ledger.pieces) * (experiment.rows + lockstep.NODES)
+    wide = lanes or devices.lanes(_CPU_LANES, bytes_each, trials)
+    narrow = wide if devices.cpu else min(wide, max(wide // _NARROWING, _NARROWEST))
     count, tolerance = batch_size(pilot), _DEFECT * experiment.scheme.rtol
-    chunks = [rows_of(pilot, np.arange(i, i + width) % count) for i in range(0, count, width)]
+
+    def run(inputs: PyTree, blocks: int, sweep: float) -> tuple[LinearSystem, Any, Any]:
+        shared = experiment, np.asarray(blocks), np.asarray(sweep)
+        options = lockstep.CPU_OPTIONS if devices.cpu else None
+        systems, *checks = devices.run(in_lockstep, shared, inputs, options)
+        return systems, *devices.gather(checks)
 
     def probe(blocks: int, sweep: float) -> tuple[np.ndarray, np.ndarray]:
-        outcomes = [run(chunk, np.asarray(blocks), np.asarray(sweep)) for chunk in chunks]
-        defects, sweeps = np.concatenate([(o.defects, o.sweeps) for o in outcomes], axis=1)
+        width = narrow * devices.size
+        chunks = (rows_of(pilot, np.arange(i, i + width) % count) for i in range(0, count, width))
+        defects, sweeps = np.concatenate(
+            [run(chunk, blocks, sweep)[1:] for chunk in chunks], axis=1
+        )
         return defects[:count], sweeps[:count]
 
     most = experiment.max_steps // lockstep.STEPS
@@ -62,24 +73,16 @@ def plan(experiment: "ODEExperiment", pilot: PyTree, lanes: int | None) -> list[
     blocks, sweep = fitted
     reach = math.inf if experiment.test_functions else 4 * max(sweep, 5 * experiment.rows)
 
-    def stage(blocks: int) -> Stage:
+    def stage(count: int) -> Stage:
         def accept(inputs: PyTree) -> tuple[LinearSystem, np.ndarray]:
-            systems, defects, sweeps = run(inputs, np.asarray(blocks), np.asarray(sweep))
+            systems, defects, sweeps = run(inputs, count, sweep)
             # A trial far faster than the pilot's needs test functions of its own.
-            seen = np.asarray(sweeps) <= reach
-            return systems, (np.asarray(defects) <= tolerance) & seen
+            return systems, (defects <= tolerance) & (sweeps <= reach)
 
-        return Stage(accept, width)
+        return Stage(accept, wide if count == blocks else narrow)
 
     counts = [blocks, *(math.ceil(blocks * factor) for factor in _RETRIES)]
     return [stage(count) for count in counts if count <= most]
-
-
-def _lanes(experiment: "ODEExperiment") -> int:
-    if on_cpu():
-        return _CPU_LANES
-    per_lane = 8 * 8 * len(experiment.ledger.pieces) * (experiment.rows + lockstep.NODES)
-    return min(_ACCELERATOR_LANES, 2 ** int(math.log2(max(_ACCELERATOR_BYTES / per_lane, 1))))
 
 
 def _fit(
@@ -122,23 +125,18 @@ def _fit(
     return None
 
 
-@functools.cache
-def _compiled(cpu: bool) -> Callable[..., Outcome]:
-    return eqx.filter_jit(_in_lockstep, compiler_options=lockstep.CPU_OPTIONS if cpu else None)  # type: ignore[call-overload]
-
-
-def _in_lockstep(
-    experiment: "ODEExperiment", inputs: PyTree, blocks: Array, sweep: Array
-) -> Outcome:
+def in_lockstep(shared: tuple["ODEExperiment", Array, Array], inputs: PyTree) -> Outcome:
+    """A chunk of trials, given the experiment, the number of blocks and the sweep."""
+    experiment, blocks, sweep = shared
     ledger, span = experiment.ledger, experiment.span
     flows = eqx.filter_vmap(experiment.flow)(inputs)
     tests = ledger.tests(span, experiment.rows, sweep)
     tableau = cast(diffrax.ButcherTableau, experiment.scheme.tableau)
     tallies = lockstep.integrate(flows, tableau, ledger, span, tests, blocks)
 
-    def finish(tally: lockstep.Tally, input: PyTree) -> Outcome:
-        system = ledger.system(tally, experiment.flow(input), span, tests, jnp.asarray(True))
+    def finish(tally: lockstep.Tally, flow: Flow) -> Outcome:
+        system = ledger.system(tally, flow, span, tests, jnp.asarray(True))
         defect = jnp.where(system.valid, ledger.defect(tally, tests), jnp.nan)
         return Outcome(system, defect, ledger.sweep(tally, tests))
 
-    return jax.vmap(finish)(tallies, inputs)
+    return eqx.filter_vmap(finish)(tallies, flows)

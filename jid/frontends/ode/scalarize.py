@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
-from jid.base.batches import on_cpu
+from jid.base.devices import on_cpu
 from jid.frontends.ode.trigonometry import cosine, sine
 
 # Past this many scalars in one operation, compiling them costs more than it gains.

@@ -19,8 +19,8 @@ from jid.base.arrays import (
     require_x64,
     whole_number,
 )
-from jid.base.batches import worker_pool
 from jid.base.compiling import hasty_jit
+from jid.base.devices import Devices, worker_pool
 from jid.base.experiment import Experiment, Plannable
 from jid.base.projections import Projection
 from jid.base.system import LinearSystem, require_system
@@ -33,7 +33,7 @@ from jid.studies.design.result import Design
 from jid.studies.design.search import Search, Trace, default_optimizer, mean_over_members, usable
 from jid.studies.noise import checked_noise
 from jid.studies.progress import progress_bar
-from jid.studies.verdict import Verdict, judge
+from jid.studies.verdict import Verdict, judge, tally
 
 _WITNESSES = 8
 
@@ -53,6 +53,7 @@ def design(
     optimizer: optax.GradientTransformation | None = None,
     starts: int = 8,
     steps: int = 60,
+    devices: Sequence[Any] | None = None,
     progress: bool | None = None,
 ) -> Design:
     """Find an input that determines the coefficients as well as the constraints allow.
@@ -68,6 +69,7 @@ def design(
         shots: Design this many experiments together; the input gains a first axis.
         given: The system of the data in hand, from `assemble`, which the design adds to.
         optimizer: Any optax optimiser. Its steps are in units of the size of the allowed set.
+        devices: Where the starts run; by default on all devices of all hosts.
     """
     require_x64()
     require_key(key)
@@ -108,7 +110,13 @@ def design(
     leaves = jax.tree.leaves(template)
     sizes = np.concatenate([np.full(x.size, np.sqrt(np.mean(x**2)) or 1.0) for x in leaves])
     seed = np.asarray(jax.random.key_data(key)).ravel()
-    search = Search(objective, np.concatenate([leaf.ravel() for leaf in leaves]), sizes, seed)
+    search = Search(
+        objective,
+        np.concatenate([leaf.ravel() for leaf in leaves]),
+        sizes,
+        seed,
+        Devices.chosen(devices),
+    )
     with progress_bar("Design", steps, progress) as report, worker_pool(1) as pool:
         # Certifying the start now compiles the final check while the search runs.
         pool.submit(_certificate, objective, nominal, search.start)
@@ -140,7 +148,9 @@ def _conclude(objective: Objective, nominal: Experiment, trace: Trace) -> Design
     verdict, reason = Verdict.ALMOST_EVERY_INPUT, "It identifies the system."
     if not certificate.certified.all():
         others = map(certificate_of, trace.vectors[0, 1 : _WITNESSES + 1])
-        verdict, reason = judge(jax.tree.map(lambda *x: np.stack(x), certificate, *others), False)
+        verdict, reason = judge(
+            tally(jax.tree.map(lambda *x: np.stack(x), certificate, *others), False)
+        )
     variance = np.asarray(scores.variance[best])[scores.valid[best]].mean(axis=0)
     stated = objective.noise is not None
     return Design(

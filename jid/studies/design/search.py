@@ -1,6 +1,5 @@
 """Projected descent from many starts at once, which survives blow-ups and chaos."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +8,9 @@ import numpy as np
 import optax
 from jax import Array
 
-from jid.base.compiling import hasty_jit
+from jid.base.batches import rows_of
+from jid.base.compiling import hasty_jit, hasty_options
+from jid.base.devices import Devices
 from jid.studies.design.objective import Objective, Reference, Score
 
 _LARGEST_GRADIENT = 10.0
@@ -37,9 +38,15 @@ class Search:
     """Works in units of `scale`: for each entry, the room that the constraint leaves it."""
 
     def __init__(
-        self, objective: Objective, start: np.ndarray, sizes: np.ndarray, seed: Any
+        self,
+        objective: Objective,
+        start: np.ndarray,
+        sizes: np.ndarray,
+        seed: Any,
+        devices: Devices,
     ) -> None:
         self.objective, self.random = objective, np.random.default_rng(seed)
+        self.devices = devices
         self.start = self.project(start[None])[0]
         if not np.isfinite(self.start).all():
             # Such as zero, projected onto a sphere.
@@ -91,7 +98,13 @@ class Search:
         return Trace(vectors, scores, reference, chaotic)
 
     def _evaluate(self, vectors: np.ndarray, reference: Reference) -> tuple[Score, np.ndarray]:
-        return jax.device_get(_evaluate(self.objective, vectors, self.scale, reference))
+        devices, shared = self.devices, (self.objective, self.scale, reference)
+        whole = rows_of(
+            vectors, np.arange(len(vectors) + -len(vectors) % devices.size) % len(vectors)
+        )
+        options = hasty_options(1) if devices.cpu else None
+        results = devices.gather(devices.run(evaluate_each, shared, whole, options))
+        return rows_of(results, slice(len(vectors)))
 
     def _scale(self, sizes: np.ndarray) -> np.ndarray:
         """Project far-off points: where they land shows the size of the allowed set."""
@@ -157,8 +170,8 @@ def _project(objective: Objective, vector: Any) -> Array:
     return objective.projected(vector)
 
 
-@functools.partial(hasty_jit, level=1)
-def _evaluate(objective: Objective, vectors: Any, scale: Any, reference: Reference) -> Any:
+def evaluate_each(shared: tuple[Objective, Any, Reference], vectors: Any) -> Any:
+    objective, scale, reference = shared
     return jax.vmap(lambda vector: objective.evaluate(vector, scale, reference))(vectors)
 
 

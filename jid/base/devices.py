@@ -1,0 +1,143 @@
+"""`Devices`: where batches run, how large they should be, and how they are spread over many."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
+
+# Two chunks are in flight at a time, and XLA's own buffers need room.
+_MEMORY_SHARE, _ASSUMED_MEMORY = 0.2, 8 << 30
+# Enough to fill a large GPU several times over, and few enough not to be slow for a small study.
+_MOST_LANES, _LEAST_LANES = 1 << 18, 1 << 10
+_SPREAD = PartitionSpec("trials")
+
+
+def default_device() -> Any:
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+
+
+def on_cpu() -> bool:
+    return default_device().platform == "cpu"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def worker_pool(workers: int) -> ThreadPoolExecutor:
+    """JAX's contexts belong to one thread, so each worker enters the caller's for its life."""
+    device = default_device()
+
+    def adopt() -> None:
+        jax.enable_x64(True).__enter__()
+        if device != default_device():
+            jax.default_device(device).__enter__()
+
+    return ThreadPoolExecutor(workers, initializer=adopt)
+
+
+class Devices(NamedTuple):
+    """Devices of one kind. A batch is cut evenly among them, and none talks to another."""
+
+    members: tuple[Any, ...]
+
+    @classmethod
+    def chosen(cls, devices: Sequence[Any] | None = None) -> "Devices":
+        """By default all, on every host, unless `jax.default_device` has singled one out."""
+        if devices is None:
+            chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+            devices = jax.devices(chosen) if isinstance(chosen, str | None) else [chosen]
+        if not isinstance(devices, Sequence) or not all(isinstance(d, jax.Device) for d in devices):
+            raise TypeError("devices must be a list, such as jax.devices().")
+        if {device.platform for device in devices} != {default_device().platform}:
+            raise ValueError(
+                "devices must be some of the default platform's: see jax.default_device."
+            )
+        return cls(tuple(dict.fromkeys(devices)))
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    @property
+    def cpu(self) -> bool:
+        return self.members[0].platform == "cpu"
+
+    @property
+    def several_hosts(self) -> bool:
+        return len({device.process_index for device in self.members}) > 1
+
+    @property
+    def name(self) -> str:
+        kind = f"CPU ({cores()} cores)" if self.cpu else self.members[0].device_kind
+        return kind if self.size == 1 else f"{self.size} devices of {kind}"
+
+    def lanes(self, cpu_lanes: int, bytes_each: float, trials: int) -> int:
+        """The trials in one device's chunk: a CPU's fits its cache, an accelerator's its memory."""
+        if self.cpu:
+            return cpu_lanes
+        own = next(d for d in self.members if d.process_index == jax.process_index())
+        memory = (own.memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)
+        fitting = 2 ** int(math.log2(max(_MEMORY_SHARE * memory / bytes_each, 1)))
+        # Powers of four, so that studies of like size share compiled code.
+        needed = 4 ** math.ceil(math.log(max(trials / self.size, _LEAST_LANES), 4) - 1e-9)
+        return min(fitting, needed, _MOST_LANES)
+
+    def run(
+        self,
+        function: Callable[[Any, PyTree], PyTree],
+        shared: Any,
+        batch: PyTree,
+        options: Mapping[str, Any] | None = None,
+    ) -> PyTree:
+        """`function(shared, part)` on each device's part of the batch, compiled with `options`."""
+        compiled = _compiled(tuple((options or {}).items()))
+        if self.members == (default_device(),):
+            return compiled(function, None, shared, batch)
+        mesh = Mesh(np.array(self.members), ("trials",))
+
+        def placed(leaf: Any) -> Any:
+            if not isinstance(leaf, np.ndarray):
+                return leaf
+            return jax.make_array_from_callback(
+                leaf.shape, NamedSharding(mesh, _SPREAD), leaf.__getitem__
+            )
+
+        return compiled(function, mesh, shared, jax.tree.map(placed, batch))
+
+    def gather(self, results: PyTree) -> PyTree:
+        """All of a batch's results, in NumPy, on every host."""
+        if self.several_hosts:
+            return multihost_utils.process_allgather(results, tiled=True)
+        return jax.device_get(results)
+
+
+@functools.cache
+def _compiled(options: tuple[tuple[str, Any], ...]) -> Callable[..., PyTree]:
+    return eqx.filter_jit(_on_each, compiler_options=dict(options) or None)  # type: ignore[call-overload]
+
+
+def _on_each(
+    function: Callable[..., PyTree], mesh: Mesh | None, shared: Any, batch: PyTree
+) -> PyTree:
+    if mesh is None:
+        return function(shared, batch)
+    arrays, code = eqx.partition(shared, eqx.is_array)
+    # The loops in an experiment start from constants, which the check of varying axes refuses.
+    return jax.shard_map(
+        lambda arrays, part: function(eqx.combine(arrays, code), part),
+        mesh=mesh,
+        in_specs=(PartitionSpec(), _SPREAD),
+        out_specs=_SPREAD,
+        check_vma=False,
+    )(arrays, batch)
