@@ -1,11 +1,10 @@
 """Time, memory and error of matrix recovery. Each case runs in a fresh process."""
 
-import multiprocessing
-import resource
 import time
 
 import jax
 import numpy as np
+from processes import in_fresh_processes, peak_gigabytes
 from tables import show
 
 import jid
@@ -20,7 +19,6 @@ CASES = [
 
 
 def measure(kind, arguments, probes):
-    jax.config.update("jax_enable_x64", True)
     family, random = getattr(jid.families, kind)(*arguments), np.random.default_rng(0)
     c, X = random.normal(size=family.size), random.normal(size=(family.shape[1], probes))
     if kind == "circulant":
@@ -35,10 +33,9 @@ def measure(kind, arguments, probes):
         "status": jid.Status(int(recovery.certificate.status)).name.lower(),
         "ℓ² error": f"{np.linalg.norm(recovery.coefficients - c):.1e}",
         "seconds": f"{time.perf_counter() - started:.1f}",
-        "peak GB": f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f}",
+        "peak GB": peak_gigabytes(),
     }
 
 
 if __name__ == "__main__":
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        show("Matrix recovery, with compilation", pool.starmap(measure, CASES, chunksize=1))
+    show("Matrix recovery, with compilation", in_fresh_processes(measure, CASES))

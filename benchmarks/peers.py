@@ -5,27 +5,14 @@ import io
 import math
 import warnings
 
-import diffrax
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pysindy
 import wias
+from plain_diffrax import SAMPLES, sine_matrices
 from random_systems import Case, exponents
 from scipy.integrate import odeint, solve_ivp
 from systems import System
 from wias.linear_algebra import remove_dependent_columns
-
-_SAMPLES = 8_001
-# Gregory's rule of order 8: these weights replace the first and last seven ones.
-_GREGORY = np.array([36799, 176648, 54851, 177984, 89437, 130936, 119585]) / 120960
-
-
-def _test_matrices(system: System, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    terms = system.library(np, times[:1], np.zeros((1, len(system.mean)))).shape[1]
-    rates = np.arange(1, max(50, 2 * terms + 10) + 1)[:, None] * np.pi / system.end
-    weights = times[1] * np.r_[_GREGORY, np.ones(len(times) - 14), _GREGORY[::-1]]
-    return np.sin(rates * times) * weights, -rates * np.cos(rates * times) * weights
 
 
 def _odeint(system: System, start: np.ndarray, times: np.ndarray, floats: bool) -> np.ndarray:
@@ -40,8 +27,8 @@ def tuned_scipy(system: System, floats: bool = False):
 
     With `floats`, the field also computes in Python floats, which beat NumPy's scalars.
     """
-    times = np.linspace(0, system.end, _SAMPLES)
-    values, slopes = _test_matrices(system, times)
+    times = np.linspace(0, system.end, SAMPLES)
+    values, slopes = sine_matrices(system, times)
 
     def one(start: np.ndarray) -> np.ndarray:
         states = _odeint(system, start, times, floats)
@@ -50,32 +37,9 @@ def tuned_scipy(system: System, floats: bool = False):
     return lambda starts: np.array([one(start) for start in starts])
 
 
-def vmapped_diffeqsolve(system: System):
-    times = np.linspace(0, system.end, _SAMPLES)
-    values, slopes = _test_matrices(system, times)
-    term = diffrax.ODETerm(lambda t, state, _: jnp.asarray(system.field(jnp, t, state)))
-
-    def one(start):
-        states = diffrax.diffeqsolve(
-            term,
-            diffrax.Dopri8(),
-            0.0,
-            system.end,
-            None,
-            start,
-            saveat=diffrax.SaveAt(ts=times),
-            stepsize_controller=diffrax.PIDController(rtol=1e-12, atol=1e-12),
-            max_steps=100_000,
-        ).ys
-        return jnp.linalg.lstsq(values @ system.library(jnp, times, states), slopes @ states)[0]
-
-    batched = jax.jit(jax.vmap(one))
-    return lambda starts: np.asarray(batched(starts))
-
-
 def with_pysindy(system: System):
     """`odeint` as above, then PySINDy's weak library with 50 test functions and no threshold."""
-    times = np.linspace(0, system.end, _SAMPLES)
+    times = np.linspace(0, system.end, SAMPLES)
 
     def one(start: np.ndarray) -> np.ndarray:
         np.random.seed(0)

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import peers
+from plain_diffrax import vmapped_diffeqsolve
 from systems import SYSTEMS, System
 from tables import show
 
@@ -56,7 +57,7 @@ def compare(name: str, system: System, trials: int) -> list[dict]:
     makers = {
         BASELINE: (peers.tuned_scipy, 20),
         "the same in Python floats": (functools.partial(peers.tuned_scipy, floats=True), 20),
-        "vmap of diffeqsolve": (peers.vmapped_diffeqsolve, 128),
+        "vmap of diffeqsolve": (vmapped_diffeqsolve, 128),
     }
     if name == "lorenz":
         makers |= {"PySINDy": (peers.with_pysindy, 5), "wias": (peers.with_wias, 2)}

@@ -1,3 +1,7 @@
+import os
+import shutil
+import tempfile
+
 import jax
 import pytest
 from hypothesis import settings
@@ -6,6 +10,16 @@ jax.config.update("jax_enable_x64", True)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Compiling takes most of the time, so all processes of one run share a fresh cache."""
+    if not hasattr(config, "workerinput"):
+        folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp()
+        config.add_cleanup(lambda: shutil.rmtree(folder))
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+    jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -150,17 +150,17 @@ def test_the_strain_rate_form_is_a_misfit_for_the_papers_terms():
 
 
 def test_reproduce_on_small_problems(tmp_path):
+    """Duffing has no small size; test_assembly.py holds it to the paper's error."""
     required = {
         "allen-cahn": (5e-11, 9),
         "cavity-momentum": (1e-13, 14),
         "cavity-continuity": (1e-14, 3),
         "lorenz": (1e-10, 10),
-        "duffing": (1.1e-10, 11),
         "hankel": (1e-10, 23),
         "circulant": (5e-13, 12),
     }
     options = ["--json", "--cells", "16", "--order", "12", "--figure", str(tmp_path / "one.png")]
-    result = CliRunner().invoke(app, ["reproduce", *options])
+    result = CliRunner().invoke(app, ["reproduce", *required, *options])
     rows = {row["example"]: row for row in json.loads(result.stdout)}
     assert list(rows) == list(required)
     for name, (error, rank) in required.items():

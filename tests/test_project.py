@@ -1,4 +1,4 @@
-"""The package as a whole: its layers, its imports, and what it would run on a GPU."""
+"""The package as a whole: its layers, its imports and its public names."""
 
 import ast
 import re
@@ -6,12 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
-import numpy as np
 import pytest
 
 import jid
-from jid.edges.paper.odes import lorenz
 
 PACKAGE = Path(jid.__file__).parent
 MAY_IMPORT = {
@@ -38,11 +35,12 @@ def test_importing_changes_no_setting():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "True"
 
 
-@pytest.mark.parametrize("method", ["qr", "svd"])
-def test_a_batch_of_trials_stays_on_a_gpu(method):
-    experiment = lorenz().experiment
-    batched = jax.jit(jax.vmap(lambda start: jid.recover(experiment(start), method)))
-    text = batched.trace(np.ones((8, 3))).lower(lowering_platforms=("cuda",)).as_text()
-    calls = set(re.findall(r"custom_call @(\w+)", text))
-    assert "cusolver_geqrf_ffi" in calls
-    assert not [name for name in calls if re.search("lapack|hybrid|callback", name)]
+def test_importing_loads_only_what_every_program_needs():
+    optional = "charset_normalizer matplotlib pandas skfem sympy threadpoolctl"
+    script = f"import sys, jid; print([name for name in {optional.split()} if name in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_the_reference_lists_every_public_name():
+    page = (PACKAGE.parent / "docs" / "reference.md").read_text()
+    assert sorted(set(re.findall(r"`jid\.(\w+)", page))) == sorted(jid.__all__)

@@ -24,9 +24,15 @@ def triangle(matrix: Float[Array, "rows n"], batch: int) -> Float[Array, "n n"]:
     block = max(2 * ROWS_PER_MATRIX, 2 * width)
     while len(matrix) > max(ROWS_PER_MATRIX * batch, block):
         blocks = jnp.pad(matrix, ((0, -len(matrix) % block), (0, 0))).reshape(-1, block, width)
-        matrix = jnp.linalg.qr(blocks, mode="r").reshape(-1, width)
-    factor = jnp.linalg.qr(matrix, mode="r")
-    return jnp.pad(factor, ((0, width - len(factor)), (0, 0)))
+        matrix = plain_triangle(blocks).reshape(-1, width)
+    return plain_triangle(matrix)
+
+
+def plain_triangle(matrices: Float[Array, "*batch rows n"]) -> Float[Array, "*batch n n"]:
+    """Missing rows count as zero. The mode "r" would put the forming of Q into the program."""
+    width = matrices.shape[-1]
+    factor = jnp.triu(jnp.linalg.qr(matrices, mode="raw")[0].mT[..., :width, :])
+    return jnp.pad(factor, [*[(0, 0)] * (factor.ndim - 2), (0, width - factor.shape[-2]), (0, 0)])
 
 
 def left_inverse(matrix: Float[Array, "rows n"], batch: int) -> Float[Array, "n rows"]:

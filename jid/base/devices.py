@@ -1,9 +1,10 @@
 """`Devices`: where batches run, how large they should be, and how they are spread over many."""
 
+import contextlib
 import functools
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -44,6 +45,28 @@ def worker_pool(workers: int) -> ThreadPoolExecutor:
             jax.default_device(device).__enter__()
 
     return ThreadPoolExecutor(workers, initializer=adopt)
+
+
+def one_blas_thread() -> Any:
+    """A context for small matrices, or busy cores, where BLAS's own threads only get in the way."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
+@contextlib.contextmanager
+def busy_pool(workers: int) -> Iterator[ThreadPoolExecutor]:
+    pool = worker_pool(workers)
+    try:
+        with one_blas_thread() if workers > 1 and on_cpu() else contextlib.nullcontext():
+            yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 class Devices(NamedTuple):

@@ -45,8 +45,7 @@ def _batchable(on_accelerator: Callable[..., Any] | None = None) -> Callable[...
 @_batchable(accelerated.triangle)
 def triangle(matrix: Float[Array, "rows n"]) -> Float[Array, "n n"]:
     """R of the unpivoted QR. Missing rows count as zero."""
-    factor = jnp.linalg.qr(matrix, mode="r")
-    return jnp.pad(factor, ((0, matrix.shape[1] - len(factor)), (0, 0)))
+    return accelerated.plain_triangle(matrix)
 
 
 @_batchable(accelerated.singular_values)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jid.base.devices import one_blas_thread
 from jid.base.linalg import least_squares
 from jid.base.records import assemble
 from jid.solver.certificate import Status
@@ -49,7 +50,8 @@ def pruned(attempt: Attempt) -> Iterator[Pruned]:
         )
     G, b = jax.device_get(system).weighted()
     for index, target in enumerate(system.targets):
-        selection = select_terms(system, index)
+        with one_blas_thread():
+            selection = select_terms(system, index)
         kept = np.union1d(selection.terms, tied).tolist()
         rivals = [pair for pair in selection.rivals if pair[1] not in kept]
         shifts = np.zeros(len(kept))

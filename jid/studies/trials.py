@@ -12,10 +12,9 @@ import jax.extend
 import numpy as np
 from jax import Array
 from jaxtyping import PyTree
-from threadpoolctl import threadpool_limits
 
 from jid.base.batches import batch_size, joined, rows_of
-from jid.base.devices import Devices, cores, on_cpu, worker_pool
+from jid.base.devices import Devices, busy_pool, cores, on_cpu
 from jid.base.experiment import Experiment, Plannable, Stage, run_each, run_once
 from jid.base.measures import draw
 from jid.base.system import LinearSystem
@@ -90,13 +89,8 @@ class Trials:
 
     def run(self, inputs: PyTree, report: Callable[[int], None] = lambda count: None) -> Recovery:
         """Solve every trial, each by the first stage that accepts it. `report` counts them."""
-        pool = worker_pool(self.workers)
-        try:
-            # The workers fill the cores already; LAPACK's own threads would only fight them.
-            with threadpool_limits(1 if self.workers > 1 else None, user_api="blas"):
-                return self._run(pool, inputs, report)
-        finally:
-            pool.shutdown(cancel_futures=True)
+        with busy_pool(self.workers) as pool:
+            return self._run(pool, inputs, report)
 
     def _run(self, pool: ThreadPoolExecutor, inputs: PyTree, report: Callable[[int], None]) -> Any:
         results: Any = None

@@ -35,6 +35,7 @@ class Splines:
         self.polynomials *= inside[..., None]
         self.members = (np.cumsum(counts) - counts)[owner, None] + members * inside
         self.count = int(counts.sum())
+        self._from_moments: dict[int, csr_array] = {}
 
     def at_samples(self, order: int = 0) -> csr_array:
         """(samples, count): each function's derivative of this order, at each sample."""
@@ -51,6 +52,11 @@ class Splines:
 
     def from_moments(self, order: int) -> csr_array:
         """(count, moments): the integral against (−∂)ᵒʳᵈᵉʳ of each function, from `moments`."""
+        if order not in self._from_moments:
+            self._from_moments[order] = self._combinations(order)
+        return self._from_moments[order]
+
+    def _combinations(self, order: int) -> csr_array:
         coefficients = (-1) ** order * self._derivative(order)
         cells, _, powers = coefficients.shape
         columns = np.arange(cells)[:, None, None] + cells * np.arange(powers)

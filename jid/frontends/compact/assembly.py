@@ -8,10 +8,9 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
-from threadpoolctl import threadpool_limits
 
 from jid.base.arrays import is_traced
-from jid.base.devices import cores, worker_pool
+from jid.base.devices import busy_pool, cores, one_blas_thread
 from jid.base.expression import UserFunctions
 from jid.base.formula import Formula
 from jid.base.readings import Readings
@@ -96,9 +95,10 @@ class CompactRuns(Readings):
         groups = [None] if len(self.formula.axes) > 1 else batches(self._series(), self._batch_size)
         workers = min(len(groups), cores(), _MOST_WORKERS)
         if workers == 1:
-            results = list(map(on, groups))
+            with one_blas_thread():
+                results = list(map(on, groups))
         else:
-            with worker_pool(workers) as pool, threadpool_limits(1, user_api="blas"):
+            with busy_pool(workers) as pool:
                 results = list(pool.map(on, groups))
         if all(result is None for result in results):
             raise ValueError(

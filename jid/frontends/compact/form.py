@@ -21,7 +21,7 @@ from jid.frontends.grid.roughness import Roughness, roughness
 _WIDTHS = (8, 6, 4, 2)
 _CLEARLY_WORSE = 1.3
 # A field's noise is examined on about this many points.
-_EXAMINED_POINTS, _LEAST_EXAMINED = 60_000, 24
+_EXAMINED_POINTS, _LEAST_EXAMINED = 30_000, 24
 # With fewer samples the noise is too uncertain to correct for; with less noise, not worth it.
 _LEAST_CORRECTED_SAMPLES, _LEAST_CORRECTED_NOISE = 200, 1e-7
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from scipy.ndimage import correlate1d
 from scipy.sparse import csr_array
 
 from jid.base.expression import Expression, may_have_kinks
@@ -16,7 +17,9 @@ from jid.frontends.compact.rule import Rule
 from jid.frontends.grid.roughness import KINK_ORDER
 
 # The draws need this many samples in a cell of the test functions.
-_SAMPLES_PER_CELL = 2.5
+_SAMPLES_PER_CELL = 3.0
+# Below this share of a variable's range, the square of its noise is lost beside the noise.
+_SLIGHT = 1e-6
 _LEAST_STRIDE = 3.0
 
 
@@ -26,9 +29,10 @@ def draws(form: CompactForm) -> np.ndarray:
     A large field is drawn on blocks of samples: under tests that are smooth over a block, its one
     value with 1/√size of the noise does what all of its samples would.
     """
+    large = max(form.thin) > 1
     steps = [
-        max(min(step, int(scale.stride / _SAMPLES_PER_CELL)), 1) if len(line.lengths) == 1 else 1
-        for step, scale, line in zip(form.thin, form.scales, form.data.lines, strict=True)
+        max(int(scale.stride / _SAMPLES_PER_CELL), 1) if large and len(line.lengths) == 1 else 1
+        for scale, line in zip(form.scales, form.data.lines, strict=True)
     ]
     kept = tuple(slice(step // 2, None, step) for step in steps)
     values = {name: np.ascontiguousarray(v[kept]) for name, v in form.data.values.items()}
@@ -60,6 +64,8 @@ def draws(form: CompactForm) -> np.ndarray:
 def curvature(form: CompactForm) -> np.ndarray:
     """The second-order bias: the mean change under some noise and under its negative."""
     values, total = form.data.values, 0.0
+    if all(form.noise(name).max() <= _SLIGHT * np.ptp(values[name]) for name in form.errors):
+        return -form.unbiasing
     everywhere = (slice(None),) * len(form.data.lines)
     for sign in (1.0, -1.0):
         random, moved = np.random.default_rng(0), dict(values)
@@ -98,10 +104,13 @@ def _flipped(sizes: np.ndarray, random: np.random.Generator) -> np.ndarray:
 
 
 def _noise_at(form: CompactForm, name: str, kept: tuple[slice, ...]) -> np.ndarray:
-    """The noise at the `kept` samples, from the nearest at which it was examined."""
+    """The RMS noise around each of the `kept` samples, from those at which it was examined."""
     noise, shape = form.noise(name), form.data.measured[name].values.shape
     for axis, (size, step) in enumerate(zip(shape, form.thin, strict=True)):
-        if step > 1:
+        width = -(-(kept[axis].step or 1) // step)
+        if width > 1:
+            noise = np.sqrt(correlate1d(noise**2, np.full(width, 1 / width), axis))
+        if step > 1 or width > 1:
             noise = noise.take(np.arange(size)[kept[axis]] // step, axis, mode="clip")
     return noise
 

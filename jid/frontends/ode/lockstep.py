@@ -60,9 +60,9 @@ def integrate(
     def step(y: Lanes, times: tuple[Array, Array]) -> tuple[Lanes, None]:
         return _runge_kutta(tableau, velocity, *times, y), None
 
-    def to_next_node(y: Lanes, times: tuple[Array, Array]) -> tuple[Lanes, Lanes]:
+    def to_next_node(y: Lanes, times: tuple[Array, Array]) -> tuple[Lanes, Array]:
         # Each turn of a loop costs a GPU its launches, and sends the state through memory.
-        return jax.lax.scan(step, y, times, unroll=True)[0], y
+        return jax.lax.scan(step, y, times, unroll=True)[0], jnp.stack(y)
 
     def block(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         index, y, sums, survey = carry
@@ -70,7 +70,8 @@ def integrate(
         fractions, weights = _graded(places, nodes)
         times = span[0] + tests.length * fractions
         steps = times[:-1].reshape(NODES, -1), tests.length * jnp.diff(fractions).reshape(NODES, -1)
-        y, path = jax.lax.scan(to_next_node, y, steps)
+        y, stacked = jax.lax.scan(to_next_node, y, steps)
+        path = jnp.unstack(stacked, axis=1)
 
         at_nodes = slice(0, -1, STEPS_PER_NODE)
         times, weights = times[at_nodes], tests.length * weights[at_nodes]

@@ -1,0 +1,56 @@
+"""Measured data against published values, with default settings.
+
+python benchmarks/published.py FOLDER
+"""
+
+import argparse
+from pathlib import Path
+
+import jax
+import numpy as np
+import scipy.io
+from tables import show
+
+import jid
+
+
+def cases(folder: Path):
+    emps = "gtau*vir ~ dt(qm, 2) + dt(qm) + sign(dt(qm)) + 1"
+    yield "EMPS", folder / "DATA_EMPS.mat", emps, [95.1089, 203.5034, 20.3935, -3.1648]
+    stored = scipy.io.loadmat(
+        folder / "SinglePendulumDataForParameterEstimation.mat", squeeze_me=True
+    )
+    runs = [
+        jid.Samples({"t": 0.001 * np.arange(len(angle))}, {"a": angle})
+        for angle, _ in stored["Y_id"]
+    ]
+    yield "pendulum", runs, "dt(a, 2) ~ sin(a) + dt(a)", [64.219, -0.0672]
+    pelts = ["dt(Hare) ~ Hare + Hare*Lynx", "dt(Lynx) ~ Lynx + Hare*Lynx"]
+    yield "lynx and hare", folder / "hudson-bay-lynx-hare.csv", pelts, [0.55, -0.028, -0.80, 0.024]
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", True)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    folder, rows = parser.parse_args().folder, []
+    for name, data, formula, published in cases(folder):
+        expected = iter(published)
+        for equation in jid.identify(data, formula).equations:
+            for term, value, bound in zip(
+                equation.terms, equation.coefficients, equation.error_bounds, strict=True
+            ):
+                theirs = next(expected)
+                rows.append(
+                    {
+                        "data": name,
+                        "term": f"`{equation.target} ~ {term}`",
+                        "jid": f"{value:.5g}",
+                        "published": theirs,
+                        "off by": f"{100 * abs(value / theirs - 1):.2g} %",
+                        "status": equation.status,
+                        "bound": f"{bound:.2g}" if np.isfinite(bound) else "none",
+                    }
+                )
+    show("Against published values", rows)
+    print(jid.identify(folder / "C1.csv"))
