@@ -14,6 +14,7 @@ from jid.edges.cli import app
 ROOT = Path(__file__).parent.parent
 PRINTED = {
     "allen_cahn.py": ["dx(dy(u)) = dy(dx(u))", "Certified: 16 of 16", "Designed input: certified"],
+    "bench_record.py": ["Wrote bench.csv"],
     "closed_loop.py": ["Designed input: certified"],
     "level_sets.py": ["Wrote level_sets.png"],
     "lorenz.py": ["dt(y) = 28*x - y - x*z", "Add x*z to the terms of dt(y)"],
@@ -52,3 +53,17 @@ def test_the_demo():
     assert result.exit_code == 0
     for text in ("dt(x) = -10*x + 10*y", "almost_every_input", "300 of 300", "trials/s on"):
         assert text in result.output
+
+
+def test_the_tutorial(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(ROOT / "examples" / "bench_record.py"))
+    text = (ROOT / "docs" / "tutorial.md").read_text()
+    steps = re.findall(r"```sh\njid (.*?)\n```\n\n```\n(.*?)```", text, re.DOTALL)
+    assert len(steps) == 3
+    for command, shown in steps:
+        assert shown in CliRunner().invoke(app, command).stdout
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names)
+    assert "It settles at 1.00" in capsys.readouterr().out
+    assert names["model"].score("bench.csv")["x"] < 0.05
