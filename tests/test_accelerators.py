@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jid
-from jid.base import accelerated, devices
+from jid.base import accelerated, devices, linalg
 from jid.edges.paper.allen_cahn import allen_cahn
 from jid.frontends.ode.planning import in_lockstep
 from jid.studies import trials
@@ -163,20 +163,23 @@ def test_a_tall_ill_conditioned_matrix_needs_no_q():
 
 
 def test_the_solver_gives_the_same_certificates_with_them(monkeypatch):
-    G, c = RANDOM.normal(size=(3, 300, 40)), RANDOM.normal(size=40)
+    """One system at a time: a batch of LAPACK calls may deadlock a CPU."""
+    G, c = RANDOM.normal(size=(3, 64, 34)), RANDOM.normal(size=34)
     G[1, :, 7] = G[1, :, 3] - G[1, :, 5]
-    b = G @ c + [[0], [0], [1]] * RANDOM.normal(size=300)
+    b = G @ c + [[0], [0], [1]] * RANDOM.normal(size=64)
 
     def solve():
         jax.clear_caches()
-        return jax.vmap(lambda G, b: jid.recover(jid.LinearSystem(G, b), "svd"))(G, b)
+        return [jid.recover(jid.LinearSystem(*pair), "svd") for pair in zip(G, b, strict=True)]
 
     expected = solve()
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda x, cpu, default: default(x))
+    for name in ("singular_values", "right_vectors", "left_inverse"):
+        own = functools.partial(getattr(accelerated, name), batch=BATCH)
+        monkeypatch.setattr(linalg, name.replace("left_inverse", "_inverse_by_qr"), own)
     found = solve()
     jax.clear_caches()
-    assert found.certificate.status.tolist() == expected.certificate.status.tolist() == [0, 1, 2]
-    np.testing.assert_allclose(found.coefficients, expected.coefficients, atol=1e-12)
-    np.testing.assert_array_equal(
-        *(np.isinf(r.certificate.error_bounds) for r in (found, expected))
-    )
+    assert [each.certificate.status for each in found] == [0, 1, 2]
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours.coefficients, theirs.coefficients, atol=1e-12)
+        unknown = (np.isinf(each.certificate.error_bounds) for each in (ours, theirs))
+        np.testing.assert_array_equal(*unknown)

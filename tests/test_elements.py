@@ -91,6 +91,8 @@ def test_bounds_hold_on_an_unstructured_disc(spoil, options, error):
 
 def test_what_breaks_the_equation_is_a_misfit():
     assert not fitted(SOLUTION + 1e-4 * RANDOM.normal(size=P2.N)).certified
+    drowned = fitted(SOLUTION + 0.3 * RANDOM.normal(size=P2.N), noise=0.3, inputs=["f"])
+    assert drowned.equations[0].status == jid.Status.NOT_IDENTIFIABLE
     held = inside(P2)[:1]
     pinned = reaction_diffusion(P2, FORCING, held)
     assert fitted(pinned).equations[0].status == jid.Status.MISFIT

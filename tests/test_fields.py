@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from helpers import bounds, coefficients
 from numpy.polynomial.hermite_e import hermegauss
+from scipy.integrate import solve_ivp
 
 import jid
 from jid.base.expression import Name, evaluate
@@ -114,3 +115,20 @@ def test_a_steady_field_with_a_coefficient_that_varies():
     assert (
         np.abs(coefficients(fit)[:, 0] - [-1, 1, 0]) <= np.minimum(bounds(fit)[:, 0], 0.02)
     ).all()
+
+
+def test_a_coarse_solvers_error_is_a_misfit_unless_it_is_allowed_for():
+    x, t = np.linspace(0, 2 * np.pi, 128, endpoint=False), np.linspace(0, 2, 101)
+
+    def differences(t, u):
+        ahead, behind = np.roll(u, -1), np.roll(u, 1)
+        return 0.1 * (ahead - 2 * u + behind) / x[1] ** 2 - (ahead**2 - behind**2) / 4 / x[1]
+
+    start = np.sin(x) + 0.5 * np.cos(2 * x + 1)
+    u = solve_ivp(differences, (0, 2), start, t_eval=t, rtol=1e-10, atol=1e-10).y
+    formula, noise = "dt(u) ~ u + dx(u^2) + dx(u, 2)", np.random.default_rng(0).normal(size=u.shape)
+    clean, noisy = (jid.Samples({"x": x, "t": t}, {"u": u + s * noise}) for s in (0, 1e-3))
+    assert jid.identify(clean, formula).equations[0].status == jid.Status.MISFIT
+    for fit in (jid.identify(clean, formula, tolerance=0.01), jid.identify(noisy, formula)):
+        assert fit.certified
+        assert (np.abs(coefficients(fit) - [[0], [-0.5], [0.1]]) <= bounds(fit)).all()

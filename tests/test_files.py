@@ -73,6 +73,8 @@ REFUSED = {
     table().replace("\n180.0,", "\n10.0,"): "Line 4: the time goes back",
     table().replace("\n180.0,", "\n,"): "Line 4 has values but no time",
     table().replace(".", ","): "more values than the header",
+    table(times=[f"00:{5 * k:02}" for k in range(12)]): "may be h:m or m:s",
+    table(row="{t}|{x} V|{v}").replace("0.894 V", "894 mV"): "'0.0 V' is not a number",
     table("a,b,c"): "Name one of a, b, c with --time",
     table("t\tx", "\t", "{t:.0f}|1,{t:03.0f}"): "decimal comma or thousands",
     table("date,x,v", times=[f"01/{k + 1:02}/2024" for k in range(12)]): "the day or the month",
@@ -128,3 +130,22 @@ def test_nothing_is_unpickled(tmp_path):
     np.savez(tmp_path / "run.npz", t=T, x=np.array([{}] * 12))
     with pytest.raises(ValueError, match="cannot be read"):
         jid.read(tmp_path / "run.npz")
+
+
+def test_a_temperature_is_not_the_time(tmp_path):
+    data = read(tmp_path, "Time (s),T (C)\n" + "".join(f"{t},{90 - t / 20}\n" for t in T))
+    np.testing.assert_array_equal([data.axes["t"], data.variables["T"]], [T, 90 - T / 20])
+
+
+def test_each_channel_may_have_its_own_time_column(tmp_path):
+    rows = "".join(f"{t},{x},{t + 45},{v}\n" for t, x, v in zip(T, X, SPEED, strict=True))
+    data = read(tmp_path, "Time,x,Time,speed\n" + rows)
+    np.testing.assert_array_equal(data.axes["t"], 45 * np.arange(24))
+    np.testing.assert_array_equal(
+        [data.variables["x"][::2], data.variables["speed"][1::2]], [X, SPEED]
+    )
+
+
+def test_dates_written_as_numbers(tmp_path):
+    days = pd.date_range("2024-01-25", periods=12).strftime("%Y%m%d")
+    assert set(np.diff(read(tmp_path, table("date,x,v", times=days)).axes["t"])) == {86_400}

@@ -95,8 +95,8 @@ def test_exports():
     assert sympy.nsimplify(equation.rhs) == 2 * q.diff(t, 2) + 2 * q.diff(t) / 5 + 2 * q + 3 * q**3
     fit = stored(("dt(egg_ratio)", {"1": -2.5e-7, "(S - exit)": 1.0, "drag(S)": 3.0}))
     assert fit.to_latex().splitlines()[1] == (
-        r"\frac{d}{d t} \mathrm{egg\_ratio} &= - 2.5 \times 10^{-7} + \left(S - exit\right) "
-        r"+ 3\, \operatorname{drag}{\left(S \right)}"
+        r"\frac{d}{d t} \mathrm{egg\_ratio} &= - 2.5 \times 10^{-7} "
+        r"+ \left(S - \mathrm{exit}\right) + 3\, \operatorname{drag}{\left(S \right)}"
     )
 
 

@@ -182,3 +182,23 @@ def test_records_that_cannot_be_used_say_why():
         jid.identify(samples(T, [x, T]), QUADRATIC, test_functions=20)
     fit = jid.identify(samples(T, [x - 1]), "dt(x) ~ log(x)")
     assert fit.equations[0].status == jid.Status.INVALID
+
+
+@pytest.mark.parametrize("formula", [QUADRATIC, "dt(x) ~ poly(x, y, degree=2)"])
+def test_a_slow_channel_that_the_logger_repeats_has_no_delay(formula):
+    x, y = ORBIT(T)
+    fit = jid.identify(samples(T, [x, y[np.arange(len(T)) // 5 * 5]]), formula)
+    assert_right(fit, PREDATOR_PREY_TRUTH[:, : len(fit.equations)], 1e-3)
+
+
+def test_a_slow_controller_keeps_its_delay():
+    f, x = np.sin(3 * T[np.arange(len(T)) // 5 * 5]), np.zeros(len(T))
+    for k in range(len(T) - 1):
+        x[k + 1] = np.exp(-0.01) * x[k] - 1.5 * np.expm1(-0.01) * f[k]
+    assert_right(jid.identify(samples(T, [x, f], "xf"), "dt(x) ~ x + f"), [[-2], [3]], 1e-3)
+
+
+@pytest.mark.parametrize("level", [0.01, 0.1, 0.5])
+def test_a_coarsely_quantised_decay(level):
+    x = level * np.round(5 * np.exp(-T / 2) / level)
+    assert_right(jid.identify(samples(T, [x]), "dt(x) ~ 1 + x"), [[0], [-0.5]], 0.01)

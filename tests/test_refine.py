@@ -117,3 +117,17 @@ def test_a_failure_is_said_and_keeps_the_weak_fit():
     assert not fit.refined
     assert fit.to_dict() == weak.to_dict()
     assert "did not converge" in str(fit)
+
+
+@pytest.mark.parametrize("on_samples", [True, False])
+def test_an_input_that_switches(on_samples):
+    t, random = np.arange(0, 60, 0.02), np.random.default_rng(0)
+    for _ in range(4):
+        times, levels = np.sort(random.uniform(0, 59, 15)), random.normal(size=16)
+        times = t[np.searchsorted(t, times)] if on_samples else times
+        pairs = zip(np.diff(levels, prepend=0), np.r_[0, times], strict=True)
+        x = sum(-1.5 * jump * np.expm1(-2 * np.maximum(t - at, 0)) for jump, at in pairs)
+        u = levels[np.searchsorted(times, t, side="right")]
+        fit = refined(samples(t, [x + 0.04 * random.normal(size=len(t)), u], "xu"), "dt(x) ~ x + u")
+        errors = np.abs(joined(fit) - [-2, 3])
+        assert (errors <= np.minimum(joined(fit, "error_bounds"), 0.05)).all()

@@ -45,3 +45,12 @@ def test_terms_that_noise_leaves_inseparable_both_stay():
     fit = jid.identify(samples(t, states), "dt(y) ~ 1 + x + y + sin(x) + y^2", select=True)
     assert terms(fit) == [("x", "sin(x)")]
     assert (np.abs(fit.equations[0].coefficients - [0, -1]) <= fit.equations[0].error_bounds).all()
+
+
+def test_a_choice_among_terms_that_noise_drowns_is_not_certified():
+    random = np.random.default_rng(0)
+    starts = random.uniform(2, 7, (60, 2))
+    paths = [trajectory(predator_prey, start, 0.08, 8, rtol=1e-8) for start in starts]
+    runs = [samples(t, states + 0.3 * random.normal(size=states.shape)) for t, states in paths]
+    fit = jid.identify(runs, QUADRATIC, select=True)
+    assert not any(equation.status == jid.Status.CERTIFIED for equation in fit.equations)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jid.base.arrays import require_x64
-from jid.base.records import Record, runs_of
+from jid.base.records import Record
 from jid.frontends.samples import Samples
 from jid.studies import identify as identification
 from jid.studies.fit import Fit
@@ -53,7 +53,12 @@ def as_runs(data: Any, **clock: Any) -> list[Record]:
     runs = [
         read(each, **clock) if own else each for each, own in zip(sources, readable, strict=True)
     ]
-    return runs_of(runs, "This")
+    if not runs or not all(isinstance(run, Record) for run in runs):
+        raise TypeError(
+            "Data must be jid.Samples(axes, variables), jid.NodalFields, a DataFrame or a file's "
+            "path, or a list of them."
+        )
+    return runs
 
 
 def identify(

@@ -4,18 +4,19 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jid.base.arrays import is_traced, require_finite, require_x64, whole_number
+from jid.base.arrays import is_traced, nonnegative, require_finite, require_x64, whole_number
 from jid.base.expression import Derivative, Functions, Name, UserFunctions, nodes
 from jid.base.formula import Formula, expand, parse
 from jid.base.parsing import Vocabulary
 from jid.base.readings import sensors_among, stated_noise
 from jid.base.series.line import Line, gaps
 from jid.base.series.smoothing import smoothing_stride
-from jid.base.series.switching import is_switched
+from jid.base.series.switching import is_staircase, is_switched
 from jid.base.sines import MAX_COUNT
 from jid.base.system import LinearSystem, stack
 from jid.frontends.compact.assembly import compact_runs
@@ -70,6 +71,7 @@ class Samples(Grid):
         inputs: Sequence[str] = (),
         test_functions: int | Sequence[int] | str | None = None,
         quadrature: str = "high-order",
+        tolerance: float = 0.0,
     ) -> LinearSystem:
         """The weak form of `formula` on several runs, as one system.
 
@@ -80,7 +82,25 @@ class Samples(Grid):
             inputs: Variables that were set, not measured. One number for `noise` spares them.
             test_functions: "sines", "compact", or exactly this many sines along each axis.
             quadrature: For sines: "high-order", or "simpson" as in the paper.
+            tolerance: A relative residual that is no misfit, for data from a coarse solver.
         """
+        allowed = nonnegative(tolerance, "tolerance")
+        system = cls._assembled(runs, formula, functions, noise, inputs, test_functions, quadrature)
+        if not is_traced(allowed) and not allowed:
+            return system
+        allowance = jnp.maximum(system.uncertainty.allowance, allowed)
+        return eqx.tree_at(lambda own: own.uncertainty.allowance, system, allowance)
+
+    @staticmethod
+    def _assembled(
+        runs: Sequence["Samples"],
+        formula: str,
+        functions: Functions | None,
+        noise: Any,
+        inputs: Sequence[str],
+        test_functions: Any,
+        quadrature: str,
+    ) -> LinearSystem:
         if quadrature not in RULES:
             raise ValueError(f"quadrature must be one of {', '.join(RULES)}, not {quadrature!r}.")
         parsed, stated = _read(runs, formula, functions, noise, inputs)
@@ -161,7 +181,10 @@ class Samples(Grid):
         times = np.asarray(self.coordinates[0], float)
         used = (name for name in formula.names if name in self.variable_names)
         series = {n: np.asarray(self.variables[n], float) for n in used if self.variables[n].ndim}
-        broken = (np.isnan(v).any() or is_switched(v, n in inputs) for n, v in series.items())
+        broken = (
+            np.isnan(v).any() or is_staircase(v) or is_switched(v, n in inputs)
+            for n, v in series.items()
+        )
         if gaps(times).size or any(broken):
             return False
         line = Line(times, np.array([len(times)]))

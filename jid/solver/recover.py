@@ -21,7 +21,7 @@ Method = Literal["qr", "svd"]
 
 # An undetermined term is taken to contribute at most this many times what all others do.
 _UNDETERMINED_SIZE = 10.0
-_FAR_WORSE = 1.5
+_DROPPED_SIZE = 2.0
 
 
 class Recovery(eqx.Module):
@@ -89,9 +89,9 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
     coefficients, bounds = coefficients / length, bounds / stop_gradient(jnp.abs(length))
     bounds = jnp.where(homogeneous, _of_unit_vector(stop_gradient(coefficients), bounds), bounds)
 
-    # If the columns left out carry the fit, their error was not counted in what is explainable.
-    whole = judgement.residual[targets] <= _FAR_WORSE * found.least_residual
-    unexplained = (found.least_residual > judgement.explainable[targets]) & (whole | ~deficient)
+    # The error in a column that was left out could hide as much of the target as it is large.
+    hidden = _DROPPED_SIZE * norm((judgement.explainable[:terms] - scaled.allowance) * ~kept)
+    unexplained = found.least_residual > judgement.explainable[targets] + hidden
     misfit = jnp.where(homogeneous, found.rank == terms, unexplained)
     valid = scaled.valid & jnp.isfinite(coefficients).all(axis=0)
     status = jnp.select(

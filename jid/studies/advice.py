@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jid.base.arrays import ratio
+from jid.base.formula import is_product
 from jid.base.parsing import names_in
 from jid.base.records import Record
 from jid.base.system import LinearSystem
@@ -166,8 +167,10 @@ def _misfits(attempt: Attempt, targets: Sequence[int]) -> Iterator[str]:
         yield (
             f"Add a term for {report.listed(unexplained)}: no simple function of the variables "
             "explains the rest, so a variable may be missing. If the data have errors that "
-            "look smooth, state their size as the noise."
+            "look smooth, state their size as the noise, or for a coarse solver's as tolerance=."
         )
+    if joined := [term for term in system.terms if not is_product(term.lstrip("-"))]:
+        yield f"{joined[0]} is one term with one coefficient: only a + separates terms."
 
 
 def _best_additions(G: np.ndarray, b: np.ndarray, own: int) -> tuple[list[int], float]:

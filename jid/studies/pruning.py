@@ -19,6 +19,8 @@ from jid.studies.fit import Equation
 from jid.studies.selection import select_terms
 from jid.studies.verdict import has_gap
 
+_NOISY = 0.1
+
 
 class Pruned(NamedTuple):
     """`shifts` is how far each coefficient would move, were one of the rival terms the true one."""
@@ -28,7 +30,12 @@ class Pruned(NamedTuple):
     notes: list[str]
 
     def widened(self, equation: Equation) -> Equation:
-        return replace(equation, error_bounds=equation.error_bounds + self.shifts)
+        bounds = equation.error_bounds + self.shifts
+        faint = equation.residual > _NOISY and not np.any(np.abs(equation.coefficients) > bounds)
+        if faint and equation.status == Status.CERTIFIED:
+            # Such data would have let other terms through as readily.
+            return replace(equation, status=Status.NOT_IDENTIFIABLE, error_bounds=bounds + np.inf)
+        return replace(equation, error_bounds=bounds)
 
 
 def pruned(attempt: Attempt) -> Iterator[Pruned]:
@@ -61,13 +68,15 @@ def pruned(attempt: Attempt) -> Iterator[Pruned]:
             shifts = np.maximum(shifts, np.abs(moved[kept]))
         swaps = [f"{system.terms[other]} for {system.terms[term]}" for term, other in rivals]
         doubt = (
-            f"In {target}, the data would also allow {report.listed(swaps)}. The bounds cover that."
+            f"In {target}, the data would also allow {report.listed(swaps)}. Any bounds cover that."
         )
         # Fewer terms may take finer tests, so the weak form is made afresh.
         formula = f"{target} ~ {' + '.join(system.terms[term] for term in kept)}"
         own = assemble(attempt.runs, formula, **attempt.options).with_readings(())
         yield Pruned(
-            attempt._replace(formula=formula, system=own), shifts, [doubt] * bool(swaps) + notes
+            attempt._replace(formula=formula, system=own),
+            shifts,
+            [doubt] * bool(swaps) + notes,
         )
 
 

@@ -63,7 +63,9 @@ def select_terms(system: LinearSystem, target: int) -> Selection:
         return second if gain > evidence.price(second) - evidence.price(first) else first
 
     sizes_up = (list(filter(unbeaten, group)) for _, group in itertools.groupby(clear, len))
-    chosen = functools.reduce(preferred, next(filter(None, sizes_up), clear[-1:]))
+    chosen = functools.reduce(
+        preferred, next(filter(None, sizes_up), [min(clear, key=evidence.residual)])
+    )
     kept, rivals, sizes = set(chosen), [], evidence.estimates(chosen).sizes
     for other in (term for term in range(terms) if term not in chosen):
         beside = evidence.estimates((*chosen, other))

@@ -1,10 +1,12 @@
 """Fitted equations in SymPy and LaTeX. Trees are built node by node: no text is evaluated."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import sympy
+from sympy.printing.latex import greek_letters_set
 
 from jid.base.expression import OPERATORS, Call, Derivative, Expression, Name, Number
 from jid.base.parsing import Vocabulary, read_terms
@@ -62,13 +64,13 @@ def _part(digits: str, term: Any) -> str:
 
 
 def _latex(expression: Any) -> str:
-    """A name with underscores is set as it is written: SymPy would make subscripts of them."""
+    """A word is set upright and as it is written, unless it is a Greek letter."""
     names = {
         symbol: r"\mathrm{" + symbol.name.replace("_", r"\_") + "}"
         for symbol in expression.free_symbols
-        if "_" in symbol.name
+        if not re.fullmatch(r"[^\W_]\d*", symbol.name) and symbol.name not in greek_letters_set
     }
-    return sympy.latex(expression, symbol_names=names)
+    return sympy.latex(expression, symbol_names=names, mul_symbol=r"\,")
 
 
 def _sides(equations: Sequence["Equation"], as_functions: bool) -> list[list[Any]]:

@@ -30,15 +30,18 @@ def estimates(
     return found, stride
 
 
-def cubics(times: np.ndarray, values: np.ndarray, smooth: bool) -> np.ndarray:
+def cubics(times: np.ndarray, values: np.ndarray, smooth: bool, hold: int = 1) -> np.ndarray:
     """(times, 4): the Taylor coefficients from each time until the next.
 
-    A switched signal holds its value. One that is to be differentiated should be `smooth`.
+    A switched signal keeps its value if `hold` is 1, takes the next at once if it is −1, and moves
+    to it evenly if it is 0. One that is to be differentiated should be `smooth`.
     """
     values = np.broadcast_to(values, times.shape)
     if is_switched(values, declared=True) and not smooth:
         latest = np.maximum.accumulate(np.arange(len(times)) * ~np.isnan(values))
-        return np.pad(values[latest, None], ((0, 0), (0, 3)))
+        now, jumps = values[latest], np.diff(values[latest], append=values[latest[-1]])
+        slopes = (hold == 0) * jumps / np.r_[np.diff(times), 1.0]
+        return np.pad(np.column_stack([now + (hold < 0) * jumps, slopes]), ((0, 0), (0, 2)))
     if smooth and stretches(times, values):
         values = estimates([(times, values)], 1)[0][0][:, 0]
     known = ~np.isnan(values)

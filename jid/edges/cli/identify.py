@@ -100,12 +100,12 @@ def identify(
                 fit = data.refine(fit, runs, noise=levels)
             if as_json and not fit.refined:
                 typer.echo(fit.advice[0], err=True)
-        report = json.dumps(fit.to_dict(), indent=1) if as_json else f"{_summary(runs)}\n\n{fit}"
-        typer.echo(report)
-        if save is not None:
-            fit.save(save)
         if plot is not None:
             save_figure(plot_fit(Model(fit), runs, figure=blank_figure()), plot)
+        report = json.dumps(fit.to_dict(), indent=1) if as_json else f"{_summary(runs)}\n\n{fit}"
+        if save is not None:
+            fit.save(save)
+        typer.echo(report)
 
 
 def _respelled(run: Samples, wanted: Sequence[str]) -> Samples:

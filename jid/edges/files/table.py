@@ -11,14 +11,17 @@ from jid.edges.files import cells, timestamps
 from jid.edges.files.names import matching, short_names
 from jid.frontends.samples import Samples
 
-# Names of a time column, the surest first. Letter case does not count.
+# Names of a time column, the surest first.
 _TIME_NAMES = (
-    "t|tt",
+    "(?-i:t)",
     "time|times|zeit|temps|tiempo|tempo|tijd",
     "(elapsed|sim|rel)_?time|time_.*|t_(s|sec|ms|us|min|h)",
     "timestamps?|date_?time|date|datum|elapsed(_.*)?",
     "(milli|micro)?seconds?|secs?|ms|minutes?|hours?|days?|weeks?|months?|years?",
+    # This is more often a temperature.
+    "tt?",
 )
+_CLOCK_NAME = re.compile(r"(t|(?i:time))(\d+|_\w+)?")
 
 
 class Clock(NamedTuple):
@@ -43,6 +46,16 @@ def samples_of(table: pd.DataFrame, clock: Clock, rows: str) -> Samples:
     table = table.apply(
         lambda column: column.astype(float) if column.dtype.kind in "biu" else column
     )
+    starts = [
+        k for k, own in enumerate(table) if _CLOCK_NAME.fullmatch(own) and _advances(table[own])
+    ]
+    if (
+        clock == Clock()
+        and len(starts) > 1
+        and starts[0] == 0
+        and np.diff([*starts, len(headers)]).min() > 1
+    ):
+        return _on_own_clocks(table, starts, rows)
     name = _time_column(table, headers, clock, labelled)
     if name and clock.dt is None:
         times = _times(table, name, clock.day_first, rows)
@@ -70,6 +83,27 @@ def samples_of(table: pd.DataFrame, clock: Clock, rows: str) -> Samples:
     return Samples({"t": stamps}, dict(zip(names, arrays, strict=True)))
 
 
+def _on_own_clocks(table: pd.DataFrame, starts: list[int], rows: str) -> Samples:
+    """As in `time, x, time, y`: each time column serves the columns up to the next."""
+    if any(table.iloc[:, start].dtype.kind != "f" for start in starts):
+        raise ValueError(
+            "There are several columns of timestamps: give each as seconds, or use --time."
+        )
+    ends = zip(starts, [*starts[1:], None], strict=True)
+    parts = [samples_of(table.iloc[:, a:b], Clock(table.columns[a]), rows) for a, b in ends]
+    return Samples.from_channels(
+        {n: (p.axes["t"], v) for p in parts for n, v in p.variables.items()}
+    )
+
+
+def _advances(column: pd.Series) -> bool:
+    """A constant day is no clock. A real one may still have flaws."""
+    if column.dtype.kind != "f":
+        return _holds_times(column)
+    signs = np.sign(np.diff(column.dropna()))
+    return abs(signs.sum()) > 0.8 * np.abs(signs).sum() > 0.1 * len(signs)
+
+
 def _is_row_number(header: str, column: pd.Series) -> bool:
     """pandas and R write their index under no name."""
     nameless = re.fullmatch(r"|Unnamed: \d+", header) and column.dtype.kind in "iuf"
@@ -94,13 +128,6 @@ def _time_column(
             raise ValueError(f"There is no column {clock.time!r}; there are {', '.join(names)}.")
         return found
 
-    def advances(name: str) -> bool:
-        """A temperature T or a constant day is no clock. A real one may still have flaws."""
-        if table[name].dtype.kind != "f":
-            return _holds_times(table[name])
-        signs = np.sign(np.diff(table[name].dropna()))
-        return name == "t" or abs(signs.sum()) > 0.8 * np.abs(signs).sum() > 0.1 * len(signs)
-
     guesses = [
         n
         for pattern in _TIME_NAMES
@@ -109,7 +136,7 @@ def _time_column(
     ]
     guesses += [name for name in names if _holds_times(table[name])]
     guesses += names[:1] if clock.dt is None and (not labelled or not headers[0]) else []
-    found = next(filter(advances, guesses), None)
+    found = next((name for name in guesses if name == "t" or _advances(table[name])), None)
     if found is None and clock.dt is None:
         raise ValueError(
             f"No column looks like the time. Name one of {', '.join(names)} with --time, "
@@ -121,7 +148,14 @@ def _time_column(
 def _times(table: pd.DataFrame, name: str, day_first: bool | None, rows: str) -> pd.Series:
     column = table[name]
     if column.dtype.kind == "f":
-        return column
+        if not column.between(18_000_101, 22_001_231).all() or (column % 1).any():
+            return column
+        dates = pd.to_datetime(column.astype(int).astype(str), format="%Y%m%d", errors="coerce")
+        return (
+            column
+            if dates.isna().any()
+            else pd.Series(timestamps.seconds(dates, None), table.index)
+        )
     if not _holds_times(column):
         raise ValueError(f"The column {name!r} holds neither numbers nor times.")
     texts = [own for _, own in table.items() if own.dtype.kind not in "fmM" and _holds_times(own)]

@@ -172,7 +172,8 @@ def _typed(table: pd.DataFrame, mark: str, header: Row | None) -> pd.DataFrame:
     for column, words in text.items():
         present = words[kept].dropna()
         unread = present[values[column][present.index].isna()]
-        if len(unread) > len(present) / 2:
+        with_units = len(unread) and unread[:20].map(lambda c: cells.has_unit(c) and " " in c).all()
+        if len(unread) > len(present) / 2 and not with_units:
             values[column] = words.replace({pd.NA: None}).astype(object)
         elif len(unread):
             name = header[column] if header and column < len(header) else column + 1

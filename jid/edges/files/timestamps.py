@@ -62,6 +62,11 @@ def _clock_seconds(column: pd.Series) -> np.ndarray:
     """h:m:s, h:m, or m:s with a fraction. A clock that falls by most of a day passed midnight."""
     parts = column.str.extract(r"^(\d+):(\d\d(?:\.\d+)?)(?::(\d\d(?:\.\d+)?))?$").astype(float)
     in_minutes = parts[2].isna().all() and (parts[1] % 1 > 0).any()
+    if parts[2].isna().all() and not in_minutes and parts[0].min() == 0 == parts[0].iloc[0]:
+        raise ValueError(
+            f"A time such as {column.dropna().iloc[-1]!r} may be h:m or m:s: "
+            "write h:m:s, or use --dt."
+        )
     total = (parts.fillna({2: 0.0}).to_numpy() @ [3600.0, 60.0, 1.0]) / (60 if in_minutes else 1)
     total += _DAY * np.cumsum(np.diff(total, prepend=total[0]) < -_DAY / 2)
     return total - np.nanmin(total)

@@ -15,11 +15,13 @@ from jid.base.expression import UserFunctions
 from jid.base.formula import Formula
 from jid.base.readings import Readings
 from jid.base.series.line import MIN_SAMPLES
+from jid.base.series.switching import is_staircase
 from jid.base.system import LinearSystem, stack
 from jid.frontends.compact.channels import Run, batches, of_field, of_runs
 from jid.frontends.compact.compression import compressed
 from jid.frontends.compact.errors import uncertainty
-from jid.frontends.compact.form import CompactForm
+from jid.frontends.compact.form import CompactForm, residual_of
+from jid.frontends.compact.scales import moving_names
 from jid.frontends.grid.grid import Grid
 from jid.frontends.grid.integrator_signs import drift, trends
 
@@ -117,7 +119,23 @@ class CompactRuns(Readings):
             times, variables = np.asarray(run.coordinates[0]), run.variables
             own = {name: np.asarray(variables[name]) for name in names}
             series.append(Run(times, own, jax.device_get(stated), times - times[0]))
-        return series
+        moving = moving_names(self.formula)
+        stairs = {
+            name
+            for run in series
+            for name, v in run.variables.items()
+            if v.ndim and is_staircase(v)
+        }
+        # What is differentiated is a state. Anything else may be a slow sensor or controller.
+        choices = [stairs & moving, stairs - (set(self.inputs) - moving)]
+        readings = [[run.without_repeats(chosen) for run in series] for chosen in choices]
+        return readings[0] if choices[0] == choices[1] else min(readings, key=self._residual)
+
+    def _residual(self, series: Sequence[Run]) -> float:
+        data = of_runs(batches(series, self._batch_size)[0])
+        with np.errstate(all="ignore"):
+            form = data and CompactForm(data, self.formula, self.functions.by_name, self.inputs)
+            return residual_of(form.raw, self.formula) if form else np.inf
 
     def _with(self, values: Mapping[str, Array], noise: Mapping[str, Array]) -> "CompactRuns":
         if not values and not noise:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jid.base.series.line import Line, overlap, stretches
+from jid.base.series.switching import without_repeats
 from jid.frontends.grid.grid import Grid
 
 Stretches = list[np.ndarray]
@@ -21,6 +22,10 @@ class Run(NamedTuple):
     variables: dict[str, np.ndarray]
     stated: dict[str, np.ndarray]
     elapsed: np.ndarray
+
+    def without_repeats(self, names: Collection[str]) -> "Run":
+        fresh = {name: without_repeats(self.variables[name]) for name in names}
+        return self._replace(variables=self.variables | fresh)
 
     def part(self, start: int, end: int) -> "Run":
         return jax.tree.map(lambda array: array[start:end] if array.ndim else array, self)

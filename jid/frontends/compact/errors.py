@@ -49,11 +49,16 @@ def uncertainty(form: CompactForm) -> Uncertainty:
     if len(lines) == 1 and np.isfinite(form.raw).all() and np.isfinite(weights).all():
         bias = _integrator_bias(form, fields, weights, worst)
     clock = sum(line.clock_error * order for line, order in zip(lines, formula.orders, strict=True))
+    if len(lines) == 1:
+        distorted = distortion(formula, _slopes(form, fields), form.rates, norm(weights))
+    else:
+        # A field's rates are those of its steepest front, which would overstate the rest.
+        distorted = np.diag(norm(weights[:, None] * form.raw[:, : len(formula.terms)]))
     return Uncertainty(
         weights=weights,
         bound=bound,
         draws=random,
-        distortion=distortion(formula, _slopes(form, fields), form.rates, norm(weights)),
+        distortion=distorted,
         level=np.asarray(worst.level),
         bias=np.asarray((bias + clock) * any(formula.orders)),
         allowance=np.asarray(worst.allowance + (EPS if len(lines) == 1 else _FIELD_ALLOWANCE)),

@@ -11,7 +11,7 @@ from jid.base.arrays import norm, ratio
 from jid.base.expression import Derivative, Functions, Name, Piece
 from jid.base.formula import Formula
 from jid.base.series.splines import Splines
-from jid.base.series.switching import is_switched
+from jid.base.series.switching import is_staircase, is_switched
 from jid.frontends.compact.channels import Channels
 from jid.frontends.compact.rule import Rule, test_matrices, whitening
 from jid.frontends.compact.scales import choose_scales, moving_names
@@ -41,7 +41,7 @@ class CompactForm:
             and own.anchors is None
             and not own.stated.any()
             and name not in moving_names(formula)
-            and is_switched(own.values, name in inputs)
+            and is_switched(own.values, name in inputs or is_staircase(own.values))
         ]
         self.errors: dict[str, Roughness] = {
             name: roughness(own.values, own.lines, own.eps, own.stated, self.thin)
@@ -81,7 +81,7 @@ class CompactForm:
         if not self.switched:
             return [plain]
         rules = [dataclasses.replace(plain, hold=hold) for hold in (1, 0, -1)]
-        residuals = np.array([_residual(self.columns_by(rule), self.formula) for rule in rules])
+        residuals = np.array([residual_of(self.columns_by(rule), self.formula) for rule in rules])
         allowed = residuals <= _CLEARLY_WORSE * residuals.min()
         return [rules[place] for place in np.argsort(residuals) if allowed[place]] or [plain]
 
@@ -177,7 +177,7 @@ class CompactForm:
         return _WIDTHS[np.argmin((moves[:, sizes > 0] / sizes[sizes > 0]).sum(axis=1))]
 
 
-def _residual(columns: np.ndarray, formula: Formula) -> float:
+def residual_of(columns: np.ndarray, formula: Formula) -> float:
     unit = np.nan_to_num(ratio(columns, norm(columns)))
     G, b = np.split(unit, [len(formula.terms)], axis=1)
     return float(np.linalg.norm(b - G @ np.linalg.lstsq(G, b)[0]))

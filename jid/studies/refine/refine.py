@@ -17,7 +17,7 @@ from jid.solver.bounds import STANDARD_ERRORS
 from jid.solver.certificate import Status
 from jid.solver.recover import recover
 from jid.studies.fit import Equation, Fit
-from jid.studies.refine.likelihood import NotConverged, Search
+from jid.studies.refine.likelihood import Estimate, NotConverged, Search
 from jid.studies.refine.track import Track, track_of
 
 _LEAST_BLOCKS = 12
@@ -54,11 +54,13 @@ def refine(
     if Number(0.0) in dynamics.targets:
         raise ValueError("To refine '0 ~ …', make one of its terms the target.")
     governed = [name for name, _ in dynamics.orders]
-    track = track_of(runs, dynamics)
     stated = stated_noise(noise, dict.fromkeys(runs[0].variables, np.zeros(())), governed)
     try:
         with np.errstate(all="ignore"):
-            estimate = Search(track, dynamics, {n: float(v) for n, v in stated.items()}).run()
+            track, estimate, timed = _likeliest(
+                runs, dynamics, {n: float(v) for n, v in stated.items()}
+            )
+        _require_agreement(fit, estimate)
     except (NotConverged, np.linalg.LinAlgError) as failure:
         note = f"The refinement did not converge ({failure}), so this is still the weak fit."
         warnings.warn(note, RuntimeWarning, stacklevel=2)
@@ -66,7 +68,7 @@ def refine(
 
     residuals = [column[~np.isnan(column)] for column in estimate.residuals.T]
     inflation = max(map(_inflation, residuals))
-    trusted = inflation == 1 and all(map(_looks_gaussian, residuals))
+    trusted = timed and inflation == 1 and all(map(_looks_gaussian, residuals))
     ends = np.cumsum([len(each.terms) for each in fit.equations])
     fitted = _fitted_runs(type(runs[0]), track, dynamics, estimate.residuals)
     unknowns = ends[-1] + track.guess.shape[1] * len(track.lengths)
@@ -80,11 +82,42 @@ def refine(
         )
         equations.append(_refined(weak, estimate.coefficients[own], covariance, sure))
     notes = [
-        "The trajectory's residuals are too few, or too unlike white noise, to trust the standard "
-        "errors fully. The bounds rest on the weak fit."
+        "The trajectory's residuals are too few or too unlike white noise, or an input may switch "
+        "between samples, so the standard errors are rough. The bounds rest on the weak fit."
     ] * (not trusted)
     settled = all(each.status == Status.CERTIFIED for each in equations)
     return Fit(tuple(equations), lambda: notes if settled else [*notes, *fit.advice])
+
+
+def _likeliest(
+    runs: Sequence[Record], dynamics: Dynamics, stated: dict[str, float]
+) -> tuple[Track, Estimate, bool]:
+    """The fit under the best timing of any switched forcing, and whether that timing is exact."""
+    tracks = [
+        track_of(runs, dynamics, hold) for hold in ((0, 1, -1) if dynamics.forcings else (1,))
+    ]
+    if np.array_equal(tracks[0].forcings, tracks[-1].forcings, equal_nan=True):
+        return tracks[0], Search(tracks[0], dynamics, stated).run(), True
+    estimates = [Search(track, dynamics, stated).run() for track in tracks]
+    counts = np.sum(~np.isnan(tracks[0].observed), axis=0)
+    deviances = np.array([counts @ np.log(np.nanmean(e.residuals**2, axis=0)) for e in estimates])
+    best, second = np.argsort(deviances)[:2]
+    # Switches that fall between samples each have a time of their own, which is not fitted.
+    return (
+        tracks[best],
+        estimates[best],
+        best != 0 and deviances[second] - deviances[best] > _CHANCE**2,
+    )
+
+
+def _require_agreement(fit: Fit, estimate: Estimate) -> None:
+    values, bounds = (
+        np.concatenate([getattr(e, name) for e in fit.equations])
+        for name in ("coefficients", "error_bounds")
+    )
+    reach = bounds + STANDARD_ERRORS * np.sqrt(np.diag(estimate.covariance))
+    if np.any(np.abs(estimate.coefficients - values) > reach):
+        raise NotConverged("its answer lies outside the weak fit's bounds")
 
 
 def _formula(equation: Equation) -> str:
@@ -128,11 +161,7 @@ def _refined(weak: Equation, values: np.ndarray, covariance: np.ndarray, sure: b
     errors = np.sqrt(np.diag(covariance))
     bounds, status = weak.error_bounds + np.abs(values - weak.coefficients), weak.status
     if sure:
-        # Two sets of bounds that exclude each other cannot both be right.
-        agree = np.all(
-            np.abs(values - weak.coefficients) <= weak.error_bounds + STANDARD_ERRORS * errors
-        )
-        bounds = np.minimum(bounds, STANDARD_ERRORS * errors) if agree else bounds
+        bounds = np.minimum(bounds, STANDARD_ERRORS * errors)
         status = Status.CERTIFIED
         weak = dataclasses.replace(weak, rank=len(values), relations=weak.relations[:0])
     strengths, directions = np.linalg.eigh(covariance / np.outer(errors, errors))

@@ -8,6 +8,7 @@ import numpy as np
 from jid.base.dynamics import Dynamics
 from jid.base.series.line import MIN_SAMPLES, overlap, stretches
 from jid.base.series.signals import cubics, estimates
+from jid.base.series.switching import without_repeats
 
 
 class Track(NamedTuple):
@@ -30,9 +31,11 @@ class Track(NamedTuple):
     stride: float
 
 
-def track_of(data: Sequence[Any], dynamics: Dynamics) -> Track:
+def track_of(data: Sequence[Any], dynamics: Dynamics, hold: int = 1) -> Track:
+    """`hold` is when a switched forcing acts, as in `cubics`."""
     governed = [name for name, _ in dynamics.orders]
     runs = [_series(run, dynamics.axis, [*governed, *dynamics.forcings]) for run in data]
+    runs = [(t, own | {name: without_repeats(own[name]) for name in governed}) for t, own in runs]
     spans = [_spans(times, series) for times, series in runs]
     used = [(run, own) for run, own in zip(runs, spans, strict=True) if own]
     if not used:
@@ -50,7 +53,7 @@ def track_of(data: Sequence[Any], dynamics: Dynamics) -> Track:
     times, smooth = joined([times for (times, _), _ in used]), dynamics.differentiated_forcings
     forcings = np.zeros((len(times), len(dynamics.forcings), 4))
     for place, name in enumerate(dynamics.forcings):
-        forcings[:, place] = joined([cubics(*pair, name in smooth) for pair in of_name(name)])
+        forcings[:, place] = joined([cubics(*pair, name in smooth, hold) for pair in of_name(name)])
     return Track(
         times=times,
         observed=np.column_stack([joined([v for _, v in of_name(name)]) for name in governed]),
