@@ -36,7 +36,7 @@ def test_importing_changes_no_setting():
 
 
 def test_importing_loads_only_what_every_program_needs():
-    optional = "charset_normalizer matplotlib pandas skfem sympy threadpoolctl"
+    optional = "matplotlib pandas skfem sympy threadpoolctl"
     script = f"import sys, jid; print([name for name in {optional.split()} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
 

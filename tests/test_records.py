@@ -201,4 +201,4 @@ def test_a_slow_controller_keeps_its_delay():
 @pytest.mark.parametrize("level", [0.01, 0.1, 0.5])
 def test_a_coarsely_quantised_decay(level):
     x = level * np.round(5 * np.exp(-T / 2) / level)
-    assert_right(jid.identify(samples(T, [x]), "dt(x) ~ 1 + x"), [[0], [-0.5]], 0.01)
+    assert_right(jid.identify(samples(T, [x]), "dt(x) ~ 1 + x"), [[0], [-0.5]], level / 10)

@@ -36,7 +36,7 @@ def distortion(
     changes: Any,
     rates: Any,
     volume: Any,
-) -> Float[Array, "probes terms"]:
+) -> Any:
     """`Uncertainty.distortion` from `slopes`, for an error that varies at the signal's `rates`.
 
     By Parseval, a function of RMS size s inside the band of the sines has tested values of norm
