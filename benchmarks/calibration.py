@@ -19,6 +19,7 @@ from random_systems import Case
 from tables import show
 
 import jid
+from jid.base.devices import cores
 
 jax.config.update("jax_enable_x64", True)
 
@@ -55,7 +56,7 @@ def judge_all(cases: list[Case], tests: str | None) -> list[Outcome]:
     groups = defaultdict(list)
     for case in cases:
         groups[len(case.states), case.degree, tests or len(case.times)].append((case, tests))
-    with multiprocessing.get_context("spawn").Pool(maxtasksperchild=1) as pool:
+    with multiprocessing.get_context("spawn").Pool(cores(), maxtasksperchild=1) as pool:
         return list(itertools.chain(*pool.imap(_judge_group, groups.values())))
 
 

@@ -1,9 +1,11 @@
 """Summaries, checkpoints, exports, and the same study on several devices and hosts."""
 
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -101,3 +103,10 @@ def test_any_number_of_devices_and_hosts_gives_the_same(hosts, whole, tmp_path):
             np.testing.assert_allclose(found["decay"], np.tile([[0], [-1]], (37, 1, 1)), atol=1e-10)
             np.testing.assert_allclose(found["history"], history, rtol=1e-9)
             assert found["verdict"] == whole.verdict
+
+
+def test_a_checkpoint_of_format_1_resumes(tmp_path):
+    shutil.copy(Path(__file__).parent / "stored" / "checkpoint_1.npz", tmp_path / "study.npz")
+    resumed, unbroken = study(checkpoint=tmp_path / "study.npz", keep=3), study(keep=3)
+    assert (resumed.resumed, resumed.counts) == (512, unbroken.counts)
+    np.testing.assert_allclose(resumed.mean, unbroken.mean, rtol=1e-9)

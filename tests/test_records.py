@@ -202,3 +202,17 @@ def test_a_slow_controller_keeps_its_delay():
 def test_a_coarsely_quantised_decay(level):
     x = level * np.round(5 * np.exp(-T / 2) / level)
     assert_right(jid.identify(samples(T, [x]), "dt(x) ~ 1 + x"), [[0], [-0.5]], level / 10)
+
+
+def test_known_records_may_be_assembled_inside_a_transformation():
+    y = ORBIT(T)
+    broken = samples(T, np.where((T > 3) & (T < 4), np.nan, y))
+    found = jax.jit(lambda: jid.recover(jid.assemble(broken, QUADRATIC)).coefficients)()
+    np.testing.assert_allclose(found, PREDATOR_PREY_TRUTH, atol=1e-8)
+    short = samples(T[:30], y[:, :30])
+
+    def rate(scale):
+        system = jid.assemble(short, "dt(x) ~ own(x) + x*y", functions={"own": lambda x: scale * x})
+        return jid.recover(system).coefficients[0, 0]
+
+    assert jax.jit(jax.grad(rate))(2.0) == pytest.approx(-3 / 4, rel=1e-6)

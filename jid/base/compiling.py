@@ -20,6 +20,11 @@ with jax.core.eval_context():
     _UNTRANSFORMED = jax.extend.core.get_opaque_trace_state()
 
 
+def is_outermost() -> bool:
+    """Whether no `jit`, `vmap` or `grad` is under way."""
+    return jax.extend.core.get_opaque_trace_state() == _UNTRANSFORMED
+
+
 def hasty_options(level: int) -> dict[str, Any]:
     return {"xla_backend_optimization_level": level, **_PLAIN_EMITTERS}
 
@@ -33,9 +38,7 @@ def hasty_jit(function: Function, level: int = 0) -> Function:
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         entries = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(arguments))
-        outermost = jax.extend.core.get_opaque_trace_state() == _UNTRANSFORMED
-        return (hasty if outermost and entries < _SMALL_ENTRIES and on_cpu() else careful)(
-            *arguments
-        )
+        small = is_outermost() and entries < _SMALL_ENTRIES and on_cpu()
+        return (hasty if small else careful)(*arguments)
 
     return cast(Function, call)

@@ -19,6 +19,8 @@ class Readings(eqx.Module):
 
     # Whether `columns` and `system` also work under `jit` and `grad`.
     traceable: ClassVar[bool] = True
+    # The names that were set, not measured.
+    inputs: eqx.AbstractVar[tuple[str, ...]]
 
     @property
     @abc.abstractmethod
@@ -26,9 +28,9 @@ class Readings(eqx.Module):
         """Every array that could be noisy, by name."""
 
     @property
-    @abc.abstractmethod
     def sensors(self) -> tuple[str, ...]:
-        """The names that a single noise level applies to: responses, not known inputs."""
+        """The names that a single noise level applies to."""
+        return tuple(name for name in self.values if name not in self.inputs)
 
     @property
     @abc.abstractmethod

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jid.base.arrays import is_traced, nonnegative, require_finite, require_x64, whole_number
+from jid.base.compiling import is_outermost
 from jid.base.expression import Derivative, Functions, Name, UserFunctions, nodes
 from jid.base.formula import Formula, expand, parse
 from jid.base.parsing import Vocabulary
@@ -112,7 +113,8 @@ class Samples(Grid):
                 run._on_sines(parsed, own, *options) for run, own in zip(runs, stated, strict=True)
             ]
 
-        traced = is_traced((runs, functions, noise))
+        # A function may close over a traced parameter, where no one can see it.
+        traced = is_traced((runs, noise)) or bool(functions and not is_outermost())
         if test_functions == "compact":
             if traced:
                 raise TypeError("Compact tests need known values; under jit, only sines serve.")
@@ -126,7 +128,8 @@ class Samples(Grid):
             narrow = parsed.orders[0] > 1 and groups[0].wavenumber() > sum(t.count for t in tests)
             if not narrow and not any(each.sweep for each in tests):
                 return stack([form.assemble() for form in forms])
-        return stack([group.system({}, {}) for group in groups])
+        with jax.core.eval_context():
+            return stack([group.system({}, {}) for group in groups])
 
     @classmethod
     def columns(cls, runs: Sequence["Samples"], formula: str, **options: Any) -> np.ndarray:

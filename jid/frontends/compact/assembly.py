@@ -50,10 +50,6 @@ class CompactRuns(Readings):
         return {name: np.concatenate(own) for name, own in pairs if all(v.ndim for v in own)}
 
     @property
-    def sensors(self) -> tuple[str, ...]:
-        return tuple(name for name in self.values if name not in self.inputs)
-
-    @property
     def noise(self) -> dict[str, Array]:
         return self.stated[0]
 
@@ -126,10 +122,15 @@ class CompactRuns(Readings):
             for name, v in run.variables.items()
             if v.ndim and is_staircase(v)
         }
+        if not stairs:
+            return series
         # What is differentiated is a state. Anything else may be a slow sensor or controller.
-        choices = [stairs & moving, stairs - (set(self.inputs) - moving)]
-        readings = [[run.without_repeats(chosen) for run in series] for chosen in choices]
-        return readings[0] if choices[0] == choices[1] else min(readings, key=self._residual)
+        choices = {frozenset(stairs & moving), frozenset(stairs - (set(self.inputs) - moving))}
+        readings = [
+            [run.without_repeats(own) for run in series] for own in sorted(choices, key=len)
+        ]
+        residuals = list(map(self._residual, readings))
+        return readings[np.argmin(residuals)] if min(residuals) < np.inf else series
 
     def _residual(self, series: Sequence[Run]) -> float:
         data = of_runs(batches(series, self._batch_size)[0])

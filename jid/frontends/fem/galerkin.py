@@ -41,10 +41,6 @@ class Galerkin(Readings):
         return {name: values for name, values in self.variables.items() if values.ndim}
 
     @property
-    def sensors(self) -> tuple[str, ...]:
-        return tuple(name for name in self.values if name not in self.inputs)
-
-    @property
     def noise(self) -> dict[str, Array]:
         return self.stated
 

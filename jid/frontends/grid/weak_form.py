@@ -57,10 +57,6 @@ class WeakForm(Readings):
         return {name: values for name, values in self.grid.variables.items() if values.ndim}
 
     @property
-    def sensors(self) -> tuple[str, ...]:
-        return tuple(name for name in self.values if name not in self.inputs)
-
-    @property
     def noise(self) -> dict[str, Array]:
         return self.stated
 
