@@ -21,8 +21,8 @@ from jid.studies.pruning import pruned
 
 # A direction that the data leave free scatters by this share of the target.
 _WIDEST_SCATTER = 0.1
-# A direction with this clearance is more signal than error, though short of the rank.
-_MARGINAL, _FAR_WORSE = 1.4, 1.2
+# A direction past this clearance may hold signal, though it is short of the rank.
+_MARGINAL, _WORSE = 1.0, 1.05
 
 
 def identify(
@@ -102,7 +102,7 @@ def equations(system: LinearSystem, method: Method = "qr") -> list[Equation]:
 
 
 def _completed(equation: Equation, G: np.ndarray, b: np.ndarray, marginal: int) -> Equation:
-    """Bring back terms that fell just short of the rank, if the fit is far worse without them.
+    """Bring back terms that fell just short of the rank, if the fit is clearly worse without them.
 
     They stay undetermined, but the estimate is then one that fits the data.
     """
@@ -116,7 +116,7 @@ def _completed(equation: Equation, G: np.ndarray, b: np.ndarray, marginal: int) 
         coefficients.append(np.zeros(len(sizes)))
         coefficients[-1][used] = least_squares(G[:, used], b)
         residuals.append(float(ratio(norm(b - G @ coefficients[-1]), norm(b))))
-    first = int(np.argmax(np.array(residuals) <= _FAR_WORSE * min(residuals)))
+    first = int(np.argmax(np.array(residuals) <= _WORSE * min(residuals)))
     bounds = equation.error_bounds + np.abs(coefficients[first] - equation.coefficients)
     return replace(
         equation, coefficients=coefficients[first], error_bounds=bounds, residual=residuals[first]
