@@ -35,11 +35,11 @@ _MOST_WORKERS = 4
 class CompactRuns(Readings):
     """Runs that share their tests: any number along one axis, or one on several axes."""
 
+    inputs: tuple[str, ...] = eqx.field(static=True)
     runs: tuple[Grid, ...]
     stated: tuple[dict[str, Array], ...]
     functions: UserFunctions
     formula: Formula = eqx.field(static=True)
-    inputs: tuple[str, ...] = eqx.field(static=True)
 
     traceable = False
 
@@ -154,7 +154,7 @@ class CompactRuns(Readings):
 
         runs = [Grid(r.axes, r.variables | of_run(values, i)) for i, r in enumerate(self.runs)]
         stated = [own | of_run(noise, i) for i, own in enumerate(self.stated)]
-        return CompactRuns(tuple(runs), tuple(stated), self.functions, self.formula, self.inputs)
+        return CompactRuns(self.inputs, tuple(runs), tuple(stated), self.functions, self.formula)
 
 
 def _part(form: CompactForm, longest: float) -> tuple[LinearSystem, np.ndarray, float]:
@@ -178,6 +178,6 @@ def compact_runs(
     apart = len(formula.axes) > 1
     groups = [slice(run, run + 1) for run in range(len(runs))] if apart else [slice(None)]
     return [
-        CompactRuns(tuple(runs[group]), tuple(stated[group]), functions, formula, tuple(inputs))
+        CompactRuns(tuple(inputs), tuple(runs[group]), tuple(stated[group]), functions, formula)
         for group in groups
     ]
