@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from jid.base.arrays import require_x64
+from jid.base.parsing import names_in
 from jid.base.records import Record
+from jid.edges.files.names import matching
 from jid.frontends.samples import Samples
 from jid.studies import identify as identification
 from jid.studies.fit import Fit
@@ -45,20 +47,45 @@ def read(
     return reading.from_file(Path(source), clock, decimal, sheet, axes)
 
 
-def as_runs(data: Any, **clock: Any) -> list[Record]:
+def as_runs(data: Any, texts: Sequence[Any], **clock: Any) -> list[Record]:
+    """Whatever has to be read is `respelled` to suit the `texts`."""
     sources = data if isinstance(data, list | tuple) else [data]
     readable = [isinstance(each, str | os.PathLike) or hasattr(each, "iloc") for each in sources]
     if not any(readable) and any(value is not None for value in clock.values()):
         raise ValueError("time and dt are for files and DataFrames; Samples have their own axes.")
-    runs = [
-        read(each, **clock) if own else each for each, own in zip(sources, readable, strict=True)
-    ]
+    pairs = list(zip(sources, readable, strict=True))
+    tables = iter(respelled([read(each, **clock) for each, own in pairs if own], texts))
+    runs = [next(tables) if own else each for each, own in pairs]
     if not runs or not all(isinstance(run, Record) for run in runs):
         raise TypeError(
             "Data must be jid.Samples(axes, variables), jid.NodalFields, a DataFrame or a file's "
             "path, or a list of them."
         )
     return runs
+
+
+def respelled(runs: Sequence[Samples], texts: Sequence[Any]) -> list[Samples]:
+    """Names follow the letter case of the formulas among the `texts`, then of the first run."""
+    wanted = names_in(" ".join(text for text in texts if isinstance(text, str)))
+    first = [_renamed(run, wanted) for run in runs[:1]]
+    return first + [_renamed(run, first[0].variable_names) for run in runs[1:]]
+
+
+def _renamed(run: Samples, wanted: Sequence[str]) -> Samples:
+    """A file's only field also takes the only unknown name."""
+    spare = [name for name in run.variable_names if name not in wanted]
+    unknown = [name for name in wanted if name not in (*run.variable_names, *run.axis_names, "pi")]
+    new = {matching(name, spare): name for name in unknown}
+    fields = [name for name, values in run.variables.items() if values.ndim > 1]
+    if len(fields) == len(unknown) == 1 and fields[0] in spare:
+        new = {fields[0]: unknown[0]}
+    return Samples(run.axes, {new.get(name, name): own for name, own in run.variables.items()})
+
+
+def written(fit: Any) -> list[str]:
+    """The targets and terms of a fit."""
+    equations = fit.equations if isinstance(fit, Fit) else ()
+    return [text for each in equations for text in (each.target, *each.terms)]
 
 
 def identify(
@@ -77,7 +104,11 @@ def identify(
         options: `select=True` keeps only the terms that the data support, and `method` is as in
             `recover`. The rest are those of `assemble`, such as `noise=` and `functions=`.
     """
-    runs = as_runs(data, time=time, dt=dt)
+    texts = [
+        *(formula if isinstance(formula, list | tuple) else [formula]),
+        *options.get("inputs", ()),
+    ]
+    runs = as_runs(data, texts, time=time, dt=dt)
     if formula is None:
         formula = default_formula(runs, options.get("inputs", ()))
     if options.get("select") and isinstance(runs[0], Samples) and "quadrature" not in options:
@@ -97,7 +128,7 @@ def refine(
         data, time, dt: As in `identify`.
         options: `noise` as in `identify`; `functions` and `states` as for `Model`.
     """
-    return refinement.refine(fit, as_runs(data, time=time, dt=dt), **options)
+    return refinement.refine(fit, as_runs(data, written(fit), time=time, dt=dt), **options)
 
 
 def default_formula(runs: Sequence[Any], inputs: Sequence[str]) -> str:

@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 from jid.base.arrays import interval, whole_number
 from jid.base.experiment import Experiment, run_once
 from jid.base.series.line import gaps
-from jid.edges.data import as_runs
+from jid.edges.data import as_runs, written
 from jid.edges.models.model import Model
 from jid.solver.certificate import Certificate, Status
 from jid.solver.phi import log_phi, phi
@@ -114,7 +114,7 @@ def plot_design(design: Design, *, ax: Any = None) -> Any:
 
 def plot_fit(model: Model, data: Any, horizon: float | None = None, *, figure: Any = None) -> Any:
     """Each variable's samples and `model.replay`, with a column for each of the first runs."""
-    runs: list[Any] = as_runs(data)[:_MOST_RUNS]
+    runs: list[Any] = as_runs(data, written(model.fit))[:_MOST_RUNS]
     names = [name for name, _ in model.field.orders]
     figure = figure or _pyplot().figure(layout="constrained")
     figure.set_size_inches(5 + 3 * len(runs), 1 + 1.8 * len(names))

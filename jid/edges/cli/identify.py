@@ -8,7 +8,6 @@ from typing import Annotated
 
 import typer
 
-from jid.base.parsing import names_in
 from jid.edges import data
 from jid.edges.cli.common import (
     AsJson,
@@ -18,7 +17,6 @@ from jid.edges.cli.common import (
     require_distinct,
     save_figure,
 )
-from jid.edges.files.names import matching
 from jid.edges.models.model import Model
 from jid.edges.plots import plot_fit
 from jid.frontends.samples import Samples
@@ -84,11 +82,9 @@ def identify(
         }
         order = None if axes is None else [axis.strip() for axis in axes.split(",")]
         runs = [data.read(file, **reading, axes=order) for file in files]  # type: ignore[arg-type]
-        wanted = names_in(" ".join([*(formulas or ()), *(inputs or ())]))
-        first = _respelled(runs[0], wanted)
-        runs = [first, *(_respelled(run, first.variable_names) for run in runs[1:])]
+        runs = data.respelled(runs, [*(formulas or ()), *(inputs or ())])
         levels = _levels(
-            noise or [], [name for name in first.variables if name not in (inputs or ())]
+            noise or [], [name for name in runs[0].variables if name not in (inputs or ())]
         )
         fit = data.identify(
             runs, formulas or None, inputs=inputs or (), noise=levels, select=select
@@ -106,19 +102,6 @@ def identify(
         if save is not None:
             fit.save(save)
         typer.echo(report)
-
-
-def _respelled(run: Samples, wanted: Sequence[str]) -> Samples:
-    """Names follow the formulas' letter case. A file's only field takes their only unknown name."""
-    spare = [name for name in run.variable_names if name not in wanted]
-    unknown = [name for name in wanted if name not in (*run.variable_names, *run.axis_names, "pi")]
-    new = {matching(name, spare): name for name in unknown}
-    fields = [name for name, values in run.variables.items() if values.ndim > 1]
-    if len(fields) == len(unknown) == 1 and fields[0] in spare:
-        new = {fields[0]: unknown[0]}
-    return Samples(
-        run.axes, {new.get(name, name): values for name, values in run.variables.items()}
-    )
 
 
 def _levels(options: Sequence[str], sensors: Sequence[str]) -> dict[str, float] | None:

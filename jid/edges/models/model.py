@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 from jid.base.arrays import require_key, require_x64, whole_number
 from jid.base.dynamics import Dynamics, Forcings, forcing
 from jid.base.expression import Functions
-from jid.edges.data import as_runs
+from jid.edges.data import as_runs, written
 from jid.edges.models import simulation
 from jid.frontends.ode.experiment import ODEExperiment
 from jid.solver.certificate import Status
@@ -82,11 +82,11 @@ class Model(eqx.Module):
 
         The model starts from the samples, and again after each gap and each `horizon` of time.
         """
-        return simulation.replay(self.field, as_runs(data), horizon)[0]
+        return simulation.replay(self.field, as_runs(data, written(self.fit)), horizon)[0]
 
     def score(self, data: Any, horizon: float | None = None) -> dict[str, float]:
         """The RMS error of `replay` in each variable, over that variable's standard deviation."""
-        return simulation.replay(self.field, as_runs(data), horizon)[1]
+        return simulation.replay(self.field, as_runs(data, written(self.fit)), horizon)[1]
 
     def to_sympy(self) -> list[Any]:
         return self.fit.to_sympy()
