@@ -4,6 +4,7 @@ import time
 
 import jax
 import numpy as np
+import scipy.sparse
 from processes import in_fresh_processes, peak_gigabytes
 from tables import show
 
@@ -14,7 +15,11 @@ CASES = [
     ("circulant", (1_000,), 1),
     ("hankel", (1_000,), 2),
     ("toeplitz", (1_000,), 2),
-    ("banded", (1_000, 1), 3),
+    ("banded", (1_000, 10), 21),
+    ("banded", (100_000, 1), 3),
+    ("symmetric", (1_000, 1), 2),
+    ("symmetric", (1_000,), 1_000),
+    ("dense", (1_000,), 1_000),
 ]
 
 
@@ -23,6 +28,11 @@ def measure(kind, arguments, probes):
     c, X = random.normal(size=family.size), random.normal(size=(family.shape[1], probes))
     if kind == "circulant":
         products = np.fft.irfft(np.fft.rfft(c)[:, None] * np.fft.rfft(X, axis=0), axis=0)
+    elif kind == "banded":
+        reach = np.arange(-arguments[1], arguments[1] + 1)
+        band = scipy.sparse.diags_array(reach * 0.0 + 1, offsets=reach, shape=family.shape).tocsr()
+        band.data = c
+        products = band @ X
     else:
         products = np.asarray(family.matrix(c)) @ X
     started = time.perf_counter()

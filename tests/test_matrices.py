@@ -134,6 +134,85 @@ def test_a_circulant_matrix_too_large_to_store():
     assert np.abs(recovery.coefficients - c).max() <= recovery.certificate.error_bounds[0] < 1e-7
 
 
+STRUCTURED = {
+    "dense": (families.dense((5, 4)), {"right": 5}),
+    "dense from both sides": (families.dense((5, 4)), {"right": 2, "left": 6}),
+    "symmetric": (families.symmetric(5), {"right": 3, "left": 2}),
+    "skew": (families.skew_symmetric(5), {"left": 4}),
+    "banded": (families.banded((7, 4), 2, 1), {"right": 5}),
+    "banded from the left": (families.banded((4, 7), 1, 2), {"left": 5}),
+}
+
+
+def probed(A, counts, noise=0.0):
+    sides = {}
+    for side, count in counts.items():
+        M = A.T if side == "left" else A
+        X = RANDOM.normal(size=(M.shape[1], count))
+        sides[side] = X, M @ X + noise * RANDOM.normal(size=(len(M), count))
+    return sides
+
+
+@pytest.mark.parametrize("name", STRUCTURED)
+def test_structure_gives_least_squares_and_bounds_that_hold(name):
+    family, counts = STRUCTURED[name]
+    for noise, unit in [(0.0, 1.0), (0.0, 1e-120), *[(1e-4, 1e6)] * 20]:
+        c = unit * RANDOM.normal(size=family.size)
+        sides = probed(np.asarray(family.matrix(c)), counts, noise * unit)
+        found, system = (
+            jid.recover_matrix(family, **sides, noise=noise * unit),
+            family.assemble(**sides),
+        )
+        inverse, bounds = np.linalg.pinv(system.G), found.certificate.error_bounds
+        np.testing.assert_allclose(found.coefficients, inverse @ system.b, atol=1e-11 * unit)
+        assert found.certificate.certified and found.certificate.rank == family.size
+        assert np.all(np.abs(found.coefficients - c) <= bounds)
+        errors = unit * np.linalg.norm(inverse, axis=1)
+        assert np.all((6 * noise * errors <= bounds) & (bounds < (100 * noise + 1e-11) * errors))
+
+
+@pytest.mark.parametrize("name", STRUCTURED)
+def test_structure_refuses_what_the_probes_do_not_show(name):
+    family, counts = STRUCTURED[name]
+    c = RANDOM.normal(size=family.size)
+    A = np.asarray(family.matrix(c))
+    # Each side repeats one vector of the standard basis and one random one.
+    few = {}
+    for side, (X, _) in probed(A, counts).items():
+        X = np.column_stack([np.eye(len(X))[0], X[:, 0]])[:, np.arange(X.shape[1]) % 2]
+        few[side] = X, (A.T if side == "left" else A) @ X
+    found, G = jid.recover_matrix(family, **few, noise=0.0), family.assemble(**few).G
+    free = np.abs(scipy.linalg.null_space(G)).max(axis=1) > 1e-9
+    assert found.certificate.status == jid.Status.NOT_IDENTIFIABLE
+    assert found.certificate.rank == np.linalg.matrix_rank(G)
+    np.testing.assert_array_equal(np.isinf(found.certificate.error_bounds), free)
+    assert np.all(np.abs(found.coefficients - c) <= found.certificate.error_bounds)
+    wrong = jid.recover_matrix(family, **probed(A, counts, noise=1e-8), noise=0.0).certificate
+    assert wrong.status == jid.Status.MISFIT and np.isinf(wrong.error_bounds).all()
+
+
+@pytest.mark.parametrize("name", ["dense from both sides", "banded from the left"])
+def test_structured_derivatives_at_repeated_singular_values(name):
+    family, counts = STRUCTURED[name]
+    sides = probed(RANDOM.normal(size=family.shape), counts)
+    Y, products = sides["left"]
+    Y, change = np.linalg.qr(Y.T)[0].T, RANDOM.normal(size=Y.shape)
+
+    def total(step):
+        moved = sides | {"left": (Y + step * change, products)}
+        return jid.recover_matrix(family, **moved, noise=0.0).coefficients.sum()
+
+    np.testing.assert_allclose(jax.grad(total)(0.0), (total(1e-6) - total(-1e-6)) / 2e-6, rtol=1e-6)
+
+
+def test_a_symmetric_matrix_whose_system_is_too_large_to_store():
+    family = families.symmetric(300)
+    c = RANDOM.normal(size=family.size)
+    found = jid.recover_matrix(family, **probed(np.asarray(family.matrix(c)), {"right": 300}))
+    assert found.certificate.certified
+    assert np.abs(found.coefficients - c).max() <= found.certificate.error_bounds.min() < 1e-7
+
+
 def test_probes_are_inputs_like_any_other():
     family, key = families.hankel(4), jax.random.key(0)
     c = RANDOM.normal(size=7)

@@ -60,6 +60,19 @@ def right_vectors(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
 
 
 @_batchable()
+def _decomposition(matrix: Array) -> tuple[Array, Array, Array]:
+    left, values, right = jnp.linalg.svd(matrix, full_matrices=len(matrix) < matrix.shape[1])
+    return left, values, right.T
+
+
+def decomposition(matrix: Float[Array, "rows n"]) -> tuple[Array, Array, Float[Array, "n n"]]:
+    """U, S and V of the SVD, with all n columns of V however few the rows are."""
+    if not len(matrix):
+        return jnp.zeros((0, 0)), jnp.zeros(0), jnp.eye(matrix.shape[1])
+    return _decomposition(matrix)
+
+
+@_batchable()
 def solve_upper(upper: Float[Array, "n n"], right: Float[Array, "n k"]) -> Float[Array, "n k"]:
     return jax.scipy.linalg.solve_triangular(upper, right)
 

@@ -2,31 +2,83 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jid.frontends.matrices.family import MatrixFamily
-from jid.frontends.matrices.patterns import Circulant
-from jid.frontends.matrices.probes import read_probes, stated_level
-from jid.solver.convolution import deconvolve
+from jid.base.compiling import hasty_jit
+from jid.base.system import LinearSystem
+from jid.frontends.matrices.family import MatrixFamily, product_system, require_room
+from jid.frontends.matrices.patterns import Band, Circulant
+from jid.frontends.matrices.probes import Probes, read_probes, stated_level
 from jid.solver.recover import Recovery, recover
+from jid.solver.structured.blocks import NOISE_MARGIN, solve_blocks
+from jid.solver.structured.convolution import deconvolve
+from jid.solver.structured.two_sided import Side, solve_two_sided
+
+_WIDEST_BAND = 501
 
 
 def recover_matrix(
     family: MatrixFamily, right: Any = None, left: Any = None, *, noise: Any = None
 ) -> Recovery:
-    """`recover(family.assemble(right, left, noise=noise))`; by FFT for a circulant family."""
+    """`recover(family.assemble(right, left, noise=noise))`, without G where structure allows."""
     if not isinstance(family, MatrixFamily):
         raise TypeError("family must come from jid.families, such as jid.families.hankel(n).")
-    if not isinstance(family, Circulant):
-        return recover(family.assemble(right, left, noise=noise))
-    sides = read_probes(family.shape, right, left)
-    kernels = jnp.concatenate([_as_right(side.vectors, side.left) for side in sides])
-    targets = jnp.concatenate([_as_right(side.products, side.left) for side in sides])
     level = stated_level(0.0 if noise is None else noise)
-    return deconvolve(kernels, targets, max(side.rounding for side in sides), level)
+    if isinstance(family, Circulant):
+        return _by_fft(read_probes(family.shape, right, left), level)
+    if isinstance(family, Band) and family.full:
+        require_room(max(family.shape), max(family.shape))
+        return _by_svd(family, read_probes(family.shape, right, left), level)
+    if isinstance(family, Band) and _is_narrow(family) and (right is None or left is None):
+        require_room(max(family.shape), family.highest - family.lowest + 1)
+        return _by_rows(family, read_probes(family.shape, right, left)[0], level)
+    return recover(family.assemble(right, left, noise=noise))
 
 
-def _as_right(rows: Array, left: bool) -> Array:
-    """Transposing a circulant matrix negates the indices of what goes in and what comes out."""
-    return jnp.roll(rows[:, ::-1], 1, axis=1) if left else rows
+def _is_narrow(family: Band) -> bool:
+    return not family.mirror and family.highest - family.lowest < _WIDEST_BAND
+
+
+def _by_fft(sides: list[Probes], noise: Array) -> Recovery:
+    def as_right(rows: Array, left: bool) -> Array:
+        """Transposing a circulant matrix negates the indices of what goes in and what comes out."""
+        return jnp.roll(rows[:, ::-1], 1, axis=1) if left else rows
+
+    kernels = jnp.concatenate([as_right(side.vectors, side.left) for side in sides])
+    targets = jnp.concatenate([as_right(side.products, side.left) for side in sides])
+    return deconvolve(kernels, targets, max(side.rounding for side in sides), noise)
+
+
+def _by_svd(family: Band, sides: list[Probes], noise: Array) -> Recovery:
+    rows, columns = (jnp.zeros((0, length)) for length in family.shape)
+    pairs: dict[bool, Side] = {False: (columns, rows), True: (rows, columns)}
+    pairs |= {side.left: (side.vectors, side.products) for side in sides}
+    rounding = max(side.rounding for side in sides)
+    return solve_two_sided(pairs[False], pairs[True], family.mirror, rounding, noise)
+
+
+@hasty_jit
+def _by_rows(family: Band, side: Probes, noise: Array) -> Recovery:
+    """Right probes tell of each row apart from the others, and left probes of each column."""
+    columns, used = (family.transposed() if side.left else family).windows()
+
+    def row(index: Array) -> LinearSystem:
+        own = jnp.asarray(used)[index]
+        window = side.vectors[:, jnp.asarray(columns)[index]]
+        G = jnp.concatenate([window * own, jnp.diag(1.0 - own)])
+        b = jnp.pad(side.products[:, index], (0, len(own)))
+        measured = np.arange(len(b)) < len(window)
+        return product_system(G, b, side.rounding).with_target_noise(
+            NOISE_MARGIN * noise * measured
+        )
+
+    found = solve_blocks(row, used)
+    if not side.left:
+        return found
+    order = np.argsort(columns[used], kind="stable")
+    return eqx.tree_at(
+        lambda r: (r.coefficients, r.certificate.error_bounds), found, replace_fn=lambda v: v[order]
+    )

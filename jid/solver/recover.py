@@ -20,7 +20,7 @@ from jid.solver.scaling import padded, scale
 Method = Literal["qr", "svd"]
 
 # An undetermined term is taken to contribute at most this many times what all others do.
-_UNDETERMINED_SIZE = 10.0
+UNDETERMINED_SIZE = 10.0
 _DROPPED_SIZE = 2.0
 
 
@@ -140,7 +140,7 @@ def _determined_bounds(
     # A share in a relation that is too small to see still passes on some of the unknown term.
     leak = (relations + margins).sum(axis=1, keepdims=True)
     size = 1 + jnp.abs(fits[:, targets]).sum(axis=0)
-    bounds = judgement.bounds[:, targets] + _UNDETERMINED_SIZE * leak * size
+    bounds = judgement.bounds[:, targets] + UNDETERMINED_SIZE * leak * size
     return jnp.where(determined[:, None], bounds, jnp.inf)
 
 

@@ -48,7 +48,7 @@ class MatrixFamily(eqx.Module):
             raise ValueError(
                 f"This family has {self.size:,} coefficients, not the shape {coefficients.shape}."
             )
-        _require_room(*self.shape)
+        require_room(*self.shape)
         return self._matrix(coefficients)
 
     def assemble(self, right: Any = None, left: Any = None, *, noise: Any = None) -> LinearSystem:
@@ -62,16 +62,15 @@ class MatrixFamily(eqx.Module):
         if self.size > MAX_COEFFICIENTS:
             raise ValueError(
                 f"This family has {self.size:,} coefficients; the limit is {MAX_COEFFICIENTS:,}. "
-                "Only circulant matrices go past it, through jid.recover_matrix."
+                "jid.recover_matrix goes past it for circulant, dense and symmetric matrices, and "
+                "for banded ones probed from one side."
             )
-        _require_room(*self.shape)
+        require_room(*self.shape)
         sides = read_probes(self.shape, right, left)
-        _require_room(sum(side.products.size for side in sides), self.size)
+        require_room(sum(side.products.size for side in sides), self.size)
         G = jnp.concatenate([_tested(self, side) for side in sides])
         b = jnp.concatenate([side.products.ravel() for side in sides])
-        # A product is a sum, so its rounding follows the size of the summands, not its own.
-        rounding = max(side.rounding for side in sides) * jnp.abs(G)
-        system = LinearSystem(G, b, terms=self.terms, targets=["products"], G_error=rounding)
+        system = product_system(G, b, max(side.rounding for side in sides), self.terms)
         return system if noise is None else system.with_target_noise(stated_level(noise))
 
     def __add__(self, other: "MatrixFamily") -> "MatrixFamily":
@@ -105,13 +104,20 @@ class _Sum(MatrixFamily):
         return jnp.hstack([part._columns(probe, left) for part in (self.first, self.second)])
 
 
+def product_system(
+    G: Array, b: Array, rounding: float, terms: tuple[str, ...] | None = None
+) -> LinearSystem:
+    # A product is a sum, so its rounding follows the size of the summands, not its own.
+    return LinearSystem(G, b, terms=terms, targets=["products"], G_error=rounding * jnp.abs(G))
+
+
 @eqx.filter_jit
 def _tested(family: MatrixFamily, side: Probes) -> Float[Array, "rows size"]:
     blocks = jax.vmap(lambda probe: family._columns(probe, side.left))(side.vectors)
     return blocks.reshape(-1, family.size)
 
 
-def _require_room(rows: int, columns: int) -> None:
+def require_room(rows: int, columns: int) -> None:
     if rows * columns > MAX_ENTRIES:
         raise ValueError(
             f"This needs an array of {rows:,} × {columns:,}; the limit is {MAX_ENTRIES:,} entries."

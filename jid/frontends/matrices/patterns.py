@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jid.frontends.matrices.family import MatrixFamily
 
@@ -83,6 +83,21 @@ class Band(Pattern):
     def size(self) -> int:
         first, end = self._limits()
         return int(np.sum(end - first))
+
+    @property
+    def full(self) -> bool:
+        """Whether every entry is free, as far as the mirror allows."""
+        rows, columns = self.shape
+        return self.highest >= columns - 1 and (self.mirror != 0 or self.lowest <= 1 - rows)
+
+    def transposed(self) -> "Band":
+        return Band(self.shape[::-1], self.label, -self.highest, -self.lowest)
+
+    def windows(self) -> tuple[Int[np.ndarray, "m width"], Bool[np.ndarray, "m width"]]:
+        """The columns of each row's coefficients, padded to one width, and which are its own."""
+        first, end = self._limits()
+        columns = first[:, None] + np.arange(np.max(end - first))
+        return columns.clip(max=self.shape[1] - 1), columns < end[:, None]
 
     def _limits(self) -> np.ndarray:
         rows = np.arange(self.shape[0])
