@@ -14,6 +14,8 @@ _ROUGHNESS_MARGIN = 3.0
 # Noise leaves a residual of at most this many times its own relative size.
 _NOISE_GAIN = 100.0
 _BIAS_PER_RESIDUAL = 10.0
+# Step-size control can give the bias any shape, so a small residual rules out only so much of it.
+_ALWAYS_HIDDEN = 0.1
 
 
 def trends(progress: Any) -> list[Any]:
@@ -73,4 +75,5 @@ class IntegratorSigns(NamedTuple):
         magnified = _ROUGHNESS_MARGIN * residual * top_rate**2
         slopes = norm(weights * self.tested(moving, 1))
         exposed = ratio(outside[targets:] - magnified * slopes, sizes[targets:]).min()
-        return xp.minimum(suggested, xp.where(exposed > 0, ratio(residual, exposed), np.inf))
+        room = xp.where(exposed > 0, ratio(residual, exposed), np.inf)
+        return xp.minimum(suggested, xp.maximum(room, _ALWAYS_HIDDEN * errors.bias))

@@ -31,6 +31,8 @@ _SHARP_MARGIN = 4.0
 # Roughness below this share of the spread is more likely an integrator's or a printer's than a
 # sensor's, and is not trusted to average out.
 _SENSOR = 1e-4
+# The same for a loose integrator's bias, which can only widen the bounds.
+_LOOSE = 3e-4
 # Past these, what grows with the stride is the signal.
 _COLOURED_GROWTH, _PIECEWISE_GROWTH, _LARGEST_PIECEWISE = 1.8, 16.0, 3e-3
 # The residual that smooth error may leave, as multiples of piecewise roughness and of the bias.
@@ -80,15 +82,16 @@ def roughness(
     stated = xp.broadcast_to(stated, values.shape)[kept]
     explained = rms(seen) < 1.5 * rms(stated)
     noise = xp.maximum(stated, xp.where(explained, 0.0, seen)) * colour
-    level = piecewise + ~explained * white / (1 + (white / _SENSOR) ** 4)
-    bias = bias_at(level)
-    allowance = _PIECEWISE_ALLOWANCE * piecewise + _BIAS_ALLOWANCE * xp.maximum(bias, white)
+    level, loose = (
+        piecewise + ~explained * white / (1 + (white / limit) ** 4) for limit in (_SENSOR, _LOOSE)
+    )
+    allowance = _PIECEWISE_ALLOWANCE * piecewise + _BIAS_ALLOWANCE * xp.maximum(bias_at(level), white)
     return Roughness(
         xp.maximum(noise, eps / 2 * xp.abs(values[kept])),
         colour,
         white,
         level,
-        bias,
+        bias_at(loose),
         xp.minimum(allowance, _LARGEST_ALLOWANCE),
     )
 
