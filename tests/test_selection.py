@@ -54,3 +54,15 @@ def test_a_choice_among_terms_that_noise_drowns_is_not_certified():
     runs = [samples(t, states + 0.3 * random.normal(size=states.shape)) for t, states in paths]
     fit = jid.identify(runs, QUADRATIC, select=True)
     assert not any(equation.status == jid.Status.CERTIFIED for equation in fit.equations)
+
+
+@pytest.mark.parametrize("noise", [1e-4, 1e-2])
+def test_noise_does_not_make_a_travelling_wave_identifiable(noise):
+    """Ablowitz and Zeppetella's front solves u_t = u_xx + u − u², and u_t = −c u_x as well."""
+    x, t = np.linspace(-15, 15, 200), np.linspace(-1, 1, 100)
+    u = (1 + np.exp(x[:, None] / np.sqrt(6) - 5 * t / 6)) ** -2
+    u += noise * np.random.default_rng(0).normal(size=u.shape)
+    data = jid.Samples({"x": x, "t": t}, {"u": u})
+    fit = jid.identify(data, "dt(u) ~ u + u^2 + u^3 + dx(u) + dx(u, 2)", select=True)
+    assert fit.equations[0].status == jid.Status.NOT_IDENTIFIABLE
+    assert {"u", "u^2", "dx(u, 2)"} <= set(fit.equations[0].terms)

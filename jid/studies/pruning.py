@@ -16,7 +16,7 @@ from jid.solver.relations import relations
 from jid.studies import report
 from jid.studies.advice import Attempt
 from jid.studies.fit import Equation
-from jid.studies.selection import select_terms
+from jid.studies.selection import select_terms, stand_ins
 from jid.studies.verdict import has_gap
 
 _NOISY = 0.1
@@ -48,9 +48,11 @@ def pruned(attempt: Attempt) -> Iterator[Pruned]:
         yield Pruned(attempt, np.zeros(len(system.terms)), [])
         return
     rank, tied, notes = int(certificate.rank), np.zeros(0, int), []
-    if has_gap(np.asarray(certificate.singular_values)[: rank + 1], rank):
+    exact = has_gap(np.asarray(certificate.singular_values)[: rank + 1], rank)
+    blurred = not exact and rank < len(system.terms)
+    if exact:
         tied = np.flatnonzero(relations(system).any(axis=0))
-    elif rank < len(system.terms):
+    if blurred:
         notes.append(
             f"The data determine only {rank} combinations of the {len(system.terms)} terms "
             "offered. The certificate holds if the terms left out are truly absent."
@@ -59,7 +61,8 @@ def pruned(attempt: Attempt) -> Iterator[Pruned]:
     for index, target in enumerate(system.targets):
         with one_blas_thread():
             selection = select_terms(system, index)
-        kept = np.union1d(selection.terms, tied).tolist()
+            others = stand_ins(system, selection.terms) if blurred else tied.tolist()
+        kept = sorted({*selection.terms, *others})
         rivals = [pair for pair in selection.rivals if pair[1] not in kept]
         shifts = np.zeros(len(kept))
         for term, other in rivals:
