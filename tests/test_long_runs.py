@@ -71,6 +71,20 @@ def test_another_studys_checkpoint_is_refused_and_kept(tmp_path):
         jid.monte_carlo(**same, chunk_size=2, checkpoint=path)
 
 
+@pytest.mark.parametrize("limit", [float, lambda value: np.full(2, value)], ids=["number", "array"])
+def test_a_change_that_the_first_trials_do_not_show_is_refused(limit, tmp_path):
+    def run(value):
+        def sampler(key):
+            return jax.jit(lambda x: x.clip(max=limit(value)))(jax.random.normal(key, (2,)))
+
+        options = {"key": jax.random.key(0), "chunk_size": 2, "checkpoint": tmp_path / "study.npz"}
+        return jid.monte_carlo(study_process.experiment, sampler, 20, **options)
+
+    assert (run(5.0).resumed, run(5.0).resumed) == (0, 20)
+    with pytest.raises(ValueError, match="checkpoint of another study"):
+        run(6.0)
+
+
 def test_exports(whole, tmp_path):
     table = whole.to_dataframe()
     assert table["status"].value_counts().to_dict() == whole.counts

@@ -10,6 +10,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.extend
 import numpy as np
 from jax.experimental import multihost_utils
 from jaxtyping import PyTree
@@ -114,9 +115,23 @@ def _versions() -> str:
 
 
 def _digest(program: Any) -> str:
-    """Of a traced function with its constants, and the arrays that it is called with."""
-    traced, arguments = program
-    digest = hashlib.sha256(re.sub("0x[0-9a-f]+", "", str(traced)).encode())
-    for leaf in jax.tree.leaves(eqx.filter((traced.consts, arguments), eqx.is_array)):
+    """Of some traced functions with their constants, and the arrays that they are called with."""
+    functions, arguments = program
+    digest = hashlib.sha256(re.sub("0x[0-9a-f]+", "", "".join(map(str, functions))).encode())
+    constants = list(map(_constants, functions))
+    for leaf in jax.tree.leaves((constants, eqx.filter(arguments, eqx.is_array))):
         digest.update(np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf).tobytes())
     return digest.hexdigest()
+
+
+def _constants(node: Any) -> list[Any]:
+    """The values in a traced function, however deep: its text leaves out those of arrays."""
+    if isinstance(node, list | tuple):
+        return list(map(_constants, node))
+    if isinstance(node, jax.extend.core.Literal):
+        return [node.val]
+    inner = getattr(node, "jaxpr", node)
+    if not isinstance(inner, jax.extend.core.Jaxpr):
+        return []
+    parts = [(*each.invars, *each.params.values()) for each in inner.eqns]
+    return [getattr(node, "consts", []), _constants(parts)]

@@ -105,7 +105,7 @@ def monte_carlo(
         sample = first, found.certificate.singular_values[:, 0], found.certificate.status
         stated = None if noise is None else jax.tree.map(lambda v: v.tolist(), checked_noise(noise))
         settings = _key_data(key), trials, keep, method, stated, layout.terms, layout.targets
-        program = runner.traced, (runner.experiment, sampler)
+        program = (drawn.traced, runner.traced), (runner.experiment, sampler)
         store = Checkpoint(checkpoint, settings, sample, program, chosen)
         saved = store.read(_block(np.arange(_COMPARED_TRIALS), found, homogeneous))
         parts = [] if saved is None else [saved]

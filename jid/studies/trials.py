@@ -40,8 +40,8 @@ class Inputs:
 
     def __init__(self, sampler: PyTree, key: Array, devices: Devices, trials: int) -> None:
         self.sampler, self.key = sampler, key
-        traced = eqx.filter_make_jaxpr(_drawn)(sampler, key, np.arange(1))[0]
-        self.lanes = _lanes_within(traced, _CPU_DRAWS, devices, trials)
+        self.traced = eqx.filter_make_jaxpr(_drawn)(sampler, key, np.arange(1))[0]
+        self.lanes = _lanes_within(self.traced, _CPU_DRAWS, devices, trials)
 
     def at(self, indices: np.ndarray) -> PyTree:
         starts = range(0, len(indices), self.lanes)
