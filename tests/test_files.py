@@ -126,6 +126,16 @@ def test_fields_find_their_axes(tmp_path):
     assert jid.read(tmp_path / "square.npz", axes=["t", "x"]).axis_names == ("t", "x")
 
 
+def test_a_field_may_run_backwards_on_a_meshgrid_with_a_coefficient_along_one_axis(tmp_path):
+    x = np.arange(9.0)
+    grids = np.meshgrid(x[::-1], T)
+    np.savez(tmp_path / "field.npz", X=grids[0], t=grids[1], u=grids[0] * grids[1], k=x[::-1] ** 2)
+    data = jid.read(tmp_path / "field.npz")
+    assert (data.axis_names, data.variable_names) == (("t", "x"), ("u", "k"))
+    np.testing.assert_array_equal(data.axes["x"], x)
+    np.testing.assert_array_equal(data.values, [np.outer(T, x), np.tile(x**2, (len(T), 1))])
+
+
 def test_nothing_is_unpickled(tmp_path):
     np.savez(tmp_path / "run.npz", t=T, x=np.array([{}] * 12))
     with pytest.raises(ValueError, match="cannot be read"):

@@ -45,15 +45,19 @@ def _fields(
         plain = _AXIS.fullmatch(name)
         return "t" if name == clock.time else (plain[1] or plain[2]).lower() if plain else name
 
-    vectors = [n for n, a in arrays.items() if a.ndim == 1 and (np.diff(a) > 0).all()]
-    labels = {label(n): n for n in vectors if axes or _AXIS.fullmatch(n) or n == clock.time}
+    def is_axis(name: str) -> bool:
+        return bool(matching(name, axes or ()) or _AXIS.fullmatch(name) or name == clock.time)
+
+    arrays = {n: _unmeshed(a) if is_axis(n) else a for n, a in arrays.items()}
+    vectors = [n for n, a in arrays.items() if a.ndim == 1 and _runs_one_way(a)]
+    labels = {label(n): n for n in vectors if axes or is_axis(n)}
     largest = max(arrays.values(), key=np.size, default=np.zeros(()))
     coordinates = {axis: arrays[name] for axis, name in labels.items()}
     if axes:
         orders = [tuple(label(matching(axis, vectors) or axis) for axis in axes)]
         if tuple(len(coordinates.get(axis, ())) for axis in orders[0]) != largest.shape:
             raise ValueError(
-                f"The axes {', '.join(axes)} do not fit the shape {largest.shape}; the increasing "
+                f"The axes {', '.join(axes)} do not fit the shape {largest.shape}; the monotonic "
                 f"vectors are {', '.join(f'{name} ({len(arrays[name])})' for name in vectors)}."
             )
     else:
@@ -68,13 +72,41 @@ def _fields(
             )
         if largest.ndim > 2 and not orders:
             raise ValueError(
-                f"No increasing vectors x, y, z and t fit the shape {largest.shape}: "
-                "name them with --axes."
+                f"No vectors x, y, z and t fit the shape {largest.shape}: name them with --axes."
             )
     if largest.ndim < 2 or not orders:
         return None
-    fields = {name: array for name, array in arrays.items() if array.shape == largest.shape}
-    return Samples({axis: coordinates[axis] for axis in orders[0]}, fields)
+    own = {axis: coordinates[axis] for axis in orders[0]}
+    ways = tuple(slice(None, None, 1 if a[0] < a[-1] else -1) for a in own.values())
+    used = {labels[axis] for axis in own}
+    spread = {n: _spread(a, largest.shape) for n, a in arrays.items() if n not in used}
+    return Samples(
+        {axis: np.sort(values) for axis, values in own.items()},
+        {name: field[ways] for name, field in spread.items() if field is not None},
+    )
+
+
+def _runs_one_way(vector: np.ndarray) -> bool:
+    return bool((np.diff(vector) > 0).all() or (np.diff(vector) < 0).all())
+
+
+def _unmeshed(array: np.ndarray) -> np.ndarray:
+    """The vector behind one of `meshgrid`'s results."""
+    varying = [k for k in range(array.ndim) if np.ptp(array, axis=k).any()]
+    return (
+        np.moveaxis(array, varying[0], -1)[(0,) * (array.ndim - 1)] if len(varying) == 1 else array
+    )
+
+
+def _spread(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
+    """The array as a field, if its sides fit the axes in one way only, as k(x) does."""
+    choices = itertools.combinations(range(len(shape)), array.ndim)
+    fitting = [own for own in choices if tuple(shape[k] for k in own) == array.shape]
+    if len(fitting) != 1 or not array.ndim:
+        return None
+    return np.broadcast_to(
+        np.expand_dims(array, tuple({*range(len(shape))} - {*fitting[0]})), shape
+    )
 
 
 def _table(arrays: dict[str, np.ndarray], clock: Clock) -> pd.DataFrame:
