@@ -57,6 +57,22 @@ def test_numerical_damping_is_neither_rank_nor_outside_the_bounds(rtol):
     assert fit.equations[0].rank == 5
 
 
+@pytest.mark.parametrize("tests", [None, "compact"])
+def test_a_loose_integrator_on_few_samples_is_not_taken_for_a_sensor(tests):
+    for rate in np.linspace(2.2, 2.4, 21):
+        A = np.array([[-0.09, -rate], [rate, 0.01]])
+        run = trajectory(lambda t, s, A=A: A @ s, [-0.07, -0.58], 5, 40, 1e-3, method="RK23")
+        fit = jid.identify(samples(*run), "dt(x), dt(y) ~ x + y", test_functions=tests)
+        assert_honest(fit, A.T)
+
+
+def test_a_bias_that_the_dictionary_absorbs_whole_is_inside_the_bounds():
+    run = trajectory(lambda t, x: -0.008 * x - 1.87 * x**2, [0.96], 10, 2_001, 1e-6, 1e-9, "RK23")
+    fit = jid.identify(samples(*run), "dt(x) ~ poly(x, degree=3)")
+    assert fit.certified
+    assert_honest(fit, np.array([[0, -0.008, -1.87, 0]]).T)
+
+
 def test_the_report_names_the_relation_and_the_next_step():
     text = str(jid.identify(circle(2, 1e-12, 0, "DOP853"), QUADRATIC))
     assert "dt(x) = y + (undetermined)" in text

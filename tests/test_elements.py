@@ -196,3 +196,17 @@ def test_a_gaussian_field_has_its_covariance():
     factor = jax.jacfwd(field.colour)(np.zeros(field.shape)).reshape(30, -1)
     squares = np.sum((points[:, None] - points[..., None]) ** 2, axis=0)
     np.testing.assert_allclose(factor @ factor.T, 4 * np.exp(-squares / 0.18), atol=1e-12)
+
+
+@pytest.mark.parametrize("tolerance", [1e-4, None])
+def test_the_bounds_cover_a_solve_that_stopped_early(tolerance):
+    stiffness = skfem.BilinearForm(lambda u, v, _: dot(grad(u), grad(v))).assemble(P1)
+    mass = skfem.BilinearForm(lambda u, v, _: u * v).assemble(P1)
+    u, f, free = P1.zeros(), P1.ones(), inside(P1)
+    load, wanted = mass @ f, (tolerance or 1e-6) * np.linalg.norm((mass @ f)[free])
+    while np.linalg.norm((stiffness @ u + 2 * mass @ u - load)[free]) > wanted:
+        u = skfem.solve(*skfem.condense(stiffness, load - 2 * mass @ u, I=free))
+    data = jid.NodalFields(P1, {"u": u, "f": f})
+    (found,) = jid.identify(data, "f ~ (dx(u, 2) + dy(u, 2)) + u", tolerance=tolerance).equations
+    assert found.status == jid.Status.CERTIFIED
+    assert np.all(np.abs(found.coefficients - [-1, 2]) <= found.error_bounds)

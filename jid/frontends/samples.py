@@ -89,8 +89,9 @@ class Samples(Grid):
         system = cls._assembled(runs, formula, functions, noise, inputs, test_functions, quadrature)
         if not is_traced(allowed) and not allowed:
             return system
-        allowance = jnp.maximum(system.uncertainty.allowance, allowed)
-        return eqx.tree_at(lambda own: own.uncertainty.allowance, system, allowance)
+        errors = system.uncertainty
+        raised = jnp.maximum(errors.allowance, allowed), jnp.maximum(errors.bias, allowed)
+        return eqx.tree_at(lambda s: (s.uncertainty.allowance, s.uncertainty.bias), system, raised)
 
     @staticmethod
     def _assembled(

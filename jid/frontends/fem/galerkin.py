@@ -10,10 +10,11 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import Float
 
-from jid.base.arrays import EPS, norm
+from jid.base.arrays import EPS, norm, ratio
 from jid.base.compiling import hasty_jit
 from jid.base.expression import UserFunctions
 from jid.base.formula import Formula
+from jid.base.linalg import triangle
 from jid.base.readings import Readings
 from jid.base.system import DRAWS, LinearSystem, Uncertainty
 from jid.frontends.fem.layout import Layout
@@ -21,6 +22,8 @@ from jid.frontends.fem.terms import Part
 
 # The roundings in a value at a quadrature point, and in the sum over a test's elements.
 _ROUNDINGS = 4.0
+# A solver is taken to leave at most this relative residual, and this many times what shows.
+_USUAL_TOLERANCE, _UNSEEN = 1e-6, 25.0
 
 
 class Galerkin(Readings):
@@ -30,7 +33,7 @@ class Galerkin(Readings):
     variables: dict[str, Array]
     functions: UserFunctions
     stated: dict[str, Array]
-    tolerance: Float[Array, ""]
+    tolerance: Float[Array, ""] | None
     formula: Formula = eqx.field(static=True)
     terms: tuple[tuple[Part, ...], ...] = eqx.field(static=True)
     test: str = eqx.field(static=True)
@@ -61,17 +64,26 @@ def _assemble(form: Galerkin) -> LinearSystem:
     columns = form.columns({})
     form, fixed = stop_gradient((form, columns))
     draws, curvature = _noise(form, fixed)
+    tolerance = jnp.asarray(_USUAL_TOLERANCE) if form.tolerance is None else form.tolerance
     uncertainty = Uncertainty(
         weights=jnp.ones(len(fixed)),
-        bound=_rounding(form) + jnp.abs(curvature),
+        bound=_rounding(form) + jnp.abs(curvature) + _unconverged(form, fixed),
         draws=draws,
         distortion=jnp.diag(norm(fixed[:, : len(form.formula.terms)])),
-        # With a target, the residual shows how much of the tolerance was used.
-        level=form.tolerance * form.formula.homogeneous,
+        level=tolerance * form.formula.homogeneous,
         bias=jnp.zeros(()),
-        allowance=form.tolerance,
+        allowance=tolerance,
     )
     return form.formula.system(columns, uncertainty, jnp.asarray(True))
+
+
+def _unconverged(form: Galerkin, columns: Array) -> Float[Array, "rows columns"]:
+    """A solver's residual, as an error in the targets. Being smooth, it mostly hides."""
+    terms, share = len(form.formula.terms), form.tolerance
+    if share is None:
+        seen = ratio(norm(triangle(columns)[terms:]), norm(columns))
+        share = jnp.minimum(_UNSEEN * seen, _USUAL_TOLERANCE)
+    return share * jnp.abs(columns) * (np.arange(columns.shape[1]) >= terms)
 
 
 def _rounding(form: Galerkin) -> Float[Array, "rows columns"]:

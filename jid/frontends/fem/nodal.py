@@ -75,14 +75,15 @@ class NodalFields(eqx.Module):
         functions: Functions | None = None,
         noise: Any = None,
         inputs: Sequence[str] = (),
-        tolerance: float = 1e-6,
+        tolerance: float | None = None,
     ) -> LinearSystem:
         """The weak form of `formula`, with a row for each basis function off the boundary.
 
         Args:
             test: The field whose basis is tested against; by default the formula's richest.
             functions, noise, inputs: As for `Samples`, except that noise is never estimated.
-            tolerance: The relative residual that the solver may have left. More is a misfit.
+            tolerance: The relative residual that the solver may have left. By default, 25
+                times what the fit leaves, up to 1e-6.
         """
         require_x64()
         fields, axes = self.layout.fields, self.layout.cells.axes
@@ -104,7 +105,7 @@ class NodalFields(eqx.Module):
             variables=self.variables,
             functions=UserFunctions(functions),
             stated=stated,
-            tolerance=nonnegative(tolerance, "tolerance"),
+            tolerance=None if tolerance is None else nonnegative(tolerance, "tolerance"),
             formula=parsed,
             terms=tuple(self.layout.parts(column, text, test) for column, text in texts),
             test=test,

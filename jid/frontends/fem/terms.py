@@ -24,6 +24,11 @@ def parts(
     for factor, (orders, integrand) in weak_pieces(term, axes):
         along = [axis for axis, order in enumerate(orders) for _ in range(order)]
         moved = along.pop(0) if along and smooth_test else None
+        if len(along) > 1 and not smooth_test:
+            raise ValueError(
+                f"These elements cannot represent {text!r}: the tests are discontinuous, so no "
+                "derivative can move onto them. Use continuous Lagrange elements."
+            )
         for axis in along:
             integrand = Derivative(axis, 1, integrand)
         _require_representable(integrand, text, broken)
