@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -7,13 +8,16 @@ import pytest
 from hypothesis import settings
 
 jax.config.update("jax_enable_x64", True)
+# Tracing and compiling take most of the time: collect garbage less often, and optimise less.
+gc.set_threshold(100_000, 20, 100)
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """Compiling takes most of the time, so all processes of one run share a fresh cache."""
+    """All processes of one run share a fresh compilation cache."""
     if not hasattr(config, "workerinput"):
         folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp()
         config.add_cleanup(lambda: shutil.rmtree(folder))

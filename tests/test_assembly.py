@@ -159,3 +159,13 @@ def test_bad_options_are_refused(options, message):
 def test_calls_without_x64_name_the_fix():
     with jax.enable_x64(False), pytest.raises(RuntimeError, match="jax_enable_x64"):
         jid.Samples({"t": T}, {"x": T})
+
+
+def test_samples_keep_their_values_when_the_buffer_is_reused():
+    """JAX shares the memory of some NumPy arrays, by their alignment, so every one is tried."""
+    t, pool = np.arange(100.0), np.zeros(108)
+    for start in range(8):
+        pool[:] = 1.0
+        data = jax.block_until_ready(jid.Samples({"t": t}, {"x": pool[start : start + 100]}))
+        pool[:] = 2.0
+        np.testing.assert_array_equal(data.variables["x"], 1.0)

@@ -90,7 +90,7 @@ def test_coupled_fields_on_three_space_axes():
     w = sum(
         np.exp(1j * (a * x + b * y + c * z + t * (0.5 * a * a + b * b - c))) for a, b, c in waves
     )
-    with pytest.raises(TypeError, match="real and imaginary parts"):
+    with pytest.raises(TypeError, match="real and imaginary"):
         jid.Samples(axes, {"w": w})
     data = jid.Samples(axes, {"u": w.real, "v": w.imag})
     fit = jid.identify(data, "dt(u) ~ dx(v, 2) + dy(v, 2) + dz(v, 2) + dz(u)")

@@ -213,6 +213,30 @@ def test_a_symmetric_matrix_whose_system_is_too_large_to_store():
     assert np.abs(found.coefficients - c).max() <= found.certificate.error_bounds.min() < 1e-7
 
 
+def test_a_black_box_may_reuse_its_buffer_and_probes_may_have_any_size():
+    A, buffer = RANDOM.normal(size=(5, 4)), np.zeros(5)
+    X = RANDOM.normal(size=(4, 5)) * np.logspace(-20, 20, 5)
+    found = jid.recover_matrix(families.dense((5, 4)), (X, lambda x: np.dot(A, x, out=buffer)))
+    assert found.certificate.certified
+    np.testing.assert_allclose(found.coefficients, A.ravel(), atol=1e-11)
+
+
+def test_rounding_that_a_fast_product_spreads_is_counted():
+    c, X = np.logspace(0, -9, 32), RANDOM.normal(size=(32, 2))
+    products = np.fft.irfft(np.fft.rfft(c[:, None] * X, axis=0), axis=0)
+    found = jid.recover_matrix(families.diagonal(32), (X, products))
+    assert found.certificate.certified
+    assert np.all(np.abs(found.coefficients - c) <= found.certificate.error_bounds)
+
+
+def test_the_rounding_of_a_narrow_basis_is_counted():
+    basis, c = BASIS.astype(np.float32), RANDOM.normal(size=4).astype(np.float32)
+    X = RANDOM.normal(size=(5, 3))
+    found = jid.recover_matrix(families.span(basis), (X, np.einsum("k,kij", c, basis) @ X))
+    assert found.certificate.certified
+    assert np.all(np.abs(found.coefficients - c) <= found.certificate.error_bounds)
+
+
 def test_probes_are_inputs_like_any_other():
     family, key = families.hankel(4), jax.random.key(0)
     c = RANDOM.normal(size=7)
@@ -245,9 +269,10 @@ def test_design_finds_the_flat_spectrum_that_is_best_for_a_circulant():
         (lambda: families.symmetric(1000).assemble((np.ones(1000),) * 2), "the limit is 5,000"),
         (lambda: families.linear(lambda c: jnp.diag(c) + 1, 3), "must be linear"),
         (lambda: families.linear(lambda c: jnp.outer(c, c), 3), "must be linear"),
+        (lambda: families.linear(np.diag, 3), "written with jax.numpy"),
         (lambda: families.circulant(2.5), "whole number"),
     ],
 )
 def test_bad_input(call, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         call()

@@ -1,6 +1,8 @@
 """Checks on users' numbers, and the few array idioms that every layer shares."""
 
+import contextlib
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -21,6 +23,14 @@ def require_x64() -> None:
 
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+@contextlib.contextmanager
+def jax_function(what: str) -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.TracerArrayConversionError as error:
+        raise TypeError(f"{what} must be written with jax.numpy, not NumPy or SciPy.") from error
 
 
 def is_vector(node: Any) -> bool:
@@ -48,6 +58,9 @@ def real_array(value: Any, what: str) -> Array:
         dtype = np.dtype(np.float64)
     else:
         raise TypeError(f"{what} must hold real numbers, not {array.dtype}.")
+    # JAX may share a NumPy array's memory, which its owner may then fill with the next run.
+    if not traced and not isinstance(value, Array):
+        array = np.array(array, dtype, order="C")
     # Known values stay known under `jit`, so that they can still be checked.
     with jax.ensure_compile_time_eval():
         return jnp.asarray(array, dtype)
@@ -58,8 +71,8 @@ def _real_part(array: np.ndarray, what: str) -> np.ndarray:
     real, imaginary = (np.fmax.reduce(np.abs(p), None, initial=0) for p in (array.real, array.imag))
     if imaginary > _NEGLIGIBLE * real:
         raise TypeError(
-            f"{what} must hold real numbers, but is complex: pass its real and imaginary parts "
-            "as two variables."
+            f"{what} must hold real numbers, but is complex: pass the real and imaginary "
+            "parts apart."
         )
     return array.real
 

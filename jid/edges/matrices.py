@@ -27,15 +27,22 @@ def recover_matrix(
     if not isinstance(family, MatrixFamily):
         raise TypeError("family must come from jid.families, such as jid.families.hankel(n).")
     level = stated_level(0.0 if noise is None else noise)
+
+    def sides() -> list[Probes]:
+        found = read_probes(family.shape, right, left)
+        return [side.levelled() for side in found] if noise is None else found
+
     if isinstance(family, Circulant):
-        return _by_fft(read_probes(family.shape, right, left), level)
+        return _by_fft(sides(), level)
     if isinstance(family, Band) and family.full:
         require_room(max(family.shape), max(family.shape))
-        return _by_svd(family, read_probes(family.shape, right, left), level)
+        return _by_svd(family, sides(), level)
     if isinstance(family, Band) and _is_narrow(family) and (right is None or left is None):
         require_room(max(family.shape), family.highest - family.lowest + 1)
-        return _by_rows(family, read_probes(family.shape, right, left)[0], level)
-    return recover(family.assemble(right, left, noise=noise))
+        return _by_rows(family, sides()[0], level)
+    family.require_storable()
+    system = family.system(sides())
+    return recover(system if noise is None else system.with_target_noise(level))
 
 
 def _is_narrow(family: Band) -> bool:
@@ -64,16 +71,15 @@ def _by_svd(family: Band, sides: list[Probes], noise: Array) -> Recovery:
 def _by_rows(family: Band, side: Probes, noise: Array) -> Recovery:
     """Right probes tell of each row apart from the others, and left probes of each column."""
     columns, used = (family.transposed() if side.left else family).windows()
+    errors = side.errors
 
     def row(index: Array) -> LinearSystem:
         own = jnp.asarray(used)[index]
         window = side.vectors[:, jnp.asarray(columns)[index]]
         G = jnp.concatenate([window * own, jnp.diag(1.0 - own)])
-        b = jnp.pad(side.products[:, index], (0, len(own)))
-        measured = np.arange(len(b)) < len(window)
-        return product_system(G, b, side.rounding).with_target_noise(
-            NOISE_MARGIN * noise * measured
-        )
+        b, error = (jnp.pad(array[:, index], (0, len(own))) for array in (side.products, errors))
+        level = NOISE_MARGIN * noise * (np.arange(len(b)) < len(window))
+        return product_system(G, b, side.rounding, error).with_target_noise(level)
 
     found = solve_blocks(row, used)
     if not side.left:

@@ -85,7 +85,9 @@ def roughness(
     level, loose = (
         piecewise + ~explained * white / (1 + (white / limit) ** 4) for limit in (_SENSOR, _LOOSE)
     )
-    allowance = _PIECEWISE_ALLOWANCE * piecewise + _BIAS_ALLOWANCE * xp.maximum(bias_at(level), white)
+    allowance = _PIECEWISE_ALLOWANCE * piecewise + _BIAS_ALLOWANCE * xp.maximum(
+        bias_at(level), white
+    )
     return Roughness(
         xp.maximum(noise, eps / 2 * xp.abs(values[kept])),
         colour,

@@ -26,6 +26,10 @@ class Span(_Numbered):
     def size(self) -> int:
         return len(self.basis)
 
+    @property
+    def rounding(self) -> float:
+        return float(jnp.finfo(self.basis.dtype).eps)
+
     def _matrix(self, coefficients: Array) -> Array:
         return jnp.tensordot(coefficients, self.basis, 1)
 

@@ -47,7 +47,10 @@ class MatrixExperiment(eqx.Module):
         return self.family.assemble(**{side: (probes[side], products[side]) for side in probes})
 
     def _right(self, probe: Array) -> Array:
-        return self.operator(probe) if callable(self.operator) else self.operator @ probe
+        if callable(self.operator):
+            return self.operator(probe)
+        # A narrow matrix is in its family only to its own rounding.
+        return (self.operator @ probe).astype(self.operator.dtype)
 
     def _left(self, probe: Array) -> Array:
         product, pull_back = jax.vjp(self._right, jnp.zeros(self.family.shape[1]))

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import Array
 
-from jid.base.arrays import real_array, require_finite, require_x64, whole_number
+from jid.base.arrays import jax_function, real_array, require_finite, require_x64, whole_number
 from jid.frontends.matrices.custom import Linear, Span
 from jid.frontends.matrices.family import MAX_COEFFICIENTS, MatrixFamily
 from jid.frontends.matrices.patterns import Band, Circulant, Diagonals
@@ -72,11 +74,13 @@ def skew_symmetric(n: int) -> MatrixFamily:
 
 def span(matrices: Any) -> MatrixFamily:
     """Σ cᵢ · matrices[i]."""
+    if isinstance(matrices, list | tuple):
+        matrices = [each.toarray() if scipy.sparse.issparse(each) else each for each in matrices]
     basis = real_array(matrices, "matrices")
     if basis.ndim != 3 or basis.size == 0:
         raise ValueError(f"matrices must be a list of matrices of one shape, not {basis.shape}.")
     require_finite(basis, "matrices")
-    return Span((basis.shape[1], basis.shape[2]), basis.astype(jnp.float64))
+    return Span((basis.shape[1], basis.shape[2]), basis)
 
 
 def linear(function: Callable[[Array], Array], size: int) -> MatrixFamily:
@@ -84,6 +88,8 @@ def linear(function: Callable[[Array], Array], size: int) -> MatrixFamily:
     require_x64()
     size = whole_number(size, "size", 1, MAX_COEFFICIENTS)
     first, second = jnp.asarray(np.random.default_rng(0).normal(size=(2, size)))
+    with jax_function("function"):
+        jax.eval_shape(lambda c: function(c), first)
     members = [real_array(function(c), "function(c)") for c in (first, second, first - 3 * second)]
     if members[0].ndim != 2:
         raise ValueError(f"function(c) must be a matrix, not of shape {members[0].shape}.")

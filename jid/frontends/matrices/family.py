@@ -1,6 +1,7 @@
 """`MatrixFamily`: the matrices A(c) = Σ cᵢAᵢ, and the system that probes of one give."""
 
 import abc
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -34,6 +35,11 @@ class MatrixFamily(eqx.Module):
     def terms(self) -> tuple[str, ...]:
         """A name for each coefficient."""
 
+    @property
+    def rounding(self) -> float:
+        """The relative error in the entries of the basis matrices."""
+        return 0.0
+
     @abc.abstractmethod
     def _matrix(self, coefficients: Float[Array, " size"]) -> Float[Array, "m n"]: ...
 
@@ -59,6 +65,11 @@ class MatrixFamily(eqx.Module):
             left: `(Y, A.T @ Y)`, or `(Y, function of y)`.
             noise: The standard deviation of the noise in each entry of the products.
         """
+        self.require_storable()
+        system = self.system(read_probes(self.shape, right, left))
+        return system if noise is None else system.with_target_noise(stated_level(noise))
+
+    def require_storable(self) -> None:
         if self.size > MAX_COEFFICIENTS:
             raise ValueError(
                 f"This family has {self.size:,} coefficients; the limit is {MAX_COEFFICIENTS:,}. "
@@ -66,12 +77,14 @@ class MatrixFamily(eqx.Module):
                 "for banded ones probed from one side."
             )
         require_room(*self.shape)
-        sides = read_probes(self.shape, right, left)
+
+    def system(self, sides: Sequence[Probes]) -> LinearSystem:
         require_room(sum(side.products.size for side in sides), self.size)
         G = jnp.concatenate([_tested(self, side) for side in sides])
         b = jnp.concatenate([side.products.ravel() for side in sides])
-        system = product_system(G, b, max(side.rounding for side in sides), self.terms)
-        return system if noise is None else system.with_target_noise(stated_level(noise))
+        errors = jnp.concatenate([side.errors.ravel() for side in sides])
+        rounding = self.rounding + max(side.rounding for side in sides)
+        return product_system(G, b, rounding, errors, self.terms)
 
     def __add__(self, other: "MatrixFamily") -> "MatrixFamily":
         if not isinstance(other, MatrixFamily):
@@ -96,6 +109,10 @@ class _Sum(MatrixFamily):
             second = tuple(f"{name}'" for name in second)
         return first + second
 
+    @property
+    def rounding(self) -> float:
+        return max(self.first.rounding, self.second.rounding)
+
     def _matrix(self, coefficients: Array) -> Array:
         first, second = jnp.split(coefficients, [self.first.size])
         return self.first._matrix(first) + self.second._matrix(second)
@@ -105,10 +122,12 @@ class _Sum(MatrixFamily):
 
 
 def product_system(
-    G: Array, b: Array, rounding: float, terms: tuple[str, ...] | None = None
+    G: Array, b: Array, rounding: float, errors: Array, terms: tuple[str, ...] | None = None
 ) -> LinearSystem:
     # A product is a sum, so its rounding follows the size of the summands, not its own.
-    return LinearSystem(G, b, terms=terms, targets=["products"], G_error=rounding * jnp.abs(G))
+    return LinearSystem(
+        G, b, terms=terms, targets=["products"], G_error=rounding * jnp.abs(G), b_error=errors
+    )
 
 
 @eqx.filter_jit

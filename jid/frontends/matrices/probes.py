@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jid.base.arrays import is_traced, nonnegative, real_array, require_finite
+from jid.base.arrays import is_traced, jax_function, nonnegative, real_array, require_finite
 
 
 class Probes(eqx.Module):
@@ -18,6 +18,18 @@ class Probes(eqx.Module):
     products: Float[Array, "probes other"]
     left: bool = eqx.field(static=True)
     rounding: float = eqx.field(static=True)
+
+    @property
+    def errors(self) -> Float[Array, "probes other"]:
+        """A fast product, as by FFT, spreads the rounding of its largest entry over all of them."""
+        largest = jnp.abs(self.products).max(axis=1, keepdims=True)
+        return jnp.broadcast_to(self.rounding * largest, self.products.shape)
+
+    def levelled(self) -> "Probes":
+        """Each probe scaled to about one, exactly: without noise, its size says nothing."""
+        peaks = jnp.abs(jax.lax.stop_gradient(self.vectors)).max(axis=1, keepdims=True)
+        scales = jnp.ldexp(1.0, -jnp.frexp(peaks)[1])
+        return Probes(scales * self.vectors, scales * self.products, self.left, self.rounding)
 
 
 def read_probes(shape: tuple[int, int], right: Any, left: Any) -> list[Probes]:
@@ -50,9 +62,10 @@ def _side(name: str, pair: Any, shape: tuple[int, int]) -> Probes:
 def _applied(function: Any, probes: Array) -> Array:
     """Known probes go in one at a time and as NumPy arrays, so that any black box serves."""
     if is_traced(probes):
-        return jax.vmap(function, out_axes=-1)(probes)
-    products = [function(probe.copy()) for probe in jax.device_get(probes)]
-    return jnp.stack([real_array(product, "A product") for product in products], axis=-1)
+        with jax_function("Under jit, or in a study, the function that gives the products"):
+            return jax.vmap(function, out_axes=-1)(probes)
+    products = [real_array(function(probe.copy()), "A product") for probe in jax.device_get(probes)]
+    return jnp.stack(products, axis=-1)
 
 
 def _rows(value: Any, length: int, what: str) -> Float[Array, "probes length"]:
