@@ -122,7 +122,7 @@ def test_a_design_step_stays_on_the_device(states, criterion, monkeypatch):
 
 def test_chunks_follow_the_device_its_memory_and_the_study():
     def lanes(gigabytes, trials, count=1):
-        return devices.Devices((gpu(gigabytes),) * count).lanes(256, 120_000, trials)
+        return devices.Devices((gpu(gigabytes),) * count).lanes(256, 1 << 30, 120_000, trials)
 
     assert [lanes(80, 10**6), lanes(8, 10**6), lanes(80, 100)] == [131_072, 8_192, 1_024]
     assert lanes(80, 10**5, count=8) == 16_384

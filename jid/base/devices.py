@@ -35,6 +35,11 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def power_within(limit: float) -> int:
+    """The largest power of two up to `limit`, and at least one."""
+    return 2 ** int(math.log2(max(limit, 1)))
+
+
 def worker_pool(workers: int) -> ThreadPoolExecutor:
     """JAX's contexts belong to one thread, so each worker enters the caller's for its life."""
     device = default_device()
@@ -105,13 +110,13 @@ class Devices(NamedTuple):
         kind = f"CPU ({cores()} cores)" if self.cpu else self.members[0].device_kind
         return kind if self.size == 1 else f"{self.size} devices of {kind}"
 
-    def lanes(self, cpu_lanes: int, bytes_each: float, trials: int) -> int:
+    def lanes(self, cpu_lanes: int, cpu_bytes: int, bytes_each: float, trials: int) -> int:
         """The trials in one device's chunk: a CPU's fits its cache, an accelerator's its memory."""
         if self.cpu:
-            return cpu_lanes
+            return min(cpu_lanes, power_within(cpu_bytes / bytes_each))
         own = next(d for d in self.members if d.process_index == jax.process_index())
         memory = (own.memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)
-        fitting = 2 ** int(math.log2(max(_MEMORY_SHARE * memory / bytes_each, 1)))
+        fitting = power_within(_MEMORY_SHARE * memory / bytes_each)
         # Powers of four, so that studies of like size share compiled code.
         needed = 4 ** math.ceil(math.log(max(trials / self.size, _LEAST_LANES), 4) - 1e-9)
         return min(fitting, needed, _MOST_LANES)

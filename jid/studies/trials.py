@@ -14,7 +14,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jid.base.batches import batch_size, joined, rows_of
-from jid.base.devices import Devices, busy_pool, cores, on_cpu
+from jid.base.devices import Devices, busy_pool, cores, on_cpu, power_within
 from jid.base.experiment import Experiment, Plannable, Stage, run_each, run_once
 from jid.base.measures import draw
 from jid.base.system import LinearSystem
@@ -129,7 +129,7 @@ _run_one = eqx.filter_jit(run_once)
 def solve_each(method: Method, systems: LinearSystem) -> Recovery:
     # On a CPU, a few systems at a time stay in the cache.
     lanes, entries = len(systems.G), systems.uncertainty.bound[0].size
-    size = math.gcd(lanes, 2 ** int(math.log2(max(_CACHED_ENTRIES / entries, 1))))
+    size = math.gcd(lanes, power_within(_CACHED_ENTRIES / entries))
     return jax.lax.map(
         lambda one: recover(one, method), systems, batch_size=size if on_cpu() else 0
     )
@@ -152,9 +152,7 @@ def _lanes_within(traced: Any, cpu_lanes: int, devices: Devices, trials: int) ->
     """How many copies of a traced function fit a device, by its largest array."""
     outputs = (variable for equation in _equations(traced.jaxpr) for variable in equation.outvars)
     largest = max((getattr(variable.aval, "size", 1) for variable in outputs), default=1)
-    size = 8 * max(largest, 1)
-    cached = min(cpu_lanes, 2 ** int(math.log2(max(_CPU_BYTES / size, 1))))
-    return devices.lanes(cached, _COPIES * size, trials)
+    return devices.lanes(cpu_lanes, _COPIES * _CPU_BYTES, _COPIES * 8 * max(largest, 1), trials)
 
 
 def _may_deadlock(traced: Any) -> bool:

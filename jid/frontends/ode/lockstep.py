@@ -19,12 +19,14 @@ from jax import Array
 from jax.scipy.special import erf, erfc
 from jaxtyping import Float
 
+from jid.base.devices import on_cpu
 from jid.base.sines import Sines
 from jid.frontends.ode.flow import Flow
 from jid.frontends.ode.scalarize import once, scalarized
 from jid.frontends.ode.tally import Ledger, Tally
 
 Lanes = tuple[Float[Array, " trials"], ...]
+Packed = tuple[Float[Array, "*states trials"], ...]
 
 MAX_STATES = 64
 NODES = 64
@@ -32,6 +34,8 @@ NODES = 64
 STEPS_PER_NODE = 2
 STEPS = NODES * STEPS_PER_NODE
 _SURVEY_STRIDE = 8
+# XLA on a CPU fuses a concatenation of this many arrays at most.
+_MOST_JOINED = 8
 # The ramp's width, and its distance from each end, in nodes: both leave only rounding error.
 _RAMP = 2.5
 _LEAD = 5.8 * _RAMP
@@ -57,12 +61,14 @@ def integrate(
     start = eqx.filter_vmap(lambda flow: flow.start, out_axes=1)(flows)
     nodes, orders = blocks * NODES, ledger.orders.tolist()
 
-    def step(y: Lanes, times: tuple[Array, Array]) -> tuple[Lanes, None]:
-        return _runge_kutta(tableau, velocity, *times, y), None
+    def step(y: Packed, times: tuple[Array, Array]) -> tuple[Packed, None]:
+        return _runge_kutta(
+            tableau, lambda t, y: _packed(velocity(t, _unpacked(y))), *times, y
+        ), None
 
-    def to_next_node(y: Lanes, times: tuple[Array, Array]) -> tuple[Lanes, Array]:
+    def to_next_node(y: Packed, times: tuple[Array, Array]) -> tuple[Packed, Array]:
         # Each turn of a loop costs a GPU its launches, and sends the state through memory.
-        return jax.lax.scan(step, y, times, unroll=True)[0], jnp.stack(y)
+        return jax.lax.scan(step, y, times, unroll=True)[0], jnp.vstack(y)
 
     def block(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         index, y, sums, survey = carry
@@ -92,10 +98,10 @@ def integrate(
         return index + 1, y, sums, survey.snap(wanted, times[::_SURVEY_STRIDE], states)
 
     def unfinished(carry: tuple[Any, ...]) -> Array:
-        return (carry[0] < blocks) & jnp.isfinite(sum(carry[1])).any()
+        return (carry[0] < blocks) & jnp.isfinite(sum(_unpacked(carry[1]))).any()
 
     sums = (jnp.zeros((tests.count, start.shape[1])),) * len(ledger.pieces)
-    initial = jnp.zeros_like(blocks), tuple(start), sums, ledger.survey(start)
+    initial = jnp.zeros_like(blocks), _packed(tuple(start)), sums, ledger.survey(start)
     done, _, sums, survey = jax.lax.while_loop(unfinished, block, initial)
     integrals = jnp.where(done == blocks, jnp.stack(sums, axis=1), jnp.nan)
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), Tally(integrals, survey))
@@ -114,23 +120,34 @@ def _over_trials(
     return functools.partial(jax.jit(jax.vmap(one, in_axes=(0, None, 0))), arrays)
 
 
+def _packed(entries: Lanes) -> Packed:
+    """A CPU runs a loop for each array, so it gets few. A GPU fuses a step best from many."""
+    if not on_cpu():
+        return entries
+    groups = np.array_split(np.arange(len(entries)), -(-len(entries) // _MOST_JOINED))
+    return once(tuple(jnp.concatenate([entries[k][None] for k in group]) for group in groups))
+
+
+def _unpacked(packed: Packed) -> Lanes:
+    return tuple(entry for group in packed for entry in group) if on_cpu() else packed
+
+
 def _runge_kutta(
     tableau: diffrax.ButcherTableau,
-    velocity: Callable[[Array, Lanes], Lanes],
+    velocity: Callable[[Array, Packed], Packed],
     t: Array,
     length: Array,
-    y: Lanes,
-) -> Lanes:
+    y: Packed,
+) -> Packed:
     """One step, unrolled, without the zeros of the tableau and the stages of its error estimate."""
     stages = [velocity(t, y)]
 
-    def ahead(weights: np.ndarray) -> Lanes:
-        used = [(float(w), stage) for w, stage in zip(weights, stages, strict=False) if w != 0]
-        moved = tuple(
-            entry + length * sum(weight * stage[index] for weight, stage in used)
-            for index, entry in enumerate(y)
-        )
-        return once(moved)
+    def ahead(weights: np.ndarray) -> Packed:
+        def moved(entry: Array, *rates: Array) -> Array:
+            pairs = zip(weights.tolist(), rates, strict=False)
+            return entry + length * sum(weight * rate for weight, rate in pairs if weight)
+
+        return once(jax.tree.map(moved, y, *stages))
 
     last = np.flatnonzero(tableau.b_sol)[-1]
     for weights, fraction in zip(tableau.a_lower[:last], tableau.c[:last], strict=True):

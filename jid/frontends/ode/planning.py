@@ -21,7 +21,8 @@ from jid.frontends.ode.flow import Flow
 if TYPE_CHECKING:
     from jid.frontends.ode.experiment import ODEExperiment
 
-_CPU_LANES = 256
+# On a CPU: the most trials in a chunk, and the bytes that they may take.
+_CPU_LANES, _CPU_BYTES = 256, 96 << 20
 # Retries are few, so on an accelerator they and the pilot take chunks this much narrower.
 _NARROWING, _NARROWEST = 16, 1_024
 # The defect allowed in a whole trial, as a multiple of rtol.
@@ -48,7 +49,7 @@ def plan(
         return []
     # The sums and a block's integrands, and the solver's copies of a system.
     bytes_each = 8 * 8 * len(experiment.ledger.pieces) * (experiment.rows + lockstep.NODES)
-    wide = lanes or devices.lanes(_CPU_LANES, bytes_each, trials)
+    wide = lanes or devices.lanes(_CPU_LANES, _CPU_BYTES, bytes_each, trials)
     narrow = wide if devices.cpu else min(wide, max(wide // _NARROWING, _NARROWEST))
     count, tolerance = batch_size(pilot), _DEFECT * experiment.scheme.rtol
 
