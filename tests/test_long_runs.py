@@ -26,7 +26,8 @@ def launch(out, **options):
     return subprocess.Popen([sys.executable, study_process.__file__, str(out), *arguments])
 
 
-def test_a_summarised_study_agrees_with_the_whole_one(whole):
+def test_a_summarised_study_agrees_with_the_whole_one(whole, monkeypatch):
+    monkeypatch.setattr(sys.modules["jid.studies.monte_carlo"], "_SUMMED_AT_ONCE", 50)
     short = study(keep=3)
     assert short.counts == whole.counts == {str(s): np.sum(whole.status == s) for s in jid.Status}
     assert min(short.counts["not_identifiable"], short.counts["invalid"]) > 0

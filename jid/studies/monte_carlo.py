@@ -4,6 +4,7 @@ import functools
 import os
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -14,7 +15,7 @@ from jaxtyping import PyTree
 
 from jid.base.arrays import is_traced, require_key, require_x64, whole_number
 from jid.base.batches import joined, rows_of
-from jid.base.devices import Devices
+from jid.base.devices import Devices, cores
 from jid.base.experiment import Experiment, Plannable
 from jid.base.measures import Sampler, draw
 from jid.solver.recover import Method, Recovery, check_method
@@ -29,6 +30,7 @@ from jid.studies.verdict import judge, judge_noisy, tally
 MAX_TRIALS, MAX_SUMMARISED_TRIALS = 100_000_000, 2**32
 MAX_CHUNK = 1 << 20
 _COMPARED_TRIALS = 8
+_SUMMED_AT_ONCE = 16_384
 
 
 class _Progress(NamedTuple):
@@ -107,7 +109,7 @@ def monte_carlo(
         settings = _key_data(key), trials, keep, method, stated, layout.terms, layout.targets
         program = (drawn.traced, runner.traced), (runner.experiment, sampler)
         store = Checkpoint(checkpoint, settings, sample, program, chosen)
-        saved = store.read(_block(np.arange(_COMPARED_TRIALS), found, homogeneous))
+        saved = store.read(_parts(np.arange(_COMPARED_TRIALS), found, homogeneous, None)[0])
         parts = [] if saved is None else [saved]
 
     resumed = int(parts[0].done) if parts else 0
@@ -115,7 +117,7 @@ def monte_carlo(
         report(resumed)
         for start in range(resumed, trials, runner.block_size):
             indices = np.arange(start, min(start + runner.block_size, trials))
-            parts.append(_block(indices, runner.run(drawn.at(indices), report), homogeneous))
+            parts += _parts(indices, runner.run(drawn.at(indices), report), homogeneous, keep)
             parts = parts if keep is None else [_merged(parts, keep)]
             if store is not None:
                 store.write(lambda own=parts: _merged(own, keep), last=indices[-1] + 1 == trials)
@@ -140,17 +142,30 @@ def monte_carlo(
     )
 
 
-def _block(indices: np.ndarray, trials: Recovery, homogeneous: bool) -> _Progress:
-    return _Progress(indices[-1] + 1, Summary.of(trials, homogeneous), indices, trials)
+def _parts(
+    indices: np.ndarray, trials: Recovery, homogeneous: bool, keep: int | None
+) -> list[_Progress]:
+    """A block, summed up in pieces on all cores: one core would take as long as a GPU did."""
+
+    def part(start: int) -> _Progress:
+        own, found = rows_of((indices, trials), slice(start, start + _SUMMED_AT_ONCE))
+        return _Progress(own[-1] + 1, Summary.of(found, homogeneous), *_kept(own, found, keep))
+
+    with ThreadPoolExecutor(cores()) as pool:
+        return list(pool.map(part, range(0, len(indices), _SUMMED_AT_ONCE)))
 
 
 def _merged(parts: Sequence[_Progress], keep: int | None) -> _Progress:
     summary = functools.reduce(Summary.joined, (part.summary for part in parts))
     indices, trials = joined([(part.indices, part.trials) for part in parts])
-    if keep is not None and len(indices) > 2 * keep:
-        order = best_first(trials.certificate)
-        indices, trials = rows_of((indices, trials), np.sort(np.r_[order[:keep], order[-keep:]]))
-    return _Progress(parts[-1].done, summary, indices, trials)
+    return _Progress(parts[-1].done, summary, *_kept(indices, trials, keep))
+
+
+def _kept(indices: np.ndarray, trials: Recovery, keep: int | None) -> tuple[np.ndarray, Recovery]:
+    if keep is None or len(indices) <= 2 * keep:
+        return indices, trials
+    order = best_first(trials.certificate)
+    return rows_of((indices, trials), np.sort(np.r_[order[:keep], order[-keep:]]))
 
 
 def _key_data(key: Array) -> list[int]:

@@ -150,5 +150,5 @@ class Study(eqx.Module):
         lines += [f"Largest error bound: {summary.bounds}"] * bool(certified)
         lines += [f"Condition number: {summary.conditions}"] * bool(summary.ran)
         speed = (self.trials - self.resumed) / self.seconds
-        lines.append(f"Speed: {speed:,.0f} trials/s on {self.device}")
+        lines.append(f"Speed: {speed:,.{0 if speed >= 10 else 2}f} trials/s on {self.device}")
         return "\n".join(lines)

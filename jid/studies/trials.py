@@ -100,14 +100,16 @@ class Trials:
             chunks = [pending[start : start + lanes] for start in range(0, len(pending), lanes)]
 
             def work(trials: np.ndarray, solve: Any = solve, lanes: int = lanes) -> Chunk:
-                return rows_of(solve(rows_of(inputs, np.resize(trials, lanes))), slice(len(trials)))
+                chunk = rows_of(inputs, _as_slice(np.resize(trials, lanes)))
+                return rows_of(solve(chunk), slice(len(trials)))
 
             refused = [pending[:0]]
             for trials, (recovery, accepted) in zip(chunks, pool.map(work, chunks), strict=True):
                 if results is None:
-                    results = rows_of(recovery, np.zeros(len(pending), int))
+                    results = _room_for(len(pending), recovery)
+                rows = _as_slice(trials)
                 for whole, part in zip(*map(jax.tree.leaves, (results, recovery)), strict=True):
-                    whole[trials] = part
+                    whole[rows] = part
                 refused.append(trials[~accepted])
                 report(int(accepted.sum()))
             pending = np.concatenate(refused)
@@ -124,6 +126,15 @@ class Trials:
 
 
 _run_one = eqx.filter_jit(run_once)
+
+
+def _as_slice(rows: np.ndarray) -> np.ndarray | slice:
+    """NumPy reads a slice without a copy, and writes to one faster."""
+    return slice(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else rows
+
+
+def _room_for(count: int, like: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: np.empty((count, *leaf.shape[1:]), leaf.dtype), like)
 
 
 def solve_each(method: Method, systems: LinearSystem) -> Recovery:

@@ -19,6 +19,7 @@ _EXPLODED = 1e4
 _ELITE_SHARE, _WIDEST_MUTATION, _NARROWEST_MUTATION = 0.25, 0.7, 0.05
 _SCALE_PROBES, _FAR = 32, (1e6, 1e12, 1e24)
 _PATIENCE = 12
+_PROJECTED = 32
 
 
 class Trace(NamedTuple):
@@ -54,7 +55,10 @@ class Search:
         self.scale = self._scale(sizes)
 
     def project(self, vectors: np.ndarray) -> np.ndarray:
-        return np.array([_project(self.objective, vector) for vector in vectors])
+        """In batches of one size, so that it compiles once."""
+        batches = np.resize(vectors, (-(-len(vectors) // _PROJECTED), _PROJECTED, vectors.shape[1]))
+        projected = [_project_each(self.objective, batch) for batch in batches]
+        return np.concatenate(projected)[: len(vectors)]
 
     def run(
         self,
@@ -166,8 +170,8 @@ def _led_by(scores: Score, leader: int, before: Reference, chosen: np.ndarray) -
 
 
 @hasty_jit
-def _project(objective: Objective, vector: Any) -> Array:
-    return objective.projected(vector)
+def _project_each(objective: Objective, vectors: Any) -> Array:
+    return jax.vmap(objective.projected)(vectors)
 
 
 def evaluate_each(shared: tuple[Objective, Any, Reference], vectors: Any) -> Any:
