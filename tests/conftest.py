@@ -7,10 +7,15 @@ import jax
 import pytest
 from hypothesis import settings
 
+from jid.base.compiling import hasty_options
+
 jax.config.update("jax_enable_x64", True)
 # Tracing and compiling take most of the time: collect garbage less often, and optimise less.
 gc.set_threshold(100_000, 20, 100)
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+flags = (f"--{name}={value}".lower() for name, value in hasty_options(0).items())
+os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+# On a GPU, the first worker would take most of the memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -62,6 +62,7 @@ def die_in_write(count):
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     out, options = sys.argv[1], dict(argument.split("=") for argument in sys.argv[2:])
+    jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", int(options.get("devices", 1)))
     if "port" in options:
         address = f"127.0.0.1:{options['port']}"
