@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import PREDATOR_PREY_TRUTH, QUADRATIC, predator_prey
 
 import jid
 from jid.base import accelerated, devices, linalg
@@ -89,6 +90,15 @@ def test_every_path_of_an_ode_study_stays_on_the_device(states):
     assert not faults(shared_steps, ring(states), starts)
     assert not faults(trials.run_and_solve, (ring(states), "qr"), starts)
     assert not faults(trials.run_and_solve, (sampled, "qr"), starts)
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_steps_in_a_gpus_layout_recover_the_equation():
+    experiment = jid.ODEExperiment(predator_prey, QUADRATIC, ("x", "y"), (0.0, 2.0))
+    shared = experiment, jnp.asarray(4), jnp.zeros(())
+    systems = eqx.filter_jit(in_lockstep)(shared, np.array([[1.0, 1.0], [4.0, 2.0]])).systems
+    for G, b in zip(systems.G, systems.b, strict=True):
+        np.testing.assert_allclose(np.linalg.lstsq(G, b)[0], PREDATOR_PREY_TRUTH, atol=1e-8)
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")
