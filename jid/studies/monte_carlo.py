@@ -145,7 +145,7 @@ def monte_carlo(
 def _parts(
     indices: np.ndarray, trials: Recovery, homogeneous: bool, keep: int | None
 ) -> list[_Progress]:
-    """A block, summed up in pieces on all cores: one core would take as long as a GPU did."""
+    """A block, summed up in pieces on all cores, since the device waits for it."""
 
     def part(start: int) -> _Progress:
         own, found = rows_of((indices, trials), slice(start, start + _SUMMED_AT_ONCE))
