@@ -4,7 +4,6 @@ import functools
 import os
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -15,7 +14,7 @@ from jaxtyping import PyTree
 
 from jid.base.arrays import is_traced, require_key, require_x64, whole_number
 from jid.base.batches import joined, rows_of
-from jid.base.devices import Devices, cores
+from jid.base.devices import Devices, cores, worker_pool
 from jid.base.experiment import Experiment, Plannable
 from jid.base.measures import Sampler, draw
 from jid.solver.recover import Method, Recovery, check_method
@@ -151,7 +150,7 @@ def _parts(
         own, found = rows_of((indices, trials), slice(start, start + _SUMMED_AT_ONCE))
         return _Progress(own[-1] + 1, Summary.of(found, homogeneous), *_kept(own, found, keep))
 
-    with ThreadPoolExecutor(cores()) as pool:
+    with worker_pool(cores()) as pool:
         return list(pool.map(part, range(0, len(indices), _SUMMED_AT_ONCE)))
 
 
