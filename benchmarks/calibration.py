@@ -19,7 +19,7 @@ from random_systems import Case
 from tables import show
 
 import jid
-from jid.base.devices import cores
+from jid.runtime.devices import cores
 
 jax.config.update("jax_enable_x64", True)
 

@@ -12,7 +12,7 @@ import numpy as np
 from tables import show
 
 import jid
-from jid.edges.paper.odes import lorenz
+from jid.paper.odes import lorenz
 
 jax.config.update("jax_enable_x64", True)
 

@@ -12,8 +12,8 @@ from skfem.helpers import dot, grad
 from tables import show
 
 import jid
-from jid.edges.paper import allen_cahn as example
-from jid.edges.paper import cavity
+from jid.paper import allen_cahn as example
+from jid.paper import cavity
 
 
 def plain(basis, forcing):

@@ -20,8 +20,8 @@ from systems import SYSTEMS
 from tables import show
 
 import jid
-from jid.base.devices import Devices, on_cpu
-from jid.edges.paper.odes import lorenz
+from jid.paper.odes import lorenz
+from jid.runtime.devices import Devices, on_cpu
 
 TARGET_RATE, TARGET_ERROR = 200_000, 1e-9
 
@@ -124,7 +124,7 @@ def monte_carlo() -> list[dict]:
 def allen_cahn() -> list[dict]:
     if importlib.util.find_spec("skfem") is None:
         return [{"left out": "scikit-fem is not installed"}]
-    from jid.edges.paper.allen_cahn import allen_cahn
+    from jid.paper.allen_cahn import allen_cahn
 
     cells, trials = (30, 64) if on_cpu() else (100, 4_096)
     experiment, sampler, truth = allen_cahn(cells)

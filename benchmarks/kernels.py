@@ -17,11 +17,11 @@ import numpy as np
 from jax.experimental import topologies
 from tables import show
 
-from jid.base import devices
-from jid.edges.paper.odes import lorenz
-from jid.frontends.ode import lockstep
-from jid.frontends.ode.planning import in_lockstep
-from jid.studies.trials import solve_each
+from jid.montecarlo.trials import solve_each
+from jid.ode import lockstep
+from jid.ode.planning import in_lockstep
+from jid.paper.odes import lorenz
+from jid.runtime import devices
 
 LANES = 131_072
 # The published limits of an H100 SXM, in the form that XLA reads.

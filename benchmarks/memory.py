@@ -7,7 +7,7 @@ from processes import in_fresh_processes, peak_gigabytes
 from tables import show
 
 import jid
-from jid.edges.paper.odes import lorenz
+from jid.paper.odes import lorenz
 
 
 def measure(trials, keep):

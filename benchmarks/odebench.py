@@ -10,8 +10,8 @@ import numpy as np
 from random_systems import Case, exponents
 from scipy.integrate import solve_ivp
 
-from jid.base.expression import evaluate
-from jid.base.parsing import Vocabulary, parse_term
+from jid.formula.expression import evaluate
+from jid.formula.parsing import Vocabulary, parse_term
 
 DEGREE = 3
 CONDITIONS = ("tight", "stored", "noisy")

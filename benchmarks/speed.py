@@ -18,7 +18,7 @@ from systems import SYSTEMS, System
 from tables import show
 
 import jid
-from jid.base.devices import Devices
+from jid.runtime.devices import Devices
 
 jax.config.update("jax_enable_x64", True)
 

@@ -1,33 +1,33 @@
 """Recover a governing equation from one experiment, and know whether the data determine it."""
 
-from jid.base.measures import FourierSeries, Gaussian, GaussianField, gaussian_process
-from jid.base.projections import limit_amplitude, limit_box, limit_rms
-from jid.base.records import assemble
-from jid.base.system import LinearSystem, stack
-from jid.edges.data import identify, read, refine
-from jid.edges.matrices import recover_matrix
-from jid.edges.models.model import Model
-from jid.edges.plots import plot_design, plot_fit, plot_phi, plot_spectrum, plot_study
-from jid.frontends.fem.experiment import FiniteElementExperiment
-from jid.frontends.fem.nodal import NodalFields
-from jid.frontends.matrices import families
-from jid.frontends.matrices.experiment import MatrixExperiment
-from jid.frontends.matrices.family import MatrixFamily
-from jid.frontends.ode.experiment import ODEExperiment
-from jid.frontends.samples import Samples
+from jid.experiment_design.design import design
+from jid.experiment_design.projections import limit_amplitude, limit_box, limit_rms
+from jid.experiment_design.result import Design
+from jid.fem.experiment import FiniteElementExperiment
+from jid.fem.nodal import NodalFields
+from jid.fitting.assemble import assemble
+from jid.fitting.data import identify, read, refine
+from jid.fitting.fit import Equation, Fit
+from jid.fitting.model import Model
+from jid.matrices import families
+from jid.matrices.experiment import MatrixExperiment
+from jid.matrices.family import MatrixFamily
+from jid.matrices.recovery import recover_matrix
+from jid.montecarlo.monte_carlo import monte_carlo
+from jid.montecarlo.noise import add_noise
+from jid.montecarlo.samplers import FourierSeries, Gaussian, GaussianField, gaussian_process
+from jid.montecarlo.shots import Shots, fewest_shots
+from jid.montecarlo.study import Diagnosis, Study
+from jid.montecarlo.verdict import Verdict
+from jid.ode.experiment import ODEExperiment
+from jid.plots import plot_design, plot_fit, plot_phi, plot_spectrum, plot_study
+from jid.samples.samples import Samples
 from jid.solver.certificate import Certificate, Status
+from jid.solver.ensemble import Ensemble
 from jid.solver.phi import log_phi, phi
 from jid.solver.recover import Recovery, recover
 from jid.solver.relations import relations
-from jid.studies.design.design import design
-from jid.studies.design.ensemble import Ensemble
-from jid.studies.design.result import Design
-from jid.studies.fit import Equation, Fit
-from jid.studies.monte_carlo import monte_carlo
-from jid.studies.noise import add_noise
-from jid.studies.shots import Shots, fewest_shots
-from jid.studies.study import Diagnosis, Study
-from jid.studies.verdict import Verdict
+from jid.solver.system import LinearSystem, stack
 
 __all__ = [
     "Certificate",

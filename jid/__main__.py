@@ -1,5 +1,5 @@
 """`python -m jid` is the `jid` command."""
 
-from jid.edges.cli import app
+from jid.cli import app
 
 app(prog_name="jid")

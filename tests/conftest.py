@@ -7,7 +7,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from jid.base.compiling import hasty_options
+from jid.runtime.compiling import hasty_options
 
 jax.config.update("jax_enable_x64", True)
 # Tracing and compiling take most of the time: collect garbage less often, and optimise less.

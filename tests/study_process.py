@@ -48,7 +48,7 @@ def design():
 def die_in_write(count):
     """Leave half a file behind on the `count`-th write, as a power cut would."""
     savez, writes = np.savez, iter(range(1, count + 1))
-    jid.studies.checkpoint._WRITING_SHARE = 1e9
+    jid.montecarlo.checkpoint._WRITING_SHARE = 1e9
 
     def dying(file, **arrays):
         savez(file, **arrays)

@@ -14,11 +14,11 @@ import pytest
 from helpers import PREDATOR_PREY_TRUTH, QUADRATIC, predator_prey
 
 import jid
-from jid.base import accelerated, devices, linalg
-from jid.edges.paper.allen_cahn import allen_cahn
-from jid.frontends.ode.planning import in_lockstep
-from jid.studies import trials
-from jid.studies.design import search
+from jid.experiment_design import search
+from jid.montecarlo import trials
+from jid.ode.planning import in_lockstep
+from jid.paper.allen_cahn import allen_cahn
+from jid.runtime import accelerated, devices, linalg
 
 RANDOM = np.random.default_rng(0)
 BATCH = 8
@@ -120,8 +120,8 @@ def test_a_design_step_stays_on_the_device(states, criterion, monkeypatch):
         raise Seen((self.objective, self.scale, reference), vectors)
 
     monkeypatch.setattr(search.Search, "_evaluate", seen)
-    monkeypatch.setattr("jid.studies.design.design._certificate", lambda *_: None)
-    monkeypatch.setattr("jid.studies.design.design.worker_pool", lambda _: ThreadPoolExecutor(1))
+    monkeypatch.setattr("jid.experiment_design.design._certificate", lambda *_: None)
+    monkeypatch.setattr("jid.experiment_design.design.worker_pool", lambda _: ThreadPoolExecutor(1))
     monkeypatch.setattr(devices.Devices, "chosen", lambda _: None)
     with pytest.raises(Seen) as step:
         jid.design(

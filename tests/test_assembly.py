@@ -6,8 +6,8 @@ from helpers import LORENZ, LORENZ_TRUTH, bounds, coefficients, lorenz, samples,
 from scipy.integrate import quad, simpson
 
 import jid
-from jid.base.quadrature import differentiate, nodal_weights
-from jid.base.sines import Sines
+from jid.samples.quadrature import differentiate, nodal_weights
+from jid.samples.sines import Sines
 
 
 def uneven(count, end=1.0):

@@ -9,7 +9,7 @@ from helpers import PREDATOR_PREY_TRUTH, coefficients, predator_prey, trajectory
 from typer.testing import CliRunner
 
 import jid
-from jid.edges.cli import app
+from jid.cli import app
 
 
 def run(*arguments):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from jid.edges.cli import app
+from jid.cli import app
 
 ROOT = Path(__file__).parent.parent
 PRINTED = {

@@ -11,8 +11,8 @@ from skfem.helpers import dot, grad
 from typer.testing import CliRunner
 
 import jid
-from jid.edges.cli import app
-from jid.edges.paper import cavity
+from jid.cli import app
+from jid.paper import cavity
 
 RANDOM = np.random.default_rng(0)
 DISC = skfem.MeshTri.init_circle(2)

@@ -7,9 +7,9 @@ from numpy.polynomial.hermite_e import hermegauss
 from scipy.integrate import solve_ivp
 
 import jid
-from jid.base.expression import Name, evaluate
-from jid.base.parsing import Vocabulary, parse_term
-from jid.frontends.compact.unbiased import correction
+from jid.formula.expression import Name, evaluate
+from jid.formula.parsing import Vocabulary, parse_term
+from jid.samples.compact.unbiased import correction
 
 X, T = np.linspace(-4, 6, 200), np.linspace(0, 4, 100)
 DICTIONARY = "dt(u) ~ 1 + " + " + ".join(

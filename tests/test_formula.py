@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jid.base.expression import evaluate
-from jid.base.formula import parse
-from jid.base.parsing import Vocabulary
+from jid.formula.expression import evaluate
+from jid.formula.formula import parse
+from jid.formula.parsing import Vocabulary
 
 WORDS = Vocabulary(["t"], ["x", "y", "lambda"], ["own"])
 POINT = {"t": 0.3, "x": 1.7, "y": -0.4, "lambda": 2.0}

@@ -7,7 +7,7 @@ from scipy.stats import binomtest
 
 import jid
 from jid import Verdict
-from jid.edges.paper.odes import lorenz
+from jid.paper.odes import lorenz
 
 KEY = jax.random.key(0)
 TRUTH = np.array([1.0, -2.0, 0.5])

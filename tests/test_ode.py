@@ -16,8 +16,8 @@ from helpers import (
 from scipy.integrate import quad
 
 import jid
-from jid.frontends.ode.scalarize import scalarized
-from jid.frontends.ode.trigonometry import cosine, sine
+from jid.ode.scalarize import scalarized
+from jid.ode.trigonometry import cosine, sine
 
 XY = ("x", "y")
 

@@ -6,25 +6,43 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import jid
 
 PACKAGE = Path(jid.__file__).parent
-MAY_IMPORT = {
-    "base": {"base"},
-    "solver": {"base", "solver"},
-    "frontends": {"base", "frontends"},
-    "studies": {"base", "solver", "studies"},
-}
+LAYERS = [
+    {"cli", "paper", "plots"},
+    {"montecarlo", "experiment_design"},
+    {"fitting"},
+    {"io"},
+    {"ode", "samples", "fem", "matrices"},
+    {"solver"},
+    {"formula"},
+    {"runtime"},
+]
 
 
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_imports_point_down(layer):
-    trees = [ast.parse(path.read_text()) for path in (PACKAGE / layer).rglob("*.py")]
-    nodes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
-    used = {node.module.split(".")[1] for node in nodes if node.module.startswith("jid.")}
-    assert used == MAY_IMPORT[layer]
+def imports():
+    """The modules of jid that each one imports, also within functions and for type checking."""
+    paths = {
+        ".".join(p.relative_to(PACKAGE.parent).with_suffix("").parts): p
+        for p in PACKAGE.rglob("*.py")
+    }
+    found = {}
+    for module, path in paths.items():
+        nodes = [n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)]
+        names = {
+            name for n in nodes for a in n.names for name in (n.module, f"{n.module}.{a.name}")
+        }
+        found[module] = names & set(paths)
+    return found
+
+
+def test_imports_point_down():
+    depth = {name: place for place, names in enumerate(LAYERS) for name in names}
+    depth |= {"__init__": 0, "__main__": 0}
+    pairs = [(module, used) for module, own in imports().items() for used in own]
+    assert len(pairs) > 100
+    assert [p for p in pairs if depth[p[0].split(".")[1]] > depth[p[1].split(".")[1]]] == []
 
 
 def test_importing_changes_no_setting():

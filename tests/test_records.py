@@ -10,8 +10,8 @@ from scipy.integrate import quad, solve_ivp
 from scipy.interpolate import BSpline
 
 import jid
-from jid.base.series.line import Line
-from jid.base.series.splines import Splines
+from jid.samples.line import Line
+from jid.samples.splines import Splines
 
 ORBIT = solve_ivp(
     predator_prey, (0, 20), [1, 1], "DOP853", dense_output=True, rtol=1e-13, atol=1e-13

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from jid.base.arrays import norm, ratio
+from jid.runtime.arrays import norm, ratio
 from jid.solver.scaling import Scaled
 
 # Calibrated by benchmarks/calibration.py; docs/certificate.md gives the outcome.

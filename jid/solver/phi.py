@@ -6,9 +6,9 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import Float
 
-from jid.base.arrays import EPS, norm, require_x64
-from jid.base.linalg import left_inverse, triangle
-from jid.base.system import LinearSystem, require_system
+from jid.runtime.arrays import EPS, norm, require_x64
+from jid.runtime.linalg import left_inverse, triangle
+from jid.solver.system import LinearSystem, require_system
 
 
 def phi(system: LinearSystem) -> Float[Array, ""]:

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from jid.base import linalg
-from jid.base.arrays import EPS, norm, ratio
+from jid.runtime import linalg
+from jid.runtime.arrays import EPS, norm, ratio
 from jid.solver.scaling import Scaled
 
 # A direction made of error alone has a clearance near 1.

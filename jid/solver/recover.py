@@ -8,14 +8,14 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import Bool, Float
 
-from jid.base.arrays import norm, ratio, require_x64
-from jid.base.compiling import hasty_jit
-from jid.base.linalg import left_inverse
-from jid.base.system import LinearSystem, require_system
+from jid.runtime.arrays import norm, ratio, require_x64
+from jid.runtime.compiling import hasty_jit
+from jid.runtime.linalg import left_inverse
 from jid.solver.bounds import Judgement, judge
 from jid.solver.certificate import Certificate, Status
 from jid.solver.rank import Spectrum, directions, independent_columns, spectrum
 from jid.solver.scaling import padded, scale
+from jid.solver.system import LinearSystem, require_system
 
 Method = Literal["qr", "svd"]
 

@@ -7,11 +7,11 @@ import numpy as np
 import scipy.linalg
 from jax import Array
 
-from jid.base.arrays import is_traced
-from jid.base.compiling import hasty_jit
-from jid.base.system import LinearSystem
+from jid.runtime.arrays import is_traced
+from jid.runtime.compiling import hasty_jit
 from jid.solver.rank import CLEAR, Spectrum, directions, spectrum
 from jid.solver.scaling import padded, scale
+from jid.solver.system import LinearSystem
 
 _LONGEST_SPARSE = 48
 _MOST_ORDERS = 60

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from jid.base.arrays import EPS, is_traced, norm
-from jid.base.system import LinearSystem
+from jid.runtime.arrays import EPS, is_traced, norm
+from jid.solver.system import LinearSystem
 
 _LEAST_ROWS, _MOST_PADDED = 64, 100_000
 _BY_ROW = ("weights", "bound", "deviation", "drift", "target_noise")

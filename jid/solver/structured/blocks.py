@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool
 
-from jid.base.arrays import norm, ratio
-from jid.base.system import LinearSystem
+from jid.runtime.arrays import norm, ratio
 from jid.solver.certificate import Certificate, Status
 from jid.solver.recover import Recovery, recover
+from jid.solver.system import LinearSystem
 
 _BATCH_ENTRIES = 1 << 16
 # Of a million blocks, one would be a misfit by chance if the noise were taken at its word.

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jid.base.arrays import EPS, norm, ratio
+from jid.runtime.arrays import EPS, norm, ratio
 from jid.solver.rank import CLEAR
 from jid.solver.recover import Recovery
 from jid.solver.structured.modes import ModalFit, certified, size_of

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from jid.base.arrays import norm, ratio
+from jid.runtime.arrays import norm, ratio
 from jid.solver.bounds import STANDARD_ERRORS, budget, feedback
 from jid.solver.certificate import Certificate, Status
 from jid.solver.rank import CLEAR

@@ -14,8 +14,8 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import Float
 
-from jid.base.arrays import EPS, ratio
-from jid.base.linalg import decomposition
+from jid.runtime.arrays import EPS, ratio
+from jid.runtime.linalg import decomposition
 from jid.solver.rank import CLEAR
 from jid.solver.recover import UNDETERMINED_SIZE, Recovery
 from jid.solver.structured.modes import ModalFit, certified, size_of

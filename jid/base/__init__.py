@@ -1,1 +1,0 @@
-"""Linear systems, formulas, test functions, quadrature and Gaussian measures."""

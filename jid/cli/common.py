@@ -1,0 +1,65 @@
+"""What the subcommands share."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from jid.io.atomic import write_atomically
+
+Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The random seed.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
+
+
+@contextlib.contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError, RuntimeError) as error:
+        typer.echo(f"Error: {' '.join(str(error).split())}", err=True)
+        raise typer.Exit(1) from None
+
+
+def assignments(options: Sequence[str], flag: str, *counts: int) -> dict[str, list[float]]:
+    """NAME=VALUE or NAME=LOW:HIGH, as `counts` allows."""
+    found = {}
+    for option in options:
+        name, _, text = option.replace(" ", "").partition("=")
+        try:
+            found[name] = numbers = [float(part) for part in text.split(":")]
+        except ValueError:
+            numbers = []
+        if (
+            len(numbers) not in counts
+            or numbers != sorted(numbers)
+            or not math.isfinite(sum(numbers))
+        ):
+            forms = " or ".join(["NAME=VALUE", "NAME=LOW:HIGH"][count - 1] for count in counts)
+            raise ValueError(f"{flag} takes {forms}, not {option!r}.")
+    return found
+
+
+def require_distinct(sources: Sequence[Path], results: Sequence[Path | None]) -> None:
+    """Before any work: no result may replace an input or another result, or lack its folder."""
+    taken = [path.resolve() for path in sources]
+    for path in filter(None, results):
+        if path.resolve() in taken:
+            raise ValueError(f"{path} is already in use here: choose another name for the result.")
+        if not path.resolve().parent.is_dir() or path.is_dir():
+            raise ValueError(f"Cannot write {path}: it is a folder, or its folder does not exist.")
+        taken.append(path.resolve())
+
+
+def blank_figure() -> Any:
+    """One that needs no display."""
+    from matplotlib.figure import Figure
+
+    return Figure(layout="constrained")
+
+
+def save_figure(figure: Any, path: Path) -> None:
+    kind = path.suffix[1:].lower() or "png"
+    write_atomically(path, lambda file: figure.savefig(file, format=kind, dpi=150))

@@ -1,0 +1,121 @@
+"""`jid identify`: from files to equations, a certificate and a saved model."""
+
+import json
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jid.cli.common import (
+    AsJson,
+    assignments,
+    blank_figure,
+    one_line_errors,
+    require_distinct,
+    save_figure,
+)
+from jid.fitting import data
+from jid.fitting.model import Model
+from jid.plots import plot_fit
+from jid.samples.samples import Samples
+from jid.solver.certificate import Status
+
+_FILES = "Ambiguous files"
+
+
+def identify(
+    files: Annotated[
+        list[Path], typer.Argument(help="Delimited text, Excel, .npz or .mat: one run in each.")
+    ],
+    formulas: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--equation",
+            "-e",
+            metavar="FORMULA",
+            help="Such as 'dt(x) ~ x + x*y'. By default, each variable's time derivative is fitted "
+            "to quadratic polynomials.",
+        ),
+    ] = None,
+    time: Annotated[str | None, typer.Option(metavar="COLUMN", help="The time column.")] = None,
+    dt: Annotated[float | None, typer.Option(metavar="STEP", help="The time between rows.")] = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--input", metavar="NAME", help="A variable that was set, not measured."),
+    ] = None,
+    noise: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[NAME=]STD", help="The noise, if known. By default it is estimated."),
+    ] = None,
+    select: Annotated[
+        bool, typer.Option("--select", help="Keep only the terms that the data support.")
+    ] = False,
+    refine: Annotated[
+        bool, typer.Option("--refine", help="Go on to maximum likelihood, with standard errors.")
+    ] = False,
+    save: Annotated[Path | None, typer.Option(help="Save the model in this JSON file.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Plot the model against the data here.")] = None,
+    as_json: AsJson = False,
+    decimal: Annotated[str | None, typer.Option(help="'.' or ','.", rich_help_panel=_FILES)] = None,
+    day_first: Annotated[
+        bool | None,
+        typer.Option("--day-first/--month-first", help="How dates start.", rich_help_panel=_FILES),
+    ] = None,
+    sheet: Annotated[
+        str | None, typer.Option(help="A workbook's sheet.", rich_help_panel=_FILES)
+    ] = None,
+    axes: Annotated[
+        str | None, typer.Option(help="A field's axes in order, as x,y,t.", rich_help_panel=_FILES)
+    ] = None,
+) -> None:
+    """Find the equations that measured records obey, and whether the records determine them."""
+    with one_line_errors():
+        require_distinct(files, [save, plot])
+        reading = {
+            "time": time,
+            "dt": dt,
+            "decimal": decimal,
+            "day_first": day_first,
+            "sheet": sheet,
+        }
+        order = None if axes is None else [axis.strip() for axis in axes.split(",")]
+        runs = [data.read(file, **reading, axes=order) for file in files]  # type: ignore[arg-type]
+        runs = data.respelled(runs, [*(formulas or ()), *(inputs or ())])
+        levels = _levels(
+            noise or [], [name for name in runs[0].variables if name not in (inputs or ())]
+        )
+        fit = data.identify(
+            runs, formulas or None, inputs=inputs or (), noise=levels, select=select
+        )
+        if any(equation.status == Status.INVALID for equation in fit.equations):
+            raise ValueError(" ".join(fit.advice))
+        if refine:
+            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+                fit = data.refine(fit, runs, noise=levels)
+            if as_json and not fit.refined:
+                typer.echo(fit.advice[0], err=True)
+        if plot is not None:
+            save_figure(plot_fit(Model(fit), runs, figure=blank_figure()), plot)
+        report = json.dumps(fit.to_dict(), indent=1) if as_json else f"{_summary(runs)}\n\n{fit}"
+        if save is not None:
+            fit.save(save)
+        typer.echo(report)
+
+
+def _levels(options: Sequence[str], sensors: Sequence[str]) -> dict[str, float] | None:
+    named = [f"{name}={text}" for text in options if "=" not in text for name in sensors]
+    levels = assignments([*named, *(text for text in options if "=" in text)], "--noise", 1)
+    return {name: level for name, (level,) in levels.items()} or None
+
+
+def _summary(runs: Sequence[Samples]) -> str:
+    """What was read, so that a misread file shows at once."""
+    first, names = runs[0], ", ".join(runs[0].variable_names)
+    ranges = ", ".join(
+        f"{name} from {axis[0]:g} to {axis[-1]:g}" for name, axis in first.axes.items()
+    )
+    if len(runs) > 1:
+        return f"Read {len(runs)} runs, {sum(run.shape[0] for run in runs):,} samples of {names}"
+    return f"Read {' × '.join(f'{size:,}' for size in first.shape)} samples of {names}; {ranges}"

@@ -1,0 +1,135 @@
+"""One formula on one mesh: the tested columns and their error model."""
+
+from collections.abc import Mapping
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+from jaxtyping import Float
+
+from jid.fem.layout import Layout
+from jid.fem.terms import Part
+from jid.formula.expression import UserFunctions
+from jid.formula.formula import Formula
+from jid.runtime.arrays import EPS, norm, ratio
+from jid.runtime.compiling import hasty_jit
+from jid.runtime.linalg import triangle
+from jid.solver.readings import Readings
+from jid.solver.system import DRAWS, LinearSystem, Uncertainty
+
+# The roundings in a value at a quadrature point, and in the sum over a test's elements.
+_ROUNDINGS = 4.0
+# A solver is taken to leave at most this relative residual, and this many times what shows.
+_USUAL_TOLERANCE, _UNSEEN = 1e-6, 25.0
+
+
+class Galerkin(Readings):
+    """The columns of `formula` against the free basis functions of the field `test`."""
+
+    layout: Layout
+    variables: dict[str, Array]
+    functions: UserFunctions
+    stated: dict[str, Array]
+    tolerance: Float[Array, ""] | None
+    formula: Formula = eqx.field(static=True)
+    terms: tuple[tuple[Part, ...], ...] = eqx.field(static=True)
+    test: str = eqx.field(static=True)
+    inputs: tuple[str, ...] = eqx.field(static=True)
+
+    @property
+    def values(self) -> dict[str, Array]:
+        return {name: values for name, values in self.variables.items() if values.ndim}
+
+    @property
+    def noise(self) -> dict[str, Array]:
+        return self.stated
+
+    def columns(self, values: Mapping[str, Array]) -> Float[Array, "rows columns"]:
+        layout, functions = self.layout, self.functions.by_name
+        local, space = layout.local({**self.variables, **values}), layout.fields[self.test]
+        elements = (layout.on_elements(term, local, functions, self.test) for term in self.terms)
+        return jnp.stack([space.summed(each) for each in elements]).T
+
+    def system(self, values: Mapping[str, Array], noise: Mapping[str, Array]) -> LinearSystem:
+        changed = {**self.variables, **values}, {**self.stated, **noise}
+        form = eqx.tree_at(lambda form: (form.variables, form.stated), self, changed)
+        return _assemble(form).with_readings([form])
+
+
+@hasty_jit
+def _assemble(form: Galerkin) -> LinearSystem:
+    columns = form.columns({})
+    form, fixed = stop_gradient((form, columns))
+    draws, curvature = _noise(form, fixed)
+    tolerance = jnp.asarray(_USUAL_TOLERANCE) if form.tolerance is None else form.tolerance
+    uncertainty = Uncertainty(
+        weights=jnp.ones(len(fixed)),
+        bound=_rounding(form) + jnp.abs(curvature) + _unconverged(form, fixed),
+        draws=draws,
+        distortion=jnp.diag(norm(fixed[:, : len(form.formula.terms)])),
+        level=tolerance * form.formula.homogeneous,
+        bias=jnp.zeros(()),
+        allowance=tolerance,
+    )
+    return LinearSystem.of(form.formula, columns, uncertainty, jnp.asarray(True))
+
+
+def _unconverged(form: Galerkin, columns: Array) -> Float[Array, "rows columns"]:
+    """A solver's residual, as an error in the targets. Being smooth, it mostly hides."""
+    terms, share = len(form.formula.terms), form.tolerance
+    if share is None:
+        seen = ratio(norm(triangle(columns)[terms:]), norm(columns))
+        share = jnp.minimum(_UNSEEN * seen, _USUAL_TOLERANCE)
+    return share * jnp.abs(columns) * (np.arange(columns.shape[1]) >= terms)
+
+
+def _rounding(form: Galerkin) -> Float[Array, "rows columns"]:
+    """That of nodal values, which a slope magnifies by 1/h, and that of summands that cancel."""
+    layout, functions = form.layout, form.functions.by_name
+    space, random = layout.fields[form.test], np.random.default_rng(0)
+    errors = {
+        name: float(jnp.finfo(v.dtype).eps) * random.normal(size=v.shape) * v * bool(v.ndim)
+        for name, v in form.variables.items()
+    }
+    local, changes = layout.local(form.variables), layout.local(errors)
+    reaches = {
+        axis: jnp.sum(jnp.abs(space.shape(axis)) * layout.cells.weights, axis=1)
+        for axis in {part.axis for term in form.terms for part in term}
+    }
+    rows = {axis: space.summed(reach) for axis, reach in reaches.items()}
+
+    def bound(part: Part) -> Array:
+        # One point of each element is enough for a size.
+        value, change = jax.jvp(
+            lambda at: layout.integrand(part.integrand, at, functions)[0], (local,), (changes,)
+        )
+        size = EPS * jnp.abs(value) + jnp.where(jnp.isfinite(change), jnp.abs(change), 0.0)
+        reach = reaches[part.axis][0]
+        return abs(part.factor) * norm(size * reach) / norm(reach) * rows[part.axis]
+
+    return _ROUNDINGS * jnp.stack([sum(map(bound, term)) for term in form.terms]).T
+
+
+def _noise(form: Galerkin, columns: Array) -> tuple[Array, Array]:
+    """Draws of the error that stated noise makes, and its mean, by adding that noise again."""
+    if not form.stated:
+        return jnp.zeros((0, *columns.shape)), jnp.zeros(())
+
+    def changes(key: Array) -> tuple[Array, Array]:
+        keys = dict(zip(form.stated, jax.random.split(key, len(form.stated)), strict=True))
+        steps = {
+            name: level * jax.random.rademacher(keys[name], form.values[name].shape)
+            for name, level in form.stated.items()
+        }
+
+        def moved(sign: Array) -> Array:
+            return form.columns({name: form.values[name] + sign * steps[name] for name in steps})
+
+        up, down = jax.lax.map(moved, jnp.array([1.0, -1.0]))
+        return up - columns, (up + down) / 2 - columns
+
+    draws, even = jax.lax.map(changes, jax.random.split(jax.random.key(0), DRAWS))
+    return draws, even.mean(axis=0)

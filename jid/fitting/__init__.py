@@ -1,0 +1,1 @@
+"""From data to equations: fits, models, reports and advice."""

@@ -1,0 +1,178 @@
+"""What the data say of each subset of a dictionary, and a search for the best subsets."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jid.formula.expression import Call, Derivative, Expression, Name, Number
+from jid.formula.parsing import read_terms
+from jid.runtime.arrays import EPS, norm, ratio
+from jid.runtime.linalg import host_triangle
+from jid.solver.bounds import BIAS_MARGIN, HIDDEN_MARGIN
+from jid.solver.system import LinearSystem
+
+# The χ² that one more factor or derivative in a term must gain.
+_OCCAM = 4.0
+# The χ² that each further free coefficient gains by chance, once the best have been sought out.
+_TUNING = 8.0
+# The noise, and so the bias that it causes, is known to about this share.
+_DOUBT = 0.15
+# Known errors scatter over the rows: about this share of them lies along any one term.
+_ALIGNED = 0.05
+_MOST_PROPOSALS = 12
+
+Subset = tuple[int, ...]
+
+
+class _Estimates(NamedTuple):
+    """For each term: its coefficient's size, the bias that it may have, and its standard error."""
+
+    sizes: np.ndarray
+    doubts: np.ndarray
+    errors: np.ndarray
+
+    @property
+    def scores(self) -> np.ndarray:
+        return ratio(self.sizes - self.doubts, self.errors)
+
+
+class Evidence:
+    """Some weighted columns and their errors, in units of their sizes. The last is to be fitted."""
+
+    def __init__(self, system: LinearSystem, own: list[int]) -> None:
+        system = jax.device_get(system.with_readings(()))
+        self.terms, errors = len(own) - 1, system.uncertainty
+        parsed, weights = read_terms([system.terms], None)[1][0], errors.weights[:, None]
+        self.complexities = np.array([_complexity(parsed[term]) for term in own[:-1]])
+        columns = np.column_stack(system.weighted())[:, own]
+        sizes = norm(columns)
+        self.columns = ratio(columns, sizes)
+        self.triangle = host_triangle(np.r_[self.columns, np.zeros((len(own),) * 2)])
+        self.draws = ratio(weights * errors.draws[..., own], sizes)
+        self.count = max(len(self.draws), 1)
+        self.bound = ratio(norm(weights * errors.bound[:, own]), sizes) + 64 * EPS
+        signed = np.zeros_like(errors.bound) if errors.deviation is None else errors.deviation
+        self.deviation = ratio(weights * signed[:, own], sizes)
+
+        self.costs: dict[Subset, float] = {}
+        everything = tuple(range(self.terms))
+        self.least_residual, vector = self.residual(everything), self._vector(everything)
+        power = np.sum((self.draws @ vector) ** 2) / self.count
+        unexplained = np.sqrt(max(self.least_residual**2 - 1.5**2 * power, 0))
+        # Smooth error hides in the terms, as the bounds assume; a misfit's residual counts by half.
+        hidden = min(HIDDEN_MARGIN * unexplained, max(errors.allowance, unexplained / 2))
+        self.systematic = hidden + BIAS_MARGIN * errors.bias
+        along = np.sum((self.draws @ vector @ self.columns[:, :-1]) ** 2) / self.count / self.terms
+        self.variance = along + self.systematic**2 + (64 * EPS) ** 2
+
+    def estimates(self, subset: Subset) -> _Estimates:
+        return self._estimates(np.eye(self.terms + 1)[:, subset])
+
+    def _estimates(self, mixes: np.ndarray) -> _Estimates:
+        """For a fit to these combinations of the columns."""
+        # The ridge gives dependent terms a vast gain.
+        q, r = np.linalg.qr(np.r_[self.columns @ mixes, 16 * EPS * np.eye(mixes.shape[1])])
+        inverse = np.linalg.solve(r, q[: len(self.columns)].T)
+        coefficients = np.linalg.lstsq(self.triangle @ mixes, self.triangle[:, -1], 64 * EPS)[0]
+        vector = np.eye(self.terms + 1)[-1] - mixes @ coefficients
+        errors, gains = self.draws @ vector, norm(inverse, axis=1)
+        # Noise in the terms pulls least squares by (GᵀG)⁻¹ δGᵀe.
+        outside = errors - errors @ inverse.T @ (self.columns @ mixes).T
+        pulls = (outside[:, None] @ self.draws)[:, 0] @ mixes @ inverse @ inverse.T
+        pull = pulls.sum(axis=0) / self.count
+        variance = (
+            np.sum((errors @ inverse.T) ** 2, axis=0) / self.count
+            + np.sum((pulls - pull) ** 2, axis=0) / self.count**2
+            + (inverse @ self.deviation @ vector) ** 2
+            + (_ALIGNED * gains * (self.bound @ np.abs(vector))) ** 2
+        )
+        doubts = gains * self.systematic + _DOUBT * np.abs(pull)
+        return _Estimates(np.abs(coefficients - pull), doubts, np.sqrt(variance))
+
+    def scores(self, subset: Subset) -> np.ndarray:
+        return self.estimates(subset).scores
+
+    def residual(self, subset: Subset) -> float:
+        return float(np.linalg.norm(self.triangle @ self._vector(subset)))
+
+    def error(self, subset: Subset) -> float:
+        """The residual that the data's error would leave, were this fit exact."""
+        vector = self._vector(subset)
+        noise = np.sqrt(np.sum((self.draws @ vector) ** 2) / self.count)
+        return float(noise + self.bound @ np.abs(vector) + norm(self.deviation @ vector))
+
+    def advantage(self, subset: Subset, base: Subset) -> float:
+        """The score of one subset's fit as a further term of another, less what tuning it gains.
+
+        This is Davidson and MacKinnon's J test, which also compares sets that are not nested.
+        """
+        added = [term for term in subset if term not in base]
+        mixes = np.eye(self.terms + 1)[:, [*base, -1]]
+        mixes[:, -1] = 0.0
+        mixes[added, -1] = self._vector(sorted({*subset, *base}))[added]
+        score = max(self._estimates(ratio(mixes, norm(self.triangle @ mixes))).scores[-1], 0.0)
+        return float(np.sqrt(max(score**2 - _TUNING * (len(added) - 1), 0.0)))
+
+    def price(self, subset: Subset) -> float:
+        return _OCCAM * float(self.complexities[list(subset)].sum())
+
+    def best_subsets(self) -> Iterator[list[Subset]]:
+        """The cheapest few of each size, from growing by one, shrinking from all, and swapping."""
+        shrunk = [tuple(range(self.terms))]
+        while len(shrunk[-1]) > 1:
+            inverse = np.linalg.pinv(self.triangle[:, shrunk[-1]], rtol=0.0)
+            losses = np.abs(ratio(inverse @ self.triangle[:, -1], norm(inverse, axis=1)))
+            shrunk.append(tuple(np.delete(shrunk[-1], losses.argmin()).tolist()))
+        subset: Subset = ()
+        for other in reversed(shrunk):
+            subset = min(map(self._swapped, (self._grown(subset), other)), key=self._cost)
+            tried = (own for own in self.costs if len(own) == len(subset))
+            yield heapq.nsmallest(_MOST_PROPOSALS, tried, key=self._cost)
+
+    def _vector(self, subset: Sequence[int]) -> np.ndarray:
+        """v with [G | b] v the residual of least squares on these terms."""
+        vector = np.r_[np.zeros(self.terms), 1.0]
+        fitted = np.linalg.lstsq(self.triangle[:, subset], self.triangle[:, -1], 64 * EPS)[0]
+        vector[list(subset)] = -fitted
+        return vector
+
+    def _cost(self, subset: Subset) -> float:
+        """χ², and the price of complexity."""
+        subset = tuple(sorted(subset))
+        if subset not in self.costs:
+            self.costs[subset] = self.residual(subset) ** 2 / self.variance + self.price(subset)
+        return self.costs[subset]
+
+    def _grown(self, subset: Subset) -> Subset:
+        basis = np.linalg.qr(self.triangle[:, subset])[0]
+        outside = self.triangle - basis @ (basis.T @ self.triangle)
+        sizes = np.linalg.norm(outside[:, :-1], axis=0)
+        unit = ratio(outside[:, :-1], sizes * (sizes > 64 * EPS))
+        left = np.linalg.norm(outside[:, -1:] - unit * (outside[:, -1] @ unit), axis=0)
+        proposals = [term for term in np.argsort(left).tolist() if term not in subset]
+        return min(((*subset, term) for term in proposals[:_MOST_PROPOSALS]), key=self._cost)
+
+    def _swapped(self, subset: Subset) -> Subset:
+        while True:
+            others = (self._grown(subset[:k] + subset[k + 1 :]) for k in range(len(subset)))
+            best, cost = min(others, key=self._cost), self._cost(subset)
+            if self._cost(best) >= cost - 1e-3 - 1e-9 * abs(cost):
+                return tuple(sorted(subset))
+            subset = best
+
+
+def _complexity(expression: Expression) -> float:
+    """The factors of a term, with half for each derivative and each function."""
+    match expression:
+        case Name():
+            return 1.0
+        case Derivative(_, order, operand):
+            return order / 2 + _complexity(operand)
+        case Call("^", (base, Number(power))):
+            return max(abs(power), 1.5) * _complexity(base)
+        case Call(name, arguments):
+            return name.isidentifier() / 2 + sum(map(_complexity, arguments))
+    return 0.0

@@ -1,0 +1,106 @@
+"""Fitted equations in SymPy and LaTeX. Trees are built node by node: no text is evaluated."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import sympy
+from sympy.printing.latex import greek_letters_set
+
+from jid.fitting import report
+from jid.formula.expression import OPERATORS, Call, Derivative, Expression, Name, Number
+from jid.formula.parsing import Vocabulary, read_terms
+from jid.solver.certificate import Status
+
+if TYPE_CHECKING:
+    from jid.fitting.fit import Equation
+
+_SPECIAL = {
+    "abs": sympy.Abs,
+    "max": sympy.Max,
+    "min": sympy.Min,
+    "expm1": lambda x: sympy.exp(x) - 1,
+    "log1p": lambda x: sympy.log(1 + x),
+    "log2": lambda x: sympy.log(x, 2),
+    "log10": lambda x: sympy.log(x, 10),
+    "cbrt": lambda x: sympy.sign(x) * sympy.cbrt(sympy.Abs(x)),
+}
+
+
+def to_sympy(equations: Sequence["Equation"]) -> list[sympy.Eq]:
+    found = []
+    for equation, (target, *terms) in zip(equations, _sides(equations, True), strict=True):
+        pairs = zip(equation.coefficients, terms, strict=True)
+        total = sympy.Add(*(sympy.Float(float(value), 17) * term for value, term in pairs if value))
+        found.append(sympy.Eq(target, total, evaluate=False))
+    return found
+
+
+def to_latex(equations: Sequence["Equation"]) -> str:
+    """What the report shows, with the same digits."""
+    lines = []
+    for equation, (target, *terms) in zip(equations, _sides(equations, False), strict=True):
+        shown = report.shown_terms(equation)
+        parts = [_part(digits, terms[place]) for place, digits in shown.digits.items()]
+        if shown.incomplete or equation.status == Status.INVALID:
+            parts.append(r"+ \cdots")
+        right = " ".join(parts).removeprefix("+ ") or "0"
+        sign = "=" if shown.found else r"\approx"
+        lines.append(f"{_latex(target)} &{sign} {right}")
+    return "\\begin{aligned}\n" + " \\\\\n".join(lines) + "\n\\end{aligned}"
+
+
+def _part(digits: str, term: Any) -> str:
+    sign, number = "-" if digits[0] == "-" else "+", digits.lstrip("-")
+    mantissa, _, exponent = number.partition("e")
+    number = rf"{mantissa} \times 10^{{{int(exponent)}}}" if exponent else number
+    if term == 1:
+        return f"{sign} {number}"
+    text = _latex(term)
+    if term.is_Add or not (text[0].isalpha() or text[0] == "\\"):
+        text = rf"\left({text}\right)"
+    return f"{sign} {text}" if number == "1" else rf"{sign} {number}\, {text}"
+
+
+def _latex(expression: Any) -> str:
+    """A word is set upright and as it is written, unless it is a Greek letter."""
+    names = {
+        symbol: r"\mathrm{" + symbol.name.replace("_", r"\_") + "}"
+        for symbol in expression.free_symbols
+        if not re.fullmatch(r"[^\W_]\d*", symbol.name) and symbol.name not in greek_letters_set
+    }
+    return sympy.latex(expression, symbol_names=names, mul_symbol=r"\,")
+
+
+def _sides(equations: Sequence["Equation"], as_functions: bool) -> list[list[Any]]:
+    words, sides = read_terms([[each.target, *each.terms] for each in equations], None)
+    return [[_built(part, words, as_functions) for part in side] for side in sides]
+
+
+def _built(expression: Expression, words: Vocabulary, as_functions: bool) -> Any:
+    axes = list(map(sympy.Symbol, words.axes))
+    match expression:
+        case Number(value):
+            exact = value.is_integer() and abs(value) <= 1e6
+            return (
+                sympy.pi
+                if value == math.pi
+                else int(value) * sympy.S.One
+                if exact
+                else sympy.Float(value)
+            )
+        case Name(name):
+            varies = as_functions and axes and name not in words.axes
+            return sympy.Function(name)(*axes) if varies else sympy.Symbol(name)
+        case Derivative(axis, order, operand):
+            return sympy.Derivative(_built(operand, words, as_functions), (axes[axis], order))
+        case Call(name, arguments):
+            if name in words.functions:
+                # Outside SymPy's own, a name would be set with subscripts, and badly.
+                label = name if as_functions else name.replace("_", "")
+                function = sympy.Function(label)
+            else:
+                function = OPERATORS.get(name) or _SPECIAL.get(name)
+                function = function or getattr(sympy, name.replace("arc", "a"))
+            return function(*(_built(argument, words, as_functions) for argument in arguments))

@@ -1,0 +1,187 @@
+"""Identified ODEs of any order, explicit or not, as a first-order vector field."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, PyTree
+
+from jid.formula.expression import Call, Derivative, Expression, Functions, Name, Number, evaluate
+from jid.formula.parsing import read_terms
+
+Forcings = Mapping[str, Callable[[Array], Array]]
+# Each variable's value, and its derivatives so far.
+Jets = dict[str, list[Array]]
+
+
+class Dynamics(eqx.Module):
+    """`field(t, state, forcings)` for equations target = Σ coefficients · terms.
+
+    Each equation governs one variable. The state holds these, each followed by its derivatives
+    below its highest. Every other variable is a forcing.
+    """
+
+    coefficients: tuple[Float[Array, " terms"], ...]
+    functions: Functions
+    targets: tuple[Expression, ...] = eqx.field(static=True)
+    terms: tuple[tuple[Expression, ...], ...] = eqx.field(static=True)
+    orders: tuple[tuple[str, int], ...] = eqx.field(static=True)
+    forcings: tuple[str, ...] = eqx.field(static=True)
+    axis: str = eqx.field(static=True)
+
+    def __init__(
+        self,
+        equations: Sequence[Any],
+        functions: Functions | None = None,
+        variables: Sequence[str] | None = None,
+    ) -> None:
+        self.functions = dict(functions or {})
+        words, sides = read_terms([[e.target, *e.terms] for e in equations], self.functions)
+        if len(words.axes) != 1:
+            listed = " and ".join(f"d{axis}" for axis in words.axes) or "no derivative"
+            raise ValueError(f"Only an ODE can be simulated, but these equations have {listed}.")
+        self.axis = words.axes[0]
+        self.targets = tuple(side[0] for side in sides)
+        self.terms = tuple(tuple(side[1:]) for side in sides)
+        highest = _orders([part for side in sides for part in side])
+        governed = list(variables or _governed(sides, words.variables))
+        if len(set(governed)) != len(sides) or not all(highest.get(name) for name in governed):
+            raise ValueError(
+                "A model needs one equation for each differentiated variable, such as "
+                "dt(x) ~ … or f ~ dt(q, 2) + …, and no other."
+            )
+        self.orders = tuple((name, highest[name]) for name in governed)
+        self.forcings = tuple(name for name in words.variables if name not in governed)
+        if any(_degree(part, dict(self.orders)) > 1 for side in sides for part in side):
+            raise ValueError(
+                "To be simulated, equations must be linear in the highest derivatives."
+            )
+        self.coefficients = tuple(jnp.asarray(each.coefficients) for each in equations)
+
+    @property
+    def states(self) -> tuple[str, ...]:
+        """A label for each entry of the state: `q`, `dt(q)`, `dt(q, 2)` and so on."""
+        return tuple(self._label(name, k) for name, order in self.orders for k in range(order))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The same as names that a formula can hold."""
+        taken = {name for name, _ in self.orders} | set(self.forcings)
+        mark = "_" * (1 + max(len(run) for run in re.findall("_*", "".join(taken))))
+        return tuple(re.sub(r"\W+", mark, label.rstrip(")")) for label in self.states)
+
+    @property
+    def differentiated_forcings(self) -> set[str]:
+        highest = _orders([*self.targets, *(term for side in self.terms for term in side)])
+        return {name for name in self.forcings if highest[name]}
+
+    def __call__(self, t: Any, state: PyTree, forcings: Forcings | None) -> Float[Array, " states"]:
+        flat = [state[n] for n in self.names] if isinstance(state, Mapping) else jnp.ravel(state)
+        entries, t = iter(flat), jnp.asarray(t, float)
+        lower = {name: [next(entries) for _ in range(order)] for name, order in self.orders}
+
+        def jets(highest: Array) -> Jets:
+            return {
+                name: [*own, top] for (name, own), top in zip(lower.items(), highest, strict=True)
+            }
+
+        def sums(highest: Array) -> list[Array]:
+            values = [
+                [self._value(term, t, jets(highest), forcings) for term in side]
+                for side in self.terms
+            ]
+            pairs = zip(self.coefficients, values, strict=True)
+            return [jnp.asarray(sum(map(jnp.multiply, *pair))) for pair in pairs]
+
+        def residuals(highest: Array) -> Array:
+            targets = [self._value(target, t, jets(highest), forcings) for target in self.targets]
+            return jnp.stack(targets) - jnp.stack(sums(highest))
+
+        zeros = jnp.zeros(len(self.orders))
+        if self._explicit:
+            highest = jnp.stack(sums(zeros))
+        else:
+            mass, rest = jax.jacfwd(residuals)(zeros), -residuals(zeros)
+            highest = rest / mass[0] if len(rest) == 1 else jnp.linalg.solve(mass, rest)
+        return jnp.stack([rate for jet in jets(highest).values() for rate in jet[1:]])
+
+    @property
+    def _explicit(self) -> bool:
+        wanted = tuple(Derivative(0, order, Name(name)) for name, order in self.orders)
+        others = (term for side in self.terms for term in side)
+        return self.targets == wanted and not any(_degree(t, dict(self.orders)) for t in others)
+
+    def _value(self, expression: Expression, t: Array, jets: Jets, forcings: Any) -> Array:
+        def leaf(node: Name | Derivative) -> Array:
+            if isinstance(node, Name):
+                if node.name in self.forcings:
+                    return forcing(forcings, node.name, t)
+                return jets[node.name][0] if node.name in jets else t
+            inner = node.operand if node.order == 1 else Derivative(0, node.order - 1, node.operand)
+            rates = {name: [*jet[1:], jnp.zeros(())] for name, jet in jets.items()}
+            along = (t, jets), (jnp.ones_like(t), rates)
+            return jax.jvp(lambda t, jets: self._value(inner, t, jets, forcings), *along)[1]
+
+        return evaluate(expression, leaf, self.functions)
+
+    def _label(self, name: str, order: int) -> str:
+        return f"d{self.axis}({name}{f', {order}' * (order > 1)})" if order else name
+
+
+def forcing(forcings: Forcings | None, name: str, t: Array) -> Array:
+    if not isinstance(forcings, Mapping) or name not in forcings:
+        raise ValueError(
+            f"The model has no equation for {name!r}, so setup must return "
+            f"(initial_state, {{{name!r}: a function of t}})."
+        )
+    return jnp.asarray(forcings[name](t), float)
+
+
+def _orders(expressions: Sequence[Expression], outer: int = 0) -> dict[str, int]:
+    """The highest derivative of each name."""
+    found: dict[str, int] = {}
+    for expression in expressions:
+        match expression:
+            case Name(name):
+                own = {name: outer}
+            case Derivative(_, order, operand):
+                own = _orders([operand], outer + order)
+            case _:
+                own = _orders(getattr(expression, "arguments", ()), outer)
+        found |= {name: max(order, found.get(name, 0)) for name, order in own.items()}
+    return found
+
+
+def _governed(sides: Sequence[Sequence[Expression]], names: Sequence[str]) -> list[str]:
+    """For each equation, the variable differentiated most in its target, or else in its terms."""
+    chosen: dict[int, str] = {}
+    for count in (1, None):
+        for index, side in enumerate(sides):
+            orders = _orders(side[:count])
+            free = [n for n in orders if orders[n] and n in names and n not in chosen.values()]
+            if free and index not in chosen:
+                chosen[index] = max(free, key=orders.__getitem__)
+    return [chosen[index] for index in sorted(chosen)]
+
+
+def _degree(expression: Expression, highest: Mapping[str, int]) -> float:
+    """As a polynomial in the highest derivatives. By the chain rule, a derivative is linear."""
+    match expression:
+        case Derivative():
+            return any(order == highest.get(name) for name, order in _orders([expression]).items())
+        case Call("+" | "-", arguments):
+            return max(_degree(argument, highest) for argument in arguments)
+        case Call("*", arguments):
+            return sum(_degree(argument, highest) for argument in arguments)
+        case Call("/", (top, bottom)) if not _degree(bottom, highest):
+            return _degree(top, highest)
+        case Call("^", (base, Number(1.0))):
+            return _degree(base, highest)
+        case Call(_, arguments) if any(_degree(argument, highest) for argument in arguments):
+            return math.inf
+    return 0

@@ -1,0 +1,169 @@
+"""The text of one term to its tree. Text is data: only whitelisted syntax gets through."""
+
+import ast
+import math
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jid.formula.expression import (
+    BINARY,
+    BUILT_IN,
+    OPERATORS,
+    Call,
+    Derivative,
+    Expression,
+    Name,
+    Number,
+)
+from jid.runtime.arrays import whole_number
+
+MAX_DEPTH = 64
+MAX_ORDER = 6
+MAX_TERM_LENGTH = 1_000
+
+NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+NAME = r"[^\W\d]\w*"
+_DERIVATIVE = r"d([^\W\d]\d?|time|tau|eta|theta|phi|xi)"
+_SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "^"}
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The names that a formula may use."""
+
+    axes: Sequence[str]
+    variables: Sequence[str]
+    functions: Collection[str] = ()
+
+
+def names_in(text: str) -> list[str]:
+    """The variables and axes that a term mentions: names that are not called, nor keywords."""
+    tokens = re.findall(rf"{NUMBER}|({NAME})\b(?!\s*[(=])|{NAME}", text)
+    return [name for name in dict.fromkeys(tokens) if name]
+
+
+def read_terms(
+    groups: Sequence[Sequence[str]], functions: Collection[str] | None
+) -> tuple[Vocabulary, list[list[Expression]]]:
+    """Parse the terms of a fit, whose vocabulary is what they use.
+
+    A call such as dt(…) or dtime(…) is a derivative, unless it is among the `functions`. If those
+    are None, any other unknown call is taken for one of them.
+    """
+    text = " + ".join(term for group in groups for term in group)
+    called = dict.fromkeys(re.findall(rf"({NAME})\s*\(", text))
+    unknown = [name for name in called if name not in (*BUILT_IN, *(functions or ()))]
+    axes = [name[1:] for name in unknown if re.fullmatch(_DERIVATIVE, name)]
+    axes = axes or [name[1:] for name in unknown if re.fullmatch(f"d{NAME}", name)][:1]
+    own = [name for name in unknown if name[1:] not in axes] if functions is None else functions
+    words = Vocabulary(axes, [name for name in names_in(text) if name not in (*axes, "pi")], own)
+    return words, [[parse_term(term, words) for term in group] for group in groups]
+
+
+def parse_term(text: str, vocabulary: Vocabulary) -> Expression:
+    if len(text) > MAX_TERM_LENGTH:
+        raise ValueError(f"A term may have at most {MAX_TERM_LENGTH:,} characters.")
+    stray = re.search(r"[^\w\s.,()^*/+=-]", text)
+    if stray:
+        raise ValueError(f"Cannot read {text!r}: {stray[0]!r} is not part of the formula language.")
+    # A prefix lets a variable be called `lambda`; Python would also rewrite letters such as µ.
+    names: dict[str, str] = {}
+
+    def disguise(token: re.Match[str]) -> str:
+        if re.fullmatch(NUMBER, token[0]):
+            return token[0]
+        names[f"n{len(names)}"] = token[0]
+        return f" n{len(names) - 1} "
+
+    source = re.sub(f"{NUMBER}|{NAME}", disguise, text).replace("^", "**")
+    try:
+        tree = ast.parse(source.strip(), mode="eval")
+    except (SyntaxError, RecursionError, MemoryError):
+        raise ValueError(
+            f"Cannot read {text!r}: check its operators and parentheses (products need a *)."
+        ) from None
+    return _Reader(text, names, vocabulary).read(tree.body, depth=0)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    text: str
+    names: dict[str, str]
+    vocabulary: Vocabulary
+
+    def read(self, node: ast.expr, depth: int) -> Expression:
+        if depth > MAX_DEPTH:
+            raise ValueError(f"A term may nest at most {MAX_DEPTH} operations deep.")
+        match node:
+            case ast.Constant(int() | float() as value):
+                return Number(float(str(value)))
+            case ast.Name(disguised):
+                return self.name(self.names[disguised])
+            case ast.UnaryOp(ast.UAdd(), operand):
+                return self.read(operand, depth + 1)
+            case ast.UnaryOp(ast.USub(), operand):
+                return _operate("*", Number(-1.0), self.read(operand, depth + 1))
+            case ast.BinOp(left, symbol, right) if type(symbol) in _SYMBOLS:
+                operands = self.read(left, depth + 1), self.read(right, depth + 1)
+                return _operate(_SYMBOLS[type(symbol)], *operands)
+            case ast.Call(ast.Name(disguised), positional, keywords):
+                arguments = [self.read(argument, depth + 1) for argument in positional]
+                options = {
+                    self.names.get(keyword.arg or "", ""): self.read(keyword.value, depth + 1)
+                    for keyword in keywords
+                }
+                return self.call(self.names[disguised], arguments, options)
+        raise ValueError(f"Cannot read {self.text!r}: a term is arithmetic on names and numbers.")
+
+    def name(self, name: str) -> Expression:
+        known = [*self.vocabulary.variables, *self.vocabulary.axes]
+        if name in known:
+            return Name(name)
+        if name == "pi":
+            return Number(math.pi)
+        raise ValueError(
+            f"Unknown name {name!r} in {self.text!r}; the names that exist are {', '.join(known)}."
+        )
+
+    def call(
+        self, name: str, arguments: list[Expression], options: dict[str, Expression]
+    ) -> Expression:
+        derivatives = [f"d{axis}" for axis in self.vocabulary.axes]
+        if name in derivatives:
+            return self.derivative(derivatives.index(name), arguments, options)
+        if name == "poly":
+            raise ValueError(f"In {self.text!r}, poly(...) must stand alone between + signs.")
+        known = [*derivatives, *self.vocabulary.functions, *BUILT_IN]
+        if name not in known:
+            raise ValueError(
+                f"Unknown function {name!r} in {self.text!r}; "
+                f"the functions that exist are {', '.join(known)}."
+            )
+        if options:
+            raise ValueError(f"In {self.text!r}, {name} takes no keyword arguments.")
+        count = 2 if name in BINARY else 1
+        if name not in self.vocabulary.functions and len(arguments) != count:
+            raise ValueError(f"In {self.text!r}, {name} takes {count} argument(s).")
+        return Call(name, tuple(arguments))
+
+    def derivative(
+        self, axis: int, arguments: list[Expression], options: dict[str, Expression]
+    ) -> Expression:
+        match [*arguments, *options.values()]:
+            case [operand] if arguments:
+                return Derivative(axis, 1, operand)
+            case [operand, Number(value)] if arguments and set(options) <= {"order"}:
+                order = int(value) if value.is_integer() else value
+                return Derivative(axis, whole_number(order, "An order", 1, MAX_ORDER), operand)
+        name = f"d{self.vocabulary.axes[axis]}"
+        raise ValueError(f"In {self.text!r}, write {name}(expression) or {name}(expression, 2).")
+
+
+def _operate(symbol: str, left: Expression, right: Expression) -> Expression:
+    if isinstance(left, Number) and isinstance(right, Number):
+        with np.errstate(all="ignore"):
+            return Number(float(OPERATORS[symbol](np.float64(left.value), right.value)))
+    return Call(symbol, (left, right))

@@ -1,1 +1,0 @@
-"""Front ends: each turns one kind of data or experiment into a `LinearSystem`."""

@@ -1,0 +1,90 @@
+"""`recover_matrix`: from products to coefficients, by the fastest way that the family allows."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jid.matrices.family import MatrixFamily, product_system, require_room
+from jid.matrices.patterns import Band, Circulant
+from jid.matrices.probes import Probes, read_probes, stated_level
+from jid.runtime.compiling import hasty_jit
+from jid.solver.recover import Recovery, recover
+from jid.solver.structured.blocks import NOISE_MARGIN, solve_blocks
+from jid.solver.structured.convolution import deconvolve
+from jid.solver.structured.two_sided import Side, solve_two_sided
+from jid.solver.system import LinearSystem
+
+_WIDEST_BAND = 501
+
+
+def recover_matrix(
+    family: MatrixFamily, right: Any = None, left: Any = None, *, noise: Any = None
+) -> Recovery:
+    """`recover(family.assemble(right, left, noise=noise))`, without G where structure allows."""
+    if not isinstance(family, MatrixFamily):
+        raise TypeError("family must come from jid.families, such as jid.families.hankel(n).")
+    level = stated_level(0.0 if noise is None else noise)
+
+    def sides() -> list[Probes]:
+        found = read_probes(family.shape, right, left)
+        return [side.levelled() for side in found] if noise is None else found
+
+    if isinstance(family, Circulant):
+        return _by_fft(sides(), level)
+    if isinstance(family, Band) and family.full:
+        require_room(max(family.shape), max(family.shape))
+        return _by_svd(family, sides(), level)
+    if isinstance(family, Band) and _is_narrow(family) and (right is None or left is None):
+        require_room(max(family.shape), family.highest - family.lowest + 1)
+        return _by_rows(family, sides()[0], level)
+    family.require_storable()
+    system = family.system(sides())
+    return recover(system if noise is None else system.with_target_noise(level))
+
+
+def _is_narrow(family: Band) -> bool:
+    return not family.mirror and family.highest - family.lowest < _WIDEST_BAND
+
+
+def _by_fft(sides: list[Probes], noise: Array) -> Recovery:
+    def as_right(rows: Array, left: bool) -> Array:
+        """Transposing a circulant matrix negates the indices of what goes in and what comes out."""
+        return jnp.roll(rows[:, ::-1], 1, axis=1) if left else rows
+
+    kernels = jnp.concatenate([as_right(side.vectors, side.left) for side in sides])
+    targets = jnp.concatenate([as_right(side.products, side.left) for side in sides])
+    return deconvolve(kernels, targets, max(side.rounding for side in sides), noise)
+
+
+def _by_svd(family: Band, sides: list[Probes], noise: Array) -> Recovery:
+    rows, columns = (jnp.zeros((0, length)) for length in family.shape)
+    pairs: dict[bool, Side] = {False: (columns, rows), True: (rows, columns)}
+    pairs |= {side.left: (side.vectors, side.products) for side in sides}
+    rounding = max(side.rounding for side in sides)
+    return solve_two_sided(pairs[False], pairs[True], family.mirror, rounding, noise)
+
+
+@hasty_jit
+def _by_rows(family: Band, side: Probes, noise: Array) -> Recovery:
+    """Right probes tell of each row apart from the others, and left probes of each column."""
+    columns, used = (family.transposed() if side.left else family).windows()
+    errors = side.errors
+
+    def row(index: Array) -> LinearSystem:
+        own = jnp.asarray(used)[index]
+        window = side.vectors[:, jnp.asarray(columns)[index]]
+        G = jnp.concatenate([window * own, jnp.diag(1.0 - own)])
+        b, error = (jnp.pad(array[:, index], (0, len(own))) for array in (side.products, errors))
+        level = NOISE_MARGIN * noise * (np.arange(len(b)) < len(window))
+        return product_system(G, b, side.rounding, error).with_target_noise(level)
+
+    found = solve_blocks(row, used)
+    if not side.left:
+        return found
+    order = np.argsort(columns[used], kind="stable")
+    return eqx.tree_at(
+        lambda r: (r.coefficients, r.certificate.error_bounds), found, replace_fn=lambda v: v[order]
+    )

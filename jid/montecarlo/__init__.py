@@ -1,0 +1,1 @@
+"""Studies of an experiment over random inputs."""

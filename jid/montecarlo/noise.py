@@ -1,0 +1,70 @@
+"""Measurement noise, added to whatever an experiment measured."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import PyTree
+
+from jid.runtime.arrays import nonnegative
+from jid.solver.experiment import Experiment, run_once
+from jid.solver.readings import Readings, stated_noise
+from jid.solver.system import LinearSystem, stack
+
+
+class Noisy(eqx.Module):
+    """The experiment whose input is (input, key data), and whose readings carry Gaussian noise."""
+
+    experiment: Experiment
+    noise: Any
+
+    def __init__(self, experiment: Experiment, noise: Any) -> None:
+        self.experiment, self.noise = experiment, checked_noise(noise)
+
+    def __call__(self, keyed: tuple[PyTree, Array]) -> LinearSystem:
+        input, seed = keyed
+        key = jax.random.wrap_key_data(seed)
+        return add_noise(run_once(self.experiment, input), self.noise, key)
+
+
+def checked_noise(noise: Any) -> Array | dict[str, Array]:
+    if isinstance(noise, Mapping):
+        return {name: nonnegative(level, "noise") for name, level in noise.items()}
+    return nonnegative(noise, "noise")
+
+
+def add_noise(system: LinearSystem, noise: Any, key: Array) -> LinearSystem:
+    """The system that sensors with this standard deviation would have given."""
+    if not system.readings:
+        return _noisy_targets(system, target_noise(system, noise), key)
+    keys = jax.random.split(key, len(system.readings))
+    noisy = stack([_noisy_shot(*pair, noise) for pair in zip(system.readings, keys, strict=True)])
+    return eqx.tree_at(lambda s: s.valid, noisy, noisy.valid & system.valid)
+
+
+def target_noise(system: LinearSystem, noise: Any) -> Array:
+    """`noise=` for a system without readings, where b is what was measured."""
+    if isinstance(noise, Mapping) or jnp.shape(noise) not in ((), system.b.shape):
+        raise ValueError("This experiment has no named readings: give noise as one number, for b.")
+    return jnp.broadcast_to(noise, system.b.shape)
+
+
+def _noisy_shot(readings: Readings, key: Array, noise: Any) -> LinearSystem:
+    values = readings.values
+    levels = stated_noise(noise, values, readings.sensors)
+    keys = dict(zip(values, jax.random.split(key, len(values)), strict=True))
+    noisy = {
+        name: values[name] + level * jax.random.normal(keys[name], values[name].shape)
+        for name, level in levels.items()
+    }
+    return readings.system(noisy, levels)
+
+
+def _noisy_targets(system: LinearSystem, level: Array, key: Array) -> LinearSystem:
+    if system.homogeneous:
+        raise ValueError("This experiment has neither readings nor a b to add noise to.")
+    b = system.b + level * jax.random.normal(key, system.b.shape)
+    return eqx.tree_at(lambda s: s.b, system, b).with_target_noise(level)

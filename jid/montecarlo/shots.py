@@ -1,0 +1,122 @@
+"""`fewest_shots`: how many random experiments it takes to identify a system."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import PyTree
+
+from jid.montecarlo.samplers import Sampler
+from jid.montecarlo.trials import Inputs
+from jid.runtime.arrays import require_key, require_x64, whole_number
+from jid.runtime.batches import rows_of
+from jid.runtime.compiling import hasty_jit
+from jid.runtime.devices import Devices
+from jid.solver.certificate import Certificate
+from jid.solver.experiment import Experiment, run_each
+from jid.solver.gap import has_gap
+from jid.solver.recover import recover
+from jid.solver.system import LinearSystem, stack
+
+_MOST_ATTEMPTS = 16
+
+
+class Shots(eqx.Module):
+    """The result of `fewest_shots`.
+
+    Attributes:
+        count: The fewest shots that identify the system, or None if none was found to.
+        ranks: The rank after one shot, two shots, and so on.
+        needed: The rank that identifies the system.
+        stalled: Whether the rank stopped at an exact dependency, which no further shot removes.
+    """
+
+    count: int | None
+    ranks: tuple[int, ...]
+    needed: int
+    stalled: bool
+
+    def __str__(self) -> str:
+        ranks = f"rank {', '.join(map(str, self.ranks))} of {self.needed}"
+        if self.count is not None:
+            return f"{self.count} random shot(s) identify the system ({ranks})."
+        if self.stalled:
+            return f"No number of shots identifies the system ({ranks}): drop a dependent term."
+        return f"{len(self.ranks)} shots do not identify the system ({ranks}); more may."
+
+
+def fewest_shots(
+    experiment: Experiment,
+    sampler: Sampler | PyTree[Sampler],
+    *,
+    key: Array,
+    max_shots: int = 32,
+    trials: int = 5,
+) -> Shots:
+    """Stack ever more random shots until the rank is full, or stops growing.
+
+    The rank for each count is the median over `trials` independent sets. Failed shots are redrawn.
+    """
+    require_x64()
+    require_key(key)
+    max_shots = whole_number(max_shots, "max_shots", 1, 4_096)
+    trials = whole_number(trials, "trials", 1, 1_000)
+    source = _Source(experiment, sampler, key, trials)
+    ranks: list[int] = []
+    for count in range(1, max_shots + 1):
+        # Unused shots get zero weight, so that one compilation serves a range of counts.
+        capacity = min(4 ** max(1, int(np.ceil(np.log2(count) / 2))), max_shots)
+        sets = source.sets(count, capacity)
+        certificate = jax.device_get(_certify(sets, np.arange(capacity) < count))
+        spare = int(bool(sets.homogeneous))
+        needed = len(sets.terms) - spare
+        ranks.append(min(int(np.quantile(certificate.rank, 0.5, method="higher")), needed))
+        if ranks[-1] == needed:
+            return Shots(count, tuple(ranks), needed, stalled=False)
+        exact = has_gap(certificate.singular_values, certificate.rank, spare).mean() > 0.5
+        if exact and count > 1 and ranks[-1] <= ranks[-2]:
+            return Shots(None, tuple(ranks), needed, stalled=True)
+    return Shots(None, tuple(ranks), needed, stalled=False)
+
+
+class _Source:
+    """Valid shots, simulated as they are needed."""
+
+    def __init__(self, experiment: Experiment, sampler: PyTree, key: Array, trials: int) -> None:
+        self.experiment, self.sampler, self.key, self.trials = experiment, sampler, key, trials
+        self.shots: list[LinearSystem] = []
+        self.rounds = 0
+
+    def sets(self, count: int, capacity: int) -> LinearSystem:
+        """A batch of shape (trials, capacity), whose first `count` shots are distinct."""
+        while len(self.shots) < count * self.trials:
+            if self.rounds >= _MOST_ATTEMPTS * count:
+                raise RuntimeError(
+                    "Nearly every shot fails: narrow the sampler, or shorten the run."
+                )
+            key = jax.random.fold_in(self.key, self.rounds)
+            inputs = Inputs(self.sampler, key, Devices.chosen(), self.trials).at(
+                np.arange(self.trials)
+            )
+            systems = jax.device_get(run_each(self.experiment, inputs))
+            self.shots += [rows_of(systems, int(lane)) for lane in np.flatnonzero(systems.valid)]
+            self.rounds += 1
+        pool = jax.tree.map(lambda *leaves: np.stack(leaves), *self.shots)
+        slots = np.minimum(np.arange(capacity), count - 1)
+        return rows_of(pool, np.arange(self.trials)[:, None] + self.trials * slots)
+
+
+@hasty_jit
+def _certify(sets: LinearSystem, used: np.ndarray) -> Certificate:
+    def muted(shot: LinearSystem, on: Any) -> LinearSystem:
+        errors = shot.uncertainty
+        return eqx.tree_at(
+            lambda s: (s.uncertainty.weights, s.uncertainty.distortion),
+            shot,
+            (jnp.where(on, errors.weights, 0.0), jnp.where(on, errors.distortion, 0.0)),
+        )
+
+    return jax.vmap(lambda shots: recover(stack(jax.vmap(muted)(shots, used))).certificate)(sets)

@@ -1,0 +1,154 @@
+"""`Study`: the trials of a Monte Carlo run, and what they add up to."""
+
+import enum
+import math
+import os
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import PyTree
+from scipy.special import betaincinv
+
+from jid.montecarlo import export
+from jid.montecarlo.summary import Summary, best_first
+from jid.montecarlo.verdict import Verdict, trial_status
+from jid.runtime.batches import rows_of
+from jid.solver.certificate import Certificate, Status
+from jid.solver.experiment import Experiment, run_once
+from jid.solver.recover import recover
+
+
+class Diagnosis(enum.StrEnum):
+    """Why one input does, or does not, identify the system."""
+
+    IDENTIFIES = "identifies"
+    UNLUCKY = "unlucky"
+    NO_INPUT = "no_input"
+    ILL_CONDITIONED = "ill_conditioned"
+    MISFIT = "misfit"
+    FAILED = "failed"
+    INCONCLUSIVE = "inconclusive"
+
+
+class Study(eqx.Module):
+    """The result of `monte_carlo`.
+
+    Its arrays are NumPy's, with the kept trials along the first axis: all, unless `keep` was set.
+    Counts, shares, `mean`, `std` and the verdict are always of all trials.
+
+    Attributes:
+        indices: The number of each kept trial.
+        inputs: What the sampler drew.
+        coefficients: `(trials, terms, targets)`; NaN for a trial that failed.
+        certificate: Each trial's certificate.
+        verdict, reason: The alternative of the zero-one law that the trials show, and why.
+        seconds: The wall time of this call, with any compilation that it needed.
+        resumed: How many trials came from a checkpoint.
+    """
+
+    indices: np.ndarray
+    inputs: PyTree
+    coefficients: np.ndarray
+    certificate: Certificate
+    summary: Summary = eqx.field(repr=False)
+    experiment: Experiment = eqx.field(repr=False)
+    verdict: Verdict = eqx.field(static=True)
+    reason: str = eqx.field(static=True)
+    terms: tuple[str, ...] = eqx.field(static=True)
+    targets: tuple[str, ...] = eqx.field(static=True)
+    seconds: float = eqx.field(static=True)
+    resumed: int = eqx.field(static=True)
+    device: str = eqx.field(static=True)
+
+    @property
+    def trials(self) -> int:
+        return sum(self.counts.values())
+
+    @property
+    def status(self) -> np.ndarray:
+        """The worst `Status` among each trial's targets."""
+        return trial_status(self.certificate)
+
+    @property
+    def certified(self) -> np.ndarray:
+        return self.status == Status.CERTIFIED
+
+    @property
+    def failed(self) -> np.ndarray:
+        """The trials that blew up or could not be computed. No share counts them."""
+        return self.status == Status.INVALID
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {str(status): int(self.summary.tally[status]) for status in Status}
+
+    @property
+    def certified_share(self) -> float:
+        ran = self.summary.ran
+        return self.counts["certified"] / ran if ran else math.nan
+
+    @property
+    def mean(self) -> np.ndarray:
+        """Of each coefficient, over the trials that did not fail."""
+        return self.summary.mean * (1 if self.summary.ran else math.nan)
+
+    @property
+    def std(self) -> np.ndarray:
+        return np.sqrt(self.summary.squares / (self.summary.ran or math.nan))
+
+    @property
+    def best_input(self) -> PyTree:
+        """That of the trial with the best status, and among those the smallest error bounds."""
+        return rows_of(self.inputs, int(best_first(self.certificate)[0]))
+
+    @property
+    def worst_input(self) -> PyTree:
+        return rows_of(self.inputs, int(best_first(self.certificate)[-1]))
+
+    def confidence_interval(self, level: float = 0.95) -> tuple[float, float]:
+        """The exact (Clopper–Pearson) interval for `certified_share`."""
+        if not 0 < level < 1:
+            raise ValueError(f"level must lie between 0 and 1, not {level!r}.")
+        hits, tail = self.counts["certified"], (1 - level) / 2
+        misses = self.summary.ran - hits
+        low = betaincinv(hits, misses + 1, tail) if hits else 0.0
+        return float(low), float(betaincinv(hits + 1, misses, 1 - tail) if misses else 1.0)
+
+    def diagnose(self, input: PyTree) -> Diagnosis:
+        """Run one input without noise and, if it does not identify the system, say why."""
+        status = np.max(recover(run_once(self.experiment, input)).certificate.status)
+        if status == Status.NOT_IDENTIFIABLE:
+            lucky = self.verdict == Verdict.ALMOST_EVERY_INPUT
+            return Diagnosis.UNLUCKY if lucky else Diagnosis(self.verdict.value)
+        others = {Status.CERTIFIED: Diagnosis.IDENTIFIES, Status.MISFIT: Diagnosis.MISFIT}
+        return others.get(Status(int(status)), Diagnosis.FAILED)
+
+    def to_dataframe(self) -> Any:
+        """A pandas DataFrame with a row for each kept trial, indexed by its number."""
+        return export.to_dataframe(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the kept trials and the summaries as plain arrays in an `.npz` file, atomically."""
+        export.save(self, path)
+
+    def __str__(self) -> str:
+        low, high = self.confidence_interval()
+        low, high = math.floor(1e4 * low) / 100, math.ceil(1e4 * high) / 100
+        certified, summary = self.counts["certified"], self.summary
+        others = [
+            f"{count:,} {'failed' if name == 'invalid' else name}"
+            for name, count in self.counts.items()
+            if count and name != "certified"
+        ]
+        lines = [
+            f"Verdict: {self.verdict}. {self.reason}",
+            f"Certified: {certified:,} of {summary.ran:,} trials "
+            f"(95 % interval {low:.2f} % to {high:.2f} %)"
+            + "".join(f"; {other}" for other in others),
+        ]
+        lines += [f"Largest error bound: {summary.bounds}"] * bool(certified)
+        lines += [f"Condition number: {summary.conditions}"] * bool(summary.ran)
+        speed = (self.trials - self.resumed) / self.seconds
+        lines.append(f"Speed: {speed:,.{0 if speed >= 10 else 2}f} trials/s on {self.device}")
+        return "\n".join(lines)

@@ -1,0 +1,89 @@
+"""What trials add up to, in arrays whose size does not grow with their number."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jid.montecarlo.verdict import tally, trial_status
+from jid.solver.certificate import Certificate, Status
+from jid.solver.recover import Recovery
+
+_DECADES, _BINS_PER_DECADE = 40, 100
+
+
+class Sizes(NamedTuple):
+    """A histogram of logarithms, which gives quantiles to about 1 %, and the largest value."""
+
+    counts: np.ndarray
+    largest: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Sizes":
+        decades = np.log10(np.clip(values, 10.0**-_DECADES, 10.0**_DECADES)) + _DECADES
+        bins = np.round(_BINS_PER_DECADE * decades).astype(int)
+        counts = np.bincount(bins, minlength=2 * _DECADES * _BINS_PER_DECADE + 1)
+        return cls(counts, np.asarray(values.max(initial=0.0)))
+
+    def joined(self, other: "Sizes") -> "Sizes":
+        return Sizes(self.counts + other.counts, np.maximum(self.largest, other.largest))
+
+    def __str__(self) -> str:
+        bins = np.searchsorted(
+            np.cumsum(self.counts), np.array([0.05, 0.5, 0.95]) * self.counts.sum()
+        )
+        values = np.where(
+            bins < len(self.counts) - 1, 10 ** (bins / _BINS_PER_DECADE - _DECADES), np.inf
+        )
+        low, median, high = np.minimum(values, self.largest)
+        return f"median {median:.1e}, 5–95 % {low:.1e} to {high:.1e}, largest {self.largest:.1e}"
+
+
+class Summary(NamedTuple):
+    """`mean` and `squares` (about it) are of the coefficients in the trials that did not fail."""
+
+    tally: np.ndarray
+    mean: np.ndarray
+    squares: np.ndarray
+    bounds: Sizes
+    conditions: Sizes
+
+    @classmethod
+    def of(cls, trials: Recovery, homogeneous: bool) -> "Summary":
+        certificate = trials.certificate
+        status = trial_status(certificate)
+        ran = status != Status.INVALID
+        values = np.asarray(trials.coefficients)[ran]
+        mean = values.sum(axis=0) / max(len(values), 1)
+        return cls(
+            tally(certificate, homogeneous),
+            mean,
+            np.sum((values - mean) ** 2, axis=0),
+            Sizes.of(_largest_bounds(certificate)[status == Status.CERTIFIED]),
+            Sizes.of(np.asarray(certificate.condition)[ran]),
+        )
+
+    @property
+    def ran(self) -> int:
+        return int(self.tally[: Status.INVALID].sum())
+
+    def joined(self, other: "Summary") -> "Summary":
+        """Chan's update, which keeps the digits of a spread far smaller than the mean."""
+        shift, share = other.mean - self.mean, other.ran / max(self.ran + other.ran, 1)
+        return Summary(
+            self.tally + other.tally,
+            self.mean + share * shift,
+            self.squares + other.squares + self.ran * share * shift**2,
+            self.bounds.joined(other.bounds),
+            self.conditions.joined(other.conditions),
+        )
+
+
+def best_first(certificate: Certificate) -> np.ndarray:
+    """The trials by status, then by rank, then by their largest error bound that exists."""
+    keys = _largest_bounds(certificate), -np.asarray(certificate.rank), trial_status(certificate)
+    return np.lexsort(keys)
+
+
+def _largest_bounds(certificate: Certificate) -> np.ndarray:
+    bounds = np.asarray(certificate.error_bounds)
+    return np.where(np.isfinite(bounds), bounds, 0.0).reshape(len(bounds), -1).max(axis=1)

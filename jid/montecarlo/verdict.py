@@ -1,0 +1,76 @@
+"""What a set of random trials says about the two alternatives of the zero-one law."""
+
+import enum
+
+import numpy as np
+
+from jid.solver.certificate import Certificate, Status
+from jid.solver.gap import has_gap
+
+# A share this small may be chance: a statistical test's false alarm, or a rare weak input.
+_RARE = 0.05
+
+
+class Verdict(enum.StrEnum):
+    ALMOST_EVERY_INPUT = "almost_every_input"
+    NO_INPUT = "no_input"
+    ILL_CONDITIONED = "ill_conditioned"
+    INCONCLUSIVE = "inconclusive"
+
+
+def trial_status(certificate: Certificate) -> np.ndarray:
+    """The worst status among each trial's targets."""
+    status = np.asarray(certificate.status)
+    return status.reshape(len(status), -1).max(axis=1)
+
+
+def tally(certificate: Certificate, homogeneous: bool) -> np.ndarray:
+    """The trials of each `Status`, and last those that are not identifiable and have a gap."""
+    status = trial_status(certificate)
+    short = status == Status.NOT_IDENTIFIABLE
+    values, rank = (np.asarray(a)[short] for a in (certificate.singular_values, certificate.rank))
+    gaps = has_gap(values, rank, int(homogeneous))
+    return np.r_[np.bincount(status, minlength=len(Status)), gaps.sum()]
+
+
+def judge(counts: np.ndarray) -> tuple[Verdict, str]:
+    """The verdict on a `tally` of noise-free trials, and the reason for it."""
+    ran = counts[: Status.INVALID].sum()
+    if not ran:
+        return Verdict.INCONCLUSIVE, "Every trial failed."
+    certified, misfit, degenerate = counts[[Status.CERTIFIED, Status.MISFIT, -1]] / ran
+    if misfit > _RARE:
+        reason = f"The dictionary cannot explain {misfit:.0%} of the trials: add a term."
+        return Verdict.INCONCLUSIVE, reason
+    if certified and degenerate > _RARE:
+        return Verdict.INCONCLUSIVE, (
+            f"Some inputs identify the system, yet {degenerate:.0%} are degenerate. The law needs "
+            "analytic terms and dynamics, and a sampler with a density; one of those may fail."
+        )
+    if certified >= 0.5:
+        return Verdict.ALMOST_EVERY_INPUT, "Almost every input identifies the system."
+    if certified:
+        return Verdict.ILL_CONDITIONED, (
+            "Almost every input identifies the system in exact arithmetic, but most are too "
+            "ill-conditioned for the error in the data. Design the input, or use fewer terms."
+        )
+    if degenerate >= 0.5:
+        return Verdict.NO_INPUT, (
+            "No input identifies the system: the terms are dependent along every response. "
+            "Drop a term, or combine several shots (see jid.fewest_shots)."
+        )
+    return Verdict.ILL_CONDITIONED, (
+        "No trial is certified, but the spectrum fades into the error with no gap, so no exact "
+        "dependency shows. Use stronger inputs, more accurate data or fewer terms."
+    )
+
+
+def judge_noisy(counts: np.ndarray, clean: tuple[Verdict, str]) -> tuple[Verdict, str]:
+    """The law speaks of exact data, so noise can only turn its first alternative into trouble."""
+    few = counts[Status.CERTIFIED] < counts[: Status.INVALID].sum() / 2
+    if clean[0] == Verdict.ALMOST_EVERY_INPUT and few:
+        return Verdict.ILL_CONDITIONED, (
+            "Almost every input identifies the system from exact data, but most are too "
+            "ill-conditioned for this noise. Design the input, or combine several shots."
+        )
+    return clean

@@ -1,0 +1,175 @@
+"""One trajectory with its own steps: a pure function, differentiable in both modes."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+from jaxtyping import Bool, Float, Int
+
+from jid.ode.flow import Flow, State
+from jid.ode.lobatto import FRACTIONS, STEPS, Block
+from jid.ode.scheme import Scheme
+from jid.runtime.arrays import EPS, golden_fractions, ratio
+
+Total = TypeVar("Total")
+
+_LARGEST_GROWTH, _LARGEST_CUT, _SAFETY = 3.0, 0.1, 0.85
+# Blocks too short to shrink are accepted, as at a jump in the field. This many mean a singularity.
+_MOST_FORCED = 200
+_BLOCK_SHARE = 0.02
+_SEGMENT = 64
+
+
+class Position(NamedTuple):
+    """Where an integration stands."""
+
+    t: Float[Array, ""]
+    y: State
+    length: Float[Array, ""]
+    scale: State
+    forced: Int[Array, ""]
+    blocks: Int[Array, ""]
+    failed: Bool[Array, ""]
+
+
+class Integrator(NamedTuple):
+    """Advances in blocks of steps, each as long as the tolerance allows.
+
+    The error of each state is held against the largest size that the state has had, so that no
+    absolute tolerance, and no choice of units, comes into it.
+    """
+
+    flow: Flow
+    scheme: Scheme
+    span: Float[Array, " 2"]
+    max_steps: int
+
+    def start(self) -> Position:
+        y, count = self.flow.start, jnp.zeros((), int)
+        length = 1e-4 * (self.span[1] - self.span[0])
+        scale = stop_gradient(jnp.abs(y))
+        return Position(self.span[0], y, length, scale, count, count, ~jnp.isfinite(y).all())
+
+    def advance(
+        self,
+        position: Position,
+        end: Array,
+        longest: Array,
+        total: Total,
+        add: Callable[[Total, Block], Total],
+    ) -> tuple[Position, Total]:
+        """Integrate to `end`, folding each accepted block into `total`."""
+
+        def unfinished(carry: tuple[Position, Total]) -> Array:
+            return (carry[0].t < end) & ~carry[0].failed
+
+        def attempt(carry: tuple[Position, Total]) -> tuple[Position, Total]:
+            here, total = carry
+            block, error = self._block(here, end, longest)
+            here, accepted = self._control(here, stop_gradient(block), error)
+            y, total = jax.tree.map(
+                lambda new, old: jnp.where(accepted, new, old),
+                (block.states[-1], add(total, block)),
+                (here.y, total),
+            )
+            return here._replace(y=y), total
+
+        # Either way, the memory for a gradient is set by the checkpoints and not by the horizon.
+        base = math.ceil(self._max_blocks ** (1 / 3) - 1e-9)
+        loop: dict[str, Any] = {"kind": "bounded", "base": base, "max_steps": base**3 - 1}
+        if self.scheme.reverse_only:
+            loop = {"kind": "checkpointed", "checkpoints": base}
+        position, total = eqxi.while_loop(unfinished, attempt, (position, total), **loop)
+        return position._replace(failed=position.failed | (position.t < end)), total
+
+    def record(
+        self, times: Float[Array, " samples"]
+    ) -> tuple[Float[Array, "samples states"], Array]:
+        """The states at increasing `times` from the start of the span, and whether it failed."""
+
+        def segment(here: Position, wanted: Array) -> tuple[Position, Array]:
+            def fill(states: Array, block: Block) -> Array:
+                reached = (wanted > block.times[0])[:, None]
+                return jnp.where(reached, block.at(wanted, self.scheme.implicit), states)
+
+            states = jnp.zeros((len(wanted), len(here.y)))
+            return self.advance(here, wanted[-1], jnp.asarray(jnp.inf), states, fill)
+
+        size = min(_SEGMENT, len(times) - 1)
+        segments = jnp.pad(times[1:], (0, (1 - len(times)) % size), "edge").reshape(-1, size)
+        first = self.start()
+        last, states = jax.lax.scan(jax.checkpoint(segment, prevent_cse=False), first, segments)
+        states = jnp.concatenate([first.y[None], states.reshape(-1, len(first.y))])
+        return states[: len(times)], last.failed
+
+    @property
+    def _max_blocks(self) -> int:
+        return max(self.max_steps // STEPS, 8)
+
+    def _shortest(self, t: Array) -> Array:
+        return 64 * EPS * jnp.maximum(jnp.abs(t), 1e-6 * (self.span[1] - self.span[0]))
+
+    def _block(self, here: Position, end: Array, longest: Array) -> tuple[Block, State]:
+        length, left = jnp.minimum(here.length, longest), end - here.t
+        # Two even blocks are better than a long one and a sliver. A finished lane idles safely.
+        length = jnp.where(left < 2 * length, left / 2, length)
+        stop = jnp.where(left <= jnp.minimum(here.length, longest), end, here.t + length)
+        stop = jnp.where(left > 0, stop, here.t + self._shortest(here.t))
+        times = stop_gradient((here.t + (stop - here.t) * FRACTIONS).at[-1].set(stop))
+
+        # Newton's absolute tolerance needs states of order one. Powers of two scale exactly.
+        unit = jnp.ones_like(here.scale)
+        if self.scheme.implicit:
+            size = jnp.where(here.scale > 0, here.scale, here.scale.max())
+            unit = jnp.ldexp(unit, jnp.frexp(size)[1])
+        states, estimate = self.scheme.march(
+            lambda t, z: self.flow.velocity(t, z * unit) / unit, times, here.y / unit
+        )
+        states = states * unit
+        block = Block(times, states, jax.vmap(self.flow.velocity)(times, states))
+        # In a stiff system the defect is the error times the stiffness, and says little.
+        error = estimate * unit if self.scheme.implicit else jnp.abs(block.defect)
+        return block, stop_gradient(error)
+
+    def _control(self, here: Position, block: Block, error: State) -> tuple[Position, Array]:
+        scale = jnp.maximum(here.scale, jnp.abs(block.states).max(axis=0))
+        # An embedded estimate is that of a lower order, and has its own margin.
+        share = 1.0 if self.scheme.implicit else _BLOCK_SHARE
+        tolerance = share * self.scheme.rtol * scale + self._rounding(block)
+        excess = jnp.max(jnp.where(error == 0, 0.0, error / tolerance))
+        finite = jnp.isfinite(block.rates).all() & jnp.isfinite(scale).all() & ~jnp.isnan(excess)
+        excess = jnp.where(finite, excess, jnp.inf)
+        shortest = self._shortest(here.t)
+        cornered = (excess > 1) & (here.length <= shortest)
+        accepted = (excess <= 1) | (cornered & finite)
+
+        factor = _SAFETY * excess ** (-1 / (self.scheme.order + 1))
+        length = block.length * jnp.clip(factor, _LARGEST_CUT, _LARGEST_GROWTH)
+        # A block cut short by the end of a segment says nothing against the length before it.
+        length = jnp.where(factor > _LARGEST_GROWTH, jnp.maximum(length, here.length), length)
+        forced, blocks = here.forced + cornered, here.blocks + 1
+        failed = (cornered & ~finite) | (forced > _MOST_FORCED) | (blocks > self._max_blocks)
+        t, scale = (
+            jnp.where(accepted, block.times[-1], here.t),
+            jnp.where(accepted, scale, here.scale),
+        )
+        return Position(
+            t, here.y, jnp.maximum(length, shortest), scale, forced, blocks, failed
+        ), accepted
+
+    def _rounding(self, block: Block) -> State:
+        """The error that no step can remove: the field's answer to rounding in t and the state."""
+        t, y = block.times[-1], block.states[-1]
+        # Unequal shares, so that the terms of a difference such as x − y do not cancel.
+        shares = 1 + golden_fractions(np.arange(1, len(y) + 1))
+        _, change = jax.jvp(self.flow.velocity, (t, y), (t, y * shares))
+        change = jnp.nan_to_num(jnp.abs(stop_gradient(change)), nan=0.0, posinf=0.0)
+        if self.scheme.implicit:
+            change = jnp.minimum(change, ratio(jnp.abs(y).max(), block.length))
+        return 16 * EPS * (block.length * change + jnp.abs(t * block.rates[-1]))

@@ -1,0 +1,96 @@
+"""A user's ODE on a flat state, and any expression along its solutions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Float, PyTree
+
+from jid.formula.expression import Derivative, Expression, Functions, Name, evaluate
+from jid.runtime.arrays import is_vector, real_array, require_finite
+
+State = Float[Array, " states"]
+Field = Callable[[Array, PyTree, PyTree], PyTree]
+
+
+class Flow(eqx.Module):
+    """One trial's dynamics. `initial` keeps the structure in which the user's field wants it."""
+
+    field: Field
+    initial: PyTree[Array]
+    args: PyTree
+    signals: Mapping[str, Field]
+    functions: Functions
+    states: tuple[str, ...] = eqx.field(static=True)
+
+    @property
+    def start(self) -> State:
+        return self._flat(self.initial, "The initial state")
+
+    def velocity(self, t: Array, y: State) -> State:
+        return self._flat(self.field(t, self._structured(y), self.args), "The vector field")
+
+    def value(self, expression: Expression, t: Array, y: State) -> Float[Array, ""]:
+        """The expression at one point. Inner derivatives are exact, by the chain rule."""
+
+        def leaf(node: Name | Derivative) -> Array:
+            if isinstance(node, Derivative):
+                return self._derivative(node, t, y)
+            if node.name in self.states:
+                return y[self.states.index(node.name)]
+            return self._signal(node.name, t, y) if node.name in self.signals else t
+
+        return evaluate(expression, leaf, self.functions)
+
+    def values(self, expressions: Sequence[Expression], t: Array, y: State) -> tuple[Array, ...]:
+        rates = self.velocity(t, y)
+        known = {Derivative(0, 1, Name(name)): index for index, name in enumerate(self.states)}
+        return tuple(
+            rates[known[expression]] if expression in known else self.value(expression, t, y)
+            for expression in expressions
+        )
+
+    def _derivative(self, node: Derivative, t: Array, y: State) -> Array:
+        inner = node.operand if node.order == 1 else Derivative(0, node.order - 1, node.operand)
+        direction = jnp.ones_like(t), self.velocity(t, y)
+        return jax.jvp(lambda t, y: self.value(inner, t, y), (t, y), direction)[1]
+
+    def _signal(self, name: str, t: Array, y: State) -> Array:
+        value = jnp.asarray(self.signals[name](t, self._structured(y), self.args), jnp.float64)
+        if value.size != 1:
+            raise ValueError(f"The signal {name!r} must be one number, not of shape {value.shape}.")
+        return value.reshape(())
+
+    def _by_name(self, tree: PyTree) -> bool:
+        return isinstance(tree, Mapping) and set(tree) == set(self.states)
+
+    def _structured(self, y: State) -> PyTree:
+        if self._by_name(self.initial):
+            return {name: y[index] for index, name in enumerate(self.states)}
+        return ravel_pytree(self.initial)[1](y)
+
+    def _flat(self, tree: PyTree, what: str) -> State:
+        parts = [tree[name] for name in self.states] if self._by_name(tree) else tree
+        leaves = [jnp.asarray(leaf, jnp.float64).ravel() for leaf in jax.tree.leaves(parts)]
+        count = sum(leaf.size for leaf in leaves)
+        if count != len(self.states):
+            raise ValueError(
+                f"{what} has {count} entries, but states names {len(self.states)}: "
+                f"{', '.join(self.states)}."
+            )
+        return jnp.concatenate(leaves)
+
+
+def initial_state(state: Any) -> PyTree[Array]:
+    """The user's initial state as float64 arrays; a list of numbers is one array."""
+
+    def checked(leaf: Any) -> Array:
+        array = real_array(leaf, "The initial state")
+        require_finite(array, "The initial state")
+        return array.astype(jnp.float64)
+
+    return jax.tree.map(checked, state, is_leaf=is_vector)

@@ -1,0 +1,187 @@
+"""Rewrite a function of a short vector as one of separate scalars.
+
+A user's field slices, rolls and stacks its state. Batched over trials, each of those moves whole
+arrays and keeps XLA from fusing a Runge–Kutta stage into one vectorised loop. Here they happen
+once, while tracing, on arrays of indices; only arithmetic is left. Whatever has no rule here is
+stacked and run as it was written, so the result is always the same function.
+"""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend import core
+
+from jid.ode.trigonometry import cosine, sine
+from jid.runtime.devices import on_cpu
+
+# Past this many scalars in one operation, compiling them costs more than it gains.
+_LARGEST = 512
+# The fraction that tells a label from a value filled in out of bounds.
+_MARK = 0.5 + 2**-30
+
+_COSTLY = frozenset(
+    {"acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "cosh", "div"}
+    | {"erf", "erfc", "exp", "exp2", "expm1", "log", "log1p", "logistic", "pow", "rem", "rsqrt"}
+    | {"sin", "sinh", "sqrt", "tan", "tanh"}
+)
+_ELEMENTWISE = _COSTLY.union(
+    {"abs", "add", "add_any", "and", "ceil", "clamp", "convert_element_type", "copy", "eq"},
+    {"floor", "ge", "gt", "integer_pow", "le", "lt", "max", "min", "mul", "ne", "neg", "not"},
+    {"or", "round", "select_n", "sign", "square", "stop_gradient", "sub"},
+)
+# Operations that only move entries, with the number of operands that are data and not indices.
+_MOVES: dict[str, int | None] = {
+    **dict.fromkeys(["broadcast_in_dim", "reshape", "rev", "slice", "split", "squeeze"], 1),
+    **dict.fromkeys(["tile", "transpose", "unstack", "dynamic_slice", "gather"], 1),
+    **dict.fromkeys(["concatenate", "stack"], None),
+    **dict.fromkeys(["pad", "dynamic_update_slice"], 2),
+}
+_VECTORISED = {"sin": jax.jit(sine), "cos": jax.jit(cosine)}
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+
+
+def scalarized(function: Callable[[Array], Any], entries: Sequence[Array]) -> list[Array]:
+    """The entries of every output of `function(jnp.stack(entries))`, in order."""
+    closed = jax.make_jaxpr(function)(jax.ShapeDtypeStruct((len(entries),), entries[0].dtype))
+    outputs = _interpret(closed, [_boxed(entries, (len(entries),))])
+    return [entry for output in outputs for entry in _apart(output).flat]
+
+
+def once(values: Any) -> Any:
+    """Keep a CPU from computing `values` again in every loop that uses them."""
+    return jax.lax.optimization_barrier(values) if on_cpu() else values
+
+
+def _interpret(closed: Any, arguments: Sequence[Any]) -> list[Any]:
+    """Evaluate a jaxpr whose values are arrays, or object arrays of scalars."""
+    jaxpr = closed.jaxpr
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=True))
+
+    def read(variable: Any) -> Any:
+        return variable.val if isinstance(variable, core.Literal) else values[variable]
+
+    for equation in jaxpr.eqns:
+        results = _apply(equation, [read(variable) for variable in equation.invars])
+        values.update(zip(equation.outvars, results, strict=True))
+    return [read(variable) for variable in jaxpr.outvars]
+
+
+def _apply(equation: Any, operands: list[Any]) -> list[Any]:
+    name = equation.primitive.name
+    if name in _CALLS:
+        return _interpret(equation.params[_CALLS[name]], operands)
+    small = all(0 < v.aval.size <= _LARGEST for v in [*equation.invars, *equation.outvars])
+    if small and any(map(_is_apart, operands)):
+        results = _by_entry(equation, operands)
+        if results is not None:
+            return results
+    operands = [_together(operand) for operand in operands]
+    if any(isinstance(operand, jax.core.Tracer) for operand in operands) or equation.effects:
+        return _bind(equation, operands)
+    # Indices must be known in order to be followed.
+    with jax.ensure_compile_time_eval():
+        return _bind(equation, operands)
+
+
+def _by_entry(equation: Any, operands: list[Any]) -> list[Any] | None:
+    name, shape = equation.primitive.name, equation.outvars[0].aval.shape
+    if name in _VECTORISED and on_cpu() and equation.outvars[0].aval.dtype == np.float64:
+        return [_boxed([once(_VECTORISED[name](entry)) for entry in operands[0].flat], shape)]
+    if name in _ELEMENTWISE:
+        columns = [np.broadcast_to(_apart(operand), shape).flat for operand in operands]
+        return [_boxed([_bind(equation, row)[0] for row in zip(*columns, strict=True)], shape)]
+    if name in _MOVES:
+        return _move(equation, operands, range(len(operands))[: _MOVES[name]])
+    if name == "scatter":
+        return _move(equation, operands, [0, 2])
+    if name == "reduce_sum":
+        return [_sum(_apart(operands[0]), equation.params["axes"], shape)]
+    if name == "dot_general":
+        return _contract(equation, *map(_apart, operands))
+    return None
+
+
+def _move(equation: Any, operands: list[Any], data: Sequence[int]) -> list[Any] | None:
+    """Run the operation on the positions of the entries, and look the entries up."""
+    indices = [operand for place, operand in enumerate(operands) if place not in data]
+    if any(_is_apart(index) or isinstance(index, jax.core.Tracer) for index in indices):
+        return None
+    pool: list[Array] = []
+    labelled = list(operands)
+    for place in data:
+        entries = _apart(operands[place])
+        labelled[place] = len(pool) + _MARK + np.arange(entries.size).reshape(entries.shape)
+        pool += entries.flat
+    if equation.outvars[0].aval.dtype != np.float64:
+        return None
+    with jax.ensure_compile_time_eval():
+        moved = [np.asarray(labels) for labels in _bind(equation, labelled)]
+    if not all((labels % 1 == _MARK).all() for labels in moved):
+        return None
+    return [_boxed([pool[int(label)] for label in labels.flat], labels.shape) for labels in moved]
+
+
+def _contract(equation: Any, left: np.ndarray, right: np.ndarray) -> list[Any] | None:
+    (left_axes, right_axes), batch = equation.params["dimension_numbers"]
+    out = equation.outvars[0].aval
+    length = int(np.prod([left.shape[axis] for axis in left_axes]))
+    mixed = any(variable.aval.dtype != out.dtype for variable in equation.invars)
+    if batch[0] or mixed or out.size * length > _LARGEST:
+        return None
+    rows, columns = _last(left, left_axes), _last(right, right_axes)
+    pairs = itertools.product(rows, columns)
+    return [_boxed([_total(map(operator.mul, row, column)) for row, column in pairs], out.shape)]
+
+
+def _sum(entries: np.ndarray, axes: Sequence[int], shape: tuple[int, ...]) -> np.ndarray:
+    return _boxed([_total(row) for row in _last(entries, axes)], shape)
+
+
+def _last(entries: np.ndarray, axes: Sequence[int]) -> np.ndarray:
+    """A matrix whose rows run over `axes`."""
+    moved = np.moveaxis(entries, axes, range(entries.ndim - len(axes), entries.ndim))
+    return moved.reshape(-1, int(np.prod([entries.shape[axis] for axis in axes])))
+
+
+_total = functools.partial(functools.reduce, operator.add)
+
+
+def _bind(equation: Any, operands: Sequence[Any]) -> list[Any]:
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    if primitive.name in _COSTLY and isinstance(results, jax.core.Tracer):
+        results = once(results)
+    return list(results) if primitive.multiple_results else [results]
+
+
+def _boxed(entries: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
+    box = np.empty(len(entries), dtype=object)
+    for index, entry in enumerate(entries):
+        box[index] = entry
+    return box.reshape(shape)
+
+
+def _is_apart(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == object
+
+
+def _apart(value: Any) -> np.ndarray:
+    if _is_apart(value):
+        return value
+    if not isinstance(value, jax.core.Tracer):
+        known = np.asarray(value)
+        return _boxed(list(known.flat), known.shape)
+    return _boxed([value[index] for index in np.ndindex(value.shape)], value.shape)
+
+
+def _together(value: Any) -> Any:
+    if not _is_apart(value):
+        return value
+    return jnp.stack(list(value.flat)).reshape(value.shape) if value.ndim else value.item()

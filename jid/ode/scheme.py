@@ -1,0 +1,142 @@
+"""One step of any diffrax solver for ODEs, outside `diffeqsolve` and its host callbacks."""
+
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optimistix
+from jax import Array
+from jaxtyping import Float
+
+from jid.ode.flow import State
+
+Velocity = Callable[[Array, State], State]
+
+_TIGHTEST = 1e-12
+# Newton's method cannot get much closer than this when the Jacobian is ill-conditioned.
+_TIGHTEST_IMPLICIT = 1e-10
+
+
+class Scheme(eqx.Module):
+    """A diffrax solver, with the accuracy that is asked of it."""
+
+    solver: diffrax.AbstractSolver
+    rtol: float = eqx.field(static=True)
+    order: int = eqx.field(static=True)
+    # Giving up forward mode makes reverse mode cheaper.
+    reverse_only: bool = eqx.field(static=True)
+
+    def __init__(self, solver: diffrax.AbstractSolver, rtol: float | None) -> None:
+        if not isinstance(solver, diffrax.AbstractSolver):
+            raise TypeError("solver must be a diffrax solver, such as diffrax.Kvaerno5().")
+        self.solver, self.reverse_only = solver, False
+        self.order = int(solver.order(self._terms(lambda _, y: y)) or 1)
+        if rtol is None:
+            rtol = max(
+                10.0 ** (-2 * self.order - 2), _TIGHTEST_IMPLICIT if self.implicit else _TIGHTEST
+            )
+        if not 1e-14 <= rtol <= 0.1:
+            raise ValueError(f"rtol must lie between 1e-14 and 0.1, not {rtol!r}.")
+        self.rtol = float(rtol)
+        self.solver = self._prepared(solver)
+
+    @property
+    def implicit(self) -> bool:
+        return isinstance(_unwrapped(self.solver), diffrax.AbstractImplicitSolver)
+
+    @property
+    def tableau(self) -> diffrax.ButcherTableau | None:
+        """That of an explicit Runge–Kutta method, which is all that such a method is."""
+        solver = self.solver
+        return solver.tableau if isinstance(solver, diffrax.AbstractERK) else None  # type: ignore[return-value]
+
+    def march(
+        self, velocity: Velocity, times: Float[Array, " nodes"], start: State
+    ) -> tuple[Float[Array, "nodes states"], State]:
+        """The states at `times`, and an implicit solver's error estimate (inf if it failed)."""
+        if self.tableau is not None:
+            return _explicit(self.tableau, velocity, times, start), jnp.zeros_like(start)
+        # Newton's tolerances apply to rates, so time is measured in units of the whole run.
+        first, length = times[0], times[-1] - times[0]
+        terms = self._terms(lambda s, y: length * velocity(first + length * s, y))
+        times = (times - first) / length
+
+        def step(carry: tuple[State, Any], span: tuple[Array, Array]) -> tuple[Any, Any]:
+            y, error, _, memory, result = self.solver.step(
+                terms, *span, carry[0], None, carry[1], False
+            )
+            error = jnp.zeros_like(y) if error is None else jnp.abs(error)
+            return (y, memory), (y, jnp.where(result == diffrax.RESULTS.successful, error, jnp.inf))
+
+        memory = self.solver.init(terms, times[0], times[1], start, None)
+        _, (states, errors) = jax.lax.scan(step, (start, memory), (times[:-1], times[1:]))
+        return jnp.concatenate([start[None], states]), errors.sum(axis=0)
+
+    def _terms(self, velocity: Velocity) -> Any:
+        term = diffrax.ODETerm(lambda t, y, _: velocity(jnp.asarray(t), y))
+        structure = self.solver.term_structure
+        if typing.get_origin(structure) is diffrax.MultiTerm and self.implicit:
+            # An IMEX method takes the whole field as its stiff part.
+            return diffrax.MultiTerm(diffrax.ODETerm(lambda _, y, __: jnp.zeros_like(y)), term)
+        if structure is not diffrax.AbstractTerm:
+            raise ValueError(
+                f"{type(self.solver).__name__} needs a split or stochastic equation; "
+                "choose a solver for one vector field."
+            )
+        return term
+
+    def _prepared(self, solver: Any) -> Any:
+        """Give Newton's method its tolerances, and let both modes of differentiation through."""
+        if isinstance(solver, diffrax.AbstractWrappedSolver):
+            return eqx.tree_at(lambda s: s.solver, solver, self._prepared(solver.solver))
+        if isinstance(solver, diffrax.AbstractImplicitSolver) and _has_no_tolerance(solver):
+            # diffrax's default gives up on easy steps when the tolerance is this tight.
+            chord: Any = optimistix.Chord(self.rtol, self.rtol, optimistix.max_norm)
+            solver = eqx.tree_at(lambda s: s.root_finder, solver, chord)
+        if isinstance(solver, diffrax.AbstractRungeKutta):
+            solver = eqx.tree_at(
+                lambda s: s.scan_kind, solver, "bounded", is_leaf=lambda node: node is None
+            )
+        return solver
+
+
+def _explicit(
+    tableau: diffrax.ButcherTableau, velocity: Velocity, times: Array, start: State
+) -> Float[Array, "nodes states"]:
+    """The bare method, without the error estimate and dense output that `solver.step` adds."""
+    count = np.flatnonzero(tableau.b_sol)[-1] + 1
+    matrix = np.zeros((count, count))
+    for row, weights in enumerate(tableau.a_lower[: count - 1], start=1):
+        matrix[row, :row] = weights
+    # Row j holds what stage j adds to each later stage, and to the step itself.
+    shares = np.vstack([matrix, tableau.b_sol[:count]]).T
+    stages = np.arange(count), np.r_[0.0, tableau.c[: count - 1]], shares
+
+    def step(y: State, span: tuple[Array, Array]) -> tuple[State, State]:
+        length = span[1] - span[0]
+
+        def stage(changes: Array, this: tuple[Any, ...]) -> tuple[Array, None]:
+            index, fraction, shares = this
+            rate = velocity(span[0] + fraction * length, y + changes[:, index])
+            return changes + (length * rate)[:, None] * shares, None
+
+        y = y + jax.lax.scan(stage, jnp.zeros((len(y), count + 1)), stages)[0][:, -1]
+        return y, y
+
+    return jnp.concatenate([start[None], jax.lax.scan(step, start, (times[:-1], times[1:]))[1]])
+
+
+def _unwrapped(solver: Any) -> Any:
+    return (
+        _unwrapped(solver.solver) if isinstance(solver, diffrax.AbstractWrappedSolver) else solver
+    )
+
+
+def _has_no_tolerance(solver: Any) -> bool:
+    """By default, a root finder leaves its tolerance to the controller of `diffeqsolve`."""
+    return not eqx.is_array_like(solver.root_finder.rtol)

@@ -1,0 +1,49 @@
+"""Rough sizes and speeds along a trajectory, gathered while it is integrated."""
+
+import functools
+import operator
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from jid.runtime.arrays import EPS, ratio
+
+
+class Survey(NamedTuple):
+    """`moments` integrates y − origin, its square, |y′| and y′². Any trailing axes are trials."""
+
+    origin: Float[Array, "states *trials"]
+    excursion: Float[Array, "states *trials"]
+    moments: Float[Array, "4 states *trials"]
+    snapshots: Float[Array, "snapshots states *trials"]
+
+    def add(self, weights: Array, states: Array, rates: Array) -> "Survey":
+        offsets = states - self.origin
+        powers = jnp.stack([offsets, offsets**2, jnp.abs(rates), rates**2], axis=1)
+        # A chain of sums fuses into one loop, where a reduction would not.
+        return self._replace(
+            excursion=functools.reduce(jnp.maximum, jnp.abs(offsets), self.excursion),
+            moments=sum(map(operator.mul, weights, powers), self.moments),
+        )
+
+    def snap(self, wanted: Float[Array, " snapshots"], times: Array, states: Array) -> "Survey":
+        """Keep the state nearest to each wanted time that these nodes have reached."""
+        nearest = jnp.abs(wanted[:, None] - times).argmin(axis=1)
+        reached = (wanted >= times[0]).reshape(-1, *[1] * self.origin.ndim)
+        return self._replace(snapshots=jnp.where(reached, states[nearest], self.snapshots))
+
+    @property
+    def magnitudes(self) -> Array:
+        return jnp.abs(self.origin) + self.excursion
+
+    def variations(self, length: Array) -> Array:
+        """∫ (y − mean)² for each state."""
+        return jnp.maximum(self.moments[1] - self.moments[0] ** 2 / length, 0.0)
+
+    def wavenumbers(self, length: Array) -> Array:
+        """Each state's RMS wavenumber. One sharp transient is no fast signal, so turns cap it."""
+        typical = length / jnp.pi * jnp.sqrt(ratio(self.moments[3], self.variations(length)))
+        turns = ratio(self.moments[2], self.excursion + 1e3 * EPS * jnp.abs(self.origin))
+        return jnp.minimum(typical, 10 * turns).clip(min=1.0)

@@ -1,0 +1,153 @@
+"""From the integrals along a simulated trajectory to a `LinearSystem` with its error.
+
+Each derivative is integrated twice: weakly, moved onto the test function, and strongly, from the
+vector field. The strong columns satisfy the true equation at any point, on or off the exact
+trajectory and under any quadrature. So the difference of the two is the whole error of the weak
+ones, measured rather than estimated.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+from jaxtyping import Float
+
+from jid.formula.expression import Derivative, Expression, Name, Piece
+from jid.formula.formula import Formula
+from jid.ode.flow import Flow
+from jid.ode.survey import Survey
+from jid.runtime.arrays import EPS, golden_fractions, norm, ratio
+from jid.samples import sines
+from jid.samples.sines import Sines
+from jid.solver.distortion import distortion, slopes
+from jid.solver.system import LinearSystem, Uncertainty
+
+_LEAST_SNAPSHOTS = 16
+_DEFECT_MARGIN = 2.0
+# Relations that hold only along exact solutions are off by the drift, times a slope.
+_DRIFT_MARGIN = 10.0
+
+
+class Tally(NamedTuple):
+    integrals: Float[Array, "rows pieces"]
+    survey: Survey
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """Which integrals a formula needs along a trajectory, and what they say about it."""
+
+    formula: Formula
+    states: tuple[str, ...]
+
+    @cached_property
+    def pieces(self) -> tuple[Piece, ...]:
+        """The formula's own, then the derivatives of the states, then the strong forms."""
+        own = [*self.formula.pieces, *self._derivatives]
+        return tuple(dict.fromkeys([*own, *map(_strong, own)]))
+
+    @property
+    def integrands(self) -> list[Expression]:
+        return [piece.integrand for piece in self.pieces]
+
+    @property
+    def orders(self) -> np.ndarray:
+        return np.array([piece.orders[0] for piece in self.pieces])
+
+    @cached_property
+    def rate_pieces(self) -> np.ndarray:
+        return self._places([_strong(piece) for piece in self._derivatives])
+
+    @cached_property
+    def fractions(self) -> np.ndarray:
+        """When to take snapshots."""
+        count = max(_LEAST_SNAPSHOTS, math.ceil(2 * len(self.formula.terms) / len(self.states)))
+        return golden_fractions(np.arange(count))
+
+    def tests(self, span: Array, count: int, sweep: Array) -> Sines:
+        return Sines(span[1] - span[0], sweep, count, int(self.orders.max()))
+
+    def survey(self, start: Float[Array, "states *trials"]) -> Survey:
+        blank = jnp.zeros_like(start)
+        snapshots = jnp.broadcast_to(start, (len(self.fractions), *start.shape))
+        return Survey(start, blank, jnp.stack([blank] * 4), snapshots)
+
+    def defect(self, tally: Tally, tests: Sines) -> Float[Array, ""]:
+        """The largest relative error in a state's rate, beyond what rounding accounts for."""
+        errors, sizes = self._state_errors(tally)
+        floor = 4 * norm(self._rounding(tests, 1)) * tally.survey.magnitudes
+        return ratio(jnp.maximum(errors - floor, 0.0), jnp.maximum(sizes, errors)).max()
+
+    def sweep(self, tally: Tally, tests: Sines) -> Float[Array, ""]:
+        """The sweep that this trajectory needs, given its tally without one."""
+        wavenumbers = tally.survey.wavenumbers(tests.length)
+        # By parts, the sine series of a rate is the cosine series of its state.
+        cosines = tally.integrals[:, self.rate_pieces] / tests.rates[:, None]
+        variations = tally.survey.variations(tests.length)
+        shares = ratio(2 * jnp.sum(cosines**2, axis=0) / tests.length, variations)
+        enough = sines.lowest_sines_suffice(tests.count, wavenumbers, shares)
+        return jnp.where(enough, 0.0, sines.reach_for(wavenumbers))
+
+    def system(
+        self, tally: Tally, flow: Flow, span: Array, tests: Sines, valid: Array
+    ) -> LinearSystem:
+        formula = self.formula
+        columns = formula.mix(tally.integrals)
+        tally = stop_gradient(tally)
+        survey, weak = tally.survey, tally.integrals[:, : len(formula.pieces)]
+        strong = tally.integrals[:, self._places([_strong(piece) for piece in formula.pieces])]
+
+        # Errors in the rates add up to a drift, of which the tests may see only a share.
+        errors, sizes = self._state_errors(tally)
+        unseen = ratio(jnp.sqrt(survey.moments[3] * tests.length / 2), sizes).clip(1.0, 100.0)
+        drifts = errors * unseen + 100 * EPS * survey.magnitudes
+        # A state that is all rounding must not set the level: the largest state's error caps it.
+        limit = jnp.clip(1e4 * ratio(errors.max(), sizes.max()), 1e-10, 1e-2)
+        level = jnp.clip(ratio(drifts, survey.excursion).max(), EPS, limit)
+
+        def integrands(t: Array, y: Array) -> Array:
+            return jnp.stack(flow.values(self.integrands[: len(formula.pieces)], t, y))
+
+        times = span[0] + tests.length * self.fractions
+        changes = slopes(integrands, times, survey.snapshots, drifts / level)
+        typical = jnp.abs(jax.vmap(integrands)(times, survey.snapshots)).mean(axis=0)
+        rounding = jnp.stack([self._rounding(tests, p.orders[0]) for p in formula.pieces], axis=1)
+        rounding = rounding * jnp.nan_to_num(typical) + tests.rounding[:, None] * jnp.abs(weak)
+        rate = jnp.pi / tests.length * survey.wavenumbers(tests.length).max(keepdims=True)
+        uncertainty = Uncertainty(
+            weights=jnp.ones(tests.count),
+            bound=formula.mix(_DEFECT_MARGIN * jnp.abs(weak - strong) + rounding, absolute=True),
+            draws=jnp.zeros((0, *columns.shape)),
+            distortion=distortion(formula, changes, rate, tests.length),
+            level=level,
+            bias=jnp.zeros(()),
+            allowance=_DRIFT_MARGIN * level,
+        )
+        return LinearSystem.of(formula, columns, uncertainty, valid & jnp.isfinite(columns).all())
+
+    @property
+    def _derivatives(self) -> list[Piece]:
+        return [Piece((1,), Name(name)) for name in self.states]
+
+    def _places(self, pieces: list[Piece]) -> np.ndarray:
+        return np.array([self.pieces.index(piece) for piece in pieces])
+
+    def _state_errors(self, tally: Tally) -> tuple[Array, Array]:
+        weak = tally.integrals[:, self._places(self._derivatives)]
+        strong = tally.integrals[:, self.rate_pieces]
+        return norm(weak - strong), norm(strong)
+
+    def _rounding(self, tests: Sines, order: int) -> Float[Array, " rows"]:
+        """The rounding in the integral of a function of size one."""
+        return tests.rounding * tests.rates**order * tests.length
+
+
+def _strong(piece: Piece) -> Piece:
+    (order,) = piece.orders
+    return Piece((0,), Derivative(0, order, piece.integrand)) if order else piece

@@ -1,0 +1,1 @@
+"""Arrays, devices, compilation and batched factorisations."""

@@ -1,0 +1,113 @@
+"""The few factorisations that jid needs, safe to batch on any device."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from jid.runtime import accelerated
+from jid.runtime.arrays import norm, ratio
+
+
+def _batchable(on_accelerator: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """Under `vmap`, an accelerator takes its own version, and a CPU one matrix at a time.
+
+    LAPACK would do that anyway, but jaxlib 0.10 spreads a batch over its thread pool and waits
+    inside that pool, which deadlocks as soon as there are as many such calls as cores.
+    """
+
+    def decorate(factorise: Callable[..., Any]) -> Callable[..., Any]:
+        batchable = jax.custom_batching.custom_vmap(factorise)
+
+        @batchable.def_vmap
+        def _(size: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
+            pairs = zip(arrays, batched, strict=True)
+            full = [a if own else jnp.broadcast_to(a, (size, *a.shape)) for a, own in pairs]
+            one = functools.partial(on_accelerator, batch=size) if on_accelerator else factorise
+            results = jax.lax.platform_dependent(
+                full,
+                cpu=lambda batch: jax.lax.map(lambda each: batchable(*each), batch),
+                default=lambda batch: jax.vmap(one)(*batch),
+            )
+            return results, jax.tree.map(lambda _: True, results)
+
+        return functools.wraps(factorise)(lambda *arrays: batchable(*arrays))
+
+    return decorate
+
+
+@_batchable(accelerated.triangle)
+def triangle(matrix: Float[Array, "rows n"]) -> Float[Array, "n n"]:
+    """R of the unpivoted QR. Missing rows count as zero."""
+    return accelerated.plain_triangle(matrix)
+
+
+@_batchable(accelerated.singular_values)
+def singular_values(matrix: Float[Array, "n n"]) -> Float[Array, " n"]:
+    return jnp.linalg.svdvals(matrix)
+
+
+@_batchable(accelerated.right_vectors)
+def right_vectors(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """The right singular vectors, as columns, strongest first."""
+    return jnp.linalg.svd(matrix)[2].T
+
+
+@_batchable()
+def _decomposition(matrix: Array) -> tuple[Array, Array, Array]:
+    left, values, right = jnp.linalg.svd(matrix, full_matrices=len(matrix) < matrix.shape[1])
+    return left, values, right.T
+
+
+def decomposition(matrix: Float[Array, "rows n"]) -> tuple[Array, Array, Float[Array, "n n"]]:
+    """U, S and V of the SVD, with all n columns of V however few the rows are."""
+    if not len(matrix):
+        return jnp.zeros((0, 0)), jnp.zeros(0), jnp.eye(matrix.shape[1])
+    return _decomposition(matrix)
+
+
+@_batchable()
+def solve_upper(upper: Float[Array, "n n"], right: Float[Array, "n k"]) -> Float[Array, "n k"]:
+    return jax.scipy.linalg.solve_triangular(upper, right)
+
+
+@_batchable()
+def divide_by_upper(left: Float[Array, "k n"], upper: Float[Array, "n n"]) -> Float[Array, "k n"]:
+    return jax.scipy.linalg.solve_triangular(upper, left.T, trans="T").T
+
+
+@_batchable(accelerated.left_inverse)
+def _inverse_by_qr(matrix: Float[Array, "rows n"]) -> Float[Array, "n rows"]:
+    q, r = jnp.linalg.qr(matrix)
+    return jax.scipy.linalg.solve_triangular(r, q.T)
+
+
+@jax.custom_jvp
+def left_inverse(matrix: Float[Array, "rows n"]) -> Float[Array, "n rows"]:
+    """The pseudo-inverse of a matrix with independent columns, differentiable to any order."""
+    return _inverse_by_qr(matrix)
+
+
+@left_inverse.defjvp
+def _left_inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # From A⁺ = (AᵀA)⁻¹Aᵀ:  dA⁺ = −A⁺ dA A⁺ + A⁺A⁺ᵀ dAᵀ (I − AA⁺).
+    (matrix,), (change,) = primals, tangents
+    inverse = left_inverse(matrix)
+    outside = change.T - (change.T @ matrix) @ inverse
+    return inverse, (inverse @ inverse.T) @ outside - (inverse @ change) @ inverse
+
+
+def host_triangle(matrix: np.ndarray) -> Any:
+    return np.linalg.qr(matrix, mode="r")
+
+
+def least_squares(G: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """On the host, with unit columns, so that no term is dropped for its units."""
+    sizes = norm(G)
+    return ratio(np.linalg.lstsq(ratio(G, sizes), b)[0].T, sizes).T

@@ -1,0 +1,1 @@
+"""From samples on a grid, or along time, to a `LinearSystem`."""

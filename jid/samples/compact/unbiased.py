@@ -1,0 +1,79 @@
+"""What to add to a polynomial term so that Gaussian noise leaves its mean as it was.
+
+For y = u + ε with variance v, the Hermite polynomial Σⱼ (−v/2)ʲ n!/(j!(n − 2j)!) yⁿ⁻²ʲ has the
+mean uⁿ. The noise in different variables is independent, so a monomial's factors go one by one.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+from jid.formula.expression import Call, Expression, Name, Number, nodes
+
+# The factor of each monomial, by its power of each noisy variable.
+Polynomial = dict[tuple[int, ...], Expression]
+
+_MOST_MONOMIALS, _HIGHEST_POWER = 100, 12
+_ONE = Number(1.0)
+
+
+def correction(expression: Expression, variances: Mapping[str, float]) -> Expression | None:
+    """None if the term has no bias, or is no polynomial in the noisy variables."""
+    names = list(variances)
+    parts = []
+    for powers, factor in (_expanded(expression, names) or {}).items():
+        for drops in itertools.product(*(range(power // 2 + 1) for power in powers)):
+            size, monomial = 1.0, []
+            for name, n, j in zip(names, powers, drops, strict=True):
+                size *= (-variances[name] / 2) ** j * math.perm(n, 2 * j) / math.factorial(j)
+                monomial += [Call("^", (Name(name), Number(n - 2.0 * j)))] * (n > 2 * j)
+            if any(drops):
+                parts.append(functools.reduce(_times, [Number(size), factor, *monomial]))
+    return functools.reduce(_plus, parts) if parts else None
+
+
+def _expanded(expression: Expression, names: Sequence[str]) -> Polynomial | None:
+    noisy = set(map(Name, names))
+    if noisy.isdisjoint(nodes(expression)):
+        return {(0,) * len(names): expression}
+    factors: list[Expression]
+    match expression:
+        case Name(name):
+            return {tuple(int(name == other) for other in names): _ONE}
+        case Call("+" | "-" as sign, (left, right)):
+            right = right if sign == "+" else Call("*", (Number(-1.0), right))
+            first, second = _expanded(left, names), _expanded(right, names)
+            return first and second and _collected([*first.items(), *second.items()])
+        case Call("*", (left, right)):
+            factors = [left, right]
+        case Call("/", (left, right)) if noisy.isdisjoint(nodes(right)):
+            factors = [left, Call("/", (_ONE, right))]
+        case Call("^", (base, Number(power))) if power in range(1, _HIGHEST_POWER + 1):
+            factors = [base] * int(power)
+        case _:
+            return None
+    return functools.reduce(_product, [_expanded(factor, names) for factor in factors])
+
+
+def _product(first: Polynomial | None, second: Polynomial | None) -> Polynomial | None:
+    if first is None or second is None or len(first) * len(second) > _MOST_MONOMIALS:
+        return None
+    pairs = itertools.product(first.items(), second.items())
+    terms = [(tuple(map(sum, zip(p, q, strict=True))), _times(a, b)) for (p, a), (q, b) in pairs]
+    return _collected(terms) if max(max(powers) for powers, _ in terms) <= _HIGHEST_POWER else None
+
+
+def _collected(terms: Sequence[tuple[tuple[int, ...], Expression]]) -> Polynomial:
+    polynomial: Polynomial = {}
+    for powers, factor in terms:
+        polynomial[powers] = _plus(polynomial[powers], factor) if powers in polynomial else factor
+    return polynomial
+
+
+def _plus(left: Expression, right: Expression) -> Expression:
+    return Call("+", (left, right))
+
+
+def _times(left: Expression, right: Expression) -> Expression:
+    return right if left == _ONE else left if right == _ONE else Call("*", (left, right))

@@ -1,0 +1,49 @@
+"""Measured series as functions of time: smooth estimates of a state, and cubics for a forcing."""
+
+import numpy as np
+from scipy.interpolate import CubicSpline
+
+from jid.samples.line import Line, stretches
+from jid.samples.smoothing import differentiator, smoothing_stride
+from jid.samples.switching import is_switched
+
+
+def estimates(
+    runs: list[tuple[np.ndarray, np.ndarray]], count: int
+) -> tuple[list[np.ndarray], float | None]:
+    """For runs of (times, values): the value and `count` − 1 derivatives at all their times.
+
+    Second comes the cell size of the smoothing, in samples, if the values showed noise.
+    """
+    cuts = [stretches(times, values) for times, values in runs]
+    pieces = [(run, part) for run, cut in enumerate(cuts) for part in cut]
+    found = [np.full((len(times), count), np.nan) for times, _ in runs]
+    times, values = (np.concatenate([runs[run][k][part] for run, part in pieces]) for k in (0, 1))
+    line = Line(times, np.array([len(part) for _, part in pieces]))
+    stride = smoothing_stride(line, values)
+    derivative = differentiator(line, stride, count - 1)
+    jets = np.column_stack([derivative(values, 0, order) for order in range(count)])
+    for (run, part), own in zip(pieces, np.split(jets, line.starts[1:]), strict=True):
+        span, clock = slice(part[0], part[-1] + 1), runs[run][0]
+        complete = len(part) == span.stop - span.start
+        found[run][span] = own if complete else CubicSpline(clock[part], own)(clock[span])
+    return found, stride
+
+
+def cubics(times: np.ndarray, values: np.ndarray, smooth: bool, hold: int = 1) -> np.ndarray:
+    """(times, 4): the Taylor coefficients from each time until the next.
+
+    A switched signal keeps its value if `hold` is 1, takes the next at once if it is −1, and moves
+    to it evenly if it is 0. One that is to be differentiated should be `smooth`.
+    """
+    values = np.broadcast_to(values, times.shape)
+    if is_switched(values, declared=True) and not smooth:
+        latest = np.maximum.accumulate(np.arange(len(times)) * ~np.isnan(values))
+        now, jumps = values[latest], np.diff(values[latest], append=values[latest[-1]])
+        slopes = (hold == 0) * jumps / np.r_[np.diff(times), 1.0]
+        return np.pad(np.column_stack([now + (hold < 0) * jumps, slopes]), ((0, 0), (0, 2)))
+    if smooth and stretches(times, values):
+        values = estimates([(times, values)], 1)[0][0][:, 0]
+    known = ~np.isnan(values)
+    spline = CubicSpline(times[known], values[known])
+    return np.column_stack([spline(times, k) / factor for k, factor in enumerate((1, 1, 2, 6))])

@@ -1,0 +1,53 @@
+"""How the dictionary answers to a smooth relative error in the data."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from jid.formula.formula import Formula
+from jid.runtime.arrays import golden_fractions, namespace
+
+_PROBE_POINTS = 128
+
+
+def probe_points(count: int) -> np.ndarray:
+    """Indices spread over `count` points."""
+    return (golden_fractions(np.arange(_PROBE_POINTS)) * count).astype(int)
+
+
+def slopes(
+    integrands: Callable[[Array, Array], Array],
+    places: Float[Array, "points *axes"],
+    points: Float[Array, "points variables"],
+    scales: Float[Array, " variables"],
+) -> Float[Array, "points variables pieces"]:
+    """The change in each integrand at each point when one variable moves by its scale."""
+    jacobians = jax.vmap(jax.jacfwd(integrands, argnums=1))(places, points)
+    return jnp.nan_to_num(jacobians.mT * scales[:, None], nan=0.0, posinf=0.0, neginf=0.0)
+
+
+def distortion(
+    formula: Formula,
+    changes: Any,
+    rates: Any,
+    volume: Any,
+) -> Any:
+    """`Uncertainty.distortion` from `slopes`, for an error that varies at the signal's `rates`.
+
+    By Parseval, a function of RMS size s inside the band of the sines has tested values of norm
+    s·volume/√2. Rows stay apart, because errors in one variable need not cancel those in another,
+    nor those in its own derivative.
+    """
+    orders = np.array([piece.orders for piece in formula.pieces])
+    scaled = changes * (rates**orders).prod(axis=1) * volume / np.sqrt(2 * len(changes))
+    mixing = formula.mixing[:, : len(formula.terms)]
+    blocks = [
+        (scaled * (orders == order).all(axis=1)).reshape(-1, len(orders)) @ mixing
+        for order in np.unique(orders[mixing.any(axis=1)], axis=0)
+    ]
+    return namespace(scaled).concatenate([np.zeros((1, len(formula.terms))), *blocks])

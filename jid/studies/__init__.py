@@ -1,1 +1,0 @@
-"""Studies: questions put to the solver about data or about an experiment."""
