@@ -7,12 +7,12 @@ import jax
 import pytest
 from hypothesis import settings
 
-from jid.runtime.compiling import hasty_options
+from jid.runtime.compiling import fast_compile_options
 
 jax.config.update("jax_enable_x64", True)
 # Tracing and compiling take most of the time: collect garbage less often, and optimise less.
 gc.set_threshold(100_000, 20, 100)
-flags = (f"--{name}={value}".lower() for name, value in hasty_options(0).items())
+flags = (f"--{name}={value}".lower() for name, value in fast_compile_options(0).items())
 os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 # On a GPU, the first worker would take most of the memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -13,7 +13,7 @@ from jid.montecarlo.noise import target_noise
 from jid.runtime import linalg
 from jid.runtime.arrays import norm
 from jid.solver.phi import log_phi
-from jid.solver.readings import stated_noise
+from jid.solver.sensors import stated_noise
 from jid.solver.system import LinearSystem
 
 Criterion = Callable[[LinearSystem], Float[Array, ""]]

@@ -26,7 +26,7 @@ from jid.runtime.arrays import (
     require_x64,
     whole_number,
 )
-from jid.runtime.compiling import hasty_jit
+from jid.runtime.compiling import fast_compile_jit
 from jid.runtime.devices import Devices, worker_pool
 from jid.runtime.progress import progress_bar
 from jid.solver.certificate import Certificate
@@ -168,7 +168,7 @@ def _conclude(objective: Objective, nominal: Experiment, trace: Trace) -> Design
     )
 
 
-@hasty_jit
+@fast_compile_jit
 def _certificate(objective: Objective, experiment: Experiment, vector: Any) -> Certificate:
     system = objective.system(experiment, objective.input(vector))
     return recover(objective.with_given(system)).certificate

@@ -10,7 +10,7 @@ from jax import Array
 
 from jid.experiment_design.objective import Objective, Reference, Score
 from jid.runtime.batches import rows_of
-from jid.runtime.compiling import hasty_jit, hasty_options
+from jid.runtime.compiling import fast_compile_jit, fast_compile_options
 from jid.runtime.devices import Devices
 
 _LARGEST_GRADIENT = 10.0
@@ -106,7 +106,7 @@ class Search:
         whole = rows_of(
             vectors, np.arange(len(vectors) + -len(vectors) % devices.size) % len(vectors)
         )
-        options = hasty_options(1) if devices.cpu else None
+        options = fast_compile_options(1) if devices.cpu else None
         results = devices.gather(devices.run(evaluate_each, shared, whole, options))
         return rows_of(results, slice(len(vectors)))
 
@@ -169,7 +169,7 @@ def _led_by(scores: Score, leader: int, before: Reference, chosen: np.ndarray) -
     return before._replace(importance=np.where(known, importance, before.importance))  # type: ignore[arg-type]
 
 
-@hasty_jit
+@fast_compile_jit
 def _project_each(objective: Objective, vectors: Any) -> Array:
     return jax.vmap(objective.projected)(vectors)
 
@@ -179,12 +179,12 @@ def evaluate_each(shared: tuple[Objective, Any, Reference], vectors: Any) -> Any
     return jax.vmap(lambda vector: objective.evaluate(vector, scale, reference))(vectors)
 
 
-@hasty_jit
+@fast_compile_jit
 def _initial(optimizer: optax.GradientTransformation, points: Any) -> Any:
     return jax.vmap(optimizer.init)(points)
 
 
-@hasty_jit
+@fast_compile_jit
 def _update(
     optimizer: optax.GradientTransformation,
     objective: Objective,

@@ -19,7 +19,7 @@ from jid.formula.expression import Functions, UserFunctions
 from jid.formula.formula import parse, parse_equation
 from jid.formula.parsing import Vocabulary
 from jid.runtime.arrays import is_traced, real_array, require_x64
-from jid.runtime.compiling import hasty_jit
+from jid.runtime.compiling import fast_compile_jit
 from jid.solver.system import LinearSystem
 
 
@@ -157,7 +157,7 @@ def _factorised(problem: _Problem) -> BlockLU:
     return factors
 
 
-@hasty_jit
+@fast_compile_jit
 def _element_jacobians(problem: _Problem) -> Float[Array, "trial test elements"]:
     local, name = problem.typical.layout.local(problem.typical.variables), problem.unknown
 

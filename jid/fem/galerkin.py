@@ -15,10 +15,9 @@ from jid.fem.terms import Part
 from jid.formula.expression import UserFunctions
 from jid.formula.formula import Formula
 from jid.runtime.arrays import EPS, norm, ratio
-from jid.runtime.compiling import hasty_jit
+from jid.runtime.compiling import fast_compile_jit
 from jid.runtime.linalg import triangle
-from jid.solver.readings import Readings
-from jid.solver.system import DRAWS, LinearSystem, Uncertainty
+from jid.solver.system import DRAWS, LinearSystem, Readings, Uncertainty
 
 # The roundings in a value at a quadrature point, and in the sum over a test's elements.
 _ROUNDINGS = 4.0
@@ -59,7 +58,7 @@ class Galerkin(Readings):
         return _assemble(form).with_readings([form])
 
 
-@hasty_jit
+@fast_compile_jit
 def _assemble(form: Galerkin) -> LinearSystem:
     columns = form.columns({})
     form, fixed = stop_gradient((form, columns))
@@ -69,7 +68,7 @@ def _assemble(form: Galerkin) -> LinearSystem:
         weights=jnp.ones(len(fixed)),
         bound=_rounding(form) + jnp.abs(curvature) + _unconverged(form, fixed),
         draws=draws,
-        distortion=jnp.diag(norm(fixed[:, : len(form.formula.terms)])),
+        jacobian=jnp.diag(norm(fixed[:, : len(form.formula.terms)])),
         level=tolerance * form.formula.homogeneous,
         bias=jnp.zeros(()),
         allowance=tolerance,

@@ -10,7 +10,7 @@ from jax import Array
 from jid.matrices.family import MatrixFamily, product_system, require_room
 from jid.matrices.patterns import Band, Circulant
 from jid.matrices.probes import Probes, read_probes, stated_level
-from jid.runtime.compiling import hasty_jit
+from jid.runtime.compiling import fast_compile_jit
 from jid.solver.recover import Recovery, recover
 from jid.solver.structured.blocks import NOISE_MARGIN, solve_blocks
 from jid.solver.structured.convolution import deconvolve
@@ -67,7 +67,7 @@ def _by_svd(family: Band, sides: list[Probes], noise: Array) -> Recovery:
     return solve_two_sided(pairs[False], pairs[True], family.mirror, rounding, noise)
 
 
-@hasty_jit
+@fast_compile_jit
 def _by_rows(family: Band, side: Probes, noise: Array) -> Recovery:
     """Right probes tell of each row apart from the others, and left probes of each column."""
     columns, used = (family.transposed() if side.left else family).windows()

@@ -11,8 +11,8 @@ from jaxtyping import PyTree
 
 from jid.runtime.arrays import nonnegative
 from jid.solver.experiment import Experiment, run_once
-from jid.solver.readings import Readings, stated_noise
-from jid.solver.system import LinearSystem, stack
+from jid.solver.sensors import stated_noise
+from jid.solver.system import LinearSystem, Readings, stack
 
 
 class Noisy(eqx.Module):

@@ -13,7 +13,7 @@ from jid.montecarlo.samplers import Sampler
 from jid.montecarlo.trials import Inputs
 from jid.runtime.arrays import require_key, require_x64, whole_number
 from jid.runtime.batches import rows_of
-from jid.runtime.compiling import hasty_jit
+from jid.runtime.compiling import fast_compile_jit
 from jid.runtime.devices import Devices
 from jid.solver.certificate import Certificate
 from jid.solver.experiment import Experiment, run_each
@@ -109,14 +109,14 @@ class _Source:
         return rows_of(pool, np.arange(self.trials)[:, None] + self.trials * slots)
 
 
-@hasty_jit
+@fast_compile_jit
 def _certify(sets: LinearSystem, used: np.ndarray) -> Certificate:
     def muted(shot: LinearSystem, on: Any) -> LinearSystem:
         errors = shot.uncertainty
         return eqx.tree_at(
-            lambda s: (s.uncertainty.weights, s.uncertainty.distortion),
+            lambda s: (s.uncertainty.weights, s.uncertainty.jacobian),
             shot,
-            (jnp.where(on, errors.weights, 0.0), jnp.where(on, errors.distortion, 0.0)),
+            (jnp.where(on, errors.weights, 0.0), jnp.where(on, errors.jacobian, 0.0)),
         )
 
     return jax.vmap(lambda shots: recover(stack(jax.vmap(muted)(shots, used))).certificate)(sets)

@@ -24,7 +24,7 @@ from jid.ode.planning import plan
 from jid.ode.scheme import Scheme
 from jid.ode.tally import Ledger, Tally
 from jid.runtime.arrays import interval, is_traced, require_x64, whole_number
-from jid.runtime.compiling import hasty_jit
+from jid.runtime.compiling import fast_compile_jit
 from jid.runtime.devices import Devices
 from jid.samples import sines
 from jid.samples.line import MIN_SAMPLES
@@ -238,7 +238,7 @@ def _integrated(experiment: ODEExperiment, flow: Flow) -> tuple[LinearSystem, Ar
     return ledger.system(tally, flow, span, tests, ~failed), stop_gradient(wavenumber)
 
 
-@hasty_jit
+@fast_compile_jit
 def _wavenumbers(experiment: ODEExperiment, inputs: PyTree) -> Array:
     return jax.vmap(lambda input: _integrated(experiment, experiment.flow(input))[1])(inputs)
 

@@ -25,7 +25,7 @@ from jid.ode.survey import Survey
 from jid.runtime.arrays import EPS, golden_fractions, norm, ratio
 from jid.samples import sines
 from jid.samples.sines import Sines
-from jid.solver.distortion import distortion, slopes
+from jid.solver.jacobian import slopes, term_jacobian
 from jid.solver.system import LinearSystem, Uncertainty
 
 _LEAST_SNAPSHOTS = 16
@@ -124,7 +124,7 @@ class Ledger:
             weights=jnp.ones(tests.count),
             bound=formula.mix(_DEFECT_MARGIN * jnp.abs(weak - strong) + rounding, absolute=True),
             draws=jnp.zeros((0, *columns.shape)),
-            distortion=distortion(formula, changes, rate, tests.length),
+            jacobian=term_jacobian(formula, changes, rate, tests.length),
             level=level,
             bias=jnp.zeros(()),
             allowance=_DRIFT_MARGIN * level,

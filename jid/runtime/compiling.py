@@ -25,20 +25,20 @@ def is_outermost() -> bool:
     return jax.extend.core.get_opaque_trace_state() == _UNTRANSFORMED
 
 
-def hasty_options(level: int) -> dict[str, Any]:
+def fast_compile_options(level: int) -> dict[str, Any]:
     return {"xla_backend_optimization_level": level, **_PLAIN_EMITTERS}
 
 
-def hasty_jit(function: Function, level: int = 0) -> Function:
+def fast_compile_jit(function: Function, level: int = 0) -> Function:
     """`equinox.filter_jit`, with less optimisation for a small, outermost call on a CPU."""
-    options = hasty_options(level)
+    options = fast_compile_options(level)
     careful = eqx.filter_jit(function)
-    hasty = eqx.filter_jit(function, compiler_options=options)  # type: ignore[call-overload]
+    fast = eqx.filter_jit(function, compiler_options=options)  # type: ignore[call-overload]
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         entries = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(arguments))
         small = is_outermost() and entries < _SMALL_ENTRIES and on_cpu()
-        return (hasty if small else careful)(*arguments)
+        return (fast if small else careful)(*arguments)
 
     return cast(Function, call)

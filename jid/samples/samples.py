@@ -23,7 +23,7 @@ from jid.samples.line import Line, gaps
 from jid.samples.sines import MAX_COUNT
 from jid.samples.smoothing import smoothing_stride
 from jid.samples.switching import is_staircase, is_switched
-from jid.solver.readings import sensors_among, stated_noise
+from jid.solver.sensors import sensors_among, stated_noise
 from jid.solver.system import LinearSystem, stack
 
 _MOST_CANDIDATE_VARIABLES = 14

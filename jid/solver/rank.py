@@ -63,7 +63,7 @@ def spectrum(scaled: Scaled) -> Spectrum:
 
     sources = [
         jnp.diag(scaled.bound[:terms]),
-        level * scaled.distortion,
+        level * scaled.jacobian,
         scaled.deviation[:, :terms],
         random,
     ]

@@ -9,7 +9,7 @@ from jax.lax import stop_gradient
 from jaxtyping import Bool, Float
 
 from jid.runtime.arrays import norm, ratio, require_x64
-from jid.runtime.compiling import hasty_jit
+from jid.runtime.compiling import fast_compile_jit
 from jid.runtime.linalg import left_inverse
 from jid.solver.bounds import Judgement, judge
 from jid.solver.certificate import Certificate, Status
@@ -49,7 +49,7 @@ def check_method(method: str) -> None:
         raise ValueError(f"method must be 'qr' or 'svd', not {method!r}.")
 
 
-@hasty_jit
+@fast_compile_jit
 def _recover(system: LinearSystem, method: Method) -> Recovery:
     live = scale(system)
     scaled = stop_gradient(live)

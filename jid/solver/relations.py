@@ -8,7 +8,7 @@ import scipy.linalg
 from jax import Array
 
 from jid.runtime.arrays import is_traced
-from jid.runtime.compiling import hasty_jit
+from jid.runtime.compiling import fast_compile_jit
 from jid.solver.rank import CLEAR, Spectrum, directions, spectrum
 from jid.solver.scaling import padded, scale
 from jid.solver.system import LinearSystem
@@ -43,7 +43,7 @@ def relations(system: LinearSystem) -> np.ndarray:
     return np.array([_normalised(vector / scales, system.terms) for vector in chosen])
 
 
-@hasty_jit
+@fast_compile_jit
 def _analyse(system: LinearSystem) -> tuple[Spectrum, Array, Array, Array]:
     scaled = scale(system)
     found = spectrum(scaled)

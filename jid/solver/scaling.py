@@ -23,7 +23,7 @@ class Scaled(eqx.Module):
     scales: Float[Array, " columns"]
     bound: Float[Array, " columns"]
     draws: Float[Array, "draws rows columns"]
-    distortion: Float[Array, "probes terms"]
+    jacobian: Float[Array, "probes terms"]
     deviation: Float[Array, "some columns"]
     drift: Float[Array, "rows terms"] | None
     target_noise: Float[Array, "rows targets"] | None
@@ -35,7 +35,7 @@ class Scaled(eqx.Module):
 
     @property
     def terms(self) -> int:
-        return self.distortion.shape[1]
+        return self.jacobian.shape[1]
 
     def noise(self, vectors: Float[Array, "columns n"]) -> Float[Array, " n"]:
         """The RMS norm of the random error in [G | b] v, for each column v."""
@@ -87,7 +87,7 @@ def scale(system: LinearSystem) -> Scaled:
         scales=scales,
         bound=bound / scales + factorisation,
         draws=weights * errors.draws / scales,
-        distortion=errors.distortion / scales[:terms],
+        jacobian=errors.jacobian / scales[:terms],
         deviation=deviation / scales,
         drift=None if errors.drift is None else weights * errors.drift / scales[:terms],
         target_noise=None if in_b is None else weights * in_b / scales[terms:],

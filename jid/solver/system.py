@@ -1,7 +1,8 @@
 """`LinearSystem`, the one thing that front ends make and the solver reads."""
 
-from collections.abc import Sequence
-from typing import Any
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -12,7 +13,6 @@ from jaxtyping import Bool, Float
 
 from jid.formula.formula import Formula
 from jid.runtime.arrays import EPS, is_traced, nonnegative, norm, real_array, require_finite
-from jid.solver.readings import Readings
 
 # How many samples of its random error a system carries.
 DRAWS = 16
@@ -27,7 +27,7 @@ class Uncertainty(eqx.Module):
         weights: The solver multiplies each row by its weight; zero leaves a row out.
         bound: The size of errors whose sign is unknown, such as rounding and quadrature.
         draws: Independent samples of the random error. There may be none.
-        distortion: A matrix D such that, if the data are smoothly wrong by a relative amount η,
+        jacobian: A matrix D such that, if the data are smoothly wrong by a relative amount η,
             the weighted [G | b] v moves by about η ‖D v‖.
         level: The η that is known before any fit.
         bias: The relative error in the rates that the dictionary may absorb with no residual.
@@ -40,13 +40,45 @@ class Uncertainty(eqx.Module):
     weights: Float[Held, " rows"]
     bound: Float[Held, "rows columns"]
     draws: Float[Held, "draws rows columns"]
-    distortion: Float[Held, "probes terms"]
+    jacobian: Float[Held, "probes terms"]
     level: Float[Held, ""]
     bias: Float[Held, ""]
     allowance: Float[Held, ""]
     deviation: Float[Held, "rows columns"] | None = None
     drift: Float[Held, "rows terms"] | None = None
     target_noise: Float[Held, "rows targets"] | None = None
+
+
+class Readings(eqx.Module):
+    """A front end's measured arrays, and its way from them to a `LinearSystem`."""
+
+    # Whether `columns` and `system` also work under `jit` and `grad`.
+    traceable: ClassVar[bool] = True
+    # The names that were set, not measured.
+    inputs: eqx.AbstractVar[tuple[str, ...]]
+
+    @property
+    @abc.abstractmethod
+    def values(self) -> dict[str, Array]:
+        """Every array that could be noisy, by name."""
+
+    @property
+    def sensors(self) -> tuple[str, ...]:
+        """The names that a single noise level applies to."""
+        return tuple(name for name in self.values if name not in self.inputs)
+
+    @property
+    @abc.abstractmethod
+    def noise(self) -> Mapping[str, Array]:
+        """The standard deviations that the user stated, by name."""
+
+    @abc.abstractmethod
+    def columns(self, values: Mapping[str, Array]) -> Float[Array, "rows columns"]:
+        """[G | b], had these values been measured."""
+
+    @abc.abstractmethod
+    def system(self, values: Mapping[str, Array], noise: Mapping[str, Array]) -> "LinearSystem":
+        """The same with its error model, for values with this stated noise."""
 
 
 class LinearSystem(eqx.Module):
@@ -177,9 +209,7 @@ def _stated(G: Array, b: Array, G_error: Any, b_error: Any) -> Uncertainty:
         weights=jnp.ones(len(G)),
         bound=jnp.column_stack(bounds),
         draws=jnp.zeros((0, len(G), G.shape[1] + b.size // len(b))),
-        distortion=jnp.diag(norm(G.astype(jnp.float64)))
-        if unstated
-        else jnp.zeros((0, G.shape[1])),
+        jacobian=jnp.diag(norm(G.astype(jnp.float64))) if unstated else jnp.zeros((0, G.shape[1])),
         level=jnp.zeros(()),
         bias=jnp.zeros(()),
         allowance=jnp.asarray(np.sqrt(EPS) if unstated else 0.0),
@@ -238,7 +268,7 @@ def _stack_uncertainty(systems: Sequence[LinearSystem]) -> Uncertainty:
         weights=xp.concatenate([part.weights for part in parts]),
         bound=xp.concatenate([part.bound for part in parts]),
         draws=xp.concatenate(draws, axis=1),
-        distortion=xp.concatenate([part.distortion for part in parts]),
+        jacobian=xp.concatenate([part.jacobian for part in parts]),
         level=xp.stack([part.level for part in parts]).max(),
         bias=xp.stack([part.bias for part in parts]).max(),
         allowance=xp.stack([part.allowance for part in parts]).max(),

@@ -17,8 +17,8 @@ from jid.runtime.arrays import require_x64, rms
 from jid.runtime.linalg import least_squares
 from jid.solver.bounds import STANDARD_ERRORS
 from jid.solver.certificate import Status
-from jid.solver.readings import stated_noise
 from jid.solver.recover import recover
+from jid.solver.sensors import stated_noise
 
 _LEAST_BLOCKS = 12
 # White noise stays within this many standard deviations of each statistic of it.

@@ -22,8 +22,7 @@ from jid.samples.grid.grid import Grid
 from jid.samples.grid.integrator_signs import drift, trends
 from jid.samples.line import MIN_SAMPLES
 from jid.samples.switching import is_staircase
-from jid.solver.readings import Readings
-from jid.solver.system import LinearSystem, stack
+from jid.solver.system import LinearSystem, Readings, stack
 
 Result = TypeVar("Result")
 

@@ -15,7 +15,7 @@ from jid.samples.compact.rule import Fields
 from jid.samples.grid.integrator_signs import IntegratorSigns
 from jid.samples.grid.roughness import QUADRATURE_MARGIN, Roughness
 from jid.samples.smoothing import Stencils
-from jid.solver.distortion import distortion, probe_points
+from jid.solver.jacobian import probe_points, term_jacobian
 from jid.solver.system import Uncertainty
 
 # A row's weight falls once its error passes this multiple of the median row's.
@@ -50,15 +50,15 @@ def uncertainty(form: CompactForm) -> Uncertainty:
         bias = _integrator_bias(form, fields, weights, worst)
     clock = sum(line.clock_error * order for line, order in zip(lines, formula.orders, strict=True))
     if len(lines) == 1:
-        distorted = distortion(formula, _slopes(form, fields), form.rates, norm(weights))
+        jacobian = term_jacobian(formula, _slopes(form, fields), form.rates, norm(weights))
     else:
         # A field's rates are those of its steepest front, which would overstate the rest.
-        distorted = np.diag(norm(weights[:, None] * form.raw[:, : len(formula.terms)]))
+        jacobian = np.diag(norm(weights[:, None] * form.raw[:, : len(formula.terms)]))
     return Uncertainty(
         weights=weights,
         bound=bound,
         draws=random,
-        distortion=distorted,
+        jacobian=jacobian,
         level=np.asarray(worst.level),
         bias=np.asarray((bias + clock) * any(formula.orders)),
         allowance=np.asarray(worst.allowance + (EPS if len(lines) == 1 else _FIELD_ALLOWANCE)),

@@ -21,7 +21,7 @@ from jid.samples.grid.integrator_signs import IntegratorSigns, drift, trends
 from jid.samples.grid.roughness import KINK_ORDER, QUADRATURE_MARGIN, Roughness, roughness
 from jid.samples.quadrature import Ruler, differentiate
 from jid.samples.sines import Sines
-from jid.solver.distortion import distortion, probe_points, slopes
+from jid.solver.jacobian import probe_points, slopes, term_jacobian
 from jid.solver.system import DRAWS, Uncertainty
 
 _BATCH_ENTRIES = 1 << 22
@@ -66,7 +66,7 @@ class ErrorModel:
             weights=weights,
             bound=self._rounding() + jnp.abs(curvature),
             draws=draws,
-            distortion=self._distortion(),
+            jacobian=self._jacobian(),
             level=level,
             bias=bias * np.any(self.orders),
             allowance=worst.allowance + EPS,
@@ -163,7 +163,7 @@ class ErrorModel:
         changes = jax.lax.map(change, (places, signs), batch_size=batch)
         return changes[1:], (changes[0] + changes[1]) / 2
 
-    def _distortion(self) -> Array:
+    def _jacobian(self) -> Array:
         integrands = [piece.integrand for piece in self.formula.pieces]
         used = [leaf for integrand in integrands for leaf in leaves(integrand)]
         axes = list(map(Name, self.grid.axis_names))
@@ -179,7 +179,7 @@ class ErrorModel:
         rates = self.wavenumbers * jnp.pi / jnp.stack([tests.length for tests in self.tests])
         places, points = jnp.split(values[chosen], [len(axes)], axis=1)
         changes = slopes(at, places, points, spreads[len(axes) :])
-        return distortion(self.formula, changes, rates, self.volume)
+        return term_jacobian(self.formula, changes, rates, self.volume)
 
 
 def _finite(values: Array) -> Array:

@@ -11,14 +11,13 @@ from jaxtyping import Float
 
 from jid.formula.expression import Functions, UserFunctions
 from jid.formula.formula import Formula
-from jid.runtime.compiling import hasty_jit
+from jid.runtime.compiling import fast_compile_jit
 from jid.samples.grid.errors import ErrorModel
 from jid.samples.grid.fields import Fields
 from jid.samples.grid.grid import Grid
 from jid.samples.grid.integration import AxisIntegral, Rule, integrate
 from jid.samples.sines import Sines
-from jid.solver.readings import Readings
-from jid.solver.system import LinearSystem
+from jid.solver.system import LinearSystem, Readings
 
 # Past this many values of test functions, optimised code pays for its compilation.
 _SMALL_WORK = 10_000_000
@@ -97,4 +96,4 @@ def _assemble(form: WeakForm) -> LinearSystem:
     return LinearSystem.of(formula, columns, model.uncertainty(form.noise), increasing)
 
 
-_assemble_small, _assemble_large = hasty_jit(_assemble), hasty_jit(_assemble, level=1)
+_assemble_small, _assemble_large = fast_compile_jit(_assemble), fast_compile_jit(_assemble, level=1)

@@ -31,13 +31,13 @@ def slopes(
     return jnp.nan_to_num(jacobians.mT * scales[:, None], nan=0.0, posinf=0.0, neginf=0.0)
 
 
-def distortion(
+def term_jacobian(
     formula: Formula,
     changes: Any,
     rates: Any,
     volume: Any,
 ) -> Any:
-    """`Uncertainty.distortion` from `slopes`, for an error that varies at the signal's `rates`.
+    """`Uncertainty.jacobian` from `slopes`, for an error that varies at the signal's `rates`.
 
     By Parseval, a function of RMS size s inside the band of the sines has tested values of norm
     s·volume/√2. Rows stay apart, because errors in one variable need not cancel those in another,
