@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jid.fitting import report
-from jid.fitting.assemble import Record
+from jid.fitting.assemble import Run
 from jid.fitting.fit import Equation
 from jid.formula.formula import is_product
 from jid.formula.parsing import names_in
@@ -31,7 +31,7 @@ _SLOPE = re.compile(r"d(\w+)\((\w+)(?:,1)?\)")
 class Attempt(NamedTuple):
     """One formula and its system on some runs, with the means to try others on them."""
 
-    runs: Sequence[Record]
+    runs: Sequence[Run]
     formula: str
     options: Mapping[str, Any]
     system: LinearSystem

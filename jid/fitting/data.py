@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jid.fitting import identify as identification
-from jid.fitting.assemble import Record
+from jid.fitting.assemble import Run
 from jid.fitting.fit import Fit
 from jid.fitting.refine import refine as refinement
 from jid.formula.parsing import names_in
@@ -47,7 +47,7 @@ def read(
     return reading.from_file(Path(source), clock, decimal, sheet, axes)
 
 
-def as_runs(data: Any, texts: Sequence[Any], **clock: Any) -> list[Record]:
+def as_runs(data: Any, texts: Sequence[Any], **clock: Any) -> list[Run]:
     """Whatever has to be read is `respelled` to suit the `texts`."""
     sources = data if isinstance(data, list | tuple) else [data]
     readable = [isinstance(each, str | os.PathLike) or hasattr(each, "iloc") for each in sources]
@@ -56,7 +56,7 @@ def as_runs(data: Any, texts: Sequence[Any], **clock: Any) -> list[Record]:
     pairs = list(zip(sources, readable, strict=True))
     tables = iter(respelled([read(each, **clock) for each, own in pairs if own], texts))
     runs = [next(tables) if own else each for each, own in pairs]
-    if not runs or not all(isinstance(run, Record) for run in runs):
+    if not runs or not all(isinstance(run, Run) for run in runs):
         raise TypeError(
             "Data must be jid.Samples(axes, variables), jid.NodalFields, a DataFrame or a file's "
             "path, or a list of them."

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jid.fitting.advice import Attempt, advise
-from jid.fitting.assemble import Record, assemble, runs_of
+from jid.fitting.assemble import Run, assemble, runs_of
 from jid.fitting.fit import Equation, Fit
 from jid.fitting.pruning import pruned
 from jid.runtime.arrays import EPS, is_traced, norm, ratio, require_x64
@@ -26,7 +26,7 @@ _MARGINAL, _WORSE = 1.0, 1.05
 
 
 def identify(
-    data: Record | Sequence[Record],
+    data: Run | Sequence[Run],
     formula: str | Sequence[str],
     *,
     method: Method = "qr",

@@ -101,6 +101,7 @@ class LinearSystem(eqx.Module):
     readings: tuple[Readings, ...]
     terms: tuple[str, ...] = eqx.field(static=True)
     targets: tuple[str, ...] = eqx.field(static=True)
+    formula: Formula | None = eqx.field(static=True)
     # None: nobody said, so a b that is exactly zero may mean G c = 0.
     homogeneous: bool | None = eqx.field(static=True)
 
@@ -116,7 +117,9 @@ class LinearSystem(eqx.Module):
         valid: Any = True,
         uncertainty: Uncertainty | None = None,
         readings: Sequence[Readings] = (),
+        formula: Formula | None = None,
     ) -> None:
+        self.formula = formula
         self.homogeneous = True if b is None else None if uncertainty is None else False
         G = real_array(G, "G")
         if G.ndim != 2 or G.size == 0:
@@ -153,6 +156,7 @@ class LinearSystem(eqx.Module):
             targets=formula.targets,
             valid=valid,
             uncertainty=uncertainty,
+            formula=formula,
         )
 
     def weighted(self) -> tuple[Float[Array, "rows terms"], Float[Array, "rows targets"]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jid.fitting.assemble import Record, assemble, runs_of
+from jid.fitting.assemble import Run, assemble, runs_of
 from jid.fitting.fit import Equation, Fit
 from jid.fitting.refine.likelihood import Estimate, NotConverged, Search
 from jid.fitting.refine.track import Track, track_of
@@ -28,7 +28,7 @@ _TRAJECTORY_MARGIN = 1.5
 
 def refine(
     fit: Fit,
-    data: Record | Sequence[Record],
+    data: Run | Sequence[Run],
     *,
     noise: Any = None,
     functions: Functions | None = None,
@@ -90,7 +90,7 @@ def refine(
 
 
 def _likeliest(
-    runs: Sequence[Record], dynamics: Dynamics, stated: dict[str, float]
+    runs: Sequence[Run], dynamics: Dynamics, stated: dict[str, float]
 ) -> tuple[Track, Estimate, bool]:
     """The fit under the best timing of any switched forcing, and whether that timing is exact."""
     tracks = [
@@ -124,7 +124,7 @@ def _formula(equation: Equation) -> str:
     return f"{equation.target} ~ {' + '.join(equation.terms)}"
 
 
-def _start(weak: Equation, runs: Sequence[Record], functions: Any) -> Equation:
+def _start(weak: Equation, runs: Sequence[Run], functions: Any) -> Equation:
     """A fit that is short of rank has zeros, perhaps for a mass. Least squares has none."""
     if weak.rank == len(weak.terms):
         return weak
