@@ -6,9 +6,11 @@ from jid.experiment_design.result import Design
 from jid.fem.experiment import FiniteElementExperiment
 from jid.fem.nodal import NodalFields
 from jid.fitting.assemble import assemble
-from jid.fitting.data import identify, read, refine
 from jid.fitting.fit import Equation, Fit
+from jid.fitting.identify import identify
 from jid.fitting.model import Model
+from jid.fitting.refine.refine import refine
+from jid.io.read import read
 from jid.matrices import families
 from jid.matrices.experiment import MatrixExperiment
 from jid.matrices.family import MatrixFamily

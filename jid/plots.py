@@ -10,8 +10,8 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jid.experiment_design.result import Design
-from jid.fitting.data import as_runs, written
 from jid.fitting.model import Model
+from jid.io.read import as_runs
 from jid.montecarlo.study import Study
 from jid.runtime.arrays import interval, whole_number
 from jid.samples.line import gaps
@@ -114,7 +114,7 @@ def plot_design(design: Design, *, ax: Any = None) -> Any:
 
 def plot_fit(model: Model, data: Any, horizon: float | None = None, *, figure: Any = None) -> Any:
     """Each variable's samples and `model.replay`, with a column for each of the first runs."""
-    runs: list[Any] = as_runs(data, written(model.fit))[:_MOST_RUNS]
+    runs: list[Any] = as_runs(data, model.fit.variables)[:_MOST_RUNS]
     names = [name for name, _ in model.field.orders]
     figure = figure or _pyplot().figure(layout="constrained")
     figure.set_size_inches(5 + 3 * len(runs), 1 + 1.8 * len(names))

@@ -16,8 +16,10 @@ from jid.cli.common import (
     require_distinct,
     save_figure,
 )
-from jid.fitting import data
+from jid.fitting.identify import identify as fit_formulas
 from jid.fitting.model import Model
+from jid.fitting.refine.refine import refine as refine_fit
+from jid.io.read import read, respelled
 from jid.plots import plot_fit
 from jid.samples.samples import Samples
 from jid.solver.certificate import Status
@@ -73,27 +75,29 @@ def identify(
     """Find the equations that measured records obey, and whether the records determine them."""
     with one_line_errors():
         require_distinct(files, [save, plot])
-        reading = {
-            "time": time,
-            "dt": dt,
-            "decimal": decimal,
-            "day_first": day_first,
-            "sheet": sheet,
-        }
         order = None if axes is None else [axis.strip() for axis in axes.split(",")]
-        runs = [data.read(file, **reading, axes=order) for file in files]  # type: ignore[arg-type]
-        runs = data.respelled(runs, [*(formulas or ()), *(inputs or ())])
+        runs = [
+            read(
+                file,
+                time=time,
+                dt=dt,
+                decimal=decimal,
+                day_first=day_first,
+                sheet=sheet,
+                axes=order,
+            )
+            for file in files
+        ]
+        runs = respelled(runs, [*(formulas or ()), *(inputs or ())])
         levels = _levels(
             noise or [], [name for name in runs[0].variables if name not in (inputs or ())]
         )
-        fit = data.identify(
-            runs, formulas or None, inputs=inputs or (), noise=levels, select=select
-        )
+        fit = fit_formulas(runs, formulas or None, inputs=inputs or (), noise=levels, select=select)
         if any(equation.status == Status.INVALID for equation in fit.equations):
             raise ValueError(" ".join(fit.advice))
         if refine:
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-                fit = data.refine(fit, runs, noise=levels)
+                fit = refine_fit(fit, runs, noise=levels)
             if as_json and not fit.refined:
                 typer.echo(fit.advice[0], err=True)
         if plot is not None:

@@ -16,7 +16,7 @@ from jid.formula.formula import check_names, expand, parse
 from jid.formula.parsing import Vocabulary
 from jid.runtime.arrays import nonnegative, real_array, require_finite, require_x64
 from jid.solver.sensors import sensors_among, stated_noise
-from jid.solver.system import LinearSystem, stack
+from jid.solver.system import LinearSystem
 
 Key = str | tuple[str, ...]
 
@@ -111,17 +111,6 @@ class NodalFields(eqx.Module):
             test=test,
             inputs=tuple(inputs),
         ).system({}, {})
-
-    @classmethod
-    def assemble_runs(
-        cls, runs: Sequence["NodalFields"], formula: str, **options: Any
-    ) -> LinearSystem:
-        return stack([run.assemble(formula, **options) for run in runs])
-
-    @classmethod
-    def columns(cls, runs: Sequence["NodalFields"], formula: str, **options: Any) -> np.ndarray:
-        system = cls.assemble_runs(runs, formula, **(options | {"noise": None}))
-        return np.column_stack([system.G, system.b])
 
     def with_values(self, values: Mapping[str, Array]) -> "NodalFields":
         return eqx.tree_at(lambda data: data.variables, self, {**self.variables, **values})

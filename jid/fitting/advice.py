@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jid.fitting import report
-from jid.fitting.assemble import Run
+from jid.fitting.assemble import Run, columns
 from jid.fitting.fit import Equation
 from jid.formula.formula import is_product
 from jid.formula.parsing import names_in
@@ -39,13 +39,18 @@ class Attempt(NamedTuple):
     def extended(self, terms: Sequence[str]) -> list[np.ndarray]:
         """G and b with more terms."""
         formula = " + ".join([self.formula, *terms])
-        columns = self.runs[0].columns(self.runs, formula, **self.options)
-        return np.split(columns, [len(self.system.terms) + len(terms)], axis=1)
+        found = self._columns(self.runs, formula)
+        return np.split(found, [len(self.system.terms) + len(terms)], axis=1)
 
     def scrambled(self) -> np.ndarray:
         """G on data that obey no equation."""
         run = self.runs[0].scrambled()
-        return run.columns([run], self.formula, **self.options)[:, : len(self.system.terms)]
+        return self._columns([run], self.formula)[:, : len(self.system.terms)]
+
+    def _columns(self, runs: Sequence[Run], formula: str) -> np.ndarray:
+        return columns(
+            runs, formula, functions=self.options["functions"], test=self.options["test"]
+        )
 
 
 def advise(attempt: Attempt, equations: Sequence[Equation]) -> Iterator[str]:

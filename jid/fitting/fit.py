@@ -9,6 +9,7 @@ import equinox as eqx
 import numpy as np
 
 from jid.fitting import report, storage
+from jid.formula.parsing import names_in
 from jid.solver.certificate import Status
 
 
@@ -67,6 +68,13 @@ class Fit(eqx.Module):
     def refined(self) -> bool:
         """Whether these are maximum-likelihood estimates, from `refine`."""
         return all(equation.standard_errors is not None for equation in self.equations)
+
+    @property
+    def variables(self) -> list[str]:
+        """The names that the equations mention."""
+        return names_in(
+            " + ".join(t for each in self.equations for t in (each.target, *each.terms))
+        )
 
     @property
     def advice(self) -> list[str]:

@@ -9,11 +9,14 @@ import jax
 import numpy as np
 
 from jid.fitting.advice import Attempt, advise
-from jid.fitting.assemble import Run, assemble, runs_of
+from jid.fitting.assemble import assemble, runs_of
 from jid.fitting.fit import Equation, Fit
 from jid.fitting.pruning import pruned
+from jid.formula.expression import Functions
+from jid.io.read import as_runs
 from jid.runtime.arrays import EPS, is_traced, norm, ratio, require_x64
 from jid.runtime.linalg import least_squares
+from jid.samples.samples import Samples
 from jid.solver.certificate import Status
 from jid.solver.recover import Method, check_method, recover
 from jid.solver.relations import relations
@@ -26,26 +29,70 @@ _MARGINAL, _WORSE = 1.0, 1.05
 
 
 def identify(
-    data: Run | Sequence[Run],
-    formula: str | Sequence[str],
+    data: Any,
+    formula: str | Sequence[str] | None = None,
     *,
-    method: Method = "qr",
     select: bool = False,
-    **options: Any,
+    noise: Any = None,
+    inputs: Sequence[str] = (),
+    functions: Functions | None = None,
+    tolerance: float | None = None,
+    test_functions: int | Sequence[int] | str | None = None,
+    quadrature: str | None = None,
+    test: str | None = None,
+    method: Method = "qr",
+    time: str | None = None,
+    dt: float | None = None,
 ) -> Fit:
-    """Fit each formula to one run or several, and say whether the data determine it.
+    """Fit each formula to measured data, and say whether the data determine its coefficients.
 
-    With `select`, each equation keeps only the terms that the data support.
-    `options` are those of `assemble`, such as `noise=` and `functions=`.
+    Args:
+        data: `Samples`, `NodalFields`, a DataFrame or a file's path, or a list of such runs.
+        formula: `targets ~ terms`, or a list of formulas. By default, each variable's time
+            derivative is fitted to quadratic polynomials.
+        select: Keep only the terms that the data support.
+        noise: The standard deviation of the measurement noise: one number, or a dict by name.
+            For `Samples`, whatever is not stated is estimated.
+        inputs: Variables that were set, not measured.
+        functions: Your own elementwise JAX functions, by the name that the formula calls them.
+        tolerance: A relative residual that is no misfit, for data from a coarse solver.
+        test_functions, quadrature: For `Samples` only, as in `assemble`.
+        test: For `NodalFields` only: the field whose basis is tested against.
+        method: "qr" or "svd", as in `recover`.
+        time, dt: For files and DataFrames only, as in `read`.
+
+    Returns:
+        A `Fit`, with an `Equation` for each target. Print it for a report with advice.
+
+    Example:
+        >>> t = np.linspace(0, 5, 201)
+        >>> data = jid.Samples({"t": t}, {"x": 2 / (1 + 19 * np.exp(-2 * t))})
+        >>> fit = jid.identify(data, "dt(x) ~ x + x^2")
+        >>> fit.certified, fit["dt(x)"].coefficients.round(4).tolist()
+        (True, [2.0, -1.0])
     """
     require_x64()
     check_method(method)
-    runs = runs_of(data, "identify")
     formulas: list[Any] = list(formula) if isinstance(formula, list | tuple) else [formula]
+    runs = runs_of(as_runs(data, [*formulas, *inputs], time, dt), "identify")
     if not formulas:
         raise ValueError("identify needs at least one formula, such as 'dt(x) ~ x + y'.")
     if is_traced(runs):
         raise TypeError("identify needs known values; under jit, use jid.assemble and jid.recover.")
+    if formula is None:
+        formulas = [_default_formula(runs, inputs)]
+    if select and isinstance(runs[0], Samples) and quadrature is None:
+        # Only these are corrected for the bias that noise puts into powers, which would add terms.
+        test_functions = test_functions or "compact"
+    options: dict[str, Any] = {
+        "noise": noise,
+        "inputs": inputs,
+        "functions": functions,
+        "tolerance": tolerance,
+        "test_functions": test_functions,
+        "quadrature": quadrature,
+        "test": test,
+    }
     systems = [assemble(runs, text, **options).with_readings(()) for text in formulas]
     for system in systems:
         _require_rows(system)
@@ -141,3 +188,28 @@ def _require_rows(system: LinearSystem) -> None:
         raise ValueError(
             f"Too few samples or test functions: they give {rows} equations for {terms} terms."
         )
+
+
+def _default_formula(runs: Sequence[Any], inputs: Sequence[str]) -> str:
+    """Inputs get no equation, and what never changes is left out. A field also gets dx terms."""
+    axes = getattr(runs[0], "axis_names", ())
+    if "t" not in axes:
+        raise ValueError(
+            "These data have no time axis t, so give a formula, such as 'f ~ dx(u, 2)'."
+        )
+    shared = [name for name in runs[0].variables if all(name in run.variables for run in runs)]
+    ranges = {name: np.array([_range(run.variables[name]) for run in runs]) for name in shared}
+    varying = [name for name in shared if ranges[name].max() > ranges[name].min()]
+    moving = [name for name in varying if np.ptp(ranges[name], axis=1).any() and name not in inputs]
+    if not moving:
+        raise ValueError("No variable that all runs share changes with time: nothing to fit.")
+    shapes = ["({v})", "({v}^2)", "({v}, 2)", "({v}, 3)", "({v}, 4)"]
+    slopes = [
+        f"d{axis}{s.format(v=v)}" for axis in axes if axis != "t" for v in moving for s in shapes
+    ]
+    terms = " + ".join([f"poly({', '.join(varying)}, degree=2)", *slopes])
+    return f"{', '.join(f'dt({name})' for name in moving)} ~ {terms}"
+
+
+def _range(values: Any) -> list[float]:
+    return [np.fmin.reduce(np.asarray(values), None), np.fmax.reduce(np.asarray(values), None)]

@@ -11,10 +11,10 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jid.fitting import simulation
-from jid.fitting.data import as_runs, written
 from jid.fitting.fit import Fit
 from jid.formula.dynamics import Dynamics, Forcings, forcing
 from jid.formula.expression import Functions
+from jid.io.read import as_runs
 from jid.ode.experiment import ODEExperiment
 from jid.runtime.arrays import require_key, require_x64, whole_number
 from jid.solver.certificate import Status
@@ -82,11 +82,11 @@ class Model(eqx.Module):
 
         The model starts from the samples, and again after each gap and each `horizon` of time.
         """
-        return simulation.replay(self.field, as_runs(data, written(self.fit)), horizon)[0]
+        return simulation.replay(self.field, as_runs(data, self.fit.variables), horizon)[0]
 
     def score(self, data: Any, horizon: float | None = None) -> dict[str, float]:
         """The RMS error of `replay` in each variable, over that variable's standard deviation."""
-        return simulation.replay(self.field, as_runs(data, written(self.fit)), horizon)[1]
+        return simulation.replay(self.field, as_runs(data, self.fit.variables), horizon)[1]
 
     def to_sympy(self) -> list[Any]:
         return self.fit.to_sympy()

@@ -13,6 +13,7 @@ from jid.fitting.refine.likelihood import Estimate, NotConverged, Search
 from jid.fitting.refine.track import Track, track_of
 from jid.formula.dynamics import Dynamics
 from jid.formula.expression import Functions, Number
+from jid.io.read import as_runs
 from jid.runtime.arrays import require_x64, rms
 from jid.runtime.linalg import least_squares
 from jid.solver.bounds import STANDARD_ERRORS
@@ -28,8 +29,10 @@ _TRAJECTORY_MARGIN = 1.5
 
 def refine(
     fit: Fit,
-    data: Run | Sequence[Run],
+    data: Any,
     *,
+    time: str | None = None,
+    dt: float | None = None,
     noise: Any = None,
     functions: Functions | None = None,
     states: Sequence[str] | None = None,
@@ -47,7 +50,7 @@ def refine(
         raise TypeError("refine starts from the result of jid.identify.")
     if any(each.status == Status.INVALID for each in fit.equations):
         raise ValueError("An invalid fit has no coefficients to refine.")
-    runs = runs_of(data, "refine")
+    runs = runs_of(as_runs(data, fit.variables, time, dt), "refine")
     dynamics = Dynamics(
         [_start(each, runs, functions) for each in fit.equations], functions, states
     )
