@@ -12,6 +12,7 @@ import numpy as np
 from tables import show
 
 import jid
+from jid.experiment_design.design import for_search
 from jid.paper.odes import lorenz
 
 jax.config.update("jax_enable_x64", True)
@@ -137,7 +138,7 @@ def gradients():
     for end, samples in [(10, SAMPLES), (30, None), (300, None)]:
         plain = experiment_of("duffing", harmonics, float(end), samples)
         for label, experiment in [
-            ("design", plain.for_search(inputs[0], False)),
+            ("design", for_search(plain, inputs[0], False)),
             ("jax.grad", plain),
         ]:
 

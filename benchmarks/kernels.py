@@ -17,9 +17,9 @@ import numpy as np
 from jax.experimental import topologies
 from tables import show
 
+from jid.montecarlo.planning import in_lockstep
 from jid.montecarlo.trials import solve_each
 from jid.ode import lockstep
-from jid.ode.planning import in_lockstep
 from jid.paper.odes import lorenz
 from jid.runtime import devices
 

@@ -16,7 +16,7 @@ from helpers import PREDATOR_PREY_TRUTH, QUADRATIC, predator_prey
 import jid
 from jid.experiment_design import search
 from jid.montecarlo import trials
-from jid.ode.planning import in_lockstep
+from jid.montecarlo.planning import in_lockstep
 from jid.paper.allen_cahn import allen_cahn
 from jid.runtime import accelerated, devices, linalg
 

@@ -9,7 +9,7 @@ import typer
 from jid.cli.common import Seed
 from jid.fitting.identify import identify
 from jid.montecarlo.monte_carlo import monte_carlo
-from jid.montecarlo.summary import Sizes
+from jid.montecarlo.summary import Histogram
 from jid.paper.odes import LORENZ_START, lorenz
 
 _PAPER_SAMPLES = 40_001
@@ -34,4 +34,4 @@ def demo(
     study = monte_carlo(experiment, sampler, trials, key=key, progress=True)
     errors = np.abs(study.coefficients - truth).max(axis=(1, 2))
     say(f"{study}, after {warm_up.seconds:.1f} s of compilation")
-    say(f"Largest true error: {Sizes.of(errors[~study.failed])}")
+    say(f"Largest true error: {Histogram.of(errors[~study.failed])}")

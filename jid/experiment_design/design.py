@@ -14,9 +14,17 @@ from jid.experiment_design.criteria import CRITERIA, Criterion
 from jid.experiment_design.objective import Objective, Reference, reference_of
 from jid.experiment_design.projections import Projection
 from jid.experiment_design.result import Design
-from jid.experiment_design.search import Search, Trace, default_optimizer, mean_over_members, usable
+from jid.experiment_design.search import (
+    Iterates,
+    Search,
+    default_optimizer,
+    mean_over_members,
+    usable,
+)
 from jid.montecarlo.noise import checked_noise
-from jid.montecarlo.verdict import Verdict, judge, tally
+from jid.montecarlo.planning import with_samples
+from jid.montecarlo.verdict import Verdict, status_counts, verdict_of
+from jid.ode.experiment import ODEExperiment, replaced
 from jid.runtime.arrays import (
     is_traced,
     is_vector,
@@ -31,11 +39,13 @@ from jid.runtime.devices import Devices, worker_pool
 from jid.runtime.progress import progress_bar
 from jid.solver.certificate import Certificate
 from jid.solver.ensemble import Ensemble, batched
-from jid.solver.experiment import Experiment, Plannable
+from jid.solver.experiment import Experiment
 from jid.solver.recover import recover
 from jid.solver.system import LinearSystem, require_system
 
-_WITNESSES = 8
+# How many other starts are certified for a verdict, if the best input is not.
+_OTHER_STARTS = 8
+_SEARCH_RTOL = 1e-7
 
 
 def design(
@@ -90,8 +100,8 @@ def design(
     members = experiment.members if isinstance(experiment, Ensemble) else (experiment,)
     nominal = searched = members[0]
     own_criterion = _criterion(criterion, noise, terms)
-    if isinstance(nominal, Plannable):
-        searched = nominal.for_search(start, measured=own_criterion is None or bool(limits))
+    if isinstance(nominal, ODEExperiment):
+        searched = for_search(nominal, start, measured=own_criterion is None or bool(limits))
     objective = Objective(
         members=batched(members, searched),
         template=template,
@@ -121,17 +131,27 @@ def design(
         # Certifying the start now compiles the final check while the search runs.
         pool.submit(_certificate, objective, nominal, search.start)
         optimizer = optimizer or default_optimizer(steps)
-        trace = search.run(optimizer, starts, steps, blank, chosen, report)
-    return _conclude(objective, nominal, trace)
+        iterates = search.run(optimizer, starts, steps, blank, chosen, report)
+    return _conclude(objective, nominal, iterates)
 
 
-def _conclude(objective: Objective, nominal: Experiment, trace: Trace) -> Design:
-    scores = trace.scores
+def for_search(experiment: ODEExperiment, start: PyTree, measured: bool) -> ODEExperiment:
+    """Tuned for many rough gradients; with samples if it is to be `measured`."""
+    if measured and experiment.samples is None:
+        experiment = with_samples(experiment, jax.tree.map(lambda leaf: leaf[None], start))
+    rtol = max(experiment.scheme.rtol, _SEARCH_RTOL)
+    return replaced(experiment, scheme=replaced(experiment.scheme, rtol=rtol, reverse_only=True))
+
+
+def _conclude(objective: Objective, nominal: Experiment, iterates: Iterates) -> Design:
+    scores = iterates.scores
     values = np.asarray(scores.value)
     if objective.criterion is None:
         # The weights of the coefficients moved during the search, so all is scored by the last.
         with np.errstate(all="ignore"):
-            values = np.log(np.sum(trace.reference.importance * scores.variance, axis=(-2, -1))) / 2
+            values = (
+                np.log(np.sum(iterates.reference.importance * scores.variance, axis=(-2, -1))) / 2
+            )
     if not usable(scores).any():
         raise RuntimeError("Every start blew up: begin from a gentler input, or constrain it more.")
     allowed = usable(scores) & np.all((scores.excess <= 0) | ~scores.valid, axis=-1)
@@ -144,17 +164,17 @@ def _conclude(objective: Objective, nominal: Experiment, trace: Trace) -> Design
     def certificate_of(vector: np.ndarray) -> Certificate:
         return jax.device_get(_certificate(objective, nominal, vector))
 
-    certificate = certificate_of(trace.vectors[best])
+    certificate = certificate_of(iterates.vectors[best])
     verdict, reason = Verdict.ALMOST_EVERY_INPUT, "It identifies the system."
     if not certificate.certified.all():
-        others = map(certificate_of, trace.vectors[0, 1 : _WITNESSES + 1])
-        verdict, reason = judge(
-            tally(jax.tree.map(lambda *x: np.stack(x), certificate, *others), False)
+        others = map(certificate_of, iterates.vectors[0, 1 : _OTHER_STARTS + 1])
+        verdict, reason = verdict_of(
+            status_counts(jax.tree.map(lambda *x: np.stack(x), certificate, *others), False)
         )
     variance = np.asarray(scores.variance[best])[scores.valid[best]].mean(axis=0)
     stated = objective.noise is not None
     return Design(
-        input=objective.input(trace.vectors[best]),
+        input=objective.input(iterates.vectors[best]),
         certificate=certificate,
         value=float(history[best]),
         history=history,
@@ -162,7 +182,7 @@ def _conclude(objective: Objective, nominal: Experiment, trace: Trace) -> Design
         if stated
         else None,
         dropped=int(np.sum(~usable(scores)[0])),
-        chaotic=trace.chaotic,
+        chaotic=iterates.chaotic,
         verdict=verdict,
         reason=reason,
     )

@@ -22,7 +22,7 @@ _PATIENCE = 12
 _PROJECTED = 32
 
 
-class Trace(NamedTuple):
+class Iterates(NamedTuple):
     """Everything that a search saw, indexed by step, start and member."""
 
     vectors: np.ndarray
@@ -68,7 +68,7 @@ class Search:
         blank: Reference,
         chosen: np.ndarray,
         report: Callable[[int], None],
-    ) -> Trace:
+    ) -> Iterates:
         vectors = self._scattered(self.start, 1.0, starts)
         vectors[0] = self.start
         reference, anchors = self._reference(vectors, blank, chosen), np.full_like(vectors, np.nan)
@@ -89,7 +89,7 @@ class Search:
             if chaotic and valid.any():
                 vectors = self._evolved(vectors, losses, step / max(steps, 1))
             else:
-                arguments = vectors / self.scale, self._tamed(gradients), losses, state
+                arguments = vectors / self.scale, self._clipped(gradients), losses, state
                 moved, state = _update(optimizer, self.objective, self.scale, reference, *arguments)
                 # A start that failed retreats towards its last success, or towards the best one.
                 home = vectors[losses.argmin()] if valid.any() else self.start
@@ -99,7 +99,7 @@ class Search:
                 vectors = self.project(np.where(fine[:, None], moved, retreat))
             report(int(step < steps))
         vectors, scores = jax.tree.map(lambda *leaves: np.stack(leaves), *seen)
-        return Trace(vectors, scores, reference, chaotic)
+        return Iterates(vectors, scores, reference, chaotic)
 
     def _evaluate(self, vectors: np.ndarray, reference: Reference) -> tuple[Score, np.ndarray]:
         devices, shared = self.devices, (self.objective, self.scale, reference)
@@ -134,7 +134,7 @@ class Search:
         sizes, importance = jax.tree.map(lambda v: np.ma.filled(typical(v), 1.0), scores.reference)
         return Reference(jax.tree.map(np.asarray, sizes), importance * chosen)
 
-    def _tamed(self, gradients: np.ndarray) -> np.ndarray:
+    def _clipped(self, gradients: np.ndarray) -> np.ndarray:
         """Clipped; and random where there is none, as at a degenerate start."""
         with np.errstate(all="ignore"):
             norms = np.linalg.norm(gradients, axis=1, keepdims=True)

@@ -20,6 +20,8 @@ from jid.runtime.arrays import is_key
 from jid.runtime.devices import Devices
 
 FORMAT = 1
+# Entries are named after the fields of the state, except where the format fixes another name.
+_STORED_AS = {"state.summary.counts": "state.summary.tally"}
 # Writing takes at most about this share of the time.
 _WRITING_SHARE = 0.05
 # Another device rounds otherwise.
@@ -105,7 +107,8 @@ class Checkpoint:
 
 def _named(state: PyTree) -> dict[str, np.ndarray]:
     pairs = jax.tree.leaves_with_path(state)
-    return {f"state{jax.tree_util.keystr(path)}": np.asarray(leaf) for path, leaf in pairs}
+    named = {f"state{jax.tree_util.keystr(path)}": np.asarray(leaf) for path, leaf in pairs}
+    return {_STORED_AS.get(name, name): leaf for name, leaf in named.items()}
 
 
 def _versions() -> str:

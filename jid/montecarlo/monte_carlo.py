@@ -14,16 +14,18 @@ from jaxtyping import PyTree
 
 from jid.montecarlo.checkpoint import Checkpoint
 from jid.montecarlo.noise import Noisy, checked_noise
+from jid.montecarlo.planning import with_samples
 from jid.montecarlo.samplers import Sampler, draw
 from jid.montecarlo.study import Study
 from jid.montecarlo.summary import Summary, best_first
 from jid.montecarlo.trials import PILOT_TRIALS, Inputs, Trials
-from jid.montecarlo.verdict import judge, judge_noisy, tally
+from jid.montecarlo.verdict import noisy_verdict_of, status_counts, verdict_of
+from jid.ode.experiment import ODEExperiment
 from jid.runtime.arrays import is_traced, require_key, require_x64, whole_number
 from jid.runtime.batches import joined, rows_of
 from jid.runtime.devices import Devices, cores, worker_pool
 from jid.runtime.progress import progress_bar
-from jid.solver.experiment import Experiment, Plannable
+from jid.solver.experiment import Experiment
 from jid.solver.recover import Method, Recovery, check_method
 
 MAX_TRIALS, MAX_SUMMARISED_TRIALS = 100_000_000, 2**32
@@ -90,8 +92,10 @@ def monte_carlo(
     layout = exact.layout
     homogeneous, clean = bool(layout.homogeneous), None
     if noise is not None:
-        clean = judge(tally(exact.run(pilot).certificate, homogeneous))
-        sampled = experiment.sampled(pilot) if isinstance(experiment, Plannable) else experiment
+        clean = verdict_of(status_counts(exact.run(pilot).certificate, homogeneous))
+        sampled = (
+            with_samples(experiment, pilot) if isinstance(experiment, ODEExperiment) else experiment
+        )
         drawn = Inputs(_Keyed(sampler), key, chosen, trials)
         runner = Trials(
             Noisy(sampled, noise), drawn.at(np.arange(1)), lanes, method, chosen, trials
@@ -122,7 +126,9 @@ def monte_carlo(
                 store.write(lambda own=parts: _merged(own, keep), last=indices[-1] + 1 == trials)
     whole = _merged(parts, keep)
     verdict = (
-        judge(whole.summary.tally) if clean is None else judge_noisy(whole.summary.tally, clean)
+        verdict_of(whole.summary.counts)
+        if clean is None
+        else noisy_verdict_of(whole.summary.counts, clean)
     )
     return Study(
         indices=whole.indices,

@@ -6,17 +6,23 @@ import os
 from typing import Any
 
 import equinox as eqx
+import jax
 import numpy as np
 from jaxtyping import PyTree
 from scipy.special import betaincinv
 
-from jid.montecarlo import export
+from jid.io.atomic import write_atomically
 from jid.montecarlo.summary import Summary, best_first
 from jid.montecarlo.verdict import Verdict, trial_status
+from jid.runtime.arrays import is_key
 from jid.runtime.batches import rows_of
 from jid.solver.certificate import Certificate, Status
 from jid.solver.experiment import Experiment, run_once
 from jid.solver.recover import recover
+
+FORMAT = 1
+# An input with more entries than this, such as a field, stays out of a table.
+_MOST_INPUT_COLUMNS = 256
 
 
 class Diagnosis(enum.StrEnum):
@@ -81,7 +87,7 @@ class Study(eqx.Module):
 
     @property
     def counts(self) -> dict[str, int]:
-        return {str(status): int(self.summary.tally[status]) for status in Status}
+        return {str(status): int(self.summary.counts[status]) for status in Status}
 
     @property
     def certified_share(self) -> float:
@@ -126,11 +132,58 @@ class Study(eqx.Module):
 
     def to_dataframe(self) -> Any:
         """A pandas DataFrame with a row for each kept trial, indexed by its number."""
-        return export.to_dataframe(self)
+        import pandas as pd
+
+        count, certificate = len(self.indices), self.certificate
+        columns = {
+            "status": pd.Categorical.from_codes(self.status, list(map(str, Status))),
+            "rank": certificate.rank,
+            "condition": certificate.condition,
+            "residual": np.reshape(certificate.residual, (count, -1)).max(axis=1),
+        }
+        for name, leaf in self._named_inputs().items():
+            if leaf[0].size <= _MOST_INPUT_COLUMNS:
+                for index in np.ndindex(leaf.shape[1:]):
+                    columns[name + "".join(f"[{k}]" for k in index)] = leaf[(slice(None), *index)]
+        # Each header starts with a word of jid's, so no spreadsheet takes a term for a formula.
+        # A list, because a dictionary may hold one term twice.
+        headers, values = list(columns), list(columns.values())
+        for kind, array in (
+            ("coefficient", self.coefficients),
+            ("bound", certificate.error_bounds),
+        ):
+            headers += [
+                f"{kind}[{target} ~ {term}]" for term in self.terms for target in self.targets
+            ]
+            values += list(np.reshape(array, (count, -1)).T)
+        table = pd.DataFrame(dict(enumerate(values)), index=pd.Index(self.indices, name="trial"))
+        return table.set_axis(headers, axis=1)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the kept trials and the summaries as plain arrays in an `.npz` file, atomically."""
-        export.save(self, path)
+        arrays: dict[str, Any] = {
+            "format": FORMAT,
+            **{
+                name: getattr(self, name)
+                for name in ("terms", "targets", "indices", "coefficients")
+            },
+            **vars(self.certificate),
+            **self._named_inputs(),
+            "statuses": list(self.counts),
+            "counts": list(self.counts.values()),
+            "mean": self.mean,
+            "std": self.std,
+            "verdict": str(self.verdict),
+        }
+        write_atomically(path, lambda file: np.savez(file, **arrays))
+
+    def _named_inputs(self) -> dict[str, np.ndarray]:
+        return {
+            f"input{jax.tree_util.keystr(path)}": np.asarray(
+                jax.random.key_data(x) if is_key(x) else x
+            )
+            for path, x in jax.tree.leaves_with_path(self.inputs)
+        }
 
     def __str__(self) -> str:
         low, high = self.confidence_interval()

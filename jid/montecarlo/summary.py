@@ -4,28 +4,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jid.montecarlo.verdict import tally, trial_status
+from jid.montecarlo.verdict import status_counts, trial_status
 from jid.solver.certificate import Certificate, Status
 from jid.solver.recover import Recovery
 
 _DECADES, _BINS_PER_DECADE = 40, 100
 
 
-class Sizes(NamedTuple):
+class Histogram(NamedTuple):
     """A histogram of logarithms, which gives quantiles to about 1 %, and the largest value."""
 
     counts: np.ndarray
     largest: np.ndarray
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "Sizes":
+    def of(cls, values: np.ndarray) -> "Histogram":
         decades = np.log10(np.clip(values, 10.0**-_DECADES, 10.0**_DECADES)) + _DECADES
         bins = np.round(_BINS_PER_DECADE * decades).astype(int)
         counts = np.bincount(bins, minlength=2 * _DECADES * _BINS_PER_DECADE + 1)
         return cls(counts, np.asarray(values.max(initial=0.0)))
 
-    def joined(self, other: "Sizes") -> "Sizes":
-        return Sizes(self.counts + other.counts, np.maximum(self.largest, other.largest))
+    def joined(self, other: "Histogram") -> "Histogram":
+        return Histogram(self.counts + other.counts, np.maximum(self.largest, other.largest))
 
     def __str__(self) -> str:
         bins = np.searchsorted(
@@ -41,11 +41,11 @@ class Sizes(NamedTuple):
 class Summary(NamedTuple):
     """`mean` and `squares` (about it) are of the coefficients in the trials that did not fail."""
 
-    tally: np.ndarray
+    counts: np.ndarray
     mean: np.ndarray
     squares: np.ndarray
-    bounds: Sizes
-    conditions: Sizes
+    bounds: Histogram
+    conditions: Histogram
 
     @classmethod
     def of(cls, trials: Recovery, homogeneous: bool) -> "Summary":
@@ -55,22 +55,22 @@ class Summary(NamedTuple):
         values = np.asarray(trials.coefficients)[ran]
         mean = values.sum(axis=0) / max(len(values), 1)
         return cls(
-            tally(certificate, homogeneous),
+            status_counts(certificate, homogeneous),
             mean,
             np.sum((values - mean) ** 2, axis=0),
-            Sizes.of(_largest_bounds(certificate)[status == Status.CERTIFIED]),
-            Sizes.of(np.asarray(certificate.condition)[ran]),
+            Histogram.of(_largest_bounds(certificate)[status == Status.CERTIFIED]),
+            Histogram.of(np.asarray(certificate.condition)[ran]),
         )
 
     @property
     def ran(self) -> int:
-        return int(self.tally[: Status.INVALID].sum())
+        return int(self.counts[: Status.INVALID].sum())
 
     def joined(self, other: "Summary") -> "Summary":
         """Chan's update, which keeps the digits of a spread far smaller than the mean."""
         shift, share = other.mean - self.mean, other.ran / max(self.ran + other.ran, 1)
         return Summary(
-            self.tally + other.tally,
+            self.counts + other.counts,
             self.mean + share * shift,
             self.squares + other.squares + self.ran * share * shift**2,
             self.bounds.joined(other.bounds),

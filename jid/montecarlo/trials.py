@@ -13,10 +13,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
+from jid.montecarlo.planning import Attempt, plan
 from jid.montecarlo.samplers import draw
+from jid.ode.experiment import ODEExperiment
 from jid.runtime.batches import batch_size, joined, rows_of
 from jid.runtime.devices import Devices, busy_pool, cores, on_cpu, power_within
-from jid.solver.experiment import Experiment, Plannable, Stage, run_each, run_once
+from jid.solver.experiment import Experiment, run_each, run_once
 from jid.solver.recover import Method, Recovery, recover
 from jid.solver.system import LinearSystem
 
@@ -78,24 +80,27 @@ class Trials:
         self.workers = 1 if alone or devices.several_hosts else workers
 
         width = lanes or _lanes_within(self.traced, _CPU_LANES, devices, trials)
-        self.ways: list[tuple[Callable[[PyTree], Chunk], int]] = [(self._plainly, width)]
-        if isinstance(experiment, Plannable) and (
-            stages := experiment.stages(pilot, lanes, devices, trials)
+        self.runners: list[tuple[Callable[[PyTree], Chunk], int]] = [(self._on_own_steps, width)]
+        if isinstance(experiment, ODEExperiment) and (
+            attempts := plan(experiment, pilot, lanes, devices, trials)
         ):
-            shortcuts = [(functools.partial(self._staged, stage), stage.lanes) for stage in stages]
-            self.ways = [*shortcuts, (self._plainly, min(width, stages[-1].lanes))]
+            shared = [
+                (functools.partial(self._on_shared_steps, attempt), attempt.lanes)
+                for attempt in attempts
+            ]
+            self.runners = [*shared, (self._on_own_steps, min(width, attempts[-1].lanes))]
         chunks = _CPU_CHUNKS_PER_BLOCK if devices.cpu else _ACCELERATOR_CHUNKS_PER_BLOCK
-        self.block_size = chunks * self.ways[0][1] * devices.size
+        self.block_size = chunks * self.runners[0][1] * devices.size
 
     def run(self, inputs: PyTree, report: Callable[[int], None] = lambda count: None) -> Recovery:
-        """Solve every trial, each by the first stage that accepts it. `report` counts them."""
+        """Solve every trial, each by the first attempt that accepts it. `report` counts them."""
         with busy_pool(self.workers) as pool:
             return self._run(pool, inputs, report)
 
     def _run(self, pool: ThreadPoolExecutor, inputs: PyTree, report: Callable[[int], None]) -> Any:
         results: Any = None
         pending = np.arange(batch_size(inputs))
-        for solve, width in self.ways:
+        for solve, width in self.runners:
             lanes = width * self.devices.size
             chunks = [pending[start : start + lanes] for start in range(0, len(pending), lanes)]
 
@@ -115,11 +120,11 @@ class Trials:
             pending = np.concatenate(refused)
         return results
 
-    def _staged(self, stage: Stage, inputs: PyTree) -> Chunk:
-        systems, accepted = stage.run(inputs)
+    def _on_shared_steps(self, attempt: Attempt, inputs: PyTree) -> Chunk:
+        systems, accepted = attempt.run(inputs)
         return self.devices.gather(self.devices.run(solve_each, self.method, systems)), accepted
 
-    def _plainly(self, inputs: PyTree) -> Chunk:
+    def _on_own_steps(self, inputs: PyTree) -> Chunk:
         shared = self.experiment, self.method
         results = self.devices.gather(self.devices.run(run_and_solve, shared, inputs))
         return results, np.ones(batch_size(inputs), bool)

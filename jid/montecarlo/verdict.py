@@ -24,7 +24,7 @@ def trial_status(certificate: Certificate) -> np.ndarray:
     return status.reshape(len(status), -1).max(axis=1)
 
 
-def tally(certificate: Certificate, homogeneous: bool) -> np.ndarray:
+def status_counts(certificate: Certificate, homogeneous: bool) -> np.ndarray:
     """The trials of each `Status`, and last those that are not identifiable and have a gap."""
     status = trial_status(certificate)
     short = status == Status.NOT_IDENTIFIABLE
@@ -33,8 +33,8 @@ def tally(certificate: Certificate, homogeneous: bool) -> np.ndarray:
     return np.r_[np.bincount(status, minlength=len(Status)), gaps.sum()]
 
 
-def judge(counts: np.ndarray) -> tuple[Verdict, str]:
-    """The verdict on a `tally` of noise-free trials, and the reason for it."""
+def verdict_of(counts: np.ndarray) -> tuple[Verdict, str]:
+    """The verdict on the `status_counts` of noise-free trials, and the reason for it."""
     ran = counts[: Status.INVALID].sum()
     if not ran:
         return Verdict.INCONCLUSIVE, "Every trial failed."
@@ -65,7 +65,7 @@ def judge(counts: np.ndarray) -> tuple[Verdict, str]:
     )
 
 
-def judge_noisy(counts: np.ndarray, clean: tuple[Verdict, str]) -> tuple[Verdict, str]:
+def noisy_verdict_of(counts: np.ndarray, clean: tuple[Verdict, str]) -> tuple[Verdict, str]:
     """The law speaks of exact data, so noise can only turn its first alternative into trouble."""
     few = counts[Status.CERTIFIED] < counts[: Status.INVALID].sum() / 2
     if clean[0] == Verdict.ALMOST_EVERY_INPUT and few:

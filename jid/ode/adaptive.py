@@ -146,15 +146,15 @@ class Integrator(NamedTuple):
         finite = jnp.isfinite(block.rates).all() & jnp.isfinite(scale).all() & ~jnp.isnan(excess)
         excess = jnp.where(finite, excess, jnp.inf)
         shortest = self._shortest(here.t)
-        cornered = (excess > 1) & (here.length <= shortest)
-        accepted = (excess <= 1) | (cornered & finite)
+        too_short = (excess > 1) & (here.length <= shortest)
+        accepted = (excess <= 1) | (too_short & finite)
 
         factor = _SAFETY * excess ** (-1 / (self.scheme.order + 1))
         length = block.length * jnp.clip(factor, _LARGEST_CUT, _LARGEST_GROWTH)
         # A block cut short by the end of a segment says nothing against the length before it.
         length = jnp.where(factor > _LARGEST_GROWTH, jnp.maximum(length, here.length), length)
-        forced, blocks = here.forced + cornered, here.blocks + 1
-        failed = (cornered & ~finite) | (forced > _MOST_FORCED) | (blocks > self._max_blocks)
+        forced, blocks = here.forced + too_short, here.blocks + 1
+        failed = (too_short & ~finite) | (forced > _MOST_FORCED) | (blocks > self._max_blocks)
         t, scale = (
             jnp.where(accepted, block.times[-1], here.t),
             jnp.where(accepted, scale, here.scale),

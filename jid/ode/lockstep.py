@@ -21,7 +21,7 @@ from jaxtyping import Float
 
 from jid.ode.flow import Flow
 from jid.ode.scalarize import once, scalarized
-from jid.ode.tally import Ledger, Tally
+from jid.ode.weak_form import Integrals, WeakForm
 from jid.runtime.devices import on_cpu
 from jid.samples.sines import Sines
 
@@ -33,7 +33,8 @@ NODES = 64
 # A step errs by a power of its length and the quadrature exponentially little, so nodes are fewer.
 STEPS_PER_NODE = 2
 STEPS = NODES * STEPS_PER_NODE
-_SURVEY_STRIDE = 8
+# The statistics are rough, and look at one node in this many.
+_STRIDE = 8
 # XLA on a CPU fuses a concatenation of this many arrays at most.
 _MOST_JOINED = 8
 # The ramp's width, and its distance from each end, in nodes: both leave only rounding error.
@@ -50,16 +51,16 @@ CPU_OPTIONS = {
 def integrate(
     flows: Flow,
     tableau: diffrax.ButcherTableau,
-    ledger: Ledger,
+    form: WeakForm,
     span: Array,
     tests: Sines,
     blocks: Array,
-) -> Tally:
-    """The tally of each of a batch of flows, from `blocks` × `STEPS` steps."""
+) -> Integrals:
+    """The integrals along each of a batch of flows, from `blocks` × `STEPS` steps."""
     velocity = _over_trials(flows, lambda flow, t, y: flow.velocity(t, y))
-    values = _over_trials(flows, lambda flow, t, y: flow.values(ledger.integrands, t, y))
+    values = _over_trials(flows, lambda flow, t, y: flow.values(form.integrands, t, y))
     start = eqx.filter_vmap(lambda flow: flow.start, out_axes=1)(flows)
-    nodes, orders = blocks * NODES, ledger.orders.tolist()
+    nodes, orders = blocks * NODES, form.orders.tolist()
 
     def step(y: Packed, times: tuple[Array, Array]) -> tuple[Packed, None]:
         return _runge_kutta(
@@ -71,7 +72,7 @@ def integrate(
         return jax.lax.scan(step, y, times, unroll=True)[0], jnp.vstack(y)
 
     def block(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        index, y, sums, survey = carry
+        index, y, sums, statistics = carry
         places = (index * STEPS + np.arange(STEPS + 1)) / STEPS_PER_NODE
         fractions, weights = _graded(places, nodes)
         times = span[0] + tests.length * fractions
@@ -90,21 +91,21 @@ def integrate(
         )
 
         def thinned(arrays: Sequence[Array]) -> Array:
-            return jnp.stack([array[::_SURVEY_STRIDE] for array in arrays], axis=1)
+            return jnp.stack([array[::_STRIDE] for array in arrays], axis=1)
 
-        states, rates = thinned(path), thinned([columns[place] for place in ledger.rate_pieces])
-        survey = survey.add(_SURVEY_STRIDE * weights[::_SURVEY_STRIDE], states, rates)
-        wanted = span[0] + tests.length * ledger.fractions
-        return index + 1, y, sums, survey.snap(wanted, times[::_SURVEY_STRIDE], states)
+        states, rates = thinned(path), thinned([columns[place] for place in form.rate_pieces])
+        statistics = statistics.add(_STRIDE * weights[::_STRIDE], states, rates)
+        wanted = span[0] + tests.length * form.fractions
+        return index + 1, y, sums, statistics.with_snapshots(wanted, times[::_STRIDE], states)
 
     def unfinished(carry: tuple[Any, ...]) -> Array:
         return (carry[0] < blocks) & jnp.isfinite(sum(_unpacked(carry[1]))).any()
 
-    sums = (jnp.zeros((tests.count, start.shape[1])),) * len(ledger.pieces)
-    initial = jnp.zeros_like(blocks), _packed(tuple(start)), sums, ledger.survey(start)
-    done, _, sums, survey = jax.lax.while_loop(unfinished, block, initial)
-    integrals = jnp.where(done == blocks, jnp.stack(sums, axis=1), jnp.nan)
-    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), Tally(integrals, survey))
+    sums = (jnp.zeros((tests.count, start.shape[1])),) * len(form.pieces)
+    initial = jnp.zeros_like(blocks), _packed(tuple(start)), sums, form.initial_statistics(start)
+    done, _, sums, statistics = jax.lax.while_loop(unfinished, block, initial)
+    pieces = jnp.where(done == blocks, jnp.stack(sums, axis=1), jnp.nan)
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), Integrals(pieces, statistics))
 
 
 def _over_trials(

@@ -1,40 +1,14 @@
-"""An experiment is any pure function from an input to a `LinearSystem`. Some offer more."""
+"""An experiment is any pure function from an input to a `LinearSystem`."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, runtime_checkable
 
 import equinox as eqx
 import jax
-import numpy as np
 from jaxtyping import PyTree
 
-from jid.runtime.devices import Devices
 from jid.solver.system import LinearSystem
 
 Experiment = Callable[[PyTree], LinearSystem]
-
-
-class Stage(NamedTuple):
-    """A way to run `lanes` trials on each device at once. Those it refuses go to the next stage."""
-
-    run: Callable[[PyTree], tuple[LinearSystem, np.ndarray]]
-    lanes: int
-
-
-@runtime_checkable
-class Plannable(Protocol):
-    """An experiment that can be fitted to the kind of input that a study will give it."""
-
-    def stages(
-        self, pilot: PyTree, lanes: int | None, devices: Devices, trials: int
-    ) -> list[Stage]:
-        """Shortcuts for `trials` like the `pilot` batch, fastest first. There may be none."""
-
-    def sampled(self, pilot: PyTree) -> Experiment:
-        """The same experiment with readings that noise can be added to."""
-
-    def for_search(self, start: PyTree, measured: bool) -> Experiment:
-        """The same, tuned for many rough gradients; with readings if it is to be `measured`."""
 
 
 def run_once(experiment: Experiment, input: PyTree) -> LinearSystem:

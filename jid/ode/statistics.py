@@ -11,7 +11,7 @@ from jaxtyping import Float
 from jid.runtime.arrays import EPS, ratio
 
 
-class Survey(NamedTuple):
+class Statistics(NamedTuple):
     """`moments` integrates y − origin, its square, |y′| and y′². Any trailing axes are trials."""
 
     origin: Float[Array, "states *trials"]
@@ -19,7 +19,7 @@ class Survey(NamedTuple):
     moments: Float[Array, "4 states *trials"]
     snapshots: Float[Array, "snapshots states *trials"]
 
-    def add(self, weights: Array, states: Array, rates: Array) -> "Survey":
+    def add(self, weights: Array, states: Array, rates: Array) -> "Statistics":
         offsets = states - self.origin
         powers = jnp.stack([offsets, offsets**2, jnp.abs(rates), rates**2], axis=1)
         # A chain of sums fuses into one loop, where a reduction would not.
@@ -28,7 +28,9 @@ class Survey(NamedTuple):
             moments=sum(map(operator.mul, weights, powers), self.moments),
         )
 
-    def snap(self, wanted: Float[Array, " snapshots"], times: Array, states: Array) -> "Survey":
+    def with_snapshots(
+        self, wanted: Float[Array, " snapshots"], times: Array, states: Array
+    ) -> "Statistics":
         """Keep the state nearest to each wanted time that these nodes have reached."""
         nearest = jnp.abs(wanted[:, None] - times).argmin(axis=1)
         reached = (wanted >= times[0]).reshape(-1, *[1] * self.origin.ndim)

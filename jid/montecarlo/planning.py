@@ -2,24 +2,25 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import diffrax
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
 from jid.ode import lockstep
+from jid.ode.experiment import DEFAULT_SAMPLES, ODEExperiment, integrated, replaced
 from jid.ode.flow import Flow
+from jid.ode.weak_form import Integrals
 from jid.runtime.batches import batch_size, rows_of
+from jid.runtime.compiling import fast_compile_jit
 from jid.runtime.devices import Devices
-from jid.solver.experiment import Stage
+from jid.samples import sines
 from jid.solver.system import LinearSystem
-
-if TYPE_CHECKING:
-    from jid.ode.experiment import ODEExperiment
 
 # On a CPU: the most trials in a chunk, and the bytes that they may take.
 _CPU_LANES, _CPU_BYTES = 256, 96 << 20
@@ -27,11 +28,19 @@ _CPU_LANES, _CPU_BYTES = 256, 96 << 20
 _NARROWING, _NARROWEST = 16, 1_024
 # The defect allowed in a whole trial, as a multiple of rtol.
 _DEFECT = 10.0
-# The first stage is sized to accept this share. The others take these multiples of its steps.
+# The first attempt is sized to accept this share. The others take these multiples of its steps.
 _SHARE = 0.9
 _RETRIES = (1.5, 4.0)
 _FIRST_BLOCKS = 2
 _PATIENCE_BLOCKS = 256
+_SAMPLES_PER_WAVENUMBER, _MOST_NOISY_ROWS = 16, 1_024
+
+
+class Attempt(NamedTuple):
+    """A way to run `lanes` trials on each device at once. Those it refuses go to the next."""
+
+    run: Callable[[PyTree], tuple[LinearSystem, np.ndarray]]
+    lanes: int
 
 
 class Outcome(NamedTuple):
@@ -41,14 +50,14 @@ class Outcome(NamedTuple):
 
 
 def plan(
-    experiment: "ODEExperiment", pilot: PyTree, lanes: int | None, devices: Devices, trials: int
-) -> list[Stage]:
+    experiment: ODEExperiment, pilot: PyTree, lanes: int | None, devices: Devices, trials: int
+) -> list[Attempt]:
     """Shared steps if they suit the problem, then more of them for the trials that need more."""
-    suited = experiment.scheme.tableau and len(experiment.ledger.states) <= lockstep.MAX_STATES
+    suited = experiment.scheme.tableau and len(experiment.form.states) <= lockstep.MAX_STATES
     if experiment.samples is not None or not suited:
         return []
     # The sums and a block's integrands, and the solver's copies of a system.
-    bytes_each = 8 * 8 * len(experiment.ledger.pieces) * (experiment.rows + lockstep.NODES)
+    bytes_each = 8 * 8 * len(experiment.form.pieces) * (experiment.rows + lockstep.NODES)
     wide = lanes or devices.lanes(_CPU_LANES, _CPU_BYTES, bytes_each, trials)
     narrow = wide if devices.cpu else min(wide, max(wide // _NARROWING, _NARROWEST))
     count, tolerance = batch_size(pilot), _DEFECT * experiment.scheme.rtol
@@ -74,16 +83,16 @@ def plan(
     blocks, sweep = fitted
     reach = math.inf if experiment.test_functions else 4 * max(sweep, 5 * experiment.rows)
 
-    def stage(count: int) -> Stage:
+    def attempt(count: int) -> Attempt:
         def accept(inputs: PyTree) -> tuple[LinearSystem, np.ndarray]:
             systems, defects, sweeps = run(inputs, count, sweep)
             # A trial far faster than the pilot's needs test functions of its own.
             return systems, (defects <= tolerance) & (sweeps <= reach)
 
-        return Stage(accept, wide if count == blocks else narrow)
+        return Attempt(accept, wide if count == blocks else narrow)
 
     counts = [blocks, *(math.ceil(blocks * factor) for factor in _RETRIES)]
-    return [stage(count) for count in counts if count <= most]
+    return [attempt(count) for count in counts if count <= most]
 
 
 def _fit(
@@ -126,18 +135,37 @@ def _fit(
     return None
 
 
-def in_lockstep(shared: tuple["ODEExperiment", Array, Array], inputs: PyTree) -> Outcome:
+def in_lockstep(shared: tuple[ODEExperiment, Array, Array], inputs: PyTree) -> Outcome:
     """A chunk of trials, given the experiment, the number of blocks and the sweep."""
     experiment, blocks, sweep = shared
-    ledger, span = experiment.ledger, experiment.span
+    form, span = experiment.form, experiment.span
     flows = eqx.filter_vmap(experiment.flow)(inputs)
-    tests = ledger.tests(span, experiment.rows, sweep)
+    tests = form.tests(span, experiment.rows, sweep)
     tableau = cast(diffrax.ButcherTableau, experiment.scheme.tableau)
-    tallies = lockstep.integrate(flows, tableau, ledger, span, tests, blocks)
+    batch = lockstep.integrate(flows, tableau, form, span, tests, blocks)
 
-    def finish(tally: lockstep.Tally, flow: Flow) -> Outcome:
-        system = ledger.system(tally, flow, span, tests, jnp.asarray(True))
-        defect = jnp.where(system.valid, ledger.defect(tally, tests), jnp.nan)
-        return Outcome(system, defect, ledger.sweep(tally, tests))
+    def finish(integrals: Integrals, flow: Flow) -> Outcome:
+        system = form.system(integrals, flow, span, tests, jnp.asarray(True))
+        defect = jnp.where(system.valid, form.defect(integrals, tests), jnp.nan)
+        return Outcome(system, defect, form.sweep(integrals, tests))
 
-    return eqx.filter_vmap(finish)(tallies, flows)
+    return eqx.filter_vmap(finish)(batch, flows)
+
+
+def with_samples(experiment: ODEExperiment, pilot: PyTree) -> ODEExperiment:
+    """With enough samples and sines for the typical trajectory of the `pilot` inputs."""
+    if experiment.samples and experiment.test_functions:
+        return experiment
+    found = np.asarray(_wavenumbers(experiment, rows_of(pilot, slice(8))))
+    wavenumber = np.median(found[np.isfinite(found)]) if np.isfinite(found).any() else 1.0
+    needed = max(_SAMPLES_PER_WAVENUMBER * wavenumber, DEFAULT_SAMPLES - 1)
+    samples = experiment.samples or 2 ** math.ceil(math.log2(needed)) + 1
+    # Noise averages out only over the rows that hold signal, so a fast signal gets them all.
+    rows = min(int(sines.reach_for(jnp.array([wavenumber]))), samples // 2, _MOST_NOISY_ROWS)
+    count = experiment.test_functions or (rows if rows > experiment.rows else None)
+    return replaced(experiment, samples=samples, test_functions=count)
+
+
+@fast_compile_jit
+def _wavenumbers(experiment: ODEExperiment, inputs: PyTree) -> Array:
+    return jax.vmap(lambda input: integrated(experiment, experiment.flow(input))[1])(inputs)

@@ -21,7 +21,7 @@ from jaxtyping import Float
 from jid.formula.expression import Derivative, Expression, Name, Piece
 from jid.formula.formula import Formula
 from jid.ode.flow import Flow
-from jid.ode.survey import Survey
+from jid.ode.statistics import Statistics
 from jid.runtime.arrays import EPS, golden_fractions, norm, ratio
 from jid.samples import sines
 from jid.samples.sines import Sines
@@ -34,13 +34,15 @@ _DEFECT_MARGIN = 2.0
 _DRIFT_MARGIN = 10.0
 
 
-class Tally(NamedTuple):
-    integrals: Float[Array, "rows pieces"]
-    survey: Survey
+class Integrals(NamedTuple):
+    """Each piece of a weak form against each test function, along one trajectory."""
+
+    pieces: Float[Array, "rows pieces"]
+    statistics: Statistics
 
 
 @dataclass(frozen=True)
-class Ledger:
+class WeakForm:
     """Which integrals a formula needs along a trajectory, and what they say about it."""
 
     formula: Formula
@@ -73,53 +75,53 @@ class Ledger:
     def tests(self, span: Array, count: int, sweep: Array) -> Sines:
         return Sines(span[1] - span[0], sweep, count, int(self.orders.max()))
 
-    def survey(self, start: Float[Array, "states *trials"]) -> Survey:
+    def initial_statistics(self, start: Float[Array, "states *trials"]) -> Statistics:
         blank = jnp.zeros_like(start)
         snapshots = jnp.broadcast_to(start, (len(self.fractions), *start.shape))
-        return Survey(start, blank, jnp.stack([blank] * 4), snapshots)
+        return Statistics(start, blank, jnp.stack([blank] * 4), snapshots)
 
-    def defect(self, tally: Tally, tests: Sines) -> Float[Array, ""]:
+    def defect(self, integrals: Integrals, tests: Sines) -> Float[Array, ""]:
         """The largest relative error in a state's rate, beyond what rounding accounts for."""
-        errors, sizes = self._state_errors(tally)
-        floor = 4 * norm(self._rounding(tests, 1)) * tally.survey.magnitudes
+        errors, sizes = self._state_errors(integrals)
+        floor = 4 * norm(self._rounding(tests, 1)) * integrals.statistics.magnitudes
         return ratio(jnp.maximum(errors - floor, 0.0), jnp.maximum(sizes, errors)).max()
 
-    def sweep(self, tally: Tally, tests: Sines) -> Float[Array, ""]:
-        """The sweep that this trajectory needs, given its tally without one."""
-        wavenumbers = tally.survey.wavenumbers(tests.length)
+    def sweep(self, integrals: Integrals, tests: Sines) -> Float[Array, ""]:
+        """The sweep that this trajectory needs, given its integrals without one."""
+        wavenumbers = integrals.statistics.wavenumbers(tests.length)
         # By parts, the sine series of a rate is the cosine series of its state.
-        cosines = tally.integrals[:, self.rate_pieces] / tests.rates[:, None]
-        variations = tally.survey.variations(tests.length)
+        cosines = integrals.pieces[:, self.rate_pieces] / tests.rates[:, None]
+        variations = integrals.statistics.variations(tests.length)
         shares = ratio(2 * jnp.sum(cosines**2, axis=0) / tests.length, variations)
         enough = sines.lowest_sines_suffice(tests.count, wavenumbers, shares)
         return jnp.where(enough, 0.0, sines.reach_for(wavenumbers))
 
     def system(
-        self, tally: Tally, flow: Flow, span: Array, tests: Sines, valid: Array
+        self, integrals: Integrals, flow: Flow, span: Array, tests: Sines, valid: Array
     ) -> LinearSystem:
         formula = self.formula
-        columns = formula.mix(tally.integrals)
-        tally = stop_gradient(tally)
-        survey, weak = tally.survey, tally.integrals[:, : len(formula.pieces)]
-        strong = tally.integrals[:, self._places([_strong(piece) for piece in formula.pieces])]
+        columns = formula.mix(integrals.pieces)
+        integrals = stop_gradient(integrals)
+        statistics, weak = integrals.statistics, integrals.pieces[:, : len(formula.pieces)]
+        strong = integrals.pieces[:, self._places([_strong(piece) for piece in formula.pieces])]
 
         # Errors in the rates add up to a drift, of which the tests may see only a share.
-        errors, sizes = self._state_errors(tally)
-        unseen = ratio(jnp.sqrt(survey.moments[3] * tests.length / 2), sizes).clip(1.0, 100.0)
-        drifts = errors * unseen + 100 * EPS * survey.magnitudes
+        errors, sizes = self._state_errors(integrals)
+        unseen = ratio(jnp.sqrt(statistics.moments[3] * tests.length / 2), sizes).clip(1.0, 100.0)
+        drifts = errors * unseen + 100 * EPS * statistics.magnitudes
         # A state that is all rounding must not set the level: the largest state's error caps it.
         limit = jnp.clip(1e4 * ratio(errors.max(), sizes.max()), 1e-10, 1e-2)
-        level = jnp.clip(ratio(drifts, survey.excursion).max(), EPS, limit)
+        level = jnp.clip(ratio(drifts, statistics.excursion).max(), EPS, limit)
 
         def integrands(t: Array, y: Array) -> Array:
             return jnp.stack(flow.values(self.integrands[: len(formula.pieces)], t, y))
 
         times = span[0] + tests.length * self.fractions
-        changes = slopes(integrands, times, survey.snapshots, drifts / level)
-        typical = jnp.abs(jax.vmap(integrands)(times, survey.snapshots)).mean(axis=0)
+        changes = slopes(integrands, times, statistics.snapshots, drifts / level)
+        typical = jnp.abs(jax.vmap(integrands)(times, statistics.snapshots)).mean(axis=0)
         rounding = jnp.stack([self._rounding(tests, p.orders[0]) for p in formula.pieces], axis=1)
         rounding = rounding * jnp.nan_to_num(typical) + tests.rounding[:, None] * jnp.abs(weak)
-        rate = jnp.pi / tests.length * survey.wavenumbers(tests.length).max(keepdims=True)
+        rate = jnp.pi / tests.length * statistics.wavenumbers(tests.length).max(keepdims=True)
         uncertainty = Uncertainty(
             weights=jnp.ones(tests.count),
             bound=formula.mix(_DEFECT_MARGIN * jnp.abs(weak - strong) + rounding, absolute=True),
@@ -138,9 +140,9 @@ class Ledger:
     def _places(self, pieces: list[Piece]) -> np.ndarray:
         return np.array([self.pieces.index(piece) for piece in pieces])
 
-    def _state_errors(self, tally: Tally) -> tuple[Array, Array]:
-        weak = tally.integrals[:, self._places(self._derivatives)]
-        strong = tally.integrals[:, self.rate_pieces]
+    def _state_errors(self, integrals: Integrals) -> tuple[Array, Array]:
+        weak = integrals.pieces[:, self._places(self._derivatives)]
+        strong = integrals.pieces[:, self.rate_pieces]
         return norm(weak - strong), norm(strong)
 
     def _rounding(self, tests: Sines, order: int) -> Float[Array, " rows"]:
