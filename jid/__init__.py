@@ -25,6 +25,7 @@ from jid.ode.experiment import ODEExperiment
 from jid.plots import plot_design, plot_fit, plot_phi, plot_spectrum, plot_study
 from jid.samples.samples import Samples
 from jid.solver.certificate import Certificate, Status
+from jid.solver.compression import compress
 from jid.solver.ensemble import Ensemble
 from jid.solver.phi import log_phi, phi
 from jid.solver.recover import Recovery, recover
@@ -56,6 +57,7 @@ __all__ = [
     "Verdict",
     "add_noise",
     "assemble",
+    "compress",
     "design",
     "families",
     "fewest_shots",

@@ -24,7 +24,7 @@ def runs_of(data: Run | Sequence[Run], caller: str) -> list[Any]:
 
 def assemble(
     data: Run | Sequence[Run],
-    formula: str,
+    formula: str | Sequence[str],
     *,
     functions: Functions | None = None,
     noise: Any = None,

@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -25,6 +26,9 @@ from jid.formula.parsing import MAX_ORDER, NAME, NUMBER, Vocabulary, parse_term
 MAX_TERMS = 1_000
 MAX_LENGTH = 50_000
 
+# The places of the terms and of the targets in each of several formulas.
+Blocks = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
+
 
 @dataclass(frozen=True)
 class Formula:
@@ -34,6 +38,17 @@ class Formula:
     targets: tuple[str, ...]
     columns: tuple[Expression, ...]
     axes: tuple[str, ...]
+    blocks: Blocks = ()
+
+    def part(self, terms: Sequence[int], targets: Sequence[int]) -> "Formula":
+        """The formula with only some of the terms and targets."""
+        places = [*terms, *(len(self.terms) + target for target in targets)]
+        return Formula(
+            tuple(self.terms[term] for term in terms),
+            tuple(self.targets[target] for target in targets),
+            tuple(self.columns[place] for place in places),
+            self.axes,
+        )
 
     @property
     def homogeneous(self) -> bool:
@@ -76,7 +91,37 @@ class Formula:
         return tuple(map(max, zip(*(piece.orders for piece in self.pieces), strict=True)))
 
 
-def parse(text: str, vocabulary: Vocabulary) -> Formula:
+def parse(text: str | Sequence[str], vocabulary: Vocabulary) -> Formula:
+    """Several formulas become one, with every term that any of them has."""
+    texts = text if isinstance(text, list | tuple) and text else [text]
+    _check_size(len(texts))
+    formulas = [_parse_one(each, vocabulary) for each in texts]
+    if len(formulas) == 1:
+        return formulas[0]
+    if any(formula.homogeneous for formula in formulas):
+        raise ValueError("A formula '0 ~ …' cannot share a system with others; pass it alone.")
+    terms: dict[tuple[Expression, int], tuple[int, str]] = {}
+    targets: list[tuple[str, Expression]] = []
+    blocks = []
+    for formula in formulas:
+        own = formula.columns[: len(formula.terms)]
+        # A term that one formula lists twice stays two terms.
+        keys = [(column, own[:place].count(column)) for place, column in enumerate(own)]
+        pairs = zip(keys, formula.terms, strict=True)
+        places = tuple(terms.setdefault(key, (len(terms), name))[0] for key, name in pairs)
+        blocks.append((places, tuple(len(targets) + k for k in range(len(formula.targets)))))
+        targets += zip(formula.targets, formula.columns[len(own) :], strict=True)
+        _check_size(max(len(terms), len(targets)))
+    return Formula(
+        tuple(name for _, name in terms.values()),
+        tuple(name for name, _ in targets),
+        (*(column for column, _ in terms), *(column for _, column in targets)),
+        formulas[0].axes,
+        tuple(blocks),
+    )
+
+
+def _parse_one(text: Any, vocabulary: Vocabulary) -> Formula:
     if not isinstance(text, str):
         raise TypeError(f"A formula is text such as 'dt(x) ~ x + y', not {type(text).__name__}.")
     if len(text) > MAX_LENGTH:

@@ -3,12 +3,14 @@
 import contextlib
 import numbers
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+Module = TypeVar("Module")
 
 EPS = float(np.finfo(np.float64).eps)
 _NEGLIGIBLE = 1e-6
@@ -17,7 +19,8 @@ _NEGLIGIBLE = 1e-6
 def require_x64() -> None:
     if jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
         raise RuntimeError(
-            'jid needs 64-bit floats: call jax.config.update("jax_enable_x64", True) first.'
+            'jid needs 64-bit floats: call jax.config.update("jax_enable_x64", True) first. '
+            "A float32 program can instead call jid inside `with jax.enable_x64(True):`."
         )
 
 
@@ -124,9 +127,29 @@ def interval(span: Any) -> tuple[float, float]:
     return float(ends[0]), float(ends[1])
 
 
+def changed(module: Module, **fields: Any) -> Module:
+    """A copy of an equinox module with other fields, static ones too, and no checks."""
+    copied = object.__new__(type(module))
+    vars(copied).update(vars(module), **fields)
+    return copied
+
+
 def golden_fractions(indices: np.ndarray) -> np.ndarray:
     """Well-spread numbers in [0, 1). The irrational stride beats with no signal and no grid."""
     return indices * ((5**0.5 - 1) / 2) % 1
+
+
+def hashed(indices: Any) -> Any:
+    """32 well-mixed bits for each index, which are the same in NumPy and in JAX."""
+    bits = indices.astype(np.uint32) + np.uint32(1)
+    for shift, factor in ((17, 0x9E3779B1), (16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = (bits ^ bits >> shift) * np.uint32(factor)
+    return bits ^ bits >> 16
+
+
+def signs(bits: Any, place: Any = 0) -> Any:
+    """±1, by one of the bits."""
+    return 1.0 - 2.0 * (bits >> place & 1)
 
 
 def namespace(*arrays: Any) -> Any:
@@ -135,11 +158,11 @@ def namespace(*arrays: Any) -> Any:
 
 
 def norm(array: Any, axis: int | tuple[int, ...] = 0) -> Any:
-    """The 2-norm, free of overflow and underflow whatever the units."""
+    """The 2-norm, free of overflow and underflow whatever the units, and smooth at zero."""
     xp = namespace(array)
     peak = xp.max(xp.abs(array), axis=axis, keepdims=True, initial=0.0)
     unit = array / xp.where(peak > 0, peak, 1.0)
-    return xp.squeeze(peak, axis) * xp.sqrt(xp.sum(unit**2, axis=axis))
+    return xp.squeeze(peak, axis) * xp.sqrt(xp.maximum(xp.sum(unit**2, axis=axis), 0.5))
 
 
 def ratio(numerator: Any, denominator: Any) -> Any:

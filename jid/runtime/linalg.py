@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
+import scipy.linalg
 from jax import Array
 from jaxtyping import Float
 
 from jid.runtime import accelerated
-from jid.runtime.arrays import norm, ratio
+from jid.runtime.arrays import namespace, norm, ratio
 
 
 def _batchable(on_accelerator: Callable[..., Any] | None = None) -> Callable[..., Any]:
@@ -37,26 +38,45 @@ def _batchable(on_accelerator: Callable[..., Any] | None = None) -> Callable[...
             )
             return results, jax.tree.map(lambda _: True, results)
 
-        return functools.wraps(factorise)(lambda *arrays: batchable(*arrays))
+        @functools.wraps(factorise)
+        def call(*arrays: Any) -> Any:
+            return (factorise if namespace(*arrays) is np else batchable)(*arrays)
+
+        return call
 
     return decorate
 
 
 @_batchable(accelerated.triangle)
-def triangle(matrix: Float[Array, "rows n"]) -> Float[Array, "n n"]:
+def triangle(matrix: Float[Array, "rows n"]) -> Any:
     """R of the unpivoted QR. Missing rows count as zero."""
-    return accelerated.plain_triangle(matrix)
+    if namespace(matrix) is jnp:
+        return accelerated.plain_triangle(matrix)
+    factor = np.linalg.qr(matrix, mode="r")
+    return np.pad(factor, ((0, matrix.shape[1] - len(factor)), (0, 0)))
+
+
+@_batchable()
+def orthonormal(matrix: Float[Array, "rows n"]) -> Float[Array, "rows n"]:
+    """Q of the unpivoted QR of a matrix that is not wide."""
+    return namespace(matrix).linalg.qr(matrix)[0]
 
 
 @_batchable(accelerated.singular_values)
 def singular_values(matrix: Float[Array, "n n"]) -> Float[Array, " n"]:
-    return jnp.linalg.svdvals(matrix)
+    return namespace(matrix).linalg.svdvals(_finite(matrix))
 
 
 @_batchable(accelerated.right_vectors)
 def right_vectors(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """The right singular vectors, as columns, strongest first."""
-    return jnp.linalg.svd(matrix)[2].T
+    return namespace(matrix).linalg.svd(_finite(matrix))[2].T
+
+
+def _finite(matrix: Any) -> Any:
+    """NumPy would raise where JAX gives NaN; a matrix of zeros ends as no rank in both."""
+    xp = namespace(matrix)
+    return xp.where(xp.isfinite(matrix).all(), matrix, 0.0)
 
 
 @_batchable()
@@ -74,27 +94,33 @@ def decomposition(matrix: Float[Array, "rows n"]) -> tuple[Array, Array, Float[A
 
 @_batchable()
 def solve_upper(upper: Float[Array, "n n"], right: Float[Array, "n k"]) -> Float[Array, "n k"]:
+    if namespace(upper, right) is np:
+        return scipy.linalg.blas.dtrsm(1.0, upper, right)
     return jax.scipy.linalg.solve_triangular(upper, right)
 
 
 @_batchable()
 def divide_by_upper(left: Float[Array, "k n"], upper: Float[Array, "n n"]) -> Float[Array, "k n"]:
+    if namespace(left, upper) is np:
+        return scipy.linalg.blas.dtrsm(1.0, upper, left, side=1)
     return jax.scipy.linalg.solve_triangular(upper, left.T, trans="T").T
 
 
 @_batchable(accelerated.left_inverse)
 def _inverse_by_qr(matrix: Float[Array, "rows n"]) -> Float[Array, "n rows"]:
-    q, r = jnp.linalg.qr(matrix)
-    return jax.scipy.linalg.solve_triangular(r, q.T)
+    q, r = namespace(matrix).linalg.qr(matrix)
+    return solve_upper.__wrapped__(r, q.T)
 
 
-@jax.custom_jvp
 def left_inverse(matrix: Float[Array, "rows n"]) -> Float[Array, "n rows"]:
     """The pseudo-inverse of a matrix with independent columns, differentiable to any order."""
-    return _inverse_by_qr(matrix)
+    return (_inverse_by_qr if namespace(matrix) is np else _left_inverse)(matrix)
 
 
-@left_inverse.defjvp
+_left_inverse = jax.custom_jvp(_inverse_by_qr)
+
+
+@_left_inverse.defjvp
 def _left_inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     # From A⁺ = (AᵀA)⁻¹Aᵀ:  dA⁺ = −A⁺ dA A⁺ + A⁺A⁺ᵀ dAᵀ (I − AA⁺).
     (matrix,), (change,) = primals, tangents

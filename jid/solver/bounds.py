@@ -12,11 +12,10 @@ e outside the range of G shows, as the residual. Four kinds of e are counted:
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from jid.runtime.arrays import norm, ratio
+from jid.runtime.arrays import namespace, norm, ratio
 from jid.solver.scaling import Scaled
 
 # Calibrated by benchmarks/calibration.py; docs/certificate.md gives the outcome.
@@ -31,7 +30,6 @@ class Judgement(NamedTuple):
     """For each column of [G | b], fitted by the independent columns of G."""
 
     bounds: Float[Array, "terms columns"]
-    residual: Float[Array, " columns"]
     explainable: Float[Array, " columns"]
 
 
@@ -44,29 +42,29 @@ def judge(
     targets: Int[Array, " targets"],
 ) -> Judgement:
     """Bound `fits`, made by the pseudo-inverse of the kept columns, the weakest at `clearance`."""
-    terms, count = fits.shape
-    vectors = jnp.eye(count) - jnp.pad(fits, ((0, count - terms), (0, 0)))
+    (terms, count), xp = fits.shape, namespace(fits)
+    vectors = xp.eye(count) - xp.pad(fits, ((0, count - terms), (0, 0)))
     residual = norm(scaled.columns @ vectors)
-    known = scaled.bound @ jnp.abs(vectors) + norm(scaled.deviation @ vectors)
+    known = scaled.bound @ xp.abs(vectors) + norm(scaled.deviation @ vectors)
     noise = scaled.noise(vectors)
     gain = norm(inverse, axis=1)[:, None]
 
     size, explainable = budget(residual, known, noise, scaled.rows - kept.sum(), scaled.allowance)
     bounds = gain * size
 
-    answers = jnp.isin(jnp.arange(count), targets) * norm(scaled.columns)
-    bounds += BIAS_MARGIN * scaled.bias * jnp.minimum(gain, BIAS_GAIN) * answers
+    answers = xp.isin(xp.arange(count), targets) * norm(scaled.columns)
+    bounds += BIAS_MARGIN * scaled.bias * xp.minimum(gain, BIAS_GAIN) * answers
 
     if len(scaled.draws):
         errors = scaled.draws @ vectors
-        spread = jnp.sqrt(jnp.mean((inverse @ errors) ** 2, axis=0))
-        cross = jnp.mean(scaled.draws[..., :terms].mT @ errors, axis=0)
+        spread = xp.sqrt(xp.mean((inverse @ errors) ** 2, axis=0))
+        cross = xp.mean(scaled.draws[..., :terms].mT @ errors, axis=0)
         bias = inverse @ inverse.T @ cross
-        bounds += STANDARD_ERRORS * spread + 2 * jnp.abs(bias)
+        bounds += STANDARD_ERRORS * spread + 2 * xp.abs(bias)
     if scaled.target_noise is not None:
         variance = inverse**2 @ scaled.target_noise**2 @ vectors[terms:] ** 2
-        bounds += STANDARD_ERRORS * jnp.sqrt(variance)
-    return Judgement(bounds * feedback(clearance), residual, explainable)
+        bounds += STANDARD_ERRORS * xp.sqrt(variance)
+    return Judgement(bounds * feedback(clearance), explainable)
 
 
 def budget(
@@ -74,15 +72,16 @@ def budget(
 ) -> tuple[Array, Array]:
     """The size of e that counts in the worst direction, and the largest residual that fits it."""
     # With few spare rows the residual may be small, or large, by chance.
-    spare = jnp.maximum(spare, 1.0)
-    chance = 1 + 3 / jnp.sqrt(spare)
-    excess = jnp.sqrt(jnp.maximum(residual**2 - (1 + 1 / jnp.sqrt(spare)) * noise**2, 0.0))
-    unexplained = jnp.maximum(jnp.minimum(excess, allowance), excess - known)
+    xp = namespace(residual, known, noise, spare, allowance)
+    spare = xp.maximum(spare, 1.0)
+    chance = 1 + 3 / xp.sqrt(spare)
+    excess = xp.sqrt(xp.maximum(residual**2 - (1 + 1 / xp.sqrt(spare)) * noise**2, 0.0))
+    unexplained = xp.maximum(xp.minimum(excess, allowance), excess - known)
     hidden = HIDDEN_MARGIN * (1 + (4 / spare) ** 2) * unexplained
-    size = known + hidden + MASKED_MARGIN * jnp.minimum(residual, noise)
+    size = known + hidden + MASKED_MARGIN * xp.minimum(residual, noise)
     return size, chance * (noise + known) + allowance
 
 
 def feedback(clearance: Array) -> Array:
     """e was evaluated at c, not at c*; the difference feeds back with a gain of 1/clearance."""
-    return 1 / (1 - jnp.minimum(ratio(jnp.ones(()), clearance), 0.5))
+    return 1 / (1 - ratio(1.0, clearance).clip(max=0.5))

@@ -9,7 +9,14 @@ from jaxtyping import Float, Int
 
 
 class Status(enum.IntEnum):
-    """The verdict on one equation. Arrays hold the integer; `str` gives the name."""
+    """The verdict on one equation. Arrays hold the integer; `str` gives the name.
+
+    Attributes:
+        CERTIFIED: The rank is full, and each true coefficient lies within its bound.
+        NOT_IDENTIFIABLE: Some terms are dependent; only the others have bounds.
+        MISFIT: The dictionary cannot explain the target, so there are no bounds.
+        INVALID: Something is not finite, or the simulation failed.
+    """
 
     CERTIFIED = 0
     NOT_IDENTIFIABLE = 1
@@ -22,6 +29,9 @@ class Status(enum.IntEnum):
 
 class Certificate(eqx.Module):
     """Whether the data determine the coefficients, and how well.
+
+    The residual, the singular values and the condition have derivatives. The bounds and the
+    clearance have none: asking for a gradient raises, and forward mode gives NaN.
 
     Attributes:
         status: A `Status` for each target.

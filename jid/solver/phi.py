@@ -1,5 +1,8 @@
 """φ, the determinant whose zeros are the inputs that identify nothing."""
 
+import functools
+import operator
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -12,17 +15,31 @@ from jid.solver.system import LinearSystem, require_system
 
 
 def phi(system: LinearSystem) -> Float[Array, ""]:
-    """det G if G is square, √det(GᵀG) if it is tall, zero if it is wide; NaN for a failed trial."""
+    """The determinant whose zeros are the inputs that do not identify a system.
+
+    Args:
+        system: One system; use `jax.vmap` for a batch.
+
+    Returns:
+        det G if G is square, √det(GᵀG) if it is tall, zero if it is wide; NaN for a failed trial.
+    """
     require_x64()
     require_system(system, "phi")
-    return _phi(system.G, system.valid)
+    return functools.reduce(operator.mul, (_phi(p.G, p.valid) for p in system.parts()))
 
 
 def log_phi(system: LinearSystem) -> Float[Array, ""]:
-    """log |φ|, which never overflows. Its derivatives stay finite where G is singular."""
+    """log |φ|, which never overflows. Its derivatives stay finite where G is singular.
+
+    Args:
+        system: One system; use `jax.vmap` for a batch.
+
+    Returns:
+        A number that grows as the data determine the coefficients better; NaN for a failed trial.
+    """
     require_x64()
     require_system(system, "log_phi")
-    return _log_phi(system.G, system.valid)
+    return functools.reduce(operator.add, (_log_phi(p.G, p.valid) for p in system.parts()))
 
 
 @jax.jit

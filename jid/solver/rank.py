@@ -1,15 +1,13 @@
 """The rank of G relative to its error, and the columns that carry it."""
 
 import equinox as eqx
-import equinox.internal as eqxi
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jid.runtime import linalg
-from jid.runtime.arrays import EPS, norm, ratio
+from jid.runtime.arrays import EPS, namespace, norm, ratio
+from jid.runtime.backend import if_any, while_loop
 from jid.solver.scaling import Scaled
 
 # A direction made of error alone has a clearance near 1.
@@ -29,7 +27,7 @@ class Spectrum(eqx.Module):
 
     @property
     def rank(self) -> Int[Array, ""]:
-        return jnp.sum(self.clearance > CLEAR)
+        return (self.clearance > CLEAR).sum()
 
 
 def spectrum(scaled: Scaled) -> Spectrum:
@@ -37,37 +35,38 @@ def spectrum(scaled: Scaled) -> Spectrum:
 
     So the rank does not change when terms are rescaled or recombined, as by a shift of origin.
     """
-    terms = scaled.terms
+    terms, xp = scaled.terms, namespace(scaled.columns)
     factor = linalg.triangle(scaled.columns)
     signal = factor[:terms, :terms]
     singular_values = linalg.singular_values(signal)
 
     least_residual = norm(factor[terms:, terms:])
-    random, vectors = jnp.zeros((0, terms)), jnp.eye(len(factor))[:, terms:]
+    random, vectors = xp.zeros((0, terms)), xp.eye(len(factor))[:, terms:]
     if len(scaled.draws):
         draws = scaled.draws[..., :terms].reshape(-1, terms)
         random = linalg.triangle(draws / np.sqrt(len(scaled.draws)))
         # The terms' noise is in the residual too. Their error holds this first fit in check.
-        ridge = jnp.concatenate([random, jnp.diag(scaled.bound[:terms])])
-        padded = jnp.pad(ridge, ((0, 0), (0, len(factor) - terms)))
-        held = linalg.triangle(jnp.concatenate([factor, padded]))[:terms]
-        vectors = vectors.at[:terms].set(-linalg.solve_upper(held[:, :terms], held[:, terms:]))
+        ridge = xp.concatenate([random, xp.diag(scaled.bound[:terms])])
+        padded = xp.pad(ridge, ((0, 0), (0, len(factor) - terms)))
+        held = linalg.triangle(xp.concatenate([factor, padded]))[:terms]
+        fits = linalg.solve_upper(held[:, :terms], held[:, terms:])
+        vectors = xp.concatenate([-fits, vectors[terms:]])
     noise = scaled.noise(vectors)
     # A residual past the allowance is one equation's misfit, and says nothing about the data.
-    unexplained = jnp.sqrt(jnp.maximum(least_residual**2 - (2 * noise) ** 2, 0.0))
-    level = scaled.level + _UNSEEN * jnp.max(unexplained * (unexplained <= scaled.allowance))
+    unexplained = xp.sqrt(xp.maximum(least_residual**2 - (2 * noise) ** 2, 0.0))
+    level = scaled.level + _UNSEEN * xp.max(unexplained * (unexplained <= scaled.allowance))
     if scaled.drift is not None:
         # Integrators drift; white noise does not.
         drifts = 10 * level > noise.min()
         signal = linalg.triangle(scaled.columns[:, :terms] - drifts * scaled.drift)
 
     sources = [
-        jnp.diag(scaled.bound[:terms]),
+        xp.diag(scaled.bound[:terms]),
         level * scaled.jacobian,
         scaled.deviation[:, :terms],
         random,
     ]
-    stacked = jnp.concatenate(sources)
+    stacked = xp.concatenate(sources)
     error = stacked if len(stacked) == terms else linalg.triangle(stacked)
     clearance = linalg.singular_values(linalg.divide_by_upper(signal, error))
     return Spectrum(signal, error, singular_values, clearance, least_residual)
@@ -81,28 +80,32 @@ def directions(spectrum: Spectrum) -> Float[Array, "terms terms"]:
 
 def independent_columns(spectrum: Spectrum, count: Int[Array, ""]) -> Bool[Array, " terms"]:
     """The first `count` pivots of a column-pivoted QR, as in the paper's Algorithm 1."""
-    terms = len(spectrum.signal)
+    terms, xp = len(spectrum.signal), namespace(spectrum.signal)
 
     def pivots() -> Array:
         # Directions below the error are removed first, so that none of them can win a pivot.
-        null = directions(spectrum) * (jnp.arange(terms) >= count)
+        null = directions(spectrum) * (xp.arange(terms) >= count)
         error = spectrum.error
         clean = spectrum.signal - (spectrum.signal @ null) @ (error @ null).T @ error
         # Of equal columns the more accurate wins, then the one written first.
         preference = (1 - 1e-6 * np.arange(terms)) / (norm(error) + np.sqrt(EPS))
         return _pivot(clean * preference, count)
 
-    return jax.lax.cond(eqxi.unvmap_any(count < terms), pivots, lambda: jnp.ones(terms, bool))
+    return if_any(count < terms, pivots, lambda: xp.ones(terms, bool))
 
 
 def _pivot(matrix: Float[Array, "terms terms"], count: Int[Array, ""]) -> Bool[Array, " terms"]:
     """Gram–Schmidt with pivoting. LAPACK's would leave the accelerator, once for each matrix."""
+    xp = namespace(matrix)
 
-    def step(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
         remainder, chosen = state
-        sizes = jnp.linalg.norm(remainder, axis=0)
-        pivot = jnp.argmax(jnp.where(chosen, -1.0, sizes))
+        sizes = xp.linalg.norm(remainder, axis=0)
+        pivot = xp.argmax(xp.where(chosen, -1.0, xp.nan_to_num(sizes)))
         unit = ratio(remainder[:, pivot], sizes[pivot])
-        return remainder - jnp.outer(unit, unit @ remainder), chosen.at[pivot].set(True)
+        return remainder - xp.outer(unit, unit @ remainder), chosen | (
+            xp.arange(len(chosen)) == pivot
+        )
 
-    return jax.lax.fori_loop(0, count, step, (matrix, jnp.zeros(len(matrix), bool)))[1]
+    start = matrix, xp.zeros(len(matrix), bool)
+    return while_loop(lambda state: state[1].sum() < count, step, start)[1]

@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 
-import jax
 import numpy as np
 import scipy.linalg
 from jax import Array
 
 from jid.runtime.arrays import is_traced
-from jid.runtime.compiling import fast_compile_jit
+from jid.runtime.backend import host_or_jit
 from jid.solver.rank import CLEAR, Spectrum, directions, spectrum
-from jid.solver.scaling import padded, scale
-from jid.solver.system import LinearSystem
+from jid.solver.scaling import scale
+from jid.solver.system import LinearSystem, require_system
 
 _LONGEST_SPARSE = 48
 _MOST_ORDERS = 60
@@ -25,10 +24,21 @@ def relations(system: LinearSystem) -> np.ndarray:
 
     The rows are independent, and the shortest that a search finds. The first entry of each that
     does not belong to the term `1` is one.
+
+    Args:
+        system: A system with known values, such as one from `assemble` outside `jit`.
+
+    Returns:
+        A NumPy array `(relations, terms)`, with no rows if the rank is full.
     """
+    require_system(system, "relations")
     if is_traced(system):
         raise TypeError("relations needs known values; under jit, use the certificate's rank.")
-    found, rank, vectors, scales = jax.device_get(_analyse(padded(system)))
+    if system.blocks:
+        pairs = zip(system.parts(), system.blocks, strict=True)
+        places = np.eye(len(system.terms))
+        return np.concatenate([relations(part) @ places[list(own)] for part, (own, _) in pairs])
+    found, rank, vectors, scales = _analyse(system.with_readings(()))
     terms = len(scales)
     if rank == terms:
         return np.zeros((0, terms))
@@ -43,7 +53,7 @@ def relations(system: LinearSystem) -> np.ndarray:
     return np.array([_normalised(vector / scales, system.terms) for vector in chosen])
 
 
-@fast_compile_jit
+@host_or_jit
 def _analyse(system: LinearSystem) -> tuple[Spectrum, Array, Array, Array]:
     scaled = scale(system)
     found = spectrum(scaled)

@@ -11,8 +11,20 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from jid.formula.formula import Formula
-from jid.runtime.arrays import EPS, is_traced, nonnegative, norm, real_array, require_finite
+from jid.formula.formula import Blocks, Formula
+from jid.runtime.arrays import (
+    EPS,
+    changed,
+    hashed,
+    is_traced,
+    namespace,
+    nonnegative,
+    norm,
+    real_array,
+    require_finite,
+    signs,
+)
+from jid.runtime.backend import on_device, on_host, stop_gradient
 
 # How many samples of its random error a system carries.
 DRAWS = 16
@@ -35,6 +47,7 @@ class Uncertainty(eqx.Module):
         deviation: A signed estimate of a systematic error, whose columns may cancel.
         drift: The part of G that a slow drift of the data could have made. Rank may not rest on it.
         target_noise: The standard deviation of independent noise in each entry of b.
+        equations: How many rows these stand for, if they were compressed.
     """
 
     weights: Float[Held, " rows"]
@@ -47,6 +60,11 @@ class Uncertainty(eqx.Module):
     deviation: Float[Held, "rows columns"] | None = None
     drift: Float[Held, "rows terms"] | None = None
     target_noise: Float[Held, "rows targets"] | None = None
+    equations: Float[Held, ""] | None = None
+
+    @property
+    def counted(self) -> Float[Held, ""]:
+        return (self.weights > 0).sum(dtype=float) if self.equations is None else self.equations
 
 
 class Readings(eqx.Module):
@@ -90,14 +108,19 @@ class LinearSystem(eqx.Module):
         terms, targets: Names for reports.
         G_error, b_error: How far each entry may be wrong, broadcast against G and b.
         valid: False marks a failed trial.
-        uncertainty: A front end's full error model, in place of `G_error` and `b_error`.
-        readings: What a front end measured, for each shot. Without them, b counts as measured.
+
+    Example:
+        >>> G = np.vander(np.linspace(0.0, 1.0, 20), 2)
+        >>> system = jid.LinearSystem(G, G @ [3.0, 1.0], terms=["x", "1"], b_error=1e-3)
+        >>> bool((jid.recover(system).certificate.error_bounds < 0.01).all())
+        True
     """
 
     G: Float[Array, "rows terms"]
     b: Float[Array, "rows *targets"]
     uncertainty: Uncertainty
     valid: Bool[Array, ""]
+    # What a front end measured, for each shot. Without them, b counts as measured.
     readings: tuple[Readings, ...]
     terms: tuple[str, ...] = eqx.field(static=True)
     targets: tuple[str, ...] = eqx.field(static=True)
@@ -115,12 +138,9 @@ class LinearSystem(eqx.Module):
         G_error: Any = None,
         b_error: Any = None,
         valid: Any = True,
-        uncertainty: Uncertainty | None = None,
-        readings: Sequence[Readings] = (),
-        formula: Formula | None = None,
     ) -> None:
-        self.formula = formula
-        self.homogeneous = True if b is None else None if uncertainty is None else False
+        self.formula, self.readings = None, ()
+        self.homogeneous = True if b is None else None
         G = real_array(G, "G")
         if G.ndim != 2 or G.size == 0:
             raise ValueError(
@@ -132,32 +152,64 @@ class LinearSystem(eqx.Module):
                 f"b must have the shape ({len(G)},) or ({len(G)}, targets) to match G, "
                 f"not {b.shape}."
             )
-        if uncertainty is None:
-            require_finite(G, "G")
-            require_finite(b, "b")
+        require_finite(G, "G")
+        require_finite(b, "b")
         self.G = G.astype(jnp.float64)
         self.b = b.astype(jnp.float64)
         self.terms = _names(terms, G.shape[1], "terms", "D")
         self.targets = _names(targets, b.size // len(b), "targets", "b")
         self.valid = jnp.asarray(valid, dtype=bool)
-        self.uncertainty = jax.lax.stop_gradient(uncertainty or _stated(G, b, G_error, b_error))
-        self.readings = tuple(readings)
+        self.uncertainty = stop_gradient(_stated(G, b, G_error, b_error))
 
     @classmethod
     def of(
         cls, formula: Formula, columns: Any, uncertainty: Uncertainty, valid: Any
     ) -> "LinearSystem":
         """For front ends: the system whose [G | b] are the tested `columns` of a formula."""
-        G, b = columns[:, : len(formula.terms)], columns[:, len(formula.terms) :]
-        return cls(
-            G,
-            None if formula.homogeneous else b,
+        count, blank = len(formula.terms), object.__new__(cls)
+        return changed(
+            blank,
+            G=columns[:, :count],
+            b=columns[:, count] if formula.homogeneous else columns[:, count:],
+            uncertainty=stop_gradient(uncertainty),
+            valid=namespace(columns).asarray(valid, dtype=bool),
+            readings=(),
             terms=formula.terms,
             targets=formula.targets,
-            valid=valid,
-            uncertainty=uncertainty,
             formula=formula,
+            homogeneous=formula.homogeneous,
         )
+
+    @property
+    def blocks(self) -> Blocks:
+        """The terms and targets of each formula, if there were several."""
+        return self.formula.blocks if self.formula else ()
+
+    @property
+    def full_rank(self) -> int:
+        """The rank that identifies the system."""
+        return sum(len(own) for own, _ in self.blocks) or len(self.terms) - bool(self.homogeneous)
+
+    def parts(self) -> list["LinearSystem"]:
+        """A system for each formula."""
+        if not self.formula or not self.blocks:
+            return [self]
+        errors, found = self.uncertainty, []
+        for terms, targets in ([np.array(own) for own in block] for block in self.blocks):
+            both = np.r_[terms, len(self.terms) + targets]
+            places = dict.fromkeys(["bound", "draws", "deviation"], both)
+            places |= {"jacobian": terms, "drift": terms, "target_noise": targets}
+            arrays = {name: getattr(errors, name) for name in places}
+            own = {n: array[..., places[n]] for n, array in arrays.items() if array is not None}
+            columns = namespace(self.G).column_stack([self.G[:, terms], self.b[:, targets]])
+            formula = self.formula.part(terms.tolist(), targets.tolist())
+            found.append(self.of(formula, columns, changed(errors, **own), self.valid))
+        return found
+
+    def with_columns(self, columns: Any, uncertainty: Uncertainty) -> "LinearSystem":
+        """Other rows [G | b] for the same terms and targets."""
+        G, b = columns[:, : len(self.terms)], columns[:, len(self.terms) :]
+        return changed(self, G=G, b=b.reshape(-1, *self.b.shape[1:]), uncertainty=uncertainty)
 
     def weighted(self) -> tuple[Float[Array, "rows terms"], Float[Array, "rows targets"]]:
         """G and b with each row multiplied by its weight, as the solver sees them."""
@@ -166,15 +218,13 @@ class LinearSystem(eqx.Module):
 
     def with_target_noise(self, level: Array) -> "LinearSystem":
         """The same, knowing that b also holds independent noise of this standard deviation."""
-        level = jnp.broadcast_to(jax.lax.stop_gradient(level), self.b.shape)
+        level = jnp.broadcast_to(stop_gradient(level), self.b.shape)
         level, before = level.reshape(len(self.b), -1), self.uncertainty.target_noise
         total = level if before is None else jnp.hypot(level, before)
-        return eqx.tree_at(
-            lambda system: system.uncertainty.target_noise, self, total, is_leaf=lambda x: x is None
-        )
+        return changed(self, uncertainty=changed(self.uncertainty, target_noise=total))
 
     def with_readings(self, readings: Sequence[Readings]) -> "LinearSystem":
-        return eqx.tree_at(lambda system: system.readings, self, tuple(readings), is_leaf=_is_tuple)
+        return changed(self, readings=tuple(readings))
 
 
 def require_system(system: Any, caller: str) -> None:
@@ -182,10 +232,6 @@ def require_system(system: Any, caller: str) -> None:
         raise TypeError(f"{caller} needs a jid.LinearSystem, not {type(system).__name__}.")
     if system.G.ndim != 2:
         raise ValueError(f"{caller} got a batch of systems: use jax.vmap, or jid.stack.")
-
-
-def _is_tuple(node: Any) -> bool:
-    return isinstance(node, tuple)
 
 
 def _names(names: Sequence[str] | None, count: int, what: str, prefix: str) -> tuple[str, ...]:
@@ -221,35 +267,47 @@ def _stated(G: Array, b: Array, G_error: Any, b_error: Any) -> Uncertainty:
 
 
 def stack(systems: Sequence[LinearSystem] | LinearSystem) -> LinearSystem:
-    """Join several shots into one system: a list of systems, or a batch made by `jax.vmap`."""
+    """Join several shots into one system, whose rows are all of theirs.
+
+    Args:
+        systems: A list of systems with the same terms and targets, or a batch made by `jax.vmap`.
+
+    Returns:
+        One `LinearSystem`. It is invalid if any shot is.
+    """
     if isinstance(systems, LinearSystem):
         systems = _unbatch(systems)
     if len(systems) == 0 or not all(isinstance(system, LinearSystem) for system in systems):
         raise ValueError("stack needs at least one LinearSystem, and nothing else.")
-    first, xp = systems[0], _namespace(systems)
-    if len(systems) == 1:
-        return first
+    first = systems[0]
     for system in systems[1:]:
         if _layout(system) != _layout(first):
             raise ValueError(
                 "Stacked systems must share their terms and targets, but "
                 f"{first.targets} ~ {first.terms} differs from {system.targets} ~ {system.terms}."
             )
-    joined = (
-        xp.concatenate([system.G for system in systems]),
-        xp.concatenate([system.b for system in systems]),
-        xp.stack([system.valid for system in systems]).all(),
-        _stack_uncertainty(systems),
-    )
-    whole = eqx.tree_at(
-        lambda s: (s.G, s.b, s.valid, s.uncertainty), first, jax.tree.map(jnp.asarray, joined)
-    )
+    bare = [system.with_readings(()) for system in systems]
+    whole = on_device(joined(bare if is_traced(bare) else on_host(bare)))
     measured = all(system.readings for system in systems)
     return whole.with_readings([shot for s in systems for shot in s.readings] if measured else [])
 
 
+def joined(systems: Sequence[LinearSystem]) -> LinearSystem:
+    """`stack`, without its checks and the readings, in the arrays that the systems came in."""
+    if len(systems) == 1:
+        return systems[0]
+    xp = namespace(*jax.tree.leaves(systems))
+    return changed(
+        systems[0],
+        G=xp.concatenate([system.G for system in systems]),
+        b=xp.concatenate([system.b for system in systems]),
+        valid=xp.stack([system.valid for system in systems]).all(),
+        uncertainty=_joined_uncertainty(systems, xp),
+    )
+
+
 def _layout(system: LinearSystem) -> tuple[Any, ...]:
-    return system.terms, system.targets, system.b.shape[1:], bool(system.homogeneous)
+    return system.terms, system.targets, system.blocks, system.b.shape[1:], bool(system.homogeneous)
 
 
 def _unbatch(batch: LinearSystem) -> list[LinearSystem]:
@@ -259,14 +317,14 @@ def _unbatch(batch: LinearSystem) -> list[LinearSystem]:
     return [jax.tree.unflatten(structure, shot) for shot in zip(*leaves, strict=True)]
 
 
-def _stack_uncertainty(systems: Sequence[LinearSystem]) -> Uncertainty:
-    parts, xp = [system.uncertainty for system in systems], _namespace(systems)
-    count = max(len(part.draws) for part in parts)
+def _joined_uncertainty(systems: Sequence[LinearSystem], xp: Any) -> Uncertainty:
+    parts = [system.uncertainty for system in systems]
+    count, ends = max(len(p.draws) for p in parts), xp.stack([p.counted for p in parts]).cumsum()
     # Shots draw their errors from the same random numbers; fresh signs make them independent.
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], size=(len(parts), count, 1, 1))
+    flips = signs(hashed(ends)[:, None], np.arange(count, dtype=np.uint32))[..., None, None]
     draws = [
         sign * xp.resize(part.draws, (count, *part.bound.shape))
-        for sign, part in zip(signs, parts, strict=True)
+        for sign, part in zip(flips, parts, strict=True)
     ]
     return Uncertainty(
         weights=xp.concatenate([part.weights for part in parts]),
@@ -281,16 +339,12 @@ def _stack_uncertainty(systems: Sequence[LinearSystem]) -> Uncertainty:
         target_noise=_join(
             [part.target_noise for part in parts], [s.b.reshape(len(s.b), -1) for s in systems]
         ),
+        equations=None if all(part.equations is None for part in parts) else ends[-1],
     )
 
 
 def _join(optional: Sequence[Array | None], shapes: Sequence[Array]) -> Array | None:
     if all(part is None for part in optional):
         return None
-    pairs, xp = zip(optional, shapes, strict=True), _namespace((optional, shapes))
+    pairs, xp = zip(optional, shapes, strict=True), namespace(*optional, *shapes)
     return xp.concatenate([xp.zeros_like(like) if part is None else part for part, like in pairs])
-
-
-def _namespace(tree: Any) -> Any:
-    """Joining known arrays in JAX would compile for every new combination of shapes."""
-    return jnp if is_traced(tree) else np

@@ -1,0 +1,111 @@
+"""The few operations that NumPy and JAX spell differently.
+
+With these and `namespace`, numerical code is written once. On known values it runs in NumPy, and
+compiles nothing; on traced ones the same lines become a JAX program.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import equinox as eqx
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.ndimage import correlate1d
+
+from jid.runtime.arrays import is_traced, namespace
+from jid.runtime.devices import one_blas_thread
+
+Tree = TypeVar("Tree")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Below this many entries, BLAS's threads only get in the way.
+_THREADED_ENTRIES = 1_000_000
+
+
+def on_host(tree: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, Array) else leaf, tree)
+
+
+def on_device(tree: Tree) -> Tree:
+    """With JAX's arrays for NumPy's. Known values stay known, even under `jit`."""
+    with jax.ensure_compile_time_eval():
+        return jax.tree.map(
+            lambda leaf: (
+                jax.device_put(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf
+            ),
+            tree,
+        )
+
+
+def host_or_jit(function: Function) -> Function:
+    """Run in NumPy if all arguments are known, and compiled otherwise."""
+    compiled = eqx.filter_jit(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        if is_traced(arguments):
+            return compiled(*arguments)
+        small = all(np.size(leaf) < _THREADED_ENTRIES for leaf in jax.tree.leaves(arguments))
+        # As under `jit`, what is not finite ends as a status.
+        with np.errstate(all="ignore"), one_blas_thread() if small else contextlib.nullcontext():
+            return function(*on_host(arguments))
+
+    return cast(Function, call)
+
+
+def stop_gradient(tree: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
+
+
+def surely(condition: Any) -> bool:
+    """Whether a condition is known to hold. It only ever skips work that would change nothing."""
+    return not isinstance(condition, Array) and bool(condition)
+
+
+def if_any(condition: Any, then: Callable[[], Tree], otherwise: Callable[[], Tree]) -> Tree:
+    """A branch that stays one under `vmap`, where the whole batch takes it if any member does."""
+    if isinstance(condition, Array):
+        return jax.lax.cond(eqxi.unvmap_any(condition), then, otherwise)
+    return then() if condition else otherwise()
+
+
+def while_loop(going: Callable[[Tree], Any], step: Callable[[Tree], Tree], state: Tree) -> Tree:
+    """Traced if the first `state` holds any JAX array."""
+    if namespace(*jax.tree.leaves(state)) is jnp:
+        return jax.lax.while_loop(going, step, state)
+    while going(state):
+        state = step(state)
+    return state
+
+
+def mapped(function: Callable[[Any], Tree], items: Any, together: bool = False) -> Tree:
+    """The stacked results for each item. JAX takes them one by one, unless they go `together`."""
+    leaves, structure = jax.tree.flatten(items)
+    if namespace(*leaves) is jnp:
+        return jax.vmap(function)(items) if together else jax.lax.map(function, items)
+    results = [function(jax.tree.unflatten(structure, item)) for item in zip(*leaves, strict=True)]
+    return jax.tree.map(lambda *parts: np.stack(parts), *results)
+
+
+def totals(values: Any, places: Any, size: int) -> Any:
+    """The sum of the `values` that go to each of `size` places."""
+    if namespace(values, places) is np:
+        return np.bincount(places.ravel(), values.ravel(), size)
+    return jax.ops.segment_sum(values.ravel().astype(float), places.ravel(), size)
+
+
+def correlate(values: Any, taps: np.ndarray) -> Any:
+    """An odd number of taps, centred on each entry of the last axis, with zeros past its ends."""
+    if namespace(values) is np:
+        return correlate1d(values, taps, mode="constant")
+    padded = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(len(taps) // 2,) * 2])
+    if np.ptp(taps) == 0:
+        ones = [1] * values.ndim
+        window = [*ones[1:], len(taps)]
+        return taps[0] * jax.lax.reduce_window(padded, 0.0, jax.lax.add, window, ones, "VALID")
+    return sum(tap * padded[..., k : k + values.shape[-1]] for k, tap in enumerate(taps.tolist()))

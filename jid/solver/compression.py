@@ -1,0 +1,95 @@
+"""`compress`: many rows as a few, by a rotation that keeps everything the solver measures."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jid.runtime import linalg
+from jid.runtime.arrays import EPS, is_traced, namespace, norm, require_x64
+from jid.runtime.backend import host_or_jit, on_device, stop_gradient
+from jid.solver.system import LinearSystem, require_system
+
+
+def compress(system: LinearSystem) -> LinearSystem:
+    """The same system at a size that depends only on its dictionary.
+
+    `recover` gives the same coefficients and certificate for both. So a compressed system can be
+    the carry of `jax.lax.scan`, and take in data as they arrive.
+
+    Args:
+        system: Any number of rows. Its readings are dropped, so `add_noise` must come first.
+
+    Returns:
+        A `LinearSystem` of a few rows for each term and target.
+
+    Example:
+        >>> def chunk(start):
+        ...     t = start + jnp.linspace(0.0, 1.0, 50)
+        ...     return jid.assemble(jid.Samples({"t": t}, {"x": jnp.exp(-t)}), "dt(x) ~ x")
+        >>> seen = jid.compress(chunk(0.0))
+        >>> more = jid.compress(jid.stack([seen, chunk(1.0)]))
+        >>> more.G.shape == seen.G.shape, jid.recover(more).coefficients.round(9).tolist()
+        (True, [[-1.0]])
+    """
+    require_x64()
+    require_system(system, "compress")
+    return on_device(host_or_jit(rotated)(system.with_readings(())))
+
+
+def rotated(system: LinearSystem) -> LinearSystem:
+    """The weighted [G | b] and its errors, in a basis of the span of [G | b | drift].
+
+    Outside that span only the size of each error counts, so a triangle stands for it there.
+    """
+    errors, xp = system.uncertainty, namespace(system.G)
+    weights = errors.weights[:, None]
+    columns = xp.column_stack(system.weighted())
+    fixed, width = stop_gradient(columns), columns.shape[1]
+    spanned = fixed if errors.drift is None else xp.column_stack([fixed, weights * errors.drift])
+    size = spanned.shape[1]
+    basis = linalg.orthonormal(xp.pad(spanned, ((0, max(size - len(spanned), 0)), (0, 0))))
+    basis = basis[: len(spanned)]
+
+    def inside(array: Any) -> Any:
+        return xp.pad(basis.T @ array, ((0, width), (0, 0)))
+
+    def whole(arrays: Any) -> Any:
+        arrays = weights * arrays
+        within = basis.T @ arrays
+        outside = linalg.triangle((arrays - basis @ within).reshape(-1, width))
+        shared = xp.broadcast_to(
+            outside / np.sqrt(max(len(arrays), 1)), (len(arrays), width, width)
+        )
+        return xp.concatenate([within, shared], axis=1)
+
+    smaller = inside(columns)
+    if is_traced(columns):
+        # A change D leaves the span by E, and adds EᵀE to RᵀR. This keeps second derivatives true.
+        change, upper = columns - fixed, stop_gradient(smaller)[:width]
+        leaving, flat = (
+            change - basis @ (basis.T @ change),
+            xp.abs(xp.diag(upper)) <= EPS**2 * norm(fixed),
+        )
+        bend = linalg.solve_upper(xp.triu(upper) + xp.diag(1.0 * flat), xp.eye(width)).T
+        smaller += xp.pad(bend @ (leaving.T @ leaving) / 2, ((0, size), (0, 0)))
+    rows, noise = np.ones((len(smaller), 1)), errors.target_noise
+    if noise is not None:
+        # Along any one direction the noise is at most the largest row's.
+        noise, inner = weights * noise, np.arange(len(rows))[:, None] < size
+        rest = xp.maximum(norm(noise) ** 2 - size * noise.max(axis=0) ** 2, 0.0)
+        noise = xp.where(inner, noise.max(axis=0), xp.sqrt(rest / width))
+    return system.with_columns(
+        smaller,
+        dataclasses.replace(
+            errors,
+            weights=xp.ones(len(rows)),
+            bound=rows * norm(weights * errors.bound) / np.sqrt(len(rows)),
+            draws=whole(errors.draws) if len(errors.draws) else xp.zeros((0, *smaller.shape)),
+            jacobian=linalg.triangle(errors.jacobian),
+            deviation=None if errors.deviation is None else whole(errors.deviation[None])[0],
+            drift=None if errors.drift is None else inside(weights * errors.drift),
+            target_noise=noise,
+            equations=errors.counted,
+        ),
+    )
