@@ -6,7 +6,8 @@ from jid.experiment_design.result import Design
 from jid.fem.experiment import FiniteElementExperiment
 from jid.fem.nodal import NodalFields
 from jid.fitting.assemble import assemble
-from jid.fitting.fit import Equation, Fit
+from jid.fitting.equation import Equation
+from jid.fitting.fit import Fit
 from jid.fitting.identify import identify
 from jid.fitting.model import Model
 from jid.fitting.refine.refine import refine

@@ -1,18 +1,16 @@
 """What to do about an equation that is not certified, or only loosely."""
 
 import math
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
 
 from jid.fitting import report
-from jid.fitting.assemble import Run, columns
-from jid.fitting.fit import Equation
+from jid.fitting.equation import Equation
+from jid.fitting.regression import Regression
+from jid.formula.expression import Derivative, Name, nodes
 from jid.formula.formula import is_product
-from jid.formula.parsing import names_in
 from jid.runtime.arrays import ratio
 from jid.solver.certificate import Status
 from jid.solver.gap import has_gap
@@ -25,45 +23,19 @@ _CONVINCING = 4.0
 _MOST_EXAMPLES = 2
 # A bound is useful once it keeps its term's share of the target to within this.
 _USEFUL = 0.1
-_SLOPE = re.compile(r"d(\w+)\((\w+)(?:,1)?\)")
 
 
-class Attempt(NamedTuple):
-    """One formula and its system on some runs, with the means to try others on them."""
-
-    runs: Sequence[Run]
-    formula: str
-    options: Mapping[str, Any]
-    system: LinearSystem
-
-    def extended(self, terms: Sequence[str]) -> list[np.ndarray]:
-        """G and b with more terms."""
-        formula = " + ".join([self.formula, *terms])
-        found = self._columns(self.runs, formula)
-        return np.split(found, [len(self.system.terms) + len(terms)], axis=1)
-
-    def scrambled(self) -> np.ndarray:
-        """G on data that obey no equation."""
-        run = self.runs[0].scrambled()
-        return self._columns([run], self.formula)[:, : len(self.system.terms)]
-
-    def _columns(self, runs: Sequence[Run], formula: str) -> np.ndarray:
-        return columns(
-            runs, formula, functions=self.options["functions"], test=self.options["test"]
-        )
-
-
-def advise(attempt: Attempt, equations: Sequence[Equation]) -> Iterator[str]:
+def advise(regression: Regression, equations: Sequence[Equation]) -> Iterator[str]:
     if equations[0].status == Status.INVALID:
-        yield _invalid(attempt.system)
+        yield _invalid(regression.system)
         return
     if len(equations[0].relations):
-        yield from _dependent(attempt, equations[0])
-        yield from _travelling(attempt.system, equations)
+        yield from _dependent(regression, equations[0])
+        yield from _travelling(regression.system, equations)
     misfits = [index for index, each in enumerate(equations) if each.status == Status.MISFIT]
-    yield from _misfits(attempt, misfits) if misfits else ()
+    yield from _misfits(regression, misfits) if misfits else ()
     certified = [index for index, each in enumerate(equations) if each.status == Status.CERTIFIED]
-    yield from _loose(attempt, equations, certified) if not attempt.system.homogeneous else ()
+    yield from _loose(regression, equations, certified) if not regression.system.homogeneous else ()
 
 
 def _invalid(system: LinearSystem) -> str:
@@ -77,14 +49,14 @@ def _invalid(system: LinearSystem) -> str:
     )
 
 
-def _dependent(attempt: Attempt, equation: Equation) -> Iterator[str]:
+def _dependent(regression: Regression, equation: Equation) -> Iterator[str]:
     terms = equation.terms
-    identity = _identities(attempt.scrambled(), equation.relations)
+    identity = _identities(regression.scrambled(), equation.relations)
     for vector in equation.relations[identity]:
         last = terms[np.flatnonzero(vector)[-1]]
         yield f"Drop the term {last}: {report.relation(vector, terms)} holds whatever the data."
     particular = equation.relations[~identity]
-    missing = len(particular) - bool(attempt.system.homogeneous)
+    missing = len(particular) - bool(regression.system.homogeneous)
     if missing <= 0:
         return
     shortest = sorted(particular, key=np.count_nonzero)[:_MOST_EXAMPLES]
@@ -93,7 +65,7 @@ def _dependent(attempt: Attempt, equation: Equation) -> Iterator[str]:
     more = math.ceil(missing / equation.rank) if equation.rank else 1
     runs = f"at least {more} more experiment{'s' * (more > 1)}"
     drops = report.listed(_droppable(particular, terms))
-    certificate = recover(attempt.system).certificate
+    certificate = recover(regression.system).certificate
     if has_gap(np.asarray(certificate.singular_values), equation.rank):
         yield (
             f"Change the input, and run {runs} from a start or a forcing that breaks {examples}. "
@@ -109,20 +81,20 @@ def _dependent(attempt: Attempt, equation: Equation) -> Iterator[str]:
 
 def _travelling(system: LinearSystem, equations: Sequence[Equation]) -> Iterator[str]:
     """A relation leaves the target out, so one between it and a single term is looked for here."""
-    G, b = jax.device_get(system).weighted()
-    for target, equation in zip(b.T, equations, strict=True):
-        field = _SLOPE.fullmatch(equation.target.replace(" ", ""))
-        for term, column in zip(system.terms, G.T, strict=True):
-            other = _SLOPE.fullmatch(term.replace(" ", ""))
-            if field and other and field[2] == other[2] and field[1] != other[1]:
-                factor = ratio(column @ target, column @ column)
-                left = np.linalg.norm(target - factor * column)
-                if left <= (2 * equation.residual + 1e-9) * np.linalg.norm(target):
-                    yield (
-                        f"These data are a travelling wave: {equation.target} = "
-                        f"{factor:.4g}*{term}. Many equations share it, so record a second wave, "
-                        "or a shape that changes."
-                    )
+    G, targets = jax.device_get(system).weighted()
+    for target, equation in zip(targets.T, equations, strict=True):
+        field, *terms = equation.expressions
+        for text, term, column in zip(system.terms, terms, G.T, strict=True):
+            match field, term:
+                case Derivative(a, 1, Name(u)), Derivative(b, 1, Name(v)) if u == v and a != b:
+                    factor = ratio(column @ target, column @ column)
+                    left = np.linalg.norm(target - factor * column)
+                    if left <= (2 * equation.residual + 1e-9) * np.linalg.norm(target):
+                        yield (
+                            f"These data are a travelling wave: {equation.target} = "
+                            f"{factor:.4g}*{text}. Many equations share it, so record a second "
+                            "wave, or a shape that changes."
+                        )
 
 
 def _identities(G: np.ndarray, relations: np.ndarray) -> np.ndarray:
@@ -146,17 +118,18 @@ def _droppable(relations: np.ndarray, terms: Sequence[str]) -> list[str]:
     return [terms[index] for index in sorted(dropped)]
 
 
-def _misfits(attempt: Attempt, targets: Sequence[int]) -> Iterator[str]:
-    system = attempt.system
+def _misfits(regression: Regression, targets: Sequence[int]) -> Iterator[str]:
+    system = regression.system
     present = {name.replace(" ", "") for name in (*system.terms, *system.targets)}
     # In `gain*voltage ~ …`, the voltage explains all and nothing.
-    plain = (name for name in system.targets if not re.search(r"\bd\w+ *\(", name))
-    present |= set(names_in(" ".join(plain)))
-    shared = set.intersection(*(set(run.candidates()) for run in attempt.runs))
-    offered = (term for term in attempt.runs[0].candidates() if term in shared)
+    for side in regression.parsed.columns[len(system.terms) :]:
+        if not any(isinstance(node, Derivative) for node in nodes(side)):
+            present |= {node.name for node in nodes(side) if isinstance(node, Name)}
+    shared = set.intersection(*(set(run.candidates()) for run in regression.runs))
+    offered = (term for term in regression.runs[0].candidates() if term in shared)
     candidates = [term for term in offered if term.replace(" ", "") not in present]
     candidates = candidates[: max(_MOST_CANDIDATES - len(system.terms), 0)]
-    columns = attempt.extended(candidates) if candidates and not system.homogeneous else None
+    columns = regression.extended(candidates) if candidates and not system.homogeneous else None
     unexplained = []
     for index in targets:
         target, fall = system.targets[index], 1.0
@@ -202,8 +175,10 @@ def _best_additions(G: np.ndarray, b: np.ndarray, own: int) -> tuple[list[int], 
     return chosen, history[0] / max(residual(chosen), 1e-16 * history[0], 1e-300)
 
 
-def _loose(attempt: Attempt, equations: Sequence[Equation], chosen: Sequence[int]) -> Iterator[str]:
-    G, b = jax.device_get(attempt.system).weighted()
+def _loose(
+    regression: Regression, equations: Sequence[Equation], chosen: Sequence[int]
+) -> Iterator[str]:
+    G, b = jax.device_get(regression.system).weighted()
     sizes = np.linalg.norm(G, axis=0)
     wide: dict[str, float] = {}
     for index in chosen:

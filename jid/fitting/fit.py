@@ -1,67 +1,57 @@
 """`Fit`: identified equations, as values that can be read, printed and stored."""
 
-import math
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import equinox as eqx
-import numpy as np
 
-from jid.fitting import report, storage
-from jid.formula.parsing import names_in
+from jid.fitting import storage
+from jid.fitting.equation import POOR_RESIDUAL, Equation
+from jid.fitting.report import relation, wrapped
+from jid.formula.parsing import vocabulary_of
 from jid.solver.certificate import Status
 
+_MOST_RELATIONS = 6
 
-class Equation(eqx.Module):
-    """target = Σ coefficients · terms, with its certificate.
 
-    Attributes:
-        error_bounds: Infinite where the data give none.
-        relations: Rows v with Σ v · terms = 0 on the data, one for each missing rank.
-        residual: The part of the target that is left unexplained, relative to the target.
-        scatter: A matrix S such that coefficients + S·ξ, for standard normal ξ, fit about as well.
-        standard_errors: Those of maximum likelihood, after `refine`.
-    """
+@dataclass(frozen=True)
+class _Advice:
+    """Advice may assemble further systems, so it waits until it is read or pickled."""
 
-    target: str = eqx.field(static=True)
-    terms: tuple[str, ...] = eqx.field(static=True)
-    coefficients: np.ndarray
-    error_bounds: np.ndarray
-    rank: int
-    status: Status
-    relations: np.ndarray
-    residual: float
-    scatter: np.ndarray
-    standard_errors: np.ndarray | None = None
+    equations: Sequence[Equation] = field(compare=False)
+    write: Callable[[], list[str]] = field(compare=False)
 
-    def to_dict(self) -> dict[str, Any]:
-        errors = self.standard_errors
-        return {
-            "target": self.target,
-            "terms": list(self.terms),
-            "coefficients": [_number(value) for value in self.coefficients],
-            "error_bounds": [_number(bound) for bound in self.error_bounds],
-            "rank": self.rank,
-            "status": str(self.status),
-            "relations": self.relations.tolist(),
-            "residual": _number(self.residual),
-            **({} if errors is None else {"standard_errors": list(map(_number, errors))}),
-        }
+    @functools.cached_property
+    def sentences(self) -> list[str]:
+        return self.write()
 
-    def __str__(self) -> str:
-        return report.equation(self)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Advice, (self.equations, functools.partial(list, self.sentences))
 
 
 class Fit(eqx.Module):
-    """The result of `identify`. `fit["dt(x)"]` is the equation for that target."""
+    """The result of `identify` and `refine`. Print it for a report.
+
+    Args:
+        equations: An `Equation` for each target. `fit["dt(x)"]` is the one for that target.
+        advisor: A function that writes the `advice`. It is called once, when that is needed.
+    """
 
     equations: tuple[Equation, ...]
-    # Advice may assemble further systems, so it waits until someone asks for it.
-    advisor: Callable[[], list[str]] = eqx.field(default=list, repr=False, static=True)
+    _advice: _Advice = eqx.field(repr=False, static=True)
+
+    def __init__(
+        self, equations: Sequence[Equation], advisor: Callable[[], list[str]] = list
+    ) -> None:
+        self.equations = tuple(equations)
+        self._advice = _Advice(self.equations, advisor)
 
     @property
     def certified(self) -> bool:
+        """Whether every equation is certified."""
         return all(equation.status == Status.CERTIFIED for equation in self.equations)
 
     @property
@@ -71,15 +61,15 @@ class Fit(eqx.Module):
 
     @property
     def variables(self) -> list[str]:
-        """The names that the equations mention."""
-        return names_in(
-            " + ".join(t for each in self.equations for t in (each.target, *each.terms))
-        )
+        """The variables that the equations mention."""
+        return list(vocabulary_of(self.equations).variables)
 
     @property
     def advice(self) -> list[str]:
         """What to do next, in sentences; empty if nothing needs doing."""
-        return list(self.advisor())
+        # Advice is no leaf, so it stays when other numbers are put in, as by deserialising.
+        now, then = ([e.to_dict() for e in own.equations] for own in (self, self._advice))
+        return list(self._advice.sentences) if now == then else []
 
     def __getitem__(self, target: str) -> Equation:
         for equation in self.equations:
@@ -89,37 +79,54 @@ class Fit(eqx.Module):
         raise KeyError(f"No equation for {target!r}; the targets are {targets}.")
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON values, in which a number that does not exist is None."""
-        return {"format": storage.FORMAT, "equations": [eq.to_dict() for eq in self.equations]}
+        """Returns plain JSON values, in which a number that does not exist is None."""
+        return storage.to_dict(self.equations)
 
     @classmethod
-    def from_dict(cls, content: Any) -> "Fit":
-        return cls(tuple(Equation(**fields) for fields in storage.equation_fields(content)))
+    def from_dict(cls, content: Any, functions: Collection[str] | None = None) -> "Fit":
+        """Returns the fit whose `to_dict` is `content`. `functions` is as in `load`."""
+        return cls(storage.from_dict(content, functions or ()))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write `to_dict` as JSON. A failure leaves any file of that name as it was."""
+        """Write `to_dict` as JSON to `path`. A failure leaves any file of that name as it was."""
         storage.write_json(path, self.to_dict())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Fit":
-        return cls.from_dict(storage.read_json(path))
+    def load(cls, path: str | os.PathLike[str], functions: Collection[str] | None = None) -> "Fit":
+        """Read a file that `save` wrote.
+
+        Args:
+            path: The JSON file.
+            functions: The names of your own functions. Only a file from jid 0.2 needs them, and
+                only for a name that could be a derivative, such as `dv`.
+
+        Returns:
+            The fit, without its advice and the correlations of its coefficients.
+        """
+        return cls.from_dict(storage.read_json(path), functions)
 
     def to_sympy(self) -> list[Any]:
-        """A `sympy.Eq` for each equation, with every term. Variables are functions of the axes."""
+        """Returns a `sympy.Eq` for each equation, whose variables are functions of the axes."""
         # SymPy takes half a second to import.
         from jid.fitting import symbolic
 
         return symbolic.to_sympy(self.equations)
 
     def to_latex(self) -> str:
-        """An `aligned` environment with the terms that the report shows."""
+        """Returns an `aligned` environment with the terms that the report shows."""
         from jid.fitting import symbolic
 
         return symbolic.to_latex(self.equations)
 
     def __str__(self) -> str:
-        return report.fit(self)
-
-
-def _number(value: float) -> float | None:
-    return float(value) if math.isfinite(value) else None
+        lines = [str(each) for each in self.equations]
+        # Where the error is as large as the signal, any relation would hold.
+        sound = [each for each in self.equations if not each.residual > POOR_RESIDUAL]
+        found = [relation(row, each.terms) for each in sound for row in each.relations]
+        if found := list(dict.fromkeys(found)):
+            lines += ["", "Relations that hold on these data, to within their error:"]
+            lines += [wrapped(text, "  ") for text in found[:_MOST_RELATIONS]]
+            lines += [f"  and {len(found) - _MOST_RELATIONS} more"] * (len(found) > _MOST_RELATIONS)
+        if advice := self.advice:
+            lines += ["", "What to do next:", *(wrapped(text, "  - ") for text in advice)]
+        return "\n".join(lines)

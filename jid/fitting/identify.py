@@ -1,6 +1,5 @@
 """`identify`: from data and formulas to a `Fit`."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,11 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jid.fitting.advice import Attempt, advise
-from jid.fitting.assemble import assemble, runs_of
-from jid.fitting.fit import Equation, Fit
+from jid.fitting.advice import advise
+from jid.fitting.assemble import runs_of
+from jid.fitting.equation import Equation
+from jid.fitting.fit import Fit
 from jid.fitting.pruning import pruned
+from jid.fitting.regression import Regression
 from jid.formula.expression import Functions
+from jid.formula.parsing import Vocabulary
 from jid.io.read import as_runs
 from jid.runtime.arrays import EPS, is_traced, norm, ratio, require_x64
 from jid.runtime.linalg import least_squares
@@ -93,29 +95,28 @@ def identify(
         "quadrature": quadrature,
         "test": test,
     }
-    systems = [assemble(runs, text, **options).with_readings(()) for text in formulas]
-    for system in systems:
-        _require_rows(system)
-    attempts = [
-        Attempt(runs, text, options, own) for text, own in zip(formulas, systems, strict=True)
-    ]
-    choices = [choice for attempt in attempts for choice in pruned(attempt)] if select else []
-    attempts = [choice.attempt for choice in choices] or attempts
-    fitted = [equations(attempt.system, method) for attempt in attempts]
+    regressions = [Regression.of(runs, text, options) for text in formulas]
+    for regression in regressions:
+        _require_rows(regression.system)
+    choices = [choice for each in regressions for choice in pruned(each)] if select else []
+    regressions = [choice.regression for choice in choices] or regressions
+    fitted = [_equations(regression, method) for regression in regressions]
     for choice, group in zip(choices, fitted, strict=False):
         group[:] = map(choice.widened, group)
     notes = [note for choice in choices for note in choice.notes]
 
-    @functools.cache
     def advisor() -> list[str]:
-        pairs = zip(attempts, fitted, strict=True)
+        pairs = zip(regressions, fitted, strict=True)
         return list(dict.fromkeys([*(text for pair in pairs for text in advise(*pair)), *notes]))
 
-    return Fit(tuple(equation for group in fitted for equation in group), advisor)
+    return Fit([equation for group in fitted for equation in group], advisor)
 
 
-def equations(system: LinearSystem, method: Method = "qr") -> list[Equation]:
-    """One `Equation` for each target of a system."""
+def _equations(regression: Regression, method: Method) -> list[Equation]:
+    """One `Equation` for each target."""
+    system, parsed = regression.system, regression.parsed
+    variables = tuple(sorted(parsed.names - set(parsed.axes)))
+    words = Vocabulary(parsed.axes, variables, tuple(regression.options["functions"] or ()))
     recovery = jax.device_get(recover(system, method))
     certificate, terms = recovery.certificate, len(system.terms)
     statuses = [Status(int(status)) for status in np.ravel(certificate.status)]
@@ -128,6 +129,8 @@ def equations(system: LinearSystem, method: Method = "qr") -> list[Equation]:
         Equation(
             target=target,
             terms=system.terms,
+            expressions=(parsed.columns[terms + index], *parsed.columns[:terms]),
+            vocabulary=words,
             coefficients=np.reshape(recovery.coefficients, (terms, -1))[:, index],
             error_bounds=np.reshape(certificate.error_bounds, (terms, -1))[:, index],
             rank=int(certificate.rank),
@@ -140,7 +143,7 @@ def equations(system: LinearSystem, method: Method = "qr") -> list[Equation]:
     ]
     if Status.INVALID in statuses:
         return fitted
-    G, b = jax.device_get(system.with_readings(())).weighted()
+    G, b = jax.device_get(system).weighted()
     if deficient and not system.homogeneous:
         marginal = int(np.sum(certificate.clearance > _MARGINAL) - certificate.rank)
         fitted = [_completed(each, G, own, marginal) for each, own in zip(fitted, b.T, strict=True)]

@@ -3,11 +3,17 @@
 import json
 import math
 import os
+import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jid.fitting.equation import Equation
+from jid.formula.expression import BINARY, BUILT_IN, Call, Number, nodes
+from jid.formula.formula import check_names
+from jid.formula.parsing import MAX_ORDER, NAME, Vocabulary, names_in, parse_term, vocabulary_of
 from jid.io.atomic import write_atomically
 from jid.solver.bounds import STANDARD_ERRORS
 from jid.solver.certificate import Status
@@ -16,6 +22,7 @@ FORMAT = 1
 MAX_BYTES = 100_000_000
 # Where a file gives no bound, a coefficient is taken to scatter by this share of itself.
 _LOOSEST = 0.1
+_USUAL_AXIS = r"[^\W\d]\d?|time|tau|eta|theta|phi|xi"
 
 
 def write_json(path: str | os.PathLike[str], content: Any) -> None:
@@ -32,20 +39,66 @@ def read_json(path: str | os.PathLike[str]) -> Any:
         raise ValueError(f"{path} is no saved model: it is not valid JSON ({error}).") from None
 
 
-def equation_fields(content: Any) -> list[dict[str, Any]]:
-    """The arguments of each `Equation` in a stored fit."""
+def to_dict(equations: Sequence[Equation]) -> dict[str, Any]:
+    """The vocabulary is written only where the text of the terms does not tell it."""
+    words = vocabulary_of(equations)
+    guess = _guessed([text for each in equations for text in (each.target, *each.terms)], ())
+    plain = all(set(names) == set(vars(guess)[key]) for key, names in vars(words).items())
+    stated = {} if plain else {key: list(names) for key, names in vars(words).items()}
+    return {"format": FORMAT, **stated, "equations": [each.to_dict() for each in equations]}
+
+
+def from_dict(content: Any, functions: Collection[str]) -> list[Equation]:
     version = content.get("format") if isinstance(content, dict) else None
     if version is None:
         raise ValueError('This is no saved model: it has no "format".')
     if version != FORMAT:
         raise ValueError(f"This model has format {version!r}, but this jid reads only {FORMAT}.")
     try:
-        if fields := [_fields(each) for each in content["equations"]]:
-            return fields
-        raise ValueError("it has no equations")
+        if not (fields := [_fields(each) for each in content["equations"]]):
+            raise ValueError("it has no equations")
+        sides = [(own["target"], *own["terms"]) for own in fields]
+        if "axes" in content:
+            words = Vocabulary(
+                *(_names(content, key) for key in ("axes", "variables", "functions"))
+            )
+        else:
+            words = _guessed([text for side in sides for text in side], functions)
+        parsed = [tuple(parse_term(text, words) for text in side) for side in sides]
+        pairs = zip(fields, parsed, strict=True)
+        return [Equation(**own, expressions=side, vocabulary=words) for own, side in pairs]
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
         raise ValueError(f"This saved model is damaged: {reason}.") from None
+
+
+def _names(content: dict[str, Any], key: str) -> tuple[str, ...]:
+    if not isinstance(content[key], list):
+        raise ValueError(f"{key} is not a list of names")
+    check_names(content[key])
+    return tuple(content[key])
+
+
+def _guessed(texts: Sequence[str], functions: Collection[str]) -> Vocabulary:
+    """A call such as dt(x) or dtime(x, 2) is a derivative, unless it is among the `functions`."""
+    whole = " + ".join(texts)
+    called = list(dict.fromkeys(re.findall(rf"({NAME})\s*\(", whole)))
+    # With every call read as a function, one with the wrong arguments shows as the user's own.
+    lenient, own = Vocabulary((), names_in(whole), called), set(functions)
+    for text in dict.fromkeys(texts):
+        for node in nodes(parse_term(re.sub(r"\border\s*=", "", text), lenient)):
+            match node:
+                case Call(name, arguments) if name in BUILT_IN:
+                    own |= {name} if len(arguments) != 1 + (name in BINARY) else set()
+                case Call(_, (_, Number(order))) if order in range(1, MAX_ORDER + 1):
+                    pass
+                case Call(name, arguments) if len(arguments) != 1:
+                    own.add(name)
+    possible = [name[1:] for name in called if name not in own and re.fullmatch(f"d{NAME}", name)]
+    axes = [axis for axis in possible if re.fullmatch(_USUAL_AXIS, axis)] or possible[:1]
+    known = {*BUILT_IN, *(f"d{axis}" for axis in axes)} - own
+    variables = tuple(name for name in lenient.variables if name not in (*axes, "pi"))
+    return Vocabulary(tuple(axes), variables, tuple(name for name in called if name not in known))
 
 
 def _fields(stored: dict[str, Any]) -> dict[str, Any]:

@@ -3,18 +3,15 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sympy
 from sympy.printing.latex import greek_letters_set
 
-from jid.fitting import report
+from jid.fitting.equation import Equation, shown_terms
 from jid.formula.expression import OPERATORS, Call, Derivative, Expression, Name, Number
-from jid.formula.parsing import Vocabulary, read_terms
+from jid.formula.parsing import Vocabulary, vocabulary_of
 from jid.solver.certificate import Status
-
-if TYPE_CHECKING:
-    from jid.fitting.fit import Equation
 
 _SPECIAL = {
     "abs": sympy.Abs,
@@ -28,7 +25,7 @@ _SPECIAL = {
 }
 
 
-def to_sympy(equations: Sequence["Equation"]) -> list[sympy.Eq]:
+def to_sympy(equations: Sequence[Equation]) -> list[sympy.Eq]:
     found = []
     for equation, (target, *terms) in zip(equations, _sides(equations, True), strict=True):
         pairs = zip(equation.coefficients, terms, strict=True)
@@ -37,11 +34,11 @@ def to_sympy(equations: Sequence["Equation"]) -> list[sympy.Eq]:
     return found
 
 
-def to_latex(equations: Sequence["Equation"]) -> str:
+def to_latex(equations: Sequence[Equation]) -> str:
     """What the report shows, with the same digits."""
     lines = []
     for equation, (target, *terms) in zip(equations, _sides(equations, False), strict=True):
-        shown = report.shown_terms(equation)
+        shown = shown_terms(equation)
         parts = [_part(digits, terms[place]) for place, digits in shown.digits.items()]
         if shown.incomplete or equation.status == Status.INVALID:
             parts.append(r"+ \cdots")
@@ -73,13 +70,13 @@ def _latex(expression: Any) -> str:
     return sympy.latex(expression, symbol_names=names, mul_symbol=r"\,")
 
 
-def _sides(equations: Sequence["Equation"], as_functions: bool) -> list[list[Any]]:
-    words, sides = read_terms([[each.target, *each.terms] for each in equations], None)
-    return [[_built(part, words, as_functions) for part in side] for side in sides]
+def _sides(equations: Sequence[Equation], as_functions: bool) -> list[list[Any]]:
+    axes = list(map(sympy.Symbol, vocabulary_of(equations).axes)) if as_functions else None
+    return [[_built(part, e.vocabulary, axes) for part in e.expressions] for e in equations]
 
 
-def _built(expression: Expression, words: Vocabulary, as_functions: bool) -> Any:
-    axes = list(map(sympy.Symbol, words.axes))
+def _built(expression: Expression, words: Vocabulary, axes: list[Any] | None) -> Any:
+    """Variables are functions of the `axes`, or plain symbols for LaTeX if those are None."""
     match expression:
         case Number(value):
             exact = value.is_integer() and abs(value) <= 1e6
@@ -91,16 +88,18 @@ def _built(expression: Expression, words: Vocabulary, as_functions: bool) -> Any
                 else sympy.Float(value)
             )
         case Name(name):
-            varies = as_functions and axes and name not in words.axes
-            return sympy.Function(name)(*axes) if varies else sympy.Symbol(name)
+            if axes and name not in words.axes:
+                return sympy.Function(name)(*axes)
+            return sympy.Symbol(name)
         case Derivative(axis, order, operand):
-            return sympy.Derivative(_built(operand, words, as_functions), (axes[axis], order))
+            along = sympy.Symbol(words.axes[axis])
+            return sympy.Derivative(_built(operand, words, axes), (along, order))
         case Call(name, arguments):
             if name in words.functions:
                 # Outside SymPy's own, a name would be set with subscripts, and badly.
-                label = name if as_functions else name.replace("_", "")
+                label = name.replace("_", "") if axes is None else name
                 function = sympy.Function(label)
             else:
                 function = OPERATORS.get(name) or _SPECIAL.get(name)
                 function = function or getattr(sympy, name.replace("arc", "a"))
-            return function(*(_built(argument, words, as_functions) for argument in arguments))
+            return function(*(_built(argument, words, axes) for argument in arguments))

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -11,8 +12,17 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, PyTree
 
-from jid.formula.expression import Call, Derivative, Expression, Functions, Name, Number, evaluate
-from jid.formula.parsing import read_terms
+from jid.formula.expression import (
+    Call,
+    Derivative,
+    Expression,
+    Functions,
+    Name,
+    Number,
+    evaluate,
+    nodes,
+)
+from jid.formula.parsing import vocabulary_of
 
 Forcings = Mapping[str, Callable[[Array], Array]]
 # Each variable's value, and its derivatives so far.
@@ -41,22 +51,34 @@ class Dynamics(eqx.Module):
         variables: Sequence[str] | None = None,
     ) -> None:
         self.functions = dict(functions or {})
-        words, sides = read_terms([[e.target, *e.terms] for e in equations], self.functions)
-        if len(words.axes) != 1:
-            listed = " and ".join(f"d{axis}" for axis in words.axes) or "no derivative"
+        words, sides = vocabulary_of(equations), [each.expressions for each in equations]
+        axes = dict.fromkeys(
+            each.vocabulary.axes[node.axis]
+            for each in equations
+            for part in each.expressions
+            for node in nodes(part)
+            if isinstance(node, Derivative)
+        )
+        if len(axes) != 1:
+            listed = " and ".join(f"d{axis}" for axis in axes) or "no derivative"
             raise ValueError(f"Only an ODE can be simulated, but these equations have {listed}.")
-        self.axis = words.axes[0]
+        if missing := [name for name in words.functions if name not in self.functions]:
+            raise ValueError(
+                f"Unknown function {missing[0]!r}: a fit holds no code, so give functions= again."
+            )
+        (self.axis,) = axes
+        names = [name for name in (*words.variables, *words.axes) if name != self.axis]
         self.targets = tuple(side[0] for side in sides)
         self.terms = tuple(tuple(side[1:]) for side in sides)
         highest = _orders([part for side in sides for part in side])
-        governed = list(variables or _governed(sides, words.variables))
+        governed = list(variables or _governed(sides, names))
         if len(set(governed)) != len(sides) or not all(highest.get(name) for name in governed):
             raise ValueError(
                 "A model needs one equation for each differentiated variable, such as "
                 "dt(x) ~ … or f ~ dt(q, 2) + …, and no other."
             )
         self.orders = tuple((name, highest[name]) for name in governed)
-        self.forcings = tuple(name for name in words.variables if name not in governed)
+        self.forcings = tuple(name for name in names if name not in governed)
         if any(_degree(part, dict(self.orders)) > 1 for side in sides for part in side):
             raise ValueError(
                 "To be simulated, equations must be linear in the highest derivatives."
@@ -112,9 +134,10 @@ class Dynamics(eqx.Module):
 
     @property
     def _explicit(self) -> bool:
-        wanted = tuple(Derivative(0, order, Name(name)) for name, order in self.orders)
+        found = [(t.operand, t.order) for t in self.targets if isinstance(t, Derivative)]
+        wanted = [(Name(name), order) for name, order in self.orders]
         others = (term for side in self.terms for term in side)
-        return self.targets == wanted and not any(_degree(t, dict(self.orders)) for t in others)
+        return found == wanted and not any(_degree(t, dict(self.orders)) for t in others)
 
     def _value(self, expression: Expression, t: Array, jets: Jets, forcings: Any) -> Array:
         def leaf(node: Name | Derivative) -> Array:
@@ -122,7 +145,7 @@ class Dynamics(eqx.Module):
                 if node.name in self.forcings:
                     return forcing(forcings, node.name, t)
                 return jets[node.name][0] if node.name in jets else t
-            inner = node.operand if node.order == 1 else Derivative(0, node.order - 1, node.operand)
+            inner = node.operand if node.order == 1 else replace(node, order=node.order - 1)
             rates = {name: [*jet[1:], jnp.zeros(())] for name, jet in jets.items()}
             along = (t, jets), (jnp.ones_like(t), rates)
             return jax.jvp(lambda t, jets: self._value(inner, t, jets, forcings), *along)[1]

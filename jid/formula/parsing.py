@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from jid.formula.expression import (
     Expression,
     Name,
     Number,
+    nodes,
 )
 from jid.runtime.arrays import whole_number
 
@@ -26,7 +28,6 @@ MAX_TERM_LENGTH = 1_000
 
 NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 NAME = r"[^\W\d]\w*"
-_DERIVATIVE = r"d([^\W\d]\d?|time|tau|eta|theta|phi|xi)"
 _SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "^"}
 
 
@@ -45,22 +46,22 @@ def names_in(text: str) -> list[str]:
     return [name for name in dict.fromkeys(tokens) if name]
 
 
-def read_terms(
-    groups: Sequence[Sequence[str]], functions: Collection[str] | None
-) -> tuple[Vocabulary, list[list[Expression]]]:
-    """Parse the terms of a fit, whose vocabulary is what they use.
-
-    A call such as dt(…) or dtime(…) is a derivative, unless it is among the `functions`. If those
-    are None, any other unknown call is taken for one of them.
-    """
-    text = " + ".join(term for group in groups for term in group)
-    called = dict.fromkeys(re.findall(rf"({NAME})\s*\(", text))
-    unknown = [name for name in called if name not in (*BUILT_IN, *(functions or ()))]
-    axes = [name[1:] for name in unknown if re.fullmatch(_DERIVATIVE, name)]
-    axes = axes or [name[1:] for name in unknown if re.fullmatch(f"d{NAME}", name)][:1]
-    own = [name for name in unknown if name[1:] not in axes] if functions is None else functions
-    words = Vocabulary(axes, [name for name in names_in(text) if name not in (*axes, "pi")], own)
-    return words, [[parse_term(term, words) for term in group] for group in groups]
+def vocabulary_of(equations: Sequence[Any]) -> Vocabulary:
+    """The part of their vocabularies that some fitted equations use, in the order of first use."""
+    axes: list[str] = []
+    variables: list[str] = []
+    functions: list[str] = []
+    for equation in equations:
+        words = equation.vocabulary
+        for node in (node for part in equation.expressions for node in nodes(part)):
+            match node:
+                case Derivative(axis):
+                    axes.append(words.axes[axis])
+                case Name(name):
+                    (axes if name in words.axes else variables).append(name)
+                case Call(name) if name in words.functions:
+                    functions.append(name)
+    return Vocabulary(*(tuple(dict.fromkeys(names)) for names in (axes, variables, functions)))
 
 
 def parse_term(text: str, vocabulary: Vocabulary) -> Expression:

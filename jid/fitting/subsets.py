@@ -1,4 +1,4 @@
-"""What the data say of each subset of a dictionary, and a search for the best subsets."""
+"""Least squares on subsets of a dictionary, and a search for the best subsets."""
 
 import heapq
 from collections.abc import Iterator, Sequence
@@ -7,19 +7,18 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jid.fitting.regression import Regression
 from jid.formula.expression import Call, Derivative, Expression, Name, Number
-from jid.formula.parsing import read_terms
 from jid.runtime.arrays import EPS, norm, ratio
 from jid.runtime.linalg import host_triangle
 from jid.solver.bounds import BIAS_MARGIN, HIDDEN_MARGIN
-from jid.solver.system import LinearSystem
 
 # The χ² that one more factor or derivative in a term must gain.
-_OCCAM = 4.0
+_PENALTY = 4.0
 # The χ² that each further free coefficient gains by chance, once the best have been sought out.
 _TUNING = 8.0
 # The noise, and so the bias that it causes, is known to about this share.
-_DOUBT = 0.15
+_NOISE_ERROR = 0.15
 # Known errors scatter over the rows: about this share of them lies along any one term.
 _ALIGNED = 0.05
 _MOST_PROPOSALS = 12
@@ -31,21 +30,21 @@ class _Estimates(NamedTuple):
     """For each term: its coefficient's size, the bias that it may have, and its standard error."""
 
     sizes: np.ndarray
-    doubts: np.ndarray
+    biases: np.ndarray
     errors: np.ndarray
 
     @property
     def scores(self) -> np.ndarray:
-        return ratio(self.sizes - self.doubts, self.errors)
+        return ratio(self.sizes - self.biases, self.errors)
 
 
-class Evidence:
+class SubsetFits:
     """Some weighted columns and their errors, in units of their sizes. The last is to be fitted."""
 
-    def __init__(self, system: LinearSystem, own: list[int]) -> None:
-        system = jax.device_get(system.with_readings(()))
+    def __init__(self, regression: Regression, own: list[int]) -> None:
+        system = jax.device_get(regression.system)
         self.terms, errors = len(own) - 1, system.uncertainty
-        parsed, weights = read_terms([system.terms], None)[1][0], errors.weights[:, None]
+        parsed, weights = regression.parsed.columns, errors.weights[:, None]
         self.complexities = np.array([_complexity(parsed[term]) for term in own[:-1]])
         columns = np.column_stack(system.weighted())[:, own]
         sizes = norm(columns)
@@ -79,18 +78,18 @@ class Evidence:
         coefficients = np.linalg.lstsq(self.triangle @ mixes, self.triangle[:, -1], 64 * EPS)[0]
         vector = np.eye(self.terms + 1)[-1] - mixes @ coefficients
         errors, gains = self.draws @ vector, norm(inverse, axis=1)
-        # Noise in the terms pulls least squares by (GᵀG)⁻¹ δGᵀe.
+        # Noise in the terms biases least squares by (GᵀG)⁻¹ δGᵀe.
         outside = errors - errors @ inverse.T @ (self.columns @ mixes).T
-        pulls = (outside[:, None] @ self.draws)[:, 0] @ mixes @ inverse @ inverse.T
-        pull = pulls.sum(axis=0) / self.count
+        attenuations = (outside[:, None] @ self.draws)[:, 0] @ mixes @ inverse @ inverse.T
+        attenuation = attenuations.sum(axis=0) / self.count
         variance = (
             np.sum((errors @ inverse.T) ** 2, axis=0) / self.count
-            + np.sum((pulls - pull) ** 2, axis=0) / self.count**2
+            + np.sum((attenuations - attenuation) ** 2, axis=0) / self.count**2
             + (inverse @ self.deviation @ vector) ** 2
             + (_ALIGNED * gains * (self.bound @ np.abs(vector))) ** 2
         )
-        doubts = gains * self.systematic + _DOUBT * np.abs(pull)
-        return _Estimates(np.abs(coefficients - pull), doubts, np.sqrt(variance))
+        biases = gains * self.systematic + _NOISE_ERROR * np.abs(attenuation)
+        return _Estimates(np.abs(coefficients - attenuation), biases, np.sqrt(variance))
 
     def scores(self, subset: Subset) -> np.ndarray:
         return self.estimates(subset).scores
@@ -104,7 +103,7 @@ class Evidence:
         noise = np.sqrt(np.sum((self.draws @ vector) ** 2) / self.count)
         return float(noise + self.bound @ np.abs(vector) + norm(self.deviation @ vector))
 
-    def advantage(self, subset: Subset, base: Subset) -> float:
+    def j_statistic(self, subset: Subset, base: Subset) -> float:
         """The score of one subset's fit as a further term of another, less what tuning it gains.
 
         This is Davidson and MacKinnon's J test, which also compares sets that are not nested.
@@ -116,8 +115,8 @@ class Evidence:
         score = max(self._estimates(ratio(mixes, norm(self.triangle @ mixes))).scores[-1], 0.0)
         return float(np.sqrt(max(score**2 - _TUNING * (len(added) - 1), 0.0)))
 
-    def price(self, subset: Subset) -> float:
-        return _OCCAM * float(self.complexities[list(subset)].sum())
+    def penalty(self, subset: Subset) -> float:
+        return _PENALTY * float(self.complexities[list(subset)].sum())
 
     def best_subsets(self) -> Iterator[list[Subset]]:
         """The cheapest few of each size, from growing by one, shrinking from all, and swapping."""
@@ -140,10 +139,10 @@ class Evidence:
         return vector
 
     def _cost(self, subset: Subset) -> float:
-        """χ², and the price of complexity."""
+        """χ², and the penalty of complexity."""
         subset = tuple(sorted(subset))
         if subset not in self.costs:
-            self.costs[subset] = self.residual(subset) ** 2 / self.variance + self.price(subset)
+            self.costs[subset] = self.residual(subset) ** 2 / self.variance + self.penalty(subset)
         return self.costs[subset]
 
     def _grown(self, subset: Subset) -> Subset:
