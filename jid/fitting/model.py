@@ -53,7 +53,7 @@ class Model(eqx.Module):
     @classmethod
     def load(cls, path: str | os.PathLike[str], **options: Any) -> "Model":
         """A file holds no code, so any `functions` and `states` are given again."""
-        return cls(Fit.load(path), **options)
+        return cls(Fit.load(path, options.get("functions")), **options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self.fit.save(path)
