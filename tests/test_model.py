@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -73,6 +74,28 @@ def test_a_simulation_differentiates_and_reports_a_blow_up():
     assert slope == pytest.approx(4, rel=1e-7)
     with pytest.raises(RuntimeError, match="blew up"):
         model.simulate([2.0], [0.0, 1.0])
+
+
+def test_the_times_of_a_simulation_differentiate():
+    model = jid.Model(stored(("dt(x)", {"x": -2.0})))
+    slopes = jax.grad(lambda times: model.simulate([1.0], times)["x"].sum())(np.array([0, 0.5, 1]))
+    np.testing.assert_allclose(slopes, 2 * np.exp([-1, -2]) @ [[1, -1, 0], [1, 0, -1]], rtol=1e-8)
+
+
+def test_dry_friction_sticks():
+    model = jid.Model(stored(("dt(q, 2)", {"q": -1.0, "sign(dt(q))": -0.3})))
+    t = np.linspace(0, 7, 71)
+    swings = [0.3 + 0.7 * np.cos(t), -0.3 + 0.1 * np.cos(t)]
+    expected = np.select([t < np.pi, t < 2 * np.pi], swings, -0.2)
+    np.testing.assert_allclose(model.simulate([1, 0], t)["q"], expected, atol=1e-5)
+
+
+def test_no_short_pulse_is_missed_by_a_stiff_solver_on_two_clocks():
+    model = jid.Model(stored(("dt(x)", {"u": 1.0, "w": 1.0}), ("dt(y)", {"y": -1e6, "x": 1e6})))
+    pulse = np.array([0, 1, 2, 3, 3 + 1e-6, 4, 5, 6, 7, 8]), 1e6 * (np.arange(10) == 3)
+    t = np.linspace(0, 8, 12)
+    found = model.simulate([0, 0], t, {"u": pulse, "w": t}, solver=diffrax.Kvaerno5())
+    np.testing.assert_allclose(found["y"], (t > 3) + t**2 / 2 - 1e-6 * t, atol=1e-8)
 
 
 def test_the_score_is_the_relative_error_on_a_held_out_run():

@@ -50,6 +50,19 @@ def test_entries_are_the_integrals_along_the_exact_solution():
     np.testing.assert_allclose(np.column_stack([system.G, system.b]), expected, atol=1e-11)
 
 
+def test_the_span_differentiates():
+    def entry(span):
+        decay = jid.ODEExperiment(lambda t, x, _: -x, "dt(x) ~ x", ["x"], span, test_functions=2)
+        return decay(1.0).b[0, 0]
+
+    def exact(span):
+        length = span[1] - span[0]
+        return -np.pi * length * (1 + jnp.exp(-length)) / (length**2 + np.pi**2)
+
+    span = jnp.array([0.5, 2.0])
+    np.testing.assert_allclose(jax.jacfwd(entry)(span), jax.grad(exact)(span), rtol=1e-9)
+
+
 def test_simulated_samples_match_scipy():
     data = jid.ODEExperiment(predator_prey, QUADRATIC, XY, (0, 5)).simulate([1, 1], samples=333)
     t, states = trajectory(predator_prey, [1, 1], 5, 333)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import diffrax
 import equinox as eqx
 import jax
 import numpy as np
@@ -16,6 +17,7 @@ from jid.formula.dynamics import Dynamics, Forcings, forcing
 from jid.formula.expression import Functions
 from jid.io.read import as_runs
 from jid.ode.experiment import ODEExperiment
+from jid.ode.scheme import Scheme
 from jid.runtime.arrays import require_key, require_x64, whole_number
 from jid.solver.certificate import Status
 from jid.solver.ensemble import Ensemble
@@ -68,14 +70,23 @@ class Model(eqx.Module):
         return self.field.forcings
 
     def simulate(
-        self, start: Any, times: Any, inputs: Mapping[str, Any] | None = None, **options: Any
+        self,
+        start: Any,
+        times: Any,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        solver: diffrax.AbstractSolver | None = None,
+        rtol: float = 1e-10,
+        max_steps: int = 2**21,
     ) -> dict[str, Array]:
         """Each of `states` at `times`, from `start` at the first: a list, or a dict by state.
 
         Each forcing in `inputs` is a JAX function of time, a number, its values at `times`, or a
         pair (times, values). The `options` are `solver`, `rtol` and `max_steps`, as in diffrax.
         """
-        return simulation.simulate(self.field, start, times, inputs or {}, **options)
+        scheme = Scheme(diffrax.Tsit5() if solver is None else solver, rtol)
+        max_steps = whole_number(max_steps, "max_steps", 1, 10**9)
+        return simulation.simulate(self.field, start, times, inputs or {}, scheme, max_steps)
 
     def replay(self, data: Any, horizon: float | None = None) -> list[dict[str, np.ndarray]]:
         """For each run, its times and the model's values there, under the measured forcings.

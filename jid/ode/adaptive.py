@@ -13,9 +13,10 @@ from jax.lax import stop_gradient
 from jaxtyping import Bool, Float, Int
 
 from jid.ode.flow import Flow, State
+from jid.ode.forcing import smooth_from
 from jid.ode.lobatto import FRACTIONS, STEPS, Block
 from jid.ode.scheme import Scheme
-from jid.runtime.arrays import EPS, golden_fractions, ratio
+from jid.runtime.arrays import EPS, golden_fractions, is_traced, ratio
 
 Total = TypeVar("Total")
 
@@ -42,13 +43,16 @@ class Integrator(NamedTuple):
     """Advances in blocks of steps, each as long as the tolerance allows.
 
     The error of each state is held against the largest size that the state has had, so that no
-    absolute tolerance, and no choice of units, comes into it.
+    absolute tolerance, and no choice of units, comes into it. No block passes a knot of a
+    sampled forcing. A field that may stick at a jump crosses it in blocks no shorter than `finest`,
+    a share of the span, whatever their error.
     """
 
     flow: Flow
     scheme: Scheme
     span: Float[Array, " 2"]
     max_steps: int
+    finest: float = 0.0
 
     def start(self) -> Position:
         y, count = self.flow.start, jnp.zeros((), int)
@@ -71,8 +75,10 @@ class Integrator(NamedTuple):
 
         def attempt(carry: tuple[Position, Total]) -> tuple[Position, Total]:
             here, total = carry
-            block, error = self._block(here, end, longest)
-            here, accepted = self._control(here, stop_gradient(block), error)
+            flow, knot = smooth_from(here.t, self.flow)
+            smooth = self._replace(flow=flow)
+            block, error = smooth._block(here, jnp.minimum(end, knot), longest)
+            here, accepted = smooth._control(here, stop_gradient(block), error)
             y, total = jax.tree.map(
                 lambda new, old: jnp.where(accepted, new, old),
                 (block.states[-1], add(total, block)),
@@ -89,7 +95,7 @@ class Integrator(NamedTuple):
         return position._replace(failed=position.failed | (position.t < end)), total
 
     def record(
-        self, times: Float[Array, " samples"]
+        self, times: Float[Array, " samples"], longest: Any = jnp.inf
     ) -> tuple[Float[Array, "samples states"], Array]:
         """The states at increasing `times` from the start of the span, and whether it failed."""
 
@@ -99,7 +105,7 @@ class Integrator(NamedTuple):
                 return jnp.where(reached, block.at(wanted, self.scheme.implicit), states)
 
             states = jnp.zeros((len(wanted), len(here.y)))
-            return self.advance(here, wanted[-1], jnp.asarray(jnp.inf), states, fill)
+            return self.advance(here, wanted[-1], longest, states, fill)
 
         size = min(_SEGMENT, len(times) - 1)
         segments = jnp.pad(times[1:], (0, (1 - len(times)) % size), "edge").reshape(-1, size)
@@ -113,7 +119,8 @@ class Integrator(NamedTuple):
         return max(self.max_steps // STEPS, 8)
 
     def _shortest(self, t: Array) -> Array:
-        return 64 * EPS * jnp.maximum(jnp.abs(t), 1e-6 * (self.span[1] - self.span[0]))
+        length = self.span[1] - self.span[0]
+        return jnp.maximum(64 * EPS * jnp.maximum(jnp.abs(t), 1e-6 * length), self.finest * length)
 
     def _block(self, here: Position, end: Array, longest: Array) -> tuple[Block, State]:
         length, left = jnp.minimum(here.length, longest), end - here.t
@@ -122,6 +129,9 @@ class Integrator(NamedTuple):
         stop = jnp.where(left <= jnp.minimum(here.length, longest), end, here.t + length)
         stop = jnp.where(left > 0, stop, here.t + self._shortest(here.t))
         times = stop_gradient((here.t + (stop - here.t) * FRACTIONS).at[-1].set(stop))
+        # The nodes keep their places in the span, so that its ends can be differentiated.
+        moved, span = self.span - stop_gradient(self.span), stop_gradient(self.span)
+        times += moved[0] + (moved[1] - moved[0]) * (times - span[0]) / (span[1] - span[0])
 
         # Newton's absolute tolerance needs states of order one. Powers of two scale exactly.
         unit = jnp.ones_like(here.scale)
@@ -153,7 +163,7 @@ class Integrator(NamedTuple):
         length = block.length * jnp.clip(factor, _LARGEST_CUT, _LARGEST_GROWTH)
         # A block cut short by the end of a segment says nothing against the length before it.
         length = jnp.where(factor > _LARGEST_GROWTH, jnp.maximum(length, here.length), length)
-        forced, blocks = here.forced + too_short, here.blocks + 1
+        forced, blocks = here.forced + too_short * (not self.finest), here.blocks + 1
         failed = (too_short & ~finite) | (forced > _MOST_FORCED) | (blocks > self._max_blocks)
         t, scale = (
             jnp.where(accepted, block.times[-1], here.t),
@@ -173,3 +183,11 @@ class Integrator(NamedTuple):
         if self.scheme.implicit:
             change = jnp.minimum(change, ratio(jnp.abs(y).max(), block.length))
         return 16 * EPS * (block.length * change + jnp.abs(t * block.rates[-1]))
+
+
+def require_success(failed: Array, max_steps: int) -> None:
+    if not is_traced(failed) and failed:
+        raise RuntimeError(
+            "The simulation failed: the state blew up, or it needs more than "
+            f"max_steps={max_steps:,} (if it is stiff, try solver=diffrax.Kvaerno5())."
+        )

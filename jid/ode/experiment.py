@@ -16,7 +16,7 @@ from jaxtyping import ArrayLike, Float, PyTree
 from jid.formula.expression import Functions, Name
 from jid.formula.formula import check_names, parse
 from jid.formula.parsing import Vocabulary
-from jid.ode.adaptive import Integrator
+from jid.ode.adaptive import Integrator, require_success
 from jid.ode.flow import Field, Flow, initial_state
 from jid.ode.lobatto import Block
 from jid.ode.scheme import Scheme
@@ -122,11 +122,7 @@ class ODEExperiment(eqx.Module):
         count = _optional(samples, "samples", MIN_SAMPLES, MAX_SAMPLES)
         count = count or self.samples or DEFAULT_SAMPLES
         times, variables, failed = _recorded(self, self.flow(input), count)
-        if not is_traced(failed) and failed:
-            raise RuntimeError(
-                "The simulation failed: the state blew up, or it needs more than "
-                f"max_steps={self.max_steps:,} (if it is stiff, try solver=diffrax.Kvaerno5())."
-            )
+        require_success(failed, self.max_steps)
         return Samples({"t": times}, {name: variables[name] for name in self._names})
 
     def flow(self, input: PyTree) -> Flow:

@@ -4,6 +4,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import stop_gradient
 from jaxtyping import Float
 from numpy.polynomial import chebyshev, legendre
 from scipy.special import roots_jacobi
@@ -54,7 +55,9 @@ class Block(eqx.Module):
             series = _LAGRANGE @ changes
         else:
             series = _HERMITE @ jnp.concatenate([changes, self.rates * self.length / 2])
-        x = jnp.clip(2 * (times - self.times[0]) / self.length - 1, -1.0, 1.0)
+        x = 2 * (times - self.times[0]) / self.length - 1
+        # A plain clip would halve the slope at the block's end.
+        x = stop_gradient(x).clip(-1.0, 1.0) + (x - stop_gradient(x))
         basis = [jnp.ones_like(x), x]
         while len(basis) < len(series):
             basis.append(2 * x * basis[-1] - basis[-2])

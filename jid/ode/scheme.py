@@ -2,7 +2,7 @@
 
 import typing
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import diffrax
 import equinox as eqx
@@ -59,22 +59,26 @@ class Scheme(eqx.Module):
         self, velocity: Velocity, times: Float[Array, " nodes"], start: State
     ) -> tuple[Float[Array, "nodes states"], State]:
         """The states at `times`, and an implicit solver's error estimate (inf if it failed)."""
-        if self.tableau is not None:
-            return _explicit(self.tableau, velocity, times, start), jnp.zeros_like(start)
         # Newton's tolerances apply to rates, so time is measured in units of the whole run.
         first, length = times[0], times[-1] - times[0]
         terms = self._terms(lambda s, y: length * velocity(first + length * s, y))
-        times = (times - first) / length
 
-        def step(carry: tuple[State, Any], span: tuple[Array, Array]) -> tuple[Any, Any]:
-            y, error, _, memory, result = self.solver.step(
-                terms, *span, carry[0], None, carry[1], False
-            )
+        def general(carry: tuple[State, Any], span: tuple[Array, Array]) -> tuple[Any, Any]:
+            y, memory = carry
+            y, error, _, memory, result = self.solver.step(terms, *span, y, None, memory, False)
             error = jnp.zeros_like(y) if error is None else jnp.abs(error)
             return (y, memory), (y, jnp.where(result == diffrax.RESULTS.successful, error, jnp.inf))
 
-        memory = self.solver.init(terms, times[0], times[1], start, None)
-        _, (states, errors) = jax.lax.scan(step, (start, memory), (times[:-1], times[1:]))
+        def explicit(y: State, span: tuple[Array, Array]) -> tuple[State, Any]:
+            y, error = explicit_step(tableau, velocity, *span, y, estimate=False)
+            return y, (y, error)
+
+        if (tableau := cast(Any, self.tableau)) is not None:
+            _, (states, errors) = jax.lax.scan(explicit, start, (times[:-1], jnp.diff(times)))
+        else:
+            times = (times - first) / length
+            memory = self.solver.init(terms, times[0], times[1], start, None)
+            _, (states, errors) = jax.lax.scan(general, (start, memory), (times[:-1], times[1:]))
         return jnp.concatenate([start[None], states]), errors.sum(axis=0)
 
     def _terms(self, velocity: Velocity) -> Any:
@@ -105,30 +109,34 @@ class Scheme(eqx.Module):
         return solver
 
 
-def _explicit(
-    tableau: diffrax.ButcherTableau, velocity: Velocity, times: Array, start: State
-) -> Float[Array, "nodes states"]:
-    """The bare method, without the error estimate and dense output that `solver.step` adds."""
-    count = np.flatnonzero(tableau.b_sol)[-1] + 1
+def explicit_step(
+    tableau: diffrax.ButcherTableau,
+    velocity: Velocity,
+    t: Array,
+    length: Array,
+    y: State,
+    estimate: bool,
+) -> tuple[State, State]:
+    """The next state, and the embedded `estimate` of its error, or zero without the stages for it.
+
+    The stages are a loop, so that the field is traced and compiled once.
+    """
+    results = np.array([tableau.b_sol, tableau.b_error * estimate])
+    count = np.flatnonzero(results.any(axis=0))[-1] + 1
     matrix = np.zeros((count, count))
     for row, weights in enumerate(tableau.a_lower[: count - 1], start=1):
         matrix[row, :row] = weights
-    # Row j holds what stage j adds to each later stage, and to the step itself.
-    shares = np.vstack([matrix, tableau.b_sol[:count]]).T
+    # Row j holds what stage j adds to each later stage, to the step and to its error.
+    shares = np.vstack([matrix, results[: 1 + estimate, :count]]).T
     stages = np.arange(count), np.r_[0.0, tableau.c[: count - 1]], shares
 
-    def step(y: State, span: tuple[Array, Array]) -> tuple[State, State]:
-        length = span[1] - span[0]
+    def stage(changes: Array, this: tuple[Any, ...]) -> tuple[Array, None]:
+        index, fraction, shares = this
+        rate = velocity(t + fraction * length, y + changes[:, index])
+        return changes + (length * rate)[:, None] * shares, None
 
-        def stage(changes: Array, this: tuple[Any, ...]) -> tuple[Array, None]:
-            index, fraction, shares = this
-            rate = velocity(span[0] + fraction * length, y + changes[:, index])
-            return changes + (length * rate)[:, None] * shares, None
-
-        y = y + jax.lax.scan(stage, jnp.zeros((len(y), count + 1)), stages)[0][:, -1]
-        return y, y
-
-    return jnp.concatenate([start[None], jax.lax.scan(step, start, (times[:-1], times[1:]))[1]])
+    changes, _ = jax.lax.scan(stage, jnp.zeros((len(y), shares.shape[1])), stages)
+    return y + changes[:, count], jnp.abs(changes[:, count + 1 :]).sum(axis=1)
 
 
 def _unwrapped(solver: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import solve_banded
 
-from jid.fitting.refine.shooting import Slopes
+from jid.fitting.refine.shooting import Linearization
 
 _RIDGE = 1e-13
 
@@ -27,17 +27,21 @@ class Step(NamedTuple):
 
 
 def newton_step(
-    slopes: Slopes, gaps: np.ndarray, linked: np.ndarray, scales: np.ndarray, slack: np.ndarray
+    linearized: Linearization,
+    gaps: np.ndarray,
+    linked: np.ndarray,
+    scales: np.ndarray,
+    slack: np.ndarray,
 ) -> Step:
     """`gaps`, `slack` (τ) and the multipliers are in units of each state's `scales`."""
     count, size = gaps.shape
-    units = np.r_[scales, np.ones(slopes.gradient.shape[1] - size)]
-    nodes = slopes.normal[:, :size] * scales[:, None] * units
-    ends = slopes.end * units / scales[:, None] * linked[:, None, None]
+    units = np.r_[scales, np.ones(linearized.gradient.shape[1] - size)]
+    nodes = linearized.normal[:, :size] * scales[:, None] * units
+    ends = linearized.end * units / scales[:, None] * linked[:, None, None]
     border = np.concatenate([nodes[..., size:], ends[..., size:]], axis=1).reshape(
         2 * gaps.size, -1
     )
-    right = -np.hstack([slopes.gradient[:, :size] * scales, gaps]).ravel()
+    right = -np.hstack([linearized.gradient[:, :size] * scales, gaps]).ravel()
 
     width, own = 2 * size - 1, np.arange(size)
     band, first = np.zeros((2 * width + 1, len(right))), 2 * size * np.arange(count)[:, None]
@@ -54,7 +58,7 @@ def newton_step(
         (width, width), band, np.column_stack([right, border]), check_finite=False
     )
 
-    direct = slopes.normal[:, size:, size:].sum(axis=0)
+    direct = linearized.normal[:, size:, size:].sum(axis=0)
     information = direct - border.T @ solved[:, 1:]
     sizes = np.sqrt(np.maximum(np.diag(information), np.finfo(float).tiny))
     strengths, directions = np.linalg.eigh(
@@ -62,10 +66,10 @@ def newton_step(
     )
     directions /= sizes[:, None]
     covariance = directions / np.maximum(strengths, _RIDGE) @ directions.T
-    change = -covariance @ (slopes.gradient[:, size:].sum(axis=0) + border.T @ solved[:, 0])
+    change = -covariance @ (linearized.gradient[:, size:].sum(axis=0) + border.T @ solved[:, 0])
     moves, multipliers = np.split((solved[:, 0] - solved[:, 1:] @ change).reshape(count, -1), 2, 1)
     whole = np.column_stack([moves * scales, np.tile(change, (count, 1))])
-    decrease = float(np.einsum("ki,kij,kj", whole, slopes.normal, whole))
+    decrease = float(np.einsum("ki,kij,kj", whole, linearized.normal, whole))
     return Step(
         moves * scales, change, multipliers, decrease, covariance, strengths[0] < 10 * _RIDGE
     )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jid.fitting.refine.gauss_newton import Step, newton_step
-from jid.fitting.refine.shooting import Segments, Shot
+from jid.fitting.refine.shooting import Segments, Solution
 from jid.fitting.refine.track import Track
 from jid.formula.dynamics import Dynamics
 from jid.runtime.arrays import EPS
@@ -39,7 +39,7 @@ class Estimate(NamedTuple):
     residuals: np.ndarray
 
 
-class Search:
+class MultipleShooting:
     """`stated` is the noise on those variables for which it is not to be estimated."""
 
     def __init__(self, track: Track, dynamics: Dynamics, stated: Mapping[str, float]) -> None:
@@ -67,12 +67,12 @@ class Search:
         self.noise = self.first_noise
 
     def run(self) -> Estimate:
-        shot = self._accurate_shot()
+        solution = self._accurate_solution()
         for stage in _STAGES:
             for _ in range(_MOST_STEPS):
-                self._update_noise(shot, last=not stage)
-                shot = self._accurate_shot(shot)
-                step, shot, fall = self._improve(shot, stage)
+                self._update_noise(solution, last=not stage)
+                solution = self._accurate_solution(solution)
+                step, solution, fall = self._improve(solution, stage)
                 if fall < (_SETTLED if stage else _CONVERGED):
                     break
             else:
@@ -80,7 +80,7 @@ class Search:
                     raise NotConverged(f"it was still moving after {_MOST_STEPS} steps")
         if step.singular:
             raise NotConverged("the trajectory does not determine every coefficient")
-        residuals = shot.residuals[self.segments.inside]
+        residuals = solution.residuals[self.segments.inside]
         residuals[np.isnan(self.track.observed)] = np.nan
         return Estimate(self.coefficients, step.covariance, residuals)
 
@@ -89,11 +89,11 @@ class Search:
         """The noise in each entry of the state, or what stands for it in a derivative."""
         return self.noise[self.owner] * self.relative
 
-    def _update_noise(self, shot: Shot, last: bool) -> None:
+    def _update_noise(self, solution: Solution, last: bool) -> None:
         """Loose segments absorb some noise, so only in the last stage may the estimate fall."""
         fitted = len(self.coefficients) + self.nodes.shape[1] * len(self.track.lengths)
         free = self.counts * max(1 - fitted / self.counts.sum(), 0.1)
-        found = np.sqrt(np.sum(shot.residuals**2, axis=(0, 1)) / free)
+        found = np.sqrt(np.sum(solution.residuals**2, axis=(0, 1)) / free)
         if not last:
             self.noise = np.maximum(found, self.first_noise)
         else:
@@ -101,41 +101,43 @@ class Search:
             believed = np.where(found < 1.5 * self.stated, self.stated, found)
             self.noise = np.maximum(believed, self.least_noise)
 
-    def _accurate_shot(self, shot: Shot | None = None) -> Shot:
+    def _accurate_solution(self, solution: Solution | None = None) -> Solution:
         allowed = _NEGLIGIBLE * self._scales / np.sqrt(len(self.nodes)) + self.rounding
         while True:
-            shot = shot or self.segments.shoot(self.nodes, self.coefficients, self.substeps)
-            finite = np.isfinite(shot.end).all() and np.isfinite(shot.residuals).all()
+            solution = solution or self.segments.shoot(self.nodes, self.coefficients, self.substeps)
+            finite = np.isfinite(solution.end).all() and np.isfinite(solution.residuals).all()
             if finite and (
-                np.all(shot.error.mean(axis=0) <= allowed) or self.substeps >= _MOST_SUBSTEPS
+                np.all(solution.error.mean(axis=0) <= allowed) or self.substeps >= _MOST_SUBSTEPS
             ):
-                return shot
+                return solution
             if self.substeps >= _MOST_SUBSTEPS:
                 raise NotConverged("the model blows up, or is too stiff for the sampling")
-            shot, self.substeps = None, 2 * self.substeps
+            solution, self.substeps = None, 2 * self.substeps
 
-    def _gaps(self, shot: Shot, nodes: np.ndarray) -> np.ndarray:
-        gaps = (shot.end - np.roll(nodes, -1, axis=0)) / self._scales
+    def _gaps(self, solution: Solution, nodes: np.ndarray) -> np.ndarray:
+        gaps = (solution.end - np.roll(nodes, -1, axis=0)) / self._scales
         return np.where(self.segments.linked[:, None], gaps, 0.0)
 
-    def _improve(self, shot: Shot, stage: float) -> tuple[Step, Shot, float]:
+    def _improve(self, solution: Solution, stage: float) -> tuple[Step, Solution, float]:
         """A step, shortened until an augmented Lagrangian falls, and the fall that it promised."""
         longest = self.track.lengths.max()
         tightest = _NEGLIGIBLE * np.sqrt(self.size) / longest + self.rounding / self._scales
         slack = np.maximum(stage / np.sqrt(self.size), tightest)
-        slopes = self.segments.slopes(self.nodes, self.coefficients, self.substeps, 1 / self.noise)
-        if not all(np.isfinite(part).all() for part in slopes):
+        linearized = self.segments.linearized(
+            self.nodes, self.coefficients, self.substeps, 1 / self.noise
+        )
+        if not all(np.isfinite(part).all() for part in linearized):
             raise NotConverged("the model's derivatives are not finite along the samples")
-        gaps = self._gaps(shot, self.nodes)
-        step = newton_step(slopes, gaps, self.segments.linked, self._scales, slack)
+        gaps = self._gaps(solution, self.nodes)
+        step = newton_step(linearized, gaps, self.segments.linked, self._scales, slack)
         wanted = slack**2 * step.multipliers
 
-        def merit(shot: Shot, nodes: np.ndarray) -> float:
-            gaps = self._gaps(shot, nodes)
+        def merit(solution: Solution, nodes: np.ndarray) -> float:
+            gaps = self._gaps(solution, nodes)
             pull = 2 * step.multipliers * gaps + self.size * (gaps - wanted) ** 2
-            return float(np.sum((shot.residuals / self.noise) ** 2) + pull.sum())
+            return float(np.sum((solution.residuals / self.noise) ** 2) + pull.sum())
 
-        before = merit(shot, self.nodes)
+        before = merit(solution, self.nodes)
         fall = step.decrease + self.size * float(np.sum((gaps - wanted) ** 2))
         for length in 0.5 ** np.arange(_MOST_HALVINGS):
             nodes = self.nodes + length * step.nodes
@@ -146,5 +148,5 @@ class Search:
                 return step, tried, fall
         # Rounding, or a jump in the model, hides a fall that is too small to matter.
         if fall < _SETTLED or stage:
-            return step, shot, 0.0
+            return step, solution, 0.0
         raise NotConverged("no step makes the trajectory fit better")

@@ -9,7 +9,7 @@ import numpy as np
 
 from jid.fitting.assemble import Run, assemble, runs_of
 from jid.fitting.fit import Equation, Fit
-from jid.fitting.refine.likelihood import Estimate, NotConverged, Search
+from jid.fitting.refine.likelihood import Estimate, MultipleShooting, NotConverged
 from jid.fitting.refine.track import Track, track_of
 from jid.formula.dynamics import Dynamics
 from jid.formula.expression import Functions, Number
@@ -100,8 +100,8 @@ def _likeliest(
         track_of(runs, dynamics, hold) for hold in ((0, 1, -1) if dynamics.forcings else (1,))
     ]
     if np.array_equal(tracks[0].forcings, tracks[-1].forcings, equal_nan=True):
-        return tracks[0], Search(tracks[0], dynamics, stated).run(), True
-    estimates = [Search(track, dynamics, stated).run() for track in tracks]
+        return tracks[0], MultipleShooting(tracks[0], dynamics, stated).run(), True
+    estimates = [MultipleShooting(track, dynamics, stated).run() for track in tracks]
     counts = np.sum(~np.isnan(tracks[0].observed), axis=0)
     deviances = np.array([counts @ np.log(np.nanmean(e.residuals**2, axis=0)) for e in estimates])
     best, second = np.argsort(deviances)[:2]

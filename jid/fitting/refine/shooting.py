@@ -13,9 +13,12 @@ from jax import Array
 
 from jid.fitting.refine.track import Track
 from jid.formula.dynamics import Dynamics
+from jid.ode.forcing import PiecewiseCubic
+from jid.ode.scheme import explicit_step
 
 # Segments go through in chunks of about this many steps, so a longer record compiles nothing new.
 _CHUNK_STEPS = 4_096
+_TABLEAU = diffrax.Tsit5.tableau
 
 
 class Steps(NamedTuple):
@@ -30,7 +33,7 @@ class Steps(NamedTuple):
     observed: Any
 
 
-class Shot(NamedTuple):
+class Solution(NamedTuple):
     """For each segment: observed less simulated values, its last state, and that one's error."""
 
     residuals: Any
@@ -38,8 +41,8 @@ class Shot(NamedTuple):
     error: Any
 
 
-class Slopes(NamedTuple):
-    """For each segment, by its start and then the coefficients: JᵀJ, Jᵀr and the end's slopes."""
+class Linearization(NamedTuple):
+    """For each segment, by its start and then the coefficients: JᵀJ, Jᵀr and the end's Jacobian."""
 
     normal: Any
     gradient: Any
@@ -63,14 +66,14 @@ class Segments:
         self.steps = Steps(track.times[samples], lengths, track.forcings[samples], observed)
         self.dynamics = dynamics
 
-    def shoot(self, nodes: np.ndarray, coefficients: np.ndarray, substeps: int) -> Shot:
+    def shoot(self, nodes: np.ndarray, coefficients: np.ndarray, substeps: int) -> Solution:
         return self._chunked(_shoot, nodes, coefficients, np.asarray(substeps))
 
-    def slopes(
+    def linearized(
         self, nodes: np.ndarray, coefficients: np.ndarray, substeps: int, weights: np.ndarray
-    ) -> Slopes:
+    ) -> Linearization:
         """For residuals multiplied by `weights`."""
-        return self._chunked(_slopes, nodes, coefficients, np.asarray(substeps), weights)
+        return self._chunked(_linearized, nodes, coefficients, np.asarray(substeps), weights)
 
     def _chunked(self, function: Callable[..., Any], nodes: np.ndarray, *shared: Any) -> Any:
         count, size = self.steps.times.shape
@@ -85,29 +88,21 @@ class Segments:
 
 def _one(
     dynamics: Dynamics, steps: Steps, node: Array, coefficients: Array, substeps: Array
-) -> Shot:
+) -> Solution:
     ends = np.cumsum([len(own) for own in dynamics.coefficients])
     own = tuple(jnp.split(coefficients, ends[:-1]))
     field = eqx.tree_at(lambda each: each.coefficients, dynamics, own)
     seen = np.cumsum([0, *(order for _, order in dynamics.orders)])[:-1]
-    solver = diffrax.Tsit5(scan_kind="lax")
 
     def across(carry: tuple[Array, Array], step: Steps) -> tuple[tuple[Array, Array], Array]:
-        def cubic(place: int, t: Array) -> Array:
-            return jnp.polyval(step.forcings[place, ::-1], t - step.times, unroll=4)
-
-        forcings = {name: functools.partial(cubic, k) for k, name in enumerate(dynamics.forcings)}
-        # Time runs from 0 to 1 in each step, so all segments share the solver's clock.
-        term = diffrax.ODETerm(
-            lambda s, y, _: step.lengths * field(step.times + s * step.lengths, y, forcings)
-        )
+        pieces = (PiecewiseCubic(step.times[None], cubic[None]) for cubic in step.forcings)
+        velocity = functools.partial(field, forcings=dict(zip(field.forcings, pieces, strict=True)))
+        length = step.lengths / substeps
 
         def substep(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            state, error = carry
-            span = index / substeps, (index + 1) / substeps
-            fresh = solver.init(term, *span, state, None)
-            state, own, *_ = solver.step(term, *span, state, None, fresh, False)
-            return state, error + jnp.abs(jax.lax.stop_gradient(own))
+            t = step.times + index * length
+            state, error = explicit_step(_TABLEAU, velocity, t, length, carry[0], estimate=True)
+            return state, carry[1] + jax.lax.stop_gradient(error)
 
         residual = jnp.where(
             jnp.isnan(step.observed), 0.0, jnp.nan_to_num(step.observed) - carry[0][seen]
@@ -115,34 +110,34 @@ def _one(
         return jax.lax.fori_loop(0, substeps, substep, carry), residual
 
     (end, error), residuals = jax.lax.scan(across, (node, jnp.zeros_like(node)), steps)
-    return Shot(residuals, end, error)
+    return Solution(residuals, end, error)
 
 
 @eqx.filter_jit
 def _shoot(
     dynamics: Dynamics, steps: Steps, nodes: Array, coefficients: Array, substeps: Array
-) -> Shot:
+) -> Solution:
     return jax.vmap(lambda own, node: _one(dynamics, own, node, coefficients, substeps))(
         steps, nodes
     )
 
 
 @eqx.filter_jit
-def _slopes(
+def _linearized(
     dynamics: Dynamics,
     steps: Steps,
     nodes: Array,
     coefficients: Array,
     substeps: Array,
     weights: Array,
-) -> Slopes:
-    def of(steps: Steps, node: Array) -> Slopes:
+) -> Linearization:
+    def of(steps: Steps, node: Array) -> Linearization:
         def outputs(unknowns: Array) -> tuple[tuple[Array, Array], Array]:
-            shot = _one(dynamics, steps, unknowns[: len(node)], unknowns[len(node) :], substeps)
-            residuals = (weights * shot.residuals).ravel()
-            return (residuals, shot.end), residuals
+            solution = _one(dynamics, steps, unknowns[: len(node)], unknowns[len(node) :], substeps)
+            residuals = (weights * solution.residuals).ravel()
+            return (residuals, solution.end), residuals
 
         (jacobian, end), residuals = jax.jacfwd(outputs, has_aux=True)(jnp.r_[node, coefficients])
-        return Slopes(jacobian.T @ jacobian, jacobian.T @ residuals, end)
+        return Linearization(jacobian.T @ jacobian, jacobian.T @ residuals, end)
 
     return jax.vmap(of)(steps, nodes)
