@@ -1,6 +1,7 @@
 """The package as a whole: its layers, its imports and its public names."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -43,6 +44,10 @@ def test_imports_point_down():
     pairs = [(module, used) for module, own in imports().items() for used in own]
     assert len(pairs) > 100
     assert [p for p in pairs if depth[p[0].split(".")[1]] > depth[p[1].split(".")[1]]] == []
+
+
+def test_no_imports_form_a_circle():
+    graphlib.TopologicalSorter(imports()).prepare()
 
 
 def test_importing_changes_no_setting():
