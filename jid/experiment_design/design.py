@@ -183,8 +183,7 @@ def _conclude(objective: Objective, nominal: Experiment, iterates: Iterates) -> 
         else None,
         dropped=int(np.sum(~usable(scores)[0])),
         chaotic=iterates.chaotic,
-        verdict=verdict,
-        reason=reason,
+        conclusion=(verdict, reason),
     )
 
 

@@ -1,14 +1,13 @@
 """`Design`: the input that a search found, and how it got there."""
 
-import equinox as eqx
 import numpy as np
 from jaxtyping import PyTree
 
-from jid.montecarlo.verdict import Verdict
+from jid.montecarlo.verdict import Concluded
 from jid.solver.certificate import Certificate, Status
 
 
-class Design(eqx.Module):
+class Design(Concluded):
     """The result of `design`.
 
     Attributes:
@@ -29,8 +28,6 @@ class Design(eqx.Module):
     predicted_error: np.ndarray | None
     dropped: int
     chaotic: bool
-    verdict: Verdict = eqx.field(static=True)
-    reason: str = eqx.field(static=True)
 
     def __str__(self) -> str:
         status = Status(int(np.max(self.certificate.status)))

@@ -19,6 +19,7 @@ from jid.io.read import as_runs
 from jid.ode.experiment import ODEExperiment
 from jid.ode.scheme import Scheme
 from jid.runtime.arrays import require_key, require_x64, whole_number
+from jid.runtime.serialisation import Picklable
 from jid.solver.certificate import Status
 from jid.solver.ensemble import Ensemble
 
@@ -32,7 +33,7 @@ class _Forcing(eqx.Module):
         return forcing(forcings, self.name, t)
 
 
-class Model(eqx.Module):
+class Model(Picklable):
     """The ODE of a `Fit`, which has one equation for each variable that it governs.
 
     An equation governs the variable with the highest derivative in its target, or else in its

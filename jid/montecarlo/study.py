@@ -13,7 +13,7 @@ from scipy.special import betaincinv
 
 from jid.io.atomic import write_atomically
 from jid.montecarlo.summary import Summary, best_first
-from jid.montecarlo.verdict import Verdict, trial_status
+from jid.montecarlo.verdict import Concluded, Verdict, trial_status
 from jid.runtime.arrays import is_key
 from jid.runtime.batches import rows_of
 from jid.solver.certificate import Certificate, Status
@@ -37,7 +37,7 @@ class Diagnosis(enum.StrEnum):
     INCONCLUSIVE = "inconclusive"
 
 
-class Study(eqx.Module):
+class Study(Concluded):
     """The result of `monte_carlo`.
 
     Its arrays are NumPy's, with the kept trials along the first axis: all, unless `keep` was set.
@@ -59,8 +59,6 @@ class Study(eqx.Module):
     certificate: Certificate
     summary: Summary = eqx.field(repr=False)
     experiment: Experiment = eqx.field(repr=False)
-    verdict: Verdict = eqx.field(static=True)
-    reason: str = eqx.field(static=True)
     terms: tuple[str, ...] = eqx.field(static=True)
     targets: tuple[str, ...] = eqx.field(static=True)
     seconds: float = eqx.field(static=True)

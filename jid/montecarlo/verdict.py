@@ -1,14 +1,18 @@
 """What a set of random trials says about the two alternatives of the zero-one law."""
 
 import enum
+from typing import Any
 
+import equinox as eqx
 import numpy as np
 
+from jid.runtime.serialisation import Picklable
 from jid.solver.certificate import Certificate, Status
 from jid.solver.gap import has_gap
 
 # A share this small may be chance: a statistical test's false alarm, or a rare weak input.
 _RARE = 0.05
+_CONCLUSION_BYTES = 512
 
 
 class Verdict(enum.StrEnum):
@@ -16,6 +20,28 @@ class Verdict(enum.StrEnum):
     NO_INPUT = "no_input"
     ILL_CONDITIONED = "ill_conditioned"
     INCONCLUSIVE = "inconclusive"
+
+
+def _as_bytes(conclusion: Any) -> np.ndarray:
+    if not isinstance(conclusion, tuple):
+        return conclusion
+    return np.frombuffer(" ".join(conclusion).encode().ljust(_CONCLUSION_BYTES), np.uint8)
+
+
+class Concluded(Picklable):
+    """A result with a `conclusion=(verdict, reason)`, held in an array that serialising keeps."""
+
+    conclusion: Any = eqx.field(converter=_as_bytes, repr=False)
+
+    @property
+    def verdict(self) -> Verdict:
+        """The alternative of the zero-one law that the trials show."""
+        return Verdict(np.asarray(self.conclusion).tobytes().decode().split()[0])
+
+    @property
+    def reason(self) -> str:
+        """Why the verdict is what it is, and what to do about it."""
+        return np.asarray(self.conclusion).tobytes().decode().partition(" ")[2].rstrip()
 
 
 def trial_status(certificate: Certificate) -> np.ndarray:

@@ -7,6 +7,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from jid.runtime.serialisation import exportable
+
 
 class Status(enum.IntEnum):
     """The verdict on one equation. Arrays hold the integer; `str` gives the name.
@@ -27,6 +29,7 @@ class Status(enum.IntEnum):
         return self.name.lower()
 
 
+@exportable
 class Certificate(eqx.Module):
     """Whether the data determine the coefficients, and how well.
 

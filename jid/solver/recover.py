@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float
 from jid.runtime.arrays import namespace, norm, ratio, require_x64
 from jid.runtime.backend import host_or_jit, on_device, stop_gradient
 from jid.runtime.linalg import left_inverse
+from jid.runtime.serialisation import exportable
 from jid.solver.bounds import Judgement, judge
 from jid.solver.certificate import Certificate, Status
 from jid.solver.derivatives import singular_values_of, without_derivative
@@ -24,6 +25,7 @@ UNDETERMINED_SIZE = 10.0
 _DROPPED_SIZE = 2.0
 
 
+@exportable
 class Recovery(eqx.Module):
     """The result of `recover`.
 

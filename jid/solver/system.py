@@ -25,6 +25,7 @@ from jid.runtime.arrays import (
     signs,
 )
 from jid.runtime.backend import on_device, on_host, stop_gradient
+from jid.runtime.serialisation import Picklable
 
 # How many samples of its random error a system carries.
 DRAWS = 16
@@ -99,7 +100,7 @@ class Readings(eqx.Module):
         """The same with its error model, for values with this stated noise."""
 
 
-class LinearSystem(eqx.Module):
+class LinearSystem(Picklable):
     """The equations G c = b: a row per test functional, a column per dictionary term.
 
     Args:
