@@ -38,10 +38,20 @@ def plot_phi(
     resolution: int = 81,
     ax: Any = None,
 ) -> Any:
-    """φ over the inputs `input_at(x, y)`, by default the array [x, y], with its zero set in black.
+    """Draw φ over a plane of inputs, with its zero set, the inputs that fail, in black.
 
     A square G shows φ. A tall one shows log₁₀ φ, whose zeros are valleys with no change of sign.
     Inputs that blow up stay white.
+
+    Args:
+        experiment: A function from an input to a `LinearSystem`.
+        x_range, y_range: The lowest and highest value of each coordinate.
+        input_at: A JAX function from x and y to the input; by default, the array [x, y].
+        resolution: The number of points along each side.
+        ax: The Matplotlib axes to draw on; by default, those of a new figure.
+
+    Returns:
+        Those axes.
     """
     count = whole_number(resolution, "resolution", 3, 2_000)
     x, y = np.meshgrid(*(np.linspace(*interval(ends), count) for ends in (x_range, y_range)))
@@ -65,7 +75,15 @@ def plot_phi(
 
 
 def plot_spectrum(certificate: Certificate, *, ax: Any = None) -> Any:
-    """Each singular value of G in units of the data's error; those above the band make the rank."""
+    """Draw each singular value of G in units of the data's error. Those above a band make the rank.
+
+    Args:
+        certificate: That of one `Recovery`, not of a batch.
+        ax: The Matplotlib axes to draw on; by default, those of a new figure.
+
+    Returns:
+        Those axes.
+    """
     clearance, ax = np.asarray(certificate.clearance), ax or _axes()
     if clearance.ndim != 1:
         raise ValueError("plot_spectrum takes one certificate, not a batch.")
@@ -81,7 +99,15 @@ def plot_spectrum(certificate: Certificate, *, ax: Any = None) -> Any:
 
 
 def plot_study(study: Study, *, ax: Any = None) -> Any:
-    """Each trial's conditioning against the clearance of its weakest direction, by status."""
+    """Draw each trial's conditioning against the clearance of its weakest direction, by status.
+
+    Args:
+        study: The result of `monte_carlo`.
+        ax: The Matplotlib axes to draw on; by default, those of a new figure.
+
+    Returns:
+        Those axes.
+    """
     ax, step = ax or _axes(), max(len(study.indices) // _MOST_POINTS, 1)
     condition = np.asarray(study.certificate.condition).clip(max=1e18)
     weakest = np.asarray(study.certificate.clearance)[:, -1].clip(min=1e-3)
@@ -99,7 +125,15 @@ def plot_study(study: Study, *, ax: Any = None) -> Any:
 
 
 def plot_design(design: Design, *, ax: Any = None) -> Any:
-    """The criterion of every start, and the best so far, as multiples of the final one."""
+    """Draw the criterion of every start, and the best so far, as multiples of the final one.
+
+    Args:
+        design: The result of `jid.design`.
+        ax: The Matplotlib axes to draw on; by default, those of a new figure.
+
+    Returns:
+        Those axes.
+    """
     ax = ax or _axes()
     ratios = np.exp(np.clip(design.history - design.value, None, 70))
     best = np.fmin.accumulate(np.fmin.reduce(ratios, axis=1))
@@ -113,7 +147,17 @@ def plot_design(design: Design, *, ax: Any = None) -> Any:
 
 
 def plot_fit(model: Model, data: Any, horizon: float | None = None, *, figure: Any = None) -> Any:
-    """Each variable's samples and `model.replay`, with a column for each of the first runs."""
+    """Draw each variable's samples and the model's run, with a column for each of up to four runs.
+
+    Args:
+        model: A `Model`.
+        data: One run or a list of runs, as for `identify`.
+        horizon: The model starts again from the samples after each stretch of this duration.
+        figure: An empty Matplotlib figure to draw on; by default a new one.
+
+    Returns:
+        That figure.
+    """
     runs: list[Any] = as_runs(data, model.fit.variables)[:_MOST_RUNS]
     names = [name for name, _ in model.field.orders]
     figure = figure or _pyplot().figure(layout="constrained")

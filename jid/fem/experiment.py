@@ -48,6 +48,16 @@ class FiniteElementExperiment(eqx.Module):
         unknown: The name of the field to solve for.
         start: Its nodal values, or one number: the boundary condition, and the first guess.
         functions: The caller's own elementwise functions, by name.
+
+    Example:
+        >>> import skfem
+        >>> basis = skfem.Basis(skfem.MeshLine(np.linspace(0, 1, 17)), skfem.ElementLineP1())
+        >>> experiment = jid.FiniteElementExperiment(
+        ...     basis, "dx(u, 2) - 2*u^3 = f", "f ~ dx(u, 2) + u^3", inputs={"f": basis.zeros()}
+        ... )
+        >>> system = experiment(20 * basis.doflocs[0])
+        >>> np.round(jid.recover(system).coefficients[:, 0], 6).tolist()
+        [1.0, -2.0]
     """
 
     problem: _Problem
@@ -92,7 +102,14 @@ class FiniteElementExperiment(eqx.Module):
         return eqx.tree_at(lambda system: system.valid, system, converged)
 
     def simulate(self, input: PyTree) -> NodalFields:
-        """The solution and the inputs. A failure raises an error, or under `jit` gives NaN."""
+        """Solve the equation, without assembling the formula.
+
+        Args:
+            input: A dict of some of the `inputs`, or with one input its value alone.
+
+        Returns:
+            The solution and the inputs. A failure raises an error, or under `jit` gives NaN.
+        """
         data, converged = _solved(self, self._values(input))
         if not is_traced(converged) and not converged:
             raise RuntimeError("Newton's method failed: weaken the input, or give a closer start.")

@@ -32,6 +32,14 @@ class NodalFields(eqx.Module):
             basis the key names the components, as in `("u", "v")`.
         dirichlet: Coefficients inside the domain that were held fixed, so that the equation does
             not hold there: indices, or a dict of them by key. The boundary is always left out.
+
+    Example:
+        >>> import skfem
+        >>> basis = skfem.Basis(skfem.MeshLine(np.linspace(0, 1, 9)), skfem.ElementLineP2())
+        >>> x = basis.doflocs[0]
+        >>> fit = jid.identify(jid.NodalFields(basis, {"u": x**2, "f": 6 + x}), "f ~ dx(u, 2) + x")
+        >>> fit["f"].coefficients.round(6).tolist()
+        [3.0, 1.0]
     """
 
     layout: Layout
@@ -80,10 +88,14 @@ class NodalFields(eqx.Module):
         """The weak form of `formula`, with a row for each basis function off the boundary.
 
         Args:
+            formula: `targets ~ terms`, with the axes `x`, `y` and `z`.
             test: The field whose basis is tested against; by default the formula's richest.
             functions, noise, inputs: As for `Samples`, except that noise is never estimated.
             tolerance: The relative residual that the solver may have left. By default, 25
                 times what the fit leaves, up to 1e-6.
+
+        Returns:
+            The `LinearSystem`. This works under `jit`, `vmap` and `grad`.
         """
         require_x64()
         fields, axes = self.layout.fields, self.layout.cells.axes
@@ -113,10 +125,11 @@ class NodalFields(eqx.Module):
         ).system({}, {})
 
     def with_values(self, values: Mapping[str, Array]) -> "NodalFields":
+        """Returns a copy in which `values`, a dict by name, replace those variables."""
         return eqx.tree_at(lambda data: data.variables, self, {**self.variables, **values})
 
     def scrambled(self) -> "NodalFields":
-        """Random values in the range of each field: only identities hold there."""
+        """Returns random values in the range of each field: only identities hold there."""
         random = np.random.default_rng(0)
 
         def like(values: np.ndarray) -> Array:
@@ -128,7 +141,7 @@ class NodalFields(eqx.Module):
         )
 
     def candidates(self) -> list[str]:
-        """Monomials, first and second derivatives and advection, simplest first."""
+        """Returns terms for advice to try: monomials, derivatives and advection, simplest first."""
         fields, axes = self.layout.fields, self.layout.cells.axes
         if len(fields) > _MOST_CANDIDATE_FIELDS:
             return ["1", *fields]

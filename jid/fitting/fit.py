@@ -38,6 +38,12 @@ class Fit(eqx.Module):
     Args:
         equations: An `Equation` for each target. `fit["dt(x)"]` is the one for that target.
         advisor: A function that writes the `advice`. It is called once, when that is needed.
+
+    Example:
+        >>> t = np.linspace(0, 5, 201)
+        >>> fit = jid.identify(jid.Samples({"t": t}, {"x": np.exp(-t)}), "dt(x) ~ x^2")
+        >>> str(fit["dt(x)"].status), fit.advice[0].partition(":")[0]
+        ('misfit', 'Add x to the terms of dt(x)')
     """
 
     equations: tuple[Equation, ...]

@@ -17,10 +17,20 @@ Product = Callable[[Array], Array]
 
 
 class MatrixExperiment(eqx.Module):
-    """Probes an `operator`: a matrix, or a JAX function from x to A x.
+    """An experiment that probes a matrix, for `monte_carlo`, `fewest_shots` and `design`.
 
-    The input is one right probe, several as columns, or `{"right": X, "left": Y}`. Left probes of
-    a function use `transpose`, by default the one that JAX derives.
+    Call it with one right probe, several as columns, or `{"right": X, "left": Y}`. It returns the
+    `LinearSystem` for the family's coefficients.
+
+    Args:
+        family: From `jid.families`.
+        operator: The matrix A, or a JAX function from x to A x.
+        transpose: A function from y to Aᵀy, for left probes. By default JAX derives it.
+
+    Example:
+        >>> experiment = jid.MatrixExperiment(jid.families.diagonal(3), lambda x: 2 * x)
+        >>> int(jid.recover(experiment(np.array([1.0, 0.0, 1.0]))).certificate.rank)
+        2
     """
 
     family: MatrixFamily

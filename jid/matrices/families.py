@@ -1,4 +1,12 @@
-"""The matrix families, public as `jid.families`. A `shape` is n, or (m, n)."""
+"""Families of structured matrices, for `recover_matrix` and `MatrixExperiment`.
+
+Each function returns a `MatrixFamily`, the matrices A(c) that are linear in some coefficients c.
+A `shape` is n for n × n, or (m, n).
+
+Example:
+    >>> jid.families.hankel((2, 3)).matrix([1, 2, 3, 4]).tolist()
+    [[1.0, 2.0, 3.0], [2.0, 3.0, 4.0]]
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,48 +40,69 @@ MAX_SIDE = 100_000_000
 
 
 def circulant(n: int) -> MatrixFamily:
-    """A[i, j] = c[(i − j) mod n]: c is the first column."""
+    """Returns the family of `n` × `n` with A[i, j] = c[(i − j) mod n]: c is the first column."""
     return Circulant(_square(n), "circulant")
 
 
 def hankel(shape: Shape) -> MatrixFamily:
-    """A[i, j] = c[i + j]."""
+    """Returns the family of this `shape`, n or (m, n), with A[i, j] = c[i + j]."""
     return Diagonals(_shape(shape), "hankel", flipped=False)
 
 
 def toeplitz(shape: Shape) -> MatrixFamily:
-    """A[i, j] = c[i − j + n − 1]: c runs from the top right corner to the bottom left."""
+    """Returns the family of this `shape`, n or (m, n), with A[i, j] = c[i − j + n − 1].
+
+    So c runs from the top right corner to the bottom left.
+    """
     return Diagonals(_shape(shape), "toeplitz", flipped=True)
 
 
 def diagonal(shape: Shape) -> MatrixFamily:
+    """Returns the family of this `shape`, n or (m, n), in which c is the main diagonal."""
     return Band(_shape(shape), "diagonal", 0, 0)
 
 
 def banded(shape: Shape, lower: int, upper: int | None = None) -> MatrixFamily:
-    """`lower` diagonals below the main one and `upper` above it (as many, by default)."""
+    """Matrices that are zero outside a band around the main diagonal.
+
+    Args:
+        shape: n, or (m, n).
+        lower, upper: How many diagonals lie below the main one, and above it (as many, by default).
+
+    Returns:
+        The family in which c is the band's entries, row by row.
+    """
     upper = lower if upper is None else upper
     return Band(_shape(shape), "banded", -_width(lower, "lower"), _width(upper, "upper"))
 
 
 def dense(shape: Shape) -> MatrixFamily:
+    """Returns all matrices of this `shape`, n or (m, n): c is their entries, row by row."""
     rows, columns = _shape(shape)
     return Band((rows, columns), "dense", -rows, columns)
 
 
 def symmetric(n: int, bandwidth: int | None = None) -> MatrixFamily:
-    """c is the upper triangle, row by row, up to `bandwidth` diagonals above the main one."""
+    """Matrices that equal their transpose.
+
+    Args:
+        n: The number of rows.
+        bandwidth: How many diagonals above the main one may be nonzero; by default all.
+
+    Returns:
+        The family in which c is that part of the upper triangle, row by row.
+    """
     highest = n if bandwidth is None else bandwidth
     return Band(_square(n), "symmetric", 0, _width(highest, "bandwidth"), mirror=1)
 
 
 def skew_symmetric(n: int) -> MatrixFamily:
-    """c is the upper triangle without the diagonal, row by row."""
+    """Returns the family of `n` × `n` with Aᵀ = −A: c is the strict upper triangle, row by row."""
     return Band(_square(whole_number(n, "n", 2, MAX_SIDE)), "skew", 1, n, mirror=-1)
 
 
 def span(matrices: Any) -> MatrixFamily:
-    """Σ cᵢ · matrices[i]."""
+    """Returns the family Σ cᵢ · matrices[i], for dense or sparse `matrices` of one shape."""
     if isinstance(matrices, list | tuple):
         matrices = [each.toarray() if scipy.sparse.issparse(each) else each for each in matrices]
     basis = real_array(matrices, "matrices")
@@ -84,7 +113,20 @@ def span(matrices: Any) -> MatrixFamily:
 
 
 def linear(function: Callable[[Array], Array], size: int) -> MatrixFamily:
-    """The matrices `function(c)`, for a linear JAX function of `size` coefficients."""
+    """A family of your own, whose basis matrices need not be stored.
+
+    Args:
+        function: A linear JAX function from the coefficients to a matrix.
+        size: How many coefficients it takes.
+
+    Returns:
+        The family of the matrices `function(c)`.
+
+    Example:
+        >>> family = jid.families.linear(lambda c: c[0] * jnp.eye(2) + c[1], 2)
+        >>> family.matrix([2, 1]).tolist()
+        [[3.0, 1.0], [1.0, 3.0]]
+    """
     require_x64()
     size = whole_number(size, "size", 1, MAX_COEFFICIENTS)
     first, second = jnp.asarray(np.random.default_rng(0).normal(size=(2, size)))

@@ -19,7 +19,16 @@ MAX_ENTRIES = 50_000_000
 
 
 class MatrixFamily(eqx.Module):
-    """A linear family of matrices. `jid.families` makes them, and `+` joins two."""
+    """The matrices A(c) = Σ cᵢAᵢ. `jid.families` makes such families, and `+` joins two.
+
+    Attributes:
+        shape: That of each matrix.
+
+    Example:
+        >>> family = jid.families.diagonal(2) + jid.families.skew_symmetric(2)
+        >>> family.size, family.matrix([1, 2, 3]).tolist()
+        (3, [[1.0, 3.0], [-3.0, 2.0]])
+    """
 
     shape: tuple[int, int] = eqx.field(static=True)
 
@@ -48,7 +57,7 @@ class MatrixFamily(eqx.Module):
         """Aᵢ·probe for every i, or Aᵢᵀ·probe."""
 
     def matrix(self, coefficients: Any) -> Float[Array, "m n"]:
-        """The member with these coefficients, as a dense array."""
+        """Returns the member with these `coefficients`, as a dense array."""
         coefficients = real_array(coefficients, "coefficients").astype(jnp.float64)
         if coefficients.shape != (self.size,):
             raise ValueError(
@@ -64,27 +73,13 @@ class MatrixFamily(eqx.Module):
             right: `(X, A @ X)`, with one probe in each column of X, or `(X, function of x)`.
             left: `(Y, A.T @ Y)`, or `(Y, function of y)`.
             noise: The standard deviation of the noise in each entry of the products.
+
+        Returns:
+            A `LinearSystem` with a row for each entry of the products, to `recover` or `stack`.
         """
-        self.require_storable()
-        system = self.system(read_probes(self.shape, right, left))
+        require_storable(self)
+        system = probed_system(self, read_probes(self.shape, right, left))
         return system if noise is None else system.with_target_noise(stated_level(noise))
-
-    def require_storable(self) -> None:
-        if self.size > MAX_COEFFICIENTS:
-            raise ValueError(
-                f"This family has {self.size:,} coefficients; the limit is {MAX_COEFFICIENTS:,}. "
-                "jid.recover_matrix goes past it for circulant, dense and symmetric matrices, and "
-                "for banded ones probed from one side."
-            )
-        require_room(*self.shape)
-
-    def system(self, sides: Sequence[Probes]) -> LinearSystem:
-        require_room(sum(side.products.size for side in sides), self.size)
-        G = jnp.concatenate([_tested(self, side) for side in sides])
-        b = jnp.concatenate([side.products.ravel() for side in sides])
-        errors = jnp.concatenate([side.errors.ravel() for side in sides])
-        rounding = self.rounding + max(side.rounding for side in sides)
-        return product_system(G, b, rounding, errors, self.terms)
 
     def __add__(self, other: "MatrixFamily") -> "MatrixFamily":
         if not isinstance(other, MatrixFamily):
@@ -119,6 +114,25 @@ class _Sum(MatrixFamily):
 
     def _columns(self, probe: Array, left: bool) -> Array:
         return jnp.hstack([part._columns(probe, left) for part in (self.first, self.second)])
+
+
+def require_storable(family: MatrixFamily) -> None:
+    if family.size > MAX_COEFFICIENTS:
+        raise ValueError(
+            f"This family has {family.size:,} coefficients; the limit is {MAX_COEFFICIENTS:,}. "
+            "jid.recover_matrix goes past it for circulant, dense and symmetric matrices, and "
+            "for banded ones probed from one side."
+        )
+    require_room(*family.shape)
+
+
+def probed_system(family: MatrixFamily, sides: Sequence[Probes]) -> LinearSystem:
+    require_room(sum(side.products.size for side in sides), family.size)
+    G = jnp.concatenate([_tested(family, side) for side in sides])
+    b = jnp.concatenate([side.products.ravel() for side in sides])
+    errors = jnp.concatenate([side.errors.ravel() for side in sides])
+    rounding = family.rounding + max(side.rounding for side in sides)
+    return product_system(G, b, rounding, errors, family.terms)
 
 
 def product_system(

@@ -7,7 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jid.matrices.family import MatrixFamily, product_system, require_room
+from jid.matrices.family import (
+    MatrixFamily,
+    probed_system,
+    product_system,
+    require_room,
+    require_storable,
+)
 from jid.matrices.patterns import Band, Circulant
 from jid.matrices.probes import Probes, read_probes, stated_level
 from jid.runtime.compiling import fast_compile_jit
@@ -23,7 +29,25 @@ _WIDEST_BAND = 501
 def recover_matrix(
     family: MatrixFamily, right: Any = None, left: Any = None, *, noise: Any = None
 ) -> Recovery:
-    """`recover(family.assemble(right, left, noise=noise))`, without G where structure allows."""
+    """Find a matrix of a known family from its products with some probe vectors.
+
+    This is `recover(family.assemble(right, left, noise=noise))`, without G where structure allows.
+
+    Args:
+        family: From `jid.families`.
+        right: `(X, A @ X)`, with one probe in each column of X, or `(X, function of x)`.
+        left: `(Y, A.T @ Y)`, or `(Y, function of y)`. Give either side, or both.
+        noise: The standard deviation of the noise in each entry of the products.
+
+    Returns:
+        A `Recovery`. `family.matrix(recovery.coefficients)` is the matrix.
+
+    Example:
+        >>> family, X = jid.families.circulant(3), np.array([[1.0], [2.0], [4.0]])
+        >>> recovery = jid.recover_matrix(family, right=(X, family.matrix([5, 6, 7]) @ X))
+        >>> np.round(recovery.coefficients, 9).tolist(), bool(recovery.certificate.certified)
+        ([5.0, 6.0, 7.0], True)
+    """
     if not isinstance(family, MatrixFamily):
         raise TypeError("family must come from jid.families, such as jid.families.hankel(n).")
     level = stated_level(0.0 if noise is None else noise)
@@ -40,8 +64,8 @@ def recover_matrix(
     if isinstance(family, Band) and _is_narrow(family) and (right is None or left is None):
         require_room(max(family.shape), family.highest - family.lowest + 1)
         return _by_rows(family, sides()[0], level)
-    family.require_storable()
-    system = family.system(sides())
+    require_storable(family)
+    system = probed_system(family, sides())
     return recover(system if noise is None else system.with_target_noise(level))
 
 
