@@ -7,6 +7,8 @@ import jid
 
 LORENZ = "dt(x), dt(y), dt(z) ~ poly(x, y, z, degree=2)"
 QUADRATIC = "dt(x), dt(y) ~ poly(x, y, degree=2)"
+# Along an `oscillator`, x² + y² is constant: the terms are dependent together, but not apart.
+APART = ["dt(x) ~ 1 + y + x^2", "dt(y) ~ x + y^2 + y"]
 
 
 def lorenz(t, state, args=None):
@@ -33,6 +35,7 @@ LORENZ_TRUTH = table(
     _SPACE, {"x": -10, "y": 10}, {"x": 28, "y": -1, "x*z": -1}, {"z": -8 / 3, "x*y": 1}
 )
 OSCILLATOR_TRUTH = table(_PLANE, {"y": 1}, {"x": -1})
+APART_TRUTH = table(["1", "y", "x^2", "x", "y^2"], {"y": 1}, {"x": -1})
 PREDATOR_PREY_TRUTH = table(_PLANE, {"x": 3, "x*y": -1}, {"x*y": 1, "y": -6})
 
 

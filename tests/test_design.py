@@ -4,9 +4,11 @@ import matplotlib
 import numpy as np
 import optax
 import pytest
-from helpers import samples, trajectory
+from helpers import APART, oscillator, samples, trajectory
+from scipy.linalg import block_diag
 
 import jid
+from jid.experiment_design.criteria import CRITERIA
 
 matplotlib.use("Agg")
 
@@ -141,6 +143,41 @@ def test_a_forcing_keeps_its_limits_and_its_predicted_error_comes_true():
     columns = weights * np.asarray(jax.jit(jax.vmap(lambda v: readings.columns(v)))(noisy))
     found = np.array([np.linalg.lstsq(each[:, :-1], each[:, -1:])[0] for each in columns])
     np.testing.assert_allclose(found.std(axis=0), best.predicted_error, rtol=0.07)
+
+
+def test_the_criteria_of_several_dictionaries_are_those_of_the_block_diagonal():
+    t = np.linspace(0, 4, 201)
+    data = samples(t, [2 * np.sin(t), 2 * np.cos(t)])
+    parts = [jid.assemble(data, formula, test_functions=20) for formula in APART]
+    values = np.linalg.svd(block_diag(*(part.G for part in parts)), compute_uv=False)
+    system = jid.assemble(data, APART, test_functions=20).with_readings(())
+    weighted = block_diag(*(system.uncertainty.weights[:, None] * part.G for part in parts))
+    expected = {
+        "D": -np.log(values).mean(),
+        "A": np.log(np.linalg.norm(1 / values)),
+        "E": -np.log(values.min()),
+        "condition": np.log(np.linalg.cond(weighted / np.linalg.norm(weighted, axis=0))),
+    }
+    found = jax.jit(lambda system: {name: CRITERIA[name](system) for name in expected})(system)
+    assert jax.tree.map(float, found) == pytest.approx(expected, rel=1e-8)
+
+
+def test_a_design_for_several_dictionaries_predicts_each_ones_errors():
+    experiment = jid.ODEExperiment(oscillator, APART, ("x", "y"), (0, 10), samples=201)
+    best = jid.design(experiment, np.zeros(2), project=BOX, key=KEY, noise=1e-4, steps=15)
+    assert best.certificate.certified.all()
+    # Against a fixed noise, the widest orbit is best.
+    np.testing.assert_allclose(np.abs(best.input), 1.0, atol=0.02)
+
+    (readings,) = (exact := experiment(best.input)).readings
+    weights, random = np.asarray(exact.uncertainty.weights)[:, None], np.random.default_rng(0)
+    noisy = {name: readings.values[name] + 1e-4 * random.normal(size=(2_000, 201)) for name in "xy"}
+    columns = weights * np.asarray(jax.jit(jax.vmap(lambda v: readings.columns(v)))(noisy))
+    spread = np.zeros((5, 2))
+    for target, terms in enumerate([[0, 1, 2], [1, 3, 4]]):
+        found = [np.linalg.lstsq(each[:, terms], each[:, 5 + target])[0] for each in columns]
+        spread[terms, target] = np.std(found, axis=0)
+    np.testing.assert_allclose(best.predicted_error, spread, rtol=0.07)
 
 
 def test_a_model_simulates_the_fit_and_scatters_like_it():

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import PREDATOR_PREY_TRUTH, QUADRATIC, oscillator, predator_prey
+from helpers import APART, APART_TRUTH, PREDATOR_PREY_TRUTH, QUADRATIC, oscillator, predator_prey
 from scipy.stats import binomtest
 
 import jid
@@ -129,6 +129,30 @@ def test_no_single_run_identifies_an_oscillator_but_two_do():
     study = jid.monte_carlo(experiment, sampler, 100, key=KEY)
     assert study.verdict == Verdict.NO_INPUT
     assert (study.certificate.rank == 5).all()
+    shots = jid.fewest_shots(experiment, sampler, key=KEY)
+    assert (shots.count, shots.ranks) == (2, (5, 6))
+
+
+def test_each_equation_may_have_a_dictionary_of_its_own():
+    experiment = jid.ODEExperiment(oscillator, APART, ("x", "y"), (0, 10))
+    sampler = jid.Gaussian(np.ones(2), 0.2)
+    for noise, accuracy in ((None, 1e-11), (1e-4, 1e-4)):
+        study = jid.monte_carlo(experiment, sampler, 16, key=KEY, noise=noise, chunk_size=16)
+        assert study.certified.all() and study.verdict == Verdict.ALMOST_EVERY_INPUT
+        assert_honest(study, APART_TRUTH)
+        np.testing.assert_allclose(study.mean, APART_TRUTH, atol=accuracy)
+    table = study.to_dataframe().filter(like="coefficient")
+    assert table.shape == (16, 6) and "coefficient[dt(x) ~ x]" not in table
+    np.testing.assert_allclose(table["coefficient[dt(y) ~ x]"], -1, atol=1e-3)
+
+
+def test_one_dependent_dictionary_decides_the_verdict_and_the_shots():
+    formulas = ["dt(x) ~ 1 + y + x^2 + y^2", "dt(y) ~ x + y"]
+    experiment = jid.ODEExperiment(oscillator, formulas, ("x", "y"), (0, 10))
+    sampler = jid.Gaussian(np.zeros(2))
+    study = jid.monte_carlo(experiment, sampler, 16, key=KEY, chunk_size=16)
+    assert study.verdict == Verdict.NO_INPUT
+    assert (study.certificate.certified == [False, True]).all()
     shots = jid.fewest_shots(experiment, sampler, key=KEY)
     assert (shots.count, shots.ranks) == (2, (5, 6))
 

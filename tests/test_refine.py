@@ -1,5 +1,6 @@
 """Maximum likelihood against SciPy's single shooting, started at the truth."""
 
+import jax
 import numpy as np
 import pytest
 from helpers import lorenz, predator_prey, samples, trajectory
@@ -131,3 +132,10 @@ def test_an_input_that_switches(on_samples):
         fit = refined(samples(t, [x + 0.04 * random.normal(size=len(t)), u], "xu"), "dt(x) ~ x + u")
         errors = np.abs(joined(fit) - [-2, 3])
         assert (errors <= np.minimum(joined(fit, "error_bounds"), 0.05)).all()
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.vmap, jax.jacrev])
+def test_a_traced_call_is_refused(transform):
+    weak = jid.identify(samples(T, STATES), FORMULAS)
+    with pytest.raises(TypeError, match="outside jit, vmap and grad"):
+        transform(lambda gain: jid.refine(weak, samples(T, gain * STATES)))(np.ones(1))

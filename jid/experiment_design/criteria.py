@@ -1,10 +1,11 @@
 """What a design minimises. Each criterion is a logarithm, so that steps need no tuning to scale."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import Float
@@ -23,23 +24,24 @@ _RIDGE, _UNDETERMINED = 1e-9, 1e6
 
 
 def d_criterion(system: LinearSystem) -> Array:
-    return -log_phi(system) / system.G.shape[1]
+    return -log_phi(system) / sum(len(part.terms) for part in system.parts())
 
 
 def a_criterion(system: LinearSystem) -> Array:
-    return jnp.log(jnp.sum(_inverse(system.G) ** 2)) / 2
+    return jnp.log(sum(jnp.sum(_inverse(part.G) ** 2) for part in system.parts())) / 2
 
 
 def e_criterion(system: LinearSystem) -> Array:
-    return jnp.log(_largest_singular_value(_inverse(system.G)))
+    return jnp.log(_largest_singular_value(_inverse(part.G) for part in system.parts()))
 
 
 def condition_criterion(system: LinearSystem) -> Array:
-    G, _ = system.weighted()
-    squares = jnp.sum((G / _scales(G)) ** 2, axis=0)
-    unit = G / _scales(G) / jnp.sqrt(jnp.where(squares > 0, squares, 1.0))
-    largest = jnp.maximum(_largest_singular_value(unit.T), 1.0)
-    return jnp.log(largest * _largest_singular_value(_inverse(unit)))
+    units = []
+    for G, _ in (part.weighted() for part in system.parts()):
+        squares = jnp.sum((G / _scales(G)) ** 2, axis=0)
+        units.append(G / _scales(G) / jnp.sqrt(jnp.where(squares > 0, squares, 1.0)))
+    largest = jnp.maximum(_largest_singular_value(unit.T for unit in units), 1.0)
+    return jnp.log(largest * _largest_singular_value(map(_inverse, units)))
 
 
 CRITERIA: dict[str, Criterion] = {
@@ -59,38 +61,48 @@ def predicted_variance(
     sensitivity to every sample exactly, where draws of the noise would be fitted by the search.
     `noise` overrides what the readings state; if neither says, `fallback` does, by name.
     """
-    rows = len(system.G)
     G, b = system.weighted()
-    inverse = _inverse(G)
-    held = norm(stop_gradient(b)) * _RIDGE * _UNDETERMINED
-    unknown = jnp.sum(inverse[:, rows:] ** 2, axis=1)[:, None] * jnp.where(held > 0, held, 1.0) ** 2
-    gains = inverse[:, :rows] * system.uncertainty.weights
+    (rows, count), targets = G.shape, b.shape[1]
+    # For each coefficient of each dictionary: its place, its row of G⁺, and its equation's (−c, 1).
+    found = []
+    for block in system.blocks or [(range(count), range(targets))]:
+        terms, own = map(np.array, block)
+        inverse = _inverse(G[:, terms])
+        solved = (
+            jnp.eye(count + targets)[count + own]
+            .at[:, terms]
+            .set(-(inverse[:, :rows] @ b[:, own]).T)
+        )
+        i, j = np.indices((len(terms), len(own))).reshape(2, -1)
+        found.append((terms[i], own[j], inverse[i], solved[j]))
+    term, target = (np.concatenate([each[k] for each in found]) for k in (0, 1))
+    gains = jnp.concatenate([each[2][:, :rows] for each in found]) * system.uncertainty.weights
+    vectors = jnp.concatenate([each[3] for each in found])
+    held = norm(stop_gradient(b))[target] * _RIDGE * _UNDETERMINED
+    ridge = jnp.concatenate([jnp.sum(each[2][:, rows:] ** 2, axis=1) for each in found])
+    variance, first = ridge * jnp.where(held > 0, held, 1.0) ** 2, 0
     if not system.readings:
         level = target_noise(system, fallback[""] if noise is None else noise).reshape(rows, -1)
-        return unknown + gains**2 @ level**2
+        variance, first = variance + jnp.sum((gains * level.T[target]) ** 2, axis=1), rows
 
-    vectors = jnp.concatenate([-inverse[:, :rows] @ b, jnp.eye(b.shape[1])])
-    variance, first = unknown, 0
     for readings in system.readings:
         stated = stated_noise(noise, readings.values, readings.sensors) or readings.noise
         levels = stated or {name: fallback[name] for name in readings.sensors}
-        noisy = {name: readings.values[name].astype(jnp.float64) for name in levels}
+        noisy = {name: jnp.asarray(readings.values[name], jnp.float64) for name in levels}
         columns, pull_back = jax.vjp(readings.columns, noisy)
 
         def of(gain: Array, vector: Array, pull_back: Any = pull_back, levels: Any = levels) -> Any:
             (slopes,) = pull_back(jnp.outer(gain, vector))
             return sum(jnp.sum((levels[name] * slopes[name]) ** 2) for name in levels)
 
-        own = gains[:, first : first + len(columns)]
-        variance += jax.vmap(jax.vmap(of, (None, 1)), (0, None))(own, vectors)
+        variance += jax.vmap(of)(gains[:, first : first + len(columns)], vectors)
         first += len(columns)
     if first < rows:
         # Data in hand that have no readings bring their own draws.
         draws = system.uncertainty.draws[:, first:]
-        variance += jnp.sum((gains[:, first:] @ (draws @ vectors)) ** 2, axis=0) / max(
-            len(draws), 1
-        )
-    return variance
+        errors = jnp.einsum("kr,drc,kc->dk", gains[:, first:], draws, vectors)
+        variance += jnp.sum(errors**2, axis=0) / max(len(draws), 1)
+    return jnp.zeros((count, targets)).at[term, target].set(variance)
 
 
 def _scales(G: Array) -> Array:
@@ -105,7 +117,10 @@ def _inverse(G: Array) -> Float[Array, "terms padded"]:
     return linalg.left_inverse(padded) / scales[:, None]
 
 
-def _largest_singular_value(wide: Array) -> Array:
+def _largest_singular_value(blocks: Iterable[Array]) -> Array:
     """With the singular vector held fixed, the gradient exists even when the value is repeated."""
-    direction = linalg.right_vectors(linalg.triangle(stop_gradient(wide).T))[:, 0]
-    return jnp.sqrt(jnp.sum((direction @ wide) ** 2) + jnp.finfo(float).tiny)
+    squares = []
+    for wide in blocks:
+        direction = linalg.right_vectors(linalg.triangle(stop_gradient(wide).T))[:, 0]
+        squares.append(jnp.sum((direction @ wide) ** 2))
+    return jnp.sqrt(jnp.stack(squares).max() + jnp.finfo(float).tiny)

@@ -24,8 +24,9 @@ from jid.experiment_design.search import (
 from jid.montecarlo.noise import checked_noise
 from jid.montecarlo.planning import with_samples
 from jid.montecarlo.verdict import Verdict, status_counts, verdict_of
-from jid.ode.experiment import ODEExperiment, replaced
+from jid.ode.experiment import ODEExperiment
 from jid.runtime.arrays import (
+    changed,
     is_traced,
     is_vector,
     real_array,
@@ -140,7 +141,7 @@ def for_search(experiment: ODEExperiment, start: PyTree, measured: bool) -> ODEE
     if measured and experiment.samples is None:
         experiment = with_samples(experiment, jax.tree.map(lambda leaf: leaf[None], start))
     rtol = max(experiment.scheme.rtol, _SEARCH_RTOL)
-    return replaced(experiment, scheme=replaced(experiment.scheme, rtol=rtol, reverse_only=True))
+    return changed(experiment, scheme=changed(experiment.scheme, rtol=rtol, reverse_only=True))
 
 
 def _conclude(objective: Objective, nominal: Experiment, iterates: Iterates) -> Design:

@@ -61,7 +61,7 @@ class Protocol:
         return _between(self.starts.T, start), {name: forcing(name) for name in series}
 
     def design(
-        self, formula: str | None, samples: int, noise: Any, steps: int, key: Array
+        self, formula: str | Sequence[str] | None, samples: int, noise: Any, steps: int, key: Array
     ) -> Design:
         experiment = self.model.experiment(
             (0.0, self.duration), self.setup, formula=formula, samples=samples

@@ -39,8 +39,10 @@ class Design(Concluded):
             lines.append(
                 f"Criterion: {self.value:.3g}, {gain:.3g} times better than a median start"
             )
-        if self.predicted_error is not None:
-            lines.append(f"Predicted RMS error: {np.sqrt(np.mean(self.predicted_error**2)):.1e}")
+        if (errors := self.predicted_error) is not None:
+            # A term outside an equation's dictionary has no coefficient to count.
+            square = np.sum(errors**2) / max(np.count_nonzero(errors), 1)
+            lines.append(f"Predicted RMS error: {np.sqrt(square):.1e}")
         if self.dropped:
             lines.append(f"Starts that blew up: {self.dropped} of {self.history.shape[1]}")
         if self.chaotic:

@@ -16,7 +16,7 @@ from jid.fitting.fit import Fit
 from jid.formula.dynamics import Dynamics, Forcings, forcing
 from jid.formula.expression import Functions
 from jid.io.read import as_runs
-from jid.ode.experiment import ODEExperiment
+from jid.ode.experiment import MAX_STEPS, ODEExperiment
 from jid.ode.scheme import Scheme
 from jid.runtime.arrays import require_key, require_x64, whole_number
 from jid.runtime.serialisation import Picklable
@@ -34,10 +34,23 @@ class _Forcing(eqx.Module):
 
 
 class Model(Picklable):
-    """The ODE of a `Fit`, which has one equation for each variable that it governs.
+    """The ODE of a `Fit`, to simulate, score, export, save and design experiments for.
 
-    An equation governs the variable with the highest derivative in its target, or else in its
-    terms; `states` names them instead. Every other variable is a forcing.
+    Equations may be of any order, and implicit, if they are linear in the highest derivatives.
+    Every coefficient is used, whatever its status.
+
+    Args:
+        fit: From `identify` or `refine`, with one equation for each variable that it governs.
+        functions: Your own functions in the formulas, by name.
+        states: The governed variables; the others are forcings. By default each equation governs
+            the variable with the highest derivative in its target, or else in its terms.
+
+    Example:
+        >>> t = np.linspace(0.0, 3.0, 200)
+        >>> fit = jid.identify(jid.Samples({"t": t}, {"x": np.exp(-2 * t)}), "dt(x) ~ x")
+        >>> run = jid.Model(fit).simulate({"x": 5.0}, times=[0.0, 1.0])
+        >>> round(float(run["x"][-1]), 3)
+        0.677
     """
 
     fit: Fit
@@ -54,11 +67,26 @@ class Model(Picklable):
         self.fit, self.field = fit, Dynamics(fit.equations, functions, states)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], **options: Any) -> "Model":
-        """A file holds no code, so any `functions` and `states` are given again."""
-        return cls(Fit.load(path, options.get("functions")), **options)
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        functions: Functions | None = None,
+        states: Sequence[str] | None = None,
+    ) -> "Model":
+        """Read a file that `save` wrote.
+
+        Args:
+            path: The JSON file.
+            functions, states: As for `Model`. A file holds no code, so give them again.
+
+        Returns:
+            The model, without the correlations of its coefficients.
+        """
+        return cls(Fit.load(path, functions), functions, states)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fit as JSON to `path`. A failure leaves any file of that name as it was."""
         self.fit.save(path)
 
     @property
@@ -68,6 +96,7 @@ class Model(Picklable):
 
     @property
     def forcings(self) -> tuple[str, ...]:
+        """The variables that no equation governs, which a simulation must be given."""
         return self.field.forcings
 
     def simulate(
@@ -80,30 +109,53 @@ class Model(Picklable):
         rtol: float = 1e-10,
         max_steps: int = 2**21,
     ) -> dict[str, Array]:
-        """Each of `states` at `times`, from `start` at the first: a list, or a dict by state.
+        """Integrate the model. With functions as inputs, this works under `jit`, `vmap` and `grad`.
 
-        Each forcing in `inputs` is a JAX function of time, a number, its values at `times`, or a
-        pair (times, values). The `options` are `solver`, `rtol` and `max_steps`, as in diffrax.
+        Args:
+            start: The state at the first time: a dict, or a list in the order of `states`.
+            times: Two or more increasing times.
+            inputs: Each forcing by name: a JAX function of time, a number, its values at `times`,
+                or a pair (times, values). Samples are joined by a spline, or held if they jump.
+            solver: Any diffrax solver for ODEs; `diffrax.Tsit5()` by default.
+            rtol: The error to aim for, relative to the largest size that each state has had.
+            max_steps: The run fails if it needs more steps than this.
+
+        Returns:
+            Each of `states` at `times`. A failure raises an error or, if traced, gives NaN.
         """
         scheme = Scheme(diffrax.Tsit5() if solver is None else solver, rtol)
         max_steps = whole_number(max_steps, "max_steps", 1, 10**9)
         return simulation.simulate(self.field, start, times, inputs or {}, scheme, max_steps)
 
     def replay(self, data: Any, horizon: float | None = None) -> list[dict[str, np.ndarray]]:
-        """For each run, its times and the model's values there, under the measured forcings.
+        """Run the model along a record, from its smoothed samples and under its forcings.
 
-        The model starts from the samples, and again after each gap and each `horizon` of time.
+        Args:
+            data: As in `identify`. The model starts again after each gap.
+            horizon: Also start again after each stretch of this duration, as chaos requires.
+
+        Returns:
+            For each run, its times and the model's value of each governed variable, by name.
         """
         return simulation.replay(self.field, as_runs(data, self.fit.variables), horizon)[0]
 
     def score(self, data: Any, horizon: float | None = None) -> dict[str, float]:
-        """The RMS error of `replay` in each variable, over that variable's standard deviation."""
+        """Say how well the model predicts a record.
+
+        Args:
+            data, horizon: As in `replay`.
+
+        Returns:
+            Each variable's RMS error over its standard deviation: 0 is perfect, 1 is the mean's.
+        """
         return simulation.replay(self.field, as_runs(data, self.fit.variables), horizon)[1]
 
     def to_sympy(self) -> list[Any]:
+        """Returns a `sympy.Eq` for each equation, with every term."""
         return self.fit.to_sympy()
 
     def to_latex(self) -> str:
+        """Returns an `aligned` environment with the terms that the report shows."""
         return self.fit.to_latex()
 
     def experiment(
@@ -111,13 +163,26 @@ class Model(Picklable):
         span: tuple[float, float],
         setup: Setup | None = None,
         *,
-        formula: str | None = None,
-        **options: Any,
+        formula: str | Sequence[str] | None = None,
+        args: Forcings | None = None,
+        solver: diffrax.AbstractSolver | None = None,
+        rtol: float | None = None,
+        max_steps: int = MAX_STEPS,
+        samples: int | None = None,
+        test_functions: int | None = None,
     ) -> ODEExperiment:
-        """An `ODEExperiment` on the fitted system.
+        """Make an experiment on the fitted system, for `monte_carlo` or `design`.
 
-        `setup(input)` returns the initial state, and each forcing by name as a function of time.
-        The default `formula` fits every target to all the terms of the fit.
+        Args:
+            span: The start and end times.
+            setup: `setup(input)` returns the initial state, and each forcing by name as a function
+                of time. Without it, the input is the initial state.
+            formula: One formula or a list. By default, every target against all the fit's terms.
+            args: The forcings, when there is no `setup`.
+            solver, rtol, max_steps, samples, test_functions: As for `ODEExperiment`.
+
+        Returns:
+            An `ODEExperiment`, whose signals are the forcings.
         """
         if self.field.axis != "t":
             raise ValueError(f"An experiment runs in time, t, but this model in {self.field.axis}.")
@@ -132,7 +197,12 @@ class Model(Picklable):
             setup=setup,
             signals={name: _Forcing(name) for name in self.forcings},
             functions=self.field.functions,
-            **options,
+            args=args,
+            solver=solver,
+            rtol=rtol,
+            max_steps=max_steps,
+            samples=samples,
+            test_functions=test_functions,
         )
 
     def ensemble(
@@ -142,11 +212,37 @@ class Model(Picklable):
         *,
         key: Array,
         members: int = 4,
-        **options: Any,
+        formula: str | Sequence[str] | None = None,
+        args: Forcings | None = None,
+        solver: diffrax.AbstractSolver | None = None,
+        rtol: float | None = None,
+        max_steps: int = MAX_STEPS,
+        samples: int | None = None,
+        test_functions: int | None = None,
     ) -> Ensemble:
-        """That experiment for the fitted coefficients, then for others that the data allow."""
+        """Make experiments on several systems that the data allow, for `design` to average over.
+
+        Args:
+            key: A JAX random key for the coefficients.
+            members: How many systems. The first has the fitted coefficients.
+            span, setup, formula, args: As in `experiment`.
+            solver, rtol, max_steps, samples, test_functions: As for `ODEExperiment`.
+
+        Returns:
+            An `Ensemble` of `ODEExperiment`s.
+        """
         require_key(key)
-        nominal = self.experiment(span, setup, **options)
+        nominal = self.experiment(
+            span,
+            setup,
+            formula=formula,
+            args=args,
+            solver=solver,
+            rtol=rtol,
+            max_steps=max_steps,
+            samples=samples,
+            test_functions=test_functions,
+        )
 
         def member(key: Array) -> ODEExperiment:
             keys = jax.random.split(key, len(self.fit.equations))

@@ -19,6 +19,7 @@ from jid.ode.forcing import PiecewiseCubic
 from jid.ode.lobatto import STEPS
 from jid.ode.scheme import Scheme
 from jid.runtime.arrays import is_traced, real_array, require_finite
+from jid.runtime.compiling import is_outermost
 from jid.samples.signals import cubics
 
 # As shares of the span: the blocks in which a model crosses a jump at which it may stick, and the
@@ -64,6 +65,8 @@ def replay(
     field: Dynamics, runs: Sequence[Any], horizon: float | None
 ) -> tuple[list[dict[str, np.ndarray]], dict[str, float]]:
     """The model along each run, and its relative RMS error in each variable."""
+    if not is_outermost():
+        raise TypeError("replay and score work on the host; under jit, vmap or grad, use simulate.")
     track = track_of(runs, field)
     size = track.lengths.max()
     if horizon is not None:

@@ -109,7 +109,8 @@ def monte_carlo(
         # The weakest directions are rounding, and differ from one device to the next.
         sample = first, found.certificate.singular_values[:, 0], found.certificate.status
         stated = None if noise is None else jax.tree.map(lambda v: v.tolist(), checked_noise(noise))
-        settings = _key_data(key), trials, keep, method, stated, layout.terms, layout.targets
+        dictionary = layout.terms, layout.targets, *layout.blocks
+        settings = _key_data(key), trials, keep, method, stated, *dictionary
         program = (drawn.traced, runner.traced), (runner.experiment, sampler)
         store = Checkpoint(checkpoint, settings, sample, program, chosen)
         saved = store.read(_parts(np.arange(_COMPARED_TRIALS), found, homogeneous, None)[0])
@@ -140,6 +141,7 @@ def monte_carlo(
         conclusion=verdict,
         terms=layout.terms,
         targets=layout.targets,
+        blocks=layout.blocks,
         seconds=time.perf_counter() - started,
         resumed=resumed,
         device=runner.devices.name,

@@ -13,9 +13,10 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jid.ode import lockstep
-from jid.ode.experiment import DEFAULT_SAMPLES, ODEExperiment, integrated, replaced
+from jid.ode.experiment import DEFAULT_SAMPLES, ODEExperiment, integrated
 from jid.ode.flow import Flow
 from jid.ode.weak_form import Integrals
+from jid.runtime.arrays import changed
 from jid.runtime.batches import batch_size, rows_of
 from jid.runtime.compiling import fast_compile_jit
 from jid.runtime.devices import Devices
@@ -163,7 +164,7 @@ def with_samples(experiment: ODEExperiment, pilot: PyTree) -> ODEExperiment:
     # Noise averages out only over the rows that hold signal, so a fast signal gets them all.
     rows = min(int(sines.reach_for(jnp.array([wavenumber]))), samples // 2, _MOST_NOISY_ROWS)
     count = experiment.test_functions or (rows if rows > experiment.rows else None)
-    return replaced(experiment, samples=samples, test_functions=count)
+    return changed(experiment, samples=samples, test_functions=count)
 
 
 @fast_compile_jit

@@ -71,8 +71,7 @@ def fewest_shots(
         capacity = min(4 ** max(1, int(np.ceil(np.log2(count) / 2))), max_shots)
         sets = source.sets(count, capacity)
         certificate = jax.device_get(_certify(sets, np.arange(capacity) < count))
-        spare = int(bool(sets.homogeneous))
-        needed = len(sets.terms) - spare
+        spare, needed = int(bool(sets.homogeneous)), sets.full_rank
         ranks.append(min(int(np.quantile(certificate.rank, 0.5, method="higher")), needed))
         if ranks[-1] == needed:
             return Shots(count, tuple(ranks), needed, stalled=False)

@@ -1,6 +1,7 @@
 """`Study`: the trials of a Monte Carlo run, and what they add up to."""
 
 import enum
+import itertools
 import math
 import os
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from jaxtyping import PyTree
 from scipy.special import betaincinv
 
+from jid.formula.formula import Blocks
 from jid.io.atomic import write_atomically
 from jid.montecarlo.summary import Summary, best_first
 from jid.montecarlo.verdict import Concluded, Verdict, trial_status
@@ -61,6 +63,7 @@ class Study(Concluded):
     experiment: Experiment = eqx.field(repr=False)
     terms: tuple[str, ...] = eqx.field(static=True)
     targets: tuple[str, ...] = eqx.field(static=True)
+    blocks: Blocks = eqx.field(static=True, repr=False)
     seconds: float = eqx.field(static=True)
     resumed: int = eqx.field(static=True)
     device: str = eqx.field(static=True)
@@ -146,14 +149,15 @@ class Study(Concluded):
         # Each header starts with a word of jid's, so no spreadsheet takes a term for a formula.
         # A list, because a dictionary may hold one term twice.
         headers, values = list(columns), list(columns.values())
-        for kind, array in (
-            ("coefficient", self.coefficients),
-            ("bound", certificate.error_bounds),
-        ):
-            headers += [
-                f"{kind}[{target} ~ {term}]" for term in self.terms for target in self.targets
-            ]
-            values += list(np.reshape(array, (count, -1)).T)
+        blocks = self.blocks or [(range(len(self.terms)), range(len(self.targets)))]
+        pairs = [pair for block in blocks for pair in itertools.product(*block)]
+        arrays: dict[str, Any] = {
+            "coefficient": self.coefficients,
+            "bound": certificate.error_bounds,
+        }
+        for kind, array in arrays.items():
+            headers += [f"{kind}[{self.targets[j]} ~ {self.terms[i]}]" for i, j in pairs]
+            values += [np.reshape(array, (count, len(self.terms), -1))[:, i, j] for i, j in pairs]
         table = pd.DataFrame(dict(enumerate(values)), index=pd.Index(self.indices, name="trial"))
         return table.set_axis(headers, axis=1)
 

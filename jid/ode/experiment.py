@@ -1,8 +1,7 @@
 """`ODEExperiment`: simulate the user's vector field, and assemble a formula along the way."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import diffrax
 import equinox as eqx
@@ -27,9 +26,7 @@ from jid.samples.line import MIN_SAMPLES
 from jid.samples.samples import Samples
 from jid.solver.system import LinearSystem
 
-Module = TypeVar("Module", bound=eqx.Module)
-
-MAX_SAMPLES = 10_000_000
+MAX_STEPS, MAX_SAMPLES = 2**18, 10_000_000
 DEFAULT_SAMPLES = 1_025
 # The phase that the fastest test function may turn through in one block.
 _BLOCK_PHASE = 3.0
@@ -61,7 +58,7 @@ class ODEExperiment(eqx.Module):
     functions: dict[str, Callable[..., Array]]
     span: Float[Array, " 2"]
     scheme: Scheme
-    formula: str = eqx.field(static=True)
+    formula: str | tuple[str, ...] = eqx.field(static=True)
     form: WeakForm = eqx.field(static=True)
     max_steps: int = eqx.field(static=True)
     samples: int | None = eqx.field(static=True)
@@ -73,7 +70,7 @@ class ODEExperiment(eqx.Module):
     def __init__(
         self,
         field: Field,
-        formula: str,
+        formula: str | Sequence[str],
         states: Sequence[str],
         span: tuple[ArrayLike, ArrayLike],
         *,
@@ -83,7 +80,7 @@ class ODEExperiment(eqx.Module):
         functions: Functions | None = None,
         solver: diffrax.AbstractSolver | None = None,
         rtol: float | None = None,
-        max_steps: int = 2**18,
+        max_steps: int = MAX_STEPS,
         samples: int | None = None,
         test_functions: int | None = None,
     ) -> None:
@@ -97,7 +94,8 @@ class ODEExperiment(eqx.Module):
             raise ValueError('states must be a sequence of names, such as ("x", "y").')
         names = [*states, *self.signals]
         check_names(["t", *names])
-        self.field, self.setup, self.formula = field, setup, formula
+        self.field, self.setup = field, setup
+        self.formula = tuple(formula) if isinstance(formula, list) else formula  # type: ignore[assignment]
         # As arrays, other values of the parameters do not compile anything again.
         self.args = jax.tree.map(lambda v: np.asarray(v) if isinstance(v, float) else v, args)
         self.span = jnp.asarray(span if is_traced(span) else np.array(interval(span)), jnp.float64)
@@ -139,18 +137,12 @@ class ODEExperiment(eqx.Module):
 
     @property
     def rows(self) -> int:
-        return self.test_functions or sines.dictionary_count(len(self.terms))
+        largest = max((len(own) for own, _ in self.form.formula.blocks), default=len(self.terms))
+        return self.test_functions or sines.dictionary_count(largest)
 
     @property
     def _names(self) -> list[str]:
         return [*self.form.states, *self.signals]
-
-
-def replaced(module: Module, **settings: Any) -> Module:
-    """A copy with other static fields, which `equinox.tree_at` does not reach."""
-    changed = copy.copy(module)
-    vars(changed).update(settings)
-    return changed
 
 
 def _optional(value: Any, what: str, least: int, most: int) -> int | None:

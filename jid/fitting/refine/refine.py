@@ -15,6 +15,7 @@ from jid.formula.dynamics import Dynamics
 from jid.formula.expression import Functions, Number
 from jid.io.read import as_runs
 from jid.runtime.arrays import require_x64, rms
+from jid.runtime.compiling import is_outermost
 from jid.runtime.linalg import least_squares
 from jid.solver.bounds import STANDARD_ERRORS
 from jid.solver.certificate import Status
@@ -37,15 +38,30 @@ def refine(
     functions: Functions | None = None,
     states: Sequence[str] | None = None,
 ) -> Fit:
-    """Fit the trajectory itself to the samples, starting from `fit`.
+    """Fit an ODE's trajectory itself to the samples: maximum likelihood, with standard errors.
 
-    If the search fails, this warns and returns the weak fit, whose `refined` is False.
+    The search runs on the host, so it refuses to run under `jit`, `vmap` or `grad`.
 
     Args:
+        fit: From `identify`. It gives the terms, and the coefficients to start from.
+        data, time, dt: As in `identify`.
         noise: As in `identify`. What is not stated is estimated, for each variable apart.
         functions, states: As for `Model`. All other variables are forcings, and count as exact.
+
+    Returns:
+        A `Fit` whose `refined` is True. If the search fails, it warns and returns the weak fit.
+
+    Example:
+        >>> t = np.linspace(0.0, 3.0, 200)
+        >>> x = np.exp(-2 * t) + 1e-3 * np.random.default_rng(0).normal(size=200)
+        >>> data = jid.Samples({"t": t}, {"x": x})
+        >>> fit = jid.refine(jid.identify(data, "dt(x) ~ x"), data)
+        >>> fit.refined, fit["dt(x)"].coefficients.round(2).tolist()
+        (True, [-2.0])
     """
     require_x64()
+    if not is_outermost():
+        raise TypeError("refine searches on the host, so call it outside jit, vmap and grad.")
     if not isinstance(fit, Fit):
         raise TypeError("refine starts from the result of jid.identify.")
     if any(each.status == Status.INVALID for each in fit.equations):
@@ -131,8 +147,9 @@ def _start(weak: Equation, runs: Sequence[Run], functions: Any) -> Equation:
     """A fit that is short of rank has zeros, perhaps for a mass. Least squares has none."""
     if weak.rank == len(weak.terms):
         return weak
-    columns = runs[0].columns(runs, _formula(weak), functions=functions)
-    return dataclasses.replace(weak, coefficients=least_squares(columns[:, :-1], columns[:, -1]))
+    system = assemble(runs, _formula(weak), functions=functions, test_functions="compact")
+    G, b = map(np.asarray, system.weighted())
+    return dataclasses.replace(weak, coefficients=least_squares(G, b[:, 0]))
 
 
 def _fitted_runs(kind: Any, track: Track, dynamics: Dynamics, residuals: np.ndarray) -> list[Any]:
