@@ -73,6 +73,7 @@ def design(
         experiment: A differentiable function from an input to a `LinearSystem`, or an `Ensemble`.
         start: An input, which may be degenerate. The other starts are drawn around it.
         project: Maps any input onto an allowed one, such as `jid.limit_rms(0.3)`.
+        key: A JAX random key for the other starts.
         criterion: "error", "D", "A", "E", "condition", or a function of a system to minimise.
         noise: For "error": the measurement noise, as in `monte_carlo`.
         terms: For "error": the terms whose coefficients matter; all by default.
@@ -80,7 +81,20 @@ def design(
         shots: Design this many experiments together; the input gains a first axis.
         given: The system of the data in hand, from `assemble`, which the design adds to.
         optimizer: Any optax optimiser. Its steps are in units of the size of the allowed set.
+        starts, steps: How many inputs are improved side by side, and for how many steps.
         devices: Where the starts run; by default on all devices of all hosts.
+        progress: Whether to draw a progress bar; by default, in a terminal only.
+
+    Returns:
+        A `Design`, with the best `input` and its certificate. Print it for a report.
+
+    Example:
+        >>> def experiment(points):  # Where to measure a straight line
+        ...     return jid.LinearSystem(jnp.vander(points, 2), 3 * points + 1)
+        >>> allowed = jid.limit_box(-1.0, 1.0)
+        >>> best = jid.design(experiment, np.zeros(2), project=allowed, key=jax.random.key(0))
+        >>> np.sort(best.input).round(1).tolist()
+        [-1.0, 1.0]
     """
     require_x64()
     require_key(key)

@@ -55,17 +55,38 @@ class _Box(eqx.Module):
 
 
 def limit_rms(rms: float) -> Projection:
-    """Cap the energy of each array, or of each `FourierSeries` over its period."""
+    """Cap the energy of an input, by scaling down each array or `FourierSeries` that has more.
+
+    Args:
+        rms: The largest root mean square, over an array or over the period of a series.
+
+    Returns:
+        A projection for the `project` of `design`.
+    """
     return _Shrink(_rms, nonnegative(rms, "rms"))
 
 
 def limit_amplitude(amplitude: float) -> Projection:
-    """Cap each entry of an array, or a `FourierSeries` at all times."""
+    """Cap the size of an input, by clipping each array and scaling down each `FourierSeries`.
+
+    Args:
+        amplitude: The largest absolute value, in any entry or at any time.
+
+    Returns:
+        A projection for the `project` of `design`.
+    """
     return _Amplitude(nonnegative(amplitude, "amplitude"))
 
 
 def limit_box(lower: PyTree, upper: PyTree) -> Projection:
-    """Keep each entry between two ends: numbers, or pytrees like the input or a prefix of it."""
+    """Keep each entry of an input between two ends.
+
+    Args:
+        lower, upper: Numbers, or pytrees like the input or like a prefix of it.
+
+    Returns:
+        A projection for the `project` of `design`.
+    """
     lower, upper = (
         jax.tree.map(lambda leaf: real_array(leaf, "An end of a box"), end, is_leaf=is_vector)
         for end in (lower, upper)

@@ -62,6 +62,7 @@ def monte_carlo(
     Args:
         experiment: Any pure JAX function from an input to a `LinearSystem`.
         sampler: A function from a key to an input, such as `Gaussian`, or a pytree of them.
+        trials: How many inputs to draw.
         key: Trial i draws its input from `jax.random.fold_in(key, i)`.
         noise: The standard deviation of Gaussian measurement noise: one number, or a dict by name.
             It goes on the samples behind the system, or on b if there are none.
@@ -71,6 +72,17 @@ def monte_carlo(
         chunk_size: How many trials run at once on each device; by default, what suits it.
         method: As in `recover`.
         progress: Whether to draw a progress bar; by default, in a terminal only.
+
+    Returns:
+        A `Study`, with each trial's coefficients and certificate. Print it for a report.
+
+    Example:
+        >>> def experiment(points):
+        ...     return jid.LinearSystem(jnp.vander(points, 2), 3 * points + 1)
+        >>> sampler = jid.Gaussian(np.zeros(4))
+        >>> study = jid.monte_carlo(experiment, sampler, 50, key=jax.random.key(0))
+        >>> str(study.verdict), study.mean.round(6).ravel().tolist()
+        ('almost_every_input', [3.0, 1.0])
     """
     require_x64()
     check_method(method)

@@ -37,7 +37,16 @@ def checked_noise(noise: Any) -> Array | dict[str, Array]:
 
 
 def add_noise(system: LinearSystem, noise: Any, key: Array) -> LinearSystem:
-    """The system that sensors with this standard deviation would have given."""
+    """Add Gaussian noise to the samples behind a system, or to its b if there are none.
+
+    Args:
+        system: From `assemble`, an experiment with `samples`, or your own G and b.
+        noise: The standard deviation: one number, or a dict by variable.
+        key: A JAX random key.
+
+    Returns:
+        The `LinearSystem` that such sensors would have given. Its bounds allow for the noise.
+    """
     if not system.readings:
         return _noisy_targets(system, target_noise(system, noise), key)
     keys = jax.random.split(key, len(system.readings))

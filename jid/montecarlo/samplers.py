@@ -22,10 +22,12 @@ _KERNEL_REACH = 8.5
 
 
 class Gaussian(eqx.Module):
-    """Independent normal entries over any pytree of arrays.
+    """A sampler of independent normal entries over any pytree of arrays. Call it with a key.
 
-    `std` is one number, or a pytree shaped like `mean` or like a prefix of it. A `std` of zero
-    holds an entry fixed, and a verdict then speaks only of the inputs that can be drawn.
+    Args:
+        mean: A pytree shaped like the input. A list of numbers is one array.
+        std: One number, or a pytree shaped like `mean` or like a prefix of it. Zero holds an entry
+            fixed, and a verdict then speaks only of the inputs that can be drawn.
     """
 
     mean: PyTree[Array]
@@ -69,7 +71,14 @@ def _keys_like(tree: PyTree, key: Array, is_leaf: Callable[[Any], bool] | None =
 
 
 class FourierSeries(eqx.Module):
-    """The forcing f(t) = Σₖ cosines[k]·cos(2πkt/period) + sines[k]·sin(2πkt/period), from k = 0."""
+    """The forcing f(t) = Σₖ cosines[k]·cos(2πkt/period) + sines[k]·sin(2πkt/period).
+
+    Call it with a time, or an array of times. Samplers and `design` vary its amplitudes.
+
+    Attributes:
+        cosines, sines: Arrays of one length, with the amplitude of each harmonic from k = 0.
+        period: A number, which stays fixed.
+    """
 
     cosines: Float[Array, " harmonics"]
     sines: Float[Array, " harmonics"]
@@ -84,9 +93,15 @@ class FourierSeries(eqx.Module):
 def gaussian_process(
     span: tuple[float, float], length_scale: float, std: float = 1.0, mean: float = 0.0
 ) -> Gaussian:
-    """Random forcings on `span` with the covariance std²·exp(−(s − t)²/2ℓ²), exact to rounding.
+    """Make a sampler of forcings with the covariance std²·exp(−(s − t)²/2ℓ²), exact to rounding.
 
-    Each draw is a `FourierSeries`, so it is analytic and can be called at any time.
+    Args:
+        span: The start and end of the times over which the covariance holds.
+        length_scale: ℓ, the time over which a forcing changes.
+        std, mean: Those of its value at any time.
+
+    Returns:
+        A `Gaussian` whose draws are `FourierSeries`, so they are analytic functions of time.
     """
     start, end = interval(span)
     if not 0 < length_scale < math.inf:
@@ -109,10 +124,14 @@ def gaussian_process(
 
 
 class GaussianField(eqx.Module):
-    """Random values at `points`, with the covariance std²·exp(−‖x − y‖²/2ℓ²), exact to rounding.
+    """A sampler of values at points in space, with the covariance std²·exp(−‖x − y‖²/2ℓ²).
 
-    `points` has a row for each of one to three axes, as scikit-fem's `basis.doflocs` does. The
-    kernel is a product over the axes, so no matrix over all pairs of points is ever formed.
+    The kernel is a product over the axes, so no matrix over all pairs of points is ever formed.
+
+    Args:
+        points: A row for each of one to three axes, as in scikit-fem's `basis.doflocs`.
+        length_scale: ℓ, the distance over which a field changes.
+        std: The standard deviation at each point. The mean is zero.
     """
 
     factors: tuple[Float[Array, "distinct modes"], ...]
@@ -137,13 +156,14 @@ class GaussianField(eqx.Module):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """That of the weights that `colour` takes."""
         return tuple(factor.shape[1] for factor in self.factors)
 
     def __call__(self, key: Array) -> Float[Array, " points"]:
         return self.colour(jax.random.normal(key, self.shape))
 
     def colour(self, white: Float[Array, "*modes"]) -> Float[Array, " points"]:
-        """The field that standard normal weights of shape `shape` stand for."""
+        """Returns the field that the standard normal weights `white`, of `shape`, stand for."""
         values = jnp.tensordot(self.factors[0], white, 1)[self.places[0]]
         for factor, places in zip(self.factors[1:], self.places[1:], strict=True):
             values = jnp.einsum("pm...,pm->p...", values, factor[places])

@@ -56,9 +56,18 @@ def fewest_shots(
     max_shots: int = 32,
     trials: int = 5,
 ) -> Shots:
-    """Stack ever more random shots until the rank is full, or stops growing.
+    """Find how many random runs of an experiment, or shots, it takes to identify a system.
 
-    The rank for each count is the median over `trials` independent sets. Failed shots are redrawn.
+    Ever more shots are stacked until the rank is full, or stops growing. Failed ones are redrawn.
+
+    Args:
+        experiment, sampler: As in `monte_carlo`.
+        key: A JAX random key.
+        max_shots: Where the search ends.
+        trials: The rank for each count is the median over this many independent sets of shots.
+
+    Returns:
+        `Shots`, whose `count` is the answer, or None. Print it for a report.
     """
     require_x64()
     require_key(key)

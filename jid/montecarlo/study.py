@@ -28,7 +28,15 @@ _MOST_INPUT_COLUMNS = 256
 
 
 class Diagnosis(enum.StrEnum):
-    """Why one input does, or does not, identify the system."""
+    """Why one input does, or does not, identify the system. Each is also a string.
+
+    Attributes:
+        IDENTIFIES: Every equation is certified.
+        UNLUCKY: This input does not identify the system, though almost every other does.
+        NO_INPUT, ILL_CONDITIONED, INCONCLUSIVE: It does not, and this is the study's `Verdict`.
+        MISFIT: The dictionary cannot explain the response.
+        FAILED: The experiment blew up, or could not be computed.
+    """
 
     IDENTIFIES = "identifies"
     UNLUCKY = "unlucky"
@@ -51,8 +59,11 @@ class Study(Concluded):
         coefficients: `(trials, terms, targets)`; NaN for a trial that failed.
         certificate: Each trial's certificate.
         verdict, reason: The alternative of the zero-one law that the trials show, and why.
+        terms, targets: The names along the last axes of `coefficients`.
+        blocks: With several formulas, the places of the terms and targets of each.
         seconds: The wall time of this call, with any compilation that it needed.
         resumed: How many trials came from a checkpoint.
+        device: What the trials ran on.
     """
 
     indices: np.ndarray
@@ -70,6 +81,7 @@ class Study(Concluded):
 
     @property
     def trials(self) -> int:
+        """How many trials there were, kept or not."""
         return sum(self.counts.values())
 
     @property
@@ -79,6 +91,7 @@ class Study(Concluded):
 
     @property
     def certified(self) -> np.ndarray:
+        """The trials in which every equation is certified."""
         return self.status == Status.CERTIFIED
 
     @property
@@ -88,10 +101,12 @@ class Study(Concluded):
 
     @property
     def counts(self) -> dict[str, int]:
+        """The number of trials with each status, by name."""
         return {str(status): int(self.summary.counts[status]) for status in Status}
 
     @property
     def certified_share(self) -> float:
+        """The share of certified trials among those that did not fail."""
         ran = self.summary.ran
         return self.counts["certified"] / ran if ran else math.nan
 
@@ -102,6 +117,7 @@ class Study(Concluded):
 
     @property
     def std(self) -> np.ndarray:
+        """Of each coefficient, over the trials that did not fail."""
         return np.sqrt(self.summary.squares / (self.summary.ran or math.nan))
 
     @property
@@ -111,10 +127,11 @@ class Study(Concluded):
 
     @property
     def worst_input(self) -> PyTree:
+        """That of the trial with the worst status, and among those the largest error bounds."""
         return rows_of(self.inputs, int(best_first(self.certificate)[-1]))
 
     def confidence_interval(self, level: float = 0.95) -> tuple[float, float]:
-        """The exact (Clopper–Pearson) interval for `certified_share`."""
+        """Returns the exact (Clopper–Pearson) interval for `certified_share` at this `level`."""
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, not {level!r}.")
         hits, tail = self.counts["certified"], (1 - level) / 2
@@ -123,7 +140,7 @@ class Study(Concluded):
         return float(low), float(betaincinv(hits + 1, misses, 1 - tail) if misses else 1.0)
 
     def diagnose(self, input: PyTree) -> Diagnosis:
-        """Run one input without noise and, if it does not identify the system, say why."""
+        """Returns the `Diagnosis` of one `input`, which is run without noise."""
         status = np.max(recover(run_once(self.experiment, input)).certificate.status)
         if status == Status.NOT_IDENTIFIABLE:
             lucky = self.verdict == Verdict.ALMOST_EVERY_INPUT
@@ -132,7 +149,7 @@ class Study(Concluded):
         return others.get(Status(int(status)), Diagnosis.FAILED)
 
     def to_dataframe(self) -> Any:
-        """A pandas DataFrame with a row for each kept trial, indexed by its number."""
+        """Returns a pandas DataFrame with a row for each kept trial, indexed by its number."""
         import pandas as pd
 
         count, certificate = len(self.indices), self.certificate
@@ -162,7 +179,7 @@ class Study(Concluded):
         return table.set_axis(headers, axis=1)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the kept trials and the summaries as plain arrays in an `.npz` file, atomically."""
+        """Write the kept trials and the summaries to `path`, an `.npz` file, atomically."""
         arrays: dict[str, Any] = {
             "format": FORMAT,
             **{

@@ -16,6 +16,15 @@ _CONCLUSION_BYTES = 512
 
 
 class Verdict(enum.StrEnum):
+    """Which alternative of the zero-one law a set of trials shows. Each is also a string.
+
+    Attributes:
+        ALMOST_EVERY_INPUT: Almost every input identifies the system.
+        NO_INPUT: The terms are dependent along every response.
+        ILL_CONDITIONED: No exact dependency shows, but most inputs are too weak for the error.
+        INCONCLUSIVE: Trials fail, the dictionary misfits, or the law's assumptions do not hold.
+    """
+
     ALMOST_EVERY_INPUT = "almost_every_input"
     NO_INPUT = "no_input"
     ILL_CONDITIONED = "ill_conditioned"

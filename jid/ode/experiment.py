@@ -37,7 +37,8 @@ class ODEExperiment(eqx.Module):
 
     Args:
         field: `field(t, state, args)`, as in diffrax. The state is an array or any pytree.
-        formula: Written in the `states`, the `signals` and the time `t`.
+        formula: Written in the `states`, the `signals` and the time `t`. A list of formulas gives
+            each equation a dictionary of its own.
         states: A name for each entry of the state. A dict state is matched by key.
         span: The start and end times.
         setup: `setup(input) -> (initial_state, args)`. Without it, the input is the initial state.
@@ -49,6 +50,14 @@ class ODEExperiment(eqx.Module):
         max_steps: A trial that needs more steps than this fails.
         samples: Assemble from this many even samples, as from a real record.
         test_functions: Use exactly this many of the paper's sines.
+
+    Example:
+        >>> def spring(t, state, args):
+        ...     return [state[1], -4 * state[0]]
+        >>> experiment = jid.ODEExperiment(spring, ["dt(x) ~ v", "dt(v) ~ x"], ("x", "v"), (0, 3))
+        >>> system = experiment([1.0, 0.0])
+        >>> system.terms, np.round(jid.recover(system).coefficients, 6).tolist()
+        (('v', 'x'), [[1.0, 0.0], [0.0, -4.0]])
     """
 
     field: Field
@@ -108,6 +117,7 @@ class ODEExperiment(eqx.Module):
         self.test_functions = _optional(test_functions, "test_functions", 1, sines.MAX_COUNT)
 
     def __call__(self, input: PyTree) -> LinearSystem:
+        """Returns the `LinearSystem` of this `input`. A run that fails makes it invalid."""
         flow = self.flow(input)
         return (
             integrated(self, flow)[0]
@@ -116,7 +126,15 @@ class ODEExperiment(eqx.Module):
         )
 
     def simulate(self, input: PyTree, samples: int | None = None) -> Samples:
-        """The states and signals at even times. Outside `jit`, a failed run raises an error."""
+        """Record one trajectory.
+
+        Args:
+            input: As for a call of the experiment.
+            samples: How many even times; by default the experiment's own number, or 1,025.
+
+        Returns:
+            The states and signals as `Samples`. A failure raises an error or, if traced, gives NaN.
+        """
         count = _optional(samples, "samples", MIN_SAMPLES, MAX_SAMPLES)
         count = count or self.samples or DEFAULT_SAMPLES
         times, variables, failed = _recorded(self, self.flow(input), count)
@@ -124,6 +142,7 @@ class ODEExperiment(eqx.Module):
         return Samples({"t": times}, {name: variables[name] for name in self._names})
 
     def flow(self, input: PyTree) -> Flow:
+        """Returns the initial-value problem that `input` sets up."""
         require_x64()
         start = (input, self.args) if self.setup is None else self.setup(input)
         if not isinstance(start, tuple | list) or len(start) != 2:
@@ -133,10 +152,12 @@ class ODEExperiment(eqx.Module):
 
     @property
     def terms(self) -> tuple[str, ...]:
+        """The terms of all the formulas, with `poly` written out."""
         return self.form.formula.terms
 
     @property
     def rows(self) -> int:
+        """How many sines test a trajectory that is integrated without `samples`."""
         largest = max((len(own) for own, _ in self.form.formula.blocks), default=len(self.terms))
         return self.test_functions or sines.dictionary_count(largest)
 

@@ -140,7 +140,7 @@ def _runge_kutta(
     length: Array,
     y: Packed,
 ) -> Packed:
-    """One step, unrolled, without the zeros of the tableau and the stages of its error estimate."""
+    """`explicit_step` unrolled, without the tableau's zeros: slower to compile, faster to run."""
     stages = [velocity(t, y)]
 
     def ahead(weights: np.ndarray) -> Packed:

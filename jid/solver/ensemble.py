@@ -12,9 +12,13 @@ from jid.solver.system import LinearSystem
 
 
 class Ensemble(eqx.Module):
-    """Experiments that differ only in their arrays. `design` averages over them.
+    """Plausible versions of one experiment, which `design` averages over.
 
-    Called as an experiment, it runs the first.
+    Called as an experiment, it runs the first. `Model.ensemble` makes one from a fit.
+
+    Args:
+        members: Experiments that differ only in their arrays, such as `ODEExperiment`s of one field
+            with different `args`.
     """
 
     members: tuple[Experiment, ...]
