@@ -82,6 +82,12 @@ def test_the_times_of_a_simulation_differentiate():
     np.testing.assert_allclose(slopes, 2 * np.exp([-1, -2]) @ [[1, -1, 0], [1, 0, -1]], rtol=1e-8)
 
 
+def test_dense_output_does_not_count_against_max_steps():
+    t = np.linspace(0, 1, 50_000)
+    found = jid.Model(stored(("dt(x)", {"x": -2.0}))).simulate([1.0], t, max_steps=1_000)
+    np.testing.assert_allclose(found["x"], np.exp(-2 * t), rtol=1e-9)
+
+
 def test_dry_friction_sticks():
     model = jid.Model(stored(("dt(q, 2)", {"q": -1.0, "sign(dt(q))": -0.3})))
     t = np.linspace(0, 7, 71)

@@ -13,7 +13,7 @@ from jid.fitting.refine.shooting import Segments
 from jid.fitting.refine.track import track_of
 from jid.formula.dynamics import Dynamics
 from jid.formula.expression import may_have_kinks
-from jid.ode.adaptive import Integrator, require_success
+from jid.ode.adaptive import SEGMENT, Integrator, require_success
 from jid.ode.flow import Flow
 from jid.ode.forcing import PiecewiseCubic
 from jid.ode.lobatto import STEPS
@@ -43,11 +43,12 @@ def simulate(
         )
     smooth = field.differentiated_forcings
     forcings = {name: _signal(name, value, times, name in smooth) for name, value in inputs.items()}
-    # Each knot of an input ends a block, which is not held against the model.
+    # Each knot of an input and each segment of the output ends a block, whatever the model needs.
     knots = sum(len(own.knots) for own in forcings.values() if isinstance(own, PiecewiseCubic))
+    allowed = max_steps + 2 * STEPS * (knots + len(times) // SEGMENT)
     kinked = any(may_have_kinks(term) for side in field.terms for term in side)
     flow = Flow(field, _state(field, start), forcings, {}, {}, field.names)
-    states, failed = _solve(flow, scheme, times, max_steps + 2 * STEPS * knots, _FINEST * kinked)
+    states, failed = _solve(flow, scheme, times, allowed, _FINEST * kinked)
     require_success(failed, max_steps)
     return dict(zip(field.states, states, strict=True))
 

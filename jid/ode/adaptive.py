@@ -24,7 +24,8 @@ _LARGEST_GROWTH, _LARGEST_CUT, _SAFETY = 3.0, 0.1, 0.85
 # Blocks too short to shrink are accepted, as at a jump in the field. This many mean a singularity.
 _MOST_FORCED = 200
 _BLOCK_SHARE = 0.02
-_SEGMENT = 64
+# Samples are recorded this many at a time.
+SEGMENT = 64
 
 
 class Position(NamedTuple):
@@ -107,7 +108,7 @@ class Integrator(NamedTuple):
             states = jnp.zeros((len(wanted), len(here.y)))
             return self.advance(here, wanted[-1], longest, states, fill)
 
-        size = min(_SEGMENT, len(times) - 1)
+        size = min(SEGMENT, len(times) - 1)
         segments = jnp.pad(times[1:], (0, (1 - len(times)) % size), "edge").reshape(-1, size)
         first = self.start()
         last, states = jax.lax.scan(jax.checkpoint(segment, prevent_cse=False), first, segments)
