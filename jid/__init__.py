@@ -5,7 +5,7 @@ from jid.experiment_design.projections import limit_amplitude, limit_box, limit_
 from jid.experiment_design.result import Design
 from jid.fem.experiment import FiniteElementExperiment
 from jid.fem.nodal import NodalFields
-from jid.fitting.assemble import assemble
+from jid.fitting.assemble import assemble, plan
 from jid.fitting.equation import Equation
 from jid.fitting.fit import Fit
 from jid.fitting.identify import identify
@@ -24,6 +24,7 @@ from jid.montecarlo.study import Diagnosis, Study
 from jid.montecarlo.verdict import Verdict
 from jid.ode.experiment import ODEExperiment
 from jid.plots import plot_design, plot_fit, plot_phi, plot_spectrum, plot_study
+from jid.samples.plan import Plan
 from jid.samples.samples import Samples
 from jid.solver.certificate import Certificate, Status
 from jid.solver.compression import compress
@@ -50,6 +51,7 @@ __all__ = [
     "Model",
     "NodalFields",
     "ODEExperiment",
+    "Plan",
     "Recovery",
     "Samples",
     "Shots",
@@ -70,6 +72,7 @@ __all__ = [
     "log_phi",
     "monte_carlo",
     "phi",
+    "plan",
     "plot_design",
     "plot_fit",
     "plot_phi",

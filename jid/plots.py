@@ -14,7 +14,7 @@ from jid.fitting.model import Model
 from jid.io.read import as_runs
 from jid.montecarlo.study import Study
 from jid.runtime.arrays import interval, whole_number
-from jid.samples.line import gaps
+from jid.samples.line import cut
 from jid.solver.certificate import Certificate, Status
 from jid.solver.experiment import Experiment, run_once
 from jid.solver.phi import log_phi, phi
@@ -165,7 +165,7 @@ def plot_fit(model: Model, data: Any, horizon: float | None = None, *, figure: A
     grid = figure.subplots(len(names), len(runs), sharex="col", squeeze=False)
     for run, replayed, column in zip(runs, model.replay(runs, horizon), grid.T, strict=True):
         axis, step = model.field.axis, max(run.shape[0] // _MOST_POINTS, 1)
-        breaks = gaps(replayed[axis])
+        breaks = [part[0] for part in cut(replayed[axis]).stretches()[1:]]
         for name, ax in zip(names, column, strict=True):
             ax.plot(
                 *(np.asarray(a)[::step] for a in (run.axes[axis], run.variables[name])),

@@ -6,8 +6,10 @@ from helpers import LORENZ, LORENZ_TRUTH, bounds, coefficients, lorenz, samples,
 from scipy.integrate import quad, simpson
 
 import jid
-from jid.samples.quadrature import differentiate, nodal_weights
+from jid.samples.line import line_of
+from jid.samples.quadrature import Quadrature, gauss
 from jid.samples.sines import Sines
+from jid.samples.smoothing import Stencils
 
 
 def uneven(count, end=1.0):
@@ -15,9 +17,11 @@ def uneven(count, end=1.0):
 
 
 def test_quadrature_and_derivatives_have_order_eight_on_uneven_grids():
-    t = jnp.asarray(uneven(12))
-    integrals = [nodal_weights(t, 8) @ t**power - 1 / (power + 1) for power in range(9)]
-    slopes = [differentiate(t**power, t, 0, 9) - power * t ** (power - 1) for power in range(1, 10)]
+    t = uneven(12)
+    stencils, weights = line_of(t).integrals(Quadrature(8), *gauss(5))
+    integrals = [np.sum(weights * t[stencils] ** power) - 1 / (power + 1) for power in range(9)]
+    slope = Stencils(line_of(t))
+    slopes = [slope(t**power, 0, 1) - power * t ** (power - 1) for power in range(1, 10)]
     for errors in (np.abs(np.array(integrals)), np.abs(np.array(slopes)).max(axis=1)):
         assert errors[:-1].max() < 1e-12
         assert errors[-1] > 1e-7

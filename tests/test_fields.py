@@ -9,7 +9,7 @@ from scipy.integrate import solve_ivp
 import jid
 from jid.formula.expression import Name, evaluate
 from jid.formula.parsing import Vocabulary, parse_term
-from jid.samples.compact.unbiased import correction
+from jid.samples.unbiased import correction, variance_of
 
 X, T = np.linspace(-4, 6, 200), np.linspace(0, 4, 100)
 DICTIONARY = "dt(u) ~ 1 + " + " + ".join(
@@ -53,10 +53,11 @@ def test_corrected_polynomials_have_no_bias(term):
     points, weights = hermegauss(6)
     exact = {Name("x"): 1.5, Name("u"): np.array(0.8), Name("v"): np.array(-1.1)}
     noisy = exact | {
+        **{variance_of(name): np.array(size) for name, size in variances.items()},
         Name("u"): 0.8 + 0.3**0.5 * points[:, None],
         Name("v"): -1.1 + 0.7**0.5 * points,
     }
-    values = sum(evaluate(part, noisy.get, {}, np) for part in (tree, correction(tree, variances)))
+    values = sum(evaluate(part, noisy.get, {}, np) for part in (tree, correction(tree, ("u", "v"))))
     mean = weights @ np.broadcast_to(values, (6, 6)) @ weights / weights.sum() ** 2
     assert mean == pytest.approx(evaluate(tree, exact.get, {}, np), rel=1e-12)
 

@@ -10,8 +10,10 @@ from scipy.integrate import quad, solve_ivp
 from scipy.interpolate import BSpline
 
 import jid
-from jid.samples.line import Line
-from jid.samples.splines import Splines
+from jid.samples.families import SplineTests
+from jid.samples.line import line_of
+from jid.samples.plan import Scale
+from jid.samples.quadrature import Quadrature
 
 ORBIT = solve_ivp(
     predator_prey, (0, 20), [1, 1], "DOP853", dense_output=True, rtol=1e-13, atol=1e-13
@@ -28,10 +30,12 @@ def assert_right(fit, truth, within):
 
 def test_tested_derivatives_are_integrals_against_scipys_splines():
     t = np.cumsum(np.random.default_rng(0).uniform(0.5, 1.5, 41)) / 20
-    splines = Splines(Line(np.r_[t, t], [41, 41]), 10, degree=4, zeros=2)
-    found = splines.from_moments(2) @ splines.moments(8, 0) @ np.r_[np.exp(t), np.zeros(41)]
+    line = line_of(np.r_[t, t], np.repeat([0, 1], 41))
+    tests = SplineTests(line, Scale(None, 10.0, None, 8, 82), order=2, of_field=False)
+    found = tests.matrices(Quadrature(8), [2])[2] @ np.r_[np.exp(t), np.zeros(41)]
     knots = np.r_[[t[0]] * 4, t[::10], [t[-1]] * 4]
     each = (BSpline(knots, unit, 4) for unit in np.eye(8)[2:-2])
+    each = (BSpline(knots, f.c / f.integrate(t[0], t[-1]), 4) for f in each)
     expected = [quad(lambda s, f=f: f(s) * np.exp(s), t[0], t[-1], points=t[::10])[0] for f in each]
     np.testing.assert_allclose(found, [*expected, 0, 0, 0, 0], atol=1e-9)
 
@@ -178,8 +182,6 @@ def test_records_that_cannot_be_used_say_why():
     x = np.where(T < 5, T, np.nan)
     with pytest.raises(ValueError, match="nowhere do x, y have 8 values in a row"):
         jid.identify(samples(T, [x, x[::-1]]), QUADRATIC)
-    with pytest.raises(ValueError, match="For sines as tests, 'x' must be finite"):
-        jid.identify(samples(T, [x, T]), QUADRATIC, test_functions=20)
     fit = jid.identify(samples(T, [x - 1]), "dt(x) ~ log(x)")
     assert fit.equations[0].status == jid.Status.INVALID
 

@@ -104,7 +104,7 @@ def design(
         raise TypeError("design drives its own loop; under jit, differentiate jid.log_phi.")
     if given is not None:
         require_system(given, "given")
-        if not all(readings.traceable for readings in given.readings):
+        if not all(readings.same_rows for readings in given.readings):
             given = given.with_readings(())
     starts = whole_number(starts, "starts", 1, 65_536)
     steps = whole_number(steps, "steps", 0, 1_000_000)

@@ -7,6 +7,8 @@ import numpy as np
 
 from jid.fem.nodal import NodalFields
 from jid.formula.expression import Functions
+from jid.samples.plan import Plan
+from jid.samples.record import record_of, requested
 from jid.samples.samples import Samples
 from jid.solver.system import LinearSystem, stack
 
@@ -33,22 +35,85 @@ def assemble(
     test_functions: int | Sequence[int] | str | None = None,
     quadrature: str | None = None,
     test: str | None = None,
+    plan: Plan | None = None,
 ) -> LinearSystem:
-    """The weak form of `formula` on one run, or on several stacked."""
+    """The weak form of a formula on measured data. It works under `jit`, `vmap` and `grad`.
+
+    Args:
+        data: `Samples` or `NodalFields`, or a list of runs of one kind.
+        formula: `"targets ~ terms"`, or a list of such formulas, each with terms of its own.
+        functions: Your own elementwise JAX functions, by the name used in the formula.
+        noise: The standard deviation of the measurement noise: one for all variables, or a dict by
+            name. For `Samples`, whatever is not stated is estimated.
+        inputs: Variables that were set, not measured. One number for `noise` spares them.
+        tolerance: A relative residual that is no misfit, for data from a coarse solver.
+        test_functions: "sines", "compact", or exactly this many sines along each axis.
+        quadrature: For sines: "high-order", or "simpson" as in the paper.
+        test: For `NodalFields`, the field whose basis is tested against.
+        plan: The choices that `jid.plan` made on a known record like this one.
+
+    Returns:
+        A `LinearSystem`, which also says how wrong its entries may be.
+
+    Example:
+        >>> t = np.linspace(0.0, 5.0, 200)
+        >>> system = jid.assemble(jid.Samples({"t": t}, {"x": np.exp(-t)}), "dt(x) ~ x + x^2")
+        >>> system.G.shape, np.allclose(jid.recover(system).coefficients[:, 0], [-1, 0])
+        ((50, 2), True)
+    """
     runs = runs_of(data, "assemble")
-    shared: dict[str, Any] = {"functions": functions, "noise": noise, "inputs": inputs}
     if isinstance(runs[0], NodalFields):
-        _refuse("NodalFields", test_functions=test_functions, quadrature=quadrature)
-        return stack([r.assemble(formula, test=test, tolerance=tolerance, **shared) for r in runs])
+        _refuse("NodalFields", test_functions=test_functions, quadrature=quadrature, plan=plan)
+        shared = {"functions": functions, "noise": noise, "inputs": inputs, "tolerance": tolerance}
+        return stack([run.assemble(formula, test=test, **shared) for run in runs])
     _refuse("Samples", test=test)
-    return Samples.assemble_runs(
-        runs,
-        formula,
-        test_functions=test_functions,
-        quadrature=quadrature or "high-order",
-        tolerance=tolerance or 0.0,
-        **shared,
-    )
+    if plan is None:
+        plan = requested(test_functions, quadrature, len(runs[0].shape))
+    elif isinstance(plan, Plan):
+        _refuse("a call with a plan", test_functions=test_functions, quadrature=quadrature)
+    else:
+        raise TypeError("plan must be the result of jid.plan.")
+    return record_of(runs, formula, plan, functions, noise, inputs, tolerance).system({}, {})
+
+
+def plan(
+    data: Samples | Sequence[Samples],
+    formula: str | Sequence[str],
+    *,
+    functions: Functions | None = None,
+    noise: Any = None,
+    inputs: Sequence[str] = (),
+    test_functions: int | Sequence[int] | str | None = None,
+    quadrature: str | None = None,
+) -> Plan:
+    """Make assembly's choices once, on known values, so that traced code can follow them.
+
+    Traced code needs this to see held inputs, repeated values and noise under an inner derivative.
+    With a plan it also compiles faster, and a batch shares its test functions.
+
+    Args:
+        data, formula, functions, noise, inputs, test_functions, quadrature: As in `assemble`.
+
+    Returns:
+        A `Plan`. One made from a record with no gap or missing value serves only such records.
+
+    Example:
+        >>> t = np.linspace(0.0, 5.0, 200)
+        >>> chosen = jid.plan(jid.Samples({"t": t}, {"x": np.exp(-t)}), "dt(x) ~ x")
+        >>> def rate(x):
+        ...     system = jid.assemble(jid.Samples({"t": t}, {"x": x}), "dt(x) ~ x", plan=chosen)
+        ...     return jid.recover(system).coefficients[0, 0]
+        >>> round(float(jax.jit(rate)(np.exp(-2 * t))), 9)
+        -2.0
+    """
+    runs = runs_of(data, "plan")
+    if not isinstance(runs[0], Samples):
+        raise TypeError("Only Samples need a plan.")
+    wanted = requested(test_functions, quadrature, len(runs[0].shape))
+    record = record_of(runs, formula, wanted, functions, noise, inputs)
+    if record.traced:
+        raise TypeError("plan needs known values: call it outside jit, and pass the result in.")
+    return record.planned()
 
 
 def columns(
@@ -60,7 +125,7 @@ def columns(
 ) -> np.ndarray:
     """[G | b] of known runs, without the cost of its error model."""
     if isinstance(runs[0], Samples):
-        return Samples.columns(runs, formula, functions=functions)
+        return record_of(runs, formula, Plan("compact"), functions).rough_columns()
     system = assemble(runs, formula, functions=functions, test=test)
     return np.column_stack([system.G, system.b])
 

@@ -10,7 +10,7 @@ import numpy as np
 from jid.fitting.regression import Regression
 from jid.formula.expression import Call, Derivative, Expression, Name, Number
 from jid.runtime.arrays import EPS, norm, ratio
-from jid.runtime.linalg import host_triangle
+from jid.runtime.linalg import triangle
 from jid.solver.bounds import BIAS_MARGIN, HIDDEN_MARGIN
 
 # The χ² that one more factor or derivative in a term must gain.
@@ -49,7 +49,7 @@ class SubsetFits:
         columns = np.column_stack(system.weighted())[:, own]
         sizes = norm(columns)
         self.columns = ratio(columns, sizes)
-        self.triangle = host_triangle(np.r_[self.columns, np.zeros((len(own),) * 2)])
+        self.triangle = triangle(self.columns)
         self.draws = ratio(weights * errors.draws[..., own], sizes)
         self.count = max(len(self.draws), 1)
         self.bound = ratio(norm(weights * errors.bound[:, own]), sizes) + 64 * EPS

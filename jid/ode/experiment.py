@@ -20,9 +20,10 @@ from jid.ode.flow import Field, Flow, initial_state
 from jid.ode.lobatto import Block
 from jid.ode.scheme import Scheme
 from jid.ode.weak_form import Integrals, WeakForm
-from jid.runtime.arrays import interval, is_traced, require_x64, whole_number
+from jid.runtime.arrays import changed, interval, is_traced, require_x64, whole_number
 from jid.samples import sines
 from jid.samples.line import MIN_SAMPLES
+from jid.samples.record import record_of, requested
 from jid.samples.samples import Samples
 from jid.solver.system import LinearSystem
 
@@ -232,9 +233,7 @@ def _recorded(
 @eqx.filter_jit
 def _sampled(experiment: ODEExperiment, flow: Flow, samples: int) -> LinearSystem:
     times, variables, _ = _recorded(experiment, flow, samples)
-    return Samples({"t": times}, variables).assemble(
-        experiment.formula,
-        functions=experiment.functions,
-        inputs=list(experiment.signals),
-        test_functions=experiment.test_functions,
-    )
+    plan = changed(requested(experiment.test_functions or "sines", None, 1), regular=True)
+    data, inputs = Samples({"t": times}, variables), list(experiment.signals)
+    record = record_of([data], experiment.formula, plan, experiment.functions, inputs=inputs)
+    return record.system({}, {})

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jid.fitting.assemble import assemble
 from jid.matrices import families
 from jid.matrices.family import MatrixFamily
 from jid.matrices.recovery import recover_matrix
@@ -69,7 +70,7 @@ class Reproduction:
         experiment, sampler, truth = allen_cahn(self.cells)
         for key in self._keys():
             data = experiment.simulate(sampler(key))
-            recovery = recover(data.assemble(experiment.formula))
+            recovery = recover(assemble(data, experiment.formula))
             error = _mixed_terms_summed(np.asarray(recovery.coefficients) - truth)
             picture = functools.partial(
                 figure.field, unit_square(self.cells).mesh, data.variables["u"], "Allen–Cahn: u"
@@ -96,7 +97,7 @@ class Reproduction:
     def _lorenz(self) -> Iterator[Outcome]:
         experiment, _, truth = odes.lorenz()
         data = experiment.simulate(odes.LORENZ_START, round(40 / _STEP) + 1)
-        recovery = recover(data.assemble(experiment.formula))
+        recovery = recover(assemble(data, experiment.formula))
         picture = functools.partial(figure.orbit, data, ("x", "z"), "Lorenz")
         yield _outcome(np.abs(recovery.coefficients - truth).max(), [recovery], picture)
 
@@ -104,7 +105,7 @@ class Reproduction:
         experiment, sampler, truth = odes.duffing()
         for key in self._keys():
             data = experiment.simulate(sampler(key), round(100 / _STEP) + 1)
-            recovery = recover(data.assemble(experiment.formula))
+            recovery = recover(assemble(data, experiment.formula))
             # As in the paper, the equation is divided by the coefficient of u″.
             found = np.asarray(recovery.coefficients)
             error = np.abs(np.r_[found, [[1.0]]] / found[0] - np.r_[truth, [[1.0]]] / truth[0])

@@ -171,5 +171,28 @@ def ratio(numerator: Any, denominator: Any) -> Any:
     return xp.where(nonzero, numerator / xp.where(nonzero, denominator, 1.0), 0.0)
 
 
+def mean_where(values: Any, counted: Any) -> Any:
+    """The mean of the values that count; zero if none does."""
+    xp = namespace(values, counted)
+    count = counted.sum() * (values.size // max(counted.size, 1))
+    return xp.where(counted, values, 0.0).sum() / xp.maximum(count, 1)
+
+
+def quantile_where(values: Any, counted: Any, share: float) -> Any:
+    """A quantile along the first axis, of the rows that count."""
+    xp = namespace(values, counted)
+    ordered = xp.sort(xp.where(counted, values.T, np.inf), axis=-1).T
+    return ordered[(share * counted.sum()).astype(int)]
+
+
+def stepped(values: Any, steps: int) -> Any:
+    """Rounded to this many steps in each octave.
+
+    A choice that the data make in steps stays put as they move, so derivatives can ignore it.
+    """
+    xp = namespace(values)
+    return xp.exp2(xp.round(steps * xp.log2(values)) / steps)
+
+
 def rms(values: Any) -> Any:
     return norm(values.ravel()) / np.sqrt(values.size)

@@ -6,7 +6,8 @@ compiles nothing; on traced ones the same lines become a JAX program.
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any, TypeVar, cast
 
 import equinox as eqx
@@ -83,13 +84,23 @@ def while_loop(going: Callable[[Tree], Any], step: Callable[[Tree], Tree], state
     return state
 
 
-def mapped(function: Callable[[Any], Tree], items: Any, together: bool = False) -> Tree:
-    """The stacked results for each item. JAX takes them one by one, unless they go `together`."""
-    leaves, structure = jax.tree.flatten(items)
-    if namespace(*leaves) is jnp:
-        return jax.vmap(function)(items) if together else jax.lax.map(function, items)
-    results = [function(jax.tree.unflatten(structure, item)) for item in zip(*leaves, strict=True)]
-    return jax.tree.map(lambda *parts: np.stack(parts), *results)
+def mapped(function: Callable[[Any], Any], items: Any) -> Any:
+    """The stacked results for the rows of an array, one after another."""
+    if isinstance(items, Array):
+        return (
+            jax.lax.map(jax.checkpoint(function), items)
+            if len(items) > 1
+            else function(items[0])[None]
+        )
+    return np.stack([function(item) for item in items])
+
+
+def each(function: Callable[..., Tree], items: Mapping[str, tuple[Any, ...]]) -> dict[str, Tree]:
+    """The result for each name's arguments, which have like shapes, so that JAX traces it once."""
+    if len(items) < 2 or not is_traced(items):
+        return {name: function(*arguments) for name, arguments in items.items()}
+    results = jax.vmap(function)(*jax.tree.map(lambda *own: jnp.stack(own), *items.values()))
+    return {name: jax.tree.map(itemgetter(k), results) for k, name in enumerate(items)}
 
 
 def totals(values: Any, places: Any, size: int) -> Any:

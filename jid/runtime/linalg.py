@@ -129,10 +129,6 @@ def _left_inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Ar
     return inverse, (inverse @ inverse.T) @ outside - (inverse @ change) @ inverse
 
 
-def host_triangle(matrix: np.ndarray) -> Any:
-    return np.linalg.qr(matrix, mode="r")
-
-
 def least_squares(G: np.ndarray, b: np.ndarray) -> np.ndarray:
     """On the host, with unit columns, so that no term is dropped for its units."""
     sizes = norm(G)

@@ -1,221 +1,226 @@
-"""`Line`: the stretches of one or many runs laid end to end, and local rules within each."""
+"""`Line`: the usable samples along one axis, in stretches between gaps, and local rules on them.
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+No shape here depends on a value. Samples that cannot be used move to the end and count for nothing.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.ndimage import percentile_filter
-from scipy.sparse import csr_array
+from jax import Array
 
-from jid.runtime.arrays import EPS
-from jid.samples.quadrature import difference_weights, lagrange, slope_weights
+from jid.runtime.arrays import EPS, mean_where, namespace, ratio
+from jid.runtime.backend import stop_gradient, surely, totals, while_loop
+from jid.runtime.sparse import Operator, sparse
+from jid.samples.quadrature import WIDEST, Quadrature, difference_weights, lagrange
 
-# Weights, with the stencil as their last axis, from nodes in units of the local step.
-Rule = Callable[[np.ndarray], np.ndarray]
+# Weights for each stencil, from its nodes and from which of them are used.
+Weigh = Callable[[Any, Any], Any]
 
 MIN_SAMPLES = 8
-# A gap is a step this many times the upper quartile of the steps around it.
-_GAP, _NEIGHBOURS = 3.2, 21
-_CROWDED = 0.3
-_ABRUPT, _OFTEN = np.log(2.5), 0.02
-_CHUNK = 1 << 14
+# The usual step is the upper quartile of those around it: the 16th shortest of 21.
+_NEIGHBOURS, _USUAL = 21, 16
+# A gap is this many usual steps. Across less than the second, a polynomial would magnify noise.
+_GAP, _CROWDED = 3.2, 0.3
+_ABRUPT, _OFTEN = 2.5, 0.02
 
 
-def gaps(times: np.ndarray) -> np.ndarray:
-    """The indices of the samples that come just after a gap."""
-    steps = np.diff(times)
-    return 1 + np.flatnonzero(steps > _GAP * _usual(steps))
+class Line(NamedTuple):
+    """Each array has an entry for each sample. One that is not usable is a stretch by itself.
 
+    Attributes:
+        source: The sample's place in the record.
+        first, last: The ends of its stretch.
+        position, unit: Its time since the start of the stretch, in the stretch's mean steps.
+        even: Whether steps differ only by the rounding of the times. Then positions are whole.
+        clock_error: That rounding, relative to the longest stretch.
+    """
 
-def stretches(times: np.ndarray, values: np.ndarray | float = 0.0) -> list[np.ndarray]:
-    """The indices of the `values` that are not NaN, cut at gaps, without the shortest pieces."""
-    places = np.flatnonzero(~np.isnan(np.broadcast_to(values, times.shape)))
-    parts = np.split(places, gaps(times[places]))
-    return [part[_spaced(times[part])] for part in parts if len(part) >= MIN_SAMPLES]
-
-
-def overlap(times: np.ndarray, cuts: Sequence[list[np.ndarray]]) -> list[np.ndarray]:
-    """The samples of the densest variable that lie within a stretch of every other."""
-    if not all(cuts):
-        return []
-    densest = max(cuts, key=lambda cut: sum(map(len, cut))) if cuts else stretches(times)
-    places = np.concatenate([np.zeros(0, int), *densest])
-    inside, label = np.ones(len(places), bool), np.zeros(len(places), int)
-    for cut in [densest, *cuts]:
-        which = np.searchsorted([stretch[0] for stretch in cut], places, side="right") - 1
-        inside &= (which >= 0) & (places <= np.array([stretch[-1] for stretch in cut])[which])
-        label += which
-    parts = np.split(places[inside], 1 + np.flatnonzero(np.diff(label[inside])))
-    return [part for part in parts if len(part) >= MIN_SAMPLES]
-
-
-def _usual(steps: np.ndarray) -> np.ndarray:
-    even = steps.size == 0 or steps.max() <= 2 * steps.min()
-    return steps if even else percentile_filter(steps, 75, _NEIGHBOURS)
-
-
-def _spaced(times: np.ndarray) -> np.ndarray:
-    """Leave out samples that crowd the one before: a polynomial through both magnifies noise."""
-    kept, least = np.arange(len(times)), _CROWDED * _usual(np.diff(times))
-    while True:
-        crowded = np.r_[False, np.diff(times[kept]) < least[kept[:-1]]]
-        # Of neighbours that are all crowded, every second goes.
-        index = np.arange(len(kept))
-        dropped = (index - np.maximum.accumulate(index * ~crowded)) % 2 == 1
-        if not dropped.any() or len(kept) - dropped.sum() < MIN_SAMPLES:
-            return kept
-        kept = kept[~dropped]
-
-
-def along(matrix: np.ndarray | csr_array, values: np.ndarray, axis: int) -> np.ndarray:
-    """The matrix applied to one axis of an array."""
-    if isinstance(matrix, np.ndarray):
-        if axis == values.ndim - 1:
-            flat = values.reshape(-1, values.shape[-1]) @ matrix.T
-        else:
-            flat = matrix @ values.reshape(
-                -1, values.shape[axis], np.prod(values.shape[axis + 1 :])
-            )
-        return flat.reshape(*values.shape[:axis], len(matrix), *values.shape[axis + 1 :])
-    moved = np.moveaxis(values, axis, 0)
-    result = matrix @ moved.reshape(len(moved), -1)
-    return np.moveaxis(result.reshape(-1, *moved.shape[1:]), 0, axis)
-
-
-class Line:
-    """Stretches of the given `lengths`, whose `times` were stored to a relative `eps`."""
-
-    def __init__(self, times: np.ndarray, lengths: np.ndarray, eps: float = EPS) -> None:
-        self.times, self.lengths = times, np.asarray(lengths)
-        self.starts = np.cumsum(self.lengths) - self.lengths
-        self.stretch = np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths)
-        first, last = times[self.starts], times[self.starts + self.lengths - 1]
-        self.spans = last - first
-        index = np.arange(len(times)) - self.starts[self.stretch]
-        ideal = index * (self.spans / (self.lengths - 1))[self.stretch]
-        elapsed, rounding = times - first[self.stretch], eps * np.abs(times).max()
-        # Steps that differ only by the rounding of the times were even.
-        self.even = bool(np.abs(elapsed - ideal).max() <= 2 * rounding)
-        self.position = ideal if self.even else elapsed
-        self.clock_error = float(rounding / self.spans.max())
-        self._differences: dict[tuple[int, int], csr_array] = {}
-
-    def __len__(self) -> int:
-        return len(self.times)
-
-    @cached_property
-    def steps(self) -> np.ndarray:
-        """The step after each sample; at the end of a stretch, the one before it."""
-        steps, ends = np.diff(self.position, append=0.0), self.starts + self.lengths - 1
-        steps[ends] = steps[ends - 1]
-        return steps
+    source: Any
+    times: Any
+    first: Any
+    last: Any
+    position: Any
+    unit: Any
+    even: Any
+    clock_error: Any
 
     @property
-    def erratic(self) -> bool:
+    def size(self) -> int:
+        return len(self.times)
+
+    @property
+    def entries(self) -> Any:
+        return namespace(self.times).arange(self.size)
+
+    @property
+    def usable(self) -> Any:
+        return self.last > self.first
+
+    @property
+    def steps(self) -> Any:
+        """The change in position to the next sample of the stretch; zero at its end."""
+        return self.position[(self.entries + 1).clip(max=self.last)] - self.position
+
+    @property
+    def mean_step(self) -> Any:
+        return mean_where(self.unit, self.usable)
+
+    @property
+    def erratic(self) -> Any:
         """Whether steps change so abruptly, and so often, that wide stencils may magnify noise."""
-        return not self.even and np.mean(np.abs(np.diff(np.log(self.steps))) > _ABRUPT) > _OFTEN
+        steps = self.steps
+        before, after = steps[:-1], steps[1:]
+        abrupt = (before > _ABRUPT * after) | (after > _ABRUPT * before)
+        return mean_where(abrupt, before * after > 0) > _OFTEN
 
-    def near_ends(self, reach: int) -> np.ndarray:
-        index = np.arange(len(self)) - self.starts[self.stretch]
-        return (index < reach) | (index >= self.lengths[self.stretch] - reach)
+    def near_ends(self, reach: int) -> Any:
+        return (self.entries < self.first + reach) | (self.entries > self.last - reach)
 
-    def rules(
-        self,
-        anchors: np.ndarray,
-        width: int,
-        rule: Rule,
-        spare: int = 0,
-        origins: np.ndarray | None = None,
-    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """For a few anchors at a time: their places among the `anchors`, stencils and weights.
+    def stencils(
+        self, rule: Quadrature, weigh: Weigh, anchors: Any = None, at: Any = None
+    ) -> tuple[Any, Any]:
+        """`(width, n)` samples around each anchor, by default each sample, and their weights.
 
-        A stencil has `width` samples around its anchor, or the stretch's less `spare`. Nodes count
-        from the anchor, or from `origins`, which are times.
+        Nodes count from the anchor in the steps after it, or in positions from the times `at`.
         """
-        widths = np.minimum(width, self.lengths - spare)
-        for start in range(0, len(anchors), _CHUNK):
-            owners = self.stretch[anchors[start : start + _CHUNK]]
-            for own in np.unique(widths[owners[0] : owners[-1] + 1]):
-                places = start + np.flatnonzero(widths[owners] == own)
-                centres = anchors[places]
-                low = self.starts[self.stretch[centres]]
-                high = low + self.lengths[self.stretch[centres]] - own
-                stencils = np.clip(centres - (own - 1) // 2, low, high)[:, None] + np.arange(own)
-                shifts = None if origins is None else origins[places] - self.times[centres]
-                yield places, stencils, self._weights(stencils, centres, rule, shifts)
+        xp, anchors = namespace(self.times), self.entries if anchors is None else anchors
+        first, last = self.first[anchors], self.last[anchors]
+        widths = xp.minimum(rule.width, last - first + 1 - rule.spare).clip(min=1)
+        behind = (anchors - first) % 2 if rule.paired else (widths - 1) // 2
+        starts = xp.clip(anchors - behind, first, last + 1 - widths)
+        places = np.arange(WIDEST if isinstance(rule.width, Array) else rule.width)[:, None]
+        samples, used = starts + xp.minimum(places, widths - 1), places < widths
+        if at is None and surely(self.even):
+            _, own, kinds = np.unique((anchors - starts) * 32 + widths, True, True)
+            nodes = (samples[:, own] - anchors[own]).astype(float)
+            return samples, weigh(nodes, used[:, own]).take(kinds, axis=-1)
+        nodes = self.position[samples] - self.position[anchors]
+        if at is None:
+            return samples, weigh(nodes / self.reach[anchors], used)
+        return samples, weigh(nodes - (at - self.times[anchors]) / self.unit[anchors], used)
 
-    def matrix(
-        self,
-        anchors: np.ndarray,
-        width: int,
-        rule: Rule,
-        spare: int = 0,
-        origins: np.ndarray | None = None,
-    ) -> csr_array:
-        """The same as a sparse matrix, with a row for each anchor."""
-        weights, columns = (
-            np.zeros((len(anchors), width)),
-            np.zeros((len(anchors), width), np.int32),
-        )
-        for places, stencils, own in self.rules(anchors, width, rule, spare, origins):
-            # The padding of a narrow stencil must not touch another stretch, even with no weight.
-            columns[places] = stencils[:, :1]
-            weights[places, : own.shape[1]], columns[places, : own.shape[1]] = own, stencils
-        return self._sparse(weights, columns)
+    @property
+    def reach(self) -> Any:
+        """The step after each sample, or a mean one where there is none."""
+        return self.steps + (self.entries == self.last)
 
-    def slopes(self, width: int, spare: int) -> csr_array:
-        """The slope at each sample of the polynomial through its neighbours."""
-        matrix = self.matrix(np.arange(len(self)), width, slope_weights, spare)
-        matrix.data /= np.repeat(self.steps, width)
-        return matrix
+    def operator(self, samples: Any, weights: Any) -> Operator:
+        """The matrix with a row for each stencil."""
+        count = samples.shape[1]
+        rows = namespace(weights).arange(count)[None]
+        return sparse(weights[None], rows, samples, (count, self.size))
 
-    def interpolation(
-        self, anchors: np.ndarray, at: np.ndarray, width: int, spare: int
-    ) -> csr_array:
-        """The values at the times `at`, each of which lies in the step after its anchor."""
-        return self.matrix(anchors, width, lambda x: lagrange(x, np.zeros(1))[:, 0], spare, at)
-
-    def differences(self, values: np.ndarray, axis: int, order: int) -> np.ndarray:
+    def differences(self, order: int) -> Operator:
         """Divided differences around each sample, scaled to pass white noise at its own size."""
-        if (order, 0) not in self._differences:
-            everywhere = np.arange(len(self))
-            self._differences[order, 0] = self.matrix(everywhere, order + 1, difference_weights, 1)
-        return along(self._differences[order, 0], values - values.mean(), axis)
+        return self.operator(*self.stencils(Quadrature(order + 1, spare=1), difference_weights))
 
-    def by_stride(self, values: np.ndarray, axis: int, order: int) -> np.ndarray:
-        """The RMS difference on every sample, every second, every fourth, and so on."""
-        strides = [2**power for power in range(32) if self.lengths.max() // 2**power >= order + 4]
-        centred = values - values.mean()
-        rough = (along(self._thinned(order, stride), centred, axis) for stride in strides)
-        return np.array([np.sqrt(np.mean(each**2)) for each in rough])
+    def spaced_differences(self, starts: Any, lags: Any, order: int) -> tuple[Any, Any, Any]:
+        """The same on samples `lags` apart, and which of those stencils lie within a stretch."""
+        xp, places = namespace(self.times), np.arange(order + 1)[:, None]
+        samples = xp.asarray(starts + lags * places)
+        inside, samples = samples[-1] <= self.last[starts], samples.clip(max=self.size - 1)
+        nodes = places if surely(self.even) else xp.where(inside, self.position[samples], places)
+        weights = difference_weights(1.0 * nodes, places >= 0)
+        return samples, xp.broadcast_to(weights, samples.shape), inside
 
-    def forget(self) -> None:
-        """Free the matrices of differences."""
-        self._differences.clear()
+    def integrals(self, rule: Quadrature, places: np.ndarray, weights: np.ndarray) -> Any:
+        """`stencils` for a Gauss rule in each step: each sample's weight at each of its places."""
+        samples, basis = self.stencils(
+            rule, lambda nodes, used: weights[:, None] * lagrange(nodes, used, places)
+        )
+        return samples, basis * (self.steps * self.unit)
 
-    def _thinned(self, order: int, stride: int) -> csr_array:
-        if (order, stride) not in self._differences:
-            hop = max(order // 3, 1)
-            counts = np.maximum(((self.lengths - 1) // stride - order) // hop + 1, 0)
-            turns = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-            firsts = np.repeat(self.starts, counts) + stride * hop * turns
-            # A few thousand stencils, spread over the record, fix an RMS well enough.
-            firsts = firsts[:: max(len(firsts) // _CHUNK, 1)]
-            stencils = firsts[:, None] + stride * np.arange(order + 1)
-            weights = self._weights(stencils, firsts, difference_weights, None)
-            self._differences[order, stride] = self._sparse(weights, stencils)
-        return self._differences[order, stride]
+    def stretches(self) -> list[np.ndarray]:
+        """For a known line, the places in the record of each stretch."""
+        starts = np.unique(self.first[self.usable])
+        return [self.source[start : self.last[start] + 1] for start in starts]
 
-    def _weights(
-        self, stencils: np.ndarray, anchors: np.ndarray, rule: Rule, shifts: np.ndarray | None
-    ) -> np.ndarray:
-        if self.even and shifts is None:
-            _, distinct, which = np.unique(stencils[:, 0] - anchors, True, True)
-            return rule((stencils[distinct] - anchors[distinct, None]).astype(float))[which]
-        origins = self.position[anchors] + (0.0 if shifts is None else shifts)
-        # With the long axis innermost, NumPy's loops are several times as fast.
-        return rule(((self.position[stencils.T.copy()] - origins) / self.steps[anchors]).T)
 
-    def _sparse(self, weights: np.ndarray, columns: np.ndarray) -> csr_array:
-        rows = np.arange(0, weights.size + 1, weights.shape[1], dtype=columns.dtype)
-        return csr_array((weights.ravel(), columns.ravel(), rows), (len(weights), len(self)))
+def line_of(times: Any, labels: Any = None, kept: Any = None, eps: float = EPS) -> Line:
+    """The `kept` samples, with a stretch for each of the `labels`, which never fall.
+
+    By default all samples make one stretch. The times were stored to a relative `eps`.
+    """
+    xp, size = namespace(times), len(times)
+    source, first, last = _packed(xp, size, labels, kept)
+    times, counted = times[source], xp.arange(size) - first
+    spans = times[last] - times[first]
+    unit = xp.where(last > first, spans, 1.0) / (last - first).clip(min=1)
+    position, rounding = (times - times[first]) / unit, eps * xp.abs(stop_gradient(times)).max()
+    off = stop_gradient(position - counted)
+    even = (xp.abs(off) * unit <= 2 * rounding).all()
+    clock_error = ratio(rounding, stop_gradient(spans).max())
+    return Line(source, times, first, last, position - even * off, unit, even, clock_error)
+
+
+def cut(times: Any, runs: Any = None, known: Any = None, eps: float = EPS) -> Line:
+    """The `known` samples of each run, cut at gaps, without crowded ones and short stretches."""
+    xp, size = namespace(times), len(times)
+    source, first, last = _packed(xp, size, runs, known)
+    own, entries = stop_gradient(times)[source], xp.arange(size)
+    steps, around = _steps_around(own, first, last)
+    starts = (entries == first) | xp.roll(_is_gap(steps, around), 1)
+    labels = xp.cumsum(starts) - 1
+    roomy = totals(last > first, labels, size)[labels] >= 2 * MIN_SAMPLES
+
+    def crowded(kept: Any, before: Any) -> Any:
+        return kept & roomy & ~starts & _is_crowded(own - own[before], around[:, before])
+
+    def thinned(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        kept, before, close = state
+        dropped = close & ~close[before]
+        kept, before = kept & ~dropped, xp.where(dropped[before], before[before], before)
+        return kept, before, crowded(kept, before)
+
+    start = last > first, (entries - 1).clip(min=0)
+    kept = while_loop(lambda state: state[2].any(), thinned, (*start, crowded(*start)))[0]
+    line = line_of(times[source], labels, long_enough(labels, kept), eps)
+    return line._replace(source=source[line.source])
+
+
+def long_enough(labels: Any, kept: Any) -> Any:
+    return kept & (totals(kept, labels, len(labels))[labels] >= MIN_SAMPLES)
+
+
+def is_unbroken(times: Any) -> Any:
+    """Whether `cut` would leave these times as they are."""
+    size = len(times)
+    steps, around = _steps_around(stop_gradient(times), *_packed(namespace(times), size)[1:])
+    crowded = _is_crowded(steps, around)[:-1].any() & (size >= 2 * MIN_SAMPLES)
+    return ~_is_gap(steps, around).any() & ~crowded
+
+
+def _packed(xp: Any, size: int, labels: Any = None, kept: Any = None) -> tuple[Any, Any, Any]:
+    """`source`, `first` and `last`. What is not kept repeats the first sample that is."""
+    entries = xp.arange(size)
+    if labels is None and kept is None:
+        return entries, 0 * entries, xp.full(size, size - 1)
+    labels, kept = 0 * entries if labels is None else labels, entries >= 0 if kept is None else kept
+    source, present = xp.argsort(~kept, stable=True), entries < kept.sum()
+    labels = xp.where(present, labels[source], 0)
+    counts = totals(present, labels, size).astype(int)
+    ends = xp.cumsum(counts)[labels]
+    first, last = (xp.where(present, end, entries) for end in (ends - counts[labels], ends - 1))
+    return xp.where(present, source, source[0]), first, last
+
+
+def _steps_around(times: Any, first: Any, last: Any) -> tuple[Any, Any]:
+    """The step after each sample, and its neighbours, mirrored at the ends of a run."""
+    xp = namespace(times)
+    entries = xp.arange(len(times))
+    steps = times[xp.minimum(entries + 1, last)] - times
+    if surely(steps.max() <= 2 * steps[entries < last].min(initial=np.inf) if xp is np else False):
+        return steps, steps[None]
+    places = entries + np.arange(_NEIGHBOURS)[:, None] - _NEIGHBOURS // 2
+    places = xp.maximum(places, 2 * first - 1 - places)
+    places = xp.minimum(places, 2 * last - 1 - places)
+    return steps, steps[xp.maximum(places, first)]
+
+
+def _is_gap(steps: Any, around: Any) -> Any:
+    return (_GAP * around < steps).sum(axis=0) >= _USUAL
+
+
+def _is_crowded(steps: Any, around: Any) -> Any:
+    return (_CROWDED * around > steps).sum(axis=0) > _NEIGHBOURS - _USUAL

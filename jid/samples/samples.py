@@ -1,143 +1,85 @@
-"""`Samples`: from measured values to a `LinearSystem`."""
+"""`Samples`: variables measured on a grid, checked once."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jid.formula.expression import Derivative, Functions, Name, UserFunctions, nodes
-from jid.formula.formula import Formula, expand, parse
-from jid.formula.parsing import Vocabulary
-from jid.runtime.arrays import is_traced, nonnegative, require_finite, require_x64, whole_number
-from jid.runtime.compiling import is_outermost
-from jid.samples.compact.assembly import compact_runs
-from jid.samples.grid.band import choose_tests
-from jid.samples.grid.grid import Grid
-from jid.samples.grid.integration import RULES
-from jid.samples.grid.weak_form import WeakForm
-from jid.samples.line import Line, gaps
-from jid.samples.sines import MAX_COUNT
-from jid.samples.smoothing import smoothing_stride
-from jid.samples.switching import is_staircase, is_switched
-from jid.solver.sensors import sensors_among, stated_noise
-from jid.solver.system import LinearSystem, stack
+from jid.formula.formula import check_names, expand
+from jid.runtime.arrays import is_traced, real_array, require_finite
+from jid.samples.line import MIN_SAMPLES
 
+MAX_AXES = 4
 _MOST_CANDIDATE_VARIABLES = 14
-# Past these, compact tests are far cheaper than sines, for which each length compiles anew.
-_MOST_SINE_SAMPLES, _MOST_SINE_RUNS = 1 << 17, 4
-_LEAST_SINE_SAMPLES = 32
 _SCRAMBLED_POINTS = 100_000
 
 
-class Samples(Grid):
-    """Variables measured on a grid: `Samples({"t": t}, {"x": x, "y": y})`.
+class Samples(eqx.Module):
+    """Variables measured along time, or on a grid. It is a pytree, and may hold traced arrays.
 
-    Each axis increases, evenly or not. Each variable has one dimension per axis, in the order of
-    the axes, or is a single number, which counts as an exact parameter. Along a single axis, NaN
-    marks a missing value.
+    Args:
+        axes: One to four axes by name. Each increases, evenly or not, and has at least 8 points.
+        variables: Arrays by name, with one dimension per axis in the order of the axes. NaN marks a
+            missing value. A single number counts as an exact parameter.
+
+    Example:
+        >>> t = np.linspace(0.0, 5.0, 200)
+        >>> data = jid.Samples({"t": t}, {"x": np.exp(-t), "mass": 2.0})
+        >>> data.shape, list(data.variables)
+        ((200,), ['x', 'mass'])
     """
 
+    # Names are kept apart so that `jit` preserves their order.
+    axis_names: tuple[str, ...] = eqx.field(static=True)
+    variable_names: tuple[str, ...] = eqx.field(static=True)
+    coordinates: tuple[Array, ...]
+    values: tuple[Array, ...]
+
     def __init__(self, axes: Mapping[str, Any], variables: Mapping[str, Any]) -> None:
-        super().__init__(axes, variables)
+        if not (hasattr(axes, "keys") and hasattr(variables, "keys")):
+            raise TypeError('Samples takes two dicts, as in Samples({"t": t}, {"x": x, "y": y}).')
+        self.axis_names, self.variable_names = tuple(axes.keys()), tuple(variables.keys())
+        if not 1 <= len(self.axis_names) <= MAX_AXES or not self.variable_names:
+            raise ValueError(f"Samples needs 1 to {MAX_AXES} axes, and at least one variable.")
+        check_names([*self.axis_names, *self.variable_names])
+        self.coordinates = tuple(_axis(name, axes[name]) for name in self.axis_names)
+        self.values = tuple(self._variable(name, variables[name]) for name in self.variable_names)
+
+    @property
+    def axes(self) -> dict[str, Array]:
+        return dict(zip(self.axis_names, self.coordinates, strict=True))
+
+    @property
+    def variables(self) -> dict[str, Array]:
+        return dict(zip(self.variable_names, self.values, strict=True))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.shape[-1] for axis in self.coordinates)
 
     @classmethod
     def from_channels(cls, channels: Mapping[str, tuple[Any, Any]], axis: str = "t") -> "Samples":
-        """Variables on clocks of their own: `{"x": (times, values), "y": (times, values)}`."""
+        """Variables on clocks of their own, with NaN wherever one was not read.
+
+        Args:
+            channels: Such as `{"x": (times, values), "y": (times, values)}`.
+            axis: The name of the common axis.
+
+        Returns:
+            `Samples` at the times of all the channels.
+        """
         if not isinstance(channels, Mapping) or {len(pair) for pair in channels.values()} != {2}:
             raise TypeError('from_channels takes a dict such as {"x": (times, values)}.')
-        each = {n: Grid({axis: t}, {n: values}) for n, (t, values) in channels.items()}
+        each = {n: cls({axis: t}, {n: values}) for n, (t, values) in channels.items()}
         times = np.unique(np.concatenate([grid.coordinates[0] for grid in each.values()]))
         variables = {}
         for name, grid in each.items():
             variables[name] = np.full(len(times), np.nan, grid.values[0].dtype)
             variables[name][np.searchsorted(times, grid.coordinates[0])] = grid.values[0]
         return cls({axis: times}, variables)
-
-    def assemble(self, formula: str, **options: Any) -> LinearSystem:
-        """The weak form of `formula` on these samples. `assemble_runs` lists the options."""
-        return self.assemble_runs([self], formula, **options)
-
-    @classmethod
-    def assemble_runs(
-        cls,
-        runs: Sequence["Samples"],
-        formula: str,
-        *,
-        functions: Functions | None = None,
-        noise: Any = None,
-        inputs: Sequence[str] = (),
-        test_functions: int | Sequence[int] | str | None = None,
-        quadrature: str = "high-order",
-        tolerance: float = 0.0,
-    ) -> LinearSystem:
-        """The weak form of `formula` on several runs, as one system.
-
-        Args:
-            functions: The caller's own elementwise JAX functions, by the name used in `formula`.
-            noise: The standard deviation of the measurement noise: one for all variables, or a dict
-                by name. Whatever is not stated is estimated from the samples.
-            inputs: Variables that were set, not measured. One number for `noise` spares them.
-            test_functions: "sines", "compact", or exactly this many sines along each axis.
-            quadrature: For sines: "high-order", or "simpson" as in the paper.
-            tolerance: A relative residual that is no misfit, for data from a coarse solver.
-        """
-        allowed = nonnegative(tolerance, "tolerance")
-        system = cls._assembled(runs, formula, functions, noise, inputs, test_functions, quadrature)
-        if not is_traced(allowed) and not allowed:
-            return system
-        errors = system.uncertainty
-        raised = jnp.maximum(errors.allowance, allowed), jnp.maximum(errors.bias, allowed)
-        return eqx.tree_at(lambda s: (s.uncertainty.allowance, s.uncertainty.bias), system, raised)
-
-    @staticmethod
-    def _assembled(
-        runs: Sequence["Samples"],
-        formula: str,
-        functions: Functions | None,
-        noise: Any,
-        inputs: Sequence[str],
-        test_functions: Any,
-        quadrature: str,
-    ) -> LinearSystem:
-        if quadrature not in RULES:
-            raise ValueError(f"quadrature must be one of {', '.join(RULES)}, not {quadrature!r}.")
-        parsed, stated = _read(runs, formula, functions, noise, inputs)
-        groups = compact_runs(runs, parsed, UserFunctions(functions), stated, inputs)
-
-        def on_sines(counts: Any) -> list[WeakForm]:
-            options = functions, inputs, counts, quadrature
-            return [
-                run._on_sines(parsed, own, *options) for run, own in zip(runs, stated, strict=True)
-            ]
-
-        # A function may close over a traced parameter, where no one can see it.
-        traced = is_traced((runs, noise)) or bool(functions and not is_outermost())
-        if test_functions == "compact":
-            if traced:
-                raise TypeError("Compact tests need known values; under jit, only sines serve.")
-        elif traced or test_functions is not None or quadrature != "high-order":
-            forms = on_sines(None if test_functions == "sines" else test_functions)
-            return stack([form.assemble() for form in forms])
-        elif len(runs) <= _MOST_SINE_RUNS and all(run._suits_sines(parsed, inputs) for run in runs):
-            forms = on_sines(None)
-            tests = [form.tests[0] for form in forms]
-            # The sines follow the variables' band, but a second derivative's may be far wider.
-            narrow = parsed.orders[0] > 1 and groups[0].wavenumber() > sum(t.count for t in tests)
-            if not narrow and not any(each.sweep for each in tests):
-                return stack([form.assemble() for form in forms])
-        with jax.core.eval_context():
-            return stack([group.system({}, {}) for group in groups])
-
-    @classmethod
-    def columns(cls, runs: Sequence["Samples"], formula: str, **options: Any) -> np.ndarray:
-        functions = options.get("functions")
-        parsed, stated = _read(runs, formula, functions, None, ())
-        groups = compact_runs(runs, parsed, UserFunctions(functions), stated, ())
-        return np.concatenate([group.columns({}) for group in groups])
 
     def scrambled(self) -> "Samples":
         """Unrelated smooth functions in the range of each variable: only identities hold there."""
@@ -178,88 +120,36 @@ class Samples(Grid):
             *(f"{function}({name})" for function in ("sin", "cos") for name in names),
         ]
 
-    def _suits_sines(self, formula: Formula, inputs: Sequence[str]) -> bool:
-        """Whether this is one unbroken, fairly even series, with no switch or noisy inner slope."""
-        if len(self.shape) > 1 or not _LEAST_SINE_SAMPLES <= self.shape[0] <= _MOST_SINE_SAMPLES:
-            return False
-        times = np.asarray(self.coordinates[0], float)
-        used = (name for name in formula.names if name in self.variable_names)
-        series = {n: np.asarray(self.variables[n], float) for n in used if self.variables[n].ndim}
-        broken = (
-            np.isnan(v).any() or is_staircase(v) or is_switched(v, n in inputs)
-            for n, v in series.items()
+    def _variable(self, name: str, values: Any) -> Array:
+        array = real_array(values, f"Variable {name!r}")
+        if array.shape not in ((), self.shape):
+            raise ValueError(
+                f"Variable {name!r} has the shape {array.shape}, "
+                f"but the axes ({', '.join(self.axis_names)}) make {self.shape}."
+            )
+        require_finite(array, f"Variable {name!r}", missing=array.ndim > 0)
+        return array
+
+
+def _axis(name: str, values: Any) -> Array:
+    array = real_array(values, f"Axis {name!r}")
+    if array.ndim == 2 and 1 in array.shape and not is_traced(array):
+        # MATLAB files hold every vector as a matrix.
+        array = real_array(np.ravel(np.asarray(array)), name)
+    if array.ndim != 1:
+        raise ValueError(f"Axis {name!r} must be one-dimensional, not of shape {array.shape}.")
+    if len(array) < MIN_SAMPLES:
+        raise ValueError(
+            f"Too few samples: axis {name!r} has {len(array)}, and needs at least {MIN_SAMPLES}."
         )
-        if gaps(times).size or any(broken):
-            return False
-        line = Line(times, np.array([len(times)]))
-        inner = [
-            n
-            for piece in formula.pieces
-            for n in nodes(piece.integrand)
-            if isinstance(n, Derivative)
-        ]
-        names = {node.name for each in inner for node in nodes(each) if isinstance(node, Name)}
-        return not line.erratic and not any(
-            smoothing_stride(line, series[n]) for n in names & set(series)
-        )
-
-    def _on_sines(
-        self,
-        formula: Formula,
-        stated: Mapping[str, Any],
-        functions: Functions | None,
-        inputs: Sequence[str],
-        counts: Any,
-        quadrature: str,
-    ) -> WeakForm:
-        # Variables that the formula does not name must not steer the tests.
-        names = [name for name in self.variable_names if name in formula.names]
-        with jax.ensure_compile_time_eval():
-            axes = {name: axis.astype(jnp.float64) for name, axis in self.axes.items()}
-        grid = Grid(axes, {name: self.variables[name] for name in names or self.variable_names})
-        for name in names:
-            require_finite(grid.variables[name], f"For sines as tests, {name!r}")
-        tests, wavenumbers = choose_tests(grid, formula, self._counts(counts))
-        rule = RULES[quadrature]
-        return WeakForm(grid, formula, functions or {}, tests, wavenumbers, rule, stated, inputs)
-
-    def _counts(self, requested: Any) -> list[int] | None:
-        if requested is None:
-            return None
-        counts = (
-            list(requested)
-            if isinstance(requested, list | tuple)
-            else [requested] * len(self.shape)
-        )
-        if len(counts) != len(self.shape):
-            raise ValueError(f"test_functions needs one count, or {len(self.shape)}: one per axis.")
-        counts = [whole_number(count, "test_functions", 1, MAX_COUNT) for count in counts]
-        for name, samples, count in zip(self.axis_names, self.shape, counts, strict=True):
-            if count > samples - 2:
-                raise ValueError(
-                    f"Too few samples: {count} test functions need {count + 2} along {name!r}, "
-                    f"which has {samples}."
-                )
-        whole_number(math.prod(counts), "The product of test_functions", 1, 100_000)
-        return counts
-
-
-def _read(
-    runs: Sequence[Samples],
-    formula: str,
-    functions: Functions | None,
-    noise: Any,
-    inputs: Sequence[str],
-) -> tuple[Formula, list[dict[str, Any]]]:
-    """The parsed formula, which every run must be able to supply, and each run's stated noise."""
-    require_x64()
-    if any(axis.ndim != 1 for run in runs for axis in run.coordinates):
-        raise ValueError("These Samples are a batch: call assemble under jax.vmap.")
-    if len({run.axis_names for run in runs}) > 1:
-        raise ValueError("All runs must have the same axes, in the same order.")
-    layouts = dict.fromkeys(run.variable_names for run in runs)
-    words = [Vocabulary(runs[0].axis_names, names, functions or ()) for names in layouts]
-    parsed, *_ = (parse(formula, vocabulary) for vocabulary in words)
-    sensors = [sensors_among(run.variable_names, inputs, run.variable_names) for run in runs]
-    pairs = zip(runs, sensors, strict=True)
-    return parsed, [stated_noise(noise, run.variables, names) for run, names in pairs]
+    require_finite(array, f"Axis {name!r}")
+    if not is_traced(array):
+        known = np.asarray(array)
+        stalls = np.flatnonzero(np.diff(known) <= 0)
+        if stalls.size:
+            index = stalls[0] + 1
+            raise ValueError(
+                f"Axis {name!r} must increase, but {known[index]:g} follows "
+                f"{known[index - 1]:g} at index {index}."
+            )
+    return array

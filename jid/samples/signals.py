@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.interpolate import CubicSpline
 
-from jid.samples.line import Line, stretches
+from jid.samples.line import cut
 from jid.samples.smoothing import differentiator, smoothing_stride
 from jid.samples.switching import is_switched
 
@@ -15,19 +15,18 @@ def estimates(
 
     Second comes the cell size of the smoothing, in samples, if the values showed noise.
     """
-    cuts = [stretches(times, values) for times, values in runs]
-    pieces = [(run, part) for run, cut in enumerate(cuts) for part in cut]
-    found = [np.full((len(times), count), np.nan) for times, _ in runs]
-    times, values = (np.concatenate([runs[run][k][part] for run, part in pieces]) for k in (0, 1))
-    line = Line(times, np.array([len(part) for _, part in pieces]))
+    times, values = (np.concatenate(own) for own in zip(*runs, strict=True))
+    lengths = [len(own) for own, _ in runs]
+    line = cut(times, np.repeat(np.arange(len(runs)), lengths), ~np.isnan(values))
+    found, values = np.full((len(times), count), np.nan), values[line.source]
     stride = smoothing_stride(line, values)
     derivative = differentiator(line, stride, count - 1)
     jets = np.column_stack([derivative(values, 0, order) for order in range(count)])
-    for (run, part), own in zip(pieces, np.split(jets, line.starts[1:]), strict=True):
-        span, clock = slice(part[0], part[-1] + 1), runs[run][0]
+    for part, own in zip(line.stretches(), np.split(jets, np.unique(line.last) + 1), strict=False):
+        span = slice(part[0], part[-1] + 1)
         complete = len(part) == span.stop - span.start
-        found[run][span] = own if complete else CubicSpline(clock[part], own)(clock[span])
-    return found, stride
+        found[span] = own if complete else CubicSpline(times[part], own)(times[span])
+    return np.split(found, np.cumsum(lengths)[:-1]), stride
 
 
 def cubics(times: np.ndarray, values: np.ndarray, smooth: bool, hold: int = 1) -> np.ndarray:
@@ -42,7 +41,7 @@ def cubics(times: np.ndarray, values: np.ndarray, smooth: bool, hold: int = 1) -
         now, jumps = values[latest], np.diff(values[latest], append=values[latest[-1]])
         slopes = (hold == 0) * jumps / np.r_[np.diff(times), 1.0]
         return np.pad(np.column_stack([now + (hold < 0) * jumps, slopes]), ((0, 0), (0, 2)))
-    if smooth and stretches(times, values):
+    if smooth and cut(times, known=~np.isnan(values)).usable.any():
         values = estimates([(times, values)], 1)[0][0][:, 0]
     known = ~np.isnan(values)
     spline = CubicSpline(times[known], values[known])

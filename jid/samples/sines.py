@@ -1,15 +1,18 @@
 """The paper's test functions sin(kπt/T), made fit for higher derivatives and fast signals."""
 
 import math
+from typing import Any
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
 from jid.runtime.arrays import EPS, golden_fractions, namespace
+from jid.runtime.backend import surely
+
+# A function's values, and those of its derivatives.
+Jet = list[Any]
 
 PAPER_COUNT = 50
 MAX_COUNT = 4_096
@@ -54,18 +57,33 @@ class Sines(eqx.Module):
     count: int = eqx.field(static=True)
     order: int = eqx.field(static=True)
 
-    def tested(
-        self, position: Float[Array, " n"], order: int | None = None
-    ) -> list[Float[Array, "count n"]]:
-        """φ, −φ′, φ″ and so on up to `order`: each takes the place of that many derivatives."""
+    def tested(self, position: Any, stretch: tuple[Any, Any] | None = None) -> list[Any]:
+        """φ, −φ′, φ″ and so on, each `(count, n)`: it takes the place of that many derivatives.
 
-        def up_to(order: int, at: Array) -> list[Array]:
-            if order == 0:
-                return [self._values(at)]
-            lower, slopes = jax.jvp(lambda at: up_to(order - 1, at), (at,), (jnp.ones_like(at),))
-            return [*lower, -slopes[-1]]
+        A `stretch` is the position within one, and its length. The envelope is then sinᵐ of that.
+        """
+        xp, rate, group = namespace(position), np.pi / self.length, len(self._depths)
+        orders, fine = range(self.order + 1), np.arange(1, group + 1)[:, None]
 
-        return up_to(self.order if order is None else order, position)
+        def wave(rate: Any, position: Any, phase: Any = 0.0) -> Jet:
+            # XLA takes real sines for cheap, and would repeat them at every use.
+            turn = xp.exp(1j * (rate * position + phase))
+            return [(1j * rate) ** k * turn for k in orders]
+
+        height, waves = [z.imag for z in wave(rate, position)], wave(fine * rate, position)
+        if not surely(self.sweep == 0):
+            wobble = wave((1 + 2 * golden_fractions(fine)) * rate, position, fine)
+            shift = _product(height, [z.real for z in wobble])
+            depths = 0.5j * self.sweep * self._depths[:, None]
+            waves = _product(waves, _exponential([depths * each for each in shift]))
+        if stretch is not None:
+            height = [z.imag for z in wave(np.pi / stretch[1], stretch[0])]
+        for _ in range(self.order - (stretch is None)):
+            waves = _product(waves, height)
+        # Each group of functions is the first, turned by an angle: 2√count sines in all.
+        turns = wave(np.arange(0, self.count, group)[:, None, None] * rate, position)
+        pairs = enumerate(_product(waves, turns))
+        return [(-1) ** k * z.imag.reshape(-1, len(position))[: self.count] for k, z in pairs]
 
     @property
     def wavenumbers(self) -> Float[Array, " count"]:
@@ -75,39 +93,28 @@ class Sines(eqx.Module):
 
     @property
     def rates(self) -> Float[Array, " count"]:
-        return self.wavenumbers * jnp.pi / self.length
+        return self.wavenumbers * np.pi / self.length
 
     @property
     def rounding(self) -> Float[Array, " count"]:
         """The relative rounding of a sum against each function: its phase grows with k."""
-        return EPS * (2 + jnp.sqrt(self.wavenumbers))
+        return EPS * (2 + self.wavenumbers**0.5)
 
     @property
     def _depths(self) -> np.ndarray:
         return np.linspace(0.0, 1.0, math.isqrt(self.count) + 1)
 
-    def _values(self, position: Array) -> Array:
-        # Each group of functions is the one before it, turned by the same angle. That takes 3√count
-        # sines per point in place of count; and XLA, given no loop, would take them at every use.
-        group = len(self._depths)
-        fine = np.arange(1, group + 1)[:, None]
-        angle = jnp.pi * position / self.length
-        _, height = _cosine_and_sine(angle)
-        wobble, _ = _cosine_and_sine((1 + 2 * golden_fractions(fine)) * angle + fine)
-        phase = angle * fine + self.sweep / 2 * self._depths[:, None] * height * wobble
-        envelope = height ** max(self.order - 1, 0)
-        across, up = _cosine_and_sine(group * angle)
 
-        def turn(waves: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
-            cosine, sine = waves
-            return (across * cosine - up * sine, up * cosine + across * sine), sine
-
-        first = jax.tree.map(lambda wave: envelope * wave, _cosine_and_sine(phase))
-        _, groups = jax.lax.scan(turn, first, length=max(math.ceil(self.count / group), 2))
-        return groups.reshape(-1, len(position))[: self.count]
+def _product(first: Jet, second: Jet) -> Jet:
+    """Leibniz's rule."""
+    orders = range(len(first))
+    return [
+        sum(math.comb(n, k) * first[k] * second[n - k] for k in orders[: n + 1]) for n in orders
+    ]
 
 
-def _cosine_and_sine(angle: Array) -> tuple[Array, Array]:
-    """XLA takes real sines for cheap and repeats them in each derivative; this it does once."""
-    turn = jnp.exp(jax.lax.complex(jnp.zeros_like(angle), angle))
-    return turn.real, turn.imag
+def _exponential(exponent: Jet) -> Jet:
+    found = [namespace(exponent[0]).exp(exponent[0])]
+    while len(found) < len(exponent):
+        found.append(_product(found, exponent[1:])[-1])
+    return found

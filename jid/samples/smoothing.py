@@ -1,57 +1,56 @@
 """Derivatives of sampled values: from a least-squares spline if they are noisy, else stencils."""
 
-import numpy as np
-from scipy.linalg import cho_solve_banded, cholesky_banded
-from scipy.sparse import csr_array
+from typing import Any
 
-from jid.samples.line import Line, along
+import numpy as np
+
+from jid.runtime.arrays import mean_where, namespace
+from jid.runtime.sparse import Projection, along, sparse
+from jid.samples.line import MIN_SAMPLES, Line, line_of, long_enough
+from jid.samples.quadrature import Quadrature, slope_weights
 from jid.samples.splines import Splines
 
-STENCIL_WIDTH = 9
+_STENCILS = Quadrature(9)
 _DEGREE = 5
 _FINEST, _RUNG = 3.0, 1.5
 # What a degree of freedom must gain, in noise variances: more than the 2 that suits values.
 _PRICE = 3.0
 # The normal equations cannot resolve less, and such data need no smoothing.
 _EXACT = 1e-11
-_MOST_VALUES = 100_000
+_MOST_VALUES, _EXCERPTS = 100_000, 8
 
 
 class Smoother:
-    """The least-squares spline with `stride` steps to a cell, for any values on a line."""
+    """The least-squares spline with `stride` steps to a cell, and its derivatives up to `order`."""
 
-    def __init__(self, line: Line, stride: float, degree: int = _DEGREE) -> None:
-        self.splines = Splines(line, stride, degree)
-        self._bases: dict[int, csr_array] = {0: self.splines.at_samples()}
-        gram = self._bases[0].T @ self._bases[0]
-        bands = [
-            np.pad(gram.diagonal(k), (k, 0)) for k in range(min(degree, gram.shape[0] - 1), -1, -1)
-        ]
-        # Samples that nearly coincide could leave a function undetermined.
-        bands[-1] *= 1 + 1e-14
-        self._factor = cholesky_banded(bands)
+    def __init__(self, line: Line, stride: float, order: int = 0) -> None:
+        degree = min(max(_DEGREE, order + 3), MIN_SAMPLES - 1)
+        splines = Splines(line, stride, degree)
+        self.count = int(splines.count) if namespace(line.times) is np else line.size
+        self._bases = {
+            k: sparse(
+                own.swapaxes(0, 1), line.entries[None], splines.members, (line.size, self.count)
+            )
+            for k, own in splines.at(np.zeros((1, 1)), range(order + 1)).items()
+        }
+        self._projection = Projection(self._bases[0], degree)
 
-    def __call__(self, values: np.ndarray, axis: int, order: int) -> np.ndarray:
-        if order not in self._bases:
-            self._bases[order] = self.splines.at_samples(order)
-        offset = values.mean()
-        tested = along(self._bases[0].T, np.moveaxis(values, axis, 0) - offset, 0)
-        solved = cho_solve_banded(
-            (self._factor, False), tested.reshape(len(tested), -1), check_finite=False
-        )
-        fitted = along(self._bases[order], solved.reshape(tested.shape), 0)
-        return np.moveaxis(fitted if order else fitted + offset, 0, axis)
+    def __call__(self, values: Any, axis: int, order: int) -> Any:
+        offset = values.mean(axis=axis, keepdims=True)
+        fitted = along(self._bases[order], along(self._projection, values - offset, axis), axis)
+        return fitted if order else fitted + offset
 
 
 class Stencils:
     """The same interface for local polynomials, which pass through every value."""
 
-    def __init__(self, line: Line, finer: bool) -> None:
-        self._slopes = line.slopes(STENCIL_WIDTH + 2 * finer, spare=2 * (not finer))
+    def __init__(self, line: Line, finer: bool = False) -> None:
+        samples, weights = line.stencils(_STENCILS.finer if finer else _STENCILS, slope_weights)
+        self._slopes = line.operator(samples, weights / (line.reach * line.unit))
 
-    def __call__(self, values: np.ndarray, axis: int, order: int) -> np.ndarray:
+    def __call__(self, values: Any, axis: int, order: int) -> Any:
         for _ in range(order):
-            values = along(self._slopes, values - values.mean(), axis)
+            values = along(self._slopes, values - values.mean(axis=axis, keepdims=True), axis)
         return values
 
 
@@ -61,27 +60,31 @@ def differentiator(
     """For derivatives up to `order`. The `finer` one has less bias, and so measures the other's."""
     if stride is None:
         return Stencils(line, finer)
-    degree = min(max(_DEGREE, order + 3), line.lengths.min() - 1)
-    return Smoother(line, stride / _RUNG if finer else stride, degree)
+    return Smoother(line, stride / _RUNG if finer else stride, order)
 
 
 def smoothing_stride(line: Line, values: np.ndarray, axis: int = 0) -> float | None:
-    """The cell size that best tells the values from their noise; None if they show no noise."""
-    columns = np.moveaxis(values, axis, 0).reshape(len(line), -1)
+    """The cell size that best tells known values from their noise; None if they show no noise."""
+    columns = np.moveaxis(values, axis, 0).reshape(line.size, -1)
     columns = columns[:, :: max(columns.size // _MOST_VALUES, 1)]
-    if len(line) > _MOST_VALUES:
-        line, columns = _excerpt(line, columns)
-    spread = np.ptp(columns)
-    if not 0 < spread < np.inf:
+    if (skipped := line.size // _MOST_VALUES) > 0:
+        # Pieces from all along a long line.
+        piece = line.entries * _EXCERPTS * (skipped + 1) // line.size
+        chosen = np.flatnonzero(piece % (skipped + 1) == 0)
+        labels = np.unique((piece + line.first)[chosen], return_inverse=True)[1]
+        line = line_of(line.times[chosen], labels, long_enough(labels, line.usable[chosen]))
+        columns = columns[chosen[line.source]]
+    spread, usable = np.ptp(columns), line.usable[:, None]
+    if not 0 < spread < np.inf or not usable.any():
         return None
     columns = (columns - columns.mean()) / spread
     scores: dict[float, float] = {}
     stride = _FINEST
-    while stride < _RUNG * line.lengths.max():
+    while stride < _RUNG * (line.last - line.first + 1).max():
         smoother = Smoother(line, stride)
-        share = smoother.splines.count / len(line)
+        share = smoother.count / usable.sum()
         if share < 0.9:
-            variance = np.mean((columns - smoother(columns, 0, 0)) ** 2) / (1 - share)
+            variance = mean_where((columns - smoother(columns, 0, 0)) ** 2, usable) / (1 - share)
             if variance < _EXACT**2:
                 return None
             scores[stride] = variance * (1 + (_PRICE - 1) * share)
@@ -90,13 +93,3 @@ def smoothing_stride(line: Line, values: np.ndarray, axis: int = 0) -> float | N
         stride *= _RUNG
     best = min(scores, key=scores.__getitem__, default=None)
     return None if best == min(scores, default=None) else best
-
-
-def _excerpt(line: Line, columns: np.ndarray) -> tuple[Line, np.ndarray]:
-    """Pieces from all along a long line."""
-    pieces = 8
-    block = np.arange(len(line)) * (pieces * (len(line) // _MOST_VALUES + 1)) // len(line)
-    chosen = np.flatnonzero(block % (len(line) // _MOST_VALUES + 1) == 0)
-    _, lengths = np.unique(block[chosen] + line.stretch[chosen], return_counts=True)
-    chosen = chosen[np.repeat(lengths > _DEGREE + 1, lengths)]
-    return Line(line.times[chosen], lengths[lengths > _DEGREE + 1]), columns[chosen]

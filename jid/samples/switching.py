@@ -1,6 +1,10 @@
 """Series that are constant from one jump to the next: switched inputs, and slow sensors."""
 
+from typing import Any
+
 import numpy as np
+
+from jid.runtime.arrays import mean_where, namespace
 
 _MOST_MOVING = 0.6
 # A quantised sensor also holds its value, but moves by steps far smaller than its range.
@@ -11,7 +15,7 @@ _LEAST_STAIRS, _MOSTLY = 8, 0.8
 
 
 def is_switched(values: np.ndarray, declared: bool = False) -> bool:
-    """Whether a series rests between large jumps. A `declared` input need not rest."""
+    """Whether a known series rests between large jumps. A `declared` input need not rest."""
     values = values[~np.isnan(values)]
     steps = np.abs(np.diff(values))
     jumps = steps[steps > 0]
@@ -24,26 +28,33 @@ def is_switched(values: np.ndarray, declared: bool = False) -> bool:
     return declared and bool(np.mean(np.diff(values, 4) ** 2) > _ROUGH * np.mean(steps**2))
 
 
-def is_staircase(values: np.ndarray) -> bool:
+def is_staircase(values: Any) -> Any:
     """Whether a series rests after nearly every change."""
-    moves = np.diff(values[~np.isnan(values)]) != 0
-    return bool(
-        moves.sum() >= _LEAST_STAIRS and np.sum(moves[:-1] & ~moves[1:]) >= _MOSTLY * moves.sum()
-    )
+    steps, before = _changes(values)
+    moves = abs(steps) > 0
+    rests = (steps == 0) & moves[before]
+    return (moves.sum() >= _LEAST_STAIRS) & (rests.sum() >= _MOSTLY * moves.sum())
 
 
-def without_repeats(values: np.ndarray) -> np.ndarray:
+def without_repeats(values: Any) -> Any:
     """A sensor's staircase with NaN wherever it says nothing new; any other series as it is.
 
     A logger that repeats a slow channel is right just after each change. A coarse converter, which
     moves one level at a time, was then midway between two.
     """
-    if not values.ndim or not is_staircase(values):
+    if not values.ndim:
         return values
-    known = np.flatnonzero(~np.isnan(values))
-    steps = np.diff(values[known])
-    places, steps = known[1:][steps != 0], steps[steps != 0]
-    one_level = np.mean(np.abs(steps) < 1.01 * np.abs(steps).min()) >= _MOSTLY
-    fresh = np.full_like(values, np.nan)
-    fresh[places] = values[places] - one_level * steps / 2
-    return fresh
+    xp, steps = namespace(values), _changes(values)[0]
+    moves = abs(steps) > 0
+    smallest = xp.where(moves, abs(steps), np.inf).min()
+    one_level = mean_where(abs(steps) < 1.01 * smallest, moves) >= _MOSTLY
+    fresh = xp.where(moves, values - one_level * xp.where(moves, steps, 0.0) / 2, np.nan)
+    return xp.where(is_staircase(values), fresh, values)
+
+
+def _changes(values: Any) -> tuple[Any, Any]:
+    """Each value less the last known one before it, and where that one is."""
+    xp = namespace(values)
+    latest = xp.maximum.accumulate(xp.arange(len(values)) * ~xp.isnan(values))
+    before = xp.concatenate([latest[:1], latest[:-1]])
+    return values - values[before], before

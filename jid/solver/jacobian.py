@@ -10,14 +10,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jid.formula.formula import Formula
-from jid.runtime.arrays import golden_fractions, namespace
-
-_PROBE_POINTS = 128
-
-
-def probe_points(count: int) -> np.ndarray:
-    """Indices spread over `count` points."""
-    return (golden_fractions(np.arange(_PROBE_POINTS)) * count).astype(int)
+from jid.runtime.arrays import namespace
 
 
 def slopes(

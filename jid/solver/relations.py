@@ -1,10 +1,10 @@
 """The dependencies among the terms, as sparse relations. This runs on the host, once for a fit."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import scipy.linalg
-from jax import Array
 
 from jid.runtime.arrays import is_traced
 from jid.runtime.backend import host_or_jit
@@ -39,7 +39,7 @@ def relations(system: LinearSystem) -> np.ndarray:
         places = np.eye(len(system.terms))
         return np.concatenate([relations(part) @ places[list(own)] for part, (own, _) in pairs])
     found, rank, vectors, scales = _analyse(system.with_readings(()))
-    terms = len(scales)
+    terms, rank = len(scales), int(rank)
     if rank == terms:
         return np.zeros((0, terms))
     null = np.linalg.qr(vectors[:, rank:])[0]
@@ -54,7 +54,7 @@ def relations(system: LinearSystem) -> np.ndarray:
 
 
 @host_or_jit
-def _analyse(system: LinearSystem) -> tuple[Spectrum, Array, Array, Array]:
+def _analyse(system: LinearSystem) -> tuple[Spectrum, Any, Any, Any]:
     scaled = scale(system)
     found = spectrum(scaled)
     return found, found.rank, directions(found), scaled.scales[: scaled.terms]

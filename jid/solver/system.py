@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -71,8 +71,6 @@ class Uncertainty(eqx.Module):
 class Readings(eqx.Module):
     """A front end's measured arrays, and its way from them to a `LinearSystem`."""
 
-    # Whether `columns` and `system` also work under `jit` and `grad`.
-    traceable: ClassVar[bool] = True
     # The names that were set, not measured.
     inputs: eqx.AbstractVar[tuple[str, ...]]
 
@@ -80,6 +78,11 @@ class Readings(eqx.Module):
     @abc.abstractmethod
     def values(self) -> dict[str, Array]:
         """Every array that could be noisy, by name."""
+
+    @property
+    def same_rows(self) -> bool:
+        """Whether `columns` is sure to give the rows of the system that holds these readings."""
+        return True
 
     @property
     def sensors(self) -> tuple[str, ...]:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jid.formula.dynamics import Dynamics
-from jid.samples.line import MIN_SAMPLES, overlap, stretches
+from jid.samples.channels import overlap
+from jid.samples.line import MIN_SAMPLES, cut
 from jid.samples.signals import cubics, estimates
 from jid.samples.switching import without_repeats
 
@@ -79,5 +80,6 @@ def _series(run: Any, axis: str, names: Sequence[str]) -> tuple[np.ndarray, dict
 
 def _spans(times: np.ndarray, series: dict[str, np.ndarray]) -> list[np.ndarray]:
     """All samples within each stretch that every variable covers."""
-    cuts = [stretches(times, values) for values in series.values()]
-    return [np.arange(part[0], part[-1] + 1) for part in overlap(times, cuts)]
+    lines = [cut(times, known=~np.isnan(values)) for values in series.values()]
+    common, _ = overlap(times, np.zeros(len(times), int), lines)
+    return [np.arange(part[0], part[-1] + 1) for part in common.stretches()]

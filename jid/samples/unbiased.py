@@ -7,7 +7,7 @@ mean uⁿ. The noise in different variables is independent, so a monomial's fact
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from jid.formula.expression import Call, Expression, Name, Number, nodes
 
@@ -18,16 +18,22 @@ _MOST_MONOMIALS, _HIGHEST_POWER = 100, 12
 _ONE = Number(1.0)
 
 
-def correction(expression: Expression, variances: Mapping[str, float]) -> Expression | None:
-    """None if the term has no bias, or is no polynomial in the noisy variables."""
-    names = list(variances)
+def variance_of(name: str) -> Name:
+    """A name that no formula can spell."""
+    return Name(f"variance of {name}")
+
+
+@functools.lru_cache(4_096)
+def correction(expression: Expression, names: tuple[str, ...]) -> Expression | None:
+    """In the noisy `names` and their variances. None if there is no bias, or no polynomial."""
     parts = []
     for powers, factor in (_expanded(expression, names) or {}).items():
         for drops in itertools.product(*(range(power // 2 + 1) for power in powers)):
             size, monomial = 1.0, []
             for name, n, j in zip(names, powers, drops, strict=True):
-                size *= (-variances[name] / 2) ** j * math.perm(n, 2 * j) / math.factorial(j)
-                monomial += [Call("^", (Name(name), Number(n - 2.0 * j)))] * (n > 2 * j)
+                size *= (-1 / 2) ** j * math.perm(n, 2 * j) / math.factorial(j)
+                bases = (variance_of(name), j), (Name(name), n - 2 * j)
+                monomial += [Call("^", (base, Number(float(k)))) for base, k in bases if k]
             if any(drops):
                 parts.append(functools.reduce(_times, [Number(size), factor, *monomial]))
     return functools.reduce(_plus, parts) if parts else None

@@ -1,15 +1,15 @@
 """The two errors of a time integrator that leave little residual: drift and bias."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jid.runtime.arrays import EPS, namespace, norm, ratio
-from jid.runtime.linalg import host_triangle, left_inverse, triangle
-from jid.samples.grid.roughness import Roughness, bias_at
+from jid.runtime.linalg import left_inverse, triangle
+from jid.samples.roughness import Roughness, bias_at
 
-_DRIFT_DEGREE = 3
+TRENDS = 4
 _ROUGHNESS_MARGIN = 3.0
 # Noise leaves a residual of at most this many times its own relative size.
 _NOISE_GAIN = 100.0
@@ -20,7 +20,7 @@ _ALWAYS_HIDDEN = 0.1
 
 def trends(progress: Any) -> list[Any]:
     """The shapes that a drift may take as `progress` goes from 0 to 1, the constant first."""
-    return [(2 * progress - 1) ** power for power in range(_DRIFT_DEGREE + 1)]
+    return [(2 * progress - 1) ** power for power in range(TRENDS)]
 
 
 def drift(G: Any, tested_trends: Any, weights: Any, wavenumber: Any, level: Any) -> Any:
@@ -31,8 +31,8 @@ def drift(G: Any, tested_trends: Any, weights: Any, wavenumber: Any, level: Any)
     """
     xp, unit = namespace(G), ratio(tested_trends, norm(tested_trends))
     # The ridge keeps the fit defined when there are fewer rows than trends.
-    padded = xp.concatenate([weights[:, None] * unit, np.sqrt(EPS) * np.eye(_DRIFT_DEGREE + 1)])
-    inverse = np.linalg.pinv(padded) if xp is np else left_inverse(padded)
+    padded = xp.concatenate([weights[:, None] * unit, np.sqrt(EPS) * np.eye(TRENDS)])
+    inverse = left_inverse(padded)
     shares = inverse[:, : len(unit)] * weights @ G
     # In a record of a cycle or two, the trend is the signal.
     survives = xp.maximum((3 / wavenumber) ** 4, ratio(level, bias_at(level)) / wavenumber)
@@ -40,30 +40,28 @@ def drift(G: Any, tested_trends: Any, weights: Any, wavenumber: Any, level: Any)
 
 
 class IntegratorSigns(NamedTuple):
-    """The tested columns [G | b] of a record along one axis, in NumPy or in JAX.
+    """The tested columns [G | b] of a record along one axis.
 
-    `tested(fields, order)` has a column for each field, and `slope` differentiates one.
+    `tested` has a column for the derivative of each row of an array; `slope` differentiates rows.
     """
 
-    tested: Callable[[Sequence[Any], int], Any]
+    tested: Callable[[Any], Any]
     slope: Callable[[Any], Any]
     columns: Any
     terms: int
     weights: Any
 
-    def bias(self, moving: Sequence[Any], top_rate: Any, errors: Roughness) -> Any:
+    def bias(self, moving: Any, top_rate: Any, errors: Roughness) -> Any:
         """What roughness or residual suggests, as far as the residual leaves room for it.
 
         A method's bias has the shape of a third or higher derivative of the `moving` fields. Linear
         dynamics absorb that whole, as a damping or a shift of frequency; otherwise a share of it
         stays in the residual. The tests vary at `top_rate` at most.
         """
-        if not moving:
-            return errors.bias
         xp, weights = namespace(self.columns), self.weights[:, None]
-        bent = self.tested([self.slope(self.slope(field)) for field in moving], 1)
+        bent = self.tested(self.slope(self.slope(moving)))
         both = weights * xp.column_stack([self.columns, bent])
-        factor = host_triangle(both) if xp is np else triangle(both)
+        factor = triangle(both)
         outside = norm(factor[self.terms :, self.terms :])
         targets, sizes = len(outside) - len(moving), norm(both)[self.terms :]
         residuals = ratio(outside, sizes)[:targets]
@@ -73,7 +71,7 @@ class IntegratorSigns(NamedTuple):
         suggested = xp.maximum(errors.bias, _BIAS_PER_RESIDUAL * xp.max(residuals * smooth))
         # The data's own error, differentiated twice more, is no sign that bias would show.
         magnified = _ROUGHNESS_MARGIN * residual * top_rate**2
-        slopes = norm(weights * self.tested(moving, 1))
+        slopes = norm(weights * self.tested(moving))
         exposed = ratio(outside[targets:] - magnified * slopes, sizes[targets:]).min()
         room = xp.where(exposed > 0, ratio(residual, exposed), np.inf)
         return xp.minimum(suggested, xp.maximum(room, _ALWAYS_HIDDEN * errors.bias))

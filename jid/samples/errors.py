@@ -1,0 +1,135 @@
+"""The `Uncertainty` of a `WeakForm`: each source of error, pushed through the same tests."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from jid.formula.expression import Name, evaluate, leaves
+from jid.runtime.arrays import EPS, golden_fractions, norm, quantile_where, ratio, stepped
+from jid.runtime.backend import stop_gradient
+from jid.runtime.sparse import along
+from jid.samples.integrator_signs import IntegratorSigns, trends
+from jid.samples.noise import draws, remaining_bias
+from jid.samples.roughness import QUADRATURE_MARGIN, Roughness
+from jid.samples.rule import Fields
+from jid.samples.smoothing import Stencils
+from jid.samples.weak_form import WeakForm
+from jid.solver.jacobian import term_jacobian
+from jid.solver.system import Uncertainty
+
+# A row's weight falls once its error passes this multiple of the median row's.
+_TYPICAL = 2.0
+# The smooth error in every row, as a multiple of the level that shows.
+_SMOOTH = 10.0
+# A PDE solver's error is smooth along every axis, so this much residual needs no other sign.
+_FIELD_ALLOWANCE = 1e-6
+_PROBES, _NUDGE = 128, 1e-6
+
+
+def uncertainty(form: WeakForm, duration: Any) -> Uncertainty:
+    """For a series, `drift` holds the tested shapes that one may take over this `duration`."""
+    xp, formula, lines, raw = form.xp, form.formula, form.fixed.lines, stop_gradient(form.raw)
+    found = [xp.stack(errors._replace(noise=0.0)) for errors in form.errors.values()]
+    worst = Roughness(*xp.stack([xp.zeros(len(Roughness._fields)), *found]).max(axis=0))
+    worst = worst._replace(level=worst.level + EPS)
+    deviation = QUADRATURE_MARGIN * (form.columns_by(form.rule_of(form.quadrature.finer)) - raw)
+    if len(form.plan.timings) > 1:
+        other = dataclasses.replace(form.rule, timing=form.plan.timings[-1])
+        deviation += form.columns_by(other) - raw
+    random, fields = draws(form), form.rule.fields(form.fixed.values)
+    bound = abs(remaining_bias(form)) + _rounding(form, fields)
+    weights, bias, shapes = form.weights, worst.bias, None
+    if form.plan.family == "compact":
+        sizes = xp.hypot(xp.hypot(bound, deviation), norm(random) / np.sqrt(len(random)))
+        weights = weights * _local_weights(form, stop_gradient(sizes), worst)
+    if len(lines) == 1:
+        bias = _integrator_bias(form, fields, weights, worst)
+        volume = form.tests[0].volume(weights)
+        jacobian = term_jacobian(formula, _slopes(form, fields), form.rates, volume)
+        shapes = along(form.rule.tests[0][0], xp.stack(trends(form.fixed.elapsed / duration)), -1).T
+    else:
+        # A field's rates are those of its steepest front, which would overstate the rest.
+        jacobian = xp.diag(norm(weights[:, None] * raw[:, : len(formula.terms)]))
+    clock = sum(line.clock_error * order for line, order in zip(lines, formula.orders, strict=True))
+    return Uncertainty(
+        weights=weights,
+        bound=bound,
+        draws=random,
+        jacobian=jacobian,
+        level=xp.asarray(worst.level),
+        bias=xp.asarray((bias + clock) * any(formula.orders)),
+        allowance=xp.asarray(worst.allowance + (EPS if len(lines) == 1 else _FIELD_ALLOWANCE)),
+        deviation=deviation,
+        drift=shapes,
+        equations=xp.asarray((weights > 0).sum(), float),
+    )
+
+
+def _local_weights(form: WeakForm, errors: Any, worst: Roughness) -> Any:
+    """Rows over an outlier, a jump, a sparse stretch or a noisier run count for less.
+
+    Only the targets and the terms linear in a variable decide, so no coefficient is needed.
+    """
+    formula, xp, counted = form.formula, form.xp, form.weights > 0
+    nonlinear = [not isinstance(piece.integrand, Name) for piece in formula.pieces]
+    telling = np.count_nonzero(formula.mixing[nonlinear], axis=0) == 0
+    telling[len(formula.terms) :] = True
+    sizes = norm(stop_gradient(form.raw) * counted[:, None])
+    shares = norm(ratio(errors, sizes)[:, np.flatnonzero(telling)], axis=1)
+    floor = _SMOOTH * worst.level * xp.sqrt(telling.sum() / counted.sum())
+    typical = xp.maximum(_TYPICAL * quantile_where(shares, counted, 0.5), floor)
+    return stepped(typical / xp.maximum(shares, typical), 4)
+
+
+def _rounding(form: WeakForm, fields: Fields) -> Any:
+    pieces, xp = form.formula.pieces, form.xp
+    examined = tuple(slice(None, None, step) for step in form.thin)
+    sizes = {i: abs(fields(i)[examined]).mean() for i in dict.fromkeys(p.integrand for p in pieces)}
+    gains = {
+        orders: functools.reduce(
+            xp.kron, [t.rounding[k] for t, k in zip(form.tests, orders, strict=True)]
+        )
+        / EPS ** (len(orders) - 1)
+        for orders in dict.fromkeys(piece.orders for piece in pieces)
+    }
+    columns = [sizes[integrand] * gains[orders] for orders, integrand in pieces]
+    return form.formula.mix(xp.stack(columns, axis=1), absolute=True)
+
+
+def _integrator_bias(form: WeakForm, fields: Fields, weights: Any, worst: Roughness) -> Any:
+    moving = dict.fromkeys(piece.integrand for piece in form.formula.pieces if piece.orders[0])
+    if not moving:
+        return worst.bias
+    signs = IntegratorSigns(
+        lambda rows: stop_gradient(along(form.rule.tests[0][1], rows, -1).T),
+        functools.partial(Stencils(form.fixed.lines[0]), axis=-1, order=1),
+        stop_gradient(form.raw),
+        len(form.formula.terms),
+        weights,
+    )
+    return signs.bias(form.xp.stack(list(map(fields, moving))), form.tests[0].top_rate, worst)
+
+
+def _slopes(form: WeakForm, fields: Fields) -> Any:
+    """(points, variables, pieces): each integrand's change when a variable moves by its spread."""
+    xp, integrands = form.xp, [piece.integrand for piece in form.formula.pieces]
+    used = dict.fromkeys(leaf for integrand in integrands for leaf in leaves(integrand))
+    probes = (golden_fractions(np.arange(_PROBES)) * form.fixed.lines[0].usable.sum()).astype(int)
+    fixed = set(map(Name, [*form.formula.axes, *form.data.exact]))
+    free = [leaf for leaf in used if leaf not in fixed]
+    # The points as they are, then with each variable moved up, then with each moved down.
+    moves = np.r_[np.zeros((1, len(free))), np.eye(len(free)), -np.eye(len(free))]
+    points = {leaf: fields(leaf)[probes] for leaf in used}
+    for leaf, move in zip(free, moves.T, strict=True):
+        spread = norm(points[leaf] - points[leaf].mean()) / np.sqrt(_PROBES)
+        points[leaf] = points[leaf] + move[:, None] * _NUDGE * spread
+    values = [evaluate(own, points.__getitem__, form.functions, xp) for own in integrands]
+    here, up, down = xp.split(
+        xp.stack([xp.broadcast_to(own, (len(moves), _PROBES)) for own in values], axis=-1),
+        [1, 1 + len(free)],
+    )
+    # The smaller side passes over a jump.
+    changes = xp.where(abs(up - here) < abs(here - down), up - here, here - down) / _NUDGE
+    return xp.nan_to_num(changes.swapaxes(0, 1), posinf=0.0, neginf=0.0)

@@ -1,0 +1,160 @@
+"""Test functions along one axis, as matrices: from samples to ∫ field · (−∂)ᵒʳᵈᵉʳ φ for each φ.
+
+Each family has `matrices` for a quadrature, and says of its rows what the error model needs:
+
+- `weights`, before any data are seen; zero for a row that only fills the shape;
+- `rounding` by order, for a field of size one;
+- `top_rate`, the fastest that any of them varies;
+- `volume(weights)`: √2 times the norm of the tested values of a signal of size one.
+"""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jid.runtime.arrays import EPS, hashed, namespace, norm, signs
+from jid.runtime.backend import mapped, stop_gradient, totals
+from jid.runtime.sparse import Operator, sparse
+from jid.samples.line import Line
+from jid.samples.plan import Scale
+from jid.samples.quadrature import WIDEST, Quadrature, gauss
+from jid.samples.sines import Sines
+from jid.samples.splines import Splines
+
+_DENSE_ENTRIES, _CHUNK_ENTRIES = 1 << 23, 1 << 17
+# Below this many samples per wavenumber, the sines themselves would limit a nodal rule's accuracy.
+_COARSE, _MOST_COARSE = 40, 4_096
+_MOST_DENSE_SAMPLES = 2_048
+_SPLINE_ROUNDINGS = 8.0
+
+
+def degree_for(order: int) -> int:
+    return max(order, 1) + 2
+
+
+class SineTests:
+    """One set over all stretches, laid end to end. A `plain` line has only one."""
+
+    def __init__(self, line: Line, scale: Scale, order: int, terms: int, plain: bool) -> None:
+        xp, self.line, self.plain = namespace(line.times), line, plain
+        self._steps = line.steps * line.unit
+        self._spans = (line.last - line.first).clip(min=1) * line.unit
+        self._before = 0.0 if plain else (xp.cumsum(self._steps) - self._steps)[line.first]
+        length = self._spans[0] if plain else self._steps.sum()
+        self.sines = Sines(length, scale.sweep, scale.rows, order)
+        fixed = stop_gradient(self.sines)
+        # Noise in a differentiated column grows with the wavenumber, once past the signal's.
+        corner = xp.maximum(line.usable.sum() / (np.pi * scale.lag), terms)
+        self.weights = (1 + (fixed.wavenumbers / corner) ** 2) ** (-order / 2)
+        self.rounding = [fixed.rounding * fixed.rates**k * fixed.length for k in range(order + 1)]
+        self.top_rate = fixed.rates.max()
+        self._values: dict[bool, list[Any]] = {}
+
+    def volume(self, weights: Any) -> Any:
+        return stop_gradient(self.sines.length)
+
+    def matrices(self, rule: Quadrature, orders: Collection[int]) -> dict[int, Operator]:
+        line, count, xp = self.line, self.sines.count, namespace(self.line.times)
+        short = line.size < min(_COARSE * count, _MOST_COARSE + 1)
+        coarse = not rule.paired and (short or (not self.plain and line.size <= _MOST_COARSE))
+        places, weights = gauss(WIDEST // 2 + coarse)
+        samples, basis = line.integrals(rule, places, weights)
+        # Coarse samples meet the exact sines through their interpolant, as in Filon's rule.
+        own = (line.position * line.unit + (places if coarse else places[:1] * 0) * self._steps,)
+        nodes = xp.stack(xp.broadcast_arrays(*own, self._before, self._spans)).reshape(3, -1)
+        if coarse not in self._values and (coarse or count * line.size <= _DENSE_ENTRIES):
+            self._values[coarse] = self.at(nodes)
+        if coarse:
+            columns = xp.arange(nodes.shape[1]).reshape(len(places), -1)
+            spread = sparse(basis.swapaxes(0, 1), samples, columns, (line.size, columns.size))
+            return {k: (spread @ self._values[coarse][k].T).T for k in orders}
+        nodal = totals(basis.sum(axis=0), samples, line.size)
+        if coarse in self._values:
+            return {k: self._values[coarse][k] * nodal for k in orders}
+        return {k: _SinesInChunks(self, k, xp.vstack([nodes, nodal])) for k in orders}
+
+    def at(self, nodes: Any) -> list[Any]:
+        within, before, spans = nodes
+        return self.sines.tested(before + within, None if self.plain else (within, spans))
+
+
+@dataclass
+class _SinesInChunks:
+    """A matrix that is too large to keep. The last row of `nodes` holds the weights."""
+
+    tests: SineTests
+    order: int
+    nodes: Any
+
+    def __matmul__(self, values: Any) -> Any:
+        xp, size = namespace(values), max(_CHUNK_ENTRIES // self.tests.sines.count, 64)
+        padding = (0, -len(values) % size), (0, 0)
+        nodes = xp.pad(self.nodes[:3].T, padding, "edge")
+        both = xp.hstack([nodes, xp.pad(self.nodes[3:].T * values, padding)])
+        return mapped(
+            lambda chunk: self.tests.at(chunk[:, :3].T)[self.order] @ chunk[:, 3:],
+            both.reshape(-1, size, both.shape[1]),
+        ).sum(axis=0)
+
+
+class SplineTests:
+    """Averages under B-splines. With too few rows, those far apart are added with random signs."""
+
+    def __init__(self, line: Line, scale: Scale, order: int, of_field: bool) -> None:
+        xp, self.line, self.order = namespace(line.times), line, order
+        self.rows = math.ceil(scale.rows * line.size / scale.samples)
+        splines = Splines(line, scale.stride, degree_for(order), order)
+        self._gauss = gauss((WIDEST + splines.degree + 1) // 2)
+        self._members, folds = splines.members % self.rows, splines.count / self.rows
+        flips = xp.where(folds > 1, signs(hashed(splines.members)) / xp.sqrt(folds), 1.0)
+        values = splines.at(self._gauss[0], range(order + 1), averaging=True)
+        self._values = [(-1) ** k * flips[:, None] * own for k, own in values.items()]
+        self._dense, self._mix = of_field and line.size <= _MOST_DENSE_SAMPLES, None
+
+        line, values = stop_gradient((line, self._values))
+        weights = _SPLINE_ROUNDINGS * EPS * self._gauss[1] * line.steps * line.unit
+        sizes = ((abs(own) * weights).sum(axis=1) for own in values)
+        self.rounding = [totals(own, self._members, self.rows) for own in sizes]
+        self.weights = 1.0 * (xp.arange(self.rows) < splines.count)
+        self.top_rate = np.pi / (scale.stride * line.mean_step)
+
+    def volume(self, weights: Any) -> Any:
+        return norm(weights)
+
+    def matrices(self, rule: Quadrature, orders: Collection[int]) -> dict[int, Operator]:
+        xp, (samples, basis) = namespace(self.line.times), self.line.integrals(rule, *self._gauss)
+        found = {}
+        for order in orders:
+            blocks = xp.einsum("rgn,gwn->rwn", self._values[order], basis)
+            matrix = sparse(blocks, self._members, samples, (self.rows, self.line.size))
+            matrix = matrix.toarray() if self._dense else matrix
+            found[order] = matrix if self._mix is None else self._mix @ matrix
+        return found
+
+    def supports(self) -> Operator:
+        """Positive wherever a row reads a sample."""
+        samples, _ = self.line.stencils(Quadrature(WIDEST, 0), lambda nodes, _: nodes)
+        used = 1.0 * (self._values[0][:, :1] != 0) + 0 * samples
+        return sparse(used, self._members, samples, (self.rows, self.line.size))
+
+    def whiten(self, rule: Quadrature, rate: Any, wanted: Any) -> None:
+        """Combine a field's tests so that the noise in (rateᵐ + ∂ᵐ) u is about white under them.
+
+        Otherwise least squares leans on the ends of an axis, where the tests are steep. For higher
+        orders that would let in more noise than the splines' own decay does.
+        """
+        if self.order > 2 or not self._dense:
+            return
+        xp, pairs = namespace(self.weights), self.matrices(rule, {0, self.order}).items()
+        gram = stop_gradient(sum(matrix @ matrix.T / rate ** (2 * k) for k, matrix in pairs))
+        gram = xp.nan_to_num(gram + xp.diag(xp.diag(gram).max() * (1 - self.weights)))
+        variances, directions = xp.linalg.eigh(gram)
+        mix = directions * xp.sqrt(variances[0] / variances) @ directions.T
+        self._mix = xp.where(wanted, mix, xp.eye(self.rows))
+        self.rounding = [abs(self._mix) @ own for own in self.rounding]
+
+
+Tests = SineTests | SplineTests

@@ -1,0 +1,58 @@
+"""`Plan`: every choice that assembly makes by looking at the values."""
+
+from typing import Any
+
+import equinox as eqx
+
+from jid.formula.expression import Derivative
+from jid.formula.formula import Formula
+
+
+class Scale(eqx.Module):
+    """The tests along one axis: `rows` of them, for a record of this many `samples`.
+
+    Attributes:
+        lag: The steps in which the data turn by about one radian.
+        stride: For splines, the steps to a cell.
+        sweep: For sines, as in `Sines`.
+        block: Noise may be drawn once for so many samples, over which the tests are smooth.
+    """
+
+    lag: Any
+    stride: Any
+    sweep: Any
+    rows: int = eqx.field(static=True)
+    samples: int = eqx.field(static=True)
+    block: int = eqx.field(static=True, default=1)
+
+
+class Plan(eqx.Module):
+    """How a formula is tested on a record. `jid.plan` makes one, and `jid.assemble` follows it.
+
+    It is a pytree, so it may be an argument of a compiled function or a constant inside one.
+
+    Attributes:
+        family: The test functions, "sines" or "compact".
+        regular: Whether the record has no missing value and no gap.
+        scales: The number and size of the tests along each axis.
+        width: The samples in each local polynomial.
+        repeated: The variables whose repeated values say nothing new.
+        held: The inputs that are constant between samples.
+        timings: When those may switch, likeliest first: 1 is at a sample, −1 at the one before it,
+            and 0 between the two.
+        smoothing: The cell size for each inner derivative of noisy values.
+    """
+
+    # Whatever is None is still to be chosen.
+    family: str | None = eqx.field(static=True, default=None)
+    regular: bool | None = eqx.field(static=True, default=None)
+    scales: tuple[Scale, ...] | None = None
+    width: Any = None
+    repeated: tuple[str, ...] = eqx.field(static=True, default=())
+    held: tuple[str, ...] = eqx.field(static=True, default=())
+    timings: tuple[int, ...] = eqx.field(static=True, default=(0,))
+    smoothing: tuple[tuple[Derivative, float], ...] = eqx.field(static=True, default=())
+    # What the caller asked for.
+    counts: tuple[int, ...] | None = eqx.field(static=True, default=None, repr=False)
+    quadrature: str = eqx.field(static=True, default="high-order", repr=False)
+    formula: Formula | None = eqx.field(static=True, default=None, repr=False)

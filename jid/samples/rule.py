@@ -1,0 +1,138 @@
+"""`Rule`: one discrete weak form, from the channels' values to tested integrands.
+
+Values may have leading axes, so that many versions of a record go through at once.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jid.formula.expression import Derivative, Expression, Functions, Name, Piece, evaluate, nodes
+from jid.runtime.arrays import namespace
+from jid.runtime.sparse import Operator, along
+from jid.samples.line import Line
+from jid.samples.smoothing import differentiator
+
+Fields = Callable[[Expression], Any]
+
+# The entries that are worked on at once: what stays in NumPy's cache, and what XLA can hold.
+_KNOWN_ENTRIES, _TRACED_ENTRIES = 1 << 17, 1 << 22
+_FROM_MEANS = np.array([-1, 7, 7, -1]) / 12, np.array([1, -8, 37, 37, -8, 1]) / 60
+
+
+@dataclass
+class Rule:
+    """`tests` has a matrix for each axis and order. `smoothing` and `held` are as in `Plan`."""
+
+    lines: Sequence[Line]
+    axes: Sequence[str]
+    tests: Sequence[Mapping[int, Operator]]
+    interpolations: Mapping[str, Operator]
+    exact: Mapping[str, Any]
+    functions: Functions
+    smoothing: Mapping[Derivative, float]
+    held: Sequence[str] = ()
+    timing: int = 0
+    finer: bool = False
+    _differentiators: dict[tuple[Any, ...], Any] = field(default_factory=dict, init=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(line.size for line in self.lines)
+
+    @property
+    def xp(self) -> Any:
+        return namespace(self.lines[0].times)
+
+    @property
+    def capacity(self) -> int:
+        """How many fields are worth taking at once."""
+        entries = _KNOWN_ENTRIES if self.xp is np else _TRACED_ENTRIES
+        return max(entries // math.prod(self.shape), 1)
+
+    def fields(self, values: Mapping[str, Any], extra: Mapping[Name, Any] | None = None) -> Fields:
+        """A function from an expression to its values on the common grid."""
+        mesh = self.xp.meshgrid(*(line.times for line in self.lines), indexing="ij", sparse=True)
+        named = {**dict(zip(self.axes, mesh, strict=True)), **self.exact, **values}
+        named |= {n: along(matrix, values[n], -1) for n, matrix in self.interpolations.items()}
+        known: dict[Any, Any] = {Name(name): array for name, array in named.items()}
+        shape = np.broadcast_shapes(self.shape, *(array.shape for array in values.values()))
+        here = _Fields(self, known | dict(extra or {}), shape)
+        return self._held(here) if self.timing else here
+
+    def _held(self, here: "_Fields") -> Fields:
+        """A held value is the mean over a step, so the steps around a sample give its own."""
+        (line,), taps, held = self.lines, _FROM_MEANS[self.finer], set(map(Name, self.held))
+        earliest = line.entries - len(taps) // 2 + (self.timing < 0)
+
+        def shifted(lag: int) -> Fields:
+            steps = (earliest + lag).clip(line.first, line.last)
+            moved = {name: here.known[name][..., steps] for name in held}
+            return _Fields(self, here.known | moved, here.shape)
+
+        def values(expression: Expression) -> Any:
+            if held.isdisjoint(nodes(expression)):
+                return here(expression)
+            return sum(tap * shifted(lag)(expression) for lag, tap in enumerate(taps))
+
+        return values
+
+    def tested(self, fields: Fields, pieces: Sequence[Piece], versions: int = 1) -> Any:
+        """(…, rows, pieces). Integrands are made a few at a time, and dropped before the next."""
+        orders: dict[Expression, tuple[tuple[int, ...], ...]] = {}
+        for piece in dict.fromkeys(pieces):
+            orders[piece.integrand] = (*orders.get(piece.integrand, ()), piece.orders)
+        found, size = {}, max(self.capacity // versions, 1)
+        for _, alike in itertools.groupby(sorted(orders, key=orders.__getitem__), orders.get):
+            integrands = list(alike)
+            for group in (integrands[k : k + size] for k in range(0, len(integrands), size)):
+                arrays = list(map(fields, group))
+                block = self.xp.stack(arrays) if len(group) > 1 else arrays[0][None]
+                for order, columns in self.integrals(block, orders[group[0]]).items():
+                    found |= {Piece(order, i): c for i, c in zip(group, columns, strict=True)}
+        return self.xp.stack([found[piece] for piece in pieces], axis=-1)
+
+    def integrals(self, values: Any, orders: Sequence[tuple[int, ...]]) -> dict[Any, Any]:
+        """Fields against several derivatives of the tests, which share what work they can."""
+        count = len(self.lines)
+        axes = sorted(range(count), key=lambda axis: len({own[axis] for own in orders}))
+        paths = {own: tuple(own[axis] for axis in axes) for own in orders}
+        partial: dict[tuple[int, ...], Any] = {(): values}
+        for depth, axis in enumerate(axes):
+            partial = {
+                path: along(self.tests[axis][path[-1]], partial[path[:-1]], axis - count)
+                for path in dict.fromkeys(path[: depth + 1] for path in paths.values())
+            }
+        leading = values.shape[:-count]
+        return {own: partial[path].reshape(*leading, -1) for own, path in paths.items()}
+
+    def differentiator(self, node: Derivative) -> Any:
+        stride = self.smoothing.get(node)
+        kind = node.axis, stride, stride and node.order
+        if kind not in self._differentiators:
+            line = self.lines[node.axis]
+            self._differentiators[kind] = differentiator(line, stride, node.order, self.finer)
+        return self._differentiators[kind]
+
+
+@dataclass
+class _Fields:
+    rule: Rule
+    known: dict[Any, Any]
+    shape: tuple[int, ...]
+
+    def __call__(self, expression: Expression) -> Any:
+        xp = self.rule.xp
+        return xp.broadcast_to(
+            evaluate(expression, self._leaf, self.rule.functions, xp), self.shape
+        )
+
+    def _leaf(self, leaf: Name | Derivative) -> Any:
+        if isinstance(leaf, Derivative) and leaf not in self.known:
+            axis = leaf.axis - len(self.rule.lines)
+            self.known[leaf] = self.rule.differentiator(leaf)(self(leaf.operand), axis, leaf.order)
+        return self.known[leaf]

@@ -1,0 +1,117 @@
+"""The size of the splines along each axis, from how fast the data vary there."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jid.formula.expression import Derivative, Name, nodes
+from jid.formula.formula import Formula
+from jid.runtime.arrays import changed, mean_where, namespace, ratio, stepped
+from jid.runtime.backend import each, while_loop
+from jid.samples import sines
+from jid.samples.channels import Channels
+from jid.samples.families import degree_for
+from jid.samples.line import Line
+from jid.samples.plan import Scale
+from jid.samples.splines import Splines
+
+# The solver's arrays hold 16 draws of each entry of [G | b].
+_MOST_ENTRIES, _LEAST_ROWS = 600_000, 4_096
+_MOST_PAIRS = 10_000
+_SHORTEST_STRIDE, _SAMPLES_PER_BLOCK = 2, 3
+# Radians to a cell. A series needs its harmonics to tell nonlinear terms apart, and gets finer
+# tests still while noise stays this share of its derivative. A field has rows to spare.
+_COARSEST, _FINEST, _AFFORDED = 1.25, 0.5, 3e-3
+_FIELD = 1.2
+# A sinusoid's second difference is as large as its first when it turns by this angle in one lag.
+_ANGLE = math.pi / 3
+# The signal must add this share to the noise's power in a difference before it counts.
+_SIGNIFICANT = 0.1
+
+
+def moving_names(formula: Formula) -> set[str]:
+    """The variables that the formula differentiates."""
+    found = (node for column in formula.columns for node in nodes(column))
+    inside = (inner for node in found if isinstance(node, Derivative) for inner in nodes(node))
+    return {node.name for node in inside if isinstance(node, Name)}
+
+
+def spline_scales(data: Channels, formula: Formula, noise: Mapping[str, Any]) -> tuple[Scale, ...]:
+    """`noise` is the variance of each channel's. Traced data get room for the finest splines."""
+    xp, dimension, scales = namespace(data.lines[0].times), len(data.lines), []
+    # A field's signal often fills only a corner of it.
+    least = (sines.dictionary_count(len(formula.terms)) * dimension**2) ** (1 / dimension)
+    for axis, (line, zeros) in enumerate(zip(data.lines, formula.orders, strict=True)):
+        order, degree = max(zeros, 1), degree_for(zeros)
+        lag, noisiness = pace(data, formula, noise, axis)
+        if dimension == 1:
+            angle = _COARSEST * (noisiness / _AFFORDED) ** (1 / (order + 0.5))
+            stride = lag * angle.clip(_FINEST, _COARSEST)
+        else:
+            # The highest derivative of such a spline is strongest near the data's own frequency.
+            stride = _FIELD * lag * math.sqrt(12 * order / (degree + 1))
+        stride = xp.minimum(stride, line.usable.sum() / least).clip(min=_SHORTEST_STRIDE)
+        rows, block = line.size // _SHORTEST_STRIDE + degree, 1
+        if xp is np:
+            rows = max(int(Splines(line, stride, degree, zeros).count), 1)
+            block = max(int(stride / _SAMPLES_PER_BLOCK), 1)
+        scales.append(Scale(lag, stride, None, rows, line.size, block))
+    budget = max(_MOST_ENTRIES // len(formula.columns), _LEAST_ROWS)
+    for done, place in enumerate(np.argsort([scale.rows for scale in scales])):
+        rows = min(scales[place].rows, int(budget ** (1 / (dimension - done))))
+        scales[place], budget = changed(scales[place], rows=rows), budget // rows
+    return tuple(scales)
+
+
+def pace(data: Channels, formula: Formula, noise: Mapping[str, Any], axis: int) -> tuple[Any, Any]:
+    """The common steps per radian at the RMS frequency of the fastest highest derivative.
+
+    Second comes the noise in that derivative at that scale, as a share of its size.
+    """
+    line, order = data.lines[axis], max(formula.orders[axis], 1)
+    xp, common = namespace(line.times), line.usable.sum()
+    # An input may jump at every sample; the response is what sets the pace.
+    names = [name for name in data.measured if name in moving_names(formula)] or data.measured
+
+    def of(values: Any, own: Line | None, variance: Any) -> Any:
+        others = tuple(slice(None, None, max(size // 24, 1)) for size in values.shape)
+        kept = (*others[:axis], slice(None), *others[axis + 1 :])
+        lines = values[kept] - values[kept].mean()
+        lines = lines if data.missing is None else xp.where(data.missing[kept], np.nan, lines)
+        lines, own = xp.moveaxis(lines, axis, 0).reshape(line.size, -1), own or line
+        lag, noisiness = _pace(lines, own, order, variance)
+        return xp.stack([lag * common / own.usable.sum(), noisiness])
+
+    items = {n: (data.measured[n].values, data.measured[n].line, noise[n]) for n in names}
+    paces = xp.stack([*each(of, items).values()] or [xp.stack([1.0 * common, 0.0])])
+    return stepped(xp.fmax(paces[:, 0].min(), 0.1), 32), stepped(paces[:, 1].max(), 8)
+
+
+def _pace(lines: Any, line: Line, order: int, noise: Any) -> tuple[Any, Any]:
+    xp, most = namespace(lines), max((line.size - 1) / (order + 1), 1)
+    lags = xp.asarray(np.unique(np.geomspace(1, most, 4 * line.size.bit_length()).astype(int)))
+    # An odd hop does not beat with a period of two or four samples.
+    starts = xp.arange(0, line.size, lines.size // _MOST_PAIRS | 1)
+    # White noise passes differences of these orders with these gains in power.
+    lower, upper = (noise * math.comb(2 * k, k) for k in (order, order + 1))
+
+    def tried(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        lag, squares = lags[state[0]], []
+        for k in (order, order + 1):
+            # Divided differences do not take uneven steps for a rough signal.
+            samples, weights, inside = line.spaced_differences(starts, lag, k)
+            rough = xp.einsum("kn,knm->nm", weights, lines[samples])
+            squares.append(rough**2 * math.comb(2 * k, k))
+        counted = inside[:, None] & ~xp.isnan(squares[1])
+        slope, bend = (mean_where(squares[k], counted) - (lower, upper)[k] for k in (0, 1))
+        chance = 10 / xp.sqrt(counted.sum().clip(min=1))
+        found = (slope > 0) & (bend >= xp.maximum(slope, upper * chance.clip(min=_SIGNIFICANT)))
+        angle = xp.arccos(1 - ratio(bend, slope).clip(max=2.0) / 2)
+        return state[0] + 1, found, lag / angle, xp.sqrt(lower / slope / lag)
+
+    start = xp.asarray(0), xp.asarray(False), xp.zeros(()), xp.zeros(())
+    _, found, lag, noisiness = while_loop(lambda s: ~s[1] & (s[0] < len(lags)), tried, start)
+    slowest = ((line.last - line.first).max() + 1) / 2 / _ANGLE
+    return xp.where(found, lag, slowest), xp.where(found, noisiness, 1.0)

@@ -1,0 +1,234 @@
+"""`WeakForm`: one formula on some channels, with its noise, its tests and its columns.
+
+What a plan leaves open is chosen here, by rules that also run on traced values.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jid.formula.expression import Functions, Name, Piece
+from jid.formula.formula import Formula
+from jid.runtime.arrays import mean_where, namespace, quantile_where, ratio, stepped
+from jid.runtime.backend import each, if_any, mapped, stop_gradient, surely
+from jid.runtime.sparse import along
+from jid.samples.band import sine_scales
+from jid.samples.channels import Channels
+from jid.samples.families import SineTests, SplineTests, Tests
+from jid.samples.line import Line
+from jid.samples.plan import Plan, Scale
+from jid.samples.quadrature import QUADRATURES, Quadrature, lagrange
+from jid.samples.roughness import Differences, Roughness, roughness
+from jid.samples.rule import Rule
+from jid.samples.scales import spline_scales
+from jid.samples.unbiased import correction, variance_of
+
+_WIDTHS = np.array([10, 8, 6, 4, 2])
+# A field's noise is examined on about this many points.
+_EXAMINED_POINTS, _LEAST_EXAMINED = 30_000, 24
+# With fewer samples the noise is too uncertain to correct for; with less noise, not worth it.
+_LEAST_CORRECTED_SAMPLES, _LEAST_CORRECTED_NOISE = 200, 1e-6
+
+
+class WeakForm:
+    """`inputs` were set, not measured, so what looks like noise in them is not corrected for."""
+
+    def __init__(
+        self,
+        data: Channels,
+        formula: Formula,
+        functions: Functions,
+        inputs: Collection[str],
+        plan: Plan,
+    ) -> None:
+        self.data, self.formula, self.functions = data, formula, functions
+        self.inputs, self.plan, self.fixed = inputs, plan, stop_gradient(data)
+        self.xp, self.thin = namespace(data.lines[0].times), _thinning(data.shape)
+
+    @cached_property
+    def errors(self) -> dict[str, Roughness]:
+        """Of each channel but the held ones."""
+        data, xp, held = self.fixed, self.xp, self.plan.held
+        channels = {name: own for name, own in data.measured.items() if name not in held}
+        apart = any(own.line is not None for own in channels.values())
+        shared = [] if apart else list(map(Differences, data.lines))
+
+        def of(values: Any, stated: Any, eps: Any, line: Line | None) -> Roughness:
+            if not self.plan.regular:
+                usable = (own.usable for own in ([line] if line else data.lines))
+                known = functools.reduce(operator.and_, xp.meshgrid(*usable, indexing="ij"))
+                known = known if data.missing is None else known & ~data.missing
+                values = xp.where(known, values, np.nan)
+            found = roughness(
+                values, [Differences(line)] if line else shared, eps, stated, self.thin
+            )
+            # The kinks that switches put into a response would pass for strongly coloured noise.
+            return found._replace(noise=found.noise / found.colour, colour=1.0) if held else found
+
+        return each(of, {name: own[:4] for name, own in channels.items()})
+
+    @cached_property
+    def variances(self) -> dict[str, Any]:
+        found = {n: mean_where(e.noise**2, e.noise == e.noise) for n, e in self.errors.items()}
+        return dict.fromkeys(self.plan.held, self.xp.zeros(())) | found
+
+    @cached_property
+    def scales(self) -> tuple[Scale, ...]:
+        if self.plan.scales is not None:
+            return self.plan.scales
+        if self.plan.family == "sines":
+            return sine_scales(self.fixed, self.formula, self.plan.counts)[0]
+        return spline_scales(self.fixed, self.formula, self.variances)
+
+    @property
+    def rates(self) -> Any:
+        """The data's angular frequency along each axis."""
+        pairs = zip(self.fixed.lines, self.scales, strict=True)
+        return self.xp.stack([1 / (line.mean_step * scale.lag) for line, scale in pairs])
+
+    @cached_property
+    def tests(self) -> list[Tests]:
+        axes, terms = len(self.data.lines), len(self.formula.terms)
+        own = zip(self.data.lines, self.scales, self.formula.orders, strict=True)
+        if self.plan.family == "sines":
+            return [SineTests(*axis, terms, bool(self.plan.regular)) for axis in own]
+        found = [SplineTests(*axis, of_field=axes > 1) for axis in own]
+        # Combined tests would all touch a missing value.
+        whole = self.data.missing is None or ~self.data.missing.any()
+        for tests, rate in zip(found, self.rates, strict=True):
+            tests.whiten(QUADRATURES["high-order"], rate, whole)
+        return list(found)
+
+    @cached_property
+    def weights(self) -> Any:
+        """Those of the tests. One that touches a missing value has none."""
+        weights = functools.reduce(self.xp.kron, [tests.weights for tests in self.tests])
+        if self.data.missing is None:
+            return weights
+        touched = 1.0 * self.data.missing
+        for axis, tests in enumerate(self.tests):
+            local = isinstance(tests, SplineTests) and tests.supports()
+            touched = touched.sum() if local is False else along(local, touched, axis)
+        return weights * (touched.ravel() == 0)
+
+    @cached_property
+    def width(self) -> Any:
+        """On erratic steps, the stencil width at which the tested variables change least."""
+        usual, data = QUADRATURES[self.plan.quadrature].width, self.fixed
+        if self.plan.width is not None or self.plan.family == "sines" or not data.measured:
+            return usual if self.plan.width is None else self.plan.width
+        lines = [*data.lines, *(own.line for own in data.measured.values() if own.line)]
+        erratic = self.xp.stack([line.erratic for line in lines]).any()
+        pieces = [Piece(self.formula.orders, Name(name)) for name in data.measured]
+        xp, counted = self.xp, self.weights > 0
+
+        def tested(width: Any) -> Any:
+            rule = self.rule_of(Quadrature(width))
+            return stop_gradient(rule.tested(rule.fields(data.values), pieces))
+
+        def steadiest() -> Any:
+            each = mapped(tested, xp.asarray(_WIDTHS))
+            both = xp.concatenate([xp.diff(each, axis=0), each[-1:]]).swapaxes(0, 1)
+            *moves, sizes = quantile_where(abs(both), counted, 0.75)
+            return xp.asarray(_WIDTHS[1:])[ratio(xp.stack(moves), sizes).sum(axis=1).argmin()]
+
+        return xp.where(erratic, if_any(erratic, steadiest, lambda: xp.asarray(usual)), usual)[()]
+
+    @property
+    def quadrature(self) -> Quadrature:
+        return QUADRATURES[self.plan.quadrature]._replace(width=self.width)
+
+    @cached_property
+    def rule(self) -> Rule:
+        return self.rule_of(self.quadrature)
+
+    def rule_of(self, quadrature: Quadrature, tested: bool = True) -> Rule:
+        """One that is not `tested` only makes fields."""
+        data, plan, pieces = self.data, self.plan, self.formula.pieces
+        orders = zip(*(piece.orders for piece in pieces), strict=True)
+        # The error model of a series also tests a trend and a slope.
+        extra = range(min(self.formula.orders[0], 1) + 1) if len(data.lines) == 1 else ()
+        pairs = zip(self.tests, orders, strict=True) if tested else ()
+        matrices = [tests.matrices(quadrature, sorted({*own, *extra})) for tests, own in pairs]
+
+        def interpolation(line: Line, anchors: Any) -> Any:
+            return line.stencils(
+                quadrature._replace(paired=False),
+                lambda nodes, used: lagrange(nodes, used, np.zeros((1, 1)))[0],
+                anchors,
+                data.lines[0].times,
+            )
+
+        apart = {n: (own.line, own.anchors) for n, own in data.measured.items() if own.line}
+        interpolations = {
+            name: data.lines[0].operator(*own) for name, own in each(interpolation, apart).items()
+        }
+        return Rule(
+            data.lines,
+            self.formula.axes,
+            matrices,
+            interpolations,
+            data.exact,
+            self.functions,
+            dict(plan.smoothing),
+            plan.held,
+            plan.timings[0],
+            finer=not quadrature.spare,
+        )
+
+    def columns_by(self, rule: Rule) -> Any:
+        return self.formula.mix(rule.tested(rule.fields(self.data.values), self.formula.pieces))
+
+    @cached_property
+    def raw(self) -> Any:
+        """[G | b] of the samples as they are."""
+        return self.columns_by(self.rule)
+
+    @cached_property
+    def unbiasing(self) -> Any:
+        """What to add to `raw` for the bias that noise puts into polynomial terms."""
+        variances = {n: self._typical_variance(n) for n in self.errors if n not in self.inputs}
+        noisy = tuple(name for name, variance in variances.items() if not surely(variance == 0))
+        added = [(p.orders, correction(p.integrand, noisy)) for p in self.formula.pieces]
+        pieces = [Piece(orders, extra) for orders, extra in added if extra is not None]
+        if not pieces:
+            return self.xp.zeros_like(self.raw)
+        fields = self.rule.fields(self.data.values, {variance_of(n): variances[n] for n in noisy})
+        tested = self.xp.pad(self.rule.tested(fields, pieces), ((0, 0), (1, 0)))
+        biased = np.array([extra is not None for _, extra in added])
+        return self.formula.mix(tested[:, np.cumsum(biased) * biased])
+
+    def _typical_variance(self, name: str) -> Any:
+        """That of the noise which is everywhere: jumps and outliers do not count."""
+        errors, own, xp = self.errors[name], self.data.measured[name], self.xp
+        power = (errors.noise / errors.colour).ravel() ** 2
+        known = power == power
+        variance = mean_where(power, power <= 10 * quantile_where(power, known, 0.5))
+        values = own.values[tuple(slice(step // 2, None, step) for step in self.thin)].ravel()
+        spread = mean_where((values - mean_where(values, known)) ** 2, known)
+        share = stepped(ratio(variance, stop_gradient(spread)), 128)
+        enough = (known.sum() >= _LEAST_CORRECTED_SAMPLES) | (own.stated.ravel()[0] > 0)
+        if own.line is not None:
+            # Interpolation averages some of the noise away.
+            times = self.data.lines[0].times
+            enough &= (
+                mean_where(own.line.times[own.anchors] == times, self.data.lines[0].usable) > 0.9
+            )
+        return xp.where(enough & (share > _LEAST_CORRECTED_NOISE**2), share, 0.0) * spread
+
+
+def _thinning(shape: tuple[int, ...]) -> list[int]:
+    """Steps along each axis that leave a field about `_EXAMINED_POINTS` points."""
+    steps = [1] * len(shape)
+    while len(steps) > 1:
+        left = [size / step for size, step in zip(shape, steps, strict=True)]
+        longest = int(np.argmax(left))
+        if math.prod(left) <= _EXAMINED_POINTS or left[longest] < 2 * _LEAST_EXAMINED:
+            break
+        steps[longest] += 1
+    return steps
