@@ -29,7 +29,11 @@ def launch(out, **options):
 def test_a_summarised_study_agrees_with_the_whole_one(whole, monkeypatch):
     monkeypatch.setattr(sys.modules["jid.montecarlo.monte_carlo"], "_SUMMED_AT_ONCE", 50)
     short = study(keep=3)
-    assert short.counts == whole.counts == {str(s): np.sum(whole.status == s) for s in jid.Status}
+    assert (
+        short.counts
+        == whole.counts
+        == {str(s): np.sum(whole.status == s) for s in list(jid.Status)[:4]}
+    )
     assert min(short.counts["not_identifiable"], short.counts["invalid"]) > 0
     assert (short.trials, short.verdict) == (TRIALS, whole.verdict)
     np.testing.assert_allclose(short.mean, np.nanmean(whole.coefficients, axis=0), rtol=1e-12)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -14,6 +15,10 @@ from jid.runtime.arrays import norm, ratio
 from jid.solver.certificate import Status
 
 POOR_RESIDUAL = 0.25
+# A drawn model differs from the fit by at most about this share of the target, so that it runs.
+_WIDEST = 0.1
+# What the bounds were made of in files that hold no standard errors.
+_ERRORS_IN_A_BOUND = 6.0
 _MOST_DIGITS = 7
 _MOST_GUESSED = 6
 
@@ -30,8 +35,10 @@ class Equation(eqx.Module):
         status: A `Status`.
         relations: Rows v with Σ v · terms = 0 on the data, one for each missing rank.
         residual: The part of the target that is left unexplained, relative to the target.
-        scatter: A matrix S such that coefficients + S·ξ, for standard normal ξ, fit about as well.
-        standard_errors: Those of maximum likelihood, after `refine`.
+        factor: A matrix F whose F Fᵀ is the `covariance`. Its columns stand for independent errors,
+            the same ones in each equation of a fit.
+        scales: The coefficient at which each term would be as large as the target.
+        refined: Whether these are maximum-likelihood estimates, from `refine`.
     """
 
     target: str = eqx.field(static=True)
@@ -44,12 +51,27 @@ class Equation(eqx.Module):
     status: Status
     relations: np.ndarray
     residual: float
-    scatter: np.ndarray
-    standard_errors: np.ndarray | None = None
+    factor: np.ndarray = eqx.field(repr=False)
+    scales: np.ndarray = eqx.field(repr=False)
+    refined: bool = False
+
+    @property
+    def standard_errors(self) -> np.ndarray:
+        """One for each coefficient, whatever the status; NaN if an older file held none."""
+        # Rounding depends on the layout in memory, which a saved copy does not keep.
+        return norm(np.ascontiguousarray(self.factor), axis=1)
+
+    @property
+    def covariance(self) -> np.ndarray:
+        """That of the coefficients, `(terms, terms)`."""
+        return self.factor @ self.factor.T
 
     def to_dict(self) -> dict[str, Any]:
         """Returns plain JSON values, in which a number that does not exist is None."""
-        errors = self.standard_errors
+        uncertainty = {
+            "standard_errors": list(map(_number, self.standard_errors)),
+            "refined": self.refined,
+        }
         return {
             "target": self.target,
             "terms": list(self.terms),
@@ -59,11 +81,36 @@ class Equation(eqx.Module):
             "status": str(self.status),
             "relations": self.relations.tolist(),
             "residual": _number(self.residual),
-            **({} if errors is None else {"standard_errors": list(map(_number, errors))}),
+            **(uncertainty if np.isfinite(self.factor).any() else {}),
         }
 
     def __str__(self) -> str:
         return _text(self)
+
+
+def with_covariance(equations: Sequence[Equation], covariance: np.ndarray) -> list[Equation]:
+    """The same equations with this joint covariance of all their coefficients, in order."""
+    errors = np.sqrt(np.diag(covariance))
+    strengths, directions = np.linalg.eigh(ratio(ratio(covariance, errors).T, errors))
+    return with_factor(equations, errors[:, None] * directions * np.sqrt(strengths.clip(min=0)))
+
+
+def with_factor(equations: Sequence[Equation], factor: np.ndarray) -> list[Equation]:
+    """The same equations, each with its rows of a factor of the joint covariance."""
+    parts = np.split(factor, np.cumsum([len(each.terms) for each in equations])[:-1])
+    return [replace(each, factor=own) for each, own in zip(equations, parts, strict=True)]
+
+
+def plausible_factor(equation: Equation) -> np.ndarray:
+    """Its `factor`, held in check where the data leave a direction free, for drawing models."""
+    if not np.isfinite(equation.factor).all():
+        # An older file has only bounds.
+        widest = _WIDEST * np.abs(equation.coefficients)
+        bounds = equation.error_bounds
+        return np.diag(np.where(np.isinf(bounds), widest, bounds / _ERRORS_IN_A_BOUND))
+    scales = equation.scales[:, None]
+    left, spreads, right = np.linalg.svd(ratio(equation.factor, scales), full_matrices=False)
+    return scales * left * (spreads / np.hypot(1, spreads / _WIDEST)) @ right
 
 
 class Shown(NamedTuple):
@@ -82,7 +129,7 @@ def shown_terms(result: Equation) -> Shown:
         digits = {place: _digits(values[place], bounds[place]) for place in clear}
         return Shown(digits, True, bool(np.isinf(bounds).any()))
     used = np.flatnonzero(np.nan_to_num(values))
-    strength = np.abs(ratio(values, norm(result.scatter, axis=1)))[used]
+    strength = np.abs(ratio(values, result.standard_errors))[used]
     strongest = np.sort(used[np.argsort(-strength)[:_MOST_GUESSED]]).tolist()
     return Shown(
         {place: f"{values[place]:.3g}" for place in strongest}, False, len(used) > len(strongest)
@@ -97,7 +144,7 @@ def _text(result: Equation) -> str:
     shown = shown_terms(result)
     parts = [product(digits, result.terms[place]) for place, digits in shown.digits.items()]
     notes = [f"{result.status}: rank {result.rank} of {len(rows)}, residual {result.residual:.1e}"]
-    if result.standard_errors is not None:
+    if result.refined:
         errors = [f"{result.terms[k]} ±{_up(result.standard_errors[k])}" for k in shown.digits]
         notes.append("standard errors: " + listed(errors))
     if result.status == Status.MISFIT:
@@ -109,7 +156,7 @@ def _text(result: Equation) -> str:
     if shown.found:
         bounds = [f"{result.terms[k]} ±{_up(result.error_bounds[k])}" for k in shown.digits]
         notes.append("bounds: " + listed(bounds))
-    elif parts and (result.residual < 2 * POOR_RESIDUAL or result.standard_errors is not None):
+    elif parts and (result.residual < 2 * POOR_RESIDUAL or result.refined):
         notes.insert(1, f"best guess, not a finding: {summed(parts + ['…'] * shown.incomplete)}")
     if zero and (shown.found or len(zero) > _MOST_GUESSED):
         notes.append(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import equinox as eqx
+import numpy as np
 
 from jid.fitting import storage
 from jid.fitting.equation import POOR_RESIDUAL, Equation
@@ -63,7 +64,15 @@ class Fit(eqx.Module):
     @property
     def refined(self) -> bool:
         """Whether these are maximum-likelihood estimates, from `refine`."""
-        return all(equation.standard_errors is not None for equation in self.equations)
+        return all(equation.refined for equation in self.equations)
+
+    @property
+    def covariance(self) -> np.ndarray:
+        """That of all the equations' coefficients, in order. Shared data correlate them."""
+        width = max(each.factor.shape[1] for each in self.equations)
+        factors = (each.factor for each in self.equations)
+        factor = np.concatenate([np.pad(f, ((0, 0), (0, width - f.shape[1]))) for f in factors])
+        return factor @ factor.T
 
     @property
     def variables(self) -> list[str]:
@@ -107,7 +116,7 @@ class Fit(eqx.Module):
                 only for a name that could be a derivative, such as `dv`.
 
         Returns:
-            The fit, without its advice and the correlations of its coefficients.
+            The fit, without its advice.
         """
         return cls.from_dict(storage.read_json(path), functions)
 

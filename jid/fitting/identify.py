@@ -9,7 +9,7 @@ import numpy as np
 
 from jid.fitting.advice import advise
 from jid.fitting.assemble import runs_of
-from jid.fitting.equation import Equation
+from jid.fitting.equation import Equation, with_factor
 from jid.fitting.fit import Fit
 from jid.fitting.pruning import pruned
 from jid.fitting.regression import Regression
@@ -20,12 +20,11 @@ from jid.runtime.arrays import EPS, is_traced, norm, ratio, require_x64
 from jid.runtime.linalg import least_squares
 from jid.samples.samples import Samples
 from jid.solver.certificate import Status
+from jid.solver.covariance import joint_factor
 from jid.solver.recover import Method, check_method, recover
 from jid.solver.relations import relations
 from jid.solver.system import LinearSystem
 
-# A direction that the data leave free scatters by this share of the target.
-_WIDEST_SCATTER = 0.1
 # A direction past this clearance may hold signal, though it is short of the rank.
 _MARGINAL, _WORSE = 1.0, 1.05
 
@@ -109,7 +108,9 @@ def identify(
         pairs = zip(regressions, fitted, strict=True)
         return list(dict.fromkeys([*(text for pair in pairs for text in advise(*pair)), *notes]))
 
-    return Fit([equation for group in fitted for equation in group], advisor)
+    solutions = [np.column_stack([each.coefficients for each in group]) for group in fitted]
+    factor = joint_factor([each.system for each in regressions], solutions)
+    return Fit(with_factor([equation for group in fitted for equation in group], factor), advisor)
 
 
 def _equations(regression: Regression, method: Method) -> list[Equation]:
@@ -125,6 +126,7 @@ def _equations(regression: Regression, method: Method) -> list[Equation]:
         certificate.rank < terms - bool(system.homogeneous) and Status.INVALID not in statuses
     )
     found = relations(system) if deficient else np.zeros((0, terms))
+    G, b = jax.device_get(system).weighted()
     fitted = [
         Equation(
             target=target,
@@ -137,18 +139,17 @@ def _equations(regression: Regression, method: Method) -> list[Equation]:
             status=statuses[index],
             relations=found,
             residual=float(np.ravel(certificate.residual)[index]),
-            scatter=np.full((terms, terms), np.nan),
+            factor=np.full((terms, 1), np.nan),
+            scales=ratio(norm(b[:, index]), norm(G)),
         )
         for index, target in enumerate(system.targets)
     ]
     if Status.INVALID in statuses:
         return fitted
-    G, b = jax.device_get(system).weighted()
     if deficient and not system.homogeneous:
         marginal = int(np.sum(certificate.clearance > _MARGINAL) - certificate.rank)
         fitted = [_completed(each, G, own, marginal) for each, own in zip(fitted, b.T, strict=True)]
-    pairs = zip(fitted, b.T, strict=True)
-    return [replace(each, scatter=_scatter(G, own, each.residual)) for each, own in pairs]
+    return fitted
 
 
 def _completed(equation: Equation, G: np.ndarray, b: np.ndarray, marginal: int) -> Equation:
@@ -171,18 +172,6 @@ def _completed(equation: Equation, G: np.ndarray, b: np.ndarray, marginal: int) 
     return replace(
         equation, coefficients=coefficients[first], error_bounds=bounds, residual=residuals[first]
     )
-
-
-def _scatter(G: np.ndarray, b: np.ndarray, residual: float) -> np.ndarray:
-    """The spread of least squares under independent errors of the residual's size."""
-    rows, terms = G.shape
-    shares = ratio(1.0, norm(G))
-    _, strengths, directions = np.linalg.svd(G * shares, full_matrices=rows < terms)
-    error = max(residual / np.sqrt(max(rows - terms, 1)), EPS)
-    spreads = error / np.hypot(
-        np.pad(strengths, (0, terms - len(strengths))), error / _WIDEST_SCATTER
-    )
-    return norm(b) * shares[:, None] * directions.T * spreads
 
 
 def _require_rows(system: LinearSystem) -> None:

@@ -12,6 +12,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jid.fitting import simulation
+from jid.fitting.equation import plausible_factor
 from jid.fitting.fit import Fit
 from jid.formula.dynamics import Dynamics, Forcings, forcing
 from jid.formula.expression import Functions
@@ -81,7 +82,7 @@ class Model(Picklable):
             functions, states: As for `Model`. A file holds no code, so give them again.
 
         Returns:
-            The model, without the correlations of its coefficients.
+            The model, with its certificate and covariance.
         """
         return cls(Fit.load(path, functions), functions, states)
 
@@ -244,11 +245,13 @@ class Model(Picklable):
             test_functions=test_functions,
         )
 
+        factors = [plausible_factor(each) for each in self.fit.equations]
+
         def member(key: Array) -> ODEExperiment:
-            keys = jax.random.split(key, len(self.fit.equations))
+            errors = jax.random.normal(key, (max(own.shape[1] for own in factors),))
             drawn = tuple(
-                each.coefficients + each.scatter @ jax.random.normal(own, np.shape(each.terms))
-                for each, own in zip(self.fit.equations, keys, strict=True)
+                each.coefficients + own @ errors[: own.shape[1]]
+                for each, own in zip(self.fit.equations, factors, strict=True)
             )
             return eqx.tree_at(lambda e: e.field.coefficients, nominal, drawn)
 

@@ -10,18 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from jid.fitting.equation import Equation
+from jid.fitting.equation import Equation, with_factor
 from jid.formula.expression import BINARY, BUILT_IN, Call, Number, nodes
 from jid.formula.formula import check_names
 from jid.formula.parsing import MAX_ORDER, NAME, Vocabulary, names_in, parse_term, vocabulary_of
 from jid.io.atomic import write_atomically
-from jid.solver.bounds import STANDARD_ERRORS
 from jid.solver.certificate import Status
 
-FORMAT = 1
+# Format 2 is format 1 with the status `selected`, which older releases would take for damage.
+FORMATS = (1, 2)
 MAX_BYTES = 100_000_000
-# Where a file gives no bound, a coefficient is taken to scatter by this share of itself.
-_LOOSEST = 0.1
 _USUAL_AXIS = r"[^\W\d]\d?|time|tau|eta|theta|phi|xi"
 
 
@@ -45,15 +43,22 @@ def to_dict(equations: Sequence[Equation]) -> dict[str, Any]:
     guess = _guessed([text for each in equations for text in (each.target, *each.terms)], ())
     plain = all(set(names) == set(vars(guess)[key]) for key, names in vars(words).items())
     stated = {} if plain else {key: list(names) for key, names in vars(words).items()}
-    return {"format": FORMAT, **stated, "equations": [each.to_dict() for each in equations]}
+    version = FORMATS[any(each.status == Status.SELECTED for each in equations)]
+    return {"format": version, **stated, "equations": list(map(_stored, equations))}
+
+
+def _stored(equation: Equation) -> dict[str, Any]:
+    arrays = {"covariance_factor": equation.factor, "scales": equation.scales}
+    known = all(np.isfinite(array).all() for array in arrays.values())
+    return equation.to_dict() | {name: array.tolist() for name, array in arrays.items() if known}
 
 
 def from_dict(content: Any, functions: Collection[str]) -> list[Equation]:
     version = content.get("format") if isinstance(content, dict) else None
     if version is None:
         raise ValueError('This is no saved model: it has no "format".')
-    if version != FORMAT:
-        raise ValueError(f"This model has format {version!r}, but this jid reads only {FORMAT}.")
+    if version not in FORMATS:
+        raise ValueError(f"This model has format {version!r}, but this jid reads only 1 and 2.")
     try:
         if not (fields := [_fields(each) for each in content["equations"]]):
             raise ValueError("it has no equations")
@@ -66,7 +71,12 @@ def from_dict(content: Any, functions: Collection[str]) -> list[Equation]:
             words = _guessed([text for side in sides for text in side], functions)
         parsed = [tuple(parse_term(text, words) for text in side) for side in sides]
         pairs = zip(fields, parsed, strict=True)
-        return [Equation(**own, expressions=side, vocabulary=words) for own, side in pairs]
+        found = [Equation(**own, expressions=side, vocabulary=words) for own, side in pairs]
+        if any("covariance_factor" in each for each in content["equations"]):
+            return found
+        # An older file has no correlations, and has standard errors only if it was refined.
+        errors = np.concatenate([each.standard_errors for each in found])
+        return found if np.isnan(errors).all() else with_factor(found, np.diag(errors))
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
         raise ValueError(f"This saved model is damaged: {reason}.") from None
@@ -118,8 +128,12 @@ def _fields(stored: dict[str, Any]) -> dict[str, Any]:
     if status != Status.INVALID and not (np.isfinite(coefficients).all() and (bounds >= 0).all()):
         raise ValueError(f"{target[:40]!r} has a coefficient or a bound that is no number")
     errors = stored.get("standard_errors")
-    errors = errors and numbers("standard_errors", errors, math.inf)
-    spread = np.where(np.isinf(bounds), _LOOSEST * np.abs(coefficients), bounds / STANDARD_ERRORS)
+    factor = numbers("standard_errors", errors or [None] * len(terms), math.nan)[:, None]
+    scales = np.abs(coefficients)
+    if "covariance_factor" in stored:
+        columns = zip(*stored["covariance_factor"], strict=True)
+        factor = np.column_stack([numbers("covariance_factor", [*c], math.nan) for c in columns])
+        scales = numbers("scales", stored["scales"], math.nan)
     relations = [numbers("relations", row, math.nan) for row in stored["relations"]]
     return {
         "target": target,
@@ -130,6 +144,7 @@ def _fields(stored: dict[str, Any]) -> dict[str, Any]:
         "status": status,
         "relations": np.reshape(relations, (-1, len(terms))),
         "residual": math.nan if residual is None else float(residual),
-        "scatter": np.diag(spread if errors is None else errors),
-        "standard_errors": errors,
+        "factor": factor,
+        "scales": scales,
+        "refined": bool(stored.get("refined", errors is not None)),
     }

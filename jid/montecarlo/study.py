@@ -18,7 +18,7 @@ from jid.montecarlo.summary import Summary, best_first
 from jid.montecarlo.verdict import Concluded, Verdict, trial_status
 from jid.runtime.arrays import is_key
 from jid.runtime.batches import rows_of
-from jid.solver.certificate import Certificate, Status
+from jid.solver.certificate import RECOVERED, Certificate, Status
 from jid.solver.experiment import Experiment, run_once
 from jid.solver.recover import recover
 
@@ -102,7 +102,7 @@ class Study(Concluded):
     @property
     def counts(self) -> dict[str, int]:
         """The number of trials with each status, by name."""
-        return {str(status): int(self.summary.counts[status]) for status in Status}
+        return {str(status): int(self.summary.counts[status]) for status in RECOVERED}
 
     @property
     def certified_share(self) -> float:
@@ -154,7 +154,7 @@ class Study(Concluded):
 
         count, certificate = len(self.indices), self.certificate
         columns = {
-            "status": pd.Categorical.from_codes(self.status, list(map(str, Status))),
+            "status": pd.Categorical.from_codes(self.status, list(map(str, RECOVERED))),
             "rank": certificate.rank,
             "condition": certificate.condition,
             "residual": np.reshape(certificate.residual, (count, -1)).max(axis=1),

@@ -7,7 +7,7 @@ import equinox as eqx
 import numpy as np
 
 from jid.runtime.serialisation import Picklable
-from jid.solver.certificate import Certificate, Status
+from jid.solver.certificate import RECOVERED, Certificate, Status
 from jid.solver.gap import has_gap
 
 # A share this small may be chance: a statistical test's false alarm, or a rare weak input.
@@ -65,7 +65,7 @@ def status_counts(certificate: Certificate, homogeneous: bool) -> np.ndarray:
     short = status == Status.NOT_IDENTIFIABLE
     values, rank = (np.asarray(a)[short] for a in (certificate.singular_values, certificate.rank))
     gaps = has_gap(values, rank, int(homogeneous))
-    return np.r_[np.bincount(status, minlength=len(Status)), gaps.sum()]
+    return np.r_[np.bincount(status, minlength=len(RECOVERED)), gaps.sum()]
 
 
 def verdict_of(counts: np.ndarray) -> tuple[Verdict, str]:

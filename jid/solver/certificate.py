@@ -18,15 +18,22 @@ class Status(enum.IntEnum):
         NOT_IDENTIFIABLE: Some terms are dependent; only the others have bounds.
         MISFIT: The dictionary cannot explain the target, so there are no bounds.
         INVALID: Something is not finite, or the simulation failed.
+        SELECTED: The terms were pruned, and the data give no bounds that would hold if a dropped
+            one were real. Only `identify` and `refine` give it.
     """
 
     CERTIFIED = 0
     NOT_IDENTIFIABLE = 1
     MISFIT = 2
     INVALID = 3
+    SELECTED = 4
 
     def __str__(self) -> str:
         return self.name.lower()
+
+
+# What `recover` can give, from best to worst. Stored studies count their trials in this order.
+RECOVERED = (Status.CERTIFIED, Status.NOT_IDENTIFIABLE, Status.MISFIT, Status.INVALID)
 
 
 @exportable

@@ -1,8 +1,10 @@
 """The covariance of fitted coefficients, whatever their status. This runs on known values."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 
 from jid.runtime import linalg
 from jid.runtime.arrays import EPS, norm, ratio
@@ -20,6 +22,18 @@ class Covariance(NamedTuple):
 
     shared: np.ndarray
     own: np.ndarray
+
+
+def joint_factor(systems: Sequence[LinearSystem], solutions: Sequence[np.ndarray]) -> np.ndarray:
+    """F with F Fᵀ the covariance of all coefficients, target by target, on one record."""
+    found = [covariance(*pair) for pair in zip(systems, solutions, strict=True)]
+    shared, own = (
+        [np.concatenate(f.swapaxes(0, 1)) for f in fs] for fs in zip(*found, strict=True)
+    )
+    factor = np.column_stack([np.concatenate(shared), scipy.linalg.block_diag(*own)])
+    # No more columns than coefficients are needed.
+    known = np.isfinite(factor).all(axis=1, keepdims=True)
+    return np.where(known, np.linalg.qr(np.where(known, factor, 0.0).T, mode="r").T, np.nan)
 
 
 @host_or_jit

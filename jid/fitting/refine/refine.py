@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jid.fitting.assemble import Run, assemble, runs_of
+from jid.fitting.equation import with_covariance
 from jid.fitting.fit import Equation, Fit
 from jid.fitting.refine.likelihood import Estimate, MultipleShooting, NotConverged
 from jid.fitting.refine.track import Track, track_of
@@ -105,7 +106,8 @@ def refine(
         "between samples, so the standard errors are rough. The bounds rest on the weak fit."
     ] * (not trusted)
     settled = all(each.status == Status.CERTIFIED for each in equations)
-    return Fit(tuple(equations), lambda: notes if settled else [*notes, *fit.advice])
+    equations = with_covariance(equations, inflation * estimate.covariance)
+    return Fit(equations, lambda: notes if settled else [*notes, *fit.advice])
 
 
 def _likeliest(
@@ -184,15 +186,12 @@ def _refined(weak: Equation, values: np.ndarray, covariance: np.ndarray, sure: b
         bounds = np.minimum(bounds, STANDARD_ERRORS * errors)
         status = Status.CERTIFIED
         weak = dataclasses.replace(weak, rank=len(values), relations=weak.relations[:0])
-    strengths, directions = np.linalg.eigh(covariance / np.outer(errors, errors))
-    scatter = errors[:, None] * directions * np.sqrt(strengths.clip(min=0))
     return dataclasses.replace(
         weak,
         coefficients=values,
         error_bounds=bounds,
         status=status,
-        scatter=scatter,
-        standard_errors=errors,
+        refined=True,
     )
 
 
