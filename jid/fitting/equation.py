@@ -39,6 +39,7 @@ class Equation(eqx.Module):
             the same ones in each equation of a fit.
         scales: The coefficient at which each term would be as large as the target.
         refined: Whether these are maximum-likelihood estimates, from `refine`.
+        pruned: Whether selection dropped terms. The bounds allow for them, but not the covariance.
     """
 
     target: str = eqx.field(static=True)
@@ -54,6 +55,7 @@ class Equation(eqx.Module):
     factor: np.ndarray = eqx.field(repr=False)
     scales: np.ndarray = eqx.field(repr=False)
     refined: bool = False
+    pruned: bool = False
 
     @property
     def standard_errors(self) -> np.ndarray:
@@ -82,6 +84,7 @@ class Equation(eqx.Module):
             "relations": self.relations.tolist(),
             "residual": _number(self.residual),
             **(uncertainty if np.isfinite(self.factor).any() else {}),
+            **({"pruned": True} if self.pruned else {}),
         }
 
     def __str__(self) -> str:

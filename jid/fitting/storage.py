@@ -17,8 +17,7 @@ from jid.formula.parsing import MAX_ORDER, NAME, Vocabulary, names_in, parse_ter
 from jid.io.atomic import write_atomically
 from jid.solver.certificate import Status
 
-# Format 2 is format 1 with the status `selected`, which older releases would take for damage.
-FORMATS = (1, 2)
+FORMAT = 1
 MAX_BYTES = 100_000_000
 _USUAL_AXIS = r"[^\W\d]\d?|time|tau|eta|theta|phi|xi"
 
@@ -43,8 +42,7 @@ def to_dict(equations: Sequence[Equation]) -> dict[str, Any]:
     guess = _guessed([text for each in equations for text in (each.target, *each.terms)], ())
     plain = all(set(names) == set(vars(guess)[key]) for key, names in vars(words).items())
     stated = {} if plain else {key: list(names) for key, names in vars(words).items()}
-    version = FORMATS[any(each.status == Status.SELECTED for each in equations)]
-    return {"format": version, **stated, "equations": list(map(_stored, equations))}
+    return {"format": FORMAT, **stated, "equations": list(map(_stored, equations))}
 
 
 def _stored(equation: Equation) -> dict[str, Any]:
@@ -57,8 +55,8 @@ def from_dict(content: Any, functions: Collection[str]) -> list[Equation]:
     version = content.get("format") if isinstance(content, dict) else None
     if version is None:
         raise ValueError('This is no saved model: it has no "format".')
-    if version not in FORMATS:
-        raise ValueError(f"This model has format {version!r}, but this jid reads only 1 and 2.")
+    if version != FORMAT:
+        raise ValueError(f"This model has format {version!r}, but this jid reads only {FORMAT}.")
     try:
         if not (fields := [_fields(each) for each in content["equations"]]):
             raise ValueError("it has no equations")
@@ -146,5 +144,6 @@ def _fields(stored: dict[str, Any]) -> dict[str, Any]:
         "residual": math.nan if residual is None else float(residual),
         "factor": factor,
         "scales": scales,
+        "pruned": bool(stored.get("pruned")),
         "refined": bool(stored.get("refined", errors is not None)),
     }
