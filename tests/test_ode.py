@@ -22,6 +22,10 @@ from jid.ode.trigonometry import cosine, sine
 XY = ("x", "y")
 
 
+def spring(t, state, cubic):
+    return [state[1], -state[0] - cubic * state[0] ** 3]
+
+
 def checked_error(system, truth):
     recovery = jid.recover(system)
     error = np.abs(recovery.coefficients - truth)
@@ -95,6 +99,46 @@ def test_a_stiff_system_needs_an_implicit_solver_and_says_so():
     assert checked_error(implicit([1, 0, 0]), np.array([[0], [3e7]])) < 3e7 * 1e-6
     with pytest.raises(RuntimeError, match="Kvaerno5"):
         jid.ODEExperiment(*setting, max_steps=20_000).simulate([1, 0, 0])
+
+
+def test_terms_that_nearly_cancel_in_a_stiff_system_are_no_exact_dependency():
+    def enzyme(t, state, args):
+        s, c = state
+        return [-1e4 * s * (1 - c) + 1e4 * c, 1e4 * s * (1 - c) - 10_000.01 * c]
+
+    experiment = jid.ODEExperiment(
+        enzyme, "dt(c) ~ s + c + s*c", ("s", "c"), (0, 500), solver=diffrax.Kvaerno5()
+    )
+    study = jid.monte_carlo(
+        experiment, jid.Gaussian(np.array([3.0, 0]), 0.1), 4, key=jax.random.key(0)
+    )
+    errors = np.abs(study.coefficients[..., 0] - [1e4, -10_000.01, -1e4])
+    assert study.certified.all()
+    assert (errors <= study.certificate.error_bounds[..., 0]).all()
+
+
+@pytest.mark.parametrize(("cubic", "verdict"), [(0.0, "no_input"), (1e-6, "ill_conditioned")])
+def test_a_loose_tolerance_makes_no_dependency_exact(cubic, verdict):
+    experiment = jid.ODEExperiment(
+        spring,
+        "dt(x) ~ y + 1 + x^2 + y^2",
+        XY,
+        (0, 9),
+        args=cubic,
+        solver=diffrax.Heun(),
+        rtol=1e-3,
+    )
+    study = jid.monte_carlo(experiment, jid.Gaussian(np.ones(2), 0.1), 4, key=jax.random.key(0))
+    assert not study.certified.any() and study.verdict == verdict
+
+
+def test_a_stiff_pull_to_a_circle_is_an_exact_dependency():
+    def field(t, state, args):
+        x, y = state
+        return [y + 1e4 * x * (1 - x * x - y * y), -x + 1e4 * y * (1 - x * x - y * y)]
+
+    experiment = jid.ODEExperiment(field, QUADRATIC, XY, (0, 20), solver=diffrax.Kvaerno5())
+    assert jid.recover(experiment([1.0, 0.0])).certificate.rank == 5
 
 
 def test_the_input_may_mix_state_forcing_and_parameters():

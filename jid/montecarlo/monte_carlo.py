@@ -18,9 +18,9 @@ from jid.montecarlo.planning import with_samples
 from jid.montecarlo.samplers import Sampler, draw
 from jid.montecarlo.study import Study
 from jid.montecarlo.summary import Summary, best_first
-from jid.montecarlo.trials import PILOT_TRIALS, Inputs, Trials
-from jid.montecarlo.verdict import noisy_verdict_of, status_counts, verdict_of
-from jid.ode.experiment import ODEExperiment
+from jid.montecarlo.trials import PILOT_TRIALS, Inputs, Trials, run_and_solve
+from jid.montecarlo.verdict import Verdict, inexact_verdict_of, status_counts, verdict_of
+from jid.ode.experiment import ODEExperiment, more_accurate
 from jid.runtime.arrays import is_traced, require_key, require_x64, whole_number
 from jid.runtime.batches import joined, rows_of
 from jid.runtime.devices import Devices, cores, worker_pool
@@ -32,6 +32,7 @@ MAX_TRIALS, MAX_SUMMARISED_TRIALS = 100_000_000, 2**32
 MAX_CHUNK = 1 << 20
 _COMPARED_TRIALS = 8
 _SUMMED_AT_ONCE = 16_384
+_solved = eqx.filter_jit(run_and_solve)
 
 
 class _Progress(NamedTuple):
@@ -138,11 +139,14 @@ def monte_carlo(
             if store is not None:
                 store.write(lambda own=parts: _merged(own, keep), last=indices[-1] + 1 == trials)
     whole = _merged(parts, keep)
-    verdict = (
-        verdict_of(whole.summary.counts)
-        if clean is None
-        else noisy_verdict_of(whole.summary.counts, clean)
-    )
+    counts = whole.summary.counts
+    verdict = clean or verdict_of(counts)
+    # An exact dependency stays when the error shrinks. One that the error only hides does not.
+    if verdict[0] == Verdict.NO_INPUT and (finer := more_accurate(experiment)):
+        again = _solved((finer, method), rows_of(pilot, slice(_COMPARED_TRIALS)))
+        verdict, clean = verdict_of(status_counts(again.certificate, homogeneous)), verdict
+    if clean:
+        verdict = inexact_verdict_of(counts, verdict)
     return Study(
         indices=whole.indices,
         inputs=inputs.at(whole.indices),

@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 
 from jid.montecarlo.samplers import Sampler
 from jid.montecarlo.trials import Inputs
+from jid.ode.experiment import more_accurate
 from jid.runtime.arrays import require_key, require_x64, whole_number
 from jid.runtime.batches import rows_of
 from jid.runtime.compiling import fast_compile_jit
@@ -86,7 +87,10 @@ def fewest_shots(
             return Shots(count, tuple(ranks), needed, stalled=False)
         exact = has_gap(certificate.singular_values, certificate.rank, spare).mean() > 0.5
         if exact and count > 1 and ranks[-1] <= ranks[-2]:
-            return Shots(None, tuple(ranks), needed, stalled=True)
+            finer, options = more_accurate(experiment), {"max_shots": max_shots, "trials": trials}
+            if not finer or fewest_shots(finer, sampler, key=key, **options).stalled:
+                return Shots(None, tuple(ranks), needed, stalled=True)
+            break
     return Shots(None, tuple(ranks), needed, stalled=False)
 
 

@@ -100,12 +100,13 @@ def verdict_of(counts: np.ndarray) -> tuple[Verdict, str]:
     )
 
 
-def noisy_verdict_of(counts: np.ndarray, clean: tuple[Verdict, str]) -> tuple[Verdict, str]:
-    """The law speaks of exact data, so noise can only turn its first alternative into trouble."""
+def inexact_verdict_of(counts: np.ndarray, clean: tuple[Verdict, str]) -> tuple[Verdict, str]:
+    """The law speaks of exact data, so error can only turn its first alternative into trouble."""
     few = counts[Status.CERTIFIED] < counts[: Status.INVALID].sum() / 2
     if clean[0] == Verdict.ALMOST_EVERY_INPUT and few:
         return Verdict.ILL_CONDITIONED, (
             "Almost every input identifies the system from exact data, but most are too "
-            "ill-conditioned for this noise. Design the input, or combine several shots."
+            "ill-conditioned for this noise, sampling or rtol. Design the input, or combine "
+            "several shots."
         )
     return clean

@@ -110,9 +110,8 @@ class ODEExperiment(eqx.Module):
         self.args = jax.tree.map(lambda v: np.asarray(v) if isinstance(v, float) else v, args)
         self.span = jnp.asarray(span if is_traced(span) else np.array(interval(span)), jnp.float64)
         self.scheme = Scheme(diffrax.Dopri8() if solver is None else solver, rtol)
-        self.form = WeakForm(
-            parse(formula, Vocabulary(["t"], names, self.functions)), tuple(states)
-        )
+        parsed = parse(formula, Vocabulary(["t"], names, self.functions))
+        self.form = WeakForm(parsed, tuple(states), self.scheme.implicit)
         self.max_steps = whole_number(max_steps, "max_steps", 1, 10**9)
         self.samples = _optional(samples, "samples", MIN_SAMPLES, MAX_SAMPLES)
         self.test_functions = _optional(test_functions, "test_functions", 1, sines.MAX_COUNT)
@@ -165,6 +164,16 @@ class ODEExperiment(eqx.Module):
     @property
     def _names(self) -> list[str]:
         return [*self.form.states, *self.signals]
+
+
+def more_accurate(experiment: Any) -> ODEExperiment | None:
+    """An `ODEExperiment` with no samples and the tightest default tolerance, if that is new."""
+    if not isinstance(experiment, ODEExperiment):
+        return None
+    best = Scheme(diffrax.Kvaerno5() if experiment.scheme.implicit else diffrax.Dopri8(), None)
+    if experiment.samples is None and experiment.scheme.rtol <= best.rtol:
+        return None
+    return changed(experiment, scheme=best, samples=None)
 
 
 def _optional(value: Any, what: str, least: int, most: int) -> int | None:

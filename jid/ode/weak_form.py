@@ -23,6 +23,7 @@ from jid.formula.formula import Formula
 from jid.ode.flow import Flow
 from jid.ode.statistics import Statistics
 from jid.runtime.arrays import EPS, golden_fractions, norm, ratio
+from jid.runtime.linalg import left_inverse
 from jid.samples import sines
 from jid.samples.sines import Sines
 from jid.solver.jacobian import slopes, term_jacobian
@@ -47,6 +48,7 @@ class WeakForm:
 
     formula: Formula
     states: tuple[str, ...]
+    stiff: bool
 
     @cached_property
     def pieces(self) -> tuple[Piece, ...]:
@@ -105,23 +107,32 @@ class WeakForm:
         statistics, weak = integrals.statistics, integrals.pieces[:, : len(formula.pieces)]
         strong = integrals.pieces[:, self._places([_strong(piece) for piece in formula.pieces])]
 
-        # Errors in the rates add up to a drift, of which the tests may see only a share.
-        errors, sizes = self._state_errors(integrals)
-        unseen = ratio(jnp.sqrt(statistics.moments[3] * tests.length / 2), sizes).clip(1.0, 100.0)
-        drifts = errors * unseen + 100 * EPS * statistics.magnitudes
-        # A state that is all rounding must not set the level: the largest state's error caps it.
-        limit = jnp.clip(1e4 * ratio(errors.max(), sizes.max()), 1e-10, 1e-2)
-        level = jnp.clip(ratio(drifts, statistics.excursion).max(), EPS, limit)
+        times = span[0] + tests.length * self.fractions
+        rate = jnp.pi / tests.length * statistics.wavenumbers(tests.length).max(keepdims=True)
 
         def integrands(t: Array, y: Array) -> Array:
             return jnp.stack(flow.values(self.integrands[: len(formula.pieces)], t, y))
 
-        times = span[0] + tests.length * self.fractions
+        # Errors in the rates add up to a drift, of which the tests may see only a share.
+        errors, sizes = self._state_errors(integrals)
+        unseen = ratio(jnp.sqrt(statistics.moments[3] * tests.length / 2), sizes).clip(1.0, 100.0)
+        floor = 100 * EPS * statistics.magnitudes
+        drifts = errors * unseen + floor
+        if self.stiff:
+            # What survives the field's damping adds up. The rest lasts for one memory.
+            kept = _surviving(flow, times, statistics, 1 / rate)
+            moves = kept @ (kept * drifts + jnp.diag(errors) / (rate * tests.length))
+            moves += jnp.diag(floor)
+            drifts = norm(moves, (0, 2)) / np.sqrt(len(times))
+        # A state that is all rounding must not set the level: the largest state's error caps it.
+        limit = jnp.clip(1e4 * ratio(errors.max(), sizes.max()), 1e-10, 1e-2)
+        level = jnp.clip(ratio(drifts, statistics.excursion).max(), EPS, limit)
         changes = slopes(integrands, times, statistics.snapshots, drifts / level)
+        if self.stiff:
+            changes = ratio(moves, drifts[:, None]).mT @ changes
         typical = jnp.abs(jax.vmap(integrands)(times, statistics.snapshots)).mean(axis=0)
         rounding = jnp.stack([self._rounding(tests, p.orders[0]) for p in formula.pieces], axis=1)
         rounding = rounding * jnp.nan_to_num(typical) + tests.rounding[:, None] * jnp.abs(weak)
-        rate = jnp.pi / tests.length * statistics.wavenumbers(tests.length).max(keepdims=True)
         uncertainty = Uncertainty(
             weights=jnp.ones(tests.count),
             bound=formula.mix(_DEFECT_MARGIN * jnp.abs(weak - strong) + rounding, absolute=True),
@@ -148,6 +159,20 @@ class WeakForm:
     def _rounding(self, tests: Sines, order: int) -> Float[Array, " rows"]:
         """The rounding in the integral of a function of size one."""
         return tests.rounding * tests.rates**order * tests.length
+
+
+def _surviving(
+    flow: Flow, times: Array, statistics: Statistics, memory: Array
+) -> Float[Array, "snapshots states states"]:
+    """(I − memory · ∂f/∂y)⁻¹: near one for the motion that shows, and small for stiff modes.
+
+    A stiff field magnifies an error in the state into one in the rate, and removes it at once.
+    """
+    units = jnp.where(statistics.magnitudes > 0, statistics.magnitudes, 1.0)
+    units = units[:, None] / units
+    jacobians = jax.vmap(jax.jacfwd(flow.velocity, 1))(times, statistics.snapshots)
+    shifted = jnp.eye(len(units)) - memory * jnp.nan_to_num(jacobians / units, posinf=0, neginf=0)
+    return units * jax.vmap(left_inverse)(stop_gradient(shifted))
 
 
 def _strong(piece: Piece) -> Piece:
