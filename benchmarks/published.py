@@ -29,6 +29,30 @@ def cases(folder: Path):
     yield "lynx and hare", folder / "hudson-bay-lynx-hare.csv", pelts, [0.55, -0.028, -0.80, 0.024]
 
 
+def blocks(name: str, data, formula: str, count: int):
+    """Each block of a record is fitted alone. Their scatter should be their standard error."""
+    runs = data if isinstance(data, list) else [jid.read(data)]
+    fits = []
+    for run in runs:
+        for rows in np.array_split(np.arange(run.shape[0]), count // len(runs)):
+            values = {n: v[rows] if v.ndim else v for n, v in run.variables.items()}
+            block = jid.Samples({"t": run.axes["t"][rows]}, values)
+            fits += jid.identify(block, formula).equations
+    (whole,) = jid.identify(runs, formula).equations
+    scatter = np.std([fit.coefficients for fit in fits], axis=0, ddof=1)
+    errors = np.sqrt(np.mean([fit.standard_errors**2 for fit in fits], axis=0))
+    for k, term in enumerate(whole.terms):
+        yield {
+            "data": name,
+            "blocks": count,
+            "term": f"`{term}`",
+            "scatter": f"{scatter[k]:.2g}",
+            "standard error": f"{errors[k]:.2g}",
+            "scatter / √blocks": f"{scatter[k] / np.sqrt(count):.2g}",
+            "whole record's": f"{whole.standard_errors[k]:.2g}",
+        }
+
+
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -37,15 +61,14 @@ if __name__ == "__main__":
     for name, data, formula, published in cases(folder):
         expected = iter(published)
         for equation in jid.identify(data, formula).equations:
-            for term, value, bound in zip(
-                equation.terms, equation.coefficients, equation.error_bounds, strict=True
-            ):
+            numbers = equation.coefficients, equation.standard_errors, equation.error_bounds
+            for term, value, error, bound in zip(equation.terms, *numbers, strict=True):
                 theirs = next(expected)
                 rows.append(
                     {
                         "data": name,
                         "term": f"`{equation.target} ~ {term}`",
-                        "jid": f"{value:.5g}",
+                        "jid": f"{value:.5g} ± {error:.2g}",
                         "published": theirs,
                         "off by": f"{100 * abs(value / theirs - 1):.2g} %",
                         "status": equation.status,
@@ -53,4 +76,6 @@ if __name__ == "__main__":
                     }
                 )
     show("Against published values", rows)
+    pairs = zip(cases(folder), (6, 8), strict=False)
+    show("Between blocks", [row for case, count in pairs for row in blocks(*case[:3], count)])
     print(jid.identify(folder / "C1.csv"))

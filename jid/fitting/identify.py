@@ -20,7 +20,7 @@ from jid.runtime.arrays import EPS, is_traced, norm, ratio, require_x64
 from jid.runtime.linalg import least_squares
 from jid.samples.samples import Samples
 from jid.solver.certificate import Status
-from jid.solver.covariance import joint_factor
+from jid.solver.covariance import Solved, joint_factor
 from jid.solver.recover import Method, check_method, recover
 from jid.solver.relations import relations
 from jid.solver.system import LinearSystem
@@ -108,8 +108,11 @@ def identify(
         pairs = zip(regressions, fitted, strict=True)
         return list(dict.fromkeys([*(text for pair in pairs for text in advise(*pair)), *notes]))
 
-    solutions = [np.column_stack([each.coefficients for each in group]) for group in fitted]
-    factor = joint_factor([each.system for each in regressions], solutions)
+    solved = [
+        Solved(own.system, np.column_stack([e.coefficients for e in group]), group[0].relations)
+        for own, group in zip(regressions, fitted, strict=True)
+    ]
+    factor = joint_factor(solved, stated=noise is not None)
     return Fit(with_factor([equation for group in fitted for equation in group], factor), advisor)
 
 

@@ -25,6 +25,7 @@ from jid.samples.plan import Plan
 from jid.samples.planning import lowest_sines, needs_splines, planned
 from jid.samples.weak_form import WeakForm
 from jid.solver.compression import rotated
+from jid.solver.covariance import STRETCHES
 from jid.solver.system import LinearSystem, Readings, joined
 
 Result = TypeVar("Result")
@@ -196,7 +197,11 @@ def _known_system(record: Record) -> tuple[LinearSystem, Plan]:
         system, rate = _part(record, form)
         many = len(system.G) > max(_MOST_ROWS, 8 * len(record.formula.columns))
         smaller = many and form.plan.family == "compact" and np.isfinite(form.raw).all()
-        return rotated(system) if smaller else system, rate, form.plan
+        # The covariance needs the order of the record's stretches; each keeps a few rows a column.
+        share = form.data.shape[0] / sum(run.shape[0] for run in record.runs)
+        room = _MOST_ROWS // (len(record.formula.columns) + TRENDS)
+        stretches = max(round(min(STRETCHES, room) * min(share, 1)), 1)
+        return rotated(system, stretches) if smaller else system, rate, form.plan
 
     systems, rates, plans = zip(*_on_forms(record, part), strict=True)
     with np.errstate(all="ignore"):

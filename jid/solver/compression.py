@@ -1,6 +1,7 @@
 """`compress`: many rows as a few, by a rotation that keeps everything the solver measures."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import numpy as np
@@ -37,10 +38,11 @@ def compress(system: LinearSystem) -> LinearSystem:
     return on_device(host_or_jit(rotated)(system.with_readings(())))
 
 
-def rotated(system: LinearSystem) -> LinearSystem:
+def rotated(system: LinearSystem, stretches: int = 1) -> LinearSystem:
     """The weighted [G | b] and its errors, in a basis of the span of [G | b | drift].
 
     Outside that span only the size of each error counts, so a triangle stands for it there.
+    Known rows may be rotated in several `stretches`, so that their order is not wholly lost.
     """
     errors, xp = system.uncertainty, namespace(system.G)
     weights = errors.weights[:, None]
@@ -48,16 +50,26 @@ def rotated(system: LinearSystem) -> LinearSystem:
     fixed, width = stop_gradient(columns), columns.shape[1]
     spanned = fixed if errors.drift is None else xp.column_stack([fixed, weights * errors.drift])
     size = spanned.shape[1]
-    basis = linalg.orthonormal(xp.pad(spanned, ((0, max(size - len(spanned), 0)), (0, 0))))
-    basis = basis[: len(spanned)]
+    cuts = np.linspace(0, len(spanned), stretches + 1).astype(int)
+    parts = [slice(*pair) for pair in itertools.pairwise(cuts)]
+    padded = (xp.pad(spanned[own], ((0, max(size - len(spanned), 0)), (0, 0))) for own in parts)
+    bases = [linalg.orthonormal(own)[: len(spanned)] for own in padded]
+
+    def down(array: Any) -> Any:
+        pairs = zip(bases, parts, strict=True)
+        return xp.concatenate([basis.T @ array[..., own, :] for basis, own in pairs], axis=-2)
+
+    def up(array: Any) -> Any:
+        pairs = zip(bases, xp.split(array, stretches, axis=-2), strict=True)
+        return xp.concatenate([basis @ own for basis, own in pairs], axis=-2)
 
     def inside(array: Any) -> Any:
-        return xp.pad(basis.T @ array, ((0, width), (0, 0)))
+        return xp.pad(down(array), ((0, width), (0, 0)))
 
     def whole(arrays: Any) -> Any:
         arrays = weights * arrays
-        within = basis.T @ arrays
-        outside = linalg.triangle((arrays - basis @ within).reshape(-1, width))
+        within = down(arrays)
+        outside = linalg.triangle((arrays - up(within)).reshape(-1, width))
         shared = xp.broadcast_to(
             outside / np.sqrt(max(len(arrays), 1)), (len(arrays), width, width)
         )
@@ -68,7 +80,7 @@ def rotated(system: LinearSystem) -> LinearSystem:
         # A change D leaves the span by E, and adds EᵀE to RᵀR. This keeps second derivatives true.
         change, upper = columns - fixed, stop_gradient(smaller)[:width]
         leaving, flat = (
-            change - basis @ (basis.T @ change),
+            change - up(down(change)),
             xp.abs(xp.diag(upper)) <= EPS**2 * norm(fixed),
         )
         bend = linalg.solve_upper(xp.triu(upper) + xp.diag(1.0 * flat), xp.eye(width)).T

@@ -1,35 +1,51 @@
-"""The covariance of fitted coefficients, whatever their status. This runs on known values."""
+"""The covariance of fitted coefficients, whatever their status. This runs on known values.
+
+With G = U Σ Vᵀ, an error e in the rows moves the coefficients by V Σ⁻¹ Uᵀe. If the residual is
+what the draws of the noise would leave, they stand for e. Otherwise two estimates are averaged:
+
+- the draws, rescaled row by row to the residual. Rows run along time or wavenumber, so this
+  follows an uneven noise, or a coloured one;
+- the residual's echoes: its products with U times slow cosines over the rows. They weigh the same
+  rows as Uᵀe at nearly the same frequencies, so they follow errors of any correlation.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
+from scipy.ndimage import gaussian_filter1d
+from scipy.special import ndtri, stdtrit
 
-from jid.runtime import linalg
 from jid.runtime.arrays import EPS, norm, ratio
 from jid.runtime.backend import host_or_jit
-from jid.solver.scaling import scale
+from jid.solver.scaling import Scaled, scale
 from jid.solver.system import LinearSystem
 
+# The error is taken to keep its character over each of this many stretches of the rows. More would
+# miss long correlations, and fewer would measure too little.
+STRETCHES = 24
+# The fewest rows that say anything about a variance.
+_FEWEST = 3
+# Doubt in the draws starts this many standard deviations from them, and is whole after one more.
+_CHANCE = 1.5
 
-class Covariance(NamedTuple):
-    """Factors `(terms, targets, n)`: the covariance is the sum of each times its transpose.
 
-    The last axis of `shared` runs over draws of the noise that are the same for every formula on
-    the same record. `own` is independent of any other system's.
+class Solved(NamedTuple):
+    """A system, its `(terms, targets)` coefficients, and the `relations` that leave them free."""
+
+    system: LinearSystem
+    coefficients: np.ndarray
+    relations: np.ndarray
+
+
+def joint_factor(solved: Sequence[Solved], stated: bool) -> np.ndarray:
+    """F, with F Fᵀ the covariance of all coefficients of one record, target by target.
+
+    Noise that was `stated` is never taken to be less.
     """
-
-    shared: np.ndarray
-    own: np.ndarray
-
-
-def joint_factor(systems: Sequence[LinearSystem], solutions: Sequence[np.ndarray]) -> np.ndarray:
-    """F with F Fᵀ the covariance of all coefficients, target by target, on one record."""
-    found = [covariance(*pair) for pair in zip(systems, solutions, strict=True)]
-    shared, own = (
-        [np.concatenate(f.swapaxes(0, 1)) for f in fs] for fs in zip(*found, strict=True)
-    )
+    shared, own = zip(*(_factors(each, stated) for each in solved), strict=True)
+    # Every formula's draws come from the same noise in the samples.
     factor = np.column_stack([np.concatenate(shared), scipy.linalg.block_diag(*own)])
     # No more columns than coefficients are needed.
     known = np.isfinite(factor).all(axis=1, keepdims=True)
@@ -37,14 +53,106 @@ def joint_factor(systems: Sequence[LinearSystem], solutions: Sequence[np.ndarray
 
 
 @host_or_jit
-def covariance(system: LinearSystem, coefficients: np.ndarray) -> Covariance:
-    """For `(terms, targets)` coefficients: the noise's, and more if the residual shows more."""
-    scaled, terms = scale(system), len(system.terms)
+def _factors(solved: Solved, stated: bool) -> list[np.ndarray]:
+    """The columns for the draws, and those that only this system's targets share."""
+    system, coefficients, relations = solved
+    scaled, terms, errors = scale(system), len(system.terms), system.uncertainty
+    if not scaled.valid:
+        return [np.full((coefficients.size, n), np.nan) for n in (len(scaled.draws), 1)]
     units = scaled.scales[terms:] / scaled.scales[:terms, None]
     vectors = np.r_[-coefficients / units, np.eye(len(system.targets))]
-    G, residual = scaled.columns[:, :terms], scaled.columns @ vectors
-    inverse = linalg.left_inverse(np.r_[G, EPS * np.eye(terms)])[:, : len(G)]
-    shared = np.moveaxis(inverse @ scaled.draws @ vectors, 0, -1) / max(len(scaled.draws), 1) ** 0.5
-    left = np.sqrt((1 - ratio(scaled.noise(vectors), norm(residual)) ** 2).clip(min=0))
-    own = inverse[:, None] * (left * residual).T
-    return Covariance(units[..., None] * shared, units[..., None] * own)
+    # A null vector is the fit of its largest term by the others.
+    fitted = np.arange(terms) != (abs(vectors[:terms]).argmax() if system.homogeneous else -1)
+    U, strengths, V = np.linalg.svd(scaled.columns[:, :terms] * fitted, full_matrices=False)
+    real = strengths > EPS * terms * np.sqrt(scaled.rows)
+    U, gains = U[:, real] * (errors.weights > 0)[:, None], V[real].T / strengths[real]
+    free = np.r_[V[~real] * fitted, relations * scaled.scales[:terms]].T
+    free = free / np.maximum(norm(free), np.arange(free.shape[1]) < (~real).sum())
+    rows = _Rows(scaled, U, _echoes(U), bool(errors.counted > np.sum(errors.weights > 0)))
+    found = []
+    for vector, unit, answer in zip(vectors.T, units.T, coefficients.T, strict=True):
+        moves = gains @ rows.errors(vector, gains, stated)
+        # What the data leave free may be as large as the largest term.
+        moves = unit[:, None] * np.column_stack([moves, abs(vector).max() * free])
+        found.append(moves - np.outer(answer, answer @ moves) if system.homogeneous else moves)
+    return np.split(np.concatenate(found), [len(scaled.draws)], axis=1)
+
+
+def _echoes(U: np.ndarray) -> np.ndarray:
+    """`(echoes, rank, rows)`. Under white noise, their squares add up to those of Uᵀe."""
+    used = U.any(axis=1)
+    places = (used.cumsum() - 0.5) / max(used.sum(), 1)
+    count = np.clip((used.sum() - U.shape[1]) // _FEWEST, 1, STRETCHES // 2)
+    echoes = np.cos(np.pi * np.arange(1, count + 1)[:, None, None] * places) * U.T
+    echoes -= echoes @ U @ U.T
+    # Rows of high leverage hide their own error.
+    powers, axes = np.linalg.eigh((echoes @ echoes.mT).sum(axis=0))
+    return axes / np.sqrt(powers.clip(min=np.sqrt(EPS))) @ axes.T @ echoes
+
+
+class _Rows(NamedTuple):
+    """If they were `rotated`, only the residual's total can be held against the draws'."""
+
+    scaled: Scaled
+    U: np.ndarray
+    echoes: np.ndarray
+    rotated: bool
+
+    def errors(self, vector: np.ndarray, gains: np.ndarray, stated: bool) -> np.ndarray:
+        """Independent parts of Uᵀe for the fit [G | b] v = 0, as columns: first the draws."""
+        scaled, U, terms = self.scaled, self.U, self.scaled.terms
+        root = np.sqrt(max(len(scaled.draws), 1))
+        draws, residual = scaled.draws @ vector / root, scaled.columns @ vector
+        in_b = 0 * residual if scaled.target_noise is None else scaled.target_noise @ vector[terms:]
+        residual, outside = (each - each @ U @ U.T for each in (residual, draws))
+        loudness, echoed = self._weights(residual, outside, in_b, stated)
+        # Noise in the terms biases least squares by (GᵀG)⁻¹ δGᵀe.
+        bias = np.tensordot(loudness**2 * outside, scaled.draws, 2)[:terms] @ gains / root
+        return np.column_stack(
+            [
+                (loudness * draws @ U).T,
+                np.linalg.qr((loudness * in_b)[:, None] * U, mode="r").T,
+                echoed * (self.echoes @ residual).T,
+                bias,
+                U[: len(scaled.deviation)].T @ scaled.deviation @ vector,
+                # Known errors, such as rounding, are spread evenly over the rows.
+                np.eye(U.shape[1]) * (scaled.bound @ abs(vector)) / np.sqrt(scaled.rows),
+            ]
+        )
+
+    def _weights(
+        self, residual: np.ndarray, draws: np.ndarray, in_b: np.ndarray, stated: bool
+    ) -> tuple[np.ndarray, float]:
+        """The factor for the draws in each row, and that for the echoes."""
+        U, probes = self.U, self.echoes.reshape(-1, len(residual))
+        gram = probes @ probes.T if len(probes) < len(U) else probes.T @ probes
+        freedom = max(float(ratio(np.trace(gram) ** 2, np.sum(gram**2))), _FEWEST)
+        # A size that was measured on few echoes has Student's tails.
+        wider = stdtrit(freedom, 0.975) / ndtri(0.975)
+        expected = np.sum(draws**2, axis=0) + in_b**2 * (1 - np.sum(U**2, axis=1))
+        noisy = expected > EPS * expected.max()
+        if not noisy.any():
+            return np.ones(len(U)), wider
+        if self.rotated:
+            ratios = noisy * (residual @ residual) / expected.sum()
+        else:
+            # The reciprocal of a mean of n squares is too large by n / (n − 2).
+            ratios = ratio(residual**2, expected * noisy) * (1 - 2 / max(len(draws), 4))
+        echoed = np.sum((draws @ probes.T) ** 2) + np.sum((probes * in_b) ** 2)
+        # Neighbouring rows overlap, so they count by half.
+        spare = max((self.scaled.rows - U.shape[1]) / 2, 1.0)
+        doubt = max(
+            _doubt(ratios[noisy].mean(), spare, stated),
+            _doubt(ratio(np.sum((probes @ residual) ** 2), echoed), freedom, stated),
+        )
+        width = max(len(U) / STRETCHES, _FEWEST)
+        local = ratio(*(gaussian_filter1d(own, width) for own in (ratios, 1.0 * noisy)))
+        power = (1 - doubt + doubt / 2 * wider**2 * local).clip(min=stated)
+        return np.sqrt(power), wider * np.sqrt(doubt / 2)
+
+
+def _doubt(excess: float, freedom: float, stated: bool) -> float:
+    """From 0 to 1, for a variance `excess` times that expected. A χ²'s cube root is near normal."""
+    variance = 2 / (9 * freedom)
+    score = (np.cbrt(excess) - 1 + variance) / np.sqrt(variance)
+    return float(np.clip((score if stated else abs(score)) - _CHANCE, 0, 1))
