@@ -221,6 +221,10 @@ def test_several_formulas_give_the_documented_json():
         "status": "certified",
         "relations": [],
         "residual": pytest.approx(0, abs=1e-11),
+        "standard_errors": pytest.approx([0, 0], abs=1e-9),
+        "refined": False,
+        "covariance_factor": pytest.approx(np.zeros((2, 4)), abs=1e-9),
+        "scales": pytest.approx([5, 0.6], rel=0.5),
     }
 
 

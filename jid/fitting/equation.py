@@ -14,13 +14,21 @@ from jid.formula.parsing import Vocabulary
 from jid.runtime.arrays import norm, ratio
 from jid.solver.certificate import Status
 
-POOR_RESIDUAL = 0.25
 # A drawn model differs from the fit by at most about this share of the target, so that it runs.
 _WIDEST = 0.1
 # What the bounds were made of in files that hold no standard errors.
 _ERRORS_IN_A_BOUND = 6.0
-_MOST_DIGITS = 7
-_MOST_GUESSED = 6
+# A term is shown from this many standard errors, which chance reaches once in a million.
+_CLEAR = 5.0
+# A round number stands for an estimate that is this many standard errors from it at most, if the
+# next number as round is `_APART` of them away, so that chance seldom lands so near.
+_NEAR, _APART = 3.5, 50.0
+# As much as one line can be read with.
+MOST_DIGITS, _MOST_GUESSED = 7, 6
+_MEANINGS = {
+    Status.MISFIT: "; this is only the closest fit",
+    Status.SELECTED: "; the errors take these terms as given",
+}
 
 
 class Equation(eqx.Module):
@@ -117,77 +125,108 @@ def plausible_factor(equation: Equation) -> np.ndarray:
 
 
 class Shown(NamedTuple):
-    """The digits of the terms to show, by place. They are only a guess unless they were `found`."""
+    """The places of the terms to show. They are only a guess unless they were `found`."""
 
-    digits: dict[int, str]
+    places: list[int]
     found: bool
+    approximate: bool
     incomplete: bool
 
 
 def shown_terms(result: Equation) -> Shown:
-    """The terms clear of their bounds or, if there are none, the strongest of the closest fit."""
-    values, bounds = result.coefficients, result.error_bounds
-    clear = np.flatnonzero(np.abs(values) > bounds).tolist()
-    if clear:
-        digits = {place: _digits(values[place], bounds[place]) for place in clear}
-        return Shown(digits, True, bool(np.isinf(bounds).any()))
-    used = np.flatnonzero(np.nan_to_num(values))
-    strength = np.abs(ratio(values, result.standard_errors))[used]
-    strongest = np.sort(used[np.argsort(-strength)[:_MOST_GUESSED]]).tolist()
+    """The terms clear of their errors or bounds or, if none is, the strongest of the fit."""
+    sizes, bounds = np.abs(result.coefficients), result.error_bounds
+    chosen = result.pruned and result.status in (Status.CERTIFIED, Status.SELECTED)
+    shown = (sizes > np.fmin(bounds, _CLEAR * result.standard_errors)) | chosen
+    if not (found := bool(shown.any())):
+        strength = np.nan_to_num(ratio(sizes, np.nan_to_num(result.standard_errors, nan=1.0)))
+        shown[np.argsort(-strength)[:_MOST_GUESSED]] = True
+        shown &= strength > 0
+    unbounded = np.isinf(bounds) & (not chosen)
     return Shown(
-        {place: f"{values[place]:.3g}" for place in strongest}, False, len(used) > len(strongest)
+        np.flatnonzero(shown).tolist(),
+        found,
+        not found or bool((unbounded & shown).any()),
+        bool((~shown & (unbounded | (not found and sizes > 0))).any()),
     )
 
 
+def rounded(result: Equation, place: int) -> str:
+    """A coefficient to the first digit of its standard error, or a round number that it may be."""
+    value, error = result.coefficients[place], result.standard_errors[place]
+    if math.isnan(error):
+        error = min(result.error_bounds[place] / _ERRORS_IN_A_BOUND, abs(value) / 100)
+    for digits in range(1, MOST_DIGITS):
+        text, unit = f"{value:.{digits}g}", 10.0 ** (_exponent(value) + 1 - digits)
+        near = abs(float(text) - value) <= _NEAR * error and unit >= _APART * error
+        if near or (digits > 1 and unit <= error):
+            return f"{float(text):.{MOST_DIGITS}g}"
+    return f"{value:.{MOST_DIGITS}g}"
+
+
+def with_error(value: float, error: float) -> tuple[str, str, int]:
+    """Both to the second digit of the error, in units of a power of ten, and that power."""
+    power = _exponent(max(abs(value), error))
+    power = 0 if -4 <= power < 5 and error < 100 else power
+    decimals = min(max(power + 1 - _exponent(error), 0), 17)
+    return f"{value / 10.0**power:z.{decimals}f}", f"{error / 10.0**power:.{decimals}f}", power
+
+
+def _exponent(value: float) -> int:
+    return math.floor(math.log10(abs(value))) if value else 0
+
+
 def _text(result: Equation) -> str:
-    """The terms that the data support. One within its bound of zero is listed, not shown."""
+    """The terms that the data support. One that could be zero is listed, not shown."""
     if result.status == Status.INVALID:
         return f"{result.target} = ?\n    invalid: the terms or the target are not finite"
-    rows = list(zip(result.terms, result.coefficients, result.error_bounds, strict=True))
-    shown = shown_terms(result)
-    parts = [product(digits, result.terms[place]) for place, digits in shown.digits.items()]
-    notes = [f"{result.status}: rank {result.rank} of {len(rows)}, residual {result.residual:.1e}"]
-    if result.refined:
-        errors = [f"{result.terms[k]} ±{_up(result.standard_errors[k])}" for k in shown.digits]
-        notes.append("standard errors: " + listed(errors))
-    if result.status == Status.MISFIT:
-        notes[0] += "; this is only the closest fit, with no bounds"
-        return _block(f"{result.target} ≈ {summed(parts + ['…'] * shown.incomplete)}", notes)
-
-    unknown = [term for term, _, bound in rows if math.isinf(bound)]
-    zero = [(term, bound) for term, value, bound in rows if abs(value) <= bound < math.inf]
-    if shown.found:
-        bounds = [f"{result.terms[k]} ±{_up(result.error_bounds[k])}" for k in shown.digits]
-        notes.append("bounds: " + listed(bounds))
-    elif parts and (result.residual < 2 * POOR_RESIDUAL or result.refined):
-        notes.insert(1, f"best guess, not a finding: {summed(parts + ['…'] * shown.incomplete)}")
-    if zero and (shown.found or len(zero) > _MOST_GUESSED):
+    shown, count = shown_terms(result), len(result.terms)
+    parts = [product(rounded(result, place), result.terms[place]) for place in shown.places]
+    notes = [f"{result.status}: rank {result.rank} of {count}, residual {result.residual:.1e}"]
+    notes[0] += _MEANINGS.get(result.status, "")
+    others = [
+        (t, result.error_bounds[k]) for k, t in enumerate(result.terms) if k not in shown.places
+    ]
+    if zero := [(term, bound) for term, bound in others if math.isfinite(bound)]:
         notes.append(
             f"zero to within ±{_up(max(b for _, b in zero))}: " + listed([t for t, _ in zero])
         )
-    elif zero:
-        notes.append("bounds: " + listed([f"{term} ±{_up(bound)}" for term, bound in zero]))
-    if unknown:
-        many = f"{len(unknown)} of the {len(rows)} terms"
+    unknown = [term for term, bound in others if math.isinf(bound)]
+    if unknown and result.status != Status.MISFIT:
+        many = f"{len(unknown)} of the {count} terms"
         notes.append("undetermined: " + (many if len(unknown) > MOST_LISTED else listed(unknown)))
-    parts = parts * shown.found + ["(undetermined)"] * bool(unknown)
-    return _block(f"{result.target} = {summed(parts or ['(nothing clear of its bound)'])}", notes)
+        parts = parts * shown.found + ["(undetermined)"]
+    elif shown.found:
+        parts += ["…"] * shown.incomplete
+    else:
+        parts = ["(nothing clear of its error)"]
+    sign = "≈" if shown.approximate and shown.found else "="
+    head = wrapped(f"{result.target} {sign} {summed(parts)}", "")
+    return "\n".join([head, *_table(result, shown), *(wrapped(note, "    ") for note in notes)])
 
 
-def _block(head: str, notes: Sequence[str]) -> str:
-    return "\n".join([wrapped(head, ""), *(wrapped(note, "    ") for note in notes)])
-
-
-def _digits(value: float, bound: float) -> str:
-    known = math.log10(abs(value) / bound) if bound > 0 else _MOST_DIGITS
-    return f"{value:.{min(int(known) + 2, _MOST_DIGITS)}g}"
+def _table(result: Equation, shown: Shown) -> list[str]:
+    rows = [("term" if shown.found else "best guess", "estimate ± standard error", "bound")]
+    for k in shown.places:
+        value, error = result.coefficients[k], result.standard_errors[k]
+        text = printed = f"{value:.12g}"
+        if error > 0:
+            digits, size, power = with_error(value, error)
+            printed = f"{digits}e{power}" if power else digits
+            text = f"({digits} ± {size})e{power}" if power else f"{digits} ± {size}"
+            if error < abs(value) * 10.0**-MOST_DIGITS:
+                text = f"{printed} ± {error:.1e}"
+        bound = result.error_bounds[k] + abs(float(printed) - value)
+        rows.append((result.terms[k], text, f"±{_up(bound)}" if bound < math.inf else "none"))
+    term, estimate = (max(len(row[column]) for row in rows) for column in (0, 1))
+    return [f"    {a:{term}}  {b:{estimate}}  {c}" for a, b, c in rows if shown.places]
 
 
 def _up(bound: float) -> str:
     """Two digits, rounded up: a printed bound must hold too."""
     if bound == 0:
         return "0"
-    unit = 10.0 ** (math.floor(math.log10(bound)) - 1)
+    unit = 10.0 ** (_exponent(bound) - 1)
     return f"{math.ceil(bound / unit) * unit:.2g}"
 
 

@@ -10,7 +10,7 @@ import equinox as eqx
 import numpy as np
 
 from jid.fitting import storage
-from jid.fitting.equation import POOR_RESIDUAL, Equation
+from jid.fitting.equation import Equation
 from jid.fitting.report import relation, wrapped
 from jid.formula.parsing import vocabulary_of
 from jid.solver.certificate import Status
@@ -58,7 +58,7 @@ class Fit(eqx.Module):
 
     @property
     def certified(self) -> bool:
-        """Whether every equation is certified."""
+        """Whether every equation is certified. One that is only `selected` is not."""
         return all(equation.status == Status.CERTIFIED for equation in self.equations)
 
     @property
@@ -135,9 +135,7 @@ class Fit(eqx.Module):
 
     def __str__(self) -> str:
         lines = [str(each) for each in self.equations]
-        # Where the error is as large as the signal, any relation would hold.
-        sound = [each for each in self.equations if not each.residual > POOR_RESIDUAL]
-        found = [relation(row, each.terms) for each in sound for row in each.relations]
+        found = [relation(row, each.terms) for each in self.equations for row in each.relations]
         if found := list(dict.fromkeys(found)):
             lines += ["", "Relations that hold on these data, to within their error:"]
             lines += [wrapped(text, "  ") for text in found[:_MOST_RELATIONS]]

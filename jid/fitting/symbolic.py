@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 from sympy.printing.latex import greek_letters_set
 
-from jid.fitting.equation import Equation, shown_terms
+from jid.fitting.equation import MOST_DIGITS, Equation, rounded, shown_terms, with_error
 from jid.formula.expression import OPERATORS, Call, Derivative, Expression, Name, Number
 from jid.formula.parsing import Vocabulary, vocabulary_of
 from jid.solver.certificate import Status
@@ -35,23 +35,29 @@ def to_sympy(equations: Sequence[Equation]) -> list[sympy.Eq]:
 
 
 def to_latex(equations: Sequence[Equation]) -> str:
-    """What the report shows, with the same digits."""
+    """What the report shows, with the standard errors that are large enough to read."""
     lines = []
     for equation, (target, *terms) in zip(equations, _sides(equations, False), strict=True):
         shown = shown_terms(equation)
-        parts = [_part(digits, terms[place]) for place, digits in shown.digits.items()]
+        parts = [_part(equation, place, terms[place]) for place in shown.places]
         if shown.incomplete or equation.status == Status.INVALID:
             parts.append(r"+ \cdots")
         right = " ".join(parts).removeprefix("+ ") or "0"
-        sign = "=" if shown.found else r"\approx"
+        sign = r"\approx" if shown.approximate else "="
         lines.append(f"{_latex(target)} &{sign} {right}")
     return "\\begin{aligned}\n" + " \\\\\n".join(lines) + "\n\\end{aligned}"
 
 
-def _part(digits: str, term: Any) -> str:
-    sign, number = "-" if digits[0] == "-" else "+", digits.lstrip("-")
-    mantissa, _, exponent = number.partition("e")
-    number = rf"{mantissa} \times 10^{{{int(exponent)}}}" if exponent else number
+def _part(equation: Equation, place: int, term: Any) -> str:
+    value, error = equation.coefficients[place], equation.standard_errors[place]
+    sign, power = "-" if value < 0 else "+", 0
+    if error > abs(value) * 10.0**-MOST_DIGITS:
+        digits, size, power = with_error(abs(value), error)
+        number = rf"({digits} \pm {size})"
+    else:
+        number, _, exponent = rounded(equation, place).lstrip("-").partition("e")
+        power = int(exponent or 0)
+    number += rf" \times 10^{{{power}}}" * bool(power)
     if term == 1:
         return f"{sign} {number}"
     text = _latex(term)

@@ -66,14 +66,18 @@ def _factors(solved: Solved, stated: bool) -> list[np.ndarray]:
     U, strengths, V = np.linalg.svd(scaled.columns[:, :terms] * fitted, full_matrices=False)
     real = strengths > EPS * terms * np.sqrt(scaled.rows)
     U, gains = U[:, real] * (errors.weights > 0)[:, None], V[real].T / strengths[real]
-    free = np.r_[V[~real] * fitted, relations * scaled.scales[:terms]].T
-    free = free / np.maximum(norm(free), np.arange(free.shape[1]) < (~real).sum())
+    tied = (relations * scaled.scales[:terms]).T
+    tied = np.pad(ratio(tied, norm(tied)), ((0, len(system.targets)), (0, 0)))
     rows = _Rows(scaled, U, _echoes(U), bool(errors.counted > np.sum(errors.weights > 0)))
     found = []
     for vector, unit, answer in zip(vectors.T, units.T, coefficients.T, strict=True):
-        moves = gains @ rows.errors(vector, gains, stated)
-        # What the data leave free may be as large as the largest term.
-        moves = unit[:, None] * np.column_stack([moves, abs(vector).max() * free])
+        # What the data leave free may be as large as the largest term. A relation leaves it free
+        # as far as the relation's own remainder is lost in the error.
+        size = abs(vector).max()
+        lost = norm(scaled.columns @ vector) / size + scaled.noise(tied) + scaled.bound @ abs(tied)
+        shares = (lost / np.maximum(norm(scaled.columns @ tied), lost)) ** 2
+        free = size * np.column_stack([(V[~real] * fitted).T, shares * tied[:terms]])
+        moves = unit[:, None] * np.column_stack([gains @ rows.errors(vector, gains, stated), free])
         found.append(moves - np.outer(answer, answer @ moves) if system.homogeneous else moves)
     return np.split(np.concatenate(found), [len(scaled.draws)], axis=1)
 

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from jid.runtime.arrays import is_traced
+from jid.runtime.arrays import is_traced, norm
 from jid.runtime.backend import host_or_jit
 from jid.solver.rank import CLEAR, Spectrum, directions, spectrum
-from jid.solver.scaling import scale
+from jid.solver.scaling import Scaled, scale
 from jid.solver.system import LinearSystem, require_system
 
 _LONGEST_SPARSE = 48
 _MOST_ORDERS = 60
-# A relation is shortened only while this share of a term is left over, or its error is more.
+# A relation may leave this share of its terms over: more would show in a plot of its two sides.
 _LOOSEST = 0.05
 _WORK_LIMIT = 3e7
 
@@ -22,6 +22,7 @@ _WORK_LIMIT = 3e7
 def relations(system: LinearSystem) -> np.ndarray:
     """One row v for each missing rank, with Σ vᵢ·termᵢ = 0 to within the data's error.
 
+    Where noise alone lowers the rank, a direction that the data plainly break is left out.
     The rows are independent, and the shortest that a search finds. The first entry of each that
     does not belong to the term `1` is one.
 
@@ -38,8 +39,8 @@ def relations(system: LinearSystem) -> np.ndarray:
         pairs = zip(system.parts(), system.blocks, strict=True)
         places = np.eye(len(system.terms))
         return np.concatenate([relations(part) @ places[list(own)] for part, (own, _) in pairs])
-    found, rank, vectors, scales = _analyse(system.with_readings(()))
-    terms, rank = len(scales), int(rank)
+    scaled, found, vectors = _analyse(system.with_readings(()))
+    terms, rank = scaled.terms, int(found.rank)
     if rank == terms:
         return np.zeros((0, terms))
     null = np.linalg.qr(vectors[:, rank:])[0]
@@ -50,14 +51,26 @@ def relations(system: LinearSystem) -> np.ndarray:
     candidates.sort(key=lambda vector: (np.count_nonzero(vector), np.flatnonzero(vector)[-1]))
     chosen = [candidates[index] for index in _independent(np.array(candidates), null)]
     chosen.sort(key=lambda vector: np.flatnonzero(vector)[-1])
-    return np.array([_normalised(vector / scales, system.terms) for vector in chosen])
+    held = [v / scaled.scales[:terms] for v in chosen if _holds(scaled, v, system.terms)]
+    return np.reshape([_normalised(vector, system.terms) for vector in held], (-1, terms))
 
 
 @host_or_jit
-def _analyse(system: LinearSystem) -> tuple[Spectrum, Any, Any, Any]:
+def _analyse(system: LinearSystem) -> tuple[Scaled, Spectrum, Any]:
     scaled = scale(system)
     found = spectrum(scaled)
-    return found, found.rank, directions(found), scaled.scales[: scaled.terms]
+    return scaled, found, directions(found)
+
+
+def _holds(scaled: Scaled, vector: np.ndarray, terms: tuple[str, ...]) -> bool:
+    """Whether the columns themselves cancel, whatever their error was taken to be."""
+    parts = scaled.columns[:, : len(terms)] * vector
+    left, whole = norm(parts.sum(axis=1)), np.pad(vector, (0, len(scaled.scales) - len(terms)))
+    if "1" in terms and left > 2 * scaled.noise(whole[:, None])[0]:
+        # An offset makes any term look constant, so only what varies counts.
+        constant = scaled.columns[:, terms.index("1")]
+        parts = parts - np.outer(constant, constant @ parts)
+    return bool(left <= max(_LOOSEST * norm(parts).sum(), CLEAR * scaled.bound @ abs(whole)))
 
 
 def _circuits(found: Spectrum, null: np.ndarray, order: np.ndarray) -> Iterator[np.ndarray]:

@@ -1,0 +1,155 @@
+"""The likely cause of a residual: whichever group of further columns explains it best."""
+
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+from jid.fitting import report
+from jid.fitting.equation import Equation
+from jid.fitting.regression import Regression
+from jid.formula.expression import Derivative, Name, nodes
+from jid.formula.formula import expand
+from jid.runtime.arrays import EPS, norm, ratio
+from jid.runtime.linalg import least_squares
+from jid.samples.samples import Samples
+from jid.solver.certificate import Status
+from jid.solver.scaling import scale
+
+# As many as assemble in about a second.
+_MOST_CANDIDATES = 120
+# A group explains a residual if it leaves half of what chance would. So does a rival that leaves
+# less than twice what the best does, and a further column must earn as much.
+_CONVINCING = 2.0
+# How many columns a group may spend. One bad sample lies under several test functions.
+_MOST_ADDED = {"terms": 3, "trends": 4, "lags": 2, "rows": 8}
+_CAUSES = {
+    "terms": "Add {found} to the terms of {target}",
+    "trends": "Check the sensors of {target} for drift, or let its coefficients vary in time",
+    "lags": "Check the timing of {found} in {target}: a held input, a delay or a sensor's lag "
+    "would act like its derivative",
+    "rows": "Look for a jump or an outlier in {target}{found}, and cut the record there or set "
+    "those samples to NaN",
+}
+
+
+def causes(regression: Regression, equations: Sequence[Equation]) -> Iterator[str]:
+    system, groups = regression.system, _candidates(regression)
+    names = [name for group in groups.values() for name in group]
+    G, b = (np.nan_to_num(own, posinf=0, neginf=0) for own in regression.extended(names))
+    G, further = np.split(G, [len(system.terms)], axis=1)
+    columns = np.split(further, np.cumsum(list(map(len, groups.values())))[:-1], axis=1)
+    offered, unexplained = dict(zip(groups, columns, strict=True)), []
+    moments = offered["rows"]
+    for equation in equations:
+        target = b[:, system.targets.index(equation.target)]
+        # A bad sample spoils a few rows, and a jump also shifts all that follow.
+        rows = np.argsort(-abs(target - G @ least_squares(G, target)))[: _MOST_CANDIDATES // 2]
+        after = np.arange(len(G))[:, None] - rows
+        offered["rows"] = np.column_stack(
+            [after == 0, (after >= 0) * moments[:, :1].sum(1)[:, None]]
+        )
+        found = {g: _additions(G, own, target, _MOST_ADDED[g]) for g, own in offered.items()}
+        best = max(score for _, _, score in found.values())
+        for group, (added, fall, score) in sorted(found.items(), key=lambda pair: -pair[1][2]):
+            if score < max(best / _CONVINCING, _CONVINCING):
+                break
+            if group == "rows":
+                when = moments[rows[added[0] % len(rows)]]
+                text = f" near t = {ratio(when[1], when[0]):.4g}" if when.size else ""
+            else:
+                own = [groups[group][place] for place in added]
+                text = " + ".join(own) if group == "terms" else ", ".join(n[3:-1] for n in own)
+            cause = _CAUSES[group].format(found=text, target=equation.target)
+            yield f"{cause}: the residual shrinks to {1 / fall:.0e} of its size."
+        if best < _CONVINCING and (
+            equation.status == Status.MISFIT or _loudness(regression, equation) > _CONVINCING
+        ):
+            unexplained.append(equation.target)
+    if unexplained:
+        yield (
+            f"The residual of {report.listed(unexplained)} is more than white noise leaves, and no "
+            "simple term, drift or jump explains it. The record may be filtered or its noise "
+            "correlated: use the raw samples, or state noise=. Otherwise a variable is missing, "
+            "or the model is approximate, or the data come from a coarse solver (tolerance=)."
+        )
+
+
+def _candidates(regression: Regression) -> dict[str, list[str]]:
+    """Further terms by group. Those of `rows` only tell the time of each row."""
+    system, parsed, runs = regression.system, regression.parsed, regression.runs
+    present = {name.replace(" ", "") for name in (*system.terms, *system.targets)}
+    # In `gain*voltage ~ …`, the voltage explains all and nothing.
+    for side in parsed.columns[len(system.terms) :]:
+        if not any(isinstance(node, Derivative) for node in nodes(side)):
+            present |= {node.name for node in nodes(side) if isinstance(node, Name)}
+    shared = set.intersection(*(set(run.candidates()) for run in runs))
+    terms = [t for t in runs[0].candidates() if t in shared and t.replace(" ", "") not in present]
+    groups = {"terms": terms[: max(_MOST_CANDIDATES - len(system.terms), 0)], "rows": []}
+    if not isinstance(runs[0], Samples) or runs[0].axis_names != ("t",):
+        return groups
+    times = np.asarray(runs[0].axes["t"], float)
+    clock = f"((t - {times[0]:.17g})/{np.ptp(times):.17g})"
+    variables = [name for name in runs[0].variables if name in parsed.names and name in shared]
+    inside = (node for side in parsed.columns for node in nodes(side))
+    moving = {node.operand for node in inside if isinstance(node, Derivative)}
+    # A drift adds its slope, and itself times the equation's slope in each variable.
+    trends = [f"{clock}^{power}" for power in (0, 2, 3)]
+    products = expand(f"poly({', '.join(variables)}, degree=2)") if variables else ["1"]
+    trends += [f"{clock}*{term}" for term in [*products][: _MOST_CANDIDATES // 4]]
+    used = {
+        n.name
+        for side in parsed.columns[: len(system.terms)]
+        for n in nodes(side)
+        if isinstance(n, Name)
+    }
+    lags = [f"dt({name})" for name in variables if name in used and Name(name) not in moving]
+    return groups | {"trends": trends, "lags": lags, "rows": ["t^0", "t^1"]}
+
+
+def _additions(
+    G: np.ndarray, offered: np.ndarray, b: np.ndarray, most: int
+) -> tuple[list[int], float, float]:
+    """The few columns that explain most, the residual's fall, and that over its fall by chance."""
+    most = min(most, offered.shape[1], (len(G) - G.shape[1]) // 2)
+    if most < 1 or not b.any():
+        return [], 1.0, 1.0
+    G, offered = (ratio(own, norm(own)) for own in (G, offered))
+
+    def residual(added: list[int], target: np.ndarray) -> float:
+        columns = np.column_stack([G, offered[:, added]])
+        return float(norm(target - columns @ np.linalg.lstsq(columns, target)[0]))
+
+    def forward(target: np.ndarray) -> tuple[list[int], np.ndarray]:
+        chosen: list[int] = []
+        history, floor = [residual([], target)], 1e3 * EPS * norm(target)
+        for _ in range(most):
+            used = np.column_stack([G, offered[:, chosen]])
+            both = np.column_stack([offered, target])
+            both = both - used @ np.linalg.lstsq(used, both)[0]
+            unit = ratio(both[:, :-1], norm(both[:, :-1]) * (norm(both[:, :-1]) > 1e3 * EPS))
+            sizes = norm(both[:, -1:] - unit * (both[:, -1] @ unit))
+            # Of candidates that do about equally well, the simplest comes first.
+            chosen.append(int(np.argmax(sizes <= 1.05 * sizes.min() + floor)))
+            history.append(sizes[chosen[-1]])
+        return chosen, np.array(history) + floor
+
+    chosen, history = forward(b)
+    luck = forward(np.random.default_rng(0).normal(size=len(b)))[1]
+    enough = min(_CONVINCING, (history[0] / history[-1]) ** 0.25) * history[-1]
+    chosen = chosen[: max(int(np.argmax(history <= enough)), 1)]
+    for place in list(chosen):
+        if residual([other for other in chosen if other != place], b) <= enough:
+            chosen.remove(place)
+    fall = ratio(history[0], max(residual(chosen, b), history[-1]))
+    return chosen, float(fall), float(fall * luck[len(chosen)] / luck[0])
+
+
+def _loudness(regression: Regression, equation: Equation) -> float:
+    """The residual, over that which the draws of the noise and the known errors leave."""
+    scaled, system = scale(jax.device_get(regression.system)), regression.system
+    vector = (
+        np.r_[-equation.coefficients, np.equal(system.targets, equation.target)] * scaled.scales
+    )
+    expected = scaled.noise(vector[:, None])[0] + scaled.bound @ abs(vector)
+    return float(ratio(norm(scaled.columns @ vector), expected))
