@@ -46,7 +46,7 @@ def cases(seed: int) -> Iterator[Case]:
             yield case
 
 
-def _coefficients(random: np.random.Generator, powers: np.ndarray) -> np.ndarray:
+def coefficients(random: np.random.Generator, powers: np.ndarray) -> np.ndarray:
     """Dense or sparse, rotating or relaxing, conservative or damped, of any degree that fits."""
     states, degrees = powers.shape[1], powers.sum(axis=1)
     truth = random.normal(size=powers.shape) * (random.random(powers.shape) < random.uniform(0, 1))
@@ -62,7 +62,7 @@ def _coefficients(random: np.random.Generator, powers: np.ndarray) -> np.ndarray
 def _attempt(random: np.random.Generator) -> Case | None:
     states, degree = DICTIONARIES[random.integers(len(DICTIONARIES))]
     powers = exponents(states, degree)
-    truth = _coefficients(random, powers)
+    truth = coefficients(random, powers)
     method, tolerance = random.choice(METHODS), random.choice(TOLERANCES)
     # Low orders would take minutes at the tightest tolerances.
     tolerance = max(tolerance, {"RK23": 1e-6, "Radau": 1e-8, "BDF": 1e-8}.get(method, 0.0))

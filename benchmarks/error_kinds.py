@@ -1,0 +1,194 @@
+"""Seeded systems, each recorded with one kind of error that laboratories really have."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import random_systems
+from scipy import signal
+from scipy.integrate import solve_ivp
+
+DICTIONARIES = [(1, 1), (1, 1), (1, 2), (2, 1), (2, 1), (2, 2), (3, 1), (3, 2)]
+SERIES = (
+    *("white", "correlated", "pink", "filtered", "smoothed", "drift", "quantised", "counts"),
+    *("outliers", "gaps", "noisy input", "held input", "disturbance", "missing term"),
+    *("fixed steps", "default tolerance"),
+)
+FIELDS = ("field, white", "field, correlated", "field, drift")
+KINDS = ("mixed", *SERIES, *FIELDS)
+_DRIVEN = ("noisy input", "held input")
+
+
+class Case(NamedTuple):
+    """`truth` has a row for each term of the formula, and a column for each target."""
+
+    kind: str
+    axes: dict
+    variables: dict
+    formula: str
+    truth: np.ndarray
+    options: dict
+    settings: dict
+
+
+def cases(kind: str, seed: int) -> Iterator[Case]:
+    if kind == "mixed":
+        yield from map(from_mixed, random_systems.cases(seed))
+    for index in itertools.count():
+        random = np.random.default_rng([seed, KINDS.index(kind), index])
+        with np.errstate(all="ignore"):
+            case = (_field if kind in FIELDS else _series)(kind, random)
+        if case is not None:
+            yield case
+
+
+def from_mixed(case: random_systems.Case) -> Case:
+    variables = {f"x{index}": values for index, values in enumerate(case.states)}
+    formula = random_systems.formula(len(case.states), case.degree)
+    return Case("mixed", {"t": case.times}, variables, formula, case.truth, {}, case.settings)
+
+
+def _series(kind: str, random: np.random.Generator) -> Case | None:
+    states, degree = DICTIONARIES[random.integers(len(DICTIONARIES))]
+    powers = random_systems.exponents(states, degree)
+    truth, start = random_systems.coefficients(random, powers), 1.5 * random.normal(size=states)
+    times = np.linspace(0, random.choice([5.0, 10.0, 30.0]), random.choice([301, 1_001, 2_001]))
+    noise, gains = random.choice([1e-4, 1e-3, 1e-2, 3e-2]), random.normal(size=states)
+    rates, phases = random.uniform(0.3, 3, 5), random.uniform(0, 6, 5)
+    gains *= kind in _DRIVEN
+    extra, size = np.bincount(random.integers(states, size=degree + 1), minlength=states), 0.0
+    if kind == "missing term":
+        size = random.choice([-1, 1]) * 10 ** random.uniform(-3.5, -1)
+
+    def drive(t):
+        return 0.4 * np.sin(np.multiply.outer(t, rates) + phases).sum(axis=-1)
+
+    def field(y, push):
+        return np.prod(y**powers, axis=1) @ truth + push + size * np.prod(y**extra)
+
+    if kind in ("held input", "disturbance", "fixed steps"):
+        kicks = noise * random.normal(size=(len(times), states)) / np.sqrt(times[1])
+        pushes = np.outer(drive(times), gains) + kicks * (kind == "disturbance")
+        clean = _stepped(field, start, times[1], pushes)
+    else:
+        tight = {"method": "DOP853", "rtol": 1e-10, "atol": 1e-12}
+
+        def escapes(_, y):
+            return 50 - np.abs(y).max()
+
+        escapes.terminal = True
+        clean = solve_ivp(
+            lambda t, y: field(y, gains * drive(t) if gains.any() else 0.0),
+            (0, times[-1]),
+            start,
+            t_eval=times,
+            events=escapes,
+            **({} if kind == "default tolerance" else tight),
+        ).y
+    if np.shape(clean) != (states, len(times)) or not np.abs(clean).max() < 50:
+        return None
+    spread = clean.std(axis=1, keepdims=True)
+    if spread.min() < 0.02 or (times[1] * np.abs(np.gradient(clean, times, axis=1)) > spread).any():
+        return None
+    if kind in ("fixed steps", "default tolerance") or (
+        kind == "held input" and random.random() < 0.5
+    ):
+        noise = 0.0
+    if kind == "missing term" and not _leaves_a_trace(clean, powers, size, extra, times, noise):
+        return None
+    measured, options = _spoiled(kind, clean, noise * spread, random), {}
+    variables = {f"x{index}": values for index, values in enumerate(measured)}
+    formula = random_systems.formula(states, degree)
+    if kind == "counts":
+        # A count is a shifted and scaled state, so this is what the counter would show, undone.
+        unit, low = spread * noise * 3, clean.min(axis=1, keepdims=True) - spread
+        counted = low + unit**2 / spread * random.poisson((clean - low) * spread / unit**2)
+        variables = dict(zip(variables, counted, strict=True))
+    if kind in _DRIVEN:
+        blur = (kind == "noisy input") * random.choice([0.01, 0.05])
+        variables["u"] = drive(times) + blur * random.normal(size=len(times))
+        formula, truth = f"{formula} + u", np.r_[truth, gains[None]]
+        options = {"inputs": ["u"]} if kind == "held input" else {}
+    settings = {"samples": len(times), "noise": float(noise), "terms": len(truth), "end": times[-1]}
+    return Case(kind, {"t": times}, variables, formula, truth, options, settings)
+
+
+def _stepped(field, start: np.ndarray, step: float, pushes: np.ndarray) -> np.ndarray:
+    """The classical Runge–Kutta method at the step of the samples, with each push held."""
+    path = [start]
+    for push in pushes[:-1]:
+        y = path[-1]
+        a = field(y, push)
+        b = field(y + step / 2 * a, push)
+        c = field(y + step / 2 * b, push)
+        path.append(y + step / 6 * (a + 2 * b + 2 * c + field(y + step * c, push)))
+        if not np.abs(path[-1]).max() < 50:
+            break
+    return np.array(path).T
+
+
+def _leaves_a_trace(clean, powers, size, extra, times, noise) -> bool:
+    """Whether the term leaves three times the noise's residual under the paper's 50 sines."""
+    k = np.arange(1, 51)[:, None] * np.pi / times[-1]
+    sines = np.sin(k * times)
+    G = sines @ np.prod(clean.T[:, None] ** powers, axis=2)
+    term = size * sines @ np.prod(clean.T**extra, axis=1)
+    left = term - G @ np.linalg.lstsq(G, term)[0]
+    return np.linalg.norm(left) > 3 * noise * clean.std(axis=1).max() * np.sqrt(
+        len(times) / 2 * np.sum(k**2)
+    )
+
+
+def _spoiled(kind: str, clean: np.ndarray, sizes: np.ndarray, random) -> np.ndarray:
+    white, progress = random.normal(size=clean.shape), np.linspace(0, 1, clean.shape[-1])
+    noisy = clean + sizes * white
+    if kind.endswith("correlated"):
+        memory = random.choice([0.5, 0.8, 0.95] if kind == "correlated" else [0.3, 0.6])
+        white[..., 0] /= np.sqrt(1 - memory**2)
+        return clean + sizes * signal.lfilter([np.sqrt(1 - memory**2)], [1, -memory], white)
+    if kind == "pink":
+        spectrum = np.fft.rfft(white, 2 * len(progress))
+        pink = np.fft.irfft(spectrum / np.sqrt(1 + np.arange(spectrum.shape[1])))[
+            :, : len(progress)
+        ]
+        return clean + sizes * pink / pink.std(axis=1, keepdims=True)
+    if kind == "filtered":
+        return signal.filtfilt(
+            *signal.butter(random.choice([2, 4]), random.choice([0.05, 0.1, 0.3])), noisy
+        )
+    if kind == "smoothed":
+        return signal.savgol_filter(noisy, random.choice([7, 15, 31]), 3)
+    if kind.endswith("drift"):
+        shapes = (
+            progress,
+            progress**2,
+            np.exp(-3 * progress),
+            np.sin(random.uniform(2, 6) * progress),
+        )
+        amounts = random.choice([0.5, 1.0, 2.0, 10.0]) * random.choice([-1, 1], sizes.shape)
+        return noisy + sizes * amounts * shapes[random.integers(len(shapes))]
+    if kind == "quantised":
+        step = np.ptp(clean, axis=1, keepdims=True) / random.choice([16, 64, 256, 4_096])
+        return step * np.round((noisy if random.random() < 0.5 else clean) / step)
+    if kind == "outliers":
+        return noisy + 20 * sizes * white * (random.random(clean.shape) < 0.005)
+    if kind == "gaps":
+        lost = (random.random(clean.shape) < 0.05) | (np.abs(progress - random.random()) < 0.05)
+        return np.where(lost, np.nan, noisy)
+    return noisy
+
+
+def _field(kind: str, random: np.random.Generator) -> Case:
+    """Advection, diffusion and decay from a random start, mode by mode."""
+    x, t = np.linspace(0, 2 * np.pi, random.choice([64, 128])), np.linspace(0, 2, 80)
+    decay, speed, diffusion = random.uniform([-0.5, -1, 0.01], [0.2, 1, 0.1])
+    k = np.arange(1, 7)
+    starts = random.normal(size=(6, 2)) @ [1, 1j] / k
+    rates = decay + 1j * k * speed - diffusion * k**2
+    u = (np.exp(1j * np.outer(x, k)) @ (starts[:, None] * np.exp(np.outer(rates, t)))).real
+    noise = random.choice([1e-4, 1e-2, 1e-1])
+    variables = {"u": _spoiled(kind, u, np.full((1, 1), noise * u.std()), random)}
+    formula = "dt(u) ~ u + dx(u) + dx(u, 2) + u^2 + dx(u^2)"
+    truth = np.array([[decay], [speed], [diffusion], [0], [0]])
+    return Case(kind, {"x": x, "t": t}, variables, formula, truth, {}, {"noise": float(noise)})
