@@ -57,6 +57,9 @@ def _series(kind: str, random: np.random.Generator) -> Case | None:
     noise, gains = random.choice([1e-4, 1e-3, 1e-2, 3e-2]), random.normal(size=states)
     rates, phases = random.uniform(0.3, 3, 5), random.uniform(0, 6, 5)
     gains *= kind in _DRIVEN
+    # On a linear system, the error of fixed steps is itself a solution.
+    if kind == "fixed steps" and not truth[powers.sum(axis=1) > 1].any():
+        return None
     extra, size = np.bincount(random.integers(states, size=degree + 1), minlength=states), 0.0
     if kind == "missing term":
         size = random.choice([-1, 1]) * 10 ** random.uniform(-3.5, -1)

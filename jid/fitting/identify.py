@@ -1,7 +1,6 @@
 """`identify`: from data and formulas to a `Fit`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,17 +15,13 @@ from jid.fitting.regression import Regression
 from jid.formula.expression import Functions
 from jid.formula.parsing import Vocabulary
 from jid.io.read import as_runs
-from jid.runtime.arrays import EPS, is_traced, norm, ratio, require_x64
-from jid.runtime.linalg import least_squares
+from jid.runtime.arrays import is_traced, norm, ratio, require_x64
 from jid.samples.samples import Samples
 from jid.solver.certificate import Status
 from jid.solver.covariance import Solved, joint_factor
 from jid.solver.recover import Method, check_method, recover
 from jid.solver.relations import relations
 from jid.solver.system import LinearSystem
-
-# A direction past this clearance may hold signal, though it is short of the rank.
-_MARGINAL, _WORSE = 1.0, 1.05
 
 
 def identify(
@@ -149,32 +144,7 @@ def _equations(regression: Regression, method: Method) -> list[Equation]:
     ]
     if Status.INVALID in statuses:
         return fitted
-    if deficient and not system.homogeneous:
-        marginal = int(np.sum(certificate.clearance > _MARGINAL) - certificate.rank)
-        fitted = [_completed(each, G, own, marginal) for each, own in zip(fitted, b.T, strict=True)]
     return fitted
-
-
-def _completed(equation: Equation, G: np.ndarray, b: np.ndarray, marginal: int) -> Equation:
-    """Bring back terms that fell just short of the rank, if the fit is clearly worse without them.
-
-    They stay undetermined, but the estimate is then one that fits the data.
-    """
-    sizes, used = norm(G), np.flatnonzero(equation.coefficients).tolist()
-    unit, coefficients, residuals = ratio(G, sizes), [equation.coefficients], [equation.residual]
-    for _ in range(min(marginal, len(sizes) - len(used))):
-        outside = unit - unit[:, used] @ np.linalg.lstsq(unit[:, used], unit)[0]
-        gains = np.abs(b @ ratio(outside, norm(outside) * (norm(outside) > np.sqrt(EPS))))
-        gains[used] = -1.0
-        used.append(int(gains.argmax()))
-        coefficients.append(np.zeros(len(sizes)))
-        coefficients[-1][used] = least_squares(G[:, used], b)
-        residuals.append(float(ratio(norm(b - G @ coefficients[-1]), norm(b))))
-    first = int(np.argmax(np.array(residuals) <= _WORSE * min(residuals)))
-    bounds = equation.error_bounds + np.abs(coefficients[first] - equation.coefficients)
-    return replace(
-        equation, coefficients=coefficients[first], error_bounds=bounds, residual=residuals[first]
-    )
 
 
 def _require_rows(system: LinearSystem) -> None:

@@ -11,7 +11,7 @@ from jid.fitting.regression import Regression
 from jid.formula.expression import Call, Derivative, Expression, Name, Number
 from jid.runtime.arrays import EPS, norm, ratio
 from jid.runtime.linalg import triangle
-from jid.solver.bounds import BIAS_MARGIN, HIDDEN_MARGIN
+from jid.solver.bounds import HIDDEN_MARGIN
 
 # The χ² that one more factor or derivative in a term must gain.
 _PENALTY = 4.0
@@ -63,7 +63,7 @@ class SubsetFits:
         unexplained = np.sqrt(max(self.least_residual**2 - 1.5**2 * power, 0))
         # Smooth error hides in the terms, as the bounds assume; a misfit's residual counts by half.
         hidden = min(HIDDEN_MARGIN * unexplained, max(errors.allowance, unexplained / 2))
-        self.systematic = hidden + BIAS_MARGIN * errors.bias
+        self.systematic = hidden + errors.bias
         along = np.sum((self.draws @ vector @ self.columns[:, :-1]) ** 2) / self.count / self.terms
         self.variance = along + self.systematic**2 + (64 * EPS) ** 2
 

@@ -19,11 +19,12 @@ from jid.runtime.compiling import is_outermost
 from jid.runtime.devices import busy_pool, cores, one_blas_thread
 from jid.samples.channels import Run, batches, channels_of
 from jid.samples.errors import uncertainty
-from jid.samples.integrator_signs import TRENDS, drift
+from jid.samples.integrators import TRENDS, drift
 from jid.samples.line import MIN_SAMPLES
 from jid.samples.plan import Plan
 from jid.samples.planning import lowest_sines, needs_splines, planned
 from jid.samples.weak_form import WeakForm
+from jid.solver.bounds import CHANCE
 from jid.solver.compression import rotated
 from jid.solver.covariance import STRETCHES
 from jid.solver.system import LinearSystem, Readings, joined
@@ -253,7 +254,9 @@ def _part(record: Record, form: WeakForm) -> tuple[LinearSystem, Any]:
         else _longest(record)
     )
     errors = uncertainty(form, duration)
-    allowed = {n: xp.maximum(getattr(errors, n), record.tolerance) for n in ("allowance", "bias")}
+    # What a solver leaves as residual is only part of its error.
+    allowed = {"allowance": record.tolerance, "bias": CHANCE * record.tolerance}
+    allowed = {name: xp.maximum(getattr(errors, name), own) for name, own in allowed.items()}
     system = LinearSystem.of(
         record.formula, columns, changed(errors, **allowed), form.weights.any()
     )
@@ -317,6 +320,10 @@ def _padded(system: LinearSystem, rows: int, probes: int) -> LinearSystem:
         n: jax.tree.map(pad, getattr(errors, n)) for n in ("weights", "bound", "deviation", "drift")
     }
     errors = changed(
-        errors, draws=pad(errors.draws, axis=1), jacobian=pad(errors.jacobian, probes), **by_row
+        errors,
+        draws=pad(errors.draws, axis=1),
+        slow=jax.tree.map(lambda own: pad(own, axis=1), errors.slow),
+        jacobian=pad(errors.jacobian, probes),
+        **by_row,
     )
     return changed(system, G=pad(system.G), b=pad(system.b), uncertainty=errors)

@@ -10,12 +10,12 @@ from jid.formula.expression import Name, evaluate, leaves
 from jid.runtime.arrays import EPS, golden_fractions, norm, quantile_where, ratio, stepped
 from jid.runtime.backend import stop_gradient
 from jid.runtime.sparse import along
-from jid.samples.integrator_signs import IntegratorSigns, trends
-from jid.samples.noise import draws, remaining_bias
-from jid.samples.roughness import QUADRATURE_MARGIN, Roughness
+from jid.samples.integrators import smooth_error, trends
+from jid.samples.noise import responses
+from jid.samples.roughness import Roughness
 from jid.samples.rule import Fields
-from jid.samples.smoothing import Stencils
 from jid.samples.weak_form import WeakForm
+from jid.solver.bounds import CHANCE
 from jid.solver.jacobian import term_jacobian
 from jid.solver.system import Uncertainty
 
@@ -23,8 +23,9 @@ from jid.solver.system import Uncertainty
 _TYPICAL = 2.0
 # The smooth error in every row, as a multiple of the level that shows.
 _SMOOTH = 10.0
-# A PDE solver's error is smooth along every axis, so this much residual needs no other sign.
-_FIELD_ALLOWANCE = 1e-6
+# A PDE solver's error is smooth along every axis, so this much residual needs no other sign;
+# nor does as much as the noise, within these limits.
+_FIELD_ALLOWANCE = 1e-6, 1e-2
 _PROBES, _NUDGE = 128, 1e-6
 
 
@@ -33,41 +34,50 @@ def uncertainty(form: WeakForm, duration: Any) -> Uncertainty:
     xp, formula, lines, raw = form.xp, form.formula, form.fixed.lines, stop_gradient(form.raw)
     found = [xp.stack(errors._replace(noise=0.0)) for errors in form.errors.values()]
     worst = Roughness(*xp.stack([xp.zeros(len(Roughness._fields)), *found]).max(axis=0))
-    worst = worst._replace(level=worst.level + EPS)
-    deviation = QUADRATURE_MARGIN * (form.columns_by(form.rule_of(form.quadrature.finer)) - raw)
+    turn = 1 / xp.stack([scale.lag for scale in form.scales]).min()
+    level, bias, allowance = smooth_error(
+        worst.white, worst.ripple, turn, bool(form.plan.timings[0])
+    )
+    finer = form.rule_of(form.quadrature.finer, tested=any(formula.orders))
+    # An equation without derivatives holds at each sample, and so under any quadrature.
+    finer.tests = finer.tests or form.rule.tests
+    # The finer rule is better, but not exact.
+    deviation = 2 * (form.columns_by(finer) - raw)
     if len(form.plan.timings) > 1:
         other = dataclasses.replace(form.rule, timing=form.plan.timings[-1])
         deviation += form.columns_by(other) - raw
-    random, fields = draws(form), form.rule.fields(form.fixed.values)
-    bound = abs(remaining_bias(form)) + _rounding(form, fields)
-    weights, bias, shapes = form.weights, worst.bias, None
+    (random, slow, remaining), fields = responses(form), form.rule.fields(form.fixed.values)
+    bound = abs(remaining) + _rounding(form, fields)
+    weights, shapes = form.weights, None
     if form.plan.family == "compact":
         sizes = xp.hypot(xp.hypot(bound, deviation), norm(random) / np.sqrt(len(random)))
-        weights = weights * _local_weights(form, stop_gradient(sizes), worst)
+        weights = weights * _local_weights(form, stop_gradient(sizes), level)
     if len(lines) == 1:
-        bias = _integrator_bias(form, fields, weights, worst)
         volume = form.tests[0].volume(weights)
         jacobian = term_jacobian(formula, _slopes(form, fields), form.rates, volume)
         shapes = along(form.rule.tests[0][0], xp.stack(trends(form.fixed.elapsed / duration)), -1).T
     else:
         # A field's rates are those of its steepest front, which would overstate the rest.
         jacobian = xp.diag(norm(weights[:, None] * raw[:, : len(formula.terms)]))
+        allowance += worst.white.clip(*_FIELD_ALLOWANCE)
     clock = sum(line.clock_error * order for line, order in zip(lines, formula.orders, strict=True))
     return Uncertainty(
         weights=weights,
         bound=bound,
         draws=random,
         jacobian=jacobian,
-        level=xp.asarray(worst.level),
-        bias=xp.asarray((bias + clock) * any(formula.orders)),
-        allowance=xp.asarray(worst.allowance + (EPS if len(lines) == 1 else _FIELD_ALLOWANCE)),
+        level=xp.asarray(level),
+        bias=xp.asarray((bias + CHANCE * clock) * any(formula.orders)),
+        allowance=xp.asarray(allowance),
         deviation=deviation,
         drift=shapes,
+        colour=xp.asarray(worst.colour),
+        slow=slow,
         equations=xp.asarray((weights > 0).sum(), float),
     )
 
 
-def _local_weights(form: WeakForm, errors: Any, worst: Roughness) -> Any:
+def _local_weights(form: WeakForm, errors: Any, level: Any) -> Any:
     """Rows over an outlier, a jump, a sparse stretch or a noisier run count for less.
 
     Only the targets and the terms linear in a variable decide, so no coefficient is needed.
@@ -78,7 +88,7 @@ def _local_weights(form: WeakForm, errors: Any, worst: Roughness) -> Any:
     telling[len(formula.terms) :] = True
     sizes = norm(stop_gradient(form.raw) * counted[:, None])
     shares = norm(ratio(errors, sizes)[:, np.flatnonzero(telling)], axis=1)
-    floor = _SMOOTH * worst.level * xp.sqrt(telling.sum() / counted.sum())
+    floor = _SMOOTH * level * xp.sqrt(telling.sum() / counted.sum())
     typical = xp.maximum(_TYPICAL * quantile_where(shares, counted, 0.5), floor)
     return stepped(typical / xp.maximum(shares, typical), 4)
 
@@ -96,20 +106,6 @@ def _rounding(form: WeakForm, fields: Fields) -> Any:
     }
     columns = [sizes[integrand] * gains[orders] for orders, integrand in pieces]
     return form.formula.mix(xp.stack(columns, axis=1), absolute=True)
-
-
-def _integrator_bias(form: WeakForm, fields: Fields, weights: Any, worst: Roughness) -> Any:
-    moving = dict.fromkeys(piece.integrand for piece in form.formula.pieces if piece.orders[0])
-    if not moving:
-        return worst.bias
-    signs = IntegratorSigns(
-        lambda rows: stop_gradient(along(form.rule.tests[0][1], rows, -1).T),
-        functools.partial(Stencils(form.fixed.lines[0]), axis=-1, order=1),
-        stop_gradient(form.raw),
-        len(form.formula.terms),
-        weights,
-    )
-    return signs.bias(form.xp.stack(list(map(fields, moving))), form.tests[0].top_rate, worst)
 
 
 def _slopes(form: WeakForm, fields: Fields) -> Any:

@@ -2,17 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jid.formula.expression import Expression, may_have_kinks
-from jid.runtime.arrays import hashed, signs
+from jid.runtime.arrays import hashed, ratio, rms
 from jid.runtime.backend import mapped, surely
 from jid.runtime.sparse import along
 from jid.samples.line import line_of
-from jid.samples.roughness import KINK_ORDER, smoothed
+from jid.samples.roughness import smoothed
 from jid.samples.rule import Rule
 from jid.samples.weak_form import WeakForm
 from jid.solver.system import DRAWS
@@ -20,94 +21,106 @@ from jid.solver.system import DRAWS
 # Below this share of a variable's range, the square of its noise is lost beside the noise.
 _SLIGHT = 1e-6
 _LEAST_STRIDE = 3.0
+_NUDGE = 1e-6
+# A term with a jump is uncertain by its own differences of this order.
+_KINK_ORDER = 6
+# Up to this many samples, twice the draws cost little and give steadier standard errors.
+_MOST_DOUBLED = 1 << 13
 
 
-def draws(form: WeakForm) -> Any:
-    """(draws, rows, columns).
+def responses(form: WeakForm) -> tuple[Any, Any, Any]:
+    """Draws of the noise's error, the change under each shape of drift, and the uncorrected bias.
 
     A large field is drawn on blocks of samples: under tests that are smooth over a block, its one
     value with 1/√size of the noise does what all of its samples would.
     """
-    large = max(form.thin) > 1 and form.plan.regular
+    xp, large = form.xp, max(form.thin) > 1 and form.plan.regular
     steps = [
-        scale.block if large and isinstance(next(iter(tests.values())), form.xp.ndarray) else 1
+        scale.block if large and isinstance(next(iter(tests.values())), xp.ndarray) else 1
         for scale, tests in zip(form.scales, form.rule.tests, strict=True)
     ]
-    kept = tuple(slice(step // 2, None, step) for step in steps)
-    values = {name: array[kept] for name, array in form.fixed.values.items()}
-    sizes = {name: _noise_at(form, name, steps) / math.sqrt(math.prod(steps)) for name in values}
-    rule = form.rule if max(steps) == 1 else _on_blocks(form, steps)
-    fields = rule.fields(values)
-    # A jump lies anywhere between two samples.
-    kinks = {
-        integrand: sum(
-            abs(along(line.differences(KINK_ORDER), fields(integrand), axis))
-            for axis, line in enumerate(rule.lines)
-        )
-        for integrand in dict.fromkeys(piece.integrand for piece in form.formula.pieces)
-        if may_have_kinks(integrand)
-    }
-    found = _moved(form, rule, values, sizes | kinks, 2 * np.arange(DRAWS))
-    # Their mean is the second-order bias, which is counted apart.
+    count = 2 * DRAWS if math.prod(form.data.shape) <= _MOST_DOUBLED else DRAWS
+    names = list(form.data.measured)
+    # Each version has a bit for its random signs, a factor for them, and a drift.
+    drifts = [(0, 0, k, power) for k in range(len(names)) for power in (1, 2)]
+    versions = [(0, 0, 0, 0), (0, -1, 0, 0), *((bit, 1, 0, 0) for bit in range(count)), *drifts]
+    found, spreads = _moved(form, steps, np.array(versions))
     found = found - found[0]
-    return (found - found.mean(axis=0)) * math.sqrt(DRAWS / (DRAWS - 1))
+    random = found[2 : 2 + count]
+    # Their mean is the second-order bias, which is counted apart.
+    random = (random - random.mean(axis=0)) * math.sqrt(count / (count - 1))
+    sizes = xp.stack([form.variances[name] ** 0.5 for name in names] or [1.0])
+    shares = ratio(sizes, spreads).repeat(2)[: len(drifts), None, None] / _NUDGE
+    slight = (shares <= _SLIGHT / _NUDGE).all()
+    bias = found[1:3].mean(axis=0)
+    if max(steps) > 1 and not surely(slight):
+        bias = _moved(form, [1] * len(steps), np.array(versions[1:3]))[0].mean(axis=0) - form.raw
+    slow = shares * found[2 + count :] if names else None
+    return random, slow, xp.where(slight, 0.0, bias + form.unbiasing)
 
 
-def remaining_bias(form: WeakForm) -> Any:
-    """The mean change under some noise and under its negative, beyond what was corrected for."""
-    values, xp = form.fixed.values, form.xp
-    ranges = (
-        xp.nan_to_num(e.noise).max() <= _SLIGHT * xp.ptp(values[n]) for n, e in form.errors.items()
-    )
-    slight = xp.stack([xp.asarray(True), *ranges]).all()
-    if surely(slight):
-        return 0.0
-    everywhere = [1] * len(form.thin)
-    sizes = {n: _noise_at(form, n, everywhere) / e.colour for n, e in form.errors.items()}
-    mean = _moved(form, form.rule, values, sizes, np.arange(2)).mean(axis=0)
-    return xp.where(slight, 0.0, mean - form.raw + form.unbiasing)
-
-
-def _moved(
-    form: WeakForm, rule: Rule, values: Mapping[str, Any], sizes: Mapping[Any, Any], versions: Any
-) -> Any:
-    """[G | b] with random signs times `sizes` added to variables, by name, or to integrands.
-
-    Versions 2k and 2k + 1 have opposite signs.
-    """
-    xp, pieces, count = form.xp, form.formula.pieces, math.prod(rule.shape)
-    bits = {
-        key: hashed(xp.arange(k * count, (k + 1) * count, dtype=np.uint32)).reshape(rule.shape)
-        for k, key in enumerate(sizes)
+def _moved(form: WeakForm, steps: list[int], versions: np.ndarray) -> tuple[Any, Any]:
+    """[G | b] for each version of the record, and the spread of each variable."""
+    xp, pieces, data = form.xp, form.formula.pieces, form.fixed
+    rule = form.rule if max(steps) == 1 else _on_blocks(form, steps)
+    kept = tuple(slice(step // 2, None, step) for step in steps)
+    values = {name: array[kept] for name, array in data.values.items()}
+    sizes: dict[Any, Any] = {
+        name: _noise_at(form, name, steps) / math.sqrt(math.prod(steps)) for name in values
     }
+    before = rule.fields(values)
+    for integrand in filter(may_have_kinks, dict.fromkeys(piece.integrand for piece in pieces)):
+        # A jump lies anywhere between two samples.
+        rough = (
+            along(own.differences(_KINK_ORDER), before(integrand), k)
+            for k, own in enumerate(rule.lines)
+        )
+        sizes[integrand] = sum(map(abs, rough))
+    # The signs follow the name, so that every formula on a record sees the same noise.
+    entries = xp.arange(math.prod(rule.shape), dtype=np.uint32).reshape(rule.shape)
+    bits = {key: hashed(entries + np.uint32(zlib.crc32(str(key).encode()))) for key in sizes}
+    thinned = tuple(slice(None, None, step) for step in form.thin)
+    spreads = [rms(own[thinned] - own[thinned].mean()) for own in data.values.values()]
+    axis = form.formula.axes.index("t") if "t" in form.formula.axes else 0
+    drifting = versions[:, 3].any()
 
     def columns(some: Any) -> Any:
-        some = some.reshape(-1, *[1] * len(rule.shape))
+        bit, factor, owner, power = some.T.reshape(4, -1, *[1] * len(rule.shape))
 
-        def added(key: Any) -> Any:
-            return sizes[key] * signs(bits[key] >> some // 2 ^ some % 2)
+        def noise(key: Any) -> Any:
+            return sizes[key] * xp.where(bits[key] >> bit.astype(np.uint32) & 1, factor, -factor)
 
-        moved = {name: added(name) + values[name] for name in values if name in sizes}
-        fields, before = rule.fields({**values, **moved}), rule.fields(values)
+        moved = {}
+        for k, (name, array) in enumerate(values.items()):
+            moved[name] = noise(name) + array
+            if drifting and not surely((power == 0).all()):
+                times = (data.measured[name].line or rule.lines[axis]).times
+                progress = (times - times.min()) / xp.ptp(times) - 0.5
+                progress = progress.reshape(-1, *[1] * (len(rule.shape) - 1 - axis))
+                shape = xp.where(power == 1, progress, (power == 2) * (4 * progress**2 - 1 / 3))
+                moved[name] += (owner == k) * _NUDGE * spreads[k] * shape
+        fields = rule.fields(moved)
 
         def integrand(expression: Expression) -> Any:
             found = xp.broadcast_to(fields(expression), (len(some), *rule.shape))
             # Noise may step outside a function's domain.
             if not surely(xp.isfinite(found.sum())):
                 found = xp.where(xp.isfinite(found), found, before(expression))
-            return found + added(expression) if expression in sizes else found
+            return found + noise(expression) if expression in sizes else found
 
         return form.formula.mix(rule.tested(integrand, pieces, len(some)))
 
-    together = math.gcd(len(versions), 1 << rule.capacity.bit_length() - 1)
-    found = mapped(columns, xp.asarray(versions, np.uint32).reshape(-1, together))
-    return found.reshape(len(versions), *found.shape[2:])
+    groups = -(-len(versions) // rule.capacity)
+    found = mapped(
+        columns, xp.asarray(np.resize(versions, (groups, -(-len(versions) // groups), 4)))
+    )
+    return found.reshape(-1, *found.shape[2:])[: len(versions)], xp.stack(spreads or [1.0])
 
 
 def _noise_at(form: WeakForm, name: str, steps: Sequence[int]) -> Any:
     """The RMS noise in each block of samples, from those at which it was examined."""
     xp, own = form.xp, form.fixed.measured[name]
-    if name in form.plan.held:
+    if name in form.plan.switched:
         # A switch that may be midway is anywhere in its step.
         line = own.line or form.fixed.lines[0]
         jumps = abs(own.values - own.values[xp.maximum(line.entries - 1, line.first)])

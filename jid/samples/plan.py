@@ -37,8 +37,8 @@ class Plan(eqx.Module):
         scales: The number and size of the tests along each axis.
         width: The samples in each local polynomial.
         repeated: The variables whose repeated values say nothing new.
-        held: The inputs that are constant between samples.
-        timings: When those may switch, likeliest first: 1 is at a sample, −1 at the one before it,
+        held: The inputs that may be constant between samples; the `switched` ones surely are.
+        timings: When those may change, likeliest first: 1 is at a sample, −1 at the one before it,
             and 0 between the two.
         smoothing: The cell size for each inner derivative of noisy values.
     """
@@ -50,6 +50,7 @@ class Plan(eqx.Module):
     width: Any = None
     repeated: tuple[str, ...] = eqx.field(static=True, default=())
     held: tuple[str, ...] = eqx.field(static=True, default=())
+    switched: tuple[str, ...] = eqx.field(static=True, default=())
     timings: tuple[int, ...] = eqx.field(static=True, default=(0,))
     smoothing: tuple[tuple[Derivative, float], ...] = eqx.field(static=True, default=())
     # What the caller asked for.

@@ -59,12 +59,12 @@ def lowest_sines(form: WeakForm) -> tuple[WeakForm, Any]:
 
 
 def needs_splines(form: WeakForm) -> bool:
-    """Whether a known series has a switch, repeats, or a noisy inner derivative."""
+    """Whether a known series has a switch, repeats, a held input or a noisy inner derivative."""
     stepwise = (
         is_staircase(values) or is_switched(values, name in form.inputs)
         for name, values in form.data.values.items()
     )
-    return any(stepwise) or bool(_smoothing(form))
+    return any(stepwise) or bool(_smoothing(form) or _timed(form).plan.timings[0])
 
 
 def _settled(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> WeakForm:
@@ -73,30 +73,51 @@ def _settled(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> WeakForm:
     if not all(line.usable.any() for line in form.data.lines):
         return form
     if plan.family == "compact":
-        form.plan = changed(form.plan, held=_held(form), smoothing=_smoothing(form))
+        switched = (
+            name for name, values in _forcings(form).items() if _is_switched(form, name, values)
+        )
+        form.plan = changed(form.plan, switched=tuple(switched), smoothing=_smoothing(form))
     form.plan = changed(form.plan, scales=form.scales, width=form.width)
-    if form.plan.held:
-        rules = [dataclasses.replace(form.rule, timing=timing) for timing in (1, 0, -1)]
-        residuals = np.array([_residual(form, form.columns_by(rule)) for rule in rules])
-        allowed = residuals <= _CLEARLY_WORSE * residuals.min()
-        rules = [rules[place] for place in np.argsort(residuals) if allowed[place]] or [form.rule]
-        form.rule = rules[0]
-        form.plan = changed(form.plan, timings=tuple(rule.timing for rule in rules))
+    return _timed(form) if plan.family == "compact" else form
+
+
+def _timed(form: WeakForm) -> WeakForm:
+    """With the timings that the residual allows. A smooth forcing may be held too.
+
+    It is taken to be continuous unless holding fits clearly better. For a declared input, the
+    bounds then cover what the data cannot rule out.
+    """
+    forcings = _forcings(form)
+    declared = form.plan.switched or tuple(name for name in forcings if name in form.inputs)
+    held = declared or tuple(forcings)
+    if not held or not any(form.formula.orders):
+        return form
+    rules = [dataclasses.replace(form.rule, held=held, timing=timing) for timing in (1, 0, -1)]
+    residuals = np.array([_residual(form, form.columns_by(rule)) for rule in rules])
+    # Holding is itself exact only to second order in the step.
+    limit = _CLEARLY_WORSE * residuals.min() + form.scales[0].lag ** -2.0 / 6
+    allowed = [rules[k] for k in np.argsort(residuals) if residuals[k] <= limit]
+    if not form.plan.switched and any(rule.timing == 0 for rule in allowed):
+        allowed = sorted(allowed, key=lambda rule: rule.timing != 0)[: None if declared else 1]
+    form.rule = allowed[0]
+    form.plan = changed(form.plan, held=held, timings=tuple(rule.timing for rule in allowed))
     return form
 
 
-def _held(form: WeakForm) -> tuple[str, ...]:
+def _forcings(form: WeakForm) -> dict[str, np.ndarray]:
+    """The values of each series on the common clock that the formula does not differentiate."""
     moving, common = moving_names(form.formula), form.data.lines[0]
-    found = []
-    for name, own in form.data.measured.items():
-        if own.values.ndim > 1 or own.stated.any() or name in moving:
-            continue
-        line = own.line or common
-        values = own.values[line.usable]
-        shared = np.isin(common.source, line.source).all()
-        if shared and is_switched(values, name in form.inputs or bool(is_staircase(values))):
-            found.append(name)
-    return tuple(found)
+    return {
+        name: own.values[(own.line or common).usable]
+        for name, own in form.data.measured.items()
+        if own.values.ndim == 1 and name not in moving
+        if own.line is None or np.isin(common.source, own.line.source).all()
+    }
+
+
+def _is_switched(form: WeakForm, name: str, values: np.ndarray) -> bool:
+    stated = form.data.measured[name].stated.any()
+    return not stated and is_switched(values, name in form.inputs or bool(is_staircase(values)))
 
 
 def _smoothing(form: WeakForm) -> tuple[tuple[Derivative, float], ...]:

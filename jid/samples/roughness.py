@@ -11,44 +11,33 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jid.runtime.arrays import mean_where, namespace, norm, ratio
+from jid.runtime.arrays import EPS, mean_where, namespace, norm, ratio
 from jid.runtime.backend import correlate, surely, totals
 from jid.runtime.sparse import along
 from jid.samples.line import Line
 
-# A term with a jump is uncertain by its own differences of this order.
-KINK_ORDER = 6
-# The reference rule, against which a quadrature is measured, is better but not exact.
-QUADRATURE_MARGIN = 2.0
-
 _ORDER, _SHARPER = 10, 20
-# Sizes by stride come from about this many samples at most.
-_MOST_COUNTED, _MOST_STENCILS = 50_000, 1 << 14
+_MOST_STENCILS = 1 << 11
 # The sharper estimate must be this much lower, in power, for that not to be chance.
 _SHARP_MARGIN = 4.0
-# Roughness below this share of the spread is more likely an integrator's or a printer's than a
-# sensor's, and is not trusted to average out.
-_SENSOR = 1e-4
-# The same for a loose integrator's bias, which can only widen the bounds.
-_LOOSE = 3e-4
-# Past these, what grows with the stride is the signal.
-_COLOURED_GROWTH, _PIECEWISE_GROWTH, _LARGEST_PIECEWISE = 1.8, 16.0, 3e-3
-# The residual that smooth error may leave, as multiples of piecewise roughness and of the bias.
-_PIECEWISE_ALLOWANCE, _BIAS_ALLOWANCE, _LARGEST_ALLOWANCE = 1000.0, 10.0, 1e-2
+# From one stride to the next, an integrator's ripple and correlated noise grow by less than these
+# factors, and they stay below these shares of the spread.
+_RIPPLE_GROWTH, _LARGEST_RIPPLE = 16.0, 3e-3
+_SHELF_GROWTH, _LARGEST_SHELF = 3.0, 0.15
+# Two sizes from the same few samples may differ by this factor.
+_ALIKE = 1.5
 
 
 class Roughness(NamedTuple):
-    """Each sample's noise, and its size against the spread; the rest are as in `Uncertainty`.
+    """Each sample's white `noise`, and `colour` as in `Uncertainty`.
 
-    `noise` is the white noise that would do the same harm, which is `colour` times what shows.
+    `white`, unless stated noise explains it, and `ripple` are sizes against the variable's spread.
     """
 
     noise: Any
     colour: Any
     white: Any
-    level: Any
-    bias: Any
-    allowance: Any
+    ripple: Any
 
 
 class Differences:
@@ -58,26 +47,33 @@ class Differences:
         self.line, self.order = line, min(_ORDER, line.size // 3)
         self.local = line.differences(self.order)
         self.strides = 2 ** np.arange(max((line.size // (_ORDER + 4)).bit_length(), 2))
-        starts = []
-        for stride in self.strides:
-            # Stencils overlap by two thirds, and a few thousand of them fix an RMS well enough.
-            own = np.arange(0, max(line.size - _ORDER * stride, 1), stride * (_ORDER // 3))
-            starts.append(own[:: max(len(own) // _MOST_STENCILS, 1)])
+        # Stencils overlap widely, and a few thousand of them fix a size well enough.
+        room = np.maximum(line.size - _ORDER * self.strides, 1)
+        hops = room // _MOST_STENCILS | 1
+        starts = [np.arange(0, end, hop) for end, hop in zip(room, hops, strict=True)]
         self.members = np.repeat(np.arange(len(starts)), list(map(len, starts)))
         lags = self.strides[self.members]
         *stencils, self.inside = line.spaced_differences(np.concatenate(starts), lags, _ORDER)
         self.strided = line.operator(*stencils)
 
-    def by_stride(self, lines: Any) -> Any:
-        """The RMS difference on every sample, every second, and so on; NaN without room for it."""
+    def by_stride(self, lines: Any) -> tuple[Any, Any, Any]:
+        """The size of the differences on every sample, every second, and so on; NaN without room.
+
+        First comes their RMS, then their geometric mean, in which spikes of the signal count for
+        little, and last how many there are.
+        """
         xp, squares = namespace(lines), along(self.strided, lines, -1) ** 2
-        counted = (self.inside & ~xp.isnan(squares)).reshape(-1, len(self.members))
-        total, count = (
-            totals(each.sum(axis=0), xp.asarray(self.members), len(self.strides))
-            for each in (xp.where(counted, squares.reshape(counted.shape), 0.0), counted)
+        squares = squares.reshape(-1, len(self.members)) + EPS**2
+        counted = self.inside & ~xp.isnan(squares)
+        total, logs, count = (
+            totals(xp.where(counted, each, 0.0).sum(axis=0), self.members, len(self.strides))
+            for each in (squares, xp.log(squares), 1.0)
         )
         longest = (self.line.last - self.line.first).max() + 1
-        return xp.where(longest // self.strides >= _ORDER + 4, xp.sqrt(total / count), np.nan)
+        count = xp.where(longest // self.strides >= _ORDER + 4, count, np.nan)
+        # This is the mean logarithm of a squared standard normal.
+        normal = -np.euler_gamma - np.log(2)
+        return xp.sqrt(total / count), xp.exp((logs / count - normal) / 2), count
 
     def near(self, lines: Any) -> tuple[Any, Any]:
         """The size of the differences near each sample, and their RMS away from the ends."""
@@ -109,43 +105,42 @@ def roughness(
     known = ~xp.isnan(values[kept])
     centre = mean_where(values[kept], known)
     spread = _rms(values[kept] - centre, known)
-    local, inner, scales, colour = [], [], [], 1.0
+    local, inner, ripples, correlated = [], [], [], 0.0
     for axis, differences in enumerate(axes):
         lines = values[(*kept[:axis], slice(None), *kept[axis + 1 :])] - centre
         lines = xp.moveaxis(lines, axis, -1) / xp.where(spread > 0, spread, 1.0)
         near, typical = differences.near(lines)
         local.append(xp.moveaxis(near[..., kept[axis]], -1, axis))
         inner.append(typical)
-        scales.append(differences.by_stride(lines))
-        colour = colour * _colour(scales[-1], (~xp.isnan(lines)).sum().clip(1, _MOST_COUNTED))
+        sizes, *steady = differences.by_stride(lines)
+        ripples.append(_ripple(sizes))
+        correlated += _correlated(sizes, *steady, differences.line.usable.sum())
     # White noise shows along every axis, and the signal least along the best resolved.
     seen, white = xp.stack(local)[xp.stack(inner).argmin()], xp.stack(inner).min()
     seen = spread * xp.where(xp.isnan(seen), white, seen)
-    piecewise = xp.stack([_piecewise(sizes) for sizes in scales]).max()
 
     # Stated noise replaces the estimate, unless the samples plainly show more.
     stated = xp.broadcast_to(stated, values.shape)[kept]
-    explained = _rms(seen, known) < 1.5 * _rms(stated, known)
-    noise = xp.maximum(stated, xp.where(explained, 0.0, seen)) * colour
-    level, loose = (
-        piecewise + ~explained * white / (1 + (white / limit) ** 4) for limit in (_SENSOR, _LOOSE)
-    )
-    allowance = _PIECEWISE_ALLOWANCE * piecewise + _BIAS_ALLOWANCE * xp.maximum(
-        bias_at(level), white
-    )
-    return Roughness(
-        xp.maximum(noise, eps / 2 * xp.abs(values[kept])),
-        colour,
-        white,
-        level,
-        bias_at(loose),
-        xp.minimum(allowance, _LARGEST_ALLOWANCE),
-    )
+    explained = _rms(seen, known) < _ALIKE * _rms(stated, known)
+    noise = xp.maximum(stated, xp.where(explained, 0.0, seen))
+    noise = xp.maximum(noise, eps / 2 * xp.abs(values[kept]))
+    colour = xp.hypot(1.0, _ALIKE * ratio(spread * correlated**0.5, _rms(noise, known)))
+    return Roughness(noise, colour, ~explained * white, xp.stack(ripples).max())
 
 
-def bias_at(level: Any) -> Any:
-    """A method of order p leaves roughness hᵖ⁺¹ but bias hᵖ. The worst in common use has p = 2."""
-    return namespace(level).minimum(level ** (2 / 3), 3000 * level)
+def quantised(errors: Roughness, values: Any, state: Any) -> Roughness:
+    """The same, knowing that a `state` which rests between steps was rounded to the smallest.
+
+    Differences show that error only at the steps, but it is everywhere, and lasts a whole rest.
+    """
+    xp = namespace(values)
+    steps = abs(xp.diff(values))
+    moving = mean_where(steps > 0, steps == steps)
+    smallest = xp.where(steps > 0, steps, xp.nan_to_num(steps).max()).min()
+    floor = state * (1 - moving) * smallest / 12**0.5
+    share = ratio(floor, xp.maximum(floor, _rms(errors.noise, values == values)))
+    colour = xp.maximum(errors.colour, share * ratio(1.0, moving) ** 0.5)
+    return errors._replace(noise=xp.maximum(errors.noise, floor), colour=colour)
 
 
 def smoothed(values: Any, reach: int) -> Any:
@@ -160,26 +155,26 @@ def _rms(values: Any, known: Any) -> Any:
     return norm(namespace(values).where(known, values, 0.0).ravel()) / known.sum().clip(1) ** 0.5
 
 
-def _gentle(sizes: Any, growth: float) -> Any:
-    """The strides up to which, and one past which, the sizes grow by less than `growth`."""
-    return (~(sizes[1:] <= growth * sizes[:-1])).cumsum() == 0
-
-
-def _piecewise(sizes: Any) -> Any:
+def _ripple(sizes: Any) -> Any:
     """The size of the error that is smooth between samples, but not along the whole axis."""
-    kept = _gentle(sizes, _PIECEWISE_GROWTH) & (sizes[1:] <= _LARGEST_PIECEWISE)
-    sizes = namespace(sizes).nan_to_num(sizes)
+    gentle = (~(sizes[1:] <= _RIPPLE_GROWTH * sizes[:-1])).cumsum() == 0
+    kept, sizes = gentle & (sizes[1:] <= _LARGEST_RIPPLE), namespace(sizes).nan_to_num(sizes)
     return ((sizes[:-1] * kept).max() ** 2 - (2 * sizes[0]) ** 2).clip(min=0.0) ** 0.5
 
 
-def _colour(sizes: Any, count: Any) -> Any:
-    """The white noise that has this noise's power at low wavenumbers, relative to what is seen.
+def _correlated(sizes: Any, typical: Any, counts: Any, samples: Any) -> Any:
+    """The variance of the white noise that would do the most harm that correlated noise may.
 
-    Variance that shows only from stride s on lies in 1/s of the band, so it counts s times.
+    Such noise shows as a shelf, where the sizes level off far below the signal's, and are alike all
+    along the record. What it adds to white noise by stride s may lie in 1/s of the band, and so
+    counts s times.
     """
-    strides = 2.0 ** np.arange(1, len(sizes) - 1)
-    before, after = sizes[:-2] ** 2, sizes[1:-1] ** 2
-    real = after > before * (1 + 2 * (8 * strides / count) ** 0.5)
-    counted = _gentle(sizes, _COLOURED_GROWTH)[1:] & ((~real).cumsum() == 0)
-    added = namespace(sizes).where(counted, strides * ratio(after - before, sizes[0] ** 2), 0.0)
-    return (1 + added.sum()) ** 0.5
+    xp, strides = namespace(sizes), 2.0 ** np.arange(len(sizes) - 1)
+    small = ((sizes > _LARGEST_SHELF).cumsum() == 0) & (sizes < _ALIKE * typical)
+    shelf = (
+        small[:-1] & (sizes[1:] < _SHELF_GROWTH * sizes[:-1]) & (samples >= 3 * _ORDER * strides)
+    )
+    added = sizes[:-1] ** 2 - sizes[0] ** 2
+    # For white noise this is four standard deviations of the ratio of two sizes squared.
+    real = shelf & (added > sizes[0] ** 2 * xp.expm1(11 / xp.sqrt(counts[:-1])))
+    return real.any() * xp.where(shelf, 2 * strides * added, 0.0).max(initial=0.0)

@@ -14,18 +14,29 @@ import numpy as np
 
 from jid.formula.expression import Functions, Name, Piece
 from jid.formula.formula import Formula
-from jid.runtime.arrays import mean_where, namespace, quantile_where, ratio, stepped
+from jid.runtime.arrays import (
+    EPS,
+    hashed,
+    mean_where,
+    namespace,
+    norm,
+    quantile_where,
+    ratio,
+    signs,
+    stepped,
+)
 from jid.runtime.backend import each, if_any, mapped, stop_gradient, surely
+from jid.runtime.linalg import left_inverse
 from jid.runtime.sparse import along
 from jid.samples.band import sine_scales
 from jid.samples.channels import Channels
 from jid.samples.families import SineTests, SplineTests, Tests
 from jid.samples.line import Line
 from jid.samples.plan import Plan, Scale
-from jid.samples.quadrature import QUADRATURES, Quadrature, lagrange
-from jid.samples.roughness import Differences, Roughness, roughness
+from jid.samples.quadrature import QUADRATURES, WIDEST, Quadrature, lagrange
+from jid.samples.roughness import Differences, Roughness, quantised, roughness
 from jid.samples.rule import Rule
-from jid.samples.scales import spline_scales
+from jid.samples.scales import moving_names, spline_scales
 from jid.samples.unbiased import correction, variance_of
 
 _WIDTHS = np.array([10, 8, 6, 4, 2])
@@ -52,13 +63,14 @@ class WeakForm:
 
     @cached_property
     def errors(self) -> dict[str, Roughness]:
-        """Of each channel but the held ones."""
-        data, xp, held = self.fixed, self.xp, self.plan.held
+        """Of each channel but the switched ones."""
+        data, xp, held = self.fixed, self.xp, self.plan.switched
         channels = {name: own for name, own in data.measured.items() if name not in held}
+        states = moving_names(self.formula)
         apart = any(own.line is not None for own in channels.values())
         shared = [] if apart else list(map(Differences, data.lines))
 
-        def of(values: Any, stated: Any, eps: Any, line: Line | None) -> Roughness:
+        def of(values: Any, stated: Any, eps: Any, line: Line | None, state: Any) -> Roughness:
             if not self.plan.regular:
                 usable = (own.usable for own in ([line] if line else data.lines))
                 known = functools.reduce(operator.and_, xp.meshgrid(*usable, indexing="ij"))
@@ -67,15 +79,50 @@ class WeakForm:
             found = roughness(
                 values, [Differences(line)] if line else shared, eps, stated, self.thin
             )
+            if len(data.lines) == 1:
+                found = quantised(found, values, state)
             # The kinks that switches put into a response would pass for strongly coloured noise.
-            return found._replace(noise=found.noise / found.colour, colour=1.0) if held else found
+            return found._replace(colour=1.0) if held else found
 
-        return each(of, {name: own[:4] for name, own in channels.items()})
+        found = each(of, {name: (*own[:4], name in states) for name, own in channels.items()})
+        if any(self.formula.orders) or len(data.lines) > 1 or not found:
+            return found
+        share = self._possible_share({name: own.noise for name, own in found.items()})
+        return {
+            name: Roughness(
+                xp.maximum(share * noise, channels[name].stated), *(share * e for e in rest)
+            )
+            for name, (noise, *rest) in found.items()
+        }
+
+    def _possible_share(self, noise: dict[str, Any]) -> Any:
+        """How much of the roughness can be noise, if the equation holds at each sample.
+
+        Exact data may be as rough as noise, as in a chaotic map; only the residual tells.
+        """
+        xp, values = self.xp, self.fixed.values
+        rule, terms = self.rule_of(QUADRATURES["high-order"], tested=False), len(self.formula.terms)
+        flips = signs(hashed(self.fixed.lines[0].entries), np.arange(len(noise))[:, None] % 32)
+        pairs = zip(noise.items(), flips, strict=True)
+        moved = {name: values[name] + flip * xp.nan_to_num(size) for (name, size), flip in pairs}
+        exact, noisy = (
+            self.formula.mix(xp.stack([fields(p.integrand) for p in self.formula.pieces], axis=-1))
+            for fields in (rule.fields(values), rule.fields(values | moved))
+        )
+        exact, noisy = (
+            xp.nan_to_num(ratio(own, norm(exact))) for own in stop_gradient((exact, noisy))
+        )
+        inverse = left_inverse(xp.concatenate([exact[:, :terms], EPS * np.eye(terms)]))
+        vectors = xp.concatenate(
+            [-inverse[:, :-terms] @ exact[:, terms:], np.eye(exact.shape[1] - terms)]
+        )
+        shares = (norm(exact @ vectors) + EPS) / norm((noisy - exact) @ vectors)
+        return stepped(xp.fmin(2 * shares.max(), 1.0), 1) if not self.formula.homogeneous else 1.0
 
     @cached_property
     def variances(self) -> dict[str, Any]:
         found = {n: mean_where(e.noise**2, e.noise == e.noise) for n, e in self.errors.items()}
-        return dict.fromkeys(self.plan.held, self.xp.zeros(())) | found
+        return dict.fromkeys(self.plan.switched, self.xp.zeros(())) | found
 
     @cached_property
     def scales(self) -> tuple[Scale, ...]:
@@ -123,7 +170,10 @@ class WeakForm:
         if self.plan.width is not None or self.plan.family == "sines" or not data.measured:
             return usual if self.plan.width is None else self.plan.width
         lines = [*data.lines, *(own.line for own in data.measured.values() if own.line)]
-        erratic = self.xp.stack([line.erratic for line in lines]).any()
+        # In a short record most stencils are lopsided, which magnifies noise too.
+        erratic = self.xp.stack(
+            [own.erratic | (own.usable.sum() < 2 * WIDEST) for own in lines]
+        ).any()
         pieces = [Piece(self.formula.orders, Name(name)) for name in data.measured]
         xp, counted = self.xp, self.weights > 0
 
@@ -135,7 +185,9 @@ class WeakForm:
             each = mapped(tested, xp.asarray(_WIDTHS))
             both = xp.concatenate([xp.diff(each, axis=0), each[-1:]]).swapaxes(0, 1)
             *moves, sizes = quantile_where(abs(both), counted, 0.75)
-            return xp.asarray(_WIDTHS[1:])[ratio(xp.stack(moves), sizes).sum(axis=1).argmin()]
+            total = ratio(xp.stack(moves), sizes).sum(axis=1)
+            # Two widths that both pass a short stretch's length are the same rule.
+            return xp.asarray(_WIDTHS[1:])[xp.where(total > 0, total, np.inf).argmin()]
 
         return xp.where(erratic, if_any(erratic, steadiest, lambda: xp.asarray(usual)), usual)[()]
 
@@ -206,7 +258,7 @@ class WeakForm:
     def _typical_variance(self, name: str) -> Any:
         """That of the noise which is everywhere: jumps and outliers do not count."""
         errors, own, xp = self.errors[name], self.data.measured[name], self.xp
-        power = (errors.noise / errors.colour).ravel() ** 2
+        power = errors.noise.ravel() ** 2
         known = power == power
         variance = mean_where(power, power <= 10 * quantile_where(power, known, 0.5))
         values = own.values[tuple(slice(step // 2, None, step) for step in self.thin)].ravel()

@@ -2,12 +2,16 @@
 
 The true coefficients satisfy G c* = b + e, where e = δG c* − δb collects every error in the data.
 So c* − c = G⁺e exactly, and coefficient i is wrong by at most ‖row i of G⁺‖·‖e‖. Only the part of
-e outside the range of G shows, as the residual. Four kinds of e are counted:
+e outside the range of G shows, as the residual. These kinds of e are counted:
 
 - known bounds, in full and in the worst direction;
-- random error, by the spread of G⁺e over the draws, plus its mean (GᵀG)⁻¹ E[δGᵀe];
+- random error, by the spread of G⁺e over the draws, plus its mean (GᵀG)⁻¹ E[δGᵀe]; and as much
+  more as the residual shows, if the samples show correlated noise that could explain it;
+- slow error that the noise hides: each shape of drift, or else anything as large as the noise;
 - the residual that those leave unexplained, times a margin for the part that does not show;
 - an integrator's bias. It lies in the range of G, so ill-conditioning hardly magnifies it.
+
+benchmarks/calibration.py measures how well the constants do; docs/certificate.md has the outcome.
 """
 
 from typing import NamedTuple
@@ -18,12 +22,14 @@ from jaxtyping import Bool, Float, Int
 from jid.runtime.arrays import namespace, norm, ratio
 from jid.solver.scaling import Scaled
 
-# Calibrated by benchmarks/calibration.py; docs/certificate.md gives the outcome.
+# A spread from 16 draws is passed this many times by one coefficient in 50,000.
 STANDARD_ERRORS = 6.0
+# A statistic of the residual is taken to stay within this many of its standard deviations.
+CHANCE = 3.0
+# Smooth error is taken to be at most this many times the part of it that shows.
 HIDDEN_MARGIN = 6.0
-MASKED_MARGIN = 1.0
-BIAS_MARGIN = 3.0
-BIAS_GAIN = 5.0
+# A sensor may drift by about this many times its noise without anyone's noticing.
+_UNNOTICED = 3.0
 
 
 class Judgement(NamedTuple):
@@ -44,27 +50,48 @@ def judge(
     """Bound `fits`, made by the pseudo-inverse of the kept columns, the weakest at `clearance`."""
     (terms, count), xp = fits.shape, namespace(fits)
     vectors = xp.eye(count) - xp.pad(fits, ((0, count - terms), (0, 0)))
-    residual = norm(scaled.columns @ vectors)
+    residual, noise = norm(scaled.columns @ vectors), scaled.noise(vectors)
     known = scaled.bound @ xp.abs(vectors) + norm(scaled.deviation @ vectors)
-    noise = scaled.noise(vectors)
-    gain = norm(inverse, axis=1)[:, None]
-
-    size, explainable = budget(residual, known, noise, scaled.rows - kept.sum(), scaled.allowance)
-    bounds = gain * size
+    gain, spare = norm(inverse, axis=1)[:, None], xp.maximum(scaled.rows - kept.sum(), 1.0)
+    louder = loudness(residual, noise, scaled.colour)
+    size, explainable = budget(residual, known, louder * noise, spare, scaled.allowance)
 
     answers = xp.isin(xp.arange(count), targets) * norm(scaled.columns)
-    bounds += BIAS_MARGIN * scaled.bias * xp.minimum(gain, BIAS_GAIN) * answers
-
+    bounds = gain * size + scaled.bias * xp.minimum(2 * gain, HIDDEN_MARGIN) * answers
+    # What correlated noise adds is spread over the rows, but may be twice as strong in the slowest.
+    variance = (gain * noise) ** 2 * (louder**2 - 1) / spare
+    masked = gain * (xp.minimum(residual, noise) + 2 * (louder - 1) * noise)
     if len(scaled.draws):
         errors = scaled.draws @ vectors
-        spread = xp.sqrt(xp.mean((inverse @ errors) ** 2, axis=0))
+        variance += xp.mean((inverse @ errors) ** 2, axis=0)
         cross = xp.mean(scaled.draws[..., :terms].mT @ errors, axis=0)
-        bias = inverse @ inverse.T @ cross
-        bounds += STANDARD_ERRORS * spread + 2 * xp.abs(bias)
+        bounds += 2 * louder**2 * xp.abs(inverse @ inverse.T @ cross)
     if scaled.target_noise is not None:
-        variance = inverse**2 @ scaled.target_noise**2 @ vectors[terms:] ** 2
-        bounds += STANDARD_ERRORS * xp.sqrt(variance)
+        variance += inverse**2 @ scaled.target_noise**2 @ vectors[terms:] ** 2
+    if scaled.slow is not None:
+        masked = xp.maximum(masked, louder * _unseen_drift(scaled, vectors, inverse, noise, louder))
+    bounds += masked + STANDARD_ERRORS * xp.sqrt(variance)
     return Judgement(bounds * feedback(clearance), explainable)
+
+
+def _unseen_drift(
+    scaled: Scaled, vectors: Array, inverse: Array, noise: Array, louder: Array
+) -> Array:
+    """How far the shapes of drift may move a fit, given how little of them the residual shows.
+
+    Each has a Gaussian size, which the residual measures as far as the shape shows in it.
+    """
+    errors, each = _UNNOTICED * (scaled.slow @ vectors), noise / scaled.rows**0.5
+    shifts = inverse @ errors
+    visible = errors - scaled.columns[:, : scaled.terms] @ shifts
+    precision = (visible**2).sum(axis=1) + each**2
+    found = ratio((visible * (scaled.columns @ vectors)).sum(axis=1), louder * precision)
+    return norm(shifts * (abs(found) + CHANCE * ratio(each, precision**0.5))[:, None])
+
+
+def loudness(residual: Array, noise: Array, colour: Array) -> Array:
+    """The multiple of the white noise's harm that the residual shows, if the samples allow it."""
+    return ratio(residual, noise).clip(1.0, colour)
 
 
 def budget(
@@ -74,12 +101,10 @@ def budget(
     # With few spare rows the residual may be small, or large, by chance.
     xp = namespace(residual, known, noise, spare, allowance)
     spare = xp.maximum(spare, 1.0)
-    chance = 1 + 3 / xp.sqrt(spare)
     excess = xp.sqrt(xp.maximum(residual**2 - (1 + 1 / xp.sqrt(spare)) * noise**2, 0.0))
     unexplained = xp.maximum(xp.minimum(excess, allowance), excess - known)
     hidden = HIDDEN_MARGIN * (1 + (4 / spare) ** 2) * unexplained
-    size = known + hidden + MASKED_MARGIN * xp.minimum(residual, noise)
-    return size, chance * (noise + known) + allowance
+    return known + hidden, (1 + CHANCE / xp.sqrt(spare)) * (noise + known) + allowance
 
 
 def feedback(clearance: Array) -> Array:

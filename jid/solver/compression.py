@@ -8,7 +8,7 @@ import numpy as np
 
 from jid.runtime import linalg
 from jid.runtime.arrays import EPS, is_traced, namespace, norm, require_x64
-from jid.runtime.backend import host_or_jit, on_device, stop_gradient
+from jid.runtime.backend import host_or_jit, mapped, on_device, stop_gradient
 from jid.solver.system import LinearSystem, require_system
 
 
@@ -101,6 +101,9 @@ def rotated(system: LinearSystem, stretches: int = 1) -> LinearSystem:
             jacobian=linalg.triangle(errors.jacobian),
             deviation=None if errors.deviation is None else whole(errors.deviation[None])[0],
             drift=None if errors.drift is None else inside(weights * errors.drift),
+            slow=None
+            if errors.slow is None
+            else mapped(lambda one: whole(one[None])[0], errors.slow),
             target_noise=noise,
             equations=errors.counted,
         ),

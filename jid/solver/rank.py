@@ -8,12 +8,13 @@ from jaxtyping import Bool, Float, Int
 from jid.runtime import linalg
 from jid.runtime.arrays import EPS, namespace, norm, ratio
 from jid.runtime.backend import if_any, while_loop
+from jid.solver.bounds import loudness
 from jid.solver.scaling import Scaled
 
 # A direction made of error alone has a clearance near 1.
 CLEAR = 3.0
 # The data's smooth error, as a multiple of the part of it that shows in the residual.
-_UNSEEN = 5.0
+_UNSEEN = 2.0
 
 
 class Spectrum(eqx.Module):
@@ -52,6 +53,8 @@ def spectrum(scaled: Scaled) -> Spectrum:
         fits = linalg.solve_upper(held[:, :terms], held[:, terms:])
         vectors = xp.concatenate([-fits, vectors[terms:]])
     noise = scaled.noise(vectors)
+    louder = loudness(least_residual, noise, scaled.colour)
+    random, noise = louder.max() * random, louder * noise
     # A residual past the allowance is one equation's misfit, and says nothing about the data.
     unexplained = xp.sqrt(xp.maximum(least_residual**2 - (2 * noise) ** 2, 0.0))
     level = scaled.level + _UNSEEN * xp.max(unexplained * (unexplained <= scaled.allowance))

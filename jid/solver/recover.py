@@ -8,10 +8,10 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from jid.runtime.arrays import namespace, norm, ratio, require_x64
-from jid.runtime.backend import host_or_jit, on_device, stop_gradient
+from jid.runtime.backend import host_or_jit, if_any, on_device, stop_gradient
 from jid.runtime.linalg import left_inverse
 from jid.runtime.serialisation import exportable
-from jid.solver.bounds import Judgement, judge
+from jid.solver.bounds import CHANCE, Judgement, judge
 from jid.solver.certificate import Certificate, Status
 from jid.solver.derivatives import singular_values_of, without_derivative
 from jid.solver.rank import Spectrum, directions, independent_columns, spectrum
@@ -23,6 +23,7 @@ Method = Literal["qr", "svd"]
 # An undetermined term is taken to contribute at most this many times what all others do.
 UNDETERMINED_SIZE = 10.0
 _DROPPED_SIZE = 2.0
+_GAP, _ROUNDED = 100.0, 1e-6
 
 
 @exportable
@@ -41,7 +42,7 @@ class Recovery(eqx.Module):
 def recover(system: LinearSystem, method: Method = "qr") -> Recovery:
     """Solve G c = b, and say whether the data determine c.
 
-    The methods differ where they do not: "qr" sets dependent columns to zero, as the paper's
+    The methods differ where terms are exactly dependent: "qr" sets some to zero, as the paper's
     Algorithm 1 does, and "svd" returns the solution of least norm. A homogeneous system yields a
     null vector of unit length; "svd" also takes a hand-made b of zeros as homogeneous.
 
@@ -135,6 +136,15 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
         aligned = other * ratio(coefficients[last], other[last])
         other = xp.where(homogeneous & (other[last] != 0), aligned, other)
         coefficients, bounds = other, bounds + stop_gradient(xp.abs(other - coefficients))
+    G, b = live.columns[:, :terms], live.columns[:, targets]
+    left = b - G @ fits[:, targets]
+    doubtful = deficient & ~homogeneous
+    move = doubtful * if_any(
+        doubtful,
+        lambda: _completion(G, left, found.singular_values, count, scaled.rows),
+        lambda: xp.zeros_like(solution),
+    )
+    coefficients, bounds = coefficients + units * move, bounds + stop_gradient(abs(units * move))
     length = xp.where(homogeneous, _signed_length(xp.where(homogeneous, coefficients, 1.0)), 1.0)
     coefficients, bounds = coefficients / length, bounds / stop_gradient(xp.abs(length))
     bounds = xp.where(homogeneous, _of_unit_vector(stop_gradient(coefficients), bounds), bounds)
@@ -149,9 +159,9 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
         [Status.INVALID, Status.MISFIT, Status.NOT_IDENTIFIABLE],
         Status.CERTIFIED,
     )
-    shape, G, b = system.b.shape[1:], live.columns[:, :terms], live.columns[:, targets]
+    shape = system.b.shape[1:]
     bounds = xp.where(valid & ~misfit, bounds, np.inf).reshape(terms, *shape)
-    residual = ratio(norm(b - G @ fits[:, targets]), norm(b)) * norm(stop_gradient(b))
+    residual = ratio(norm(left - G @ move), norm(b)) * norm(stop_gradient(b))
     certificate = Certificate(
         status=status.reshape(shape),
         rank=found.rank,
@@ -161,6 +171,22 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
         clearance=without_derivative(found.clearance, live.columns, "clearance"),
     )
     return Recovery(xp.where(valid, coefficients, xp.nan).reshape(terms, *shape), certificate)
+
+
+def _completion(G: Array, left: Array, spectrum: Array, count: Array, rows: Array) -> Array:
+    """The move to least squares on all terms, where the rank is merely in doubt.
+
+    Terms stay at zero only past a gap in the spectrum, if they would explain no more than chance.
+    """
+    xp, terms = namespace(G), G.shape[1]
+    before = norm(stop_gradient(left))
+    # This ridge keeps an exact dependency from magnifying the residual's rounding.
+    ridge = _ROUNDED * xp.sqrt(before.max() + _ROUNDED**2)
+    move = left_inverse(xp.concatenate([G, ridge * np.eye(terms)]))[:, : len(G)] @ left
+    after, spare = norm(stop_gradient(left - G @ move)), xp.maximum(rows - terms, 1.0)
+    explains = before**2 - after**2 > CHANCE**2 * (terms - count) * after**2 / spare
+    gap = (count > 0) & (_GAP * spectrum[xp.minimum(count, terms - 1)] < spectrum[count - 1])
+    return move * ((explains & (before > _ROUNDED**2)) | ~gap)
 
 
 def _pseudo_inverse(matrix: Float[Array, "rows n"], kept: Bool[Array, " n"]) -> Array:

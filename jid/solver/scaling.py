@@ -24,6 +24,8 @@ class Scaled(eqx.Module):
     deviation: Float[Array, "some columns"]
     drift: Float[Array, "rows terms"] | None
     target_noise: Float[Array, "rows targets"] | None
+    slow: Float[Array, "shapes rows columns"] | None
+    colour: Float[Array, ""]
     level: Float[Array, ""]
     bias: Float[Array, ""]
     allowance: Float[Array, ""]
@@ -73,6 +75,8 @@ def scale(system: LinearSystem) -> Scaled:
         deviation=deviation / scales,
         drift=None if errors.drift is None else weights * errors.drift / scales[:terms],
         target_noise=None if in_b is None else weights * in_b / scales[terms:],
+        slow=None if errors.slow is None else weights * errors.slow / scales,
+        colour=xp.ones(()) if errors.colour is None else errors.colour.clip(min=1.0),
         level=errors.level,
         bias=errors.bias,
         allowance=errors.allowance,

@@ -27,7 +27,7 @@ from jid.runtime.arrays import (
 from jid.runtime.backend import on_device, on_host, stop_gradient
 from jid.runtime.serialisation import Picklable
 
-# How many samples of its random error a system carries.
+# The fewest samples of its random error that a system carries.
 DRAWS = 16
 # A JAX array, or NumPy's if a front end worked on the host.
 Held = Any
@@ -48,6 +48,8 @@ class Uncertainty(eqx.Module):
         deviation: A signed estimate of a systematic error, whose columns may cancel.
         drift: The part of G that a slow drift of the data could have made. Rank may not rest on it.
         target_noise: The standard deviation of independent noise in each entry of b.
+        colour: Correlated noise may do up to this many times the harm of the white `draws`.
+        slow: The change under each shape of a sensor's drift, at about the noise's size.
         equations: How many rows these stand for, if they were compressed.
     """
 
@@ -61,6 +63,8 @@ class Uncertainty(eqx.Module):
     deviation: Float[Held, "rows columns"] | None = None
     drift: Float[Held, "rows terms"] | None = None
     target_noise: Float[Held, "rows targets"] | None = None
+    colour: Float[Held, ""] | None = None
+    slow: Float[Held, "shapes rows columns"] | None = None
     equations: Float[Held, ""] | None = None
 
     @property
@@ -201,7 +205,7 @@ class LinearSystem(Picklable):
         errors, found = self.uncertainty, []
         for terms, targets in ([np.array(own) for own in block] for block in self.blocks):
             both = np.r_[terms, len(self.terms) + targets]
-            places = dict.fromkeys(["bound", "draws", "deviation"], both)
+            places = dict.fromkeys(["bound", "draws", "deviation", "slow"], both)
             places |= {"jacobian": terms, "drift": terms, "target_noise": targets}
             arrays = {name: getattr(errors, name) for name in places}
             own = {n: array[..., places[n]] for n, array in arrays.items() if array is not None}
@@ -323,32 +327,28 @@ def _unbatch(batch: LinearSystem) -> list[LinearSystem]:
 
 def _joined_uncertainty(systems: Sequence[LinearSystem], xp: Any) -> Uncertainty:
     parts = [system.uncertainty for system in systems]
-    count, ends = max(len(p.draws) for p in parts), xp.stack([p.counted for p in parts]).cumsum()
-    # Shots draw their errors from the same random numbers; fresh signs make them independent.
-    flips = signs(hashed(ends)[:, None], np.arange(count, dtype=np.uint32))[..., None, None]
-    draws = [
-        sign * xp.resize(part.draws, (count, *part.bound.shape))
-        for sign, part in zip(flips, parts, strict=True)
-    ]
-    return Uncertainty(
-        weights=xp.concatenate([part.weights for part in parts]),
-        bound=xp.concatenate([part.bound for part in parts]),
-        draws=xp.concatenate(draws, axis=1),
-        jacobian=xp.concatenate([part.jacobian for part in parts]),
-        level=xp.stack([part.level for part in parts]).max(),
-        bias=xp.stack([part.bias for part in parts]).max(),
-        allowance=xp.stack([part.allowance for part in parts]).max(),
-        deviation=_join([part.deviation for part in parts], [part.bound for part in parts]),
-        drift=_join([part.drift for part in parts], [system.G for system in systems]),
-        target_noise=_join(
-            [part.target_noise for part in parts], [s.b.reshape(len(s.b), -1) for s in systems]
-        ),
-        equations=None if all(part.equations is None for part in parts) else ends[-1],
-    )
+    ends = xp.stack([part.counted for part in parts]).cumsum()
 
+    def gathered(name: str) -> Any:
+        arrays = [getattr(part, name) for part in parts]
+        present = [array for array in arrays if array is not None]
+        if not present or not present[0].ndim:
+            return xp.stack(present).max() if present else None
+        if name in ("weights", "jacobian"):
+            return xp.concatenate(arrays)
+        # What a part lacks is zero, and one with few draws repeats them.
+        *count, _, width = max(array.shape for array in present)
+        arrays = [
+            xp.resize(np.zeros(0) if array is None else array, (*count, len(part.weights), width))
+            for array, part in zip(arrays, parts, strict=True)
+        ]
+        if name == "draws":
+            # Shots draw from the same random numbers; fresh signs make them independent.
+            flips = signs(hashed(hashed(ends)[:, None] + np.arange(*count, dtype=np.uint32)))
+            arrays = [
+                flip[:, None, None] * array for flip, array in zip(flips, arrays, strict=True)
+            ]
+        return xp.concatenate(arrays, axis=-2)
 
-def _join(optional: Sequence[Array | None], shapes: Sequence[Array]) -> Array | None:
-    if all(part is None for part in optional):
-        return None
-    pairs, xp = zip(optional, shapes, strict=True), namespace(*optional, *shapes)
-    return xp.concatenate([xp.zeros_like(like) if part is None else part for part, like in pairs])
+    fields = {name: gathered(name) for name in vars(parts[0])}
+    return Uncertainty(**fields | {"equations": None if fields["equations"] is None else ends[-1]})

@@ -49,6 +49,7 @@ def certified(
         fit.residual, fit.known, noise * np.sqrt(rows), rows - kept.sum(), jnp.zeros(())
     )
     weakest = jnp.min(fit.clearance, where=kept, initial=jnp.inf)
+    size += jnp.minimum(fit.residual, noise * np.sqrt(rows))
     bounds = fit.gains * (size + STANDARD_ERRORS * noise) * feedback(weakest) + fit.leaks
     valid &= jnp.isfinite(fit.solution * unit).all()
     misfit = fit.residual > explainable
