@@ -46,7 +46,8 @@ def test_the_report_shows_findings_only(folder):
     lines = run("identify", "a.csv").stdout.splitlines()
     assert lines[0] == "Read 500 samples of tank, x, y; t from 0 to 5"
     assert lines[2] == "dt(x) = 3*x - x*y"
-    assert lines[5].startswith("    zero to within") and lines[5].endswith(": 1, y, x^2, y^2")
+    assert [line.split()[0] for line in lines[3:7]] == ["term", "x", "x*y", "certified:"]
+    assert lines[7].startswith("    zero to within") and lines[7].endswith(": 1, y, x^2, y^2")
     assert len(lines) <= 24
 
 

@@ -1,6 +1,15 @@
 import numpy as np
 import pytest
-from helpers import LORENZ, QUADRATIC, lorenz, oscillator, predator_prey, samples, trajectory
+from helpers import (
+    LORENZ,
+    QUADRATIC,
+    lorenz,
+    oscillator,
+    predator_prey,
+    samples,
+    statuses,
+    trajectory,
+)
 
 import jid
 
@@ -20,7 +29,7 @@ def test_lorenz_keeps_its_seven_terms_whatever_the_units(noise):
     for time, units in ((1.0, 1.0), (1e6, np.array([[1e-9], [3.0], [1e7]]))):
         fit = jid.identify(samples(time * t, units * states), CUBIC, select=True)
         assert terms(fit) == [("x", "y"), ("x", "y", "x*z"), ("z", "x*y")]
-        assert fit.certified
+        assert set(statuses(fit)) == {"selected" if noise else "certified"}
 
 
 def test_a_tiny_term_is_kept_if_the_data_show_it():
@@ -66,3 +75,53 @@ def test_noise_does_not_make_a_travelling_wave_identifiable(noise):
     fit = jid.identify(data, "dt(u) ~ u + u^2 + u^3 + dx(u) + dx(u, 2)", select=True)
     assert fit.equations[0].status == jid.Status.NOT_IDENTIFIABLE
     assert {"u", "u^2", "dx(u, 2)"} <= set(fit.equations[0].terms)
+
+
+def test_a_dropped_weak_term_breaks_no_bound():
+    """A weak quadratic drag that the noise hides still moves the linear one."""
+
+    def field(t, s):
+        return [s[1], -4 * s[0] - 0.2 * s[1] - 0.002 * s[1] ** 3]
+
+    t, states = trajectory(field, [1, 0], 20, 2_001, rtol=1e-10)
+    truth, dropped = {"x": -4, "y": -0.2, "y^3": -0.002}, 0
+    for random in map(np.random.default_rng, range(8)):
+        data = samples(t, states + 0.02 * random.normal(size=states.shape))
+        (found,) = jid.identify(data, "dt(y) ~ x + y + x^3 + y^3", select=True).equations
+        (whole,) = jid.identify(
+            data, "dt(y) ~ x + y + x^3 + y^3", test_functions="compact"
+        ).equations
+        errors = np.abs(found.coefficients - [truth.get(term, 0) for term in found.terms])
+        assert found.status == jid.Status.CERTIFIED and found.pruned
+        assert (errors <= found.error_bounds).all()
+        assert (found.error_bounds[:2] >= whole.error_bounds[:2]).all()
+        dropped += "y^3" not in found.terms
+    assert dropped
+
+
+def test_a_selected_fit_has_errors_but_no_bounds_even_when_refined_or_saved():
+    t, states = trajectory(lambda t, x: 2 - x, [0], 6, 601)
+    data = samples(t, states + 0.05 * np.random.default_rng(0).normal(size=states.shape))
+    fit = jid.identify(data, "dt(x) ~ poly(x, degree=4)", select=True)
+    for each in (fit, jid.refine(jid.Fit.from_dict(fit.to_dict()), data)):
+        (found,) = each.equations
+        assert (found.terms, str(found.status), each.certified) == (("1", "x"), "selected", False)
+        assert np.isinf(found.error_bounds).all()
+        assert (np.abs(found.coefficients - [2, -1]) < 4 * found.standard_errors).all()
+        assert (found.standard_errors < 0.1).all()
+    assert "may be real" in fit.advice[0]
+
+
+def test_selection_hides_no_misfit():
+    data = samples(*trajectory(predator_prey, [1, 1], 5, 1_001))
+    assert statuses(jid.identify(data, "dt(x) ~ 1 + x + y + x^2", select=True)) == ["misfit"]
+
+
+@pytest.mark.parametrize("method", ["RK45", "LSODA"])
+def test_a_solver_at_its_default_tolerance_neither_costs_nor_adds_a_term(method):
+    def rossler(t, s):
+        return [-s[1] - s[2], s[0] + 0.2 * s[1], 0.2 + s[2] * (s[0] - 5.7)]
+
+    data = samples(*trajectory(rossler, [3, 5, 0], 50, 2_001, 1e-3, 1e-6, method))
+    fit = jid.identify(data, LORENZ, select=True)
+    assert terms(fit) == [("y", "z"), ("x", "y"), ("1", "z", "x*z")]

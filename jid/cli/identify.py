@@ -54,9 +54,7 @@ def identify(
     select: Annotated[
         bool, typer.Option("--select", help="Keep only the terms that the data support.")
     ] = False,
-    refine: Annotated[
-        bool, typer.Option("--refine", help="Go on to maximum likelihood, with standard errors.")
-    ] = False,
+    refine: Annotated[bool, typer.Option("--refine", help="Go on to maximum likelihood.")] = False,
     save: Annotated[Path | None, typer.Option(help="Save the model in this JSON file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Plot the model against the data here.")] = None,
     as_json: AsJson = False,

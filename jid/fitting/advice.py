@@ -30,6 +30,12 @@ def advise(regression: Regression, equations: Sequence[Equation]) -> Iterator[st
     if equations[0].rank < regression.system.full_rank:
         yield from _dependent(regression, equations[0])
         yield from _travelling(regression.system, equations)
+    if equations[0].status == Status.SELECTED:
+        yield (
+            "The data do not bound all the terms offered, so one that was left out may be real. "
+            "For bounds, offer fewer terms or add a run from another start; if you know the kept "
+            "terms to be all, fit them without selection."
+        )
     wide = {} if regression.system.homogeneous else _wide(regression, equations)
     if wide:
         yield (

@@ -46,7 +46,8 @@ def identify(
         data: `Samples`, `NodalFields`, a DataFrame or a file's path, or a list of such runs.
         formula: `targets ~ terms`, or a list of formulas. By default, each variable's time
             derivative is fitted to quadratic polynomials.
-        select: Keep only the terms that the data support.
+        select: Keep only the terms that the data support. Bounds still allow for the others; if
+            the data give no such bounds, the status is `selected`.
         noise: The standard deviation of the measurement noise: one number, or a dict by name.
             For `Samples`, whatever is not stated is estimated.
         inputs: Variables that were set, not measured.
@@ -96,7 +97,7 @@ def identify(
     regressions = [choice.regression for choice in choices] or regressions
     fitted = [_equations(regression, method) for regression in regressions]
     for choice, group in zip(choices, fitted, strict=False):
-        group[:] = map(choice.widened, group)
+        group[:] = map(choice.certified, group)
     notes = [note for choice in choices for note in choice.notes]
 
     def advisor() -> list[str]:

@@ -10,17 +10,18 @@ from scipy.special import stdtrit
 
 from jid.fitting.regression import Regression
 from jid.fitting.subsets import Subset, SubsetFits
-from jid.solver.system import DRAWS
 
 # The chance that noise alone adds a term to an equation.
 _FALSE_ALARM = 0.01
 # In standard errors: data that would separate two terms by less than the first cannot choose, and
 # a term that is further than the second from zero beside a rival has beaten it.
 _INSEPARABLE, _BEATEN = 1.2, 3.5
+# The search ends this many sizes past the last set whose terms all stood clear.
 _PATIENCE = 5
 # Enough terms, or enough noise, make up anything. So substitutes must be few, and leave at most
 # this share of the term; more if it is the whole equation, so that nothing else confirms it.
 _MOST_SUBSTITUTES, _CLOSE, _CLOSE_ALONE = 3, 0.03, 0.3
+# The size of the noise is known to about a tenth.
 _AS_NOISE = 1.1
 
 
@@ -35,7 +36,7 @@ def select_terms(regression: Regression, target: int) -> Selection:
     """Where the data cannot choose between two terms at all, both are kept."""
     terms = len(regression.system.terms)
     fits = SubsetFits(regression, [*range(terms), terms + target])
-    threshold = stdtrit(DRAWS, 1 - _FALSE_ALARM / (2 * terms))
+    threshold = stdtrit(len(fits.draws) or np.inf, 1 - _FALSE_ALARM / (2 * terms))
     clear: list[Subset] = []
     for subsets in fits.best_subsets():
         clear += [subset for subset in subsets if fits.scores(subset).min() > threshold]

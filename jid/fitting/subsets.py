@@ -11,7 +11,6 @@ from jid.fitting.regression import Regression
 from jid.formula.expression import Call, Derivative, Expression, Name, Number
 from jid.runtime.arrays import EPS, norm, ratio
 from jid.runtime.linalg import triangle
-from jid.solver.bounds import HIDDEN_MARGIN
 
 # The χ² that one more factor or derivative in a term must gain.
 _PENALTY = 4.0
@@ -21,6 +20,13 @@ _TUNING = 8.0
 _NOISE_ERROR = 0.15
 # Known errors scatter over the rows: about this share of them lies along any one term.
 _ALIGNED = 0.05
+# The draws explain a residual up to this multiple of theirs, unless it is fainter than any sensor.
+_LOUDER, _FAINTEST_NOISE = 1.5, 1e-9
+# Spurious terms absorb this times r^⅔ of the target, where r is the residual that noise does not
+# explain: 30 r for an accurate integrator, whose error is nearly a sum of terms, 3 r for a coarse
+# one, and less than r for an approximate model of measured data.
+_ABSORBED = 0.3
+# How many sets of each size the search keeps; its time grows in proportion.
 _MOST_PROPOSALS = 12
 
 Subset = tuple[int, ...]
@@ -60,10 +66,9 @@ class SubsetFits:
         everything = tuple(range(self.terms))
         self.least_residual, vector = self.residual(everything), self._vector(everything)
         power = np.sum((self.draws @ vector) ** 2) / self.count
-        unexplained = np.sqrt(max(self.least_residual**2 - 1.5**2 * power, 0))
-        # Smooth error hides in the terms, as the bounds assume; a misfit's residual counts by half.
-        hidden = min(HIDDEN_MARGIN * unexplained, max(errors.allowance, unexplained / 2))
-        self.systematic = hidden + errors.bias
+        unexplained = np.sqrt(max(self.least_residual**2 - _LOUDER**2 * power, 0))
+        unexplained = max(unexplained, min(self.least_residual, _FAINTEST_NOISE))
+        self.systematic = _ABSORBED * unexplained ** (2 / 3)
         along = np.sum((self.draws @ vector @ self.columns[:, :-1]) ** 2) / self.count / self.terms
         self.variance = along + self.systematic**2 + (64 * EPS) ** 2
 
