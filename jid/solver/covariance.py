@@ -10,7 +10,7 @@ what the draws of the noise would leave, they stand for e. Otherwise two estimat
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -47,9 +47,8 @@ def joint_factor(solved: Sequence[Solved], stated: bool) -> np.ndarray:
     shared, own = zip(*(_factors(each, stated) for each in solved), strict=True)
     # Every formula's draws come from the same noise in the samples.
     factor = np.column_stack([np.concatenate(shared), scipy.linalg.block_diag(*own)])
-    # No more columns than coefficients are needed.
     known = np.isfinite(factor).all(axis=1, keepdims=True)
-    return np.where(known, np.linalg.qr(np.where(known, factor, 0.0).T, mode="r").T, np.nan)
+    return np.where(known, _narrowed(np.where(known, factor, 0.0)), np.nan)
 
 
 @host_or_jit
@@ -66,7 +65,7 @@ def _factors(solved: Solved, stated: bool) -> list[np.ndarray]:
     U, strengths, V = np.linalg.svd(scaled.columns[:, :terms] * fitted, full_matrices=False)
     real = strengths > EPS * terms * np.sqrt(scaled.rows)
     U, gains = U[:, real] * (errors.weights > 0)[:, None], V[real].T / strengths[real]
-    tied = (relations * scaled.scales[:terms]).T
+    tied: Any = (relations * scaled.scales[:terms]).T
     tied = np.pad(ratio(tied, norm(tied)), ((0, len(system.targets)), (0, 0)))
     rows = _Rows(scaled, U, _echoes(U), bool(errors.counted > np.sum(errors.weights > 0)))
     found = []
@@ -80,6 +79,11 @@ def _factors(solved: Solved, stated: bool) -> list[np.ndarray]:
         moves = unit[:, None] * np.column_stack([gains @ rows.errors(vector, gains, stated), free])
         found.append(moves - np.outer(answer, answer @ moves) if system.homogeneous else moves)
     return np.split(np.concatenate(found), [len(scaled.draws)], axis=1)
+
+
+def _narrowed(factor: np.ndarray) -> np.ndarray:
+    """A factor of the same covariance, with no more columns than rows."""
+    return np.asarray(np.linalg.qr(factor.T, mode="r")).T
 
 
 def _echoes(U: np.ndarray) -> np.ndarray:
@@ -115,7 +119,7 @@ class _Rows(NamedTuple):
         return np.column_stack(
             [
                 (loudness * draws @ U).T,
-                np.linalg.qr((loudness * in_b)[:, None] * U, mode="r").T,
+                _narrowed(loudness * in_b * U.T),
                 echoed * (self.echoes @ residual).T,
                 bias,
                 U[: len(scaled.deviation)].T @ scaled.deviation @ vector,
@@ -125,7 +129,7 @@ class _Rows(NamedTuple):
         )
 
     def _weights(
-        self, residual: np.ndarray, draws: np.ndarray, in_b: np.ndarray, stated: bool
+        self, residual: Any, draws: Any, in_b: Any, stated: bool
     ) -> tuple[np.ndarray, float]:
         """The factor for the draws in each row, and that for the echoes."""
         U, probes = self.U, self.echoes.reshape(-1, len(residual))

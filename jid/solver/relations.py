@@ -65,9 +65,10 @@ def _analyse(system: LinearSystem) -> tuple[Scaled, Spectrum, Any]:
 def _holds(scaled: Scaled, vector: np.ndarray, terms: tuple[str, ...]) -> bool:
     """Whether the columns themselves cancel, whatever their error was taken to be."""
     parts = scaled.columns[:, : len(terms)] * vector
-    left, whole = norm(parts.sum(axis=1)), np.pad(vector, (0, len(scaled.scales) - len(terms)))
-    if "1" in terms and left > 2 * scaled.noise(whole[:, None])[0]:
-        # An offset makes any term look constant, so only what varies counts.
+    whole: Any = np.pad(vector, (0, len(scaled.scales) - len(terms)))
+    left, noise = norm(parts.sum(axis=1)), scaled.noise(whole[:, None])[0]
+    if "1" in terms and not noise / 2 < left < 2 * noise:
+        # An offset makes any term look constant, so only what varies counts, unless that is noise.
         constant = scaled.columns[:, terms.index("1")]
         parts = parts - np.outer(constant, constant @ parts)
     return bool(left <= max(_LOOSEST * norm(parts).sum(), CLEAR * scaled.bound @ abs(whole)))
