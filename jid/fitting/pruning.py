@@ -31,9 +31,8 @@ class Pruned(NamedTuple):
     def certified(self, equation: Equation) -> Equation:
         if len(self.kept) == len(self.whole.coefficients):
             return equation
-        status, bounds = pruned_certificate(
-            self.whole, self.target, self.kept, equation.coefficients, equation.status
-        )
+        own = equation.coefficients, equation.status, equation.residual
+        status, bounds = pruned_certificate(self.whole, self.target, self.kept, *own)
         return replace(equation, status=status, error_bounds=bounds, pruned=True)
 
 

@@ -22,6 +22,8 @@ _NOISE_ERROR = 0.15
 _ALIGNED = 0.05
 # The draws explain a residual up to this multiple of theirs, unless it is fainter than any sensor.
 _LOUDER, _FAINTEST_NOISE = 1.5, 1e-9
+# Correlated noise may be this many times as strong along a term as over all the rows.
+_REDDEST = 2.0
 # Spurious terms absorb this times r^⅔ of the target, where r is the residual that noise does not
 # explain: 30 r for an accurate integrator, whose error is nearly a sum of terms, 3 r for a coarse
 # one, and less than r for an approximate model of measured data.
@@ -66,7 +68,11 @@ class SubsetFits:
         everything = tuple(range(self.terms))
         self.least_residual, vector = self.residual(everything), self._vector(everything)
         power = np.sum((self.draws @ vector) ** 2) / self.count
-        unexplained = np.sqrt(max(self.least_residual**2 - _LOUDER**2 * power, 0))
+        colour = 1.0 if errors.colour is None else max(errors.colour, 1.0)
+        # What correlated noise adds is strongest in the slow rows, where the terms are.
+        louder = 1 + _REDDEST * (np.clip(ratio(self.least_residual, power**0.5), 1, colour) - 1)
+        self.draws = louder * self.draws
+        unexplained = np.sqrt(max(self.least_residual**2 - (_LOUDER * louder) ** 2 * power, 0))
         unexplained = max(unexplained, min(self.least_residual, _FAINTEST_NOISE))
         self.systematic = _ABSORBED * unexplained ** (2 / 3)
         along = np.sum((self.draws @ vector @ self.columns[:, :-1]) ** 2) / self.count / self.terms

@@ -135,8 +135,7 @@ class _Rows(NamedTuple):
         U, probes = self.U, self.echoes.reshape(-1, len(residual))
         gram = probes @ probes.T if len(probes) < len(U) else probes.T @ probes
         freedom = max(float(ratio(np.trace(gram) ** 2, np.sum(gram**2))), _FEWEST)
-        # A size that was measured on few echoes has Student's tails.
-        wider = stdtrit(freedom, 0.975) / ndtri(0.975)
+        wider = _widening(freedom)
         expected = np.sum(draws**2, axis=0) + in_b**2 * (1 - np.sum(U**2, axis=1))
         noisy = expected > EPS * expected.max()
         if not noisy.any():
@@ -155,8 +154,15 @@ class _Rows(NamedTuple):
         )
         width = max(len(U) / STRETCHES, _FEWEST)
         local = ratio(*(gaussian_filter1d(own, width) for own in (ratios, 1.0 * noisy)))
-        power = (1 - doubt + doubt / 2 * wider**2 * local).clip(min=stated)
+        power = ((1 - doubt) * _widening(len(draws)) ** 2 + doubt / 2 * wider**2 * local).clip(
+            min=stated
+        )
         return np.sqrt(power), wider * np.sqrt(doubt / 2)
+
+
+def _widening(freedom: float) -> float:
+    """A size measured on few samples has Student's tails; so 1.96 of it still cover 95 %."""
+    return float(stdtrit(freedom or np.inf, 0.975) / ndtri(0.975))
 
 
 def _doubt(excess: float, freedom: float, stated: bool) -> float:
