@@ -50,6 +50,7 @@ def lowest_sines(form: WeakForm) -> tuple[WeakForm, Any]:
     """A regular series against the paper's sines, and whether they serve it. It may be traced."""
     data, formula = form.fixed, form.formula
     form.scales, enough = sine_scales(data, formula, None, widen=False)
+    form.plan = changed(form.plan, scales=form.scales)
     enough &= ~data.lines[0].erratic
     if formula.orders[0] > 1:
         # The sines follow the variables' band, but a second derivative's may be far wider.
