@@ -242,7 +242,9 @@ def _recorded(
 @eqx.filter_jit
 def _sampled(experiment: ODEExperiment, flow: Flow, samples: int) -> LinearSystem:
     times, variables, _ = _recorded(experiment, flow, samples)
-    plan = changed(requested(experiment.test_functions or "sines", None, 1), regular=True)
+    plan = changed(
+        requested(experiment.test_functions or "sines", None, 1), regular=True, simulated=True
+    )
     data, inputs = Samples({"t": times}, variables), list(experiment.signals)
     record = record_of([data], experiment.formula, plan, experiment.functions, inputs=inputs)
     return record.system({}, {})

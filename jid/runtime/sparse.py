@@ -12,6 +12,7 @@ from jax import Array
 from scipy.sparse import csr_array
 
 from jid.runtime.arrays import namespace
+from jid.runtime.backend import totals
 
 # Anything with `shape`, and `@` for a vector or a matrix on its right.
 Operator = Any
@@ -35,6 +36,11 @@ def sparse(blocks: Any, rows: Any, columns: Any, shape: tuple[int, int]) -> Oper
     return csr_array(sums, (height * count, shape[0])).T.tocsr() @ apart
 
 
+def dense(blocks: Any, rows: Any, columns: Any, shape: tuple[int, int]) -> Any:
+    """The same as an array."""
+    return totals(blocks, rows[:, None] * shape[1] + columns, math.prod(shape)).reshape(shape)
+
+
 @dataclass(frozen=True)
 class _Blocks:
     blocks: Array
@@ -52,9 +58,6 @@ class _Blocks:
         flat = jnp.reshape(products, (self.rows.size, -1))
         sums = jax.ops.segment_sum(flat, self.rows.ravel(), self.shape[0])
         return sums.reshape(self.shape[0], *other.shape[1:])
-
-    def toarray(self) -> Array:
-        return jnp.zeros(self.shape).at[self.rows[:, None], self.columns].add(self.blocks)
 
 
 def along(matrix: Operator, values: Any, axis: int) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jid.formula.expression import Name, evaluate, leaves
 from jid.runtime.arrays import EPS, golden_fractions, norm, quantile_where, ratio, stepped
-from jid.runtime.backend import stop_gradient
+from jid.runtime.backend import each, stop_gradient
 from jid.runtime.sparse import along
 from jid.samples.integrators import smooth_error, trends
 from jid.samples.noise import responses
@@ -96,7 +96,9 @@ def _local_weights(form: WeakForm, errors: Any, level: Any) -> Any:
 def _rounding(form: WeakForm, fields: Fields) -> Any:
     pieces, xp = form.formula.pieces, form.xp
     examined = tuple(slice(None, None, step) for step in form.thin)
-    sizes = {i: abs(fields(i)[examined]).mean() for i in dict.fromkeys(p.integrand for p in pieces)}
+    integrands = {str(piece.integrand): piece.integrand for piece in pieces}
+    items = {key: (fields(own)[examined].copy(),) for key, own in integrands.items()}
+    sizes = each(lambda values: abs(values).mean(), items)
     gains = {
         orders: functools.reduce(
             xp.kron, [t.rounding[k] for t, k in zip(form.tests, orders, strict=True)]
@@ -104,7 +106,7 @@ def _rounding(form: WeakForm, fields: Fields) -> Any:
         / EPS ** (len(orders) - 1)
         for orders in dict.fromkeys(piece.orders for piece in pieces)
     }
-    columns = [sizes[integrand] * gains[orders] for orders, integrand in pieces]
+    columns = [sizes[str(integrand)] * gains[orders] for orders, integrand in pieces]
     return form.formula.mix(xp.stack(columns, axis=1), absolute=True)
 
 
@@ -118,9 +120,10 @@ def _slopes(form: WeakForm, fields: Fields) -> Any:
     # The points as they are, then with each variable moved up, then with each moved down.
     moves = np.r_[np.zeros((1, len(free))), np.eye(len(free)), -np.eye(len(free))]
     points = {leaf: fields(leaf)[probes] for leaf in used}
-    for leaf, move in zip(free, moves.T, strict=True):
-        spread = norm(points[leaf] - points[leaf].mean()) / np.sqrt(_PROBES)
-        points[leaf] = points[leaf] + move[:, None] * _NUDGE * spread
+    stacked = xp.stack([points[leaf] for leaf in free] or [xp.zeros(_PROBES)])
+    spreads = norm(stacked.T - stacked.mean(axis=1)) / np.sqrt(_PROBES)
+    for k, leaf in enumerate(free):
+        points[leaf] = points[leaf] + moves[:, k, None] * _NUDGE * spreads[k]
     values = [evaluate(own, points.__getitem__, form.functions, xp) for own in integrands]
     here, up, down = xp.split(
         xp.stack([xp.broadcast_to(own, (len(moves), _PROBES)) for own in values], axis=-1),

@@ -17,7 +17,7 @@ import numpy as np
 
 from jid.runtime.arrays import EPS, hashed, namespace, norm, signs
 from jid.runtime.backend import mapped, stop_gradient, totals
-from jid.runtime.sparse import Operator, sparse
+from jid.runtime.sparse import Operator, dense, sparse
 from jid.samples.line import Line
 from jid.samples.plan import Scale
 from jid.samples.quadrature import WIDEST, Quadrature, gauss
@@ -33,6 +33,11 @@ _SPLINE_ROUNDINGS = 8.0
 
 def degree_for(order: int) -> int:
     return max(order, 1) + 2
+
+
+def _blocks(values: Any, basis: Any) -> Any:
+    """In each step, each test function against each sample's share of the interpolant."""
+    return namespace(basis).einsum("rgn,gwn->rwn", values, basis)
 
 
 class SineTests:
@@ -68,9 +73,12 @@ class SineTests:
         if coarse not in self._values and (coarse or count * line.size <= _DENSE_ENTRIES):
             self._values[coarse] = self.at(nodes)
         if coarse:
-            columns = xp.arange(nodes.shape[1]).reshape(len(places), -1)
-            spread = sparse(basis.swapaxes(0, 1), samples, columns, (line.size, columns.size))
-            return {k: (spread @ self._values[coarse][k].T).T for k in orders}
+            rows = np.arange(count)[:, None]
+            values = {k: self._values[coarse][k].reshape(count, len(places), -1) for k in orders}
+            shape = count, line.size
+            return {
+                k: dense(_blocks(own, basis), rows, samples, shape) for k, own in values.items()
+            }
         nodal = totals(basis.sum(axis=0), samples, line.size)
         if coarse in self._values:
             return {k: self._values[coarse][k] * nodal for k in orders}
@@ -125,12 +133,10 @@ class SplineTests:
         return norm(weights)
 
     def matrices(self, rule: Quadrature, orders: Collection[int]) -> dict[int, Operator]:
-        xp, (samples, basis) = namespace(self.line.times), self.line.integrals(rule, *self._gauss)
-        found = {}
+        samples, basis = self.line.integrals(rule, *self._gauss)
+        make, shape, found = dense if self._dense else sparse, (self.rows, self.line.size), {}
         for order in orders:
-            blocks = xp.einsum("rgn,gwn->rwn", self._values[order], basis)
-            matrix = sparse(blocks, self._members, samples, (self.rows, self.line.size))
-            matrix = matrix.toarray() if self._dense else matrix
+            matrix = make(_blocks(self._values[order], basis), self._members, samples, shape)
             found[order] = matrix if self._mix is None else self._mix @ matrix
         return found
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jid.formula.expression import Expression, may_have_kinks
-from jid.runtime.arrays import hashed, ratio, rms
+from jid.runtime.arrays import hashed, ratio
 from jid.runtime.backend import mapped, surely
 from jid.runtime.sparse import along
 from jid.samples.line import line_of
@@ -39,35 +39,41 @@ def responses(form: WeakForm) -> tuple[Any, Any, Any]:
         scale.block if large and isinstance(next(iter(tests.values())), xp.ndarray) else 1
         for scale, tests in zip(form.scales, form.rule.tests, strict=True)
     ]
-    count = 2 * DRAWS if math.prod(form.data.shape) <= _MOST_DOUBLED else DRAWS
-    names = list(form.data.measured)
+    measured, names = not form.plan.simulated, list(form.data.measured)
+    count = 2 * DRAWS if measured and math.prod(form.data.shape) <= _MOST_DOUBLED else DRAWS
     # Each version has a bit for its random signs, a factor for them, and a drift.
-    drifts = [(0, 0, k, power) for k in range(len(names)) for power in (1, 2)]
+    drifts = [(0, 0, k, power) for k in range(len(names) * measured) for power in (1, 2)]
     versions = [(0, 0, 0, 0), (0, -1, 0, 0), *((bit, 1, 0, 0) for bit in range(count)), *drifts]
-    found, spreads = _moved(form, steps, np.array(versions))
+    thinned = tuple(slice(None, None, step) for step in form.thin)
+    spreads = xp.stack([own[thinned] for own in form.fixed.values.values()] or [xp.ones(1)])
+    spreads = spreads.reshape(len(spreads), -1).std(axis=1)
+    found = _moved(form, steps, np.array(versions), spreads)
     found = found - found[0]
     random = found[2 : 2 + count]
     # Their mean is the second-order bias, which is counted apart.
     random = (random - random.mean(axis=0)) * math.sqrt(count / (count - 1))
     sizes = xp.stack([form.variances[name] ** 0.5 for name in names] or [1.0])
-    shares = ratio(sizes, spreads).repeat(2)[: len(drifts), None, None] / _NUDGE
-    slight = (shares <= _SLIGHT / _NUDGE).all()
+    shares = ratio(sizes, spreads)
+    slight = (shares <= _SLIGHT).all()
     bias = found[1:3].mean(axis=0)
     if max(steps) > 1 and not surely(slight):
-        bias = _moved(form, [1] * len(steps), np.array(versions[1:3]))[0].mean(axis=0) - form.raw
-    slow = shares * found[2 + count :] if names else None
+        bias = (
+            _moved(form, [1] * len(steps), np.array(versions[1:3]), spreads).mean(axis=0) - form.raw
+        )
+    slow = found[2 + count :] * shares.repeat(2)[:, None, None] / _NUDGE if drifts else None
     return random, slow, xp.where(slight, 0.0, bias + form.unbiasing)
 
 
-def _moved(form: WeakForm, steps: list[int], versions: np.ndarray) -> tuple[Any, Any]:
-    """[G | b] for each version of the record, and the spread of each variable."""
+def _moved(form: WeakForm, steps: list[int], versions: np.ndarray, spreads: Any) -> Any:
+    """[G | b] for each version of the record."""
     xp, pieces, data = form.xp, form.formula.pieces, form.fixed
     rule = form.rule if max(steps) == 1 else _on_blocks(form, steps)
     kept = tuple(slice(step // 2, None, step) for step in steps)
     values = {name: array[kept] for name, array in data.values.items()}
-    sizes: dict[Any, Any] = {
-        name: _noise_at(form, name, steps) / math.sqrt(math.prod(steps)) for name in values
-    }
+    sizes: dict[Any, Any] = {name: _noise_at(form, name, steps) for name in values}
+    if data.missing is not None:
+        # A value that was filled in may be wrong by the whole spread.
+        sizes = {n: xp.where(data.missing, spreads[k], sizes[n]) for k, n in enumerate(values)}
     before = rule.fields(values)
     for integrand in filter(may_have_kinks, dict.fromkeys(piece.integrand for piece in pieces)):
         # A jump lies anywhere between two samples.
@@ -77,10 +83,11 @@ def _moved(form: WeakForm, steps: list[int], versions: np.ndarray) -> tuple[Any,
         )
         sizes[integrand] = sum(map(abs, rough))
     # The signs follow the name, so that every formula on a record sees the same noise.
-    entries = xp.arange(math.prod(rule.shape), dtype=np.uint32).reshape(rule.shape)
-    bits = {key: hashed(entries + np.uint32(zlib.crc32(str(key).encode()))) for key in sizes}
-    thinned = tuple(slice(None, None, step) for step in form.thin)
-    spreads = [rms(own[thinned] - own[thinned].mean()) for own in data.values.values()]
+    count, seeds = math.prod(rule.shape), {key: zlib.crc32(str(key).encode()) for key in sizes}
+    bits = {
+        key: hashed(xp.arange(count, dtype=np.uint32) + np.uint32(seed)).reshape(rule.shape)
+        for key, seed in seeds.items()
+    }
     axis = form.formula.axes.index("t") if "t" in form.formula.axes else 0
     drifting = versions[:, 3].any()
 
@@ -88,11 +95,13 @@ def _moved(form: WeakForm, steps: list[int], versions: np.ndarray) -> tuple[Any,
         bit, factor, owner, power = some.T.reshape(4, -1, *[1] * len(rule.shape))
 
         def noise(key: Any) -> Any:
-            return sizes[key] * xp.where(bits[key] >> bit.astype(np.uint32) & 1, factor, -factor)
+            odd = (bits[key] >> bit.astype(np.uint32)).astype(np.int8) & 1
+            return sizes[key] * ((2 * odd - 1) * factor.astype(np.int8))
 
         moved = {}
         for k, (name, array) in enumerate(values.items()):
-            moved[name] = noise(name) + array
+            moved[name] = noise(name)
+            moved[name] += array
             if drifting and not surely((power == 0).all()):
                 times = (data.measured[name].line or rule.lines[axis]).times
                 progress = (times - times.min()) / xp.ptp(times) - 0.5
@@ -114,11 +123,11 @@ def _moved(form: WeakForm, steps: list[int], versions: np.ndarray) -> tuple[Any,
     found = mapped(
         columns, xp.asarray(np.resize(versions, (groups, -(-len(versions) // groups), 4)))
     )
-    return found.reshape(-1, *found.shape[2:])[: len(versions)], xp.stack(spreads or [1.0])
+    return found.reshape(-1, *found.shape[2:])[: len(versions)]
 
 
 def _noise_at(form: WeakForm, name: str, steps: Sequence[int]) -> Any:
-    """The RMS noise in each block of samples, from those at which it was examined."""
+    """The noise in the mean of each block of samples, from those at which it was examined."""
     xp, own = form.xp, form.fixed.measured[name]
     if name in form.plan.switched:
         # A switch that may be midway is anywhere in its step.
@@ -130,7 +139,7 @@ def _noise_at(form: WeakForm, name: str, steps: Sequence[int]) -> Any:
         if step > thin:
             power = smoothed(xp.moveaxis(noise, axis, -1) ** 2, (step - 1) // thin // 2 + 1)
             noise = xp.moveaxis(xp.sqrt(power), -1, axis)
-    noise = xp.nan_to_num(noise)
+    noise = xp.where(noise == noise, noise, 0.0) / math.sqrt(math.prod(steps))
     for axis, (size, thin, step) in enumerate(zip(own.values.shape, form.thin, steps, strict=True)):
         if max(thin, step) > 1:
             noise = xp.take(noise, np.arange(step // 2, size, step) // thin, axis, mode="clip")

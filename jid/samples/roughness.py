@@ -92,7 +92,7 @@ class Differences:
 
 
 def roughness(
-    values: Any, axes: Sequence[Differences], eps: Any, stated: Any, thin: Sequence[int]
+    values: Any, axes: Sequence[Differences], eps: Any, stated: Any, state: Any, thin: Sequence[int]
 ) -> Roughness:
     """The error of `values` that were stored to a relative `eps`; `stated` may be zero.
 
@@ -104,11 +104,12 @@ def roughness(
     kept = tuple(slice(step // 2, None, step) for step in thin)
     known = ~xp.isnan(values[kept])
     centre = mean_where(values[kept], known)
-    spread = _rms(values[kept] - centre, known)
+    spread = norm(xp.where(known, values[kept] - centre, 0.0).ravel()) / known.sum().clip(1) ** 0.5
+    unit = xp.where(spread > 0, spread, 1.0)
     local, inner, ripples, correlated = [], [], [], 0.0
     for axis, differences in enumerate(axes):
         lines = values[(*kept[:axis], slice(None), *kept[axis + 1 :])] - centre
-        lines = xp.moveaxis(lines, axis, -1) / xp.where(spread > 0, spread, 1.0)
+        lines = xp.moveaxis(lines, axis, -1) / unit
         near, typical = differences.near(lines)
         local.append(xp.moveaxis(near[..., kept[axis]], -1, axis))
         inner.append(typical)
@@ -117,18 +118,21 @@ def roughness(
         correlated += _correlated(sizes, *steady, differences.line.usable.sum())
     # White noise shows along every axis, and the signal least along the best resolved.
     seen, white = xp.stack(local)[xp.stack(inner).argmin()], xp.stack(inner).min()
-    seen = spread * xp.where(xp.isnan(seen), white, seen)
+    seen, stated = (
+        xp.where(xp.isnan(seen), white, seen),
+        xp.broadcast_to(stated, values.shape)[kept],
+    )
 
     # Stated noise replaces the estimate, unless the samples plainly show more.
-    stated = xp.broadcast_to(stated, values.shape)[kept]
-    explained = _rms(seen, known) < _ALIKE * _rms(stated, known)
-    noise = xp.maximum(stated, xp.where(explained, 0.0, seen))
-    noise = xp.maximum(noise, eps / 2 * xp.abs(values[kept]))
-    colour = xp.hypot(1.0, _ALIKE * ratio(spread * correlated**0.5, _rms(noise, known)))
-    return Roughness(noise, colour, ~explained * white, xp.stack(ripples).max())
+    power, allowed = (mean_where(own**2, known) for own in (seen, stated / unit))
+    explained = power < _ALIKE**2 * allowed
+    noise = xp.maximum(xp.maximum(stated, ~explained * spread * seen), eps / 2 * abs(values[kept]))
+    colour = xp.sqrt(1 + _ALIKE**2 * ratio(correlated, xp.where(explained, allowed, power)))
+    errors = Roughness(noise, colour, ~explained * white, xp.stack(ripples).max())
+    return _quantised(errors, values, unit * power**0.5, state) if values.ndim == 1 else errors
 
 
-def quantised(errors: Roughness, values: Any, state: Any) -> Roughness:
+def _quantised(errors: Roughness, values: Any, typical: Any, state: Any) -> Roughness:
     """The same, knowing that a `state` which rests between steps was rounded to the smallest.
 
     Differences show that error only at the steps, but it is everywhere, and lasts a whole rest.
@@ -138,7 +142,7 @@ def quantised(errors: Roughness, values: Any, state: Any) -> Roughness:
     moving = mean_where(steps > 0, steps == steps)
     smallest = xp.where(steps > 0, steps, xp.nan_to_num(steps).max()).min()
     floor = state * (1 - moving) * smallest / 12**0.5
-    share = ratio(floor, xp.maximum(floor, _rms(errors.noise, values == values)))
+    share = ratio(floor, xp.maximum(floor, typical))
     colour = xp.maximum(errors.colour, share * ratio(1.0, moving) ** 0.5)
     return errors._replace(noise=xp.maximum(errors.noise, floor), colour=colour)
 
@@ -149,10 +153,6 @@ def smoothed(values: Any, reach: int) -> Any:
     known = ~xp.isnan(values)
     counted = np.ones(values.shape[-1]) if surely(known.all()) else 1.0 * known
     return correlate(xp.where(known, values, 0.0), taps) / correlate(counted, taps)
-
-
-def _rms(values: Any, known: Any) -> Any:
-    return norm(namespace(values).where(known, values, 0.0).ravel()) / known.sum().clip(1) ** 0.5
 
 
 def _ripple(sizes: Any) -> Any:

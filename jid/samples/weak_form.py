@@ -34,7 +34,7 @@ from jid.samples.families import SineTests, SplineTests, Tests
 from jid.samples.line import Line
 from jid.samples.plan import Plan, Scale
 from jid.samples.quadrature import QUADRATURES, WIDEST, Quadrature, lagrange
-from jid.samples.roughness import Differences, Roughness, quantised, roughness
+from jid.samples.roughness import Differences, Roughness, roughness
 from jid.samples.rule import Rule
 from jid.samples.scales import moving_names, spline_scales
 from jid.samples.unbiased import correction, variance_of
@@ -77,10 +77,8 @@ class WeakForm:
                 known = known if data.missing is None else known & ~data.missing
                 values = xp.where(known, values, np.nan)
             found = roughness(
-                values, [Differences(line)] if line else shared, eps, stated, self.thin
+                values, [Differences(line)] if line else shared, eps, stated, state, self.thin
             )
-            if len(data.lines) == 1:
-                found = quantised(found, values, state)
             # The kinks that switches put into a response would pass for strongly coloured noise.
             return found._replace(colour=1.0) if held else found
 
@@ -121,7 +119,8 @@ class WeakForm:
 
     @cached_property
     def variances(self) -> dict[str, Any]:
-        found = {n: mean_where(e.noise**2, e.noise == e.noise) for n, e in self.errors.items()}
+        noise = {name: (errors.noise,) for name, errors in self.errors.items()}
+        found = each(lambda own: mean_where(own**2, own == own), noise)
         return dict.fromkeys(self.plan.switched, self.xp.zeros(())) | found
 
     @cached_property
@@ -203,10 +202,8 @@ class WeakForm:
         """One that is not `tested` only makes fields."""
         data, plan, pieces = self.data, self.plan, self.formula.pieces
         orders = zip(*(piece.orders for piece in pieces), strict=True)
-        # The error model of a series also tests a trend and a slope.
-        extra = range(min(self.formula.orders[0], 1) + 1) if len(data.lines) == 1 else ()
         pairs = zip(self.tests, orders, strict=True) if tested else ()
-        matrices = [tests.matrices(quadrature, sorted({*own, *extra})) for tests, own in pairs]
+        matrices = [tests.matrices(quadrature, sorted({0, *own})) for tests, own in pairs]
 
         def interpolation(line: Line, anchors: Any) -> Any:
             return line.stencils(
@@ -244,7 +241,12 @@ class WeakForm:
     @cached_property
     def unbiasing(self) -> Any:
         """What to add to `raw` for the bias that noise puts into polynomial terms."""
-        variances = {n: self._typical_variance(n) for n in self.errors if n not in self.inputs}
+        sensors = {
+            name: (own.values, self.errors[name].noise, own.stated[(0,) * len(self.thin)], own[3:])
+            for name, own in self.data.measured.items()
+            if name in self.errors and name not in self.inputs
+        }
+        variances = each(self._typical_variance, sensors)
         noisy = tuple(name for name, variance in variances.items() if not surely(variance == 0))
         added = [(p.orders, correction(p.integrand, noisy)) for p in self.formula.pieces]
         pieces = [Piece(orders, extra) for orders, extra in added if extra is not None]
@@ -255,23 +257,20 @@ class WeakForm:
         biased = np.array([extra is not None for _, extra in added])
         return self.formula.mix(tested[:, np.cumsum(biased) * biased])
 
-    def _typical_variance(self, name: str) -> Any:
+    def _typical_variance(self, values: Any, noise: Any, stated: Any, channel: Any) -> Any:
         """That of the noise which is everywhere: jumps and outliers do not count."""
-        errors, own, xp = self.errors[name], self.data.measured[name], self.xp
-        power = errors.noise.ravel() ** 2
-        known = power == power
-        variance = mean_where(power, power <= 10 * quantile_where(power, known, 0.5))
-        values = own.values[tuple(slice(step // 2, None, step) for step in self.thin)].ravel()
-        spread = mean_where((values - mean_where(values, known)) ** 2, known)
-        share = stepped(ratio(variance, stop_gradient(spread)), 128)
-        enough = (known.sum() >= _LEAST_CORRECTED_SAMPLES) | (own.stated.ravel()[0] > 0)
-        if own.line is not None:
-            # Interpolation averages some of the noise away.
-            times = self.data.lines[0].times
-            enough &= (
-                mean_where(own.line.times[own.anchors] == times, self.data.lines[0].usable) > 0.9
-            )
-        return xp.where(enough & (share > _LEAST_CORRECTED_NOISE**2), share, 0.0) * spread
+        xp, known, (line, anchors) = self.xp, noise == noise, channel
+        # The variable's own variance carries the units, and so the derivative.
+        unit = values[tuple(slice(None, None, step) for step in self.thin)].var()
+        power = ratio(noise**2, stop_gradient(unit))
+        usual = xp.exp(mean_where(xp.log(power), power > 0))
+        share = stepped(mean_where(power, power <= 10 * usual), 128)
+        enough = (known.sum() >= _LEAST_CORRECTED_SAMPLES) | (stated > 0)
+        if line is not None:
+            # Interpolation averages the noise, so most values must be the variable's own.
+            common = self.fixed.lines[0]
+            enough &= mean_where(line.times[anchors] == common.times, common.usable) > 0.9
+        return xp.where(enough & (share > _LEAST_CORRECTED_NOISE**2), share, 0.0) * unit
 
 
 def _thinning(shape: tuple[int, ...]) -> list[int]:

@@ -10,6 +10,7 @@ from jid.runtime.arrays import EPS, namespace, norm, ratio
 from jid.runtime.backend import if_any, while_loop
 from jid.solver.bounds import loudness
 from jid.solver.scaling import Scaled
+from jid.solver.system import DRAWS
 
 # A direction made of error alone has a clearance near 1.
 CLEAR = 3.0
@@ -44,8 +45,9 @@ def spectrum(scaled: Scaled) -> Spectrum:
     least_residual = norm(factor[terms:, terms:])
     random, vectors = xp.zeros((0, terms)), xp.eye(len(factor))[:, terms:]
     if len(scaled.draws):
-        draws = scaled.draws[..., :terms].reshape(-1, terms)
-        random = linalg.triangle(draws / np.sqrt(len(scaled.draws)))
+        # Pooled over the rows, a few draws are enough.
+        draws = scaled.draws[:DRAWS, :, :terms]
+        random = linalg.triangle(draws.reshape(-1, terms) / np.sqrt(len(draws)))
         # The terms' noise is in the residual too. Their error holds this first fit in check.
         ridge = xp.concatenate([random, xp.diag(scaled.bound[:terms])])
         padded = xp.pad(ridge, ((0, 0), (0, len(factor) - terms)))
