@@ -1,80 +1,33 @@
 """Does the certificate lie, and is it of use? On ODEBench beside wias, and on random systems.
 
-python benchmarks/calibration.py --odebench odebench_odd.json --systems 2000
+python benchmarks/calibration.py --odebench odebench_odd.json --seed 7
 """
 
 import argparse
 import itertools
 import multiprocessing
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
 
+import error_kinds
 import jax
 import numpy as np
 import odebench
 import peers
-import random_systems
-from random_systems import Case
+from outcomes import ROUTES, Outcome, coverage, outcomes
 from tables import show
 
-import jid
 from jid.runtime.devices import cores
 
 jax.config.update("jax_enable_x64", True)
 
 
-class Outcome(NamedTuple):
-    statuses: list[str]
-    # For each equation: the largest error as a share of its bound, and the widest bound.
-    shares: np.ndarray
-    widest: np.ndarray
-    errors: np.ndarray
-    useful: bool
-    settings: dict
-
-
-def judge(case: Case, tests: str | None) -> Outcome:
-    variables = {f"x{index}": values for index, values in enumerate(case.states)}
-    formula = random_systems.formula(len(case.states), case.degree)
-    system = jid.assemble(jid.Samples({"t": case.times}, variables), formula, test_functions=tests)
-    recovery = jax.device_get(jid.recover(system))
-    errors, bounds = np.abs(recovery.coefficients - case.truth), recovery.certificate.error_bounds
-    useful = recovery.certificate.certified.all() and bounds.max() < np.abs(case.truth).max() / 10
-    return Outcome(
-        [str(jid.Status(status)) for status in recovery.certificate.status],
-        np.divide(errors, bounds, out=np.zeros_like(errors), where=errors > 0).max(axis=0),
-        bounds.max(axis=0),
-        errors.max(axis=0),
-        bool(useful),
-        case.settings,
-    )
-
-
-def judge_all(cases: list[Case], tests: str | None) -> list[Outcome]:
-    """Each shape compiles once, in a process that ends and frees it."""
-    groups = defaultdict(list)
-    for case in cases:
-        groups[len(case.states), case.degree, tests or len(case.times)].append((case, tests))
-    with multiprocessing.get_context("spawn").Pool(cores(), maxtasksperchild=1) as pool:
-        return list(itertools.chain(*pool.imap(_judge_group, groups.values())))
-
-
-def _judge_group(cases: list[tuple]) -> list[Outcome]:
-    return list(itertools.starmap(judge, cases))
-
-
-def of_status(outcomes: list[Outcome], field: str, status: str = "certified") -> np.ndarray:
-    pairs = (zip(getattr(o, field), o.statuses, strict=True) for o in outcomes)
-    return np.array([value for value, own in itertools.chain(*pairs) if own == status])
-
-
-def on_odebench(path: Path, tests: str | None) -> None:
+def on_odebench(path: Path) -> None:
     rows = []
     for condition in odebench.CONDITIONS:
         cases = list(odebench.cases(path, condition))
-        outcomes = judge_all(cases, tests)
-        shares = of_status(outcomes, "shares")
+        each = [outcomes(error_kinds.from_mixed(case)) for case in cases]
+        shares = np.array([o.share for own in each for o in own if o.status == "certified"])
         theirs = [peers.wias_on(case) for case in cases]
         wrong = [
             np.abs(found - case.truth).max() > np.abs(case.truth).max() / 10
@@ -84,7 +37,7 @@ def on_odebench(path: Path, tests: str | None) -> None:
         rows.append(
             {
                 "data": f"{condition} ({len(cases)})",
-                "jid useful": sum(outcome.useful for outcome in outcomes),
+                "jid useful": sum(all(o.useful for o in own) for own in each),
                 "certified equations": len(shares),
                 "false certificates": int(np.sum(shares > 1)),
                 "largest error ÷ bound": f"{shares.max():.2f}",
@@ -95,40 +48,49 @@ def on_odebench(path: Path, tests: str | None) -> None:
     show("ODEBench, cubic dictionary", rows)
 
 
-def on_random_systems(count: int, seed: int, tests: str | None) -> None:
-    outcomes = judge_all(list(itertools.islice(random_systems.cases(seed), count)), tests)
-    groups = {"all": outcomes}
-    for setting in ("noise", "tolerance", "samples"):
-        for value in sorted({outcome.settings[setting] for outcome in outcomes}):
-            groups[f"{setting} {value:g}"] = [o for o in outcomes if o.settings[setting] == value]
-    show(f"{count:,} random systems, seed {seed}", [_row(*group) for group in groups.items()])
-    partial = of_status(outcomes, "shares", "not_identifiable")
-    print(f"Bounds broken in equations that are not identifiable: {np.sum(partial > 1)}")
-    for outcome in outcomes:
-        if outcome.shares.max() > 1:
-            print(f"Error ÷ bound {outcome.shares.max():.2f}: {outcome.settings}")
+def of_kind(job: tuple[str, int, int, int]) -> list[Outcome]:
+    """The first `further` systems also go through selection and `refine`."""
+    kind, seed, count, further = job
+    cases = enumerate(itertools.islice(error_kinds.cases(kind, seed), count))
+    return [o for k, case in cases for o in outcomes(case, ROUTES if k < further else ROUTES[:1])]
 
 
-def _row(name: str, outcomes: list[Outcome]) -> dict:
-    counts = Counter(status for outcome in outcomes for status in outcome.statuses)
-    shares = of_status(outcomes, "shares")
-    looseness = np.quantile(1 / np.maximum(shares, 1e-300), [0.01, 0.5, 0.9])
+def on_random_systems(mixed: int, each: int, further: int, seed: int) -> None:
+    jobs = [("mixed", seed, mixed, 0), *((k, seed, each, further) for k in error_kinds.KINDS[1:])]
+    with multiprocessing.get_context("spawn").Pool(cores()) as pool:
+        found = list(itertools.chain(*pool.imap(of_kind, jobs)))
+    weak = [o for o in found if o.route == "identify"]
+    rows = [_row(kind, [o for o in weak if o.kind == kind]) for kind in error_kinds.KINDS]
+    rows += [_row(f"all, {r}", [o for o in found if o.route == r]) for r in ROUTES]
+    show(f"Random systems, seed {seed}", [row for row in rows if row["equations"]])
+    for outcome in found:
+        if outcome.share > 1:
+            where = f"{outcome.kind}, {outcome.route}, {outcome.status}"
+            print(f"Error ÷ bound {outcome.share:.2f}: {where}, {outcome.settings}")
+
+
+def _row(name: str, found: list[Outcome]) -> dict:
+    counts = Counter(outcome.status for outcome in found)
+    shares = [outcome.share for outcome in found if outcome.status == "certified"] or [np.nan]
     return {
-        "systems": name,
+        "error": name,
+        "equations": len(found),
         **{status: counts[status] for status in ("certified", "not_identifiable", "misfit")},
-        "bounds hold": f"{100 * np.mean(shares <= 1):.2f} %",
-        "bound ÷ error: 1 %, median, 90 %": ", ".join(f"{value:.3g}" for value in looseness),
+        "bounds broken": sum(outcome.share > 1 for outcome in found),
+        "median bound ÷ error": f"{1 / np.median(shares):.0f}",
+        "95 % intervals cover": f"{100 * coverage(found):.0f} %",
     }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--odebench", type=Path, help="ODEBench's systems and solutions, as JSON")
-    parser.add_argument("--systems", type=int, default=2_000, help="how many random systems")
+    parser.add_argument("--systems", type=int, default=2_000, help="systems with mixed errors")
+    parser.add_argument("--each", type=int, default=150, help="systems with each kind of error")
+    parser.add_argument("--further", type=int, default=25, help="of those, selected and refined")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--tests", choices=["sines", "compact"], help="by default, as jid chooses")
     arguments = parser.parse_args()
     if arguments.odebench:
-        on_odebench(arguments.odebench, arguments.tests)
-    if arguments.systems:
-        on_random_systems(arguments.systems, arguments.seed, arguments.tests)
+        on_odebench(arguments.odebench)
+    if arguments.systems or arguments.each:
+        on_random_systems(arguments.systems, arguments.each, arguments.further, arguments.seed)

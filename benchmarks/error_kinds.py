@@ -73,7 +73,7 @@ def _series(kind: str, random: np.random.Generator) -> Case | None:
     if kind in ("held input", "disturbance", "fixed steps"):
         kicks = noise * random.normal(size=(len(times), states)) / np.sqrt(times[1])
         pushes = np.outer(drive(times), gains) + kicks * (kind == "disturbance")
-        clean = _stepped(field, start, times[1], pushes)
+        clean = stepped(field, start, times[1], pushes)
     else:
         tight = {"method": "DOP853", "rtol": 1e-10, "atol": 1e-12}
 
@@ -117,7 +117,7 @@ def _series(kind: str, random: np.random.Generator) -> Case | None:
     return Case(kind, {"t": times}, variables, formula, truth, options, settings)
 
 
-def _stepped(field, start: np.ndarray, step: float, pushes: np.ndarray) -> np.ndarray:
+def stepped(field, start: np.ndarray, step: float, pushes: np.ndarray) -> np.ndarray:
     """The classical Runge–Kutta method at the step of the samples, with each push held."""
     path = [start]
     for push in pushes[:-1]:

@@ -19,6 +19,7 @@ PRINTED = {
     "level_sets.py": ["Wrote level_sets.png"],
     "lorenz.py": ["dt(y) = 28*x - y - x*z", "Add x*z to the terms of dt(y)"],
     "duffing.py": ["Verdict: almost_every_input", "Certified: 500 of 500"],
+    "online.py": ["certified [-4.01 -0.2 ]", "The carry keeps its size: True"],
     "pipeline.py": ["from 0.1: certified [ 2. -1.]", "2.0: not_identifiable", "nan: invalid"],
 }
 

@@ -42,7 +42,8 @@ class Run(NamedTuple):
 class Channel(NamedTuple):
     """One variable. `stated` is its noise, or zero, and `eps` the rounding that it was stored with.
 
-    If it has a `line` of its own, `anchors` gives its last sample up to each common time.
+    If it has a `line` of its own, `anchors` gives its last sample up to each common time. A series
+    has the time `elapsed` since the start of each sample's run.
     """
 
     values: Any
@@ -50,6 +51,7 @@ class Channel(NamedTuple):
     eps: float
     line: Line | None = None
     anchors: Any = None
+    elapsed: Any = None
 
 
 class Channels(NamedTuple):
@@ -125,6 +127,7 @@ def _of_series(runs: Sequence[Run], regular: bool) -> Channels:
     values = {name: joined(parts) for name, parts in arrays.items()}
     varying = [name for name, parts in arrays.items() if any(part.ndim for part in parts)]
     times, labels, eps = joined(axes), joined(range(len(runs))).astype(int), _eps(axes)
+    elapsed = times - joined([run.start for run in runs])
     known = {name: (values[name] == values[name],) for name in varying}
     own: dict[str, Line] = {}
     anchors: dict[str, Any] = {}
@@ -147,12 +150,12 @@ def _of_series(runs: Sequence[Run], regular: bool) -> Channels:
             _eps(arrays[name]),
             own.get(name),
             anchors.get(name),
+            on_line(elapsed, name),
         )
         for name in varying
     }
     exact = {name: on_line(array) for name, array in values.items() if name not in varying}
-    elapsed = on_line(times - joined([run.start for run in runs]))
-    return Channels((line,), measured, exact, elapsed)
+    return Channels((line,), measured, exact, on_line(elapsed))
 
 
 def _of_field(run: Run, regular: bool) -> Channels:

@@ -46,7 +46,10 @@ def uncertainty(form: WeakForm, duration: Any) -> Uncertainty:
     if len(form.plan.timings) > 1:
         other = dataclasses.replace(form.rule, timing=form.plan.timings[-1])
         deviation += form.columns_by(other) - raw
-    (random, slow, remaining), fields = responses(form), form.rule.fields(form.fixed.values)
+    (random, slow, remaining), fields = (
+        responses(form, duration),
+        form.rule.fields(form.fixed.values),
+    )
     bound = abs(remaining) + _rounding(form, fields)
     weights, shapes = form.weights, None
     if form.plan.family == "compact":

@@ -28,7 +28,7 @@ _KINK_ORDER = 6
 _MOST_DOUBLED = 1 << 13
 
 
-def responses(form: WeakForm) -> tuple[Any, Any, Any]:
+def responses(form: WeakForm, duration: Any) -> tuple[Any, Any, Any]:
     """Draws of the noise's error, the change under each shape of drift, and the uncorrected bias.
 
     A large field is drawn on blocks of samples: under tests that are smooth over a block, its one
@@ -47,7 +47,7 @@ def responses(form: WeakForm) -> tuple[Any, Any, Any]:
     thinned = tuple(slice(None, None, step) for step in form.thin)
     spreads = xp.stack([own[thinned] for own in form.fixed.values.values()] or [xp.ones(1)])
     spreads = spreads.reshape(len(spreads), -1).std(axis=1)
-    found = _moved(form, steps, np.array(versions), spreads)
+    found = _moved(form, steps, np.array(versions), spreads, duration)
     found = found - found[0]
     random = found[2 : 2 + count]
     # Their mean is the second-order bias, which is counted apart.
@@ -58,13 +58,16 @@ def responses(form: WeakForm) -> tuple[Any, Any, Any]:
     bias = found[1:3].mean(axis=0)
     if max(steps) > 1 and not surely(slight):
         bias = (
-            _moved(form, [1] * len(steps), np.array(versions[1:3]), spreads).mean(axis=0) - form.raw
+            _moved(form, [1] * len(steps), np.array(versions[1:3]), spreads, duration).mean(axis=0)
+            - form.raw
         )
     slow = found[2 + count :] * shares.repeat(2)[:, None, None] / _NUDGE if drifts else None
     return random, slow, xp.where(slight, 0.0, bias + form.unbiasing)
 
 
-def _moved(form: WeakForm, steps: list[int], versions: np.ndarray, spreads: Any) -> Any:
+def _moved(
+    form: WeakForm, steps: list[int], versions: np.ndarray, spreads: Any, duration: Any
+) -> Any:
     """[G | b] for each version of the record."""
     xp, pieces, data = form.xp, form.formula.pieces, form.fixed
     rule = form.rule if max(steps) == 1 else _on_blocks(form, steps)
@@ -88,8 +91,14 @@ def _moved(form: WeakForm, steps: list[int], versions: np.ndarray, spreads: Any)
         key: hashed(xp.arange(count, dtype=np.uint32) + np.uint32(seed)).reshape(rule.shape)
         for key, seed in seeds.items()
     }
-    axis = form.formula.axes.index("t") if "t" in form.formula.axes else 0
     drifting = versions[:, 3].any()
+
+    def progress_of(name: str) -> Any:
+        if len(rule.lines) == 1:
+            return data.measured[name].elapsed / duration
+        axis = form.formula.axes.index("t") if "t" in form.formula.axes else 0
+        times = rule.lines[axis].times.reshape(-1, *[1] * (len(rule.lines) - 1 - axis))
+        return (times - times.min()) / xp.ptp(times)
 
     def columns(some: Any) -> Any:
         bit, factor, owner, power = some.T.reshape(4, -1, *[1] * len(rule.shape))
@@ -103,9 +112,7 @@ def _moved(form: WeakForm, steps: list[int], versions: np.ndarray, spreads: Any)
             moved[name] = noise(name)
             moved[name] += array
             if drifting and not surely((power == 0).all()):
-                times = (data.measured[name].line or rule.lines[axis]).times
-                progress = (times - times.min()) / xp.ptp(times) - 0.5
-                progress = progress.reshape(-1, *[1] * (len(rule.shape) - 1 - axis))
+                progress = progress_of(name) - 0.5
                 shape = xp.where(power == 1, progress, (power == 2) * (4 * progress**2 - 1 / 3))
                 moved[name] += (owner == k) * _NUDGE * spreads[k] * shape
         fields = rule.fields(moved)

@@ -41,15 +41,15 @@ class Roughness(NamedTuple):
 
 
 class Differences:
-    """The differences along one line, for any number of variables on it."""
+    """The differences along one line, for any variables on it, each with `parallel` lines."""
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: Line, parallel: int = 1) -> None:
         self.line, self.order = line, min(_ORDER, line.size // 3)
         self.local = line.differences(self.order)
         self.strides = 2 ** np.arange(max((line.size // (_ORDER + 4)).bit_length(), 2))
         # Stencils overlap widely, and a few thousand of them fix a size well enough.
         room = np.maximum(line.size - _ORDER * self.strides, 1)
-        hops = room // _MOST_STENCILS | 1
+        hops = int(parallel**0.75) * room // _MOST_STENCILS | 1
         starts = [np.arange(0, end, hop) for end, hop in zip(room, hops, strict=True)]
         self.members = np.repeat(np.arange(len(starts)), list(map(len, starts)))
         lags = self.strides[self.members]

@@ -68,7 +68,9 @@ class WeakForm:
         channels = {name: own for name, own in data.measured.items() if name not in held}
         states = moving_names(self.formula)
         apart = any(own.line is not None for own in channels.values())
-        shared = [] if apart else list(map(Differences, data.lines))
+        examined = [-(-size // step) for size, step in zip(data.shape, self.thin, strict=True)]
+        parallel = [math.prod(examined) // size for size in examined]
+        shared = [] if apart else list(map(Differences, data.lines, parallel))
 
         def of(values: Any, stated: Any, eps: Any, line: Line | None, state: Any) -> Roughness:
             if not self.plan.regular:
@@ -242,7 +244,7 @@ class WeakForm:
     def unbiasing(self) -> Any:
         """What to add to `raw` for the bias that noise puts into polynomial terms."""
         sensors = {
-            name: (own.values, self.errors[name].noise, own.stated[(0,) * len(self.thin)], own[3:])
+            name: (own.values, self.errors[name].noise, own.stated[(0,) * len(self.thin)], own[3:5])
             for name, own in self.data.measured.items()
             if name in self.errors and name not in self.inputs
         }

@@ -5,7 +5,6 @@ import numpy as np
 from jid.solver.certificate import Status
 from jid.solver.recover import Recovery
 
-
 # Spurious terms may absorb half of a residual that is no fault of the dictionary.
 _ABSORBED = 2.0
 
