@@ -5,18 +5,18 @@ so that a poor start, or chaos, never sends the whole trajectory astray.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Self
 
 import numpy as np
 
-from jid.fitting.refine.gauss_newton import Step, newton_step
+from jid.fitting.refine.gauss_newton import Chain, Step
 from jid.fitting.refine.shooting import Segments, Solution
 from jid.fitting.refine.track import Track
 from jid.formula.dynamics import Dynamics
 from jid.runtime.arrays import EPS
 
 _MOST_STEPS, _MOST_SUBSTEPS, _MOST_HALVINGS = 40, 64, 12
-_LEAST_SEGMENTS, _MOST_ENTRIES = 128, 20_000_000
+_LEAST_SEGMENTS = 128
 # The gaps in each stage, against the error with which one segment's own samples fix its state.
 _STAGES = (1.0, 0.1, 0.01, 0.0)
 # In the end, gaps and integration error stay this share of the error of the mean of all samples.
@@ -31,24 +31,16 @@ class NotConverged(Exception):
     pass
 
 
-class Estimate(NamedTuple):
-    """`residuals` has a column for each governed variable, with NaN where it was not measured."""
-
-    coefficients: np.ndarray
-    covariance: np.ndarray
-    residuals: np.ndarray
-
-
 class MultipleShooting:
-    """`stated` is the noise on those variables for which it is not to be estimated."""
+    """The search, and after `run` its result. Noise that is not `stated` is estimated."""
 
     def __init__(self, track: Track, dynamics: Dynamics, stated: Mapping[str, float]) -> None:
         self.track, samples = track, len(track.times)
         self.coefficients = np.concatenate(dynamics.coefficients)
-        unknowns = track.guess.shape[1] + len(self.coefficients)
+        self.unknowns = len(self.coefficients) + track.guess.shape[1] * len(track.lengths)
         # Powers of two, so that records of like length share compiled code.
         size = min(track.stride, max(samples / _LEAST_SEGMENTS, 2), track.lengths.max())
-        self.size = 2 ** int(np.log2(max(size, 2 * samples * unknowns**2 / _MOST_ENTRIES, 2)))
+        self.size = 2 ** int(np.log2(max(size, 2)))
         self.segments = Segments(track, dynamics, self.size)
         self.nodes, self.substeps = track.guess[self.segments.starts], 1
 
@@ -60,13 +52,14 @@ class MultipleShooting:
         self.rounding = 16 * EPS * np.maximum(sizes, self.spreads)
         self.relative = self.spreads / self.spreads[seen][self.owner]
         self.stated = np.array([stated.get(name, 0.0) for name, _ in dynamics.orders])
+        self.stated_inputs = np.array([stated.get(name, 0.0) for name in dynamics.forcings])
         self.counts = np.sum(~np.isnan(track.observed), axis=0)
         rough = np.sqrt(np.nanmean((track.observed - track.guess[:, seen]) ** 2, axis=0))
         self.first_noise = np.maximum(rough, _FIRST_NOISE * self.spreads[seen])
         self.least_noise = np.maximum(_LEAST_NOISE * self.spreads, 1e3 * self.rounding)[seen]
         self.noise = self.first_noise
 
-    def run(self) -> Estimate:
+    def run(self) -> Self:
         solution = self._accurate_solution()
         for stage in _STAGES:
             for _ in range(_MOST_STEPS):
@@ -80,9 +73,35 @@ class MultipleShooting:
                     raise NotConverged(f"it was still moving after {_MOST_STEPS} steps")
         if step.singular:
             raise NotConverged("the trajectory does not determine every coefficient")
-        residuals = solution.residuals[self.segments.inside]
-        residuals[np.isnan(self.track.observed)] = np.nan
-        return Estimate(self.coefficients, step.covariance, residuals)
+        self.solution, self.covariance = solution, step.covariance
+        return self
+
+    @property
+    def residuals(self) -> np.ndarray:
+        """A column for each governed variable, with NaN where it was not measured."""
+        found = self.solution.residuals[self.segments.inside]
+        return np.where(np.isnan(self.track.observed), np.nan, found)
+
+    def pushes(self, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`(sources, segments, states)`: the gaps that a standard normal push leaves.
+
+        The forcings come first, with noise of these `levels`, and then a disturbance in each
+        equation. Second is the mean gap that each forcing's noise leaves through a curved term.
+        """
+
+        def gaps(changes: np.ndarray) -> np.ndarray:
+            moved = self.segments.shifted(changes).shoot(
+                self.nodes, self.coefficients, self.substeps
+            )
+            return np.nan_to_num((moved.end - self.solution.end) / self._scales, posinf=0, neginf=0)
+
+        shape = len(levels), *self.nodes.shape
+        up, down = (np.reshape([gaps(own) for own in np.diag(s * levels)], shape) for s in (1, -1))
+        highest = np.eye(len(self.owner))[np.diff(self.owner, append=-1) != 0]
+        durations = self.segments.steps.lengths.sum(axis=1, keepdims=True)
+        disturbances = highest[:, None] * np.sqrt(durations / durations.max())
+        pushes = np.concatenate([(up - down) / (2 * np.sqrt(self.size)), disturbances])
+        return pushes * self.segments.linked[:, None], (up + down) / 2
 
     @property
     def _scales(self) -> np.ndarray:
@@ -91,8 +110,7 @@ class MultipleShooting:
 
     def _update_noise(self, solution: Solution, last: bool) -> None:
         """Loose segments absorb some noise, so only in the last stage may the estimate fall."""
-        fitted = len(self.coefficients) + self.nodes.shape[1] * len(self.track.lengths)
-        free = self.counts * max(1 - fitted / self.counts.sum(), 0.1)
+        free = self.counts * max(1 - self.unknowns / self.counts.sum(), 0.1)
         found = np.sqrt(np.sum(solution.residuals**2, axis=(0, 1)) / free)
         if not last:
             self.noise = np.maximum(found, self.first_noise)
@@ -129,7 +147,8 @@ class MultipleShooting:
         if not all(np.isfinite(part).all() for part in linearized):
             raise NotConverged("the model's derivatives are not finite along the samples")
         gaps = self._gaps(solution, self.nodes)
-        step = newton_step(linearized, gaps, self.segments.linked, self._scales, slack)
+        self.chain = Chain(linearized, self.segments.linked, self._scales, slack)
+        step = self.chain.step(gaps)
         wanted = slack**2 * step.multipliers
 
         def merit(solution: Solution, nodes: np.ndarray) -> float:

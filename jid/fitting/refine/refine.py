@@ -1,31 +1,31 @@
 """`refine`: from a weak-form fit of an ODE to the maximum-likelihood fit, with standard errors."""
 
-import dataclasses
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from jid.fitting.assemble import Run, assemble, runs_of
-from jid.fitting.equation import with_covariance
+from jid.fitting.equation import with_factor
 from jid.fitting.fit import Equation, Fit
-from jid.fitting.refine.likelihood import Estimate, MultipleShooting, NotConverged
-from jid.fitting.refine.track import Track, track_of
+from jid.fitting.refine.likelihood import MultipleShooting, NotConverged
+from jid.fitting.refine.sources import Sources
+from jid.fitting.refine.track import track_of
 from jid.formula.dynamics import Dynamics
 from jid.formula.expression import Functions, Number
 from jid.io.read import as_runs
 from jid.runtime.arrays import require_x64, rms
 from jid.runtime.compiling import is_outermost
 from jid.runtime.linalg import least_squares
-from jid.solver.bounds import STANDARD_ERRORS
 from jid.solver.certificate import Status
-from jid.solver.recover import recover
+from jid.solver.recover import Recovery, recover
 from jid.solver.sensors import stated_noise
 
-_LEAST_BLOCKS = 12
-# White noise stays within this many standard deviations of each statistic of it.
-_CHANCE = 5.0
+# A fall in χ² of five standard deviations settles when an input switches.
+_DECISIVE = 25.0
+# The error of a trajectory is a χ with few degrees of freedom, which seldom exceeds this.
 _TRAJECTORY_MARGIN = 1.5
 
 
@@ -46,8 +46,8 @@ def refine(
     Args:
         fit: From `identify`. It gives the terms, and the coefficients to start from.
         data, time, dt: As in `identify`.
-        noise: As in `identify`. What is not stated is estimated, for each variable apart.
-        functions, states: As for `Model`. All other variables are forcings, and count as exact.
+        noise: As in `identify`. What is not stated is estimated, for each variable and forcing.
+        functions, states: As for `Model`. All other variables are forcings.
 
     Returns:
         A `Fit` whose `refined` is True. If the search fails, it warns and returns the weak fit.
@@ -77,67 +77,70 @@ def refine(
     stated = stated_noise(noise, dict.fromkeys(runs[0].variables, np.zeros(())), governed)
     try:
         with np.errstate(all="ignore"):
-            track, estimate, timed = _likeliest(
-                runs, dynamics, {n: float(v) for n, v in stated.items()}
+            search, timed = _likeliest(
+                runs, dynamics, {n: float(rms(v)) for n, v in stated.items()}
             )
-        _require_agreement(fit, estimate)
+            sources = Sources(search)
+        factor = sources.factor(sources.influence, sources.likeliest)
+        found = recover(sources.system(search.coefficients))
+        _require_agreement(fit, found)
     except (NotConverged, np.linalg.LinAlgError) as failure:
         note = f"The refinement did not converge ({failure}), so this is still the weak fit."
         warnings.warn(note, RuntimeWarning, stacklevel=2)
         return Fit(fit.equations, lambda: [note, *fit.advice])
 
-    residuals = [column[~np.isnan(column)] for column in estimate.residuals.T]
-    inflation = max(map(_inflation, residuals))
-    trusted = timed and inflation == 1 and all(map(_looks_gaussian, residuals))
-    ends = np.cumsum([len(each.terms) for each in fit.equations])
-    fitted = _fitted_runs(type(runs[0]), track, dynamics, estimate.residuals)
-    unknowns = ends[-1] + track.guess.shape[1] * len(track.lengths)
-    errors = {n: rms(own) * np.sqrt(unknowns) for n, own in zip(governed, residuals, strict=True)}
+    # A missing term also leaves a correlated residual, and may hide far more than it shows. A term
+    # that was pruned may be real, and the trajectory's bounds do not allow for it.
+    trusted = timed and sources.white
+    sure = trusted and found.certificate.certified and not any(e.pruned for e in fit.equations)
+    ends = np.cumsum([len(each.terms) for each in fit.equations])[:-1]
+    values, own_bounds = (
+        np.split(np.asarray(a), ends) for a in (search.coefficients, found.certificate.error_bounds)
+    )
     equations = []
-    for weak, end in zip(fit.equations, ends, strict=True):
-        own = slice(end - len(weak.terms), end)
-        covariance = inflation * estimate.covariance[own, own]
-        sure = trusted and (
-            weak.rank == len(weak.terms) or _independent(weak, fitted, errors, functions)
-        )
-        equations.append(_refined(weak, estimate.coefficients[own], covariance, sure))
+    for weak, value, bounds in zip(fit.equations, values, own_bounds, strict=True):
+        moved = weak.error_bounds + np.abs(value - weak.coefficients)
+        equation = replace(weak, coefficients=value, error_bounds=moved, refined=True)
+        if sure and _independent(weak, type(runs[0]), search, functions):
+            equation = replace(
+                equation,
+                error_bounds=np.minimum(moved, bounds),
+                status=Status(int(found.certificate.status)),
+                rank=len(value),
+                relations=weak.relations[:0],
+            )
+        equations.append(equation)
     notes = [
         "The trajectory's residuals are too few or too unlike white noise, or an input may switch "
-        "between samples, so the standard errors are rough. The bounds rest on the weak fit."
+        "between samples. The standard errors allow for correlated noise and for a disturbance, "
+        "and the bounds rest on the weak fit."
     ] * (not trusted)
     settled = all(each.status == Status.CERTIFIED for each in equations)
-    equations = with_covariance(equations, inflation * estimate.covariance)
-    return Fit(equations, lambda: notes if settled else [*notes, *fit.advice])
+    return Fit(with_factor(equations, factor), lambda: notes if settled else [*notes, *fit.advice])
 
 
 def _likeliest(
     runs: Sequence[Run], dynamics: Dynamics, stated: dict[str, float]
-) -> tuple[Track, Estimate, bool]:
+) -> tuple[MultipleShooting, bool]:
     """The fit under the best timing of any switched forcing, and whether that timing is exact."""
     tracks = [
         track_of(runs, dynamics, hold) for hold in ((0, 1, -1) if dynamics.forcings else (1,))
     ]
     if np.array_equal(tracks[0].forcings, tracks[-1].forcings, equal_nan=True):
-        return tracks[0], MultipleShooting(tracks[0], dynamics, stated).run(), True
-    estimates = [MultipleShooting(track, dynamics, stated).run() for track in tracks]
-    counts = np.sum(~np.isnan(tracks[0].observed), axis=0)
-    deviances = np.array([counts @ np.log(np.nanmean(e.residuals**2, axis=0)) for e in estimates])
+        return MultipleShooting(tracks[0], dynamics, stated).run(), True
+    searches = [MultipleShooting(track, dynamics, stated).run() for track in tracks]
+    deviances = np.array([s.counts @ np.log(np.nanmean(s.residuals**2, axis=0)) for s in searches])
     best, second = np.argsort(deviances)[:2]
     # Switches that fall between samples each have a time of their own, which is not fitted.
-    return (
-        tracks[best],
-        estimates[best],
-        best != 0 and deviances[second] - deviances[best] > _CHANCE**2,
-    )
+    return searches[best], best != 0 and deviances[second] - deviances[best] > _DECISIVE
 
 
-def _require_agreement(fit: Fit, estimate: Estimate) -> None:
+def _require_agreement(fit: Fit, found: Recovery) -> None:
     values, bounds = (
         np.concatenate([getattr(e, name) for e in fit.equations])
         for name in ("coefficients", "error_bounds")
     )
-    reach = bounds + STANDARD_ERRORS * np.sqrt(np.diag(estimate.covariance))
-    if np.any(np.abs(estimate.coefficients - values) > reach):
+    if np.any(np.abs(found.coefficients - values) > bounds + found.certificate.error_bounds):
         raise NotConverged("its answer lies outside the weak fit's bounds")
 
 
@@ -151,65 +154,27 @@ def _start(weak: Equation, runs: Sequence[Run], functions: Any) -> Equation:
         return weak
     system = assemble(runs, _formula(weak), functions=functions, test_functions="compact")
     G, b = map(np.asarray, system.weighted())
-    return dataclasses.replace(weak, coefficients=least_squares(G, b[:, 0]))
+    return replace(weak, coefficients=least_squares(G, b[:, 0]))
 
 
-def _fitted_runs(kind: Any, track: Track, dynamics: Dynamics, residuals: np.ndarray) -> list[Any]:
-    names = [*(name for name, _ in dynamics.orders), *dynamics.forcings]
-    table = np.column_stack([track.times, track.observed - residuals, track.forcings[..., 0]])
-    parts = np.split(table, np.cumsum(track.lengths)[:-1])
-    return [
-        kind({dynamics.axis: own[:, 0]}, dict(zip(names, own.T[1:], strict=True))) for own in parts
-    ]
-
-
-def _independent(
-    weak: Equation, fitted: list[Any], errors: dict[str, float], functions: Any
-) -> bool:
+def _independent(weak: Equation, kind: Any, search: MultipleShooting, functions: Any) -> bool:
     """Whether the terms stand clear of each other along the fitted trajectory.
 
     A likelihood cannot say: on a limit cycle it fits a transient to the noise, and is sure of it.
-    The trajectory's whole error has the norm `errors`, and is taken to lie in the tests' band.
+    The trajectory's error is one sample's noise for each unknown, all within the tests' band.
     """
+    if weak.rank == len(weak.terms):
+        return True
+    track, dynamics, residuals = search.track, search.segments.dynamics, search.residuals
+    governed = [name for name, _ in dynamics.orders]
+    table = np.column_stack([track.times, track.observed - residuals, track.forcings[..., 0]])
+    names = [*governed, *dynamics.forcings]
+    fitted = [
+        kind({dynamics.axis: own[:, 0]}, dict(zip(names, own.T[1:], strict=True)))
+        for own in np.split(table, np.cumsum(track.lengths)[:-1])
+    ]
     formula, options = _formula(weak), {"functions": functions, "test_functions": "compact"}
-    rows = len(assemble(fitted, formula, **options).G)
-    noise = {name: _TRAJECTORY_MARGIN * size / np.sqrt(rows) for name, size in errors.items()}
-    system = assemble(fitted, formula, noise=noise, **options)
+    share = search.unknowns / len(assemble(fitted, formula, **options).G)
+    errors = _TRAJECTORY_MARGIN * np.sqrt(share * np.nanmean(residuals**2, axis=0))
+    system = assemble(fitted, formula, noise=dict(zip(governed, errors, strict=True)), **options)
     return bool(recover(system).certificate.rank == len(weak.terms))
-
-
-def _refined(weak: Equation, values: np.ndarray, covariance: np.ndarray, sure: bool) -> Equation:
-    """Unless it is `sure`, the certificate stays the weak fit's, moved to the new values."""
-    errors = np.sqrt(np.diag(covariance))
-    bounds, status = weak.error_bounds + np.abs(values - weak.coefficients), weak.status
-    if sure:
-        bounds = np.minimum(bounds, STANDARD_ERRORS * errors)
-        status = Status.CERTIFIED
-        weak = dataclasses.replace(weak, rank=len(values), relations=weak.relations[:0])
-    return dataclasses.replace(
-        weak,
-        coefficients=values,
-        error_bounds=bounds,
-        status=status,
-        refined=True,
-    )
-
-
-def _inflation(residuals: np.ndarray) -> float:
-    """How much more the means of blocks vary than white noise's would; one, if not clearly."""
-    found, size, power = 1.0, 2, np.mean(residuals**2)
-    while (blocks := len(residuals) // size) >= _LEAST_BLOCKS and power > 0:
-        sums = residuals[: blocks * size].reshape(blocks, size).sum(axis=1)
-        excess = np.mean(sums**2) / size / power
-        # The cube root of a χ² is nearly normal.
-        if np.cbrt(excess) > 1 + _CHANCE * np.sqrt(2 / (9 * blocks) * (1 - 1 / size)):
-            found = max(found, float(excess))
-        size *= 2
-    return found
-
-
-def _looks_gaussian(residuals: np.ndarray) -> bool:
-    """Noise that grows with the signal, or has outliers, raises the fourth moment above 3."""
-    enough = len(residuals) >= 4 * _LEAST_BLOCKS
-    limit = 3.5 + _CHANCE * np.sqrt(24 / len(residuals))
-    return enough and bool(np.mean(residuals**4) <= limit * np.mean(residuals**2) ** 2)

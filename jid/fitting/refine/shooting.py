@@ -1,5 +1,6 @@
 """Short segments of a track, integrated side by side from a state at the start of each."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -42,10 +43,10 @@ class Solution(NamedTuple):
 
 
 class Linearization(NamedTuple):
-    """For each segment, by its start and then the coefficients: JᵀJ, Jᵀr and the end's Jacobian."""
+    """A segment's residuals, and their and its end's Jacobians by start and coefficients."""
 
-    normal: Any
-    gradient: Any
+    residuals: Any
+    jacobian: Any
     end: Any
 
 
@@ -65,6 +66,13 @@ class Segments:
         observed = np.where(self.inside[..., None], track.observed[samples], np.nan)
         self.steps = Steps(track.times[samples], lengths, track.forcings[samples], observed)
         self.dynamics = dynamics
+
+    def shifted(self, changes: np.ndarray) -> "Segments":
+        """The same with a constant added to each forcing."""
+        other = copy.copy(self)
+        forcings = self.steps.forcings + np.outer(changes, [1, 0, 0, 0])
+        other.steps = self.steps._replace(forcings=forcings)
+        return other
 
     def shoot(self, nodes: np.ndarray, coefficients: np.ndarray, substeps: int) -> Solution:
         return self._chunked(_shoot, nodes, coefficients, np.asarray(substeps))
@@ -138,6 +146,6 @@ def _linearized(
             return (residuals, solution.end), residuals
 
         (jacobian, end), residuals = jax.jacfwd(outputs, has_aux=True)(jnp.r_[node, coefficients])
-        return Linearization(jacobian.T @ jacobian, jacobian.T @ residuals, end)
+        return Linearization(residuals, jacobian, end)
 
     return jax.vmap(of)(steps, nodes)

@@ -4,12 +4,17 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
 
 from jid.formula.dynamics import Dynamics
+from jid.runtime.sparse import along
 from jid.samples.channels import overlap
 from jid.samples.line import MIN_SAMPLES, cut
 from jid.samples.signals import cubics, estimates
 from jid.samples.switching import without_repeats
+
+# Differences of this order remove a signal that has a few samples in each turn.
+_NOISE_ORDER = 6
 
 
 class Track(NamedTuple):
@@ -36,7 +41,7 @@ def track_of(data: Sequence[Any], dynamics: Dynamics, hold: int = 1) -> Track:
     """`hold` is when a switched forcing acts, as in `cubics`."""
     governed = [name for name, _ in dynamics.orders]
     runs = [_series(run, dynamics.axis, [*governed, *dynamics.forcings]) for run in data]
-    runs = [(t, own | {name: without_repeats(own[name]) for name in governed}) for t, own in runs]
+    runs = [(t, own | {name: _fresh(t, own[name]) for name in governed}) for t, own in runs]
     spans = [_spans(times, series) for times, series in runs]
     used = [(run, own) for run, own in zip(runs, spans, strict=True) if own]
     if not used:
@@ -66,6 +71,15 @@ def track_of(data: Sequence[Any], dynamics: Dynamics, hold: int = 1) -> Track:
     )
 
 
+def input_noise(track: Track) -> np.ndarray:
+    """The white noise that each forcing's samples show. A median passes over its jumps."""
+    if not track.forcings.size:
+        return np.zeros(0)
+    line = cut(track.times, np.repeat(np.arange(len(track.lengths)), track.lengths))
+    rough = along(line.differences(_NOISE_ORDER), track.forcings[line.source, :, 0], 0)
+    return np.median(np.abs(rough[line.usable]), axis=0) / ndtri(0.75)
+
+
 def _series(run: Any, axis: str, names: Sequence[str]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     if tuple(getattr(run, "axes", ())) != (axis,):
         raise ValueError(f"This needs jid.Samples along the one axis {axis!r}.")
@@ -76,6 +90,15 @@ def _series(run: Any, axis: str, names: Sequence[str]) -> tuple[np.ndarray, dict
     times = np.asarray(run.axes[axis], float)
     arrays = {name: np.asarray(run.variables[name], float) for name in names}
     return times, {name: np.broadcast_to(array, times.shape) for name, array in arrays.items()}
+
+
+def _fresh(times: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """A staircase's steps alone, unless they are too few to span most of the record."""
+    steps = without_repeats(values)
+    if np.array_equal(steps, values, equal_nan=True):
+        return values
+    covered = [sum(map(len, _spans(times, {"": own}))) for own in (steps, values)]
+    return steps if 2 * covered[0] > covered[1] else values
 
 
 def _spans(times: np.ndarray, series: dict[str, np.ndarray]) -> list[np.ndarray]:
