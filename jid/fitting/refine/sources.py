@@ -29,6 +29,8 @@ _FALSE_ALARM = 0.01
 _BAND = 1.1
 # A local variance needs about this many samples, and no spectrum can be judged from fewer.
 _WINDOW = 48
+# The fall in deviance that admits a source to the standard errors: by chance, one time in 25.
+_PRICE = 3.0
 _ITERATIONS = 8
 
 
@@ -67,29 +69,35 @@ class Sources:
 
         counts = np.concatenate([np.diff(own) for own in self.starts])
         observed, expected = self._power(self.residuals) + EPS, self._expected()
-        noises = expected.shape[1] - len(self.pushes)
-        inputs = expected[:, noises : noises + len(told)]
-        white = np.cumsum([0, *(own.shape[1] for own in self.shapes)])[:-1]
+        *firsts, noises = np.cumsum([0, *(own.shape[1] for own in self.shapes)])
+        places = np.arange(expected.shape[1])
+        white, pushes = np.isin(places, firsts), places >= noises
 
-        def fitted(columns: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, float]:
-            return _whittle(observed, counts, columns, inputs @ known)
+        def fitted(free: np.ndarray, inputs: np.ndarray) -> tuple[float, np.ndarray, int]:
+            known = np.zeros(len(places))
+            known[noises : noises + len(inputs)] = inputs
+            found, deviance = _whittle(observed, counts, expected * free, expected @ known)
+            return deviance, known + found, np.count_nonzero(found[~white])
 
         # An input that looks rough is noisy, unless the states show that they felt the roughness.
-        doubt = [fitted(expected[:, white], own)[1] for own in (np.ones(len(told)), told)]
-        known = told if doubt[0] - doubt[1] > chdtri(1, _FALSE_ALARM) else np.ones(len(told))
-        found, deviance = fitted(expected, known)
-        gain = doubt[known is told] - deviance
-        extra = np.count_nonzero(np.delete(found, white))
-        self.white = gain < chdtri(1 + extra, _FALSE_ALARM) and counts.sum() >= _WINDOW
-        floor = np.pad(known, (0, len(self.pushes) - len(known)))
-        spectra = [np.ones(len(own)) for own in self.shapes]
-        self.likeliest = Variances(spectra, floor)
-        if not self.white:
-            parts = zip(self.shapes, np.split(found[:noises], white[1:]), strict=True)
-            self.likeliest = Variances([own @ q for own, q in parts], floor + found[noises:])
-        relative = expected[:, noises:] / (expected @ found + inputs @ known)[:, None]
+        seen, stated = fitted(white, np.ones(len(told))), fitted(white, told)
+        felt = seen[0] - stated[0] > chdtri(1, _FALSE_ALARM)
+        plain, inputs = (stated, told) if felt else (seen, np.ones(len(told)))
+        pushed, whole = fitted(white | pushes, inputs), fitted(places >= 0, inputs)
+        plain[1][white] = 1.0
+        self.white = counts.sum() >= _WINDOW and all(
+            plain[0] - deviance < chdtri(1 + extra, _FALSE_ALARM)
+            for deviance, _, extra in (pushed, whole)
+        )
+        # A push hides more of itself in the fit than a sensor's noise, so it wins a tie.
+        best = min(
+            plain, pushed, whole, key=lambda fit: fit[0] + _PRICE * (fit[2] + (fit is whole))
+        )[1]
+        parts = zip(self.shapes, np.split(best[:noises], firsts[1:]), strict=True)
+        self.likeliest = Variances([own @ sizes for own, sizes in parts], best[pushes])
+        relative = expected[:, pushes] / (expected @ pushed[1])[:, None]
         unsure = ratio(1.0, np.sqrt(counts @ relative**2 / 2))
-        self.possible = Variances(self.likeliest.spectra, floor + found[noises:] + unsure)
+        self.possible = self.likeliest._replace(pushes=np.maximum(best, pushed[1])[pushes] + unsure)
 
     def factor(self, tests: np.ndarray, variances: Variances) -> np.ndarray:
         """F such that F Fᵀ is the covariance of the samples' errors, summed against `tests`."""
@@ -179,14 +187,22 @@ def _by_band(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
 
 
 def _spectra(count: int) -> np.ndarray:
-    """`(frequencies, shapes)`: white, rising, then gentle and steep low passes, an octave apart.
+    """`(frequencies, shapes)`: white, rising, pink, and gentle and steep low passes by octaves.
 
-    The fit absorbs the lowest frequencies, so each shape is flat there and sized by what follows.
+    The fit absorbs the lowest frequencies, so no shape lives there alone.
     """
     waves = np.arange(count)[:, None]
-    relative = waves / 2 ** np.arange(2, np.log2(count))
+    relative = waves / 2 ** np.arange(1, np.log2(count))
     rising = np.sin(np.pi / 2 * waves / count) ** 2
-    return np.hstack([waves >= 0, rising, 1 / (1 + relative**2), 1 / (1 + relative[:, 1:] ** 16)])
+    return np.hstack(
+        [
+            waves >= 0,
+            rising,
+            1 / (1 + waves),
+            1 / (1 + relative**2),
+            1 / (1 + relative[:, 2:] ** 16),
+        ]
+    )
 
 
 def _whittle(
