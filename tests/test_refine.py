@@ -6,6 +6,7 @@ import pytest
 from helpers import lorenz, predator_prey, samples, trajectory
 from scipy.integrate import odeint
 from scipy.optimize import least_squares
+from scipy.signal import cont2discrete, lfilter
 
 import jid
 
@@ -40,23 +41,16 @@ def test_several_runs_with_holes_and_unequal_noise_match_scipy():
     best = least_squares(
         lambda z: np.nan_to_num((simulated(z) - measured) / noise).ravel(), start, "3-point"
     )
-    errors = np.sqrt(np.diag(np.linalg.inv(best.jac.T @ best.jac)))[:4]
+    covariance = np.linalg.inv(best.jac.T @ best.jac)[:4, :4]
+    errors = np.sqrt(np.diag(covariance))
     runs = [samples(T[:200], run) for run in measured]
     stated, estimated = refined(runs, noise={"x": 0.5, "y": 0.05}), refined(runs)
     assert stated.refined and stated.certified
     assert np.abs((joined(stated) - best.x[:4]) / errors).max() < 0.05
     np.testing.assert_allclose(joined(stated, "standard_errors"), errors, rtol=0.01)
+    assert np.abs((stated.covariance - covariance) / np.outer(errors, errors)).max() < 0.02
     assert np.abs((joined(estimated) - best.x[:4]) / errors).max() < 0.3
     np.testing.assert_allclose(joined(estimated, "standard_errors"), errors, rtol=0.1)
-
-
-def test_intervals_cover_and_bounds_hold():
-    random, scores = np.random.default_rng(0), []
-    for _ in range(40):
-        fit = refined(samples(T, STATES + 0.5 * random.normal(size=STATES.shape)))
-        assert (np.abs(joined(fit) - TRUTH) <= joined(fit, "error_bounds")).all()
-        scores.append((joined(fit) - TRUTH) / joined(fit, "standard_errors"))
-    assert np.std(scores) == pytest.approx(1, abs=0.25)
 
 
 def test_a_long_chaotic_record():
@@ -89,15 +83,68 @@ def test_a_forced_second_order_equation_from_position_alone():
     assert jid.Fit.from_dict(fit.to_dict()).refined
 
 
+def scores_of(records, formulas, truth, **options):
+    """Errors over standard errors, once every bound is seen to hold."""
+    fits = [refined(data, formulas, **options) for data in records]
+    errors = np.array([joined(fit) - truth for fit in fits])
+    assert (np.abs(errors) <= [joined(fit, "error_bounds") for fit in fits]).all()
+    return errors / [joined(fit, "standard_errors") for fit in fits]
+
+
+NOISES = {
+    "white": lambda white: white,
+    "correlated": lambda white: lfilter([0.3], [1, -0.8], white),
+    "shared by the sensors": lambda white: 0.5 * (white[0] + 0.3 * white),
+    "in a burst": lambda white: white * np.where(T < 0.5, 1.0, 0.1),
+}
+
+
+@pytest.mark.parametrize("kind", NOISES)
+def test_intervals_cover_and_bounds_hold(kind):
+    whites = np.random.default_rng(0).normal(size=(30, *STATES.shape))
+    records = [samples(T, STATES + 0.3 * NOISES[kind](white)) for white in whites]
+    assert np.std(scores_of(records, FORMULAS, TRUTH)) == pytest.approx(1, abs=0.25)
+
+
+@pytest.mark.parametrize(
+    ("input_noise", "disturbance", "stated"), [(0.3, 0, None), (0.3, 0, {"u": 0.3}), (0, 0.3, None)]
+)
+def test_a_noisy_input_or_a_disturbance_counts(input_noise, disturbance, stated):
+    t, random = np.arange(4_000) * 0.01, np.random.default_rng(0)
+    u, tank = np.sin(t) + np.sin(0.37 * t), cont2discrete(([2.0], [1, 0.7]), 0.01, "foh")
+
+    def record():
+        x = lfilter(tank[0][0], tank[1], u + disturbance * random.normal(size=t.size))[::8]
+        errors = [[0.05], [input_noise]] * random.normal(size=(2, x.size))
+        return samples(t[::8], np.array([x, u[::8]]) + errors, "xu")
+
+    scores = scores_of([record() for _ in range(25)], "dt(x) ~ x + u", [-0.7, 2], noise=stated)
+    assert np.std(scores) == pytest.approx(1, abs=0.3)
+
+
 def test_correlated_noise_earns_no_tighter_bounds():
-    noise = np.apply_along_axis(
-        np.convolve, 1, np.random.default_rng(0).normal(size=(2, 407)), np.ones(8), "valid"
-    )
-    data = samples(T, STATES + 0.02 * noise)
+    white = np.random.default_rng(0).normal(size=STATES.shape)
+    data = samples(T, STATES + 0.1 * NOISES["correlated"](white))
     weak = jid.identify(data, FORMULAS, test_functions="compact")
     fit = jid.refine(weak, data)
     assert (joined(fit, "error_bounds") >= joined(weak, "error_bounds")).all()
     assert "unlike white noise" in fit.advice[0]
+
+
+def test_a_pruned_fit_earns_no_bounds_that_assume_its_terms():
+    data = samples(T, STATES + 0.1 * np.random.default_rng(0).normal(size=STATES.shape))
+    weak = jid.identify(data, "dt(x), dt(y) ~ poly(x, y, degree=2)", select=True)
+    fit = jid.refine(weak, data)
+    assert fit.refined and [e.status for e in fit.equations] == [e.status for e in weak.equations]
+    assert (joined(fit, "error_bounds") >= joined(weak, "error_bounds")).all()
+
+
+@pytest.mark.parametrize("offset", [0.0, 0.25, 0.5])
+def test_a_record_of_sixteen_levels(offset):
+    t = np.linspace(0, 10, 1_501)
+    levels = np.round(15 / (1 + t) ** 2 + offset) - offset
+    fit = refined(samples(t, [levels / 15], "x"), "dt(x) ~ x^1.5")
+    assert fit.refined and joined(fit) == pytest.approx(-2, rel=0.05)
 
 
 @pytest.mark.filterwarnings("ignore:The refinement did not converge")

@@ -21,6 +21,7 @@ from scipy.special import chdtri
 from jid.fitting.refine.likelihood import MultipleShooting
 from jid.fitting.refine.track import input_noise
 from jid.runtime.arrays import EPS, changed, hashed, norm, ratio, rms, signs
+from jid.runtime.linalg import triangle
 from jid.solver.system import DRAWS, LinearSystem
 
 # How often white noise of one size may be taken for something else. That costs only tightness.
@@ -31,6 +32,8 @@ _BAND = 1.1
 _WINDOW = 48
 # The fall in deviance that admits a source to the standard errors: by chance, one time in 25.
 _PRICE = 3.0
+# Where a sensor is quieter than this share of its usual noise, the fit's own error is what shows.
+_QUIETEST = 0.1
 _ITERATIONS = 8
 
 
@@ -77,22 +80,23 @@ class Sources:
             known = np.zeros(len(places))
             known[noises : noises + len(inputs)] = inputs
             found, deviance = _whittle(observed, counts, expected * free, expected @ known)
-            return deviance, known + found, np.count_nonzero(found[~white])
+            return deviance, known + found, int(np.count_nonzero(found[~white]))
 
         # An input that looks rough is noisy, unless the states show that they felt the roughness.
         seen, stated = fitted(white, np.ones(len(told))), fitted(white, told)
         felt = seen[0] - stated[0] > chdtri(1, _FALSE_ALARM)
         plain, inputs = (stated, told) if felt else (seen, np.ones(len(told)))
-        pushed, whole = fitted(white | pushes, inputs), fitted(places >= 0, inputs)
+        pushed, pink, whole = (
+            fitted(white | free, inputs) for free in (pushes, np.roll(white, 1), ~white)
+        )
         plain[1][white] = 1.0
         self.white = counts.sum() >= _WINDOW and all(
             plain[0] - deviance < chdtri(1 + extra, _FALSE_ALARM)
             for deviance, _, extra in (pushed, whole)
         )
-        # A push hides more of itself in the fit than a sensor's noise, so it wins a tie.
-        best = min(
-            plain, pushed, whole, key=lambda fit: fit[0] + _PRICE * (fit[2] + (fit is whole))
-        )[1]
+        # A free spectrum can mimic a source that hides more of itself in the fit, so it pays extra.
+        fits = plain, pushed, pink, whole
+        best = min(fits, key=lambda fit: fit[0] + _PRICE * (fit[2] + (fit is whole)))[1]
         parts = zip(self.shapes, np.split(best[:noises], firsts[1:]), strict=True)
         self.likeliest = Variances([own @ sizes for own, sizes in parts], best[pushes])
         relative = expected[:, pushes] / (expected @ pushed[1])[:, None]
@@ -112,7 +116,7 @@ class Sources:
             noise[own] = idct(dct(noise[own], axis=0) * np.sqrt(spectrum)[:, None], axis=0)
         noise = self.mixing.T @ noise.reshape(-1, len(self.seen), cases)
         whole = np.vstack([part.reshape(-1, cases) for part in (noise, pushed, bias)])
-        return np.linalg.qr(whole, mode="r").T
+        return triangle(whole).T
 
     def system(self, coefficients: np.ndarray) -> LinearSystem:
         """The samples' equations for the coefficients, in a basis of all that matters to them."""
@@ -125,6 +129,7 @@ class Sources:
 
     def _power(self, residuals: np.ndarray) -> np.ndarray:
         """The mean square in each band of each variable, over the cases."""
+        residuals = residuals / self.profile
         powers = (np.mean(dct(residuals[own], axis=0, norm="ortho") ** 2, 1) for own in self.seen)
         return np.concatenate([_by_band(*pair) for pair in zip(powers, self.starts, strict=True)])
 
@@ -142,7 +147,7 @@ class Sources:
             noise[own] = idct(flips[own], axis=0, norm="ortho")
         shapes = block_diag(*map(_by_band, self.shapes, self.starts))
         pushed = (left(blank, own[..., None] * flips[:, :1]) for own in self.pushes)
-        return np.column_stack([left(noise)[:, None] * shapes, *pushed])
+        return np.column_stack([left(noise * self.profile)[:, None] * shapes, *pushed])
 
     def _unevenness(self) -> tuple[np.ndarray, np.ndarray]:
         """The noise's local size, and a factor of its correlation between sensors, if they show.
@@ -153,7 +158,7 @@ class Sources:
         for own in self.seen:
             steps = np.diff(self.residuals[own], axis=0)
             rough[own] = ratio(np.r_[steps[:1], steps], rms(steps))
-            local = uniform_filter1d(rough[own] ** 2, _WINDOW, axis=0).clip(min=0)
+            local = uniform_filter1d(rough[own] ** 2, _WINDOW, axis=0).clip(min=_QUIETEST**2)
             weights = ratio(self.influence[own], norm(self.influence[own])) ** 2
             # The square of a difference of white noise has a long-run variance of three.
             excess = (np.sum(weights * (rough[own] ** 2 - 1), 0)) ** 2
@@ -167,7 +172,7 @@ class Sources:
         linked = len(unit) * np.sum(shared**2) / 3 > chdtri(
             max(np.sum(1 - alone) / 2, 1), _FALSE_ALARM
         )
-        return profile, np.linalg.qr(unit, mode="r").T if linked else alone
+        return profile, triangle(unit).T if linked else alone
 
 
 def _flips(count: int) -> np.ndarray:
@@ -187,22 +192,15 @@ def _by_band(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
 
 
 def _spectra(count: int) -> np.ndarray:
-    """`(frequencies, shapes)`: white, rising, pink, and gentle and steep low passes by octaves.
+    """`(frequencies, shapes)`: white, pink, rising, and gentle and steep low passes by octaves.
 
     The fit absorbs the lowest frequencies, so no shape lives there alone.
     """
     waves = np.arange(count)[:, None]
     relative = waves / 2 ** np.arange(1, np.log2(count))
     rising = np.sin(np.pi / 2 * waves / count) ** 2
-    return np.hstack(
-        [
-            waves >= 0,
-            rising,
-            1 / (1 + waves),
-            1 / (1 + relative**2),
-            1 / (1 + relative[:, 2:] ** 16),
-        ]
-    )
+    low = 1 / (1 + np.hstack([relative**2, relative[:, 2:] ** 16]))
+    return np.hstack([waves >= 0, 1 / (1 + waves), rising, low])
 
 
 def _whittle(

@@ -41,7 +41,7 @@ def track_of(data: Sequence[Any], dynamics: Dynamics, hold: int = 1) -> Track:
     """`hold` is when a switched forcing acts, as in `cubics`."""
     governed = [name for name, _ in dynamics.orders]
     runs = [_series(run, dynamics.axis, [*governed, *dynamics.forcings]) for run in data]
-    runs = [(t, own | {name: _fresh(t, own[name]) for name in governed}) for t, own in runs]
+    runs = [(times, _fresh(times, series, governed)) for times, series in runs]
     spans = [_spans(times, series) for times, series in runs]
     used = [(run, own) for run, own in zip(runs, spans, strict=True) if own]
     if not used:
@@ -92,13 +92,13 @@ def _series(run: Any, axis: str, names: Sequence[str]) -> tuple[np.ndarray, dict
     return times, {name: np.broadcast_to(array, times.shape) for name, array in arrays.items()}
 
 
-def _fresh(times: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """A staircase's steps alone, unless they are too few to span most of the record."""
-    steps = without_repeats(values)
-    if np.array_equal(steps, values, equal_nan=True):
-        return values
-    covered = [sum(map(len, _spans(times, {"": own}))) for own in (steps, values)]
-    return steps if 2 * covered[0] > covered[1] else values
+def _fresh(
+    times: np.ndarray, series: dict[str, np.ndarray], names: Sequence[str]
+) -> dict[str, np.ndarray]:
+    """With only the steps of each named staircase, unless those are too few to fit."""
+    steps = series | {name: without_repeats(series[name]) for name in names}
+    repeats = any(np.isnan(steps[name]).sum() > np.isnan(series[name]).sum() for name in names)
+    return steps if repeats and _spans(times, steps) else series
 
 
 def _spans(times: np.ndarray, series: dict[str, np.ndarray]) -> list[np.ndarray]:
