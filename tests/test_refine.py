@@ -139,12 +139,19 @@ def test_a_pruned_fit_earns_no_bounds_that_assume_its_terms():
     assert (joined(fit, "error_bounds") >= joined(weak, "error_bounds")).all()
 
 
-@pytest.mark.parametrize("offset", [0.0, 0.25, 0.5])
-def test_a_record_of_sixteen_levels(offset):
+@pytest.mark.parametrize("power", [1, 2])
+def test_bounds_cover_a_drift_under_the_noise(power):
+    t, random = np.linspace(0, 10, 4_000), np.random.default_rng(0)
+    errors = 0.01 * (2 * (t / 10) ** power + random.normal(size=(8, t.size)))
+    records = [samples(t, [1 / (1 + 99 * np.exp(-t)) + error], "x") for error in errors]
+    assert np.abs(scores_of(records, "dt(x) ~ x + x^2", [1, -1])).max() > 6
+
+
+def test_records_of_sixteen_levels_whose_steps_do_not_overlap():
     t = np.linspace(0, 10, 1_501)
-    levels = np.round(15 / (1 + t) ** 2 + offset) - offset
-    fit = refined(samples(t, [levels / 15], "x"), "dt(x) ~ x^1.5")
-    assert fit.refined and joined(fit) == pytest.approx(-2, rel=0.05)
+    data = samples(t, np.round(15 * np.exp([-t, t / 2 - 5])))
+    fit = refined(data, ["dt(x) ~ x", "dt(y) ~ y"])
+    assert fit.refined and joined(fit) == pytest.approx([-1, 0.5], rel=0.02)
 
 
 @pytest.mark.filterwarnings("ignore:The refinement did not converge")

@@ -72,7 +72,8 @@ class WeakForm:
     def fractions(self) -> np.ndarray:
         """When to take snapshots."""
         count = max(_LEAST_SNAPSHOTS, math.ceil(2 * len(self.formula.terms) / len(self.states)))
-        return golden_fractions(np.arange(count))
+        # A stiff system leaves its start at once, so that says nothing about the rest.
+        return golden_fractions(np.arange(count) + self.stiff)
 
     def tests(self, span: Array, count: int, sweep: Array) -> Sines:
         return Sines(span[1] - span[0], sweep, count, int(self.orders.max()))

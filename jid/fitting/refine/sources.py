@@ -56,6 +56,7 @@ class Sources:
 
     def __init__(self, search: MultipleShooting) -> None:
         self.chain = chain = search.chain
+        self.times = search.segments.steps.times
         seen = ~np.isnan(search.segments.steps.observed)
         self.seen = [
             (seen & own).reshape(len(seen), -1) for own in np.eye(seen.shape[2], dtype=bool)
@@ -119,13 +120,30 @@ class Sources:
         return triangle(whole).T
 
     def system(self, coefficients: np.ndarray) -> LinearSystem:
-        """The samples' equations for the coefficients, in a basis of all that matters to them."""
-        basis, G = np.linalg.qr(self.slopes.reshape(-1, len(coefficients)))
-        system = LinearSystem(G, G @ coefficients, b_error=0.0)
-        factor = self.factor(basis.reshape(self.slopes.shape), self.possible)
-        draws = np.zeros((len(factor), len(G), len(G) + 1))
-        draws[..., -1] = factor.T * np.sqrt(len(factor))
-        return changed(system, uncertainty=changed(system.uncertainty, draws=draws))
+        """The samples' equations for the coefficients, where those and a drift would show."""
+        count, both = len(coefficients), np.dstack([self.slopes, self._drifts()])
+        basis, upper = np.linalg.qr(both.reshape(-1, both.shape[2]))
+        G, drifts = upper[:, :count], upper[:, count:]
+        # The solver sizes each shape apart, so no mixture of them may hide better than they do.
+        drifts = drifts @ np.linalg.svd(drifts[count:])[2].T
+        system = LinearSystem(G, G @ coefficients + self.residuals.ravel() @ basis, b_error=0.0)
+        factor = self.factor(basis.reshape(*both.shape[:2], -1), self.possible)
+        draws, slow = (
+            np.pad(errors.T[..., None], ((0, 0), (0, 0), (count, 0)))
+            for errors in (factor * np.sqrt(len(factor)), drifts)
+        )
+        return changed(system, uncertainty=changed(system.uncertainty, draws=draws, slow=slow))
+
+    def _drifts(self) -> np.ndarray:
+        """The trace of an offset, a ramp and a parabola of its noise's size, in each variable."""
+        progress = (self.times - self.times.min()) / np.ptp(self.times) - 0.5
+        shapes = np.dstack([np.full_like(progress, 0.5), progress, 4 * progress**2 - 1 / 3])
+        every = shapes.repeat(len(self.seen), axis=1)
+        found = [self.chain.settle(own[..., None] * every)[2] for own in self.seen]
+        for push in self.pushes[: len(self.bends)] * np.sqrt(shapes.shape[1]):
+            gaps = push[..., None] * shapes.mean(axis=1, keepdims=True)
+            found.append(self.chain.settle(0 * every, gaps)[2])
+        return np.dstack(found)
 
     def _power(self, residuals: np.ndarray) -> np.ndarray:
         """The mean square in each band of each variable, over the cases."""
