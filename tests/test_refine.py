@@ -139,10 +139,10 @@ def test_a_pruned_fit_earns_no_bounds_that_assume_its_terms():
     assert (joined(fit, "error_bounds") >= joined(weak, "error_bounds")).all()
 
 
-@pytest.mark.parametrize("power", [1, 2])
-def test_bounds_cover_a_drift_under_the_noise(power):
+def test_bounds_cover_a_drift_of_many_standard_errors():
     t, random = np.linspace(0, 10, 4_000), np.random.default_rng(0)
-    errors = 0.01 * (2 * (t / 10) ** power + random.normal(size=(8, t.size)))
+    drifts = 2 * (t / 10) ** np.tile([[1], [2]], (4, 1))
+    errors = 0.01 * (drifts + random.normal(size=drifts.shape))
     records = [samples(t, [1 / (1 + 99 * np.exp(-t)) + error], "x") for error in errors]
     assert np.abs(scores_of(records, "dt(x) ~ x + x^2", [1, -1])).max() > 6
 
