@@ -132,6 +132,19 @@ def test_a_loose_tolerance_makes_no_dependency_exact(cubic, verdict):
     assert not study.certified.any() and study.verdict == verdict
 
 
+def test_samples_that_miss_a_relaxations_jumps_give_no_false_bound():
+    def field(t, state, args):
+        x, y = state
+        return [y, 800 * (1 - x * x) * y - x]
+
+    formula, solver = "dt(y) ~ poly(x, y, degree=3)", diffrax.Kvaerno5()
+    experiment = jid.ODEExperiment(field, formula, XY, (0, 1_500), solver=solver)
+    truth = [{"y": 800, "x^2*y": -800, "x": -1}.get(term, 0) for term in experiment.terms]
+    for start in (1.8, 1.9, 2.0, 2.1):
+        (found,) = jid.identify(experiment.simulate([start, 0.0], 4_097), formula).equations
+        assert (np.abs(found.coefficients - truth) <= found.error_bounds).all()
+
+
 def test_a_stiff_pull_to_a_circle_is_an_exact_dependency():
     def field(t, state, args):
         x, y = state

@@ -220,7 +220,8 @@ def _determined_bounds(
     leak = (relations + margins).sum(axis=1, keepdims=True)
     size = 1 + xp.abs(fits[:, targets]).sum(axis=0)
     bounds = judgement.bounds[:, targets] + UNDETERMINED_SIZE * leak * size
-    return xp.where(determined[:, None], bounds, xp.inf)
+    # A share that may be whole leaves only that guess, which a stiff system's terms far exceed.
+    return xp.where(determined[:, None] & (leak < 1), bounds, xp.inf)
 
 
 def _by_svd(
