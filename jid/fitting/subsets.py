@@ -138,7 +138,10 @@ class SubsetFits:
             shrunk.append(tuple(np.delete(shrunk[-1], losses.argmin()).tolist()))
         subset: Subset = ()
         for other in reversed(shrunk):
-            subset = min(map(self._swapped, (self._grown(subset), other)), key=self._cost)
+            # Two terms that cancel in part fit well together, though neither does alone.
+            bases = [(term,) for term in range(self.terms)] if len(other) == 2 else [subset]
+            grown = min(map(self._grown, bases), key=self._cost)
+            subset = min(map(self._swapped, (grown, other)), key=self._cost)
             tried = (own for own in self.costs if len(own) == len(subset))
             yield heapq.nsmallest(_MOST_PROPOSALS, tried, key=self._cost)
 
