@@ -42,6 +42,10 @@ def causes(regression: Regression, equations: Sequence[Equation]) -> Iterator[st
     offered, unexplained = dict(zip(groups, columns, strict=True)), []
     moments = offered["rows"]
     for equation in equations:
+        misfit, loudness = equation.status == Status.MISFIT, _loudness(regression, equation)
+        if not misfit and loudness < 1 / _CONVINCING:
+            # What is left is rounding.
+            continue
         target = b[:, system.targets.index(equation.target)]
         # A bad sample spoils a few rows, and a jump also shifts all that follow.
         rows = np.argsort(-abs(target - G @ least_squares(G, target)))[: _MOST_CANDIDATES // 2]
@@ -51,9 +55,11 @@ def causes(regression: Regression, equations: Sequence[Equation]) -> Iterator[st
         )
         found = {g: _additions(G, own, target, _MOST_ADDED[g]) for g, own in offered.items()}
         best = max(score for _, _, score in found.values())
-        for group, (added, fall, score) in sorted(found.items(), key=lambda pair: -pair[1][2]):
+        # Of rival causes, a term is the easiest to try.
+        for group in sorted(found, key=lambda name: (name != "terms", -found[name][2])):
+            added, fall, score = found[group]
             if score < max(best / _CONVINCING, _CONVINCING):
-                break
+                continue
             if group == "rows":
                 when = moments[rows[added[0] % len(rows)]]
                 text = f" near t = {ratio(when[1], when[0]):.4g}" if when.size else ""
@@ -62,9 +68,7 @@ def causes(regression: Regression, equations: Sequence[Equation]) -> Iterator[st
                 text = " + ".join(own) if group == "terms" else ", ".join(n[3:-1] for n in own)
             cause = _CAUSES[group].format(found=text, target=equation.target)
             yield f"{cause}: the residual shrinks to {1 / fall:.0e} of its size."
-        if best < _CONVINCING and (
-            equation.status == Status.MISFIT or _loudness(regression, equation) > _CONVINCING
-        ):
+        if best < _CONVINCING and (misfit or loudness > _CONVINCING):
             unexplained.append(equation.target)
     if unexplained:
         yield (
