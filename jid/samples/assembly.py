@@ -24,7 +24,6 @@ from jid.samples.line import MIN_SAMPLES
 from jid.samples.plan import Plan
 from jid.samples.planning import lowest_sines, needs_splines, planned
 from jid.samples.weak_form import WeakForm
-from jid.solver.bounds import CHANCE
 from jid.solver.compression import rotated
 from jid.solver.covariance import STRETCHES
 from jid.solver.system import LinearSystem, Readings, joined
@@ -254,9 +253,7 @@ def _part(record: Record, form: WeakForm) -> tuple[LinearSystem, Any]:
         else _longest(record)
     )
     errors = uncertainty(form, duration)
-    # What a solver leaves as residual is only part of its error.
-    allowed = {"allowance": record.tolerance, "bias": CHANCE * record.tolerance}
-    allowed = {name: xp.maximum(getattr(errors, name), own) for name, own in allowed.items()}
+    allowed = {n: xp.maximum(getattr(errors, n), record.tolerance) for n in ("allowance", "bias")}
     system = LinearSystem.of(
         record.formula, columns, changed(errors, **allowed), form.weights.any()
     )

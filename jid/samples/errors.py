@@ -10,10 +10,11 @@ from jid.formula.expression import Name, evaluate, leaves
 from jid.runtime.arrays import EPS, golden_fractions, norm, quantile_where, ratio, stepped
 from jid.runtime.backend import each, stop_gradient
 from jid.runtime.sparse import along
-from jid.samples.integrators import smooth_error, trends
+from jid.samples.integrators import smooth_error, trends, unseen_bias
 from jid.samples.noise import responses
 from jid.samples.roughness import Roughness
 from jid.samples.rule import Fields
+from jid.samples.smoothing import Stencils
 from jid.samples.weak_form import WeakForm
 from jid.solver.bounds import CHANCE
 from jid.solver.jacobian import term_jacobian
@@ -56,6 +57,7 @@ def uncertainty(form: WeakForm, duration: Any) -> Uncertainty:
         sizes = xp.hypot(xp.hypot(bound, deviation), norm(random) / np.sqrt(len(random)))
         weights = weights * _local_weights(form, stop_gradient(sizes), level)
     if len(lines) == 1:
+        bias = _unseen_bias(form, fields, weights, bias)
         volume = form.tests[0].volume(weights)
         jacobian = term_jacobian(formula, _slopes(form, fields), form.rates, volume)
         shapes = along(form.rule.tests[0][0], xp.stack(trends(form.fixed.elapsed / duration)), -1).T
@@ -111,6 +113,23 @@ def _rounding(form: WeakForm, fields: Fields) -> Any:
     }
     columns = [sizes[str(integrand)] * gains[orders] for orders, integrand in pieces]
     return form.formula.mix(xp.stack(columns, axis=1), absolute=True)
+
+
+def _unseen_bias(form: WeakForm, fields: Fields, weights: Any, bias: Any) -> Any:
+    tests, slope = form.rule.tests[0], Stencils(form.fixed.lines[0])
+    moving = dict.fromkeys(piece.integrand for piece in form.formula.pieces if piece.orders[0])
+    if 1 not in tests:
+        return bias
+    rows = form.xp.stack(list(map(fields, moving)))
+    slopes, bends = weights * along(tests[1], form.xp.stack([rows, slope(rows, -1, 2)]), -1)
+    columns, terms = weights[:, None] * form.raw, len(form.formula.terms)
+    return unseen_bias(
+        bias,
+        stop_gradient(columns),
+        terms,
+        *stop_gradient((slopes.T, bends.T)),
+        form.tests[0].top_rate,
+    )
 
 
 def _slopes(form: WeakForm, fields: Fields) -> Any:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jid.runtime.arrays import EPS, namespace, norm, ratio
-from jid.runtime.linalg import left_inverse
+from jid.runtime.linalg import left_inverse, triangle
+from jid.solver.bounds import CHANCE
 
 TRENDS = 4
 # Roughness above this share of the spread is a sensor's: no one integrates so loosely.
@@ -14,6 +15,8 @@ _LOOSEST = 3e-4
 _LONGEST_STEPS = 1e-5
 # The residual that an integrator may leave, against its bias; and the most that it ever does.
 _ALLOWANCE, _LARGEST_ALLOWANCE = 10.0, 1e-2
+# Step-size control can give a bias any shape, so this share of it may always hide.
+_ALWAYS_HIDDEN = 0.25
 
 
 class SmoothError(NamedTuple):
@@ -29,15 +32,31 @@ def smooth_error(white: Any, ripple: Any, turn: Any, held: bool) -> SmoothError:
 
     A method of order p leaves roughness hᵖ⁺¹ but bias hᵖ, and the worst in common use has p = 2.
     Its roughness looks white only if its steps are as short as the samples', and is then below
-    turn³; the bias also covers a ripple that noise hides. Fixed steps leave no roughness at all,
+    turn³/4!; the bias also covers a ripple that noise hides. Fixed steps leave no roughness at all,
     and err by turnᵖ/(p + 1)!, as does a `held` input with p = 2.
     """
     xp = namespace(white, turn)
-    limits = xp.stack([xp.minimum(turn**3, _LOOSEST), xp.asarray(_LOOSEST)])
-    level, hidden = ripple + white / (1 + (white / limits) ** 4) + EPS
+    limits = xp.stack([xp.minimum(turn**3 / 24, _LOOSEST), xp.asarray(_LOOSEST)])
+    level, hidden = ripple + white / (1 + (white / limits) ** 6) + EPS
     stepping = turn**2 / 6 if held else xp.minimum(turn**4 / 120, _LONGEST_STEPS)
-    allowance = xp.minimum(_ALLOWANCE * (level ** (2 / 3) + stepping), _LARGEST_ALLOWANCE)
+    allowance = xp.minimum(_ALLOWANCE * level ** (2 / 3), _LARGEST_ALLOWANCE)
     return SmoothError(level, hidden ** (2 / 3) + 3 * stepping, allowance)
+
+
+def unseen_bias(bias: Any, columns: Any, terms: int, slopes: Any, bends: Any, top_rate: Any) -> Any:
+    """As much of a `bias` as the residual leaves room for. All arrays are tested and weighted.
+
+    A method's bias has the shape of a third or higher derivative, the `bends`. Linear dynamics
+    absorb that whole, as a damping or a shift of frequency; otherwise some of it would show.
+    """
+    xp, targets = namespace(columns), columns.shape[1] - terms
+    both = xp.column_stack([columns, bends])
+    outside, sizes = norm(triangle(both)[terms:, terms:]), norm(both)[terms:]
+    residual = CHANCE * ratio(outside, sizes)[:targets].max()
+    # The data's own error, differentiated twice more, is no sign that bias would show.
+    magnified = residual * top_rate**2 * norm(slopes)
+    exposed = ratio(outside[targets:] - magnified, sizes[targets:]).min()
+    return xp.where(exposed > 0, ratio(residual, exposed), bias).clip(_ALWAYS_HIDDEN * bias, bias)
 
 
 def trends(progress: Any) -> list[Any]:

@@ -176,5 +176,5 @@ def _correlated(sizes: Any, typical: Any, counts: Any, samples: Any) -> Any:
     )
     added = sizes[:-1] ** 2 - sizes[0] ** 2
     # For white noise this is four standard deviations of the ratio of two sizes squared.
-    real = shelf & (added > sizes[0] ** 2 * xp.expm1(11 / xp.sqrt(counts[:-1])))
+    real = shelf & (added > sizes[0] ** 2 * xp.expm1(14 / xp.sqrt(counts[:-1])))
     return real.any() * xp.where(shelf, 2 * strides * added, 0.0).max(initial=0.0)

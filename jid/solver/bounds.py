@@ -28,8 +28,10 @@ STANDARD_ERRORS = 6.0
 CHANCE = 3.0
 # Smooth error is taken to be at most this many times the part of it that shows.
 HIDDEN_MARGIN = 6.0
+# The same without any roughness to go with it: a smooth function of the state hides far better.
+_WELL_HIDDEN = 100.0
 # A sensor may drift by about this many times its noise without anyone's noticing.
-_UNNOTICED = 3.0
+_UNNOTICED = 5.0
 
 
 class Judgement(NamedTuple):
@@ -55,6 +57,7 @@ def judge(
     gain, spare = norm(inverse, axis=1)[:, None], xp.maximum(scaled.rows - kept.sum(), 1.0)
     louder = loudness(residual, noise, scaled.colour)
     size, explainable = budget(residual, known, louder * noise, spare, scaled.allowance)
+    size += _WELL_HIDDEN * (residual - explainable).clip(0.0, scaled.leeway)
 
     answers = xp.isin(xp.arange(count), targets) * norm(scaled.columns)
     bounds = gain * size + scaled.bias * xp.minimum(2 * gain, HIDDEN_MARGIN) * answers

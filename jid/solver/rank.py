@@ -59,7 +59,9 @@ def spectrum(scaled: Scaled) -> Spectrum:
     random, noise = louder.max() * random, louder * noise
     # A residual past the allowance is one equation's misfit, and says nothing about the data.
     unexplained = xp.sqrt(xp.maximum(least_residual**2 - (2 * noise) ** 2, 0.0))
-    level = scaled.level + _UNSEEN * xp.max(unexplained * (unexplained <= scaled.allowance))
+    level = scaled.level + _UNSEEN * xp.max(
+        unexplained * (unexplained <= scaled.allowance + scaled.leeway)
+    )
     if scaled.drift is not None:
         # Integrators drift; white noise does not.
         drifts = 10 * level > noise.min()

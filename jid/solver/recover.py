@@ -151,7 +151,7 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
 
     # The error in a column that was left out could hide as much of the target as it is large.
     hidden = _DROPPED_SIZE * norm((judgement.explainable[:terms] - scaled.allowance) * ~kept)
-    unexplained = found.least_residual > judgement.explainable[targets] + hidden
+    unexplained = found.least_residual > judgement.explainable[targets] + hidden + scaled.leeway
     misfit = xp.where(homogeneous, found.rank == terms, unexplained)
     valid = scaled.valid & xp.isfinite(coefficients).all(axis=0)
     status = xp.select(

@@ -36,6 +36,11 @@ class Scaled(eqx.Module):
     def terms(self) -> int:
         return self.jacobian.shape[1]
 
+    @property
+    def leeway(self) -> Float[Array, ""]:
+        """The further residual that a bias may leave, though the samples show no sign of it."""
+        return (self.bias - self.allowance).clip(min=0.0)
+
     def noise(self, vectors: Float[Array, "columns n"]) -> Float[Array, " n"]:
         """The RMS norm of the random error in [G | b] v, for each column v."""
         xp = namespace(self.columns)
