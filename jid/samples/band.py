@@ -35,7 +35,8 @@ def sine_scales(
         count = min(least, line.size // 2) if counts is None else counts[axis]
         spectra = [_power(own.values, own.line or line, axis) for own in data.measured.values()]
         wavenumber, reach = _band(xp.stack([xp.zeros(line.size - 1), *spectra]), count)
-        enough, sweep = enough & (reach <= count), np.zeros(())
+        enough &= reach <= count
+        sweep: Any = np.zeros(())
         if counts is None and widen:
             most = min(_COUNT_LIMIT[len(data.lines)], _WORK_LIMIT // line.size)
             count = max(count, min(int(reach), most)) if xp is np else count

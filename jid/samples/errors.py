@@ -78,6 +78,7 @@ def uncertainty(form: WeakForm, duration: Any) -> Uncertainty:
         drift=shapes,
         colour=xp.asarray(worst.colour),
         slow=slow,
+        shots=xp.ones(()),
         equations=xp.asarray((weights > 0).sum(), float),
     )
 

@@ -118,8 +118,8 @@ class SplineTests:
         self._gauss = gauss((WIDEST + splines.degree + 1) // 2)
         self._members, folds = splines.members % self.rows, splines.count / self.rows
         flips = xp.where(folds > 1, signs(hashed(splines.members)) / xp.sqrt(folds), 1.0)
-        values = splines.at(self._gauss[0], range(order + 1), averaging=True)
-        self._values = [(-1) ** k * flips[:, None] * own for k, own in values.items()]
+        found = splines.at(self._gauss[0], range(order + 1), averaging=True)
+        self._values = [(-1) ** k * flips[:, None] * own for k, own in found.items()]
         self._dense, self._mix = of_field and line.size <= _MOST_DENSE_SAMPLES, None
 
         line, values = stop_gradient((line, self._values))

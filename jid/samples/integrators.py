@@ -52,9 +52,9 @@ def unseen_bias(bias: Any, columns: Any, terms: int, slopes: Any, bends: Any, to
     xp, targets = namespace(columns), columns.shape[1] - terms
     both = xp.column_stack([columns, bends])
     outside, sizes = norm(triangle(both)[terms:, terms:]), norm(both)[terms:]
-    residual = CHANCE * ratio(outside, sizes)[:targets].max()
+    residual = ratio(outside, sizes)[:targets].max()
     # The data's own error, differentiated twice more, is no sign that bias would show.
-    magnified = residual * top_rate**2 * norm(slopes)
+    magnified = CHANCE * residual * top_rate**2 * norm(slopes)
     exposed = ratio(outside[targets:] - magnified, sizes[targets:]).min()
     return xp.where(exposed > 0, ratio(residual, exposed), bias).clip(_ALWAYS_HIDDEN * bias, bias)
 

@@ -36,7 +36,8 @@ def gauss(points: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _barycentric(nodes: Any, used: Any) -> Any:
-    xp, places, product = namespace(nodes, used), np.arange(len(nodes))[:, None], 1.0
+    xp, places = namespace(nodes, used), np.arange(len(nodes))[:, None]
+    product: Any = 1.0
     if xp is not np:
         others = used[:, None] & (places[:, None] != places)
         product = xp.where(others & used, nodes - nodes[:, None], 1.0).prod(axis=0)

@@ -113,9 +113,9 @@ def roughness(
         near, typical = differences.near(lines)
         local.append(xp.moveaxis(near[..., kept[axis]], -1, axis))
         inner.append(typical)
-        sizes, *steady = differences.by_stride(lines)
+        sizes, usual, counts = differences.by_stride(lines)
         ripples.append(_ripple(sizes))
-        correlated += _correlated(sizes, *steady, differences.line.usable.sum())
+        correlated += _correlated(sizes, usual, counts, differences.line.usable.sum())
     # White noise shows along every axis, and the signal least along the best resolved.
     seen, white = xp.stack(local)[xp.stack(inner).argmin()], xp.stack(inner).min()
     seen, stated = (

@@ -86,7 +86,8 @@ class Rule:
         orders: dict[Expression, tuple[tuple[int, ...], ...]] = {}
         for piece in dict.fromkeys(pieces):
             orders[piece.integrand] = (*orders.get(piece.integrand, ()), piece.orders)
-        found, size = {}, max(self.capacity // versions, 1)
+        found: dict[Piece, Any] = {}
+        size = max(self.capacity // versions, 1)
         for _, alike in itertools.groupby(sorted(orders, key=orders.__getitem__), orders.get):
             integrands = list(alike)
             for group in (integrands[k : k + size] for k in range(0, len(integrands), size)):

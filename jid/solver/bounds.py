@@ -72,19 +72,21 @@ def judge(
     if scaled.target_noise is not None:
         variance += inverse**2 @ scaled.target_noise**2 @ vectors[terms:] ** 2
     if scaled.slow is not None:
-        masked = xp.maximum(masked, louder * _unseen_drift(scaled, vectors, inverse, noise, louder))
+        masked = xp.maximum(
+            masked, louder * _unseen_drift(scaled, scaled.slow, vectors, inverse, noise, louder)
+        )
     bounds += masked + STANDARD_ERRORS * xp.sqrt(variance)
     return Judgement(bounds * feedback(clearance), explainable)
 
 
 def _unseen_drift(
-    scaled: Scaled, vectors: Array, inverse: Array, noise: Array, louder: Array
+    scaled: Scaled, slow: Array, vectors: Array, inverse: Array, noise: Array, louder: Array
 ) -> Array:
     """How far the shapes of drift may move a fit, given how little of them the residual shows.
 
     Each has a Gaussian size, which the residual measures as far as the shape shows in it.
     """
-    errors, each = _UNNOTICED * (scaled.slow @ vectors), noise / scaled.rows**0.5
+    errors, each = _UNNOTICED * (slow @ vectors), noise / scaled.rows**0.5
     shifts = inverse @ errors
     visible = errors - scaled.columns[:, : scaled.terms] @ shifts
     precision = (visible**2).sum(axis=1) + each**2

@@ -106,5 +106,6 @@ def rotated(system: LinearSystem, stretches: int = 1) -> LinearSystem:
             else mapped(lambda one: whole(one[None])[0], errors.slow),
             target_noise=noise,
             equations=errors.counted,
+            shots=xp.ones(()) if errors.shots is None else errors.shots,
         ),
     )

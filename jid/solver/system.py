@@ -50,7 +50,7 @@ class Uncertainty(eqx.Module):
         target_noise: The standard deviation of independent noise in each entry of b.
         colour: Correlated noise may do up to this many times the harm of the white `draws`.
         slow: The change under each shape of a sensor's drift, at about the noise's size.
-        equations: How many rows these stand for, if they were compressed.
+        equations, shots: How many rows and systems these stand for, if they were compressed.
     """
 
     weights: Float[Held, " rows"]
@@ -66,6 +66,7 @@ class Uncertainty(eqx.Module):
     colour: Float[Held, ""] | None = None
     slow: Float[Held, "shapes rows columns"] | None = None
     equations: Float[Held, ""] | None = None
+    shots: Float[Held, ""] | None = None
 
     @property
     def counted(self) -> Float[Held, ""]:
@@ -173,7 +174,8 @@ class LinearSystem(Picklable):
     def of(
         cls, formula: Formula, columns: Any, uncertainty: Uncertainty, valid: Any
     ) -> "LinearSystem":
-        """For front ends: the system whose [G | b] are the tested `columns` of a formula."""
+        """Returns a front end's system: the tested `columns` of a `formula`, with their
+        `uncertainty`, and whether they are `valid`."""
         count, blank = len(formula.terms), object.__new__(cls)
         return changed(
             blank,
@@ -199,7 +201,7 @@ class LinearSystem(Picklable):
         return sum(len(own) for own, _ in self.blocks) or len(self.terms) - bool(self.homogeneous)
 
     def parts(self) -> list["LinearSystem"]:
-        """A system for each formula."""
+        """Returns a system for each formula."""
         if not self.formula or not self.blocks:
             return [self]
         errors, found = self.uncertainty, []
@@ -215,23 +217,24 @@ class LinearSystem(Picklable):
         return found
 
     def with_columns(self, columns: Any, uncertainty: Uncertainty) -> "LinearSystem":
-        """Other rows [G | b] for the same terms and targets."""
+        """Returns the same terms and targets with other `columns` [G | b] and `uncertainty`."""
         G, b = columns[:, : len(self.terms)], columns[:, len(self.terms) :]
         return changed(self, G=G, b=b.reshape(-1, *self.b.shape[1:]), uncertainty=uncertainty)
 
     def weighted(self) -> tuple[Float[Array, "rows terms"], Float[Array, "rows targets"]]:
-        """G and b with each row multiplied by its weight, as the solver sees them."""
+        """Returns G and b with each row multiplied by its weight, as the solver sees them."""
         weights = self.uncertainty.weights[:, None]
         return weights * self.G, weights * self.b.reshape(len(weights), -1)
 
     def with_target_noise(self, level: Array) -> "LinearSystem":
-        """The same, knowing that b also holds independent noise of this standard deviation."""
+        """Returns the same, knowing that b also holds independent noise of this `level`."""
         level = jnp.broadcast_to(stop_gradient(level), self.b.shape)
         level, before = level.reshape(len(self.b), -1), self.uncertainty.target_noise
         total = level if before is None else jnp.hypot(level, before)
         return changed(self, uncertainty=changed(self.uncertainty, target_noise=total))
 
     def with_readings(self, readings: Sequence[Readings]) -> "LinearSystem":
+        """Returns the same with these `readings`."""
         return changed(self, readings=tuple(readings))
 
 
@@ -327,7 +330,7 @@ def _unbatch(batch: LinearSystem) -> list[LinearSystem]:
 
 def _joined_uncertainty(systems: Sequence[LinearSystem], xp: Any) -> Uncertainty:
     parts = [system.uncertainty for system in systems]
-    ends = xp.stack([part.counted for part in parts]).cumsum()
+    ends = xp.stack([xp.asarray(1.0 if p.shots is None else p.shots) for p in parts]).cumsum()
 
     def gathered(name: str) -> Any:
         arrays = [getattr(part, name) for part in parts]
@@ -351,4 +354,5 @@ def _joined_uncertainty(systems: Sequence[LinearSystem], xp: Any) -> Uncertainty
         return xp.concatenate(arrays, axis=-2)
 
     fields = {name: gathered(name) for name in vars(parts[0])}
-    return Uncertainty(**fields | {"equations": None if fields["equations"] is None else ends[-1]})
+    counts = {"equations": sum(part.counted for part in parts), "shots": ends[-1]}
+    return Uncertainty(**fields | {n: c for n, c in counts.items() if fields[n] is not None})
