@@ -16,7 +16,7 @@ from jid.fitting.refine.track import track_of
 from jid.formula.dynamics import Dynamics
 from jid.formula.expression import Functions, Number
 from jid.io.read import as_runs
-from jid.runtime.arrays import require_x64, rms
+from jid.runtime.arrays import require_x64
 from jid.runtime.compiling import is_outermost
 from jid.runtime.linalg import least_squares
 from jid.solver.certificate import Status
@@ -77,9 +77,7 @@ def refine(
     stated = stated_noise(noise, dict.fromkeys(runs[0].variables, np.zeros(())), governed)
     try:
         with np.errstate(all="ignore"):
-            search, timed = _likeliest(
-                runs, dynamics, {n: float(rms(v)) for n, v in stated.items()}
-            )
+            search, timed = _likeliest(runs, dynamics, {n: float(v) for n, v in stated.items()})
             sources = Sources(search)
         factor = sources.factor(sources.influence, sources.likeliest)
         found = recover(sources.system(search.coefficients))
