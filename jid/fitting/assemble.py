@@ -7,8 +7,9 @@ import numpy as np
 
 from jid.fem.nodal import NodalFields
 from jid.formula.expression import Functions
+from jid.samples.assembly import record_of, requested, system_of
+from jid.samples.known import known_columns, known_plan
 from jid.samples.plan import Plan
-from jid.samples.record import record_of, requested
 from jid.samples.samples import Samples
 from jid.solver.system import LinearSystem, stack
 
@@ -73,7 +74,7 @@ def assemble(
         _refuse("a call with a plan", test_functions=test_functions, quadrature=quadrature)
     else:
         raise TypeError("plan must be the result of jid.plan.")
-    return record_of(runs, formula, plan, functions, noise, inputs, tolerance).system({}, {})
+    return system_of(record_of(runs, formula, plan, functions, noise, inputs, tolerance))
 
 
 def plan(
@@ -113,7 +114,7 @@ def plan(
     record = record_of(runs, formula, wanted, functions, noise, inputs)
     if record.traced:
         raise TypeError("plan needs known values: call it outside jit, and pass the result in.")
-    return record.planned()
+    return known_plan(record)
 
 
 def columns(
@@ -125,7 +126,7 @@ def columns(
 ) -> np.ndarray:
     """[G | b] of known runs, without the cost of its error model."""
     if isinstance(runs[0], Samples):
-        return record_of(runs, formula, Plan("compact"), functions).rough_columns()
+        return known_columns(record_of(runs, formula, Plan("compact"), functions))
     system = assemble(runs, formula, functions=functions, test=test)
     return np.column_stack([system.G, system.b])
 

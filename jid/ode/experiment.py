@@ -22,8 +22,8 @@ from jid.ode.scheme import Scheme
 from jid.ode.weak_form import Integrals, WeakForm
 from jid.runtime.arrays import changed, interval, is_traced, require_x64, whole_number
 from jid.samples import sines
+from jid.samples.assembly import record_of, requested, system_of
 from jid.samples.line import MIN_SAMPLES
-from jid.samples.record import record_of, requested
 from jid.samples.samples import Samples
 from jid.solver.system import LinearSystem
 
@@ -247,4 +247,4 @@ def _sampled(experiment: ODEExperiment, flow: Flow, samples: int) -> LinearSyste
     )
     data, inputs = Samples({"t": times}, variables), list(experiment.signals)
     record = record_of([data], experiment.formula, plan, experiment.functions, inputs=inputs)
-    return record.system({}, {})
+    return system_of(record)

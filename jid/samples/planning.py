@@ -46,8 +46,8 @@ def planned(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> WeakForm:
     return min(usable, key=lambda own: _residual(own, own.raw), default=form)
 
 
-def lowest_sines(form: WeakForm) -> tuple[WeakForm, Any]:
-    """A regular series against the paper's sines, and whether they serve it. It may be traced."""
+def lowest_sines(form: WeakForm) -> Any:
+    """Give a regular series the paper's sines, and say whether they serve it. It may be traced."""
     data, formula = form.fixed, form.formula
     form.scales, enough = sine_scales(data, formula, None, widen=False)
     form.plan = changed(form.plan, scales=form.scales)
@@ -56,7 +56,7 @@ def lowest_sines(form: WeakForm) -> tuple[WeakForm, Any]:
         # The sines follow the variables' band, but a second derivative's may be far wider.
         lag, _ = pace(data, formula, form.variances, 0)
         enough &= data.shape[0] / (np.pi * lag) <= form.scales[0].rows
-    return form, enough
+    return enough
 
 
 def needs_splines(form: WeakForm) -> bool:

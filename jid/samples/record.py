@@ -1,84 +1,95 @@
-"""The caller's runs, formula and options, checked and put together as a `Record`."""
+"""`Record`: runs with the formula to test on them, and the way from weak forms to a system."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
+import equinox as eqx
 import numpy as np
 
-from jid.formula.expression import Functions, UserFunctions
-from jid.formula.formula import parse
-from jid.formula.parsing import Vocabulary
-from jid.runtime.arrays import changed, is_traced, nonnegative, require_x64, whole_number
-from jid.samples.assembly import Record
-from jid.samples.channels import Run
+from jid.formula.expression import UserFunctions
+from jid.formula.formula import Formula
+from jid.runtime.arrays import changed, is_traced, namespace
+from jid.runtime.backend import stop_gradient
+from jid.runtime.compiling import is_outermost
+from jid.samples.channels import Run, batches, channels_of
+from jid.samples.errors import uncertainty
+from jid.samples.integrators import drift
 from jid.samples.plan import Plan
-from jid.samples.quadrature import QUADRATURES
-from jid.samples.samples import Samples
-from jid.samples.sines import MAX_COUNT
-from jid.solver.sensors import sensors_among, stated_noise
+from jid.samples.weak_form import WeakForm
+from jid.solver.system import LinearSystem, joined
+
+# A system that has the tested shapes of a drift in place of its own, and the radians in its run.
+Part = tuple[LinearSystem, Any]
+
+# Past these, splines are far cheaper than sines. With fewer samples, they are more accurate.
+_MOST_SINE_SAMPLES, _MOST_SINE_RUNS, _LEAST_SINE_SAMPLES = 1 << 17, 4, 32
 
 
-def record_of(
-    runs: Sequence[Samples],
-    formula: str | Sequence[str],
-    plan: Plan,
-    functions: Functions | None = None,
-    noise: Any = None,
-    inputs: Sequence[str] = (),
-    tolerance: Any = None,
-) -> Record:
-    require_x64()
-    if any(axis.ndim != 1 for run in runs for axis in run.coordinates):
-        raise ValueError("These Samples are a batch: call assemble under jax.vmap.")
-    if len({run.axis_names for run in runs}) > 1:
-        raise ValueError("All runs must have the same axes, in the same order.")
-    layouts = dict.fromkeys(run.variable_names for run in runs)
-    words = [Vocabulary(runs[0].axis_names, names, functions or ()) for names in layouts]
-    parsed, *_ = (parse(formula, vocabulary) for vocabulary in words)
-    if plan.formula is not None and plan.formula.columns != parsed.columns:
-        raise ValueError("This plan was made for another formula.")
-    # Variables that the formula does not name must not steer the tests.
-    names = [name for name in runs[0].variable_names if name in parsed.names]
+class Record(eqx.Module):
+    """All its leaves are arrays, so it can enter and leave `jit`."""
 
-    def checked(run: Samples) -> Run:
-        sensors = sensors_among(run.variable_names, inputs, run.variable_names)
-        variables, times = run.variables, run.coordinates[0]
-        stated = stated_noise(noise, variables, sensors)
-        for name, samples, count in zip(run.axis_names, run.shape, plan.counts or (), strict=False):
-            if count > samples - 2:
-                raise ValueError(
-                    f"Too few samples: {count} test functions need {count + 2} along {name!r}, "
-                    f"which has {samples}."
-                )
-        return Run(
-            run.coordinates,
-            {name: variables[name] for name in names},
-            {name: stated[name] for name in names if name in stated and variables[name].ndim},
-            (times if is_traced(times) else np.asarray(times))[0].astype(float),
+    runs: tuple[Run, ...]
+    functions: UserFunctions
+    plan: Plan
+    tolerance: Any
+    formula: Formula = eqx.field(static=True)
+    inputs: tuple[str, ...] = eqx.field(static=True)
+
+    @property
+    def traced(self) -> bool:
+        # A function may close over a traced parameter, where no one can see it.
+        return is_traced(self) or bool(self.functions.by_name and not is_outermost())
+
+    @property
+    def regular(self) -> Any:
+        each = [run.regular for run in self.runs]
+        return namespace(*each).stack(each).all()
+
+    @property
+    def may_suit_sines(self) -> bool:
+        shapes = [run.shape for run in self.runs]
+        sized = all(_LEAST_SINE_SAMPLES <= shape[0] <= _MOST_SINE_SAMPLES for shape in shapes)
+        few = len(shapes) <= _MOST_SINE_RUNS and len(shapes[0]) == 1
+        return self.plan.family is None and sized and few
+
+    def groups(self, plan: Plan, size: int | None = None) -> list[list[Run]]:
+        """Series share their splines, in batches of about `size` samples. Other runs go alone."""
+        if plan.family == "sines" or len(self.formula.axes) > 1:
+            return [[run] for run in self.runs]
+        return batches(self.runs, size) if size else [list(self.runs)]
+
+    def form(self, runs: Sequence[Run], plan: Plan) -> WeakForm:
+        data = channels_of([run.without_repeats(plan.repeated) for run in runs], bool(plan.regular))
+        return WeakForm(data, self.formula, self.functions.by_name, self.inputs, plan)
+
+    def part(self, form: WeakForm) -> Part:
+        xp, elapsed = form.xp, form.fixed.elapsed
+        spans = xp.stack([run.axes[0][-1] - run.start for run in stop_gradient(self.runs)])
+        duration = (elapsed if form.plan.family == "sines" and elapsed is not None else spans).max()
+        errors = uncertainty(form, duration)
+        allowed = {n: xp.maximum(getattr(errors, n), self.tolerance) for n in ("allowance", "bias")}
+        columns, errors = form.raw + form.unbiasing, changed(errors, **allowed)
+        system = LinearSystem.of(self.formula, columns, errors, form.weights.any())
+        return system, form.rates[0] * duration
+
+    def whole(self, parts: Sequence[Part], family: str | None) -> LinearSystem:
+        """Batches share a drift, but under sines each run has its own."""
+        xp = namespace(parts[0][0].G)
+
+        def drifting(some: Sequence[Part]) -> LinearSystem:
+            systems, radians = zip(*some, strict=True)
+            system = joined(systems)
+            G, errors = stop_gradient(system.G), system.uncertainty
+            if errors.drift is None:
+                return system
+            wavenumber = xp.maximum(xp.stack(radians).mean() / np.pi, 1.0)
+            found = drift(G, errors.drift, errors.weights, wavenumber, errors.level)
+            return changed(system, uncertainty=changed(errors, drift=stop_gradient(found)))
+
+        system = (
+            joined([drifting([part]) for part in parts]) if family == "sines" else drifting(parts)
         )
-
-    allowed = nonnegative(0.0 if tolerance is None else tolerance, "tolerance")
-    own = UserFunctions(functions)
-    return Record(tuple(inputs), tuple(map(checked, runs)), own, plan, allowed, parsed)
-
-
-def requested(test_functions: Any, quadrature: str | None, axes: int) -> Plan:
-    """A plan with only what these options decide."""
-    if quadrature is not None and quadrature not in QUADRATURES:
-        raise ValueError(f"quadrature must be one of {', '.join(QUADRATURES)}, not {quadrature!r}.")
-    plan = Plan(quadrature=quadrature or "high-order")
-    if test_functions is None:
-        return plan if plan.quadrature == "high-order" else changed(plan, family="sines")
-    if isinstance(test_functions, str):
-        if test_functions not in ("sines", "compact"):
-            raise ValueError(
-                f'test_functions must be "sines", "compact" or a number, not {test_functions!r}.'
-            )
-        return changed(plan, family="sines") if test_functions == "sines" else Plan("compact")
-    counts = test_functions if isinstance(test_functions, list | tuple) else [test_functions] * axes
-    if len(counts) != axes:
-        raise ValueError(f"test_functions needs one count, or {axes}: one per axis.")
-    counts = tuple(whole_number(count, "test_functions", 1, MAX_COUNT) for count in counts)
-    whole_number(math.prod(counts), "The product of test_functions", 1, 100_000)
-    return changed(plan, family="sines", counts=counts)
+        sound = [(xp.diff(axis) > 0).all() for run in self.runs for axis in run.axes]
+        sound += [self.regular] if self.plan.regular and self.plan.formula else []
+        usable = xp.stack([own.valid for own, _ in parts]).any()
+        return changed(system, valid=xp.stack([usable, *sound]).all())

@@ -1,0 +1,97 @@
+"""Assembly of known values, in NumPy: batch by batch on all cores, each with its own choices."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from jid.runtime.arrays import changed
+from jid.runtime.backend import on_host
+from jid.runtime.devices import busy_pool, cores, one_blas_thread
+from jid.samples.channels import Run
+from jid.samples.integrators import TRENDS
+from jid.samples.line import MIN_SAMPLES
+from jid.samples.plan import Plan
+from jid.samples.planning import lowest_sines, needs_splines, planned
+from jid.samples.record import Part, Record
+from jid.samples.weak_form import WeakForm
+from jid.solver.compression import rotated
+from jid.solver.covariance import STRETCHES
+from jid.solver.system import LinearSystem
+
+Result = TypeVar("Result")
+
+_BATCH_SAMPLES, _BATCH_ENTRIES = 1 << 15, 1 << 20
+_MOST_ROWS = 1_024
+_MOST_WORKERS = 4
+
+
+def known_system(record: Record) -> tuple[LinearSystem, list[Plan]]:
+    """Second comes the plan of each batch."""
+    record, columns = on_host(record), len(record.formula.columns)
+    samples = sum(run.shape[0] for run in record.runs)
+
+    def part(form: WeakForm) -> tuple[Part, Plan]:
+        system, radians = record.part(form)
+        many = len(system.G) > max(_MOST_ROWS, 8 * columns) and form.plan.family == "compact"
+        if many and np.isfinite(form.raw).all():
+            # The covariance needs the order of the record's stretches; each keeps a few rows.
+            stretches = min(STRETCHES, _MOST_ROWS // (columns + TRENDS))
+            system = rotated(system, max(round(stretches * form.data.shape[0] / samples), 1))
+        return (system, radians), form.plan
+
+    parts, plans = zip(*_on_forms(record, part), strict=True)
+    with np.errstate(all="ignore"):
+        return record.whole(parts, plans[0].family), list(plans)
+
+
+def known_plan(record: Record) -> Plan:
+    """That of the first batch that can be used."""
+    record = on_host(record)
+    (plan, *_) = _on_forms(record, lambda form: form.plan, first=True)
+    return changed(plan, regular=bool(plan.regular and record.regular), formula=record.formula)
+
+
+def known_columns(record: Record) -> np.ndarray:
+    """[G | b], without the cost of its error model."""
+    each = _on_forms(on_host(record), lambda f: f.weights[:, None] * (f.raw + f.unbiasing))
+    return np.concatenate(each)
+
+
+def _on_forms(
+    record: Record, work: Callable[[WeakForm], Result], first: bool = False
+) -> list[Result]:
+    """The work on each batch, so that memory does not grow with the record."""
+    plan = changed(record.plan, family=record.plan.family or "compact")
+    if plan.regular and plan.formula and not record.regular:
+        raise ValueError(
+            "This plan was made for a record with no missing value and no gap, but this one has "
+            "some: make the plan from such a record."
+        )
+
+    def on(runs: Sequence[Run]) -> list[Result]:
+        # As under `jit`, what is not finite ends as the status `invalid`.
+        with np.errstate(all="ignore"):
+            form = record.form(runs, plan) if plan.scales else planned(record.form, runs, plan)
+            usable = all(line.usable.any() for line in form.data.lines) and form.weights.any()
+            return [work(form)] if usable else []
+
+    size = min(_BATCH_SAMPLES, max(_BATCH_ENTRIES // len(record.formula.columns), 4_096))
+    groups = record.groups(plan, size)
+    with jax.core.eval_context(), one_blas_thread(), np.errstate(all="ignore"):
+        if record.may_suit_sines and record.regular:
+            forms = [record.form([run], Plan("sines", regular=True)) for run in record.runs]
+            if all(lowest_sines(form) and not needs_splines(form) for form in forms):
+                return list(map(work, forms))
+        if first or len(groups) == 1:
+            found = next(filter(None, map(on, groups)), [])
+        else:
+            with busy_pool(min(len(groups), cores(), _MOST_WORKERS)) as pool:
+                found = [result for results in pool.map(on, groups) for result in results]
+    if not found:
+        raise ValueError(
+            f"Too few samples: nowhere do {', '.join(record.runs[0].variables)} have "
+            f"{MIN_SAMPLES} values in a row without a gap."
+        )
+    return found
