@@ -180,7 +180,8 @@ def test_the_solver_gives_the_same_certificates_with_them(monkeypatch):
 
     def solve():
         jax.clear_caches()
-        return [jid.recover(jid.LinearSystem(*pair), "svd") for pair in zip(G, b, strict=True)]
+        traced = jax.jit(lambda *pair: jid.recover(jid.LinearSystem(*pair), "svd"))
+        return list(map(traced, G, b))
 
     expected = solve()
     for name in ("singular_values", "right_vectors", "left_inverse"):

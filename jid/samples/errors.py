@@ -25,7 +25,7 @@ _TYPICAL = 2.0
 # The smooth error in every row, as a multiple of the level that shows.
 _SMOOTH = 10.0
 # A PDE solver's error is smooth along every axis, so this much residual needs no other sign;
-# nor does as much as the noise, within these limits.
+# nor does a few times the noise, within these limits.
 _FIELD_ALLOWANCE = 1e-6, 1e-2
 _PROBES, _NUDGE = 128, 1e-6
 
@@ -64,7 +64,7 @@ def uncertainty(form: WeakForm, duration: Any) -> Uncertainty:
     else:
         # A field's rates are those of its steepest front, which would overstate the rest.
         jacobian = xp.diag(norm(weights[:, None] * raw[:, : len(formula.terms)]))
-        allowance += worst.white.clip(*_FIELD_ALLOWANCE)
+        allowance += (CHANCE * worst.white).clip(*_FIELD_ALLOWANCE)
     clock = sum(line.clock_error * order for line, order in zip(lines, formula.orders, strict=True))
     return Uncertainty(
         weights=weights,

@@ -12,9 +12,9 @@ TRENDS = 4
 # Roughness above this share of the spread is a sensor's: no one integrates so loosely.
 _LOOSEST = 3e-4
 # No one takes fixed steps so long that the classical Runge–Kutta method errs by more.
-_LONGEST_STEPS = 1e-5
+_LONGEST_STEPS = 1e-4
 # The residual that an integrator may leave, against its bias; and the most that it ever does.
-_ALLOWANCE, _LARGEST_ALLOWANCE = 10.0, 1e-2
+_ALLOWANCE, _LARGEST_ALLOWANCE = 10.0, 2e-2
 # Step-size control can give a bias any shape, so this share of it may always hide.
 _ALWAYS_HIDDEN = 0.25
 
@@ -33,14 +33,14 @@ def smooth_error(white: Any, ripple: Any, turn: Any, held: bool) -> SmoothError:
     A method of order p leaves roughness hᵖ⁺¹ but bias hᵖ, and the worst in common use has p = 2.
     Its roughness looks white only if its steps are as short as the samples', and is then below
     turn³/4!; the bias also covers a ripple that noise hides. Fixed steps leave no roughness at all,
-    and err by turnᵖ/(p + 1)!, as does a `held` input with p = 2.
+    and err as turn⁴, with the constant of a nonlinear system; a `held` input errs as turn².
     """
     xp = namespace(white, turn)
     limits = xp.stack([xp.minimum(turn**3 / 24, _LOOSEST), xp.asarray(_LOOSEST)])
     level, hidden = ripple + white / (1 + (white / limits) ** 6) + EPS
-    stepping = turn**2 / 6 if held else xp.minimum(turn**4 / 120, _LONGEST_STEPS)
+    stepping = turn**2 / 2 if held else xp.minimum(turn**4 / 4, _LONGEST_STEPS)
     allowance = xp.minimum(_ALLOWANCE * level ** (2 / 3), _LARGEST_ALLOWANCE)
-    return SmoothError(level, hidden ** (2 / 3) + 3 * stepping, allowance)
+    return SmoothError(level, hidden ** (2 / 3) + stepping, allowance)
 
 
 def unseen_bias(bias: Any, columns: Any, terms: int, slopes: Any, bends: Any, top_rate: Any) -> Any:

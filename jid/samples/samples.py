@@ -82,7 +82,11 @@ class Samples(eqx.Module):
         return cls({axis: times}, variables)
 
     def scrambled(self) -> "Samples":
-        """Unrelated smooth functions in the range of each variable: only identities hold there."""
+        """Make data on which only identities hold, to tell those from facts about the experiment.
+
+        Returns:
+            Samples of unrelated smooth functions, in the range of each variable.
+        """
         random, count = (
             np.random.default_rng(0),
             min(int(_SCRAMBLED_POINTS ** (1 / len(self.shape))), 1_000),
@@ -107,7 +111,11 @@ class Samples(eqx.Module):
         return Samples({name: axes[name] for name in self.axis_names}, variables)
 
     def candidates(self) -> list[str]:
-        """Monomials, sines and spatial derivatives of the variables, simplest first."""
+        """List the terms that advice may try on a fit that misses one.
+
+        Returns:
+            Monomials, sines and spatial derivatives of the variables, simplest first.
+        """
         names = [name for name, values in self.variables.items() if values.ndim]
         if not 0 < len(names) <= _MOST_CANDIDATE_VARIABLES:
             return ["1", *names]

@@ -19,7 +19,9 @@ from typing import NamedTuple
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from jid.runtime.arrays import namespace, norm, ratio
+from jid.runtime.arrays import EPS, namespace, norm, ratio
+from jid.runtime.backend import mapped
+from jid.runtime.linalg import left_inverse
 from jid.solver.scaling import Scaled
 
 # A spread from 16 draws is passed this many times by one coefficient in 50,000.
@@ -29,9 +31,7 @@ CHANCE = 3.0
 # Smooth error is taken to be at most this many times the part of it that shows.
 HIDDEN_MARGIN = 6.0
 # The same without any roughness to go with it: a smooth function of the state hides far better.
-_WELL_HIDDEN = 100.0
-# A sensor may drift by about this many times its noise without anyone's noticing.
-_UNNOTICED = 5.0
+_WELL_HIDDEN = 200.0
 
 
 class Judgement(NamedTuple):
@@ -57,7 +57,7 @@ def judge(
     gain, spare = norm(inverse, axis=1)[:, None], xp.maximum(scaled.rows - kept.sum(), 1.0)
     louder = loudness(residual, noise, scaled.colour)
     size, explainable = budget(residual, known, louder * noise, spare, scaled.allowance)
-    size += _WELL_HIDDEN * (residual - explainable).clip(0.0, scaled.leeway)
+    size += _WELL_HIDDEN * (residual - explainable + scaled.allowance).clip(0.0, scaled.leeway)
 
     answers = xp.isin(xp.arange(count), targets) * norm(scaled.columns)
     bounds = gain * size + scaled.bias * xp.minimum(2 * gain, HIDDEN_MARGIN) * answers
@@ -84,14 +84,18 @@ def _unseen_drift(
 ) -> Array:
     """How far the shapes of drift may move a fit, given how little of them the residual shows.
 
-    Each has a Gaussian size, which the residual measures as far as the shape shows in it.
+    Each has a Gaussian size of a few times the noise. The residual measures them together, for a
+    mixture may hide where each shape alone would show.
     """
-    errors, each = _UNNOTICED * (slow @ vectors), noise / scaled.rows**0.5
+    xp, rows = namespace(slow, vectors), len(scaled.columns)
+    errors, each = HIDDEN_MARGIN * (slow @ vectors), noise / scaled.rows**0.5 + EPS**2
     shifts = inverse @ errors
     visible = errors - scaled.columns[:, : scaled.terms] @ shifts
-    precision = (visible**2).sum(axis=1) + each**2
-    found = ratio((visible * (scaled.columns @ vectors)).sum(axis=1), louder * precision)
-    return norm(shifts * (abs(found) + CHANCE * ratio(each, precision**0.5))[:, None])
+    priors = xp.eye(len(slow))[..., None] * each
+    solvers = mapped(left_inverse, xp.concatenate([visible, priors], axis=1).T)
+    moves = shifts.T @ solvers
+    found = (moves[..., :rows] * (scaled.columns @ vectors).T[:, None]).sum(axis=-1)
+    return abs(found.T) / louder + CHANCE * each * norm(moves, axis=-1).T
 
 
 def loudness(residual: Array, noise: Array, colour: Array) -> Array:
