@@ -1,0 +1,58 @@
+"""What a first call costs, on known values and under `jit`.
+
+python benchmarks/first_calls.py
+"""
+
+import time
+
+import jax
+import numpy as np
+from scipy.integrate import solve_ivp
+from tables import show
+
+import jid
+
+jax.config.update("jax_enable_x64", True)
+
+FORMULA = "dt(x), dt(y), dt(z) ~ poly(x, y, z, degree=2)"
+
+
+def lorenz(t: float, state: np.ndarray) -> list[float]:
+    x, y, z = state
+    return [10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z]
+
+
+def record(count: int, noise: float = 0.0) -> jid.Samples:
+    t = np.linspace(0, 10, count)
+    states = solve_ivp(lorenz, (0, 10), [1, 1, 1], "DOP853", t, rtol=1e-11, atol=1e-11).y
+    states += noise * np.random.default_rng(0).normal(size=states.shape)
+    return jid.Samples({"t": t}, dict(zip("xyz", states, strict=True)))
+
+
+def twice(name: str, call, data: jid.Samples) -> dict:
+    row = {"call": name}
+    for column in ("first, s", "again, s"):
+        start = time.perf_counter()
+        jax.block_until_ready(call(data))
+        row[column] = f"{time.perf_counter() - start:.3f}"
+    return row
+
+
+def traced(plan: jid.Plan | None):
+    return jax.jit(lambda data: jid.recover(jid.assemble(data, FORMULA, plan=plan)))
+
+
+def known(data: jid.Samples) -> jid.Fit:
+    return jid.identify(data, FORMULA)
+
+
+if __name__ == "__main__":
+    data = record(2_001)
+    rows = [
+        twice("`identify`, 2,001 samples, just after import", known, data),
+        twice("`identify`, 1,777 samples", known, record(1_777)),
+        twice("`identify`, 3,001 noisy samples", known, record(3_001, noise=0.1)),
+        twice("`jit`, 2,001 samples, with a plan", traced(jid.plan(data, FORMULA)), data),
+        twice("`jit`, 2,001 samples, without", traced(None), data),
+    ]
+    show("Lorenz, quadratic dictionary", rows)
