@@ -126,3 +126,9 @@ def test_allowing_more_error_moves_no_estimate_to_zero(options):
     data = samples(T, [GROWTH + 1e-3 * np.random.default_rng(0).normal(size=len(T))])
     fit = jid.identify(data, "dt(x) ~ 1 + x + max(x, 0)^2", **options)
     np.testing.assert_allclose(coefficients(fit)[:, 0], [0, 2, -1], atol=0.02)
+
+
+@pytest.mark.parametrize("option", [{"select": "no"}, {"inputs": None}, {"functions": [np.sin]}])
+def test_an_option_of_the_wrong_kind_is_named(option):
+    with pytest.raises(TypeError, match=f"^{next(iter(option))} "):
+        jid.identify(samples(T, [GROWTH]), LOGISTIC, **option)

@@ -1,6 +1,6 @@
 """`identify`: from data and formulas to a `Fit`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -70,6 +70,12 @@ def identify(
     """
     require_x64()
     check_method(method)
+    if select not in (True, False):
+        raise TypeError(f"select is True or False, not {select!r}.")
+    if not isinstance(inputs, Iterable):
+        raise TypeError(f"inputs is a list of variables' names, not {inputs!r}.")
+    if not isinstance(functions or {}, Mapping):
+        raise TypeError("functions maps names to functions, as in {'f': jnp.tanh}.")
     formulas: list[Any] = list(formula) if isinstance(formula, list | tuple) else [formula]
     runs = runs_of(as_runs(data, [*formulas, *inputs], time, dt), "identify")
     if not formulas:

@@ -89,6 +89,11 @@ def _on_forms(
         else:
             with busy_pool(min(len(groups), cores(), _MOST_WORKERS)) as pool:
                 found = [result for results in pool.map(on, groups) for result in results]
+    if not found and len(record.runs[0].shape) > 1:
+        raise ValueError(
+            "Too few samples: every test function touches a missing value or a gap. "
+            "Crop the field to a part that is whole, or fill its holes."
+        )
     if not found:
         raise ValueError(
             f"Too few samples: nowhere do {', '.join(record.runs[0].variables)} have "

@@ -151,8 +151,10 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
 
     # The error in a column that was left out could hide as much of the target as it is large.
     hidden = _DROPPED_SIZE * norm((judgement.explainable[:terms] - scaled.allowance) * ~kept)
-    unexplained = found.least_residual > judgement.explainable[targets] + hidden + scaled.leeway
-    misfit = xp.where(homogeneous, found.rank == terms, unexplained)
+    excess = found.least_residual - judgement.explainable[targets] - hidden
+    misfit = xp.where(homogeneous, found.rank == terms, excess > scaled.leeway)
+    # An error of which the samples show no sign may as well have decided which terms are left out.
+    unbounded = misfit | (doubtful & (excess > 0))
     valid = scaled.valid & xp.isfinite(coefficients).all(axis=0)
     status = xp.select(
         [~valid, misfit, deficient],
@@ -160,7 +162,7 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
         Status.CERTIFIED,
     )
     shape = system.b.shape[1:]
-    bounds = xp.where(valid & ~misfit, bounds, np.inf).reshape(terms, *shape)
+    bounds = xp.where(valid & ~unbounded, bounds, np.inf).reshape(terms, *shape)
     residual = ratio(norm(left - G @ move), norm(b)) * norm(stop_gradient(b))
     certificate = Certificate(
         status=status.reshape(shape),
