@@ -115,7 +115,9 @@ def _power(base: Any, power: int) -> Any:
     if isinstance(base, Array) or power <= 2:
         return base**power
     square = _power(base, power // 2) ** 2 if power > 3 else base * base
-    return square * base if power % 2 else square
+    if power % 2:
+        square *= base
+    return square
 
 
 def nodes(expression: Expression) -> Iterator[Expression]:

@@ -95,6 +95,7 @@ class Rule:
                 block = self.xp.stack(arrays) if len(group) > 1 else arrays[0][None]
                 for order, columns in self.integrals(block, orders[group[0]]).items():
                     found |= {Piece(order, i): c for i, c in zip(group, columns, strict=True)}
+                del arrays, block
         return self.xp.stack([found[piece] for piece in pieces], axis=-1)
 
     def integrals(self, values: Any, orders: Sequence[tuple[int, ...]]) -> dict[Any, Any]:
