@@ -14,10 +14,10 @@ e outside the range of G shows, as the residual. These kinds of e are counted:
 benchmarks/calibration.py measures how well the constants do; docs/certificate.md has the outcome.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from jid.runtime.arrays import EPS, namespace, norm, ratio
 from jid.runtime.backend import mapped
@@ -35,40 +35,44 @@ _WELL_HIDDEN = 200.0
 
 
 class Judgement(NamedTuple):
-    """For each column of [G | b], fitted by the independent columns of G."""
+    """For some columns of [G | b], each fitted by the independent columns of G."""
 
-    bounds: Float[Array, "terms columns"]
-    explainable: Float[Array, " columns"]
+    bounds: Float[Array, "terms fitted"]
+    explainable: Float[Array, " fitted"]
 
 
 def judge(
     scaled: Scaled,
-    kept: Bool[Array, " terms"],
-    fits: Float[Array, "terms columns"],
-    inverse: Float[Array, "terms rows"],
+    vectors: Float[Array, "columns fitted"],
+    root: Float[Array, "terms terms"],
+    count: Int[Array, ""],
     clearance: Float[Array, ""],
-    targets: Int[Array, " targets"],
+    answers: Any,
 ) -> Judgement:
-    """Bound `fits`, made by the pseudo-inverse of the kept columns, the weakest at `clearance`."""
-    (terms, count), xp = fits.shape, namespace(fits)
-    vectors = xp.eye(count) - xp.pad(fits, ((0, count - terms), (0, 0)))
-    residual, noise = norm(scaled.columns @ vectors), scaled.noise(vectors)
+    """Bound the fits [G | b] v ≈ 0 by `count` columns, the weakest of them at this `clearance`.
+
+    For those columns (GᵀG)⁻¹ is `root` times its transpose. `answers` is each fitted column's size
+    if an integrator's bias acts on it, and otherwise zero.
+    """
+    terms, xp, errors = scaled.terms, namespace(vectors), scaled.draws @ vectors
+    left = scaled.columns @ vectors
+    residual, noise = norm(left), scaled.noise(vectors, errors)
     known = scaled.bound @ xp.abs(vectors) + norm(scaled.deviation @ vectors)
-    gain, spare = norm(inverse, axis=1)[:, None], xp.maximum(scaled.rows - kept.sum(), 1.0)
+    gain, spare = norm(root, axis=1)[:, None], xp.maximum(scaled.rows - count, 1.0)
     louder = loudness(residual, noise, scaled.colour)
     size, explainable = budget(residual, known, louder * noise, spare, scaled.allowance)
     size += _WELL_HIDDEN * (residual - explainable + scaled.allowance).clip(0.0, scaled.leeway)
 
-    answers = xp.isin(xp.arange(count), targets) * norm(scaled.columns)
     bounds = gain * size + scaled.bias * xp.minimum(2 * gain, HIDDEN_MARGIN) * answers
     # What correlated noise adds is spread over the rows, but may be twice as strong in the slowest.
     variance = (gain * noise) ** 2 * (louder**2 - 1) / spare
     masked = gain * (xp.minimum(residual, noise) + 2 * (louder - 1) * noise)
+    if len(scaled.draws) or scaled.target_noise is not None or scaled.slow is not None:
+        inverse = root @ (scaled.columns[:, :terms] @ root).T
     if len(scaled.draws):
-        errors = scaled.draws @ vectors
         variance += xp.mean((inverse @ errors) ** 2, axis=0)
-        cross = xp.mean(scaled.draws[..., :terms].mT @ errors, axis=0)
-        bounds += 2 * louder**2 * xp.abs(inverse @ inverse.T @ cross)
+        cross = xp.tensordot(scaled.draws[..., :terms], errors, ((0, 1), (0, 1))) / len(errors)
+        bounds += 2 * louder**2 * xp.abs(root @ (root.T @ cross))
     if scaled.target_noise is not None:
         variance += inverse**2 @ scaled.target_noise**2 @ vectors[terms:] ** 2
     if scaled.slow is not None:

@@ -1,21 +1,21 @@
-"""Derivatives of a certificate: true ones for its spectrum, and a refusal for its bounds."""
+"""Derivatives of a recovery: true ones for its fit and spectrum, and a refusal for its bounds."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float
 
-from jid.runtime.arrays import is_traced, norm, ratio
+from jid.runtime.arrays import is_traced
 from jid.runtime.backend import stop_gradient
 
 
-def singular_values_of(values: Float[Array, " n"], matrix: Float[Array, "rows n"]) -> Array:
-    """The known singular `values` of a matrix with unit columns, as a function of that matrix."""
-    return _singular_values(values, matrix) if is_traced(matrix) else values
+def with_derivative(values: Any, afresh: Callable[..., Array], matrix: Array, *fixed: Any) -> Array:
+    """The known `values` of `afresh(matrix, *fixed)`, which runs only if it is differentiated."""
+    return _known(afresh, values, matrix, fixed) if is_traced(matrix) else values
 
 
 def without_derivative(values: Any, cause: Array, name: str) -> Array:
@@ -26,18 +26,16 @@ def without_derivative(values: Any, cause: Array, name: str) -> Array:
     return _refusing(stop_gradient(values), cause, name) if is_traced(cause) else values
 
 
-@jax.custom_jvp
-def _singular_values(values: Array, matrix: Array) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _known(afresh: Callable[..., Array], values: Array, matrix: Array, fixed: Any) -> Array:
     return values
 
 
-@_singular_values.defjvp
-def _singular_values_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    def afresh(matrix: Array) -> Array:
-        missing = max(matrix.shape[1] - len(matrix), 0)
-        return jnp.pad(jnp.linalg.svdvals(ratio(matrix, norm(matrix))), (0, missing))
-
-    return _singular_values(*primals), jax.jvp(afresh, primals[1:], tangents[1:])[1]
+@_known.defjvp
+def _known_jvp(afresh: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    _, matrix, fixed = primals
+    change = jax.jvp(lambda own: afresh(own, *fixed), (matrix,), tangents[1:2])[1]
+    return _known(afresh, *primals), change
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))

@@ -7,7 +7,7 @@ from jaxtyping import Bool, Float, Int
 
 from jid.runtime import linalg
 from jid.runtime.arrays import EPS, namespace, norm, ratio
-from jid.runtime.backend import if_any, while_loop
+from jid.runtime.backend import while_loop
 from jid.solver.bounds import loudness
 from jid.solver.scaling import Scaled
 from jid.solver.system import DRAWS
@@ -19,13 +19,16 @@ _UNSEEN = 2.0
 
 
 class Spectrum(eqx.Module):
-    """G and its error as triangles: ‖G v‖ = ‖signal v‖, and ‖δG v‖ ≈ ‖error v‖."""
+    """G and its error as triangles: ‖G v‖ = ‖signal v‖, and ‖δG v‖ ≈ ‖error v‖.
+
+    `factor` is the triangle of [G | b], with the drift that `signal` leaves out.
+    """
 
     signal: Float[Array, "terms terms"]
     error: Float[Array, "terms terms"]
     singular_values: Float[Array, " terms"]
     clearance: Float[Array, " terms"]
-    least_residual: Float[Array, " targets"]
+    factor: Float[Array, "columns columns"]
 
     @property
     def rank(self) -> Int[Array, ""]:
@@ -76,7 +79,7 @@ def spectrum(scaled: Scaled) -> Spectrum:
     stacked = xp.concatenate(sources)
     error = stacked if len(stacked) == terms else linalg.triangle(stacked)
     clearance = linalg.singular_values(linalg.divide_by_upper(signal, error))
-    return Spectrum(signal, error, singular_values, clearance, least_residual)
+    return Spectrum(signal, error, singular_values, clearance, factor)
 
 
 def directions(spectrum: Spectrum) -> Float[Array, "terms terms"]:
@@ -87,18 +90,13 @@ def directions(spectrum: Spectrum) -> Float[Array, "terms terms"]:
 
 def independent_columns(spectrum: Spectrum, count: Int[Array, ""]) -> Bool[Array, " terms"]:
     """The first `count` pivots of a column-pivoted QR, as in the paper's Algorithm 1."""
-    terms, xp = len(spectrum.signal), namespace(spectrum.signal)
-
-    def pivots() -> Array:
-        # Directions below the error are removed first, so that none of them can win a pivot.
-        null = directions(spectrum) * (xp.arange(terms) >= count)
-        error = spectrum.error
-        clean = spectrum.signal - (spectrum.signal @ null) @ (error @ null).T @ error
-        # Of equal columns the more accurate wins, then the one written first.
-        preference = (1 - 1e-6 * np.arange(terms)) / (norm(error) + np.sqrt(EPS))
-        return _pivot(clean * preference, count)
-
-    return if_any(count < terms, pivots, lambda: xp.ones(terms, bool))
+    terms, xp, error = len(spectrum.signal), namespace(spectrum.signal), spectrum.error
+    # Directions below the error are removed first, so that none of them can win a pivot.
+    null = directions(spectrum) * (xp.arange(terms) >= count)
+    clean = spectrum.signal - (spectrum.signal @ null) @ (error @ null).T @ error
+    # Of equal columns the more accurate wins, then the one written first.
+    preference = (1 - 1e-6 * np.arange(terms)) / (norm(error) + np.sqrt(EPS))
+    return _pivot(clean * preference, count)
 
 
 def _pivot(matrix: Float[Array, "terms terms"], count: Int[Array, ""]) -> Bool[Array, " terms"]:

@@ -1,6 +1,6 @@
 """`recover`: the coefficients of a `LinearSystem`, with their certificate."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import equinox as eqx
 import numpy as np
@@ -8,12 +8,12 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from jid.runtime.arrays import namespace, norm, ratio, require_x64
-from jid.runtime.backend import host_or_jit, if_any, on_device, stop_gradient
-from jid.runtime.linalg import left_inverse
+from jid.runtime.backend import host_or_jit, if_any, on_device, stop_gradient, surely
+from jid.runtime.linalg import left_inverse, solve_upper
 from jid.runtime.serialisation import exportable
-from jid.solver.bounds import CHANCE, Judgement, judge
+from jid.solver.bounds import CHANCE, judge
 from jid.solver.certificate import Certificate, Status
-from jid.solver.derivatives import singular_values_of, without_derivative
+from jid.solver.derivatives import with_derivative, without_derivative
 from jid.solver.rank import Spectrum, directions, independent_columns, spectrum
 from jid.solver.scaling import scale
 from jid.solver.system import LinearSystem, require_system
@@ -106,26 +106,50 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
     scaled = stop_gradient(live)
     terms, xp = scaled.terms, namespace(scaled.columns)
     found = spectrum(scaled)
-    homogeneous = xp.asarray(bool(system.homogeneous))
+    homogeneous: Any = np.bool_(bool(system.homogeneous))
     if system.homogeneous is None and method == "svd":
         homogeneous = xp.all(system.b == 0)
 
     # A null vector is the fit of one column by the others, so one column is always left out.
     count = xp.minimum(found.rank, terms - homogeneous)
-    kept = independent_columns(found, count)
-    inverse = _pseudo_inverse(live.columns[:, :terms], kept)
-    fits = _refined(inverse, live.columns[:, :terms], live.columns)
+    upper = found.factor[:terms, :terms]
+
+    def reduced() -> tuple[Array, Array]:
+        kept = independent_columns(found, count)
+        return kept, _pseudo_inverse(upper, kept)
+
+    kept, root = if_any(
+        count < terms, reduced, lambda: (xp.ones(terms, bool), solve_upper(upper, xp.eye(terms)))
+    )
     weakest = xp.where(count > 0, found.clearance[count - 1], xp.inf)
 
+    def fitted(places: Any) -> tuple[Array, Array]:
+        """The fits to these columns, and the vectors v that make [G | b] v their residuals."""
+        G, first = scaled.columns[:, :terms], _refined(root, upper, found.factor[:terms, places])
+        # A step on the rows themselves removes the triangle's rounding.
+        fits = first + root @ (root.T @ (G.T @ (scaled.columns[:, places] - G @ first)))
+        return fits, xp.eye(width)[:, places] - xp.pad(fits, ((0, width - terms), (0, 0)))
+
     # For G c = 0, the last column left out takes the place of every target.
-    last = terms - 1 - xp.argmax(~kept[::-1])
-    targets = xp.where(homogeneous, last, xp.arange(terms, fits.shape[1]))
-    judgement = judge(scaled, kept, stop_gradient(fits), stop_gradient(inverse), weakest, targets)
+    last, width = terms - 1 - xp.argmax(~kept[::-1]), len(found.factor)
+    targets = np.arange(terms, width)
+    targets = targets if surely(~homogeneous) else xp.where(homogeneous, last, targets)
+    fits, vectors = fitted(targets)
+    judgement = judge(scaled, vectors, root, count, weakest, norm(found.factor)[targets])
     pinned = homogeneous & (xp.arange(terms) == last)
-    solution = fits[:, targets] - pinned[:, None]
     deficient = found.rank < terms - homogeneous
     settled = kept | (pinned & ~deficient)
-    bounds = _determined_bounds(stop_gradient(fits), judgement, settled, targets)
+
+    def with_relations() -> tuple[Array, Array]:
+        relations, vectors = fitted(np.arange(terms))
+        own = judge(scaled, vectors, root, count, weakest, 0.0)
+        # The error in a column that was left out could hide as much of the target as it is large.
+        hidden = _DROPPED_SIZE * norm((own.explainable - scaled.allowance) * ~kept)
+        return _determined_bounds(fits, judgement.bounds, relations, own.bounds, settled), hidden
+
+    bounds, hidden = if_any(deficient, with_relations, lambda: (judgement.bounds, xp.zeros(())))
+    fits = with_derivative(fits, _least_squares, live.columns, kept, targets)
+    solution = fits - pinned[:, None]
 
     term_scales = scaled.scales[:terms, None]
     units = xp.where(homogeneous, 1.0, scaled.scales[terms:]) / term_scales
@@ -137,21 +161,22 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
         other = xp.where(homogeneous & (other[last] != 0), aligned, other)
         coefficients, bounds = other, bounds + stop_gradient(xp.abs(other - coefficients))
     G, b = live.columns[:, :terms], live.columns[:, targets]
-    left = b - G @ fits[:, targets]
+    left = b - G @ fits
     doubtful = deficient & ~homogeneous
-    move = doubtful * if_any(
-        doubtful,
-        lambda: _completion(G, left, found.singular_values, count, scaled.rows),
-        lambda: xp.zeros_like(solution),
-    )
-    coefficients, bounds = coefficients + units * move, bounds + stop_gradient(abs(units * move))
-    length = xp.where(homogeneous, _signed_length(xp.where(homogeneous, coefficients, 1.0)), 1.0)
-    coefficients, bounds = coefficients / length, bounds / stop_gradient(xp.abs(length))
-    bounds = xp.where(homogeneous, _of_unit_vector(stop_gradient(coefficients), bounds), bounds)
 
-    # The error in a column that was left out could hide as much of the target as it is large.
-    hidden = _DROPPED_SIZE * norm((judgement.explainable[:terms] - scaled.allowance) * ~kept)
-    excess = found.least_residual - judgement.explainable[targets] - hidden
+    def completed() -> tuple[Array, Array]:
+        move = doubtful * _completion(G, left, found.singular_values, count, scaled.rows)
+        return move, left - G @ move
+
+    move, left = if_any(doubtful, completed, lambda: (xp.zeros_like(solution), left))
+    coefficients, bounds = coefficients + units * move, bounds + stop_gradient(abs(units * move))
+    if not surely(~homogeneous):
+        length = _signed_length(xp.where(homogeneous, coefficients, 1.0))
+        length = xp.where(homogeneous, length, 1.0)
+        coefficients, bounds = coefficients / length, bounds / stop_gradient(xp.abs(length))
+        bounds = xp.where(homogeneous, _of_unit_vector(stop_gradient(coefficients), bounds), bounds)
+
+    excess = norm(found.factor[terms:, terms:]) - judgement.explainable - hidden
     misfit = xp.where(homogeneous, found.rank == terms, excess > scaled.leeway)
     # An error of which the samples show no sign may as well have decided which terms are left out.
     unbounded = misfit | (doubtful & (excess > 0))
@@ -163,13 +188,13 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
     )
     shape = system.b.shape[1:]
     bounds = xp.where(valid & ~unbounded, bounds, np.inf).reshape(terms, *shape)
-    residual = ratio(norm(left - G @ move), norm(b)) * norm(stop_gradient(b))
+    residual = ratio(norm(left), norm(b)) * norm(stop_gradient(b))
     certificate = Certificate(
         status=status.reshape(shape),
         rank=found.rank,
         error_bounds=without_derivative(bounds, live.columns, "error_bounds"),
         residual=xp.where(valid, residual, np.nan).reshape(shape),
-        singular_values=singular_values_of(found.singular_values, G),
+        singular_values=with_derivative(found.singular_values, _singular_values, G),
         clearance=without_derivative(found.clearance, live.columns, "clearance"),
     )
     return Recovery(xp.where(valid, coefficients, xp.nan).reshape(terms, *shape), certificate)
@@ -207,21 +232,29 @@ def _refined(inverse: Array, matrix: Array, targets: Array) -> Array:
     return first + inverse @ (targets - matrix @ first)
 
 
+def _least_squares(columns: Array, kept: Array, targets: Array) -> Array:
+    G = columns[:, : len(kept)]
+    return _refined(_pseudo_inverse(G, kept), G, columns[:, targets])
+
+
+def _singular_values(G: Array) -> Array:
+    xp = namespace(G)
+    return xp.pad(xp.linalg.svdvals(ratio(G, norm(G))), (0, max(G.shape[1] - len(G), 0)))
+
+
 def _determined_bounds(
-    fits: Float[Array, "terms columns"],
-    judgement: Judgement,
+    fits: Float[Array, "terms targets"],
+    bounds: Float[Array, "terms targets"],
+    relations: Float[Array, "terms terms"],
+    margins: Float[Array, "terms terms"],
     kept: Bool[Array, " terms"],
-    targets: Array,
 ) -> Float[Array, "terms targets"]:
     """Bounds for the coefficients that take part in no relation, and infinity for the rest."""
-    terms, xp = len(fits), namespace(fits)
-    relations = xp.abs(fits[:, :terms]) * ~kept
-    margins = judgement.bounds[:, :terms] * ~kept
+    xp, relations, margins = namespace(fits), abs(relations) * ~kept, margins * ~kept
     determined = kept & (relations <= margins).all(axis=1)
     # A share in a relation that is too small to see still passes on some of the unknown term.
     leak = (relations + margins).sum(axis=1, keepdims=True)
-    size = 1 + xp.abs(fits[:, targets]).sum(axis=0)
-    bounds = judgement.bounds[:, targets] + UNDETERMINED_SIZE * leak * size
+    bounds = bounds + UNDETERMINED_SIZE * leak * (1 + abs(fits).sum(axis=0))
     # A share that may be whole leaves only that guess, which a stiff system's terms far exceed.
     return xp.where(determined[:, None] & (leak < 1), bounds, xp.inf)
 

@@ -1,5 +1,7 @@
 """A system with weighted rows and unit columns, so that no decision depends on units."""
 
+from typing import Any
+
 import equinox as eqx
 import jax
 from jax import Array
@@ -41,10 +43,10 @@ class Scaled(eqx.Module):
         """The further residual that a bias may leave, though the samples show no sign of it."""
         return (self.bias - self.allowance).clip(min=0.0)
 
-    def noise(self, vectors: Float[Array, "columns n"]) -> Float[Array, " n"]:
-        """The RMS norm of the random error in [G | b] v, for each column v."""
-        xp = namespace(self.columns)
-        power = xp.sum((self.draws @ vectors) ** 2, (0, 1)) / max(len(self.draws), 1)
+    def noise(self, vectors: Float[Array, "columns n"], errors: Any = None) -> Float[Array, " n"]:
+        """The RMS norm of the random error in [G | b] v for each v, whose `errors` may be known."""
+        xp, errors = namespace(self.columns), self.draws @ vectors if errors is None else errors
+        power = xp.sum(errors**2, (0, 1)) / max(len(self.draws), 1)
         if self.target_noise is not None:
             power += xp.sum(self.target_noise**2, axis=0) @ vectors[self.terms :] ** 2
         return xp.sqrt(power)
