@@ -111,7 +111,7 @@ def whole_number(value: Any, what: str, least: int, most: int) -> int:
 
 
 def is_key(value: Any) -> bool:
-    return isinstance(value, Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def require_key(key: Any) -> None:

@@ -20,6 +20,7 @@ from scipy.ndimage import correlate1d
 
 from jid.runtime.arrays import is_traced, namespace
 from jid.runtime.devices import one_blas_thread
+from jid.runtime.vector.primitive import vectorised
 
 Tree = TypeVar("Tree")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -45,7 +46,7 @@ def on_device(tree: Tree) -> Tree:
 
 def host_or_jit(function: Function) -> Function:
     """Run in NumPy if all arguments are known, and compiled otherwise."""
-    compiled = eqx.filter_jit(function)
+    compiled = eqx.filter_jit(vectorised(function))
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:

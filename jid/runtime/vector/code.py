@@ -1,0 +1,353 @@
+"""Writing LLVM's text: `Scalar` for the numbers of one trial, and `Code` for loops and memory."""
+
+import contextlib
+import itertools
+import math
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+LANES = 8
+# An array of up to this many entries lives in registers, and its loops are written out.
+UNROLLED = 8
+
+BOOL, INT, FLOAT = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
+Index = tuple[Any, ...]
+
+_ARITHMETIC = {
+    "f": {"add": "fadd contract", "sub": "fsub contract", "mul": "fmul contract", "div": "fdiv"},
+    "i": {"div": "sdiv", "rem": "srem"},
+    "u": {"div": "udiv", "rem": "urem"},
+    "b": {"add": "or", "mul": "and"},
+}
+
+
+class Untranslatable(Exception):
+    """The function holds something that is left to XLA."""
+
+
+def type_of(dtype: np.dtype, varying: bool = False) -> str:
+    floats = {FLOAT: "double", np.dtype(np.float32): "float"}
+    if dtype.kind not in "biu" and dtype not in floats:
+        raise Untranslatable(f"numbers of type {dtype}")
+    name = floats.get(dtype) or f"i{1 if dtype == BOOL else 8 * dtype.itemsize}"
+    return f"<{LANES} x {name}>" if varying else name
+
+
+def _operator(name: str, reflected: bool = False) -> Any:
+    def apply(self: "Scalar", other: Any) -> "Scalar":
+        neutral = 1 if name == "mul" else 0 if name == "add" else None
+        if self.dtype.kind != "f" and isinstance(other, int) and other == neutral:
+            return self
+        operation = _ARITHMETIC[self.dtype.kind].get(name, name)
+        return self.binary(operation, other, self.dtype, reflected)
+
+    return apply
+
+
+def _comparison(name: str) -> Any:
+    def apply(self: "Scalar", other: Any) -> "Scalar":
+        if self.dtype.kind == "f":
+            return self.binary(f"fcmp {'u' if name == 'ne' else 'o'}{name}", other, BOOL)
+        sign = "" if name in ("eq", "ne") else "s" if self.dtype.kind == "i" else "u"
+        return self.binary(f"icmp {sign}{name}", other, BOOL)
+
+    return apply
+
+
+class Scalar:
+    """One number of a trial: a vector if it is `varying` between trials, and otherwise plain."""
+
+    __slots__ = "code", "dtype", "text", "varying"
+    __array_ufunc__ = None
+
+    def __init__(self, code: "Code", text: str, dtype: np.dtype, varying: bool) -> None:
+        self.code, self.text, self.dtype, self.varying = code, text, dtype, varying
+
+    __add__ = __radd__ = _operator("add")
+    __mul__ = __rmul__ = _operator("mul")
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __and__ = __rand__ = _operator("and")
+    __or__ = __ror__ = _operator("or")
+    __xor__, __lshift__, __rshift__ = map(_operator, ("xor", "shl", "lshr"))
+    __floordiv__, __mod__ = _operator("div"), _operator("rem")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("lt", "le", "gt", "ge"))
+    __eq__, __ne__ = map(_comparison, ("eq", "ne"))
+    __hash__ = None  # type: ignore[assignment]
+
+    def __bool__(self) -> bool:
+        raise TypeError("A Scalar has no value until the code runs.")
+
+    def __str__(self) -> str:
+        return f"{type_of(self.dtype, self.varying)} {self.text}"
+
+    def __neg__(self) -> "Scalar":
+        return self._made(f"fneg {self}") if self.dtype.kind == "f" else 0 - self
+
+    def __invert__(self) -> "Scalar":
+        return self ^ ~self.dtype.type(0)
+
+    def __abs__(self) -> "Scalar":
+        return self.intrinsic("fabs") if self.dtype.kind == "f" else where(self < 0, -self, self)
+
+    def binary(self, operation: str, other: Any, dtype: np.dtype, swap: bool = False) -> "Scalar":
+        left, right = self.code.alike([other, self] if swap else [self, other], self.dtype)
+        return self.code.pure(f"{operation} {left}, {right.text}", dtype, left.varying)
+
+    def intrinsic(self, name: str, *others: Any) -> "Scalar":
+        operands = self.code.alike([self, *others], self.dtype)
+        suffix = f"v{LANES}" * operands[0].varying + self.dtype.kind.replace("u", "i")
+        return operands[0].call(f"llvm.{name}.{suffix}{8 * self.dtype.itemsize}", *operands[1:])
+
+    def call(self, function: str, *others: "Scalar") -> "Scalar":
+        """A function without side effects, whose arguments and result have this type."""
+        kind = type_of(self.dtype, self.varying)
+        signature = ", ".join([kind] * (1 + len(others)))
+        self.code.declarations[f"declare {kind} @{function}({signature}) readnone nounwind"] = None
+        return self._made(f"call {kind} @{function}({', '.join(map(str, (self, *others)))})")
+
+    def spread(self) -> "Scalar":
+        """The same, in every lane."""
+        if self.varying:
+            return self
+        if not self.text.startswith("%"):
+            return Scalar(self.code, f"splat ({self})", self.dtype, True)
+        kind, pure = type_of(self.dtype, True), self.code.pure
+        first = pure(f"insertelement {kind} poison, {self}, i32 0", self.dtype, True)
+        return first._made(f"shufflevector {first}, {kind} poison, <{LANES} x i32> zeroinitializer")
+
+    def any(self) -> "Scalar":
+        """Whether it is true in some lane."""
+        if not self.varying:
+            return self
+        bits = np.dtype(f"u{LANES // 8}")
+        return self.code.pure(f"bitcast {self} to i{LANES}", bits, False) != 0
+
+    def lanes(self) -> list["Scalar"]:
+        picks = (f"extractelement {self.spread()}, i32 {lane}" for lane in range(LANES))
+        return [self.code.pure(pick, self.dtype, False) for pick in picks]
+
+    def bits(self, dtype: Any) -> "Scalar":
+        return self._cast("bitcast", np.dtype(dtype))
+
+    def astype(self, dtype: Any) -> "Scalar":
+        """As in C, a float outside an integer's range has no defined result."""
+        new, old = np.dtype(dtype), self.dtype
+        if new == old:
+            return self
+        if new == BOOL:
+            return self != 0
+        wider = new.itemsize > old.itemsize or old == BOOL
+        if old.kind == "f":
+            to_integer = "fptosi" if new.kind == "i" else "fptoui"
+            return self._cast(("fptrunc", "fpext")[wider] if new.kind == "f" else to_integer, new)
+        if new.kind == "f":
+            return self._cast("sitofp" if old.kind == "i" else "uitofp", new)
+        if wider:
+            return self._cast("sext" if old.kind == "i" else "zext", new)
+        return self._cast("trunc" if new.itemsize < old.itemsize else "bitcast", new)
+
+    def _cast(self, operation: str, dtype: np.dtype) -> "Scalar":
+        text = f"{operation} {self} to {type_of(dtype, self.varying)}"
+        return self.code.pure(text, dtype, self.varying)
+
+    def _made(self, instruction: str) -> "Scalar":
+        return self.code.pure(instruction, self.dtype, self.varying)
+
+
+def where(condition: Any, chosen: Any, other: Any) -> Any:
+    """Each of the three may be a Python number. Two such choices are integers or doubles."""
+    if not isinstance(condition, Scalar):
+        return chosen if condition else other
+    if isinstance(chosen, Complex):
+        pairs = zip(chosen.parts, other.parts, strict=True)
+        return Complex(*(where(condition, *pair) for pair in pairs))
+    dtype = next((x.dtype for x in (chosen, other) if isinstance(x, Scalar)), None)
+    dtype = np.dtype(type(chosen)) if dtype is None else dtype
+    first, second = condition.code.alike([chosen, other], dtype, condition.varying)
+    return condition.code.pure(f"select {condition}, {first}, {second}", dtype, first.varying)
+
+
+def clip(index: Any, low: Any, high: Any) -> Any:
+    index = where(index < low, low, index)
+    return where(index > high, high, index)
+
+
+class Complex:
+    """A pair of Scalars. A part that is known to be zero is the number 0.0, and costs nothing."""
+
+    def __init__(self, real: Any, imag: Any) -> None:
+        self.parts = self.real, self.imag = real, imag
+
+    def __add__(self, other: "Complex") -> "Complex":
+        return Complex(*map(_plus, self.parts, other.parts))
+
+    def __neg__(self) -> "Complex":
+        return Complex(-self.real, -self.imag)
+
+    def __sub__(self, other: "Complex") -> "Complex":
+        return self + -other
+
+    def __mul__(self, other: "Complex") -> "Complex":
+        (a, b), (c, d) = self.parts, other.parts
+        return Complex(_plus(_times(a, c), -_times(b, d)), _plus(_times(a, d), _times(b, c)))
+
+
+def is_zero(part: Any) -> bool:
+    return isinstance(part, float) and part == 0
+
+
+def _plus(left: Any, right: Any) -> Any:
+    return right if is_zero(left) else left if is_zero(right) else left + right
+
+
+def _times(left: Any, right: Any) -> Any:
+    return 0.0 if is_zero(left) or is_zero(right) else left * right
+
+
+class Code:
+    """The body of one function. `lines` may hold lists, which are filled in later."""
+
+    def __init__(self) -> None:
+        self.lines: list[Any] = []
+        self.entry: list[str] = []
+        self.declarations: dict[str, None] = {}
+        self.workspace = 0
+        self._taken: dict[int, int] = {}
+        self._known: list[dict[str, str]] = [{}]
+        self._names = itertools.count()
+
+    def name(self) -> str:
+        return f"v{next(self._names)}"
+
+    def write(self, instruction: str) -> str:
+        name = f"%{self.name()}"
+        self.lines.append(f"{name} = {instruction}")
+        return name
+
+    def once(self, instruction: str) -> str:
+        """The result of an instruction without side effects, from an earlier one if possible."""
+        for known in self._known:
+            if instruction in known:
+                return known[instruction]
+        name = self._known[-1][instruction] = self.write(instruction)
+        return name
+
+    def pure(self, instruction: str, dtype: np.dtype, varying: bool) -> Scalar:
+        return Scalar(self, self.once(instruction), dtype, varying)
+
+    def constant(self, value: Any, dtype: np.dtype) -> Any:
+        if dtype.kind == "c":
+            return Complex(float(value.real), float(value.imag))
+        if dtype.kind == "f":
+            text = "0x" + struct.pack(">d", dtype.type(value)).hex()
+        else:
+            text = str(bool(value)).lower() if dtype == BOOL else str(int(value))
+        return Scalar(self, text, dtype, False)
+
+    def alike(self, values: Sequence[Any], dtype: np.dtype, varying: bool = False) -> list[Scalar]:
+        """As Scalars, of which all vary or none does."""
+        found = [x if isinstance(x, Scalar) else self.constant(x, dtype) for x in values]
+        return [x.spread() for x in found] if varying or any(x.varying for x in found) else found
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Lines whose results later lines must not rely on."""
+        self._known.append({})
+        yield
+        self._known.pop()
+
+    @contextlib.contextmanager
+    def elsewhere(self, lines: list[Any]) -> Iterator[None]:
+        """Write at an earlier place, where nothing is taken as known."""
+        saved, self.lines, self._known = (self.lines, self._known), lines, [{}]
+        yield
+        self.lines, self._known = saved
+
+    @contextlib.contextmanager
+    def when(self, condition: Scalar) -> Iterator[None]:
+        """Lines that run if the condition holds in any lane."""
+        name = self.name()
+        self.lines.append(f"br {condition.any()}, label %{name}.then, label %{name}.end")
+        self.lines.append(f"{name}.then:")
+        with self.scope():
+            yield
+        self.lines += [f"br label %{name}.end", f"{name}.end:"]
+
+    @contextlib.contextmanager
+    def repeat(self) -> Iterator[Any]:
+        """An endless loop. It yields `require(condition)`, which ends it unless some lane holds."""
+        name = self.name()
+
+        def require(condition: Scalar) -> None:
+            rest = self.name()
+            self.lines += [f"br {condition.any()}, label %{rest}, label %{name}.end", f"{rest}:"]
+
+        self.lines += [f"br label %{name}", f"{name}:"]
+        with self.scope():
+            yield require
+        self.lines += [f"br label %{name}", f"{name}.end:"]
+
+    def range(self, start: Any, stop: Any, step: int = 1) -> Iterator[Any]:
+        """A `for` over this writes its body once."""
+        known = isinstance(start, int) and isinstance(stop, int)
+        if known and stop - start <= step:
+            yield from range(start, stop, step)
+            return
+        counter = Variable(self, start, INT, varying=False)
+        with self.repeat() as require:
+            index = counter.value
+            if not known:
+                require(index < stop)
+            yield index
+            counter.value = index + step
+            if known:
+                require(index + step < stop)
+
+    def indices(self, shape: Sequence[int], unroll: bool = True) -> Iterator[Index]:
+        if math.prod(shape) <= (UNROLLED if unroll else 1):
+            yield from np.ndindex(*shape)
+            return
+        for first in self.range(0, shape[0]):
+            for rest in self.indices(shape[1:], unroll=False):
+                yield (first, *rest)
+
+    def reserve(self, size: int) -> int:
+        """The offset of `size` bytes of the workspace: the first gap that holds them."""
+        offset = 0
+        for start, end in sorted(self._taken.copy().items()):
+            if start - offset >= size:
+                break
+            offset = end
+        self._taken[offset] = offset + size
+        self.workspace = max(self.workspace, offset + size)
+        return offset
+
+    def release(self, offset: int) -> None:
+        del self._taken[offset]
+
+    def text(self) -> str:
+        lines = (line if isinstance(line, str) else "\n".join(line) for line in self.lines)
+        return "\n".join([*self.entry, *lines])
+
+
+class Variable:
+    """A Scalar that changes in a loop or a branch."""
+
+    def __init__(self, code: Code, value: Any, dtype: np.dtype, varying: bool = True) -> None:
+        self.code, self.dtype, self.varying, self.place = code, dtype, varying, f"%{code.name()}"
+        code.entry.append(f"{self.place} = alloca {type_of(dtype, varying)}")
+        self.value = value
+
+    @property
+    def value(self) -> Any:
+        text = self.code.write(f"load {type_of(self.dtype, self.varying)}, ptr {self.place}")
+        return Scalar(self.code, text, self.dtype, self.varying)
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        (value,) = self.code.alike([value], self.dtype, self.varying)
+        self.code.lines.append(f"store {value}, ptr {self.place}")

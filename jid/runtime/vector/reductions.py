@@ -1,0 +1,189 @@
+"""Operations that combine entries: sums, extremes, sorting and matrix products."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jid.runtime.vector.arrays import Buffer, Kind, Lazy, others, placed
+from jid.runtime.vector.code import INT, Code, Scalar, Untranslatable, Variable, where
+from jid.runtime.vector.elementary import maximum, minimum
+
+_LONGEST_SORT = 256
+# A product with fewer multiplications than this is not worth the code for a tile.
+_SMALL_PRODUCT = 1_500
+
+
+def _extreme(dtype: np.dtype, sign: int) -> Any:
+    if dtype.kind in "fb":
+        return sign * math.inf if dtype.kind == "f" else sign > 0
+    return np.iinfo(dtype).max if sign > 0 else np.iinfo(dtype).min
+
+
+_FOLDS: dict[str, tuple[Callable[..., Any], Callable[[np.dtype], Any]]] = {
+    "sum": (operator.add, lambda _: 0),
+    "prod": (operator.mul, lambda _: 1),
+    "max": (maximum, lambda dtype: _extreme(dtype, -1)),
+    "min": (minimum, lambda dtype: _extreme(dtype, 1)),
+    "and": (operator.and_, lambda dtype: ~dtype.type(0)),
+    "or": (operator.or_, lambda _: 0),
+}
+
+
+def _reduce(name: str, code: Code, out: Kind, x: Lazy, *, axes: Sequence[int], **_: Any) -> Lazy:
+    (combine, neutral), kept = _FOLDS[name], others(axes, len(x.shape))
+    result = Buffer(code, out)
+    for index in code.indices(out.shape, unroll=x.kind.size == out.size):
+        total = Variable(code, neutral(out.dtype), out.dtype, out.varying)
+        for inner in code.indices([x.shape[axis] for axis in axes]):
+            entry = x[placed((kept, index), (axes, inner))]
+            total.value = combine(total.value, entry)
+        result[index] = total.value
+    return result
+
+
+def _accumulate(name: str, code: Code, out: Kind, x: Lazy, *, axis: int, reverse: bool) -> Lazy:
+    (combine, neutral), kept = _FOLDS[name], others([axis], len(x.shape))
+    result, length = Buffer(code, out), x.shape[axis]
+    for index in code.indices([x.shape[own] for own in kept], unroll=False):
+        total = Variable(code, neutral(out.dtype), out.dtype, out.varying)
+        for step in code.range(0, length):
+            place = placed((kept, index), ([axis], [length - 1 - step if reverse else step]))
+            result[place] = total.value = combine(total.value, x[place])
+    return result
+
+
+def _position(sign: int, code: Code, out: Kind, x: Lazy, *, axes: Sequence[int], **_: Any) -> Lazy:
+    result, kept = Buffer(code, out), others(axes, len(x.shape))
+    for index in code.indices(out.shape, unroll=False):
+        best = Variable(code, _extreme(x.kind.dtype, -sign), x.kind.dtype, out.varying)
+        found = Variable(code, 0, INT, out.varying)
+        for step in code.range(0, x.shape[axes[0]]):
+            entry, before = x[placed((kept, index), (axes, [step]))], best.value
+            better = entry > before if sign > 0 else entry < before
+            better |= (entry != entry) & (before == before)
+            best.value, found.value = where(better, entry, before), where(better, step, found.value)
+        result[index] = found.value.astype(out.dtype)
+    return result
+
+
+def insertion_sort(
+    code: Code, length: int, rows: Callable[[Any], list[tuple[Buffer, Any]]]
+) -> None:
+    """Stable, rising, with NaN last. `rows(k)` lists what moves together; the first is the key."""
+    for last in code.range(1, length):
+        for back in code.range(0, last):
+            early, late = rows(last - back - 1), rows(last - back)
+            first, second = ([array[index] for array, index in own] for own in (early, late))
+            swap = (second[0] < first[0]) | ((first[0] != first[0]) & (second[0] == second[0]))
+            for (array, one), (_, other), a, b in zip(early, late, first, second, strict=True):
+                array[one], array[other] = where(swap, b, a), where(swap, a, b)
+
+
+def sort(code: Code, outs: list[Kind], *xs: Lazy, dimension: int, **params: Any) -> list[Lazy]:
+    shape = xs[0].shape
+    if params["num_keys"] > 1 or shape[dimension] > _LONGEST_SORT:
+        raise Untranslatable("a long sort")
+    varying = any(x.kind.varying for x in xs)
+    results = [Buffer(code, x.kind._replace(varying=varying)).filled(x) for x in xs]
+    kept = others([dimension], len(shape))
+    for index in code.indices([shape[axis] for axis in kept], unroll=False):
+
+        def rows(step: Any, index: Any = index) -> list[tuple[Buffer, Any]]:
+            return [(own, placed((kept, index), ([dimension], [step]))) for own in results]
+
+        insertion_sort(code, shape[dimension], rows)
+    return list(results)
+
+
+def dot_general(code: Code, out: Kind, left: Lazy, right: Lazy, **params: Any) -> Lazy:
+    """In tiles, whose sums stay in registers. The last tile may overlap the one before it."""
+    summed, batches = params["dimension_numbers"]
+    if {left.kind.dtype, right.kind.dtype} != {out.dtype} or out.dtype.kind == "c":
+        raise Untranslatable("a product of mixed or complex numbers")
+    sides, result = (left.cheap(), right.cheap()), Buffer(code, out)
+    free = [others([*summed[k], *batches[k]], len(sides[k].shape)) for k in (0, 1)]
+    shapes = [[sides[k].shape[axis] for axis in free[k]] for k in (0, 1)]
+    inner = [left.shape[axis] for axis in summed[0]]
+    lengths = [shape[-1] if shape else 1 for shape in shapes]
+    tile = _tile(*lengths, out.size * math.prod(inner))
+
+    def tiles(side: int) -> Any:
+        """The free indices of one operand in each tile."""
+        size, length = tile[side], lengths[side]
+        for outer in code.indices(shapes[side][:-1], unroll=False):
+            for start in code.range(0, length, size):
+                start = (
+                    where(start > length - size, length - size, start) if length % size else start
+                )
+                yield [(*outer, start + k)[: len(free[side])] for k in range(size)]
+
+    # The operand that varies is the larger in memory, so its tile is the one that stays.
+    first = int(right.kind.varying and not left.kind.varying)
+    for batch in code.indices(out.shape[: len(batches[0])], unroll=False):
+        for staying in tiles(first):
+            for passing in tiles(1 - first):
+                rows, columns = (passing, staying) if first else (staying, passing)
+                totals = [Variable(code, 0, out.dtype, out.varying) for _ in range(math.prod(tile))]
+                for step in code.indices(inner, unroll=math.prod(tile) == 1):
+                    entries = [
+                        [
+                            sides[k][placed((batches[k], batch), (free[k], i), (summed[k], step))]
+                            for i in own
+                        ]
+                        for k, own in enumerate((rows, columns))
+                    ]
+                    for total, (a, b) in zip(totals, itertools.product(*entries), strict=True):
+                        total.value += a * b
+                for total, (i, j) in zip(totals, itertools.product(rows, columns), strict=True):
+                    result[(*batch, *i, *j)] = total.value
+    return result
+
+
+def _tile(rows: int, columns: int, products: int) -> tuple[int, int]:
+    """The tile that takes the fewest cycles: two products or loads each, and four for a sum."""
+    if products < _SMALL_PRODUCT:
+        return 1, 1
+    room = _registers() - 2
+    sizes = itertools.product(range(1, min(rows, 10) + 1), range(1, min(columns, 10) + 1))
+
+    def cycles(tile: tuple[int, int]) -> float:
+        a, b = tile
+        return -(-rows // a) * -(-columns // b) * (max(a * b, a + b, 8) + (a + b) / 2)
+
+    return min((own for own in sizes if math.prod(own) + min(own) <= room), key=cycles)
+
+
+@functools.cache
+def _registers() -> int:
+    """How many vectors of doubles the processor's registers hold."""
+    from llvmlite import binding
+
+    return 32 if binding.get_host_cpu_features().get("avx512f") else 8
+
+
+def _across(combine: Callable[[Scalar], Scalar], fold: str) -> Callable[..., Lazy]:
+    """Equinox's reductions over a whole batch. Here the batch is one vector."""
+
+    def across(code: Code, out: Kind, x: Lazy) -> Lazy:
+        own = _reduce(fold, code, out._replace(varying=x.kind.varying), x, axes=range(len(x.shape)))
+        return Lazy(code, out, lambda: combine(own[()]), 1)
+
+    return across
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    **{f"reduce_{name}": functools.partial(_reduce, name) for name in _FOLDS},
+    **{f"cum{name}": functools.partial(_accumulate, name) for name in _FOLDS},
+    "argmax": functools.partial(_position, 1),
+    "argmin": functools.partial(_position, -1),
+    "sort": sort,
+    "dot_general": dot_general,
+    "unvmap_any": _across(Scalar.any, "or"),
+    "unvmap_all": _across(lambda x: ~(~x).any(), "and"),
+    "unvmap_max": _across(lambda x: functools.reduce(maximum, x.lanes()), "max"),
+}

@@ -1,0 +1,235 @@
+"""From a graph to the text of one LLVM function, which runs the trials from `%start` to `%stop`."""
+
+import itertools
+from collections import ChainMap, Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jid.runtime.vector import factorisations, moves, reductions
+from jid.runtime.vector.arrays import Buffer, Lazy, Registers, lane_numbers
+from jid.runtime.vector.code import (
+    INT,
+    LANES,
+    UNROLLED,
+    Code,
+    Complex,
+    Scalar,
+    Untranslatable,
+    where,
+)
+from jid.runtime.vector.elementary import CHEAP, ELEMENTWISE, ON_COMPLEX
+from jid.runtime.vector.graph import Block, Node, Value
+
+_RULES = moves.RULES | reductions.RULES | factorisations.RULES
+_SEVERAL_RESULTS = frozenset({"geqrf", "lu", "qr", "sort", "split", "svd", "unstack"})
+# An entry that takes more operations than the first is stored if it is used twice. Past the
+# second it is stored anyway, which bounds the size of a loop's body.
+_REPEATABLE, _LONGEST_CHAIN = 2, 160
+
+Arrays = ChainMap[Value, Lazy]
+
+
+class Translation(NamedTuple):
+    """The function takes pointers to its arguments, its results, and these `constants`."""
+
+    text: str
+    constants: list[np.ndarray]
+    workspace: int
+
+
+def translate(main: Block) -> Translation:
+    writer = _Writer(len(main.inputs) + len(main.outputs))
+    code, arrays = writer.code, ChainMap[Value, Lazy]()
+    for place, value in enumerate(main.inputs):
+        if value.shared:
+            arrays[value] = writer.settled(Buffer(code, value.kind, writer.pointer(place)), 1)
+    # What all trials share is worked out once, before the loop over them.
+    early = [node for node in main.nodes if all(value.shared for value in _used(node))]
+    late = Block([], [node for node in main.nodes if node not in set(early)], main.outputs)
+    kept = [*main.outputs, *(value for node in late.nodes for value in node.reads())]
+    writer.run(Block([], early, [value for value in kept if value.shared]), arrays, repeated=True)
+
+    start, stop = (Scalar(code, name, INT, False) for name in ("%start", "%stop"))
+    for first in code.range(start, stop, LANES):
+        # Spare lanes repeat the last trial.
+        trials, own = first + lane_numbers(code), arrays.new_child()
+        trials = where(trials < stop, trials, stop - 1)
+        for place, value in enumerate(main.inputs):
+            if value.live and not value.shared:
+                own[value] = Buffer(code, value.kind, writer.pointer(place), trials).stored()
+        for place, result in enumerate(writer.run(late, own), start=len(main.inputs)):
+            Buffer(code, result.kind._replace(varying=True), writer.pointer(place), trials).filled(
+                result
+            )
+    arguments = "ptr noalias %arrays, ptr noalias %workspace, i64 %start, i64 %stop"
+    text = f"define void @run({arguments}) nounwind {{\n{code.text()}\nret void\n}}\n"
+    return Translation(text + "\n".join(code.declarations), writer.constants, code.workspace)
+
+
+def _used(node: Node) -> list[Value]:
+    return [value for value in (*node.reads(), *node.outputs) if value.live]
+
+
+class _Writer:
+    def __init__(self, given: int) -> None:
+        self.code, self.given = Code(), given
+        self.constants: list[np.ndarray] = []
+        self._tables: dict[Value, Buffer] = {}
+
+    def pointer(self, place: int) -> str:
+        name = f"%{self.code.name()}"
+        self.code.entry.append(f"{name}.at = getelementptr ptr, ptr %arrays, i64 {place}")
+        self.code.entry.append(f"{name} = load ptr, ptr {name}.at")
+        return name
+
+    def read(self, value: Value, arrays: Arrays) -> Lazy:
+        if (known := value.constant) is None:
+            return arrays[value]
+
+        def entry(*index: Any) -> Any:
+            if not any(isinstance(own, Scalar) for own in index):
+                return self.code.constant(known[index], value.dtype)
+            if value not in self._tables:
+                pointer = self.pointer(self.given + len(self.constants))
+                self._tables[value] = Buffer(self.code, value.kind, pointer)
+                self.constants.append(known)
+            return self._tables[value][index]
+
+        return Lazy(self.code, value.kind, entry)
+
+    def settled(self, array: Lazy, uses: int) -> Lazy:
+        small = array.kind.size <= UNROLLED
+        return (
+            array.stored()
+            if small or array.cost > (_REPEATABLE if uses > 1 else _LONGEST_CHAIN)
+            else array
+        )
+
+    def run(self, block: Block, arrays: Arrays, repeated: bool = False) -> list[Any]:
+        """Write a block's nodes, and return its live outputs. They may be read `repeated` times."""
+        reads = [set(node.reads()) for node in block.nodes]
+        uses = Counter(itertools.chain(*reads, block.outputs))
+        # A loop would work a lazy array out again in every turn.
+        looped = {
+            v for node, own in zip(block.nodes, reads, strict=True) if node.blocks for v in own
+        }
+        looped.update(block.outputs if repeated else ())
+        waiting = uses.copy()
+        for node, own in zip(block.nodes, reads, strict=True):
+            self._define(node, arrays, uses, looped)
+            for value in own:
+                waiting[value] -= 1
+                if not waiting[value]:
+                    arrays.maps[0].pop(value, None)
+        return [self.read(value, arrays) if value.live else None for value in block.outputs]
+
+    def _define(self, node: Node, arrays: Arrays, uses: Counter[Value], looped: set[Value]) -> None:
+        for value, array in zip(node.outputs, self._apply(node, arrays), strict=True):
+            if value.live:
+                if array.kind != value.kind:
+                    array = Lazy(self.code, value.kind, _entries_of(array), array.cost)
+                array = self.settled(array, uses[value])
+                arrays[value] = array.cheap() if value in looped else array
+
+    def _apply(self, node: Node, arrays: Arrays) -> Sequence[Any]:
+        name, code = node.name, self.code
+        operands = [self.read(value, arrays) if value.live else None for value in node.inputs]
+        if node.blocks:
+            return getattr(self, f"_{name}")(node, operands, arrays)
+        varying = any(value.varying for value in node.outputs)
+        kinds: list[Any] = [value.kind._replace(varying=varying) for value in node.outputs]
+        if name == "svd" and node.params["compute_uv"] and node.outputs[1].live:
+            raise Untranslatable("left singular vectors")
+        if not any(kind.size for kind in kinds):
+            return [Registers(code, value.kind, []) for value in node.outputs]
+        if name in ELEMENTWISE:
+            return [self._elementwise(node, operands)]
+        if name not in _RULES:
+            raise Untranslatable(f"the operation {name}")
+        if name in _SEVERAL_RESULTS:
+            return _RULES[name](code, kinds, *operands, **node.params)
+        return [_RULES[name](code, kinds[0], *operands, **node.params)]
+
+    def _elementwise(self, node: Node, operands: list[Any]) -> Lazy:
+        name, out, code = node.name, node.outputs[0].kind, self.code
+        if name not in ON_COMPLEX and any(value.dtype.kind == "c" for value in node.inputs):
+            raise Untranslatable(f"{name} of complex numbers")
+        if name == "bitcast_convert_type" and node.inputs[0].shape != out.shape:
+            raise Untranslatable("a cast to another width")
+        pairs = zip(node.inputs, operands, strict=True)
+        distinct = {value: moves.broadcast(x, out.shape) for value, x in pairs}
+
+        def entry(*index: Any) -> Any:
+            found = {value: array[index] for value, array in distinct.items()}
+            result = ELEMENTWISE[name](*(found[value] for value in node.inputs), **node.params)
+            return (
+                result if isinstance(result, Scalar | Complex) else code.constant(result, out.dtype)
+            )
+
+        cost = sum(array.cost for array in distinct.values()) + (1 if name in CHEAP else 8)
+        return Lazy(code, out, entry, cost)
+
+    def _cond(self, node: Node, operands: list[Lazy], arrays: Arrays) -> list[Any]:
+        """Each branch that some lane takes is run, and each lane keeps the results of its own."""
+        which, results = operands[0][()], self._buffers(node.outputs)
+        for number, branch in enumerate(node.blocks):
+            with self.code.when(taken := which == number):
+                found = self.run(branch, arrays.new_child())
+                self._update(results, found, taken if which.varying and number else True)
+        return results
+
+    def _scan(self, node: Node, operands: list[Any], arrays: Arrays) -> list[Any]:
+        (body,), count, length = node.blocks, node.params["num_carry"], node.params["length"]
+        carries, stacks = self._buffers(body.inputs[:count]), self._buffers(node.outputs[count:])
+        self._update(carries, operands[:count])
+        for turn in self.code.range(0, length):
+            step = length - 1 - turn if node.params["reverse"] else turn
+            rows = [
+                x and x.moved(x.shape[1:], lambda *i, k=step: (k, *i)) for x in operands[count:]
+            ]
+            found = self.run(body, self._entered(arrays, body, carries + rows))
+            for stack, row in zip(stacks, found[count:], strict=True):
+                for index in self.code.indices(row.shape) if stack else ():
+                    stack[(step, *index)] = row[index]
+            self._update(carries, found[:count], overlapping=True)
+        return carries + stacks
+
+    def _while(self, node: Node, operands: list[Any], arrays: Arrays) -> list[Any]:
+        """It goes on while any lane does. The others keep their values."""
+        test, body = node.blocks
+        carries = self._buffers(body.inputs)
+        self._update(carries, operands)
+        with self.code.repeat() as require:
+            going = self.run(test, self._entered(arrays, test, carries))[0][()]
+            require(going)
+            found = self.run(body, self._entered(arrays, body, carries))
+            self._update(carries, found, going if going.varying else True, overlapping=True)
+        return carries
+
+    def _buffers(self, values: Sequence[Value]) -> list[Any]:
+        return [Buffer(self.code, value.kind) if value.live else None for value in values]
+
+    def _entered(self, arrays: Arrays, block: Block, inputs: list[Any]) -> Arrays:
+        pairs = zip(block.inputs, inputs, strict=True)
+        return arrays.new_child({value: self.settled(x, 1) for value, x in pairs if value.live})
+
+    def _update(
+        self, targets: list[Any], sources: list[Any], mask: Any = True, overlapping: bool = False
+    ) -> None:
+        """Copy in the lanes of the `mask`. Sources that may read the targets are stored first."""
+        pairs = [(t, x) for t, x in zip(targets, sources, strict=True) if t and x is not t]
+        if overlapping:
+            apart = [isinstance(x, Buffer) and x not in targets for _, x in pairs]
+            pairs = [
+                (t, x if own else x.stored()) for (t, x), own in zip(pairs, apart, strict=True)
+            ]
+        for target, source in pairs:
+            for index in self.code.indices(target.shape):
+                entry = source[index]
+                target[index] = entry if mask is True else where(mask, entry, target[index])
+
+
+def _entries_of(array: Lazy) -> Any:
+    return lambda *index: array[index]

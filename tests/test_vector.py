@@ -1,0 +1,173 @@
+"""Vector code against XLA, which runs the same traced functions."""
+
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+from jax import lax
+
+from jid.runtime.vector.kernel import Kernel, kernel_of
+
+TRIALS = 11
+RANDOM = np.random.default_rng(0)
+TABLE = RANDOM.normal(size=(23, 5))
+
+
+def run(function, *batch):
+    closed = jax.make_jaxpr(function)(*(own[0] for own in batch))
+    return Kernel(closed, [True] * len(batch))(len(batch[0]), *batch)
+
+
+def index(x):
+    return (4 * x.ravel()[0]).astype(int)
+
+
+def collatz(x):
+    def step(state):
+        n, count, seen = state
+        return jnp.where(n % 2, 3 * n + 1, n // 2), count + 1, seen.at[count % 9].add(n)
+
+    return lax.while_loop(lambda s: s[0] > 1, step, (abs(index(x)) + 1, 0, jnp.zeros(9, int)))
+
+
+def swapping_scan(x):
+    def step(carry, row):
+        first, second = carry
+        return (second, first[::-1] + row.sum()), first[:2] * row[0]
+
+    return lax.scan(step, (x, 2 * x), x, reverse=True)
+
+
+def draws(x):
+    key = jax.random.fold_in(jax.random.key(3), abs(index(x)))
+    first, second = jax.random.split(key)
+    again = jax.random.wrap_key_data(jax.random.key_data(second))
+    return jax.random.normal(first, (40, 7)), jax.random.bits(again, (9,), jnp.uint32)
+
+
+FUNCTIONS = {
+    "moves": lambda x: (
+        x.T,
+        x[::-1, 1::2],
+        x.reshape(-1, 1)[3:],
+        jnp.roll(x, 2, 0),
+        jnp.tile(x, 2),
+    ),
+    "joins": lambda x: (
+        jnp.stack([x, 2 * x], 1),
+        jnp.vstack([x[:0], x, x[:1]]),
+        *jnp.split(x, [1]),
+    ),
+    "pads": lambda x: (lax.pad(x, 7.0, [(-1, 2, 1), (2, 0, 0)]), jnp.pad(x[:0], 1), jnp.triu(x)),
+    "own indices": lambda x: (
+        x[index(x)],
+        jnp.asarray(TABLE)[jnp.array([1, 5]) * index(x)],
+        x.at[index(x)].get(mode="fill", fill_value=3.0),
+        x.at[index(x), 1].set(9.0),
+        x.at[jnp.array([0, 1, 0]) * index(x)].add(1.0),
+        lax.dynamic_update_slice(x, x[:1, :2], (index(x), 1)),
+        jnp.take_along_axis(x, jnp.argsort(x, 1), 1),
+    ),
+    "reductions": lambda x: (
+        *(x.sum(0), x.max(), x.min(1), x.prod(1), (x > 0).any(0), (x > -1).all(1), x[:0].sum(0)),
+        *(x.argmax(0), x.argmin(1), x.cumsum(0), lax.cummax(x, 1, reverse=True), jnp.sort(x, 0)),
+    ),
+    "products": lambda x: (
+        *(x.T @ x, x[0] @ x[1], TABLE[:, :1] @ x[:1], jnp.einsum("ij,ik->ijk", x, x)),
+        jnp.einsum("ab,cb,cd->adb", x, x, jnp.tile(x, 5)) @ jnp.tile(x.T, 3),
+        jnp.tile(TABLE.T, 9)[:, : 9 * len(x)] @ jnp.tile(x, (9, 4)),
+    ),
+    "arithmetic": lambda x: (
+        *(x**3, x**-2, abs(x) ** x, jnp.sign(x), jnp.round(3 * x), jnp.floor(x), x % 0.3),
+        *(jnp.clip(x, -0.5, 0.2), jnp.tanh(x), jax.nn.sigmoid(x), jnp.arctan2(x, x[0])),
+        *(jnp.hypot(x, 1.0), jnp.log1p(x * x), x.astype(jnp.float32).astype(float), *jnp.frexp(x)),
+    ),
+    "integers": lambda x: (
+        *((n := (4 * x).astype(int)) // index(x), n % index(x), n << abs(n), n >> 70, ~n ^ 5),
+        *(n.astype(jnp.uint8) >> 2, (x * 1e300).astype(jnp.int32), n.astype(bool)),
+    ),
+    "not finite": lambda x: (
+        *(jnp.maximum(y := jnp.log(x), 0.0), y.max(0), y.argmin(1), jnp.sort(y, 1), y.astype(int)),
+        *(jnp.nan_to_num(y), jnp.isfinite(1 / jnp.floor(x)), jnp.exp(y), jnp.sin(y)),
+    ),
+    "complex": lambda x: (z := jnp.exp(1j * x) * (x + 2j) ** 2, jnp.exp(0.1 * z).imag),
+    "branches": lambda x: (
+        lax.switch(index(x), [jnp.sin, lambda x: x, lambda x: x @ x.T @ x], x),
+        lax.cond(eqxi.unvmap_any(x[0, 0] > 9), lambda: 2 * x, lambda: x),
+    ),
+    "loops": lambda x: (collatz(x), swapping_scan(x)),
+    "random": draws,
+    "factorisations": lambda x: (
+        *jnp.linalg.qr(x),
+        *jnp.linalg.qr(x.T),
+        jnp.linalg.svdvals(square := x[: x.shape[1]]),
+        abs(jnp.linalg.svd(square)[2]),
+        jnp.linalg.solve(square, x.T),
+        jax.scipy.linalg.solve_triangular(square + 5, x.T, trans="T"),
+        lax.linalg.triangular_solve(square, x, lower=True, unit_diagonal=True),
+    ),
+}
+
+
+@pytest.mark.parametrize("shape", [(3, 2), (13, 5)], ids=["registers", "memory"])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_each_operation_agrees_with_xla(name, shape):
+    batch = np.random.default_rng(1).normal(size=(TRIALS, *shape))
+    wanted = jax.tree.leaves(jax.jit(jax.vmap(FUNCTIONS[name]))(batch))
+    for place, (found, expected) in enumerate(
+        zip(run(FUNCTIONS[name], batch), wanted, strict=True)
+    ):
+        assert found.dtype == expected.dtype
+        np.testing.assert_allclose(found, expected, rtol=1e-11, atol=1e-12, err_msg=str(place))
+
+
+@pytest.mark.parametrize(
+    ("function", "exact", "points", "roundings"),
+    [
+        (jnp.sin, np.sin, np.sinh(np.linspace(-30, 30, 20_001)), 2),
+        (jnp.cos, np.cos, np.sinh(np.linspace(-30, 30, 20_001)), 2),
+        (jnp.exp, np.exp, np.linspace(-705, 709, 20_001), 2),
+        (jnp.log, np.log, np.exp(np.sinh(np.linspace(-7.28, 7.25, 20_001))), 3),
+        (lax.erf_inv, scipy.special.erfinv, np.tanh(np.linspace(-18, 18, 20_001)), 100),
+    ],
+    ids=["sin", "cos", "exp", "log", "erf_inv"],
+)
+def test_polynomial_functions_are_right_to_rounding(function, exact, points, roundings):
+    points = np.r_[points, 0.0, 1.0, -1.0, np.inf, -np.inf, np.nan]
+    with np.errstate(all="ignore"):
+        expected = exact(points)
+    np.testing.assert_allclose(run(function, points)[0], expected, roundings * np.finfo(float).eps)
+
+
+@pytest.mark.parametrize("size", [1, 10, 40])
+def test_singular_values_span_many_decades_and_a_bad_lane_harms_no_other(size):
+    random = np.random.default_rng(size)
+    turns = np.linalg.qr(random.normal(size=(2, TRIALS, size, size)))[0]
+    matrices = turns[0] * np.logspace(0, -14, size) @ turns[1]
+    matrices[1], matrices[2, :, -1] = 0.0, matrices[2, :, 0]
+    expected = np.linalg.svdvals(matrices)
+    matrices[3] = expected[3] = np.nan
+    (found,) = run(jnp.linalg.svdvals, matrices)
+    np.testing.assert_allclose(found, expected, rtol=1e-13, atol=2e-15)
+    np.testing.assert_array_equal(run(jnp.linalg.svdvals, matrices[5:6])[0], found[5:6])
+
+
+def test_shared_arguments_have_no_batch_axis():
+    closed = jax.make_jaxpr(lambda table, x: (jnp.cos(table) @ x, table.sum()))(TABLE, TABLE[0])
+    products, total = Kernel(closed, [False, True])(len(TABLE), TABLE, TABLE)
+    np.testing.assert_allclose(products, TABLE @ np.cos(TABLE).T, atol=1e-13)
+    np.testing.assert_allclose(total, TABLE.sum())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        jnp.fft.rfft,
+        lambda x: jnp.linalg.svd(jnp.outer(x, x))[0],
+        lambda x: jax.debug.print("{}", x),
+    ],
+)
+def test_what_has_no_translation_is_left_to_xla(function):
+    assert kernel_of(jax.make_jaxpr(function)(np.ones(4)), [True]) is None
