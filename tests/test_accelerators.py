@@ -15,10 +15,13 @@ from helpers import PREDATOR_PREY_TRUTH, QUADRATIC, predator_prey
 
 import jid
 from jid.experiment_design import search
-from jid.montecarlo import trials
-from jid.montecarlo.planning import in_lockstep
+from jid.montecarlo.attempt import Attempt
+from jid.montecarlo.results import results_of
+from jid.ode.lockstep import grid_of
+from jid.ode.sampling import tabulated
 from jid.paper.allen_cahn import allen_cahn
 from jid.runtime import accelerated, devices, linalg
+from jid.runtime.batched import chunk_size, each
 
 RANDOM = np.random.default_rng(0)
 BATCH = 8
@@ -78,25 +81,47 @@ def ring(states, **options):
     return jid.ODEExperiment(field, formula, names, (0.0, 2.0), **options)
 
 
+def attempts(states):
+    """Each way in which a study runs an ODE."""
+    exact, sampled, noise = ring(states), ring(states, samples=501), np.asarray(0.1)
+    grid, sampling = grid_of(2.0, exact.rows, 1, 3, 0.0), tabulated(501, exact.rows, 1, 0.0)
+    return {
+        "exact": Attempt(exact, None, "svd", grid),
+        "noisy": Attempt(sampled, noise, "qr", np.asarray(2), sampling),
+        "own steps": Attempt(exact, None, "qr"),
+        "noisy, own steps": Attempt(sampled, noise, "qr", None, sampling),
+    }
+
+
+def keyed(inputs):
+    return inputs, np.zeros((len(inputs), 2), np.uint32)
+
+
 @pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize("states", [3, 10])
 def test_every_path_of_an_ode_study_stays_on_the_device(states):
-    starts, sampled = np.ones((BATCH, states)), ring(states, samples=501)
+    def summed(attempt, batch):
+        outcome = each(attempt, batch)
+        return results_of((False, 2), (jnp.arange(BATCH), outcome.accepted, outcome.recovery))
 
-    def shared_steps(experiment, starts):
-        systems = in_lockstep((experiment, jnp.asarray(3), jnp.zeros(())), starts).systems
-        return [trials.solve_each(method, systems) for method in ("qr", "svd")]
-
-    assert not faults(shared_steps, ring(states), starts)
-    assert not faults(trials.run_and_solve, (ring(states), "qr"), starts)
-    assert not faults(trials.run_and_solve, (sampled, "qr"), starts)
+    for attempt in attempts(states).values():
+        assert not faults(summed, attempt, keyed(np.ones((BATCH, states))))
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")
-def test_steps_in_a_gpus_layout_recover_the_equation():
-    experiment = jid.ODEExperiment(predator_prey, QUADRATIC, ("x", "y"), (0.0, 2.0))
-    shared = experiment, jnp.asarray(4), jnp.zeros(())
-    systems = eqx.filter_jit(in_lockstep)(shared, np.array([[1.0, 1.0], [4.0, 2.0]])).systems
+@pytest.mark.parametrize("samples", [None, 201])
+def test_steps_in_a_gpus_layout_recover_the_equation(samples):
+    options = {"samples": samples, "test_functions": 30}
+    experiment = jid.ODEExperiment(predator_prey, QUADRATIC, ("x", "y"), (0.0, 2.0), **options)
+    shared = (
+        (np.asarray(2), tabulated(samples, 30, 1, 0.0))
+        if samples
+        else [grid_of(2.0, 30, 1, 4, 0.0)]
+    )
+    attempt = Attempt(experiment, None, "qr", *shared)
+    systems = eqx.filter_jit(jax.vmap(lambda start: attempt.system(start)[0]))(
+        np.array([[1.0, 1.0], [4.0, 2.0]])
+    )
     for G, b in zip(systems.G, systems.b, strict=True):
         np.testing.assert_allclose(np.linalg.lstsq(G, b)[0], PREDATOR_PREY_TRUTH, atol=1e-8)
 
@@ -105,9 +130,9 @@ def test_steps_in_a_gpus_layout_recover_the_equation():
 def test_matrix_and_finite_element_studies_stay_on_the_device():
     for size in (10, 66):
         experiment = jid.MatrixExperiment(jid.families.circulant(size), np.eye(size))
-        assert not faults(trials.run_and_solve, (experiment, "qr"), np.ones((BATCH, size)))
-    experiment = allen_cahn(cells=40).experiment
-    assert not faults(trials.run_and_solve, (experiment, "qr"), np.ones((BATCH, 41**2)))
+        assert not faults(each, Attempt(experiment, None, "qr"), keyed(np.ones((BATCH, size))))
+    attempt = Attempt(allen_cahn(cells=40).experiment, None, "qr")
+    assert not faults(each, attempt, keyed(np.ones((BATCH, 41**2))))
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")
@@ -130,12 +155,29 @@ def test_a_design_step_stays_on_the_device(states, criterion, monkeypatch):
     assert not faults(search.evaluate_each, *step.value.args)
 
 
-def test_chunks_follow_the_device_its_memory_and_the_study():
-    def lanes(gigabytes, trials, count=1):
-        return devices.Devices((gpu(gigabytes),) * count).lanes(256, 1 << 30, 120_000, trials)
+def lanes(function, member, gigabytes=80, trials=10**6, count=1):
+    return chunk_size(each, function, member, devices.Devices((gpu(gigabytes),) * count), trials)
 
-    assert [lanes(80, 10**6), lanes(8, 10**6), lanes(80, 100)] == [131_072, 8_192, 1_024]
-    assert lanes(80, 10**5, count=8) == 16_384
+
+def test_chunks_follow_the_device_its_memory_and_the_study():
+    table = np.ones((3_001, 3_001))
+
+    def trial(x):
+        """Its result takes 200 kB, and the table that all trials share 72 MB."""
+        return jnp.outer((jnp.cos(table) @ jnp.resize(x, 3_001))[:250], x)
+
+    member = np.ones(100)
+    assert [lanes(trial, member, size) for size in (80, 8)] == [65_536, 8_192]
+    assert lanes(trial, member, trials=100) == 1_024
+    assert lanes(trial, member, trials=10**5, count=8) == 16_384
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize(
+    ("kind", "least"), [("exact", 2**17), ("noisy", 2**15), ("own steps", 2**17)]
+)
+def test_each_kind_of_study_fills_a_large_gpu(kind, least):
+    assert lanes(attempts(3)[kind], (np.ones(3), np.zeros(2, np.uint32))) >= least
 
 
 def graded(rows, columns, decades):

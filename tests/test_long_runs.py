@@ -26,8 +26,7 @@ def launch(out, **options):
     return subprocess.Popen([sys.executable, study_process.__file__, str(out), *arguments])
 
 
-def test_a_summarised_study_agrees_with_the_whole_one(whole, monkeypatch):
-    monkeypatch.setattr(sys.modules["jid.montecarlo.monte_carlo"], "_SUMMED_AT_ONCE", 50)
+def test_a_summarised_study_agrees_with_the_whole_one(whole):
     short = study(keep=3)
     assert (
         short.counts

@@ -17,7 +17,6 @@ from scipy.integrate import quad
 
 import jid
 from jid.ode.scalarize import scalarized
-from jid.ode.trigonometry import cosine, sine
 
 XY = ("x", "y")
 
@@ -241,13 +240,3 @@ def test_bad_experiments_get_a_clear_error(options, message):
     usual = {"field": oscillator, "formula": QUADRATIC, "states": XY, "span": (0, 1)}
     with pytest.raises((ValueError, TypeError), match=message):
         jid.ODEExperiment(**usual | options)(np.ones(2))
-
-
-def test_the_vectorised_sine_and_cosine_are_right_to_rounding():
-    random = np.random.default_rng(0)
-    angles = np.r_[
-        random.normal(size=9_000) * np.logspace(-9, 5.5, 9_000), np.arange(99) * np.pi / 2
-    ]
-    np.testing.assert_allclose(jax.jit(sine)(angles), np.sin(angles), rtol=1e-15, atol=1e-24)
-    np.testing.assert_allclose(jax.jit(cosine)(angles), np.cos(angles), rtol=1e-15, atol=1e-24)
-    assert np.isnan(sine(jnp.asarray(1e9)))

@@ -1,4 +1,4 @@
-"""`jid demo`: the product in half a minute."""
+"""`jid demo`: the product in a few seconds."""
 
 from typing import Annotated
 
@@ -29,9 +29,9 @@ def demo(
 
     say(f"\n2. The same from {trials:,} Gaussian initial states\n")
     key = jax.random.key(seed)
-    # A short study first, so that the speed shown is not that of the compiler.
-    warm_up = monte_carlo(experiment, sampler, 1, key=key, progress=False)
+    # The same study first, so that the speed shown is not that of the compiler on any device.
+    warm_up = monte_carlo(experiment, sampler, trials, key=key)
     study = monte_carlo(experiment, sampler, trials, key=key, progress=True)
     errors = np.abs(study.coefficients - truth).max(axis=(1, 2))
-    say(f"{study}, after {warm_up.seconds:.1f} s of compilation")
-    say(f"Largest true error: {Histogram.of(errors[~study.failed])}")
+    say(f"{study}, after {max(warm_up.seconds - study.seconds, 0):.1f} s of compilation")
+    say(f"Largest true error: {Histogram.of(errors, ~study.failed)}")

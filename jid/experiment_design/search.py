@@ -9,7 +9,8 @@ import optax
 from jax import Array
 
 from jid.experiment_design.objective import Objective, Reference, Score
-from jid.runtime.batches import rows_of
+from jid.runtime.batched import chunk_size
+from jid.runtime.batches import joined, rows_of
 from jid.runtime.compiling import fast_compile_jit, fast_compile_options
 from jid.runtime.devices import Devices
 
@@ -20,6 +21,8 @@ _ELITE_SHARE, _WIDEST_MUTATION, _NARROWEST_MUTATION = 0.25, 0.7, 0.05
 _SCALE_PROBES, _FAR = 32, (1e6, 1e12, 1e24)
 _PATIENCE = 12
 _PROJECTED = 32
+# Up to this many starts on a device run at once, without a look at their memory.
+_FEW_STARTS = 32
 
 
 class Iterates(NamedTuple):
@@ -47,7 +50,7 @@ class Search:
         devices: Devices,
     ) -> None:
         self.objective, self.random = objective, np.random.default_rng(seed)
-        self.devices = devices
+        self.devices, self.lanes = devices, 0
         self.start = self.project(start[None])[0]
         if not np.isfinite(self.start).all():
             # Such as zero, projected onto a sphere.
@@ -103,12 +106,18 @@ class Search:
 
     def _evaluate(self, vectors: np.ndarray, reference: Reference) -> tuple[Score, np.ndarray]:
         devices, shared = self.devices, (self.objective, self.scale, reference)
-        whole = rows_of(
-            vectors, np.arange(len(vectors) + -len(vectors) % devices.size) % len(vectors)
-        )
-        options = fast_compile_options(1) if devices.cpu else None
-        results = devices.gather(devices.run(evaluate_each, shared, whole, options))
-        return rows_of(results, slice(len(vectors)))
+        count = len(vectors)
+        if not self.lanes:
+            self.lanes = -(-count // devices.size)
+            if self.lanes > _FEW_STARTS:
+                fitting = chunk_size(evaluate_each, shared, vectors[0], devices, count)
+                self.lanes = min(self.lanes, fitting)
+        options, width = fast_compile_options(1) if devices.cpu else None, self.lanes * devices.size
+        chunks = np.resize(vectors, (-(-count // width), width, vectors.shape[1]))
+        results = [
+            devices.gather(devices.run(evaluate_each, shared, own, options)) for own in chunks
+        ]
+        return rows_of(joined(results), slice(count))
 
     def _scale(self, sizes: np.ndarray) -> np.ndarray:
         """Project far-off points: where they land shows the size of the allowed set."""

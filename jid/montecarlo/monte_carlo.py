@@ -1,47 +1,35 @@
 """`monte_carlo`: an experiment over random inputs."""
 
-import functools
 import os
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
+from jid.montecarlo.attempt import Attempt
 from jid.montecarlo.checkpoint import Checkpoint
-from jid.montecarlo.noise import Noisy, checked_noise
-from jid.montecarlo.planning import with_samples
-from jid.montecarlo.samplers import Sampler, draw
+from jid.montecarlo.inputs import Inputs
+from jid.montecarlo.noise import checked_noise
+from jid.montecarlo.results import merged
+from jid.montecarlo.samplers import Sampler
 from jid.montecarlo.study import Study
-from jid.montecarlo.summary import Summary, best_first
-from jid.montecarlo.trials import PILOT_TRIALS, Inputs, Trials, run_and_solve
+from jid.montecarlo.trials import PILOT_TRIALS, Trials
 from jid.montecarlo.verdict import Verdict, inexact_verdict_of, status_counts, verdict_of
-from jid.ode.experiment import ODEExperiment, more_accurate
-from jid.runtime.arrays import is_traced, require_key, require_x64, whole_number
-from jid.runtime.batches import joined, rows_of
-from jid.runtime.devices import Devices, cores, worker_pool
+from jid.ode.experiment import more_accurate
+from jid.runtime.arrays import changed, is_traced, require_key, require_x64, whole_number
+from jid.runtime.batches import rows_of
+from jid.runtime.devices import Devices
 from jid.runtime.progress import progress_bar
 from jid.solver.experiment import Experiment
-from jid.solver.recover import Method, Recovery, check_method
+from jid.solver.recover import Method, check_method
 
 MAX_TRIALS, MAX_SUMMARISED_TRIALS = 100_000_000, 2**32
 MAX_CHUNK = 1 << 20
-_COMPARED_TRIALS = 8
-_SUMMED_AT_ONCE = 16_384
-_solved = eqx.filter_jit(run_and_solve)
-
-
-class _Progress(NamedTuple):
-    """The first `done` trials: their summary, and the numbers and results of those kept."""
-
-    done: np.ndarray
-    summary: Summary
-    indices: np.ndarray
-    trials: Recovery
+_RERUN_TRIALS = 8
 
 
 def monte_carlo(
@@ -97,107 +85,61 @@ def monte_carlo(
     )
     keep = None if keep is None else whole_number(keep, "keep", 1, MAX_CHUNK)
     lanes = None if chunk_size is None else whole_number(chunk_size, "chunk_size", 1, MAX_CHUNK)
-    started, chosen = time.perf_counter(), Devices.chosen(devices)
-    inputs = drawn = Inputs(sampler, key, chosen, trials)
-    pilot = inputs.at(np.arange(PILOT_TRIALS))
-
-    runner = exact = Trials(experiment, pilot, lanes, method, chosen, trials)
-    layout = exact.layout
-    homogeneous, clean = bool(layout.homogeneous), None
-    if noise is not None:
-        clean = verdict_of(status_counts(exact.run(pilot).certificate, homogeneous))
-        sampled = (
-            with_samples(experiment, pilot) if isinstance(experiment, ODEExperiment) else experiment
-        )
-        drawn = Inputs(_Keyed(sampler), key, chosen, trials)
-        runner = Trials(
-            Noisy(sampled, noise), drawn.at(np.arange(1)), lanes, method, chosen, trials
-        )
-
-    parts: list[_Progress] = []
-    store = None
-    if checkpoint is not None:
-        first = drawn.at(np.arange(_COMPARED_TRIALS))
-        found = runner.run(first)
-        # The weakest directions are rounding, and differ from one device to the next.
-        sample = first, found.certificate.singular_values[:, 0], found.certificate.status
-        stated = None if noise is None else jax.tree.map(lambda v: v.tolist(), checked_noise(noise))
-        dictionary = layout.terms, layout.targets, *layout.blocks
-        settings = _key_data(key), trials, keep, method, stated, *dictionary
-        program = (drawn.traced, runner.traced), (runner.experiment, sampler)
-        store = Checkpoint(checkpoint, settings, sample, program, chosen)
-        saved = store.read(_parts(np.arange(_COMPARED_TRIALS), found, homogeneous, None)[0])
-        parts = [] if saved is None else [saved]
-
-    resumed = int(parts[0].done) if parts else 0
+    noise = None if noise is None else checked_noise(noise)
+    started, inputs = time.perf_counter(), Inputs(sampler, key)
     with progress_bar("Monte Carlo", trials, progress) as report:
-        report(resumed)
+        plain = Attempt(experiment, noise, method)
+        runner = Trials(plain, inputs, Devices.chosen(devices), lanes, trials)
+        store = None if checkpoint is None else Checkpoint(checkpoint, runner, trials, keep)
+        parts = [saved] if store and (saved := store.read()) else []
+        if resumed := int(parts[0].done) if parts else 0:
+            report(resumed)
         for start in range(resumed, trials, runner.block_size):
-            indices = np.arange(start, min(start + runner.block_size, trials))
-            parts += _parts(indices, runner.run(drawn.at(indices), report), homogeneous, keep)
-            parts = parts if keep is None else [_merged(parts, keep)]
+            stop = min(start + runner.block_size, trials)
+            parts.append(runner.run(np.arange(start, stop), keep, report))
+            parts = parts if keep is None else [merged(parts, keep)]
             if store is not None:
-                store.write(lambda own=parts: _merged(own, keep), last=indices[-1] + 1 == trials)
-    whole = _merged(parts, keep)
-    counts = whole.summary.counts
-    verdict = clean or verdict_of(counts)
-    # An exact dependency stays when the error shrinks. One that the error only hides does not.
-    if verdict[0] == Verdict.NO_INPUT and (finer := more_accurate(experiment)):
-        again = _solved((finer, method), rows_of(pilot, slice(_COMPARED_TRIALS)))
-        verdict, clean = verdict_of(status_counts(again.certificate, homogeneous)), verdict
-    if clean:
-        verdict = inexact_verdict_of(counts, verdict)
+                store.write(lambda own=parts: merged(own, keep), last=stop == trials)
+        whole = merged(parts, keep)
+        conclusion = _conclusion(runner, whole.summary.counts)
+    few = len(whole.indices) <= PILOT_TRIALS
     return Study(
         indices=whole.indices,
-        inputs=inputs.at(whole.indices),
-        coefficients=np.asarray(whole.trials.coefficients),
+        inputs=inputs.at(whole.indices, PILOT_TRIALS if few else runner.width)[0],
+        coefficients=whole.trials.coefficients,
         certificate=whole.trials.certificate,
         summary=whole.summary,
         experiment=experiment,
-        conclusion=verdict,
-        terms=layout.terms,
-        targets=layout.targets,
-        blocks=layout.blocks,
+        conclusion=conclusion,
+        terms=runner.layout.terms,
+        targets=runner.layout.targets,
+        blocks=runner.layout.blocks,
         seconds=time.perf_counter() - started,
         resumed=resumed,
         device=runner.devices.name,
     )
 
 
-def _parts(
-    indices: np.ndarray, trials: Recovery, homogeneous: bool, keep: int | None
-) -> list[_Progress]:
-    """A block, summed up in pieces on all cores, since the device waits for it."""
+def _conclusion(runner: Trials, counts: np.ndarray) -> tuple[Verdict, str]:
+    """The law speaks of exact data, so trials with noise or other error run again without it."""
+    verdict, first = verdict_of(counts), runner.attempts[0]
+    if verdict[0] == Verdict.ALMOST_EVERY_INPUT:
+        return verdict
 
-    def part(start: int) -> _Progress:
-        own, found = rows_of((indices, trials), slice(start, start + _SUMMED_AT_ONCE))
-        return _Progress(own[-1] + 1, Summary.of(found, homogeneous), *_kept(own, found, keep))
+    def again(attempt: Attempt, count: int) -> tuple[Verdict, str]:
+        found = runner.outcomes(attempt, rows_of(runner.pilot, slice(count)))
+        homogeneous = bool(runner.layout.homogeneous)
+        return verdict_of(status_counts(found.recovery.certificate, homogeneous, found.accepted))
 
-    with worker_pool(cores()) as pool:
-        return list(pool.map(part, range(0, len(indices), _SUMMED_AT_ONCE)))
-
-
-def _merged(parts: Sequence[_Progress], keep: int | None) -> _Progress:
-    summary = functools.reduce(Summary.joined, (part.summary for part in parts))
-    indices, trials = joined([(part.indices, part.trials) for part in parts])
-    return _Progress(parts[-1].done, summary, *_kept(indices, trials, keep))
-
-
-def _kept(indices: np.ndarray, trials: Recovery, keep: int | None) -> tuple[np.ndarray, Recovery]:
-    if keep is None or len(indices) <= 2 * keep:
-        return indices, trials
-    order = best_first(trials.certificate)
-    return rows_of((indices, trials), np.sort(np.r_[order[:keep], order[-keep:]]))
-
-
-def _key_data(key: Array) -> list[int]:
-    return np.ravel(jax.random.key_data(key)).tolist()
-
-
-class _Keyed(eqx.Module):
-    """An input, and key data for its noise that no sampler reaches by splitting the same key."""
-
-    sampler: PyTree
-
-    def __call__(self, key: Array) -> tuple[PyTree, Array]:
-        return draw(self.sampler, key), jax.random.key_data(jax.random.fold_in(key, 0x6E6F6973))
+    finer, noisy = more_accurate(first.experiment), first.noise is not None
+    if noisy:
+        verdict = again(
+            changed(first, noise=jax.tree.map(lambda v: 0 * v, first.noise)), PILOT_TRIALS
+        )
+    # An exact dependency stays when the error shrinks. One that the error only hides does not.
+    doubtful = verdict[0] != Verdict.ALMOST_EVERY_INPUT if noisy else verdict[0] == Verdict.NO_INPUT
+    if doubtful and finer:
+        verdict = again(
+            Attempt(finer, None, first.method), PILOT_TRIALS if noisy else _RERUN_TRIALS
+        )
+    return inexact_verdict_of(counts, verdict)

@@ -7,27 +7,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import PyTree
 
 from jid.runtime.arrays import nonnegative
-from jid.solver.experiment import Experiment, run_once
 from jid.solver.sensors import stated_noise
 from jid.solver.system import LinearSystem, Readings, stack
-
-
-class Noisy(eqx.Module):
-    """The experiment whose input is (input, key data), and whose readings carry Gaussian noise."""
-
-    experiment: Experiment
-    noise: Any
-
-    def __init__(self, experiment: Experiment, noise: Any) -> None:
-        self.experiment, self.noise = experiment, checked_noise(noise)
-
-    def __call__(self, keyed: tuple[PyTree, Array]) -> LinearSystem:
-        input, seed = keyed
-        key = jax.random.wrap_key_data(seed)
-        return add_noise(run_once(self.experiment, input), self.noise, key)
 
 
 def checked_noise(noise: Any) -> Array | dict[str, Array]:

@@ -9,13 +9,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
+from jid.montecarlo.inputs import Inputs
 from jid.montecarlo.samplers import Sampler
-from jid.montecarlo.trials import Inputs
 from jid.ode.experiment import more_accurate
 from jid.runtime.arrays import require_key, require_x64, whole_number
 from jid.runtime.batches import rows_of
 from jid.runtime.compiling import fast_compile_jit
-from jid.runtime.devices import Devices
 from jid.solver.certificate import Certificate
 from jid.solver.experiment import Experiment, run_each
 from jid.solver.gap import has_gap
@@ -110,9 +109,7 @@ class _Source:
                     "Nearly every shot fails: narrow the sampler, or shorten the run."
                 )
             key = jax.random.fold_in(self.key, self.rounds)
-            inputs = Inputs(self.sampler, key, Devices.chosen(), self.trials).at(
-                np.arange(self.trials)
-            )
+            inputs = Inputs(self.sampler, key).at(np.arange(self.trials))[0]
             systems = jax.device_get(run_each(self.experiment, inputs))
             self.shots += [rows_of(systems, int(lane)) for lane in np.flatnonzero(systems.valid)]
             self.rounds += 1

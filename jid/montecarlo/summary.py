@@ -1,10 +1,12 @@
 """What trials add up to, in arrays whose size does not grow with their number."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jid.montecarlo.verdict import status_counts, trial_status
+from jid.runtime.arrays import namespace
+from jid.runtime.backend import totals
 from jid.solver.certificate import Certificate, Status
 from jid.solver.recover import Recovery
 
@@ -18,11 +20,13 @@ class Histogram(NamedTuple):
     largest: np.ndarray
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "Histogram":
-        decades = np.log10(np.clip(values, 10.0**-_DECADES, 10.0**_DECADES)) + _DECADES
-        bins = np.round(_BINS_PER_DECADE * decades).astype(int)
-        counts = np.bincount(bins, minlength=2 * _DECADES * _BINS_PER_DECADE + 1)
-        return cls(counts, np.asarray(values.max(initial=0.0)))
+    def of(cls, values: Any, counted: Any) -> "Histogram":
+        xp = namespace(values)
+        values = xp.where(counted, values, 0.0)
+        decades = xp.log10(values.clip(10.0**-_DECADES, 10.0**_DECADES)) + _DECADES
+        bins = xp.round(_BINS_PER_DECADE * decades).astype(int)
+        counts = totals(counted, bins, 2 * _DECADES * _BINS_PER_DECADE + 1).astype(int)
+        return cls(counts, xp.asarray(values.max(initial=0.0)))
 
     def joined(self, other: "Histogram") -> "Histogram":
         return Histogram(self.counts + other.counts, np.maximum(self.largest, other.largest))
@@ -48,18 +52,18 @@ class Summary(NamedTuple):
     conditions: Histogram
 
     @classmethod
-    def of(cls, trials: Recovery, homogeneous: bool) -> "Summary":
-        certificate = trials.certificate
-        status = trial_status(certificate)
-        ran = status != Status.INVALID
-        values = np.asarray(trials.coefficients)[ran]
-        mean = values.sum(axis=0) / max(len(values), 1)
+    def of(cls, trials: Recovery, homogeneous: bool, counted: Any) -> "Summary":
+        """Of the `counted` trials, in NumPy or on the device that holds them."""
+        certificate, values = trials.certificate, trials.coefficients
+        status, xp = trial_status(certificate), namespace(values)
+        ran = counted & (status != Status.INVALID)
+        mean = xp.where(ran, values.T, 0.0).T.sum(axis=0) / xp.maximum(ran.sum(), 1)
         return cls(
-            status_counts(certificate, homogeneous),
+            status_counts(certificate, homogeneous, counted),
             mean,
-            np.sum((values - mean) ** 2, axis=0),
-            Histogram.of(_largest_bounds(certificate)[status == Status.CERTIFIED]),
-            Histogram.of(np.asarray(certificate.condition)[ran]),
+            xp.where(ran, (values - mean).T ** 2, 0.0).T.sum(axis=0),
+            Histogram.of(_largest_bounds(certificate), counted & (status == Status.CERTIFIED)),
+            Histogram.of(certificate.condition, ran),
         )
 
     @property
@@ -78,12 +82,15 @@ class Summary(NamedTuple):
         )
 
 
-def best_first(certificate: Certificate) -> np.ndarray:
-    """The trials by status, then by rank, then by their largest error bound that exists."""
-    keys = _largest_bounds(certificate), -np.asarray(certificate.rank), trial_status(certificate)
-    return np.lexsort(keys)
+def best_first(certificate: Certificate, counted: Any = None) -> Any:
+    """The trials by status, then by rank, then by their largest error bound that exists.
+
+    Those that are not `counted` come last.
+    """
+    keys = _largest_bounds(certificate), -certificate.rank, trial_status(certificate)
+    return namespace(*keys).lexsort(keys if counted is None else (*keys, ~counted))
 
 
-def _largest_bounds(certificate: Certificate) -> np.ndarray:
-    bounds = np.asarray(certificate.error_bounds)
-    return np.where(np.isfinite(bounds), bounds, 0.0).reshape(len(bounds), -1).max(axis=1)
+def _largest_bounds(certificate: Certificate) -> Any:
+    bounds, xp = certificate.error_bounds, namespace(certificate.error_bounds)
+    return xp.where(xp.isfinite(bounds), bounds, 0.0).reshape(len(bounds), -1).max(axis=1)

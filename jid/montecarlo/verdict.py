@@ -6,6 +6,7 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
+from jid.runtime.arrays import namespace
 from jid.runtime.serialisation import Picklable
 from jid.solver.certificate import RECOVERED, Certificate, Status
 from jid.solver.gap import has_gap
@@ -53,19 +54,17 @@ class Concluded(Picklable):
         return np.asarray(self.conclusion).tobytes().decode().partition(" ")[2].rstrip()
 
 
-def trial_status(certificate: Certificate) -> np.ndarray:
+def trial_status(certificate: Certificate) -> Any:
     """The worst status among each trial's targets."""
-    status = np.asarray(certificate.status)
-    return status.reshape(len(status), -1).max(axis=1)
+    return certificate.status.reshape(len(certificate.status), -1).max(axis=1)
 
 
-def status_counts(certificate: Certificate, homogeneous: bool) -> np.ndarray:
+def status_counts(certificate: Certificate, homogeneous: bool, counted: Any = True) -> Any:
     """The trials of each `Status`, and last those that are not identifiable and have a gap."""
     status = trial_status(certificate)
-    short = status == Status.NOT_IDENTIFIABLE
-    values, rank = (np.asarray(a)[short] for a in (certificate.singular_values, certificate.rank))
-    gaps = has_gap(values, rank, int(homogeneous))
-    return np.r_[np.bincount(status, minlength=len(RECOVERED)), gaps.sum()]
+    gaps = has_gap(certificate.singular_values, certificate.rank, int(homogeneous))
+    kinds = [*(status == own for own in RECOVERED), gaps & (status == Status.NOT_IDENTIFIABLE)]
+    return (namespace(status).stack(kinds) & counted).sum(axis=1)
 
 
 def verdict_of(counts: np.ndarray) -> tuple[Verdict, str]:

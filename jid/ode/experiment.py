@@ -5,6 +5,7 @@ from typing import Any
 
 import diffrax
 import equinox as eqx
+import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,17 +13,20 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import ArrayLike, Float, PyTree
 
-from jid.formula.expression import Functions, Name
+from jid.formula.expression import Functions
 from jid.formula.formula import check_names, parse
 from jid.formula.parsing import Vocabulary
 from jid.ode.adaptive import Integrator, require_success
 from jid.ode.flow import Field, Flow, initial_state
 from jid.ode.lobatto import Block
+from jid.ode.sampled import sampled_system, sweep_for
+from jid.ode.sampling import Sampling
 from jid.ode.scheme import Scheme
-from jid.ode.weak_form import Integrals, WeakForm
+from jid.ode.statistics import Statistics
+from jid.ode.weak_form import WeakForm
 from jid.runtime.arrays import changed, interval, is_traced, require_x64, whole_number
+from jid.runtime.vector.primitive import vectorised
 from jid.samples import sines
-from jid.samples.assembly import record_of, requested, system_of
 from jid.samples.line import MIN_SAMPLES
 from jid.samples.samples import Samples
 from jid.solver.system import LinearSystem
@@ -31,6 +35,7 @@ MAX_STEPS, MAX_SAMPLES = 2**18, 10_000_000
 DEFAULT_SAMPLES = 1_025
 # The phase that the fastest test function may turn through in one block.
 _BLOCK_PHASE = 3.0
+_ROUGH_RTOL = 1e-6
 
 
 class ODEExperiment(eqx.Module):
@@ -49,7 +54,7 @@ class ODEExperiment(eqx.Module):
         solver: Any diffrax solver for ODEs; `diffrax.Dopri8()` by default.
         rtol: The integration error to aim for, relative to the size of each state.
         max_steps: A trial that needs more steps than this fails.
-        samples: Assemble from this many even samples, as from a real record.
+        samples: Assemble from this many even samples, as a sensor would take them.
         test_functions: Use exactly this many of the paper's sines.
 
     Example:
@@ -115,15 +120,13 @@ class ODEExperiment(eqx.Module):
         self.max_steps = whole_number(max_steps, "max_steps", 1, 10**9)
         self.samples = _optional(samples, "samples", MIN_SAMPLES, MAX_SAMPLES)
         self.test_functions = _optional(test_functions, "test_functions", 1, sines.MAX_COUNT)
+        if self.samples and self.rows > self.samples - 2:
+            raise ValueError(f"Too few samples: {self.rows} test functions need {self.rows + 2}.")
 
     def __call__(self, input: PyTree) -> LinearSystem:
         """Returns the `LinearSystem` of this `input`. A run that fails makes it invalid."""
         flow = self.flow(input)
-        return (
-            integrated(self, flow)[0]
-            if self.samples is None
-            else _sampled(self, flow, self.samples)
-        )
+        return _sampled(self, flow, self.samples) if self.samples else _integrated(self, flow)
 
     def simulate(self, input: PyTree, samples: int | None = None) -> Samples:
         """Record one trajectory.
@@ -137,7 +140,7 @@ class ODEExperiment(eqx.Module):
         """
         count = _optional(samples, "samples", MIN_SAMPLES, MAX_SAMPLES)
         count = count or self.samples or DEFAULT_SAMPLES
-        times, variables, failed = _recorded(self, self.flow(input), count)
+        times, variables, failed = _simulated(self, self.flow(input), count)
         require_success(failed, self.max_steps)
         return Samples({"t": times}, {name: variables[name] for name in self._names})
 
@@ -157,9 +160,10 @@ class ODEExperiment(eqx.Module):
 
     @property
     def rows(self) -> int:
-        """How many sines test a trajectory that is integrated without `samples`."""
+        """How many sines test a trajectory."""
         largest = max((len(own) for own, _ in self.form.formula.blocks), default=len(self.terms))
-        return self.test_functions or sines.dictionary_count(largest)
+        count = sines.dictionary_count(largest)
+        return self.test_functions or min(count, self.samples // 2 if self.samples else count)
 
     @property
     def _names(self) -> list[str]:
@@ -181,70 +185,85 @@ def _optional(value: Any, what: str, least: int, most: int) -> int | None:
 
 
 @eqx.filter_jit
-def integrated(experiment: ODEExperiment, flow: Flow) -> tuple[LinearSystem, Array]:
-    """The system from integrals taken during the simulation, and the signal's wavenumber."""
+@vectorised
+def _integrated(experiment: ODEExperiment, flow: Flow) -> LinearSystem:
+    """The system from integrals taken during the simulation."""
     form, span = experiment.form, experiment.span
     integrator = Integrator(flow, experiment.scheme, span, experiment.max_steps)
-    wanted = span[0] + (span[1] - span[0]) * form.fractions
-    blank = Integrals(
-        jnp.zeros((experiment.rows, len(form.pieces))),
-        form.initial_statistics(stop_gradient(flow.start)),
-    )
+    blank = jnp.zeros((experiment.rows, len(form.pieces))), form.initial_statistics(flow.start)
 
     def sweep_once(carry: tuple[Any, ...], first: Array) -> tuple[tuple[Any, ...], None]:
         before, failed, sweep = carry
         if experiment.test_functions is None:
-            unswept = form.tests(span, experiment.rows, jnp.zeros(()))
-            needed = form.sweep(stop_gradient(before), unswept)
+            unswept = form.tests(span, experiment.rows, np.zeros(()))
+            needed = form.sweep(
+                *stop_gradient((before[0][:, form.rate_pieces], before[1])), unswept
+            )
             sweep = jnp.where(first | failed, 0.0, jnp.minimum(needed, experiment.max_steps / 32))
         tests = form.tests(span, experiment.rows, sweep)
 
-        def add(integrals: Integrals, block: Block) -> Integrals:
-            values = jax.vmap(lambda t, y: jnp.stack(flow.values(form.integrands, t, y)))
-            columns = block.weights[:, None] * values(block.times, block.states)
-            pieces = integrals.pieces + sum(
-                tested @ (columns * (form.orders == order))
-                for order, tested in enumerate(tests.tested(block.times - span[0]))
-            )
+        def add(totals: tuple[Array, Statistics], block: Block) -> tuple[Array, Statistics]:
+            values = jax.vmap(lambda t, y: flow.values(form.integrands, t, y))
+            columns = [block.weights * own for own in values(block.times, block.states)]
+            pieces = totals[0] + form.tested(tests.tested(block.times - span[0]), columns)
             block = stop_gradient(block)
-            statistics = integrals.statistics.add(block.weights, block.states, block.rates)
-            return Integrals(pieces, statistics.with_snapshots(wanted, block.times, block.states))
+            statistics = totals[1].add(block.weights, block.states, block.rates)
+            return pieces, statistics.with_snapshots(
+                form.snapshot_times(span), block.times, block.states
+            )
 
         runs = first | (sweep > 0)
         end, longest = jnp.where(runs, span[1], span[0]), _BLOCK_PHASE / tests.rates.max()
-        position, integrals = integrator.advance(integrator.start(), end, longest, blank, add)
-        integrals = jax.tree.map(lambda new, old: jnp.where(runs, new, old), integrals, before)
-        return (integrals, failed | position.failed, sweep), None
+        position, totals = integrator.advance(integrator.start(), end, longest, blank, add)
+        totals = jax.tree.map(lambda new, old: jnp.where(runs, new, old), totals, before)
+        return (totals, failed | position.failed, sweep), None
 
     # A signal that proves too fast for the lowest sines is integrated again, against swept ones.
     passes = jnp.array([True] if experiment.test_functions else [True, False])
-    (integrals, failed, sweep), _ = jax.lax.scan(
+    (totals, failed, sweep), _ = jax.lax.scan(
         sweep_once, (blank, jnp.asarray(False), jnp.zeros(())), passes
     )
     tests = form.tests(span, experiment.rows, sweep)
-    wavenumber = jnp.where(failed, jnp.nan, integrals.statistics.wavenumbers(tests.length).max())
-    return form.system(integrals, flow, span, tests, ~failed), stop_gradient(wavenumber)
+    return form.system(form.integrals(*totals), flow, span, tests, ~failed)
+
+
+def wavenumber_of(experiment: ODEExperiment, input: PyTree) -> Array:
+    """Roughly how many half-waves the fastest state of one trajectory makes; NaN if it fails."""
+    flow, span, scheme = experiment.flow(input), experiment.span, experiment.scheme
+    rough = changed(scheme, rtol=max(scheme.rtol, _ROUGH_RTOL), reverse_only=True)
+    integrator = Integrator(flow, rough, span, experiment.max_steps)
+    position, statistics = integrator.advance(
+        integrator.start(),
+        span[1],
+        (span[1] - span[0]) * _BLOCK_PHASE / (np.pi * experiment.rows),
+        experiment.form.initial_statistics(flow.start),
+        lambda before, block: before.add(block.weights, block.states, block.rates),
+    )
+    return jnp.where(position.failed, jnp.nan, statistics.wavenumbers(span[1] - span[0]).max())
 
 
 @eqx.filter_jit
-def _recorded(
-    experiment: ODEExperiment, flow: Flow, samples: int
-) -> tuple[Array, dict[str, Array], Array]:
+@vectorised
+def recorded(experiment: ODEExperiment, flow: Flow, samples: int) -> tuple[Array, Array, Array]:
+    """Even times, the states there, and whether the simulation failed; then the states are NaN."""
     span = experiment.span
     times = jnp.linspace(span[0], span[1], samples)
     states, failed = Integrator(flow, experiment.scheme, span, experiment.max_steps).record(times)
-    names = [*flow.states, *flow.signals]
-    values = jax.vmap(lambda t, y: flow.values(list(map(Name, names)), t, y))(times, states)
-    variables = [jnp.where(failed, jnp.nan, variable) for variable in values]
-    return times, dict(zip(names, variables, strict=True)), failed
+    return times, jnp.where(failed, jnp.nan, states), failed
+
+
+@eqx.filter_jit
+def _simulated(experiment: ODEExperiment, flow: Flow, samples: int) -> tuple[Any, ...]:
+    times, states, failed = recorded(experiment, flow, samples)
+    return times, flow.variables(times, states), failed
 
 
 @eqx.filter_jit
 def _sampled(experiment: ODEExperiment, flow: Flow, samples: int) -> LinearSystem:
-    times, variables, _ = _recorded(experiment, flow, samples)
-    plan = changed(
-        requested(experiment.test_functions or "sines", None, 1), regular=True, simulated=True
-    )
-    data, inputs = Samples({"t": times}, variables), list(experiment.signals)
-    record = record_of([data], experiment.formula, plan, experiment.functions, inputs=inputs)
-    return system_of(record)
+    form, span, rows = experiment.form, experiment.span, experiment.rows
+    states, sampling = recorded(experiment, flow, samples)[1], Sampling(samples, rows, form.order)
+    if experiment.test_functions is None:
+        needed = sweep_for(form, span, stop_gradient(states), sampling)
+        # One sweep for a whole batch keeps the test functions a shared matrix.
+        sampling = changed(sampling, sweep=1.0 * eqxi.unvmap_max(needed.astype(int)))
+    return sampled_system(form, flow, span, states, sampling)

@@ -54,6 +54,12 @@ class Flow(eqx.Module):
             for expression in expressions
         )
 
+    def variables(self, times: Array, states: Float[Array, "samples states"]) -> dict[str, Array]:
+        """The states and the signals at some times, by name."""
+        names = [*self.states, *self.signals]
+        values = jax.vmap(lambda t, y: self.values(list(map(Name, names)), t, y))(times, states)
+        return dict(zip(names, values, strict=True))
+
     def _derivative(self, node: Derivative, t: Array, y: State) -> Array:
         inner = node.operand if node.order == 1 else Derivative(0, node.order - 1, node.operand)
         direction = jnp.ones_like(t), self.velocity(t, y)

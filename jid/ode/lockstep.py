@@ -1,14 +1,14 @@
-"""Many trajectories on shared steps: the fast path of Monte Carlo.
+"""One trajectory on steps that a whole study shares: the fast path of Monte Carlo.
 
-Trials are the last axis, so each Runge–Kutta stage is one vectorised loop and each term meets the
-test functions in one matrix product. The nodes crowd smoothly towards both ends of the span, which
-makes the trapezoid rule converge exponentially with no end corrections. The number of steps is an
-argument, not a shape, so changing it compiles nothing. Each trial's defect says if it was enough.
+The test functions are then one table for all trials, and no lane of a batch waits for another.
+The number of steps is an argument, not a shape, so changing it compiles nothing. Each trial says
+whether the steps were enough for it.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import diffrax
 import equinox as eqx
@@ -16,153 +16,147 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import erf, erfc
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
+from scipy.special import erf, erfc
 
 from jid.ode.flow import Flow
-from jid.ode.scalarize import once, scalarized
+from jid.ode.scalarize import scalarized
+from jid.ode.scheme import explicit_step
 from jid.ode.weak_form import Integrals, WeakForm
+from jid.runtime.arrays import ratio
 from jid.runtime.devices import on_cpu
+from jid.runtime.traces import equations
+from jid.runtime.vector.primitive import vectorised
 from jid.samples.sines import Sines
 
-Lanes = tuple[Float[Array, " trials"], ...]
-Packed = tuple[Float[Array, "*states trials"], ...]
-
-MAX_STATES = 64
 NODES = 64
 # A step errs by a power of its length and the quadrature exponentially little, so nodes are fewer.
 STEPS_PER_NODE = 2
 STEPS = NODES * STEPS_PER_NODE
 # The statistics are rough, and look at one node in this many.
 _STRIDE = 8
-# XLA on a CPU fuses a concatenation of this many arrays at most.
-_MOST_JOINED = 8
 # The ramp's width, and its distance from each end, in nodes: both leave only rounding error.
 _RAMP = 2.5
 _LEAD = 5.8 * _RAMP
+# A field is written out in every stage only up to this many operations, and for a GPU split into
+# scalars only up to this many entries. So compiling never grows out of hand with the field.
+_MOST_OPERATIONS, _MOST_ENTRIES = 250, 600
+# A table always has room for this many entries, so that most spans share one shape.
+_LEAST_ROOM = 1 << 21
 
-# Barriers keep each stage from being recomputed inside every later one. XLA would drop them.
-CPU_OPTIONS = {
-    "xla_cpu_prefer_vector_width": 512,
-    "xla_disable_hlo_passes": "cse_barrier_expander",
-}
+
+class Grid(NamedTuple):
+    """The steps and the weighted test functions of the first `blocks` blocks, from time zero.
+
+    The nodes crowd smoothly towards both ends of the span, which makes the trapezoid rule converge
+    exponentially with no end corrections.
+    """
+
+    blocks: Any
+    sweep: Any
+    starts: Float[Array, "room nodes steps"]
+    lengths: Float[Array, "room nodes steps"]
+    weights: Float[Array, "room nodes"]
+    tested: Float[Array, "room orders rows nodes"]
 
 
-def integrate(
-    flows: Flow,
-    tableau: diffrax.ButcherTableau,
-    form: WeakForm,
-    span: Array,
-    tests: Sines,
-    blocks: Array,
-) -> Integrals:
-    """The integrals along each of a batch of flows, from `blocks` × `STEPS` steps."""
-    velocity = _over_trials(flows, lambda flow, t, y: flow.velocity(t, y))
-    values = _over_trials(flows, lambda flow, t, y: flow.values(form.integrands, t, y))
-    start = eqx.filter_vmap(lambda flow: flow.start, out_axes=1)(flows)
-    nodes, orders = blocks * NODES, form.orders.tolist()
+@functools.lru_cache(16)
+def grid_of(length: float, rows: int, order: int, blocks: int, sweep: float) -> Grid:
+    fractions, slopes = _graded(np.arange(blocks * STEPS + 1) / STEPS_PER_NODE, blocks * NODES)
+    starts, lengths = (
+        length * own.reshape(blocks, NODES, -1) for own in (fractions[:-1], np.diff(fractions))
+    )
+    weights = length * slopes[:-1:STEPS_PER_NODE].reshape(blocks, NODES)
+    tests, shape = Sines(length, np.asarray(sweep), rows, order), (order + 1, rows, NODES)
+    room = 4 ** math.ceil(math.log(max(blocks, _LEAST_ROOM // 4 / math.prod(shape)), 4) - 1e-9)
+    tested = np.zeros((room, *shape))
+    for block in range(blocks):
+        tested[block] = np.array(tests.tested(starts[block, :, 0])) * weights[block]
+    padded = (np.resize(own, (room, *own.shape[1:])) for own in (starts, lengths, weights))
+    return Grid(np.asarray(blocks), np.asarray(sweep), *padded, tested)  # type: ignore[call-arg]
 
-    def step(y: Packed, times: tuple[Array, Array]) -> tuple[Packed, None]:
-        return _runge_kutta(
-            tableau, lambda t, y: _packed(velocity(t, _unpacked(y))), *times, y
-        ), None
 
-    def to_next_node(y: Packed, times: tuple[Array, Array]) -> tuple[Packed, Array]:
+@eqx.filter_jit
+@vectorised
+def integrate(flow: Flow, solver: Any, form: WeakForm, span: Array, grid: Grid) -> Integrals:
+    step, split, joined = _stepper(flow, solver.tableau, estimate=False)
+
+    def to_next_node(y: PyTree, steps: tuple[Array, Array]) -> tuple[PyTree, PyTree]:
         # Each turn of a loop costs a GPU its launches, and sends the state through memory.
-        return jax.lax.scan(step, y, times, unroll=True)[0], jnp.vstack(y)
+        return jax.lax.scan(lambda y, own: (step(*own, y)[0], None), y, steps, unroll=True)[0], y
 
     def block(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        index, y, sums, statistics = carry
-        places = (index * STEPS + np.arange(STEPS + 1)) / STEPS_PER_NODE
-        fractions, weights = _graded(places, nodes)
-        times = span[0] + tests.length * fractions
-        steps = times[:-1].reshape(NODES, -1), tests.length * jnp.diff(fractions).reshape(NODES, -1)
-        y, stacked = jax.lax.scan(to_next_node, y, steps)
-        path = jnp.unstack(stacked, axis=1)
+        index, y, pieces, statistics = carry
+        starts, lengths, weights, tested = (table[index] for table in grid[2:])
+        y, path = jax.lax.scan(to_next_node, y, (span[0] + starts, lengths))
+        times, path = span[0] + starts[:, 0], joined(path)
+        values = jax.vmap(lambda t, y: flow.values(form.integrands, t, y))(times, path)
+        states, rates = path[::_STRIDE], [values[place][::_STRIDE] for place in form.rate_pieces]
+        statistics = statistics.add(_STRIDE * weights[::_STRIDE], states, jnp.stack(rates, axis=1))
+        statistics = statistics.with_snapshots(form.snapshot_times(span), times[::_STRIDE], states)
+        return index + 1, y, pieces + form.tested(tested, values), statistics
 
-        at_nodes = slice(0, -1, STEPS_PER_NODE)
-        times, weights = times[at_nodes], tests.length * weights[at_nodes]
-        columns = jax.vmap(values)(times, path)
-        position = tests.length * fractions[at_nodes]
-        tested = [matrix * weights for matrix in tests.tested(position)]
-        sums = tuple(
-            total + tested[order] @ column
-            for total, order, column in zip(sums, orders, columns, strict=True)
-        )
-
-        def thinned(arrays: Sequence[Array]) -> Array:
-            return jnp.stack([array[::_STRIDE] for array in arrays], axis=1)
-
-        states, rates = thinned(path), thinned([columns[place] for place in form.rate_pieces])
-        statistics = statistics.add(_STRIDE * weights[::_STRIDE], states, rates)
-        wanted = span[0] + tests.length * form.fractions
-        return index + 1, y, sums, statistics.with_snapshots(wanted, times[::_STRIDE], states)
-
-    def unfinished(carry: tuple[Any, ...]) -> Array:
-        return (carry[0] < blocks) & jnp.isfinite(sum(_unpacked(carry[1]))).any()
-
-    sums = (jnp.zeros((tests.count, start.shape[1])),) * len(form.pieces)
-    initial = jnp.zeros_like(blocks), _packed(tuple(start)), sums, form.initial_statistics(start)
-    done, _, sums, statistics = jax.lax.while_loop(unfinished, block, initial)
-    pieces = jnp.where(done == blocks, jnp.stack(sums, axis=1), jnp.nan)
-    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), Integrals(pieces, statistics))
+    blank = jnp.zeros((grid.tested.shape[2], len(form.pieces)))
+    start = (
+        jnp.zeros_like(grid.blocks),
+        split(flow.start),
+        blank,
+        form.initial_statistics(flow.start),
+    )
+    *_, pieces, statistics = jax.lax.while_loop(lambda own: own[0] < grid.blocks, block, start)
+    return form.integrals(pieces, statistics)
 
 
-def _over_trials(
-    flows: Flow, function: Callable[[Flow, Array, Array], Any]
-) -> Callable[[Array, Lanes], Lanes]:
-    arrays, code = eqx.partition(flows, eqx.is_array)
+@eqx.filter_jit
+@vectorised
+def record(flow: Flow, solver: Any, span: Array, samples: int, steps: Array) -> tuple[Array, Array]:
+    """The states at even times that are this many `steps` apart, and the largest step's error.
 
-    def one(arrays: Flow, t: Array, y: Sequence[Array]) -> tuple[Array, ...]:
-        flow = eqx.combine(arrays, code)
-        return tuple(map(jnp.asarray, scalarized(lambda state: function(flow, t, state), y)))
+    That is the solver's own estimate, against the largest size that each state has had.
+    """
+    step, split, joined = _stepper(flow, solver.tableau, estimate=True)
+    length = (span[1] - span[0]) / ((samples - 1) * steps)
 
-    # The inner jit traces the user's field once, not once for each stage.
-    return functools.partial(jax.jit(jax.vmap(one, in_axes=(0, None, 0))), arrays)
+    def advance(count: Array, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+        y, error = step(span[0] + count * length, length, carry[0])
+        return y, jax.tree.map(jnp.maximum, carry[1], error)
 
+    def to_next_sample(carry: tuple[PyTree, PyTree], index: Array) -> tuple[Any, PyTree]:
+        carry = jax.lax.fori_loop(index * steps, (index + 1) * steps, advance, carry)
+        return carry, carry[0]
 
-def _packed(entries: Lanes) -> Packed:
-    """A CPU runs a loop for each array, so it gets few. A GPU fuses a step best from many."""
-    if not on_cpu():
-        return entries
-    groups = np.array_split(np.arange(len(entries)), -(-len(entries) // _MOST_JOINED))
-    return once(tuple(jnp.concatenate([entries[k][None] for k in group]) for group in groups))
-
-
-def _unpacked(packed: Packed) -> Lanes:
-    return tuple(entry for group in packed for entry in group) if on_cpu() else packed
-
-
-def _runge_kutta(
-    tableau: diffrax.ButcherTableau,
-    velocity: Callable[[Array, Packed], Packed],
-    t: Array,
-    length: Array,
-    y: Packed,
-) -> Packed:
-    """`explicit_step` unrolled, without the tableau's zeros: slower to compile, faster to run."""
-    stages = [velocity(t, y)]
-
-    def ahead(weights: np.ndarray) -> Packed:
-        def moved(entry: Array, *rates: Array) -> Array:
-            pairs = zip(weights.tolist(), rates, strict=False)
-            return entry + length * sum(weight * rate for weight, rate in pairs if weight)
-
-        return once(jax.tree.map(moved, y, *stages))
-
-    last = np.flatnonzero(tableau.b_sol)[-1]
-    for weights, fraction in zip(tableau.a_lower[:last], tableau.c[:last], strict=True):
-        stages.append(velocity(t + float(fraction) * length, ahead(weights)))
-    return ahead(tableau.b_sol)
+    start = split(flow.start), split(jnp.zeros_like(flow.start))
+    (_, errors), path = jax.lax.scan(to_next_sample, start, jnp.arange(samples - 1))
+    states = jnp.concatenate([flow.start[None], joined(path)])
+    return states, ratio(joined(errors), jnp.abs(states).max(axis=0)).max()
 
 
-def _graded(places: Array, nodes: Array) -> tuple[Array, Array]:
+def _stepper(flow: Flow, tableau: diffrax.ButcherTableau, estimate: bool) -> Any:
+    """`step(t, length, y)`, and the ways from a state to its `y` and back."""
+    traced = list(equations(jax.make_jaxpr(flow.velocity)(0.0, flow.start).jaxpr))
+    entries = sum(variable.aval.size for own in traced for variable in own.outvars)
+    apart = not on_cpu() and entries <= _MOST_ENTRIES
+    velocity: Callable[[Array, PyTree], PyTree] = flow.velocity
+    if apart:
+
+        def velocity(t: Array, y: PyTree) -> PyTree:
+            return tuple(map(jnp.asarray, scalarized(lambda own: flow.velocity(t, own), y)))
+
+    # The inner jit traces the field once, not once for each stage.
+    once, unrolled = jax.jit(lambda t, y: velocity(t, y)), apart or len(traced) <= _MOST_OPERATIONS
+    step = functools.partial(explicit_step, tableau, once, estimate=estimate, unrolled=unrolled)
+    if apart:
+        return step, tuple, functools.partial(jnp.stack, axis=-1)
+    return step, jnp.asarray, jnp.asarray
+
+
+def _graded(places: np.ndarray, nodes: int) -> tuple[np.ndarray, np.ndarray]:
     """The fraction of the span at each place from 0 to `nodes`, and its slope."""
 
-    def ramp(distance: Array) -> Array:
+    def ramp(distance: np.ndarray) -> np.ndarray:
         """∫ (1 + erf(s/_RAMP))/2 up to `distance`."""
         x = distance / _RAMP
-        return _RAMP / 2 * (x * erfc(-x) + jnp.exp(-(x**2)) / np.sqrt(np.pi))
+        return _RAMP / 2 * (x * erfc(-x) + np.exp(-(x**2)) / np.sqrt(np.pi))
 
     total = nodes - 2 * _LEAD
     rise, fall = places - _LEAD, places - (nodes - _LEAD)

@@ -1,7 +1,7 @@
 """Rewrite a function of a short vector as one of separate scalars.
 
 A user's field slices, rolls and stacks its state. Batched over trials, each of those moves whole
-arrays and keeps XLA from fusing a Runge–Kutta stage into one vectorised loop. Here they happen
+arrays and keeps a GPU from fusing a Runge–Kutta step into one kernel. Here they happen
 once, while tracing, on arrays of indices; only arithmetic is left. Whatever has no rule here is
 stacked and run as it was written, so the result is always the same function.
 """
@@ -18,24 +18,11 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
-from jid.ode.trigonometry import cosine, sine
-from jid.runtime.devices import on_cpu
+from jid.runtime.vector.elementary import ELEMENTWISE
 
-# Past this many scalars in one operation, compiling them costs more than it gains.
-_LARGEST = 512
 # The fraction that tells a label from a value filled in out of bounds.
 _MARK = 0.5 + 2**-30
 
-_COSTLY = frozenset(
-    {"acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "cosh", "div"}
-    | {"erf", "erfc", "exp", "exp2", "expm1", "log", "log1p", "logistic", "pow", "rem", "rsqrt"}
-    | {"sin", "sinh", "sqrt", "tan", "tanh"}
-)
-_ELEMENTWISE = _COSTLY.union(
-    {"abs", "add", "add_any", "and", "ceil", "clamp", "convert_element_type", "copy", "eq"},
-    {"floor", "ge", "gt", "integer_pow", "le", "lt", "max", "min", "mul", "ne", "neg", "not"},
-    {"or", "round", "select_n", "sign", "square", "stop_gradient", "sub"},
-)
 # Operations that only move entries, with the number of operands that are data and not indices.
 _MOVES: dict[str, int | None] = {
     **dict.fromkeys(["broadcast_in_dim", "reshape", "rev", "slice", "split", "squeeze"], 1),
@@ -43,7 +30,6 @@ _MOVES: dict[str, int | None] = {
     **dict.fromkeys(["concatenate", "stack"], None),
     **dict.fromkeys(["pad", "dynamic_update_slice"], 2),
 }
-_VECTORISED = {"sin": jax.jit(sine), "cos": jax.jit(cosine)}
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
@@ -52,11 +38,6 @@ def scalarized(function: Callable[[Array], Any], entries: Sequence[Array]) -> li
     closed = jax.make_jaxpr(function)(jax.ShapeDtypeStruct((len(entries),), entries[0].dtype))
     outputs = _interpret(closed, [_boxed(entries, (len(entries),))])
     return [entry for output in outputs for entry in _apart(output).flat]
-
-
-def once(values: Any) -> Any:
-    """Keep a CPU from computing `values` again in every loop that uses them."""
-    return jax.lax.optimization_barrier(values) if on_cpu() else values
 
 
 def _interpret(closed: Any, arguments: Sequence[Any]) -> list[Any]:
@@ -77,8 +58,8 @@ def _apply(equation: Any, operands: list[Any]) -> list[Any]:
     name = equation.primitive.name
     if name in _CALLS:
         return _interpret(equation.params[_CALLS[name]], operands)
-    small = all(0 < v.aval.size <= _LARGEST for v in [*equation.invars, *equation.outvars])
-    if small and any(map(_is_apart, operands)):
+    filled = all(v.aval.size for v in [*equation.invars, *equation.outvars])
+    if filled and any(map(_is_apart, operands)):
         results = _by_entry(equation, operands)
         if results is not None:
             return results
@@ -92,9 +73,7 @@ def _apply(equation: Any, operands: list[Any]) -> list[Any]:
 
 def _by_entry(equation: Any, operands: list[Any]) -> list[Any] | None:
     name, shape = equation.primitive.name, equation.outvars[0].aval.shape
-    if name in _VECTORISED and on_cpu() and equation.outvars[0].aval.dtype == np.float64:
-        return [_boxed([once(_VECTORISED[name](entry)) for entry in operands[0].flat], shape)]
-    if name in _ELEMENTWISE:
+    if name in ELEMENTWISE or name in ("copy", "stop_gradient"):
         columns = [np.broadcast_to(_apart(operand), shape).flat for operand in operands]
         return [_boxed([_bind(equation, row)[0] for row in zip(*columns, strict=True)], shape)]
     if name in _MOVES:
@@ -131,9 +110,8 @@ def _move(equation: Any, operands: list[Any], data: Sequence[int]) -> list[Any] 
 def _contract(equation: Any, left: np.ndarray, right: np.ndarray) -> list[Any] | None:
     (left_axes, right_axes), batch = equation.params["dimension_numbers"]
     out = equation.outvars[0].aval
-    length = int(np.prod([left.shape[axis] for axis in left_axes]))
     mixed = any(variable.aval.dtype != out.dtype for variable in equation.invars)
-    if batch[0] or mixed or out.size * length > _LARGEST:
+    if batch[0] or mixed:
         return None
     rows, columns = _last(left, left_axes), _last(right, right_axes)
     pairs = itertools.product(rows, columns)
@@ -156,8 +134,6 @@ _total = functools.partial(functools.reduce, operator.add)
 def _bind(equation: Any, operands: Sequence[Any]) -> list[Any]:
     primitive = equation.primitive
     results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-    if primitive.name in _COSTLY and isinstance(results, jax.core.Tracer):
-        results = once(results)
     return list(results) if primitive.multiple_results else [results]
 
 

@@ -1,5 +1,6 @@
 """One step of any diffrax solver for ODEs, outside `diffeqsolve` and its host callbacks."""
 
+import functools
 import typing
 from collections.abc import Callable
 from typing import Any, cast
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optimistix
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from jid.ode.flow import State
 
@@ -70,7 +71,7 @@ class Scheme(eqx.Module):
             return (y, memory), (y, jnp.where(result == diffrax.RESULTS.successful, error, jnp.inf))
 
         def explicit(y: State, span: tuple[Array, Array]) -> tuple[State, Any]:
-            y, error = explicit_step(tableau, velocity, *span, y, estimate=False)
+            y, error = explicit_step(tableau, velocity, *span, y)
             return y, (y, error)
 
         if (tableau := cast(Any, self.tableau)) is not None:
@@ -111,32 +112,49 @@ class Scheme(eqx.Module):
 
 def explicit_step(
     tableau: diffrax.ButcherTableau,
-    velocity: Velocity,
+    velocity: Callable[[Array, PyTree], PyTree],
     t: Array,
     length: Array,
-    y: State,
-    estimate: bool,
-) -> tuple[State, State]:
+    y: PyTree,
+    estimate: bool = False,
+    unrolled: bool = False,
+) -> tuple[PyTree, PyTree]:
     """The next state, and the embedded `estimate` of its error, or zero without the stages for it.
 
-    The stages are a loop, so that the field is traced and compiled once.
+    The stages are a loop, so that the field is compiled once. `unrolled`, they skip the tableau's
+    zeros and run faster, and the state may be a tuple of scalars.
     """
     results = np.array([tableau.b_sol, tableau.b_error * estimate])
     count = np.flatnonzero(results.any(axis=0))[-1] + 1
-    matrix = np.zeros((count, count))
-    for row, weights in enumerate(tableau.a_lower[: count - 1], start=1):
-        matrix[row, :row] = weights
-    # Row j holds what stage j adds to each later stage, to the step and to its error.
-    shares = np.vstack([matrix, results[: 1 + estimate, :count]]).T
-    stages = np.arange(count), np.r_[0.0, tableau.c[: count - 1]], shares
+    # Each row weighs the stages' rates: for each stage, then for the step, then for its error.
+    rows = [np.pad(row, (0, count - len(row))) for row in [[], *tableau.a_lower[: count - 1]]]
+    weights, fractions = np.vstack([*rows, results[:, :count]]), np.r_[0.0, tableau.c[: count - 1]]
 
-    def stage(changes: Array, this: tuple[Any, ...]) -> tuple[Array, None]:
+    def moved(total: PyTree) -> PyTree:
+        return jax.tree.map(lambda start, rate: start + length * rate, y, total)
+
+    def stage(sums: Array, this: tuple[Any, ...]) -> tuple[Array, None]:
         index, fraction, shares = this
-        rate = velocity(t + fraction * length, y + changes[:, index])
-        return changes + (length * rate)[:, None] * shares, None
+        return sums + velocity(t + fraction * length, moved(sums[:, index]))[:, None] * shares, None
 
-    changes, _ = jax.lax.scan(stage, jnp.zeros((len(y), shares.shape[1])), stages)
-    return y + changes[:, count], jnp.abs(changes[:, count + 1 :]).sum(axis=1)
+    def weighed(row: np.ndarray) -> PyTree:
+        used = [(float(weight), rate) for weight, rate in zip(row, rates, strict=False) if weight]
+        terms = [jax.tree.map(functools.partial(jax.lax.mul, w), rate) for w, rate in used]
+        return jax.tree.map(
+            lambda like, *own: functools.reduce(jax.lax.add, own or [0 * like]), y, *terms
+        )
+
+    if unrolled:
+        rates = [velocity(t, y)]
+        for row, fraction in zip(weights[1:], fractions[1:].tolist(), strict=False):
+            rates.append(velocity(t + fraction * length, moved(weighed(row))))
+        change, error = map(weighed, weights[count:])
+    else:
+        used = weights[: count + 1 + estimate].T
+        stages = np.arange(count), fractions, used
+        sums, _ = jax.lax.scan(stage, jnp.zeros((len(y), used.shape[1])), stages)
+        change, error = sums[:, count], sums[:, count + 1 :].sum(axis=1)
+    return moved(change), jax.tree.map(lambda own: jnp.abs(length * own), error)
 
 
 def _unwrapped(solver: Any) -> Any:

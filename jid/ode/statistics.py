@@ -1,7 +1,5 @@
 """Rough sizes and speeds along a trajectory, gathered while it is integrated."""
 
-import functools
-import operator
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -12,20 +10,19 @@ from jid.runtime.arrays import EPS, ratio
 
 
 class Statistics(NamedTuple):
-    """`moments` integrates y − origin, its square, |y′| and y′². Any trailing axes are trials."""
+    """`moments` integrates y − origin, its square, |y′| and y′²."""
 
-    origin: Float[Array, "states *trials"]
-    excursion: Float[Array, "states *trials"]
-    moments: Float[Array, "4 states *trials"]
-    snapshots: Float[Array, "snapshots states *trials"]
+    origin: Float[Array, " states"]
+    excursion: Float[Array, " states"]
+    moments: Float[Array, "4 states"]
+    snapshots: Float[Array, "snapshots states"]
 
     def add(self, weights: Array, states: Array, rates: Array) -> "Statistics":
         offsets = states - self.origin
         powers = jnp.stack([offsets, offsets**2, jnp.abs(rates), rates**2], axis=1)
-        # A chain of sums fuses into one loop, where a reduction would not.
         return self._replace(
-            excursion=functools.reduce(jnp.maximum, jnp.abs(offsets), self.excursion),
-            moments=sum(map(operator.mul, weights, powers), self.moments),
+            excursion=jnp.maximum(self.excursion, jnp.abs(offsets).max(axis=0)),
+            moments=self.moments + jnp.sum(weights[:, None, None] * powers, axis=0),
         )
 
     def with_snapshots(
@@ -33,7 +30,7 @@ class Statistics(NamedTuple):
     ) -> "Statistics":
         """Keep the state nearest to each wanted time that these nodes have reached."""
         nearest = jnp.abs(wanted[:, None] - times).argmin(axis=1)
-        reached = (wanted >= times[0]).reshape(-1, *[1] * self.origin.ndim)
+        reached = (wanted >= times[0])[:, None]
         return self._replace(snapshots=jnp.where(reached, states[nearest], self.snapshots))
 
     @property

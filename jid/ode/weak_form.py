@@ -6,10 +6,12 @@ trajectory and under any quadrature. So the difference of the two is the whole e
 ones, measured rather than estimated.
 """
 
+import itertools
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +22,7 @@ from jaxtyping import Float
 
 from jid.formula.expression import Derivative, Expression, Name, Piece
 from jid.formula.formula import Formula
-from jid.ode.flow import Flow
+from jid.ode.flow import Flow, State
 from jid.ode.statistics import Statistics
 from jid.runtime.arrays import EPS, golden_fractions, norm, ratio
 from jid.runtime.linalg import left_inverse
@@ -36,9 +38,10 @@ _DRIFT_MARGIN = 10.0
 
 
 class Integrals(NamedTuple):
-    """Each piece of a weak form against each test function, along one trajectory."""
+    """A weak form's `checked` pieces against each test function, in both forms."""
 
-    pieces: Float[Array, "rows pieces"]
+    weak: Float[Array, "rows checked"]
+    strong: Float[Array, "rows checked"]
     statistics: Statistics
 
 
@@ -51,36 +54,60 @@ class WeakForm:
     stiff: bool
 
     @cached_property
+    def checked(self) -> tuple[Piece, ...]:
+        """The formula's own pieces, then any other derivatives of the states."""
+        return tuple(dict.fromkeys([*self.formula.pieces, *self._derivatives]))
+
+    @cached_property
     def pieces(self) -> tuple[Piece, ...]:
-        """The formula's own, then the derivatives of the states, then the strong forms."""
-        own = [*self.formula.pieces, *self._derivatives]
-        return tuple(dict.fromkeys([*own, *map(_strong, own)]))
+        """All that is integrated: those and their strong forms, by the order of the tests."""
+        own = dict.fromkeys([*self.checked, *map(strong_form, self.checked)])
+        return tuple(sorted(own, key=lambda piece: piece.orders))
 
     @property
     def integrands(self) -> list[Expression]:
         return [piece.integrand for piece in self.pieces]
 
     @property
-    def orders(self) -> np.ndarray:
-        return np.array([piece.orders[0] for piece in self.pieces])
+    def order(self) -> int:
+        return self.pieces[-1].orders[0]
 
-    @cached_property
+    @property
     def rate_pieces(self) -> np.ndarray:
-        return self._places([_strong(piece) for piece in self._derivatives])
+        return _places(self.pieces, map(strong_form, self._derivatives))
+
+    def tested(
+        self, tests: Sequence[Array], values: Sequence[Array]
+    ) -> Float[Array, "rows pieces"]:
+        """The `integrands`' values at some nodes, each against the weighted tests of its order."""
+        pairs = zip(self.pieces, values, strict=True)
+        groups = itertools.groupby(pairs, lambda pair: pair[0].orders[0])
+        return jnp.hstack([tests[k] @ jnp.stack([v for _, v in own], axis=1) for k, own in groups])
+
+    def integrals(self, pieces: Float[Array, "rows pieces"], statistics: Statistics) -> Integrals:
+        both = self.checked, map(strong_form, self.checked)
+        weak, strong = (pieces[:, _places(self.pieces, own)] for own in both)
+        return Integrals(weak, strong, statistics)
+
+    def snapshot_times(self, span: Any) -> Any:
+        return span[0] + (span[1] - span[0]) * self._fractions
 
     @cached_property
-    def fractions(self) -> np.ndarray:
-        """When to take snapshots."""
+    def _fractions(self) -> np.ndarray:
         count = max(_LEAST_SNAPSHOTS, math.ceil(2 * len(self.formula.terms) / len(self.states)))
         # A stiff system leaves its start at once, so that says nothing about the rest.
         return golden_fractions(np.arange(count) + self.stiff)
 
-    def tests(self, span: Array, count: int, sweep: Array) -> Sines:
-        return Sines(span[1] - span[0], sweep, count, int(self.orders.max()))
+    def tests(self, span: Array, count: int, sweep: Any) -> Sines:
+        return Sines(span[1] - span[0], sweep, count, self.order)
 
-    def initial_statistics(self, start: Float[Array, "states *trials"]) -> Statistics:
-        blank = jnp.zeros_like(start)
-        snapshots = jnp.broadcast_to(start, (len(self.fractions), *start.shape))
+    def rates(self, pieces: Float[Array, "... checked"]) -> Float[Array, "... states"]:
+        """The states' derivatives among the `checked` pieces."""
+        return pieces[..., _places(self.checked, self._derivatives)]
+
+    def initial_statistics(self, start: State) -> Statistics:
+        start, blank = stop_gradient(start), jnp.zeros_like(start)
+        snapshots = jnp.broadcast_to(start, (len(self._fractions), *start.shape))
         return Statistics(start, blank, jnp.stack([blank] * 4), snapshots)
 
     def defect(self, integrals: Integrals, tests: Sines) -> Float[Array, ""]:
@@ -89,12 +116,13 @@ class WeakForm:
         floor = 4 * norm(self._rounding(tests, 1)) * integrals.statistics.magnitudes
         return ratio(jnp.maximum(errors - floor, 0.0), jnp.maximum(sizes, errors)).max()
 
-    def sweep(self, integrals: Integrals, tests: Sines) -> Float[Array, ""]:
-        """The sweep that this trajectory needs, given its integrals without one."""
-        wavenumbers = integrals.statistics.wavenumbers(tests.length)
+    def sweep(self, rates: Array, statistics: Statistics, tests: Sines) -> Float[Array, ""]:
+        """The sweep that a trajectory needs, given its states' `rates` under tests without one."""
+        wavenumbers, variations = (
+            own(tests.length) for own in (statistics.wavenumbers, statistics.variations)
+        )
         # By parts, the sine series of a rate is the cosine series of its state.
-        cosines = integrals.pieces[:, self.rate_pieces] / tests.rates[:, None]
-        variations = integrals.statistics.variations(tests.length)
+        cosines = rates / tests.rates[:, None]
         shares = ratio(2 * jnp.sum(cosines**2, axis=0) / tests.length, variations)
         enough = sines.lowest_sines_suffice(tests.count, wavenumbers, shares)
         return jnp.where(enough, 0.0, sines.reach_for(wavenumbers))
@@ -102,17 +130,21 @@ class WeakForm:
     def system(
         self, integrals: Integrals, flow: Flow, span: Array, tests: Sines, valid: Array
     ) -> LinearSystem:
-        formula = self.formula
-        columns = formula.mix(integrals.pieces)
-        integrals = stop_gradient(integrals)
-        statistics, weak = integrals.statistics, integrals.pieces[:, : len(formula.pieces)]
-        strong = integrals.pieces[:, self._places([_strong(piece) for piece in formula.pieces])]
+        columns = self.formula.mix(integrals.weak)
+        errors = self.uncertainty(integrals, flow, span, tests)
+        return LinearSystem.of(self.formula, columns, errors, valid & jnp.isfinite(columns).all())
 
-        times = span[0] + tests.length * self.fractions
+    def uncertainty(
+        self, integrals: Integrals, flow: Flow, span: Array, tests: Sines
+    ) -> Uncertainty:
+        formula, integrals = self.formula, stop_gradient(integrals)
+        weak, strong = (own[:, : len(formula.pieces)] for own in integrals[:2])
+        statistics, own_integrands = integrals.statistics, [p.integrand for p in formula.pieces]
+        times = self.snapshot_times(span)
         rate = jnp.pi / tests.length * statistics.wavenumbers(tests.length).max(keepdims=True)
 
         def integrands(t: Array, y: Array) -> Array:
-            return jnp.stack(flow.values(self.integrands[: len(formula.pieces)], t, y))
+            return jnp.stack(flow.values(own_integrands, t, y))
 
         # Errors in the rates add up to a drift, of which the tests may see only a share.
         errors, sizes = self._state_errors(integrals)
@@ -134,27 +166,22 @@ class WeakForm:
         typical = jnp.abs(jax.vmap(integrands)(times, statistics.snapshots)).mean(axis=0)
         rounding = jnp.stack([self._rounding(tests, p.orders[0]) for p in formula.pieces], axis=1)
         rounding = rounding * jnp.nan_to_num(typical) + tests.rounding[:, None] * jnp.abs(weak)
-        uncertainty = Uncertainty(
+        return Uncertainty(
             weights=jnp.ones(tests.count),
             bound=formula.mix(_DEFECT_MARGIN * jnp.abs(weak - strong) + rounding, absolute=True),
-            draws=jnp.zeros((0, *columns.shape)),
+            draws=jnp.zeros((0, tests.count, len(formula.columns))),
             jacobian=term_jacobian(formula, changes, rate, tests.length),
             level=level,
             bias=jnp.zeros(()),
             allowance=_DRIFT_MARGIN * level,
         )
-        return LinearSystem.of(formula, columns, uncertainty, valid & jnp.isfinite(columns).all())
 
     @property
     def _derivatives(self) -> list[Piece]:
         return [Piece((1,), Name(name)) for name in self.states]
 
-    def _places(self, pieces: list[Piece]) -> np.ndarray:
-        return np.array([self.pieces.index(piece) for piece in pieces])
-
     def _state_errors(self, integrals: Integrals) -> tuple[Array, Array]:
-        weak = integrals.pieces[:, self._places(self._derivatives)]
-        strong = integrals.pieces[:, self.rate_pieces]
+        weak, strong = map(self.rates, integrals[:2])
         return norm(weak - strong), norm(strong)
 
     def _rounding(self, tests: Sines, order: int) -> Float[Array, " rows"]:
@@ -176,6 +203,10 @@ def _surviving(
     return units * jax.vmap(left_inverse)(stop_gradient(shifted))
 
 
-def _strong(piece: Piece) -> Piece:
+def _places(pieces: Sequence[Piece], wanted: Iterable[Piece]) -> np.ndarray:
+    return np.array([pieces.index(piece) for piece in wanted])
+
+
+def strong_form(piece: Piece) -> Piece:
     (order,) = piece.orders
     return Piece((0,), Derivative(0, order, piece.integrand)) if order else piece

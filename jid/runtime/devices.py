@@ -1,4 +1,4 @@
-"""`Devices`: where batches run, how large they should be, and how they are spread over many."""
+"""`Devices`: where batches run, and how they are spread over many."""
 
 import contextlib
 import functools
@@ -15,10 +15,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-# Two chunks are in flight at a time, and XLA's own buffers need room.
-_MEMORY_SHARE, _ASSUMED_MEMORY = 0.2, 8 << 30
-# Enough to fill a large GPU several times over, and few enough not to be slow for a small study.
-_MOST_LANES, _LEAST_LANES = 1 << 18, 1 << 10
+_ASSUMED_MEMORY = 8 << 30
 _SPREAD = PartitionSpec("trials")
 
 
@@ -110,16 +107,23 @@ class Devices(NamedTuple):
         kind = f"CPU ({cores()} cores)" if self.cpu else self.members[0].device_kind
         return kind if self.size == 1 else f"{self.size} devices of {kind}"
 
-    def lanes(self, cpu_lanes: int, cpu_bytes: int, bytes_each: float, trials: int) -> int:
-        """The trials in one device's chunk: a CPU's fits its cache, an accelerator's its memory."""
-        if self.cpu:
-            return min(cpu_lanes, power_within(cpu_bytes / bytes_each))
+    @property
+    def lone_cpu(self) -> bool:
+        return self.cpu and self.members == (default_device(),)
+
+    @property
+    def memory(self) -> int:
+        """The bytes that JAX may take on each."""
         own = next(d for d in self.members if d.process_index == jax.process_index())
-        memory = (own.memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)
-        fitting = power_within(_MEMORY_SHARE * memory / bytes_each)
-        # Powers of four, so that studies of like size share compiled code.
-        needed = 4 ** math.ceil(math.log(max(trials / self.size, _LEAST_LANES), 4) - 1e-9)
-        return min(fitting, needed, _MOST_LANES)
+        return (own.memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)
+
+    def footprint(self, function: Callable[..., PyTree], shared: Any, part: PyTree) -> int:
+        """The bytes that `run` takes on one device, for a `part` of this shape."""
+        arrays, code = eqx.partition(shared, eqx.is_array)
+        alone = jax.jit(lambda arrays, part: function(eqx.combine(arrays, code), part))
+        found: Any = alone.lower(arrays, part).compile().memory_analysis()
+        own = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(part))
+        return found.temp_size_in_bytes + found.output_size_in_bytes + own
 
     def run(
         self,
@@ -160,12 +164,21 @@ def _on_each(
 ) -> PyTree:
     if mesh is None:
         return function(shared, batch)
-    arrays, code = eqx.partition(shared, eqx.is_array)
+    # An empty array that enters `shard_map` crashes jax 0.11, so those are made anew inside it.
+    filled = jax.tree.map(lambda leaf: eqx.is_array(leaf) and leaf.size > 0, (shared, batch))
+    arrays, (code, empty) = eqx.partition((shared, batch), filled)
+
+    def blank(leaf: Any, parts: int = 0) -> Any:
+        if not eqx.is_array(leaf):
+            return leaf
+        return np.zeros((len(leaf) // parts, *leaf.shape[1:]) if parts else leaf.shape, leaf.dtype)
+
+    rest = jax.tree.map(blank, code), jax.tree.map(lambda leaf: blank(leaf, mesh.size), empty)
     # The loops in an experiment start from constants, which the check of varying axes refuses.
     return jax.shard_map(
-        lambda arrays, part: function(eqx.combine(arrays, code), part),
+        lambda *arrays: function(*eqx.combine(arrays, rest)),
         mesh=mesh,
         in_specs=(PartitionSpec(), _SPREAD),
         out_specs=_SPREAD,
         check_vma=False,
-    )(arrays, batch)
+    )(*arrays)

@@ -95,6 +95,11 @@ class Sines(eqx.Module):
     def rates(self) -> Float[Array, " count"]:
         return self.wavenumbers * np.pi / self.length
 
+    def weights(self, wavenumber: Any, terms: int) -> Float[Array, " count"]:
+        """Noise in a differentiated column grows with the wavenumber, once past the signal's."""
+        corner = namespace(wavenumber).maximum(wavenumber, terms)
+        return (1 + (self.wavenumbers / corner) ** 2) ** (-self.order / 2)
+
     @property
     def rounding(self) -> Float[Array, " count"]:
         """The relative rounding of a sum against each function: its phase grows with k."""

@@ -284,7 +284,9 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "shift_left": _shift("shl"),
     "shift_right_logical": _shift("lshr"),
     "shift_right_arithmetic": _shift("ashr"),
-    "random_seed": lambda seed: joined(seed.bits(f"u{seed.dtype.itemsize}").astype(np.uint64) >> 32, seed.astype(np.uint32)),
+    "random_seed": lambda seed: joined(
+        seed.bits(f"u{seed.dtype.itemsize}").astype(np.uint64) >> 32, seed.astype(np.uint32)
+    ),
     "random_fold_in": lambda key, data: joined(*threefry(key, data.astype(INT))),
 }
 # Each takes an entry of each operand, and then the operation's parameters by name.

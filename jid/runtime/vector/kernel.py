@@ -19,7 +19,7 @@ from jid.runtime.vector.translate import translate
 # Past these, a vector of trials no longer fits any cache, or XLA compiles as fast.
 _LARGEST_WORKSPACE, _LONGEST_TEXT = 256 << 20, 20 << 20
 # Each core gets a few pieces of a batch, since trials differ in their work.
-_PIECES_PER_CORE = 4
+_PIECES_PER_CORE = 2
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2)
 
 _kernels: weakref.WeakKeyDictionary[Any, dict[Any, "Kernel | None"]] = weakref.WeakKeyDictionary()

@@ -31,7 +31,11 @@ def vectorised(function: Function) -> Function:
             return function(*arguments)
         closed, shapes, static = eqx.filter_make_jaxpr(function)(*arguments)
         arrays = jax.tree.leaves(eqx.filter(arguments, eqx.is_array))
-        if closed.effects or is_traced(closed.consts):
+        if is_traced(closed.consts):
+            # What the function closes over may be part of the batch, too.
+            opened = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))
+            closed, arrays = opened(closed.consts, *arrays), [*closed.consts, *arrays]
+        if closed.effects:
             results = core.jaxpr_as_fun(closed)(*arrays)
         else:
             results = _call.bind(*arrays, jaxpr=closed, batched=(False,) * len(arrays), size=0)

@@ -46,20 +46,26 @@ def translate(main: Block) -> Translation:
         if value.shared:
             arrays[value] = writer.settled(Buffer(code, value.kind, writer.pointer(place)), 1)
     # What all trials share is worked out once, before the loop over them.
-    early = [node for node in main.nodes if all(value.shared for value in _used(node))]
-    late = Block([], [node for node in main.nodes if node not in set(early)], main.outputs)
-    kept = [*main.outputs, *(value for node in late.nodes for value in node.reads())]
-    writer.run(Block([], early, [value for value in kept if value.shared]), arrays, repeated=True)
+    early, late, own = Block([]), Block([], outputs=main.outputs), set[Value]()
+    for node in main.nodes:
+        if all(value.shared and value not in own for value in _used(node)):
+            early.nodes.append(node)
+        else:
+            late.nodes.append(node)
+            own.update(node.outputs)
+    kept = (*main.outputs, *(value for node in late.nodes for value in node.reads()))
+    early.outputs = [value for value in kept if value.shared and not (value.depth or value in own)]
+    writer.run(early, arrays, repeated=True)
 
     start, stop = (Scalar(code, name, INT, False) for name in ("%start", "%stop"))
     for first in code.range(start, stop, LANES):
         # Spare lanes repeat the last trial.
-        trials, own = first + lane_numbers(code), arrays.new_child()
+        trials, given = first + lane_numbers(code), arrays.new_child()
         trials = where(trials < stop, trials, stop - 1)
         for place, value in enumerate(main.inputs):
             if value.live and not value.shared:
-                own[value] = Buffer(code, value.kind, writer.pointer(place), trials).stored()
-        for place, result in enumerate(writer.run(late, own), start=len(main.inputs)):
+                given[value] = Buffer(code, value.kind, writer.pointer(place), trials).stored()
+        for place, result in enumerate(writer.run(late, given), start=len(main.inputs)):
             Buffer(code, result.kind._replace(varying=True), writer.pointer(place), trials).filled(
                 result
             )

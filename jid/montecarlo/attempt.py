@@ -1,0 +1,77 @@
+"""`Attempt`: one way to run a trial, from its input to its certificate."""
+
+import math
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jid.montecarlo.inputs import Keyed
+from jid.montecarlo.noise import add_noise
+from jid.ode import lockstep
+from jid.ode.experiment import recorded
+from jid.ode.sampled import sampled_system, sweep_for
+from jid.ode.sampling import Sampling
+from jid.solver.experiment import run_once
+from jid.solver.recover import Method, Recovery, recover
+from jid.solver.system import LinearSystem
+
+run_traced = eqx.filter_jit(run_once)
+
+
+class Outcome(NamedTuple):
+    """The `defect` is the error that shared steps left, and the `sweep` what the trial needs."""
+
+    recovery: Recovery
+    accepted: Array
+    defect: Array
+    sweep: Array
+
+
+class Attempt(eqx.Module):
+    """By default it calls the experiment. A study of an ODE may share more between its trials.
+
+    Attributes:
+        steps: Shared steps: a `Grid`, or with a `sampling` their number between two samples.
+        limits: The largest defect and sweep of a trial that is accepted.
+    """
+
+    experiment: Any
+    noise: Any
+    method: Method = eqx.field(static=True)
+    steps: Any = None
+    sampling: Sampling | None = None
+    limits: np.ndarray = eqx.field(default_factory=lambda: np.full(2, math.inf))
+
+    def __call__(self, keyed: Keyed) -> Outcome:
+        input, seed = keyed
+        system, defect, sweep = self.system(input)
+        if self.noise is not None:
+            system = add_noise(system, self.noise, jax.random.wrap_key_data(seed))
+        checks = jnp.array([defect, sweep], float)
+        accepted = jnp.array(True) if self.steps is None else (checks <= self.limits).all()
+        return Outcome(recover(system, self.method), accepted, *checks)
+
+    def system(self, input: Any) -> tuple[LinearSystem, Any, Any]:
+        """Without noise, and with the defect and the sweep."""
+        experiment = self.experiment
+        if self.steps is None and self.sampling is None:
+            return run_traced(experiment, input), 0.0, 0.0
+        form, span, flow = experiment.form, experiment.span, experiment.flow(input)
+        solver, fixed = experiment.scheme.solver, experiment.test_functions
+        if self.sampling is None:
+            integrals = lockstep.integrate(flow, solver, form, span, self.steps)
+            tests = form.tests(span, experiment.rows, self.steps.sweep)
+            system = form.system(integrals, flow, span, tests, jnp.asarray(True))
+            defect = jnp.where(system.valid, form.defect(integrals, tests), jnp.nan)
+            rates = form.rates(integrals.weak)
+            return system, defect, 0.0 if fixed else form.sweep(rates, integrals.statistics, tests)
+        if self.steps is None:
+            states, defect = recorded(experiment, flow, experiment.samples)[1], 0.0
+        else:
+            states, defect = lockstep.record(flow, solver, span, experiment.samples, self.steps)
+        system = sampled_system(form, flow, span, states, self.sampling)
+        return system, defect, 0.0 if fixed else sweep_for(form, span, states, self.sampling)

@@ -1,0 +1,224 @@
+"""From even samples of a simulated trajectory to a `LinearSystem`, with or without noise.
+
+The columns are those that `assemble` makes of the same samples. Their error need not be guessed
+from their roughness, though: the vector field measures that of the clean samples, as it does
+without samples, and the size of any noise is known.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+from jaxtyping import Float
+
+from jid.formula.expression import (
+    Call,
+    Derivative,
+    Expression,
+    Name,
+    Piece,
+    UserFunctions,
+    may_have_kinks,
+    nodes,
+)
+from jid.formula.formula import Formula
+from jid.ode.flow import Flow
+from jid.ode.sampling import Sampling
+from jid.ode.statistics import Statistics
+from jid.ode.weak_form import Integrals, WeakForm, strong_form
+from jid.runtime.arrays import changed, hashed, signs
+from jid.runtime.sparse import along
+from jid.samples import sines
+from jid.samples.line import line_of
+from jid.samples.rule import Fields, Rule
+from jid.samples.unbiased import correction, variance_of
+from jid.solver.system import DRAWS, LinearSystem, Readings, Uncertainty
+
+# The statistics are rough, and look at about this many samples.
+_EXAMINED = 256
+
+
+def sampled_system(
+    form: WeakForm, flow: Flow, span: Array, states: Array, sampling: Sampling
+) -> LinearSystem:
+    count, length = sampling.samples, span[1] - span[0]
+    times = span[0] + length * np.linspace(0.0, 1.0, count)
+    readings = SimulatedReadings(
+        tuple(flow.signals),
+        form.formula,
+        flow.variables(times, states),
+        {},
+        UserFunctions(flow.functions),
+        span,
+        sampling,
+        None,
+    )
+    # A piece without any derivative has only one form, and so no error to measure.
+    twofold = [piece for piece in form.checked if piece.orders[0] or _differenced([piece])]
+    rule = readings.rule()
+    weak = readings.tested(rule, rule.fields(readings.values), twofold)
+    exact = [strong_form(piece).integrand for piece in twofold]
+    values = jax.vmap(lambda t, y: flow.values(exact, t, y))(times, states)
+    strong = length * along(rule.tests[0][0], jnp.stack(values), -1).T
+    places = np.array([twofold.index(p) + 1 if p in twofold else 0 for p in form.checked])
+    weak, strong = (jnp.pad(own, ((0, 0), (1, 0)))[:, places] for own in (weak, strong))
+    integrals = stop_gradient(Integrals(weak, strong, _statistics(form, span, states)))
+
+    tests = form.tests(span, sampling.rows, 0.0 if sampling.sweep is None else sampling.sweep)
+    fastest = sines.round_up(integrals.statistics.wavenumbers(length).max())
+    weights = tests.weights(stop_gradient(fastest), len(form.formula.terms))
+    errors = changed(form.uncertainty(integrals, flow, span, tests), weights=weights)
+    return changed(readings, errors=stop_gradient(errors)).system({}, {})
+
+
+def sweep_for(form: WeakForm, span: Array, states: Array, unswept: Sampling) -> Array:
+    """The sweep that these samples need."""
+    rates, tests = unswept.operators()[0][1] @ states, form.tests(span, unswept.rows, 0.0)
+    needed = form.sweep(rates, _statistics(form, span, states), tests)
+    return stop_gradient(jnp.nan_to_num(jnp.minimum(needed, len(states) // 2)))
+
+
+def _statistics(form: WeakForm, span: Array, states: Array) -> Statistics:
+    """The rates are differences, since no faster motion shows in the samples."""
+    steps, stride = len(states) - 1, max(len(states) // _EXAMINED, 1)
+    before, after = states[:-1:stride], states[1::stride]
+    weights = jnp.full(len(before), (span[1] - span[0]) / len(before))
+    rates = (after - before) * steps / (span[1] - span[0])
+    statistics = form.initial_statistics(states[0]).add(weights, after, rates)
+    nearest = form.snapshot_times(np.array([0, steps])).round().astype(int)
+    return statistics._replace(snapshots=states[nearest])
+
+
+def _differenced(pieces: Sequence[Piece]) -> bool:
+    """Whether a derivative is left inside some integrand."""
+    return any(isinstance(node, Derivative) for piece in pieces for node in nodes(piece.integrand))
+
+
+class SimulatedReadings(Readings):
+    """The samples of one simulation, the noise `stated` for them, and their own `errors`."""
+
+    inputs: tuple[str, ...] = eqx.field(static=True)
+    formula: Formula = eqx.field(static=True)
+    variables: dict[str, Array]
+    stated: dict[str, Array]
+    functions: UserFunctions
+    span: Float[Array, " 2"]
+    sampling: Sampling
+    errors: Uncertainty | None
+
+    @property
+    def values(self) -> dict[str, Array]:
+        return self.variables
+
+    @property
+    def noise(self) -> dict[str, Array]:
+        return self.stated
+
+    def columns(self, values: Mapping[str, Array]) -> Float[Array, "rows columns"]:
+        rule = self.rule()
+        fields = rule.fields(self.variables | dict(values))
+        return self.formula.mix(self.tested(rule, fields, self.formula.pieces))
+
+    def system(self, values: Mapping[str, Array], noise: Mapping[str, Array]) -> LinearSystem:
+        more = {
+            n: jnp.hypot(v, self.stated[n]) if n in self.stated else v for n, v in noise.items()
+        }
+        return _system(
+            changed(self, variables=self.variables | dict(values), stated=self.stated | more)
+        )
+
+    def rule(self, places: np.ndarray | None = None) -> Rule:
+        """On all samples, or on the sampling's `places`."""
+        fractions, (whole, few) = (
+            np.linspace(0.0, 1.0, self.sampling.samples),
+            self.sampling.operators(),
+        )
+        tests, fractions = (whole, fractions) if places is None else (few, fractions[places])
+        line = line_of(self.span[0] + (self.span[1] - self.span[0]) * fractions)
+        return Rule([line], self.formula.axes, [tests], {}, {}, self.functions.by_name, {})
+
+    def tested(self, rule: Rule, fields: Fields, pieces: Sequence[Piece]) -> Array:
+        orders = np.array([piece.orders[0] for piece in pieces])
+        length = self.span[1] - self.span[0]
+        return rule.tested(fields, pieces) * jnp.stack([length ** int(1 - k) for k in orders])
+
+    def unbiased(
+        self, rule: Rule, values: Mapping[str, Array], levels: Mapping[str, Any]
+    ) -> Fields:
+        """Each integrand, less the bias that noise of these `levels` puts into a polynomial."""
+        sensors = tuple(name for name in levels if name not in self.inputs)
+        fields = rule.fields(values, {variance_of(name): levels[name] ** 2 for name in sensors})
+
+        def corrected(integrand: Expression) -> Array:
+            extra = correction(integrand, sensors)
+            return fields(integrand if extra is None else Call("+", (integrand, extra)))
+
+        return corrected
+
+
+@eqx.filter_jit
+def _system(readings: SimulatedReadings) -> LinearSystem:
+    formula, rule, errors = readings.formula, readings.rule(), readings.errors
+    assert errors is not None
+    fields = readings.unbiased(rule, readings.values, stop_gradient(readings.stated))
+    columns = formula.mix(readings.tested(rule, fields, formula.pieces))
+    if readings.stated:
+        draws, bias = _responses(jax.tree.map(stop_gradient, readings))
+        errors = changed(errors, draws=draws, bound=errors.bound + abs(bias))
+    # The error is finite only if the simulation went well.
+    system = LinearSystem.of(formula, columns, errors, jnp.isfinite(errors.bound).all())
+    return system.with_readings([readings])
+
+
+def _responses(readings: SimulatedReadings) -> tuple[Array, Array]:
+    """Draws of the noise's error in [G | b], and its bias, found by adding that noise again.
+
+    The tests are smooth, so a few places can stand for all samples. A difference or a kink needs
+    every one.
+    """
+    formula, count, places = readings.formula, readings.sampling.samples, readings.sampling.places
+    pieces = formula.pieces
+    if _differenced(pieces) or any(may_have_kinks(piece.integrand) for piece in pieces):
+        places = np.arange(count)
+    rule = readings.rule(places if len(places) < count else None)
+    values = {name: own[places] for name, own in readings.values.items()}
+    levels = {name: own[places] if own.ndim else own for name, own in readings.stated.items()}
+    bits = hashed(jnp.arange(len(levels) * len(places))).reshape(len(levels), -1)
+    before = rule.fields(values)
+
+    def change(bit: Array, sign: Any, which: Sequence[Piece]) -> Array:
+        noise = {n: sign * own * signs(bits[k], bit) for k, (n, own) in enumerate(levels.items())}
+        after = readings.unbiased(rule, values | {n: values[n] + noise[n] for n in noise}, levels)
+
+        def field(integrand: Expression) -> Array:
+            if isinstance(integrand, Name):
+                return noise[integrand.name]
+            moved = after(integrand) - before(integrand)
+            # Noise may step outside a function's domain.
+            return jnp.where(jnp.isfinite(moved), moved, 0.0)
+
+        return readings.tested(rule, field, which)
+
+    # A variable's own change is the same in every trial of a study, and so is worked out once.
+    noisy = [p for p in pieces if not set(map(Name, levels)).isdisjoint(nodes(p.integrand))]
+    plain = [piece for piece in noisy if isinstance(piece.integrand, Name)]
+    rest = [piece for piece in noisy if piece not in plain]
+    every = jnp.arange(DRAWS, dtype=np.uint32)
+    blank = jnp.zeros((DRAWS, readings.sampling.rows, 1))
+    parts = [
+        jax.lax.map(lambda bit, p=own: change(bit, 1.0, p), every) for own in (plain, rest) if own
+    ]
+    order = np.array([[*plain, *rest].index(p) + 1 if p in noisy else 0 for p in pieces])
+    bias = jnp.zeros((readings.sampling.rows, 1 + len(plain)))
+    if rest:
+        bias = jnp.hstack([bias, (parts[-1][0] + change(every[0], -1.0, rest)) / 2])
+    draws = jnp.concatenate([blank, *parts], axis=-1) - bias
+    return formula.mix(draws[..., order]) * math.sqrt(len(places) / count), formula.mix(
+        bias[:, order]
+    )

@@ -1,0 +1,90 @@
+"""`Sampling`: the sines that test even samples of a trajectory, as operators on those samples."""
+
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jid.runtime.arrays import changed, namespace
+from jid.runtime.sparse import Operator
+from jid.samples.families import SineTests
+from jid.samples.line import line_of
+from jid.samples.plan import Scale
+from jid.samples.quadrature import QUADRATURES
+
+# Noise is drawn at this many places for each sine, which is twice what tells the sines apart.
+_PLACES_PER_ROW = 2
+
+
+class Sampling(eqx.Module):
+    """Its operators are those of a span of length one, by the order of the derivative.
+
+    A study makes them once, as `tables`. Without those they are made where they are used, so that
+    a batch of systems does not carry a copy for each.
+    """
+
+    samples: int = eqx.field(static=True)
+    rows: int = eqx.field(static=True)
+    order: int = eqx.field(static=True)
+    sweep: Any = None
+    tables: tuple[dict[int, Operator], dict[int, Operator]] | None = None
+
+    @property
+    def places(self) -> np.ndarray:
+        """The samples that stand for all when noise is drawn. They mirror each other."""
+        count = _PLACES_PER_ROW * self.rows
+        if self.sweep is not None or self.samples < 2 * count:
+            return np.arange(self.samples)
+        half = ((np.arange(count // 2) + 0.5) * self.samples / count).astype(int)
+        return np.r_[half, self.samples - 1 - half[::-1]]
+
+    def operators(self, xp: Any = jnp) -> tuple[dict[int, Operator], dict[int, Operator]]:
+        """On all samples; and on the `places`, where each stands for those around it."""
+        if self.tables is not None:
+            return self.tables
+        line = line_of(xp.linspace(0.0, 1.0, self.samples))
+        sweep = np.zeros(()) if self.sweep is None else self.sweep
+        scale, orders = Scale(1.0, None, sweep, self.rows, self.samples), range(self.order + 1)
+        tests = SineTests(line, scale, self.order, self.rows, plain=True)
+        whole, places = tests.matrices(QUADRATURES["high-order"], orders), self.places
+        if len(places) == self.samples:
+            return whole, whole
+        weight = 1 / len(places) * self.samples / (self.samples - 1)
+        few = tests.sines.tested(line.times[places])
+        return whole, {k: weight * few[k] for k in orders}
+
+
+@functools.lru_cache(8)
+def tabulated(samples: int, rows: int, order: int, sweep: float) -> Sampling:
+    """With tables, unless they would be too large to keep."""
+    sampling = Sampling(samples, rows, order, np.asarray(sweep) if sweep else None)
+    whole, few = sampling.operators(np)
+    if not isinstance(whole[0], np.ndarray):
+        return sampling
+    if not sweep:
+        whole, few = ({k: Mirrored.of(own[k], k) for k in own} for own in (whole, few))
+    return changed(sampling, tables=(whole, few))
+
+
+class Mirrored(eqx.Module):
+    """A matrix whose rows are by turns even and odd about its middle, which halves a product."""
+
+    halves: tuple[Any, Any]
+    first_sign: int = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, matrix: np.ndarray, order: int) -> "Mirrored":
+        left = matrix[:, : (matrix.shape[1] + 1) // 2].copy()
+        # A middle sample meets itself.
+        left[:, matrix.shape[1] // 2 :] /= 2
+        return cls((left[::2].copy(), left[1::2].copy()), (-1) ** order)
+
+    def __matmul__(self, values: Array) -> Array:
+        half, (first, second) = self.halves[0].shape[1], self.halves
+        left, right = values[:half], self.first_sign * values[::-1][:half]
+        both = namespace(values).concatenate([first @ (left + right), second @ (left - right)])
+        rows = np.arange(len(both))
+        return both[rows // 2 + rows % 2 * len(first)]

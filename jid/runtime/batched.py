@@ -1,0 +1,118 @@
+"""`Batched`: a function of one trial, run in the chunks and the code that suit a device."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from jid.runtime.arrays import is_key
+from jid.runtime.batches import batch_size
+from jid.runtime.devices import Devices, cores, power_within
+from jid.runtime.traces import equations
+from jid.runtime.vector.kernel import kernel_of
+
+OnBatch = Callable[[Any, PyTree], PyTree]
+
+# Vector code: the trials in a chunk for each core, and the bytes of their inputs and results.
+_PER_CORE, _CHUNK_BYTES = 512, 64 << 20
+# XLA on a CPU: the most trials in a chunk, and the bytes of its largest array.
+_CPU_LANES, _CPU_BYTES = 64, 32 << 20
+# An accelerator: enough trials to fill a large one several times over, and few enough to be quick.
+_MOST_LANES, _LEAST_LANES = 1 << 18, 1 << 10
+# Two chunks are in flight at a time, and the allocator needs room.
+_MEMORY_SHARE = 0.3
+# Before anything is compiled, this many arrays like the largest are taken to live at once.
+_COPIES = 12
+_LAPACK = frozenset(
+    {"cholesky", "eig", "eigh", "lu", "qr", "schur", "svd", "triangular_solve", "tridiagonal_solve"}
+)
+
+
+class Batched:
+    """`function(member)` for members like this one. Its arrays are arguments, not constants.
+
+    With a `kernel`, a chunk may have any size. Otherwise each size compiles.
+    """
+
+    def __init__(self, function: PyTree, member: PyTree, devices: Devices) -> None:
+        self.function, self.member = function, member
+        self._arrays, code = _apart(function)
+        traced = _called.trace(code, self._arrays, member)
+        self._results, self.kernel = traced.out_info, None
+        if devices.lone_cpu and not any(map(is_key, jax.tree.leaves(self._results))):
+            batched = [False] * len(self._arrays) + [True] * len(jax.tree.leaves(member))
+            self.kernel = kernel_of(traced.jaxpr, batched)
+        # jaxlib 0.10 deadlocks if batches of the user's own factorisations overlap.
+        names = (equation.primitive.name for equation in equations(traced.jaxpr.jaxpr))
+        risky = not self.kernel and devices.cpu and jax.__version_info__ < (0, 11)
+        self.alone = risky and not _LAPACK.isdisjoint(names)
+        lone = self.alone and not devices.several_hosts
+        self.devices = Devices(devices.members[:1]) if lone else devices
+
+    def lanes(self, count: int) -> int:
+        """The members in each device's chunk, for a study of this `count`."""
+        if not self.kernel:
+            return chunk_size(each, self.function, self.member, self.devices, count)
+        leaves = jax.tree.leaves((self.member, self._results))
+        return power_within(
+            min(_PER_CORE * cores(), _CHUNK_BYTES / sum(8 * x.size for x in leaves))
+        )
+
+    @property
+    def workers(self) -> int:
+        """How many chunks should be under way at once."""
+        if self.alone or self.devices.several_hosts:
+            return 1
+        # One XLA computation keeps about one core busy. Else the host works on the chunk before.
+        plain = self.devices.cpu and not self.kernel
+        return max(cores() // self.devices.size, 1) if plain else 2
+
+    def __call__(self, batch: PyTree) -> PyTree:
+        if not self.kernel:
+            return self.devices.run(each, self.function, batch)
+        results = self.kernel(batch_size(batch), *self._arrays, *jax.tree.leaves(batch))
+        return jax.tree.unflatten(jax.tree.structure(self._results), results)
+
+
+def each(function: PyTree, batch: PyTree) -> PyTree:
+    arrays, code = _apart(function)
+    return jax.vmap(functools.partial(_called, code, arrays))(batch)
+
+
+def chunk_size(function: OnBatch, shared: Any, member: PyTree, devices: Devices, count: int) -> int:
+    """For XLA. A CPU's chunk fits its cache, and an accelerator's its memory, once compiled."""
+
+    def batch(lanes: int) -> PyTree:
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((lanes, *x.shape), x.dtype), member)
+
+    lanes = _CPU_LANES if devices.cpu else _LEAST_LANES
+    traced = eqx.filter_make_jaxpr(function)(shared, batch(lanes))[0]
+    sizes = (own.aval.size for one in equations(traced.jaxpr) for own in one.outvars)
+    # An array that all members share does not grow with the chunk.
+    largest = 8 * max((size for size in sizes if size and size % lanes == 0), default=1)
+    room = _CPU_BYTES * _COPIES if devices.cpu else _MEMORY_SHARE * devices.memory
+    lanes = power_within(lanes * min(room / (_COPIES * largest), 1.0))
+    if devices.cpu or count <= lanes * devices.size:
+        return lanes
+    fitting = power_within(lanes * room / devices.footprint(function, shared, batch(lanes)))
+    # Powers of four, so that studies of like size share compiled code.
+    needed = 4 ** math.ceil(math.log(max(count / devices.size, _LEAST_LANES), 4) - 1e-9)
+    return min(fitting, needed, _MOST_LANES)
+
+
+def _apart(function: PyTree) -> tuple[list[Any], Any]:
+    """Its arrays, and all else in a form that can be hashed."""
+    leaves, structure = jax.tree.flatten(function)
+    rest = tuple(None if eqx.is_array(leaf) else (type(leaf), leaf) for leaf in leaves)
+    return [leaf for leaf in leaves if eqx.is_array(leaf)], (rest, structure)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _called(code: Any, arrays: list[np.ndarray], member: PyTree) -> PyTree:
+    given = iter(arrays)
+    return code[1].unflatten([own[1] if own else next(given) for own in code[0]])(member)
