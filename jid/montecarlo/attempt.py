@@ -70,7 +70,7 @@ class Attempt(eqx.Module):
             rates = form.rates(integrals.weak)
             return system, defect, 0.0 if fixed else form.sweep(rates, integrals.statistics, tests)
         if self.steps is None:
-            states, defect = recorded(experiment, flow, experiment.samples)[1], 0.0
+            states, defect = recorded(experiment, flow, experiment.samples)[1], jnp.zeros(())
         else:
             states, defect = lockstep.record(flow, solver, span, experiment.samples, self.steps)
         system = sampled_system(form, flow, span, states, self.sampling)

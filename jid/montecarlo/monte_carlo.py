@@ -106,7 +106,7 @@ def monte_carlo(
     return Study(
         indices=whole.indices,
         inputs=inputs.at(whole.indices, PILOT_TRIALS if few else runner.width)[0],
-        coefficients=whole.trials.coefficients,
+        coefficients=np.asarray(whole.trials.coefficients),
         certificate=whole.trials.certificate,
         summary=whole.summary,
         experiment=experiment,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import numpy as np
@@ -58,7 +59,7 @@ def plan(plain: Attempt, on_pilot: Callable[[Attempt], Outcome]) -> list[Attempt
     return [*(on_shared_steps(count, sweep) for count in allowed), on_own_steps(sweep)]
 
 
-def _typical(sweeps: np.ndarray) -> float:
+def _typical(sweeps: Any) -> float:
     return float(np.quantile(sweeps, 0.75, method="higher"))
 
 

@@ -82,7 +82,12 @@ class Trials:
         if batched.kernel:
             keyed, padded = rows_of(keyed, slice(len(indices))), indices
         outcome, options = batched(keyed), (bool(self.layout.homogeneous), keep)
-        chunk = padded, np.arange(len(padded)) < len(indices), outcome.accepted, outcome.recovery
+        chunk: Any = (
+            padded,
+            np.arange(len(padded)) < len(indices),
+            outcome.accepted,
+            outcome.recovery,
+        )
         if keep is None or devices.lone_cpu:
             chunk = *chunk[:2], *devices.gather(chunk[2:])
             found, accepted = _summed(options, chunk)

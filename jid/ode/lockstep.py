@@ -54,10 +54,10 @@ class Grid(NamedTuple):
 
     blocks: Any
     sweep: Any
-    starts: Float[Array, "room nodes steps"]
-    lengths: Float[Array, "room nodes steps"]
-    weights: Float[Array, "room nodes"]
-    tested: Float[Array, "room orders rows nodes"]
+    starts: Float[Any, "room nodes steps"]
+    lengths: Float[Any, "room nodes steps"]
+    weights: Float[Any, "room nodes"]
+    tested: Float[Any, "room orders rows nodes"]
 
 
 @functools.lru_cache(16)
@@ -72,8 +72,10 @@ def grid_of(length: float, rows: int, order: int, blocks: int, sweep: float) -> 
     tested = np.zeros((room, *shape))
     for block in range(blocks):
         tested[block] = np.array(tests.tested(starts[block, :, 0])) * weights[block]
-    padded = (np.resize(own, (room, *own.shape[1:])) for own in (starts, lengths, weights))
-    return Grid(np.asarray(blocks), np.asarray(sweep), *padded, tested)  # type: ignore[call-arg]
+    starts, lengths, weights = (
+        np.resize(own, (room, *own.shape[1:])) for own in (starts, lengths, weights)
+    )
+    return Grid(np.asarray(blocks), np.asarray(sweep), starts, lengths, weights, tested)
 
 
 @eqx.filter_jit

@@ -127,7 +127,9 @@ def explicit_step(
     results = np.array([tableau.b_sol, tableau.b_error * estimate])
     count = np.flatnonzero(results.any(axis=0))[-1] + 1
     # Each row weighs the stages' rates: for each stage, then for the step, then for its error.
-    rows = [np.pad(row, (0, count - len(row))) for row in [[], *tableau.a_lower[: count - 1]]]
+    rows = [
+        np.pad(row, (0, count - len(row))) for row in [np.zeros(0), *tableau.a_lower[: count - 1]]
+    ]
     weights, fractions = np.vstack([*rows, results[:, :count]]), np.r_[0.0, tableau.c[: count - 1]]
 
     def moved(total: PyTree) -> PyTree:

@@ -76,9 +76,7 @@ class WeakForm:
     def rate_pieces(self) -> np.ndarray:
         return _places(self.pieces, map(strong_form, self._derivatives))
 
-    def tested(
-        self, tests: Sequence[Array], values: Sequence[Array]
-    ) -> Float[Array, "rows pieces"]:
+    def tested(self, tests: Any, values: Sequence[Array]) -> Float[Array, "rows pieces"]:
         """The `integrands`' values at some nodes, each against the weighted tests of its order."""
         pairs = zip(self.pieces, values, strict=True)
         groups = itertools.groupby(pairs, lambda pair: pair[0].orders[0])

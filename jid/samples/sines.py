@@ -34,7 +34,7 @@ def lowest_sines_suffice(count: int, wavenumbers: Array, shares: Array) -> Array
     return (fastest <= count / 2) | broadband
 
 
-def reach_for(wavenumbers: Array) -> Array:
+def reach_for(wavenumbers: Any) -> Array:
     """A wavenumber past the second harmonic, rounded so that small changes in data keep it."""
     return round_up(2.5 * wavenumbers.max(initial=1.0))
 
@@ -52,8 +52,8 @@ class Sines(eqx.Module):
     them sees a fast signal. With m ≤ 1 and no sweep they are the paper's.
     """
 
-    length: Float[Array, ""]
-    sweep: Float[Array, ""]
+    length: Any
+    sweep: Any
     count: int = eqx.field(static=True)
     order: int = eqx.field(static=True)
 

@@ -1,5 +1,7 @@
 """Telling an exact dependency from terms that are merely ill-conditioned."""
 
+from typing import Any
+
 import numpy as np
 
 from jid.runtime.arrays import namespace
@@ -9,7 +11,7 @@ _GAP = 30.0
 _TYPICAL_DROP = 3.0
 
 
-def has_gap(singular_values: np.ndarray, rank: np.ndarray | int, spare: int = 0) -> np.ndarray:
+def has_gap(singular_values: Any, rank: Any, spare: int = 0) -> Any:
     """Whether the spectrum falls off a cliff past `rank`, rather than fading into the error.
 
     A homogeneous equation has one `spare` null vector, its answer, which is no deficiency.

@@ -38,7 +38,7 @@ def library(name: str, *operands: Scalar) -> Scalar:
     first, *rest = code.alike([own.astype(FLOAT) for own in operands], FLOAT)
     if not first.varying:
         return first.call(name, *rest).astype(operands[0].dtype)
-    result = f"{type_of(FLOAT, True)} poison"
+    result: Any = f"{type_of(FLOAT, True)} poison"
     for lane, (one, *more) in enumerate(zip(*(x.lanes() for x in (first, *rest)), strict=True)):
         result = code.pure(
             f"insertelement {result}, {one.call(name, *more)}, i32 {lane}", FLOAT, True

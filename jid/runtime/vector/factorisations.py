@@ -38,9 +38,7 @@ def _tiles(code: Code, start: Any, stop: int) -> Iterator[list[Any]]:
         yield [first + k for k in range(_TILE)]
 
 
-def _sums(
-    work: Buffer, start: Any, stop: Any, terms: Callable[[Any], list[Any]], count: int
-) -> Any:
+def _sums(work: Buffer, start: Any, stop: Any, terms: Any, count: int) -> Any:
     totals = [Variable(work.code, 0.0, FLOAT, work.kind.varying) for _ in range(count)]
     for step in work.code.range(start, stop):
         for total, term in zip(totals, terms(step), strict=True):
@@ -62,7 +60,7 @@ def _reflector(work: Buffer, place: Callable[[Any], Any], start: Any, stop: int)
 
 def _reflect(
     work: Buffer,
-    vector: Callable[[Any], Any],
+    vector: Any,
     tau: Any,
     start: Any,
     stop: int,

@@ -89,7 +89,7 @@ def _workspace(size: int) -> int:
 
 
 def _compiled(text: str) -> Any:
-    from llvmlite import binding
+    from llvmlite import binding  # type: ignore[import-untyped]
 
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()

@@ -110,7 +110,7 @@ def dot_general(code: Code, out: Kind, left: Lazy, right: Lazy, **params: Any) -
     shapes = [[sides[k].shape[axis] for axis in free[k]] for k in (0, 1)]
     inner = [left.shape[axis] for axis in summed[0]]
     lengths = [shape[-1] if shape else 1 for shape in shapes]
-    tile = _tile(*lengths, out.size * math.prod(inner))
+    tile = _tile(lengths[0], lengths[1], out.size * math.prod(inner))
 
     def tiles(side: int) -> Any:
         """The free indices of one operand in each tile."""
@@ -161,7 +161,7 @@ def _tile(rows: int, columns: int, products: int) -> tuple[int, int]:
 @functools.cache
 def _registers() -> int:
     """How many vectors of doubles the processor's registers hold."""
-    from llvmlite import binding
+    from llvmlite import binding  # type: ignore[import-untyped]
 
     return 32 if binding.get_host_cpu_features().get("avx512f") else 8
 
