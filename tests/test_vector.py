@@ -82,7 +82,15 @@ FUNCTIONS = {
     "arithmetic": lambda x: (
         *(x**3, x**-2, abs(x) ** x, jnp.sign(x), jnp.round(3 * x), jnp.floor(x), x % 0.3),
         *(jnp.clip(x, -0.5, 0.2), jnp.tanh(x), jax.nn.sigmoid(x), jnp.arctan2(x, x[0])),
-        *(jnp.hypot(x, 1.0), jnp.log1p(x * x), x.astype(jnp.float32).astype(float), *jnp.frexp(x)),
+        *(
+            jnp.hypot(x, 1.0),
+            jnp.log1p(x * x),
+            jnp.log2(x * x),
+            jnp.log10(x * x),
+            jnp.exp2(x),
+            x.astype(jnp.float32).astype(float),
+            *jnp.frexp(x),
+        ),
     ),
     "integers": lambda x: (
         *((n := (4 * x).astype(int)) // index(x), n % index(x), n << abs(n), n >> 70, ~n ^ 5),

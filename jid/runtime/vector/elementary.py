@@ -275,6 +275,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "cos": cos,
     "exp": _exponential,
     "log": log,
+    "log2": lambda x: log(x) / math.log(2),
     "erf_inv": erf_inv,
     "real": operator.attrgetter("real"),
     "imag": operator.attrgetter("imag"),

@@ -20,6 +20,13 @@ _CALLS = {
     **dict.fromkeys(["closed_call", "custom_jvp_call", "custom_vjp_call"], "call_jaxpr"),
     "custom_vmap_call": "call",
 }
+# Operations that are written in terms of others, with the attribute that holds that function.
+_COMPOSITES = {
+    "vectorised": "plain",
+    "call_hi_primitive": "to_lojax",
+    "linear_solve": "impl",
+    "maybe_set": "impl",
+}
 _IDENTITIES = frozenset(
     {"copy", "copy_p", "device_put", "name", "nonbatchable", "nondifferentiable_backward"}
     | {"nontraceable", "optimization_barrier", "stop_gradient"}
@@ -126,12 +133,20 @@ def as_numbers(array: Any) -> np.ndarray:
     return np.asarray(array, order="C")
 
 
-def _unrolled(equation: Any) -> Any:
-    """A vectorised call inside a trial is part of it, even if it has a batch of its own."""
-    if not equation.params["size"]:
+def _expanded(equation: Any) -> Any:
+    if equation.primitive.name == "vectorised" and not equation.params["size"]:
         return equation.params["jaxpr"]
-    plain = functools.partial(equation.primitive.plain, **equation.params)
-    return jax.make_jaxpr(plain)(*(variable.aval for variable in equation.invars))
+    function = getattr(equation.primitive, _COMPOSITES[equation.primitive.name])
+    shapes = (variable.aval for variable in equation.invars)
+    return jax.make_jaxpr(functools.partial(function, **equation.params))(*shapes)
+
+
+def scan_counts(params: Any) -> tuple[int, int]:
+    """How many operands of a scan are constants, and how many are carried."""
+    if "ft_in" not in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carried, _ = params["ft_in"].unpack()
+    return len(constants), len(carried)
 
 
 class _Builder:
@@ -162,8 +177,8 @@ class _Builder:
 
     def apply(self, equation: Any, operands: list[Value]) -> list[Value]:
         name, params = equation.primitive.name, equation.params
-        if name == "vectorised":
-            return self.inline(_unrolled(equation), operands)
+        if name in _COMPOSITES:
+            return self.inline(_expanded(equation), operands)
         if name in _CALLS:
             return self.inline(params[_CALLS[name]], operands)
         if name == "custom_linear_solve":
@@ -213,7 +228,7 @@ class _Builder:
         return operands[:1], blocks
 
     def _scan(self, params: Any, operands: list[Value], outputs: list[Value]) -> Any:
-        fixed, count = params["num_consts"], params["num_carry"]
+        fixed, count = scan_counts(params)
         carries = self._carried(operands[fixed : fixed + count], outputs)
         rows = [
             Value(x.shape[1:], x.dtype, len(self.blocks), [x]) for x in operands[fixed + count :]

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import logging
 import threading
 import weakref
 from collections.abc import Sequence
@@ -33,7 +34,9 @@ def kernel_of(closed: Any, batched: Sequence[bool]) -> "Kernel | None":
         if (key := tuple(batched)) not in known:
             try:
                 known[key] = Kernel(closed, batched)
-            except Untranslatable:
+            # JAX's operations are an open set, and XLA can run whatever surprises us here.
+            except Exception as reason:
+                logging.getLogger("jid").info("No vector code, so XLA runs it: %r", reason)
                 known[key] = None
         return known[key]
 

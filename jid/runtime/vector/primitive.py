@@ -49,6 +49,10 @@ class _Call(core.Primitive):
 
     multiple_results = True
 
+    def is_high(self, *_: Any, **__: Any) -> bool:
+        """JAX need not expand the composite operations inside: both lowerings do."""
+        return False
+
     @staticmethod
     def plain(*operands: Any, jaxpr: Any, batched: Sequence[bool], size: int) -> Any:
         function = core.jaxpr_as_fun(jaxpr)

@@ -20,7 +20,7 @@ from jid.runtime.vector.code import (
     where,
 )
 from jid.runtime.vector.elementary import CHEAP, ELEMENTWISE, ON_COMPLEX
-from jid.runtime.vector.graph import Block, Node, Value
+from jid.runtime.vector.graph import Block, Node, Value, scan_counts
 
 _RULES = moves.RULES | reductions.RULES | factorisations.RULES
 _SEVERAL_RESULTS = frozenset({"geqrf", "lu", "qr", "sort", "split", "svd", "unstack"})
@@ -187,7 +187,7 @@ class _Writer:
         return results
 
     def _scan(self, node: Node, operands: list[Any], arrays: Arrays) -> list[Any]:
-        (body,), count, length = node.blocks, node.params["num_carry"], node.params["length"]
+        (body,), count, length = node.blocks, scan_counts(node.params)[1], node.params["length"]
         carries, stacks = self._buffers(body.inputs[:count]), self._buffers(node.outputs[count:])
         self._update(carries, operands[:count])
         for turn in self.code.range(0, length):
