@@ -48,6 +48,8 @@ SAME = {
     "units row": table("time,x,speed\ns,V,m/s"),
     "units in cells": table(row="{t} s|{x}|{v} m/s"),
     "savetxt": table("# t x speed", "  ", "  {t:e}|{x:e}|{v:e}"),
+    "exponents": table("t;x;speed", ";", "{t}|{x}|{v:.5e}").replace(".", ","),
+    "spaces and decimal commas": table("time (s) x speed (m/s)", " ").replace(".", ","),
     "label column": table("site,t,x,speed", row='"a\nb, 3"|{t}|{x}|{v}'),
     "newest first": "t,x,speed\n" + "\n".join(table().splitlines()[:0:-1]),
     "repeated header and row": table() + "\n".join(table().splitlines()[::12]),
@@ -159,3 +161,8 @@ def test_each_channel_may_have_its_own_time_column(tmp_path):
 def test_dates_written_as_numbers(tmp_path):
     days = pd.date_range("2024-01-25", periods=12).strftime("%Y%m%d")
     assert set(np.diff(read(tmp_path, table("date,x,v", times=days)).axes["t"])) == {86_400}
+
+
+def test_an_exponent_that_all_cells_share_is_no_unit(tmp_path):
+    data = read(tmp_path, table(row="{t}|{x}e+03|{v}").replace("0.894e+03", "-"))
+    np.testing.assert_allclose(data.variables["x"], np.r_[0, np.nan, 1e3 * X[2:]])

@@ -19,7 +19,7 @@ from jid.cli.common import (
 from jid.fitting.identify import identify as fit_formulas
 from jid.fitting.model import Model
 from jid.fitting.refine.refine import refine as refine_fit
-from jid.io.read import read, respelled
+from jid.io.read import listed, read, respelled
 from jid.plots import plot_fit
 from jid.samples.samples import Samples
 from jid.solver.certificate import Status
@@ -29,7 +29,7 @@ _FILES = "Ambiguous files"
 
 def identify(
     files: Annotated[
-        list[Path], typer.Argument(help="Delimited text, Excel, .npz or .mat: one run in each.")
+        list[Path], typer.Argument(help="Text, Excel, Parquet, NumPy, MATLAB, HDF5 or NetCDF.")
     ],
     formulas: Annotated[
         list[str] | None,
@@ -69,6 +69,15 @@ def identify(
     axes: Annotated[
         str | None, typer.Option(help="A field's axes in order, as x,y,t.", rich_help_panel=_FILES)
     ] = None,
+    run: Annotated[
+        list[str] | None, typer.Option(help="A column that labels runs.", rich_help_panel=_FILES)
+    ] = None,
+    names: Annotated[
+        str | None, typer.Option(help="The column of variables' names.", rich_help_panel=_FILES)
+    ] = None,
+    values: Annotated[
+        str | None, typer.Option(help="The column of their values.", rich_help_panel=_FILES)
+    ] = None,
 ) -> None:
     """Find the equations that measured records obey, and whether the records determine them."""
     with one_line_errors():
@@ -83,10 +92,13 @@ def identify(
                 day_first=day_first,
                 sheet=sheet,
                 axes=order,
+                run=run or (),
+                names=names,
+                values=values,
             )
             for file in files
         ]
-        runs = respelled(runs, [*(formulas or ()), *(inputs or ())])
+        runs = respelled(listed(runs), [*(formulas or ()), *(inputs or ())])
         levels = _levels(
             noise or [], [name for name in runs[0].variables if name not in (inputs or ())]
         )

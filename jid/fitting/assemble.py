@@ -1,6 +1,6 @@
 """`assemble`: the weak form of a formula on measured data of any kind."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,14 @@ def runs_of(data: Run | Sequence[Run], caller: str) -> list[Any]:
             f"{caller} needs jid.Samples(axes, variables) or jid.NodalFields, or a list of them."
         )
     return runs
+
+
+def check_options(inputs: Any, functions: Any) -> None:
+    if not isinstance(inputs, Iterable):
+        raise TypeError(f"inputs is a list of variables' names, not {inputs!r}.")
+    named = {} if functions is None else functions
+    if not isinstance(named, Mapping) or not all(map(callable, named.values())):
+        raise TypeError("functions maps names to functions, as in {'f': jnp.tanh}.")
 
 
 def assemble(
@@ -63,6 +71,7 @@ def assemble(
         ((50, 2), True)
     """
     runs = runs_of(data, "assemble")
+    check_options(inputs, functions)
     if isinstance(runs[0], NodalFields):
         _refuse("NodalFields", test_functions=test_functions, quadrature=quadrature, plan=plan)
         shared = {"functions": functions, "noise": noise, "inputs": inputs, "tolerance": tolerance}
@@ -108,6 +117,7 @@ def plan(
         -2.0
     """
     runs = runs_of(data, "plan")
+    check_options(inputs, functions)
     if not isinstance(runs[0], Samples):
         raise TypeError("Only Samples need a plan.")
     wanted = requested(test_functions, quadrature, len(runs[0].shape))

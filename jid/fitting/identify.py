@@ -1,13 +1,13 @@
 """`identify`: from data and formulas to a `Fit`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jid.fitting.advice import advise
-from jid.fitting.assemble import runs_of
+from jid.fitting.assemble import check_options, runs_of
 from jid.fitting.equation import Equation, with_factor
 from jid.fitting.fit import Fit
 from jid.fitting.pruning import pruned
@@ -72,10 +72,7 @@ def identify(
     check_method(method)
     if select not in (True, False):
         raise TypeError(f"select is True or False, not {select!r}.")
-    if not isinstance(inputs, Iterable):
-        raise TypeError(f"inputs is a list of variables' names, not {inputs!r}.")
-    if not isinstance(functions or {}, Mapping):
-        raise TypeError("functions maps names to functions, as in {'f': jnp.tanh}.")
+    check_options(inputs, functions)
     formulas: list[Any] = list(formula) if isinstance(formula, list | tuple) else [formula]
     runs = runs_of(as_runs(data, [*formulas, *inputs], time, dt), "identify")
     if not formulas:
@@ -132,7 +129,7 @@ def _equations(regression: Regression, method: Method) -> list[Equation]:
     )
     found = relations(system) if deficient else np.zeros((0, terms))
     G, b = jax.device_get(system).weighted()
-    fitted = [
+    return [
         Equation(
             target=target,
             terms=system.terms,
@@ -149,9 +146,6 @@ def _equations(regression: Regression, method: Method) -> list[Equation]:
         )
         for index, target in enumerate(system.targets)
     ]
-    if Status.INVALID in statuses:
-        return fitted
-    return fitted
 
 
 def _require_rows(system: LinearSystem) -> None:
@@ -163,7 +157,7 @@ def _require_rows(system: LinearSystem) -> None:
 
 
 def _default_formula(runs: Sequence[Any], inputs: Sequence[str]) -> str:
-    """Inputs get no equation, and what never changes is left out. A field also gets dx terms."""
+    """Inputs and switches get no equation, and constants are left out. A field gets dx terms."""
     axes = getattr(runs[0], "axis_names", ())
     if "t" not in axes:
         raise ValueError(
@@ -173,6 +167,7 @@ def _default_formula(runs: Sequence[Any], inputs: Sequence[str]) -> str:
     ranges = {name: np.array([_range(run.variables[name]) for run in runs]) for name in shared}
     varying = [name for name in shared if ranges[name].max() > ranges[name].min()]
     moving = [name for name in varying if np.ptp(ranges[name], axis=1).any() and name not in inputs]
+    moving = [name for name in moving if not all(_is_switch(run.variables[name]) for run in runs)]
     if not moving:
         raise ValueError("No variable that all runs share changes with time: nothing to fit.")
     shapes = ["({v})", "({v}^2)", "({v}, 2)", "({v}, 3)", "({v}, 4)"]
@@ -185,3 +180,7 @@ def _default_formula(runs: Sequence[Any], inputs: Sequence[str]) -> str:
 
 def _range(values: Any) -> list[float]:
     return [np.fmin.reduce(np.asarray(values), None), np.fmax.reduce(np.asarray(values), None)]
+
+
+def _is_switch(values: Any) -> bool:
+    return bool(np.isin(np.nan_to_num(np.asarray(values)), [0, 1]).all())

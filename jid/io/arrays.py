@@ -1,15 +1,17 @@
-"""Named arrays from `.npz` and `.mat` files, as a series or as fields on a grid."""
+"""Named arrays from NumPy, MATLAB and HDF5 files, as a series or as fields on a grid."""
 
 import itertools
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from numbers import Number
 
 import numpy as np
 import pandas as pd
 
 from jid.io.names import matching, short_names
-from jid.io.table import Clock, samples_of
+from jid.io.table import Layout, samples_of
 from jid.runtime.arrays import real_array
 from jid.samples.samples import Samples
 
@@ -17,13 +19,15 @@ _AXIS = re.compile(r"([xyzt])\1?|(t)ime", re.IGNORECASE)
 _MOST_COLUMNS = 64
 
 
-def samples_in(stored: Mapping[str, object], clock: Clock, axes: Sequence[str] | None) -> Samples:
+def samples_in(
+    stored: Mapping[str, object], layout: Layout, axes: Sequence[str] | None
+) -> list[Samples]:
     """Single numbers become parameters. Whatever is not numbers, or fits no axis, is left out."""
-    numeric = {
-        n: a
-        for n, a in stored.items()
-        if isinstance(a, np.ndarray) and a.dtype.kind in "biufc" and a.size
-    }
+    found = {n: np.asarray(a) for n, a in stored.items() if isinstance(a, np.ndarray | Number)}
+    found = {path: a for path, a in found.items() if a.dtype.kind in "biufc" and a.size}
+    # An array in a group or a structure goes by its own name, unless another has that too.
+    counts = Counter(posixpath.basename(path) for path in found)
+    numeric = {p if counts[n := posixpath.basename(p)] > 1 else n: a for p, a in found.items()}
     squeezed = (np.asarray(real_array(np.squeeze(a), f"Array {n!r}")) for n, a in numeric.items())
     arrays = dict(zip(short_names(list(numeric)), squeezed, strict=True))
     parameters = {
@@ -31,22 +35,24 @@ def samples_in(stored: Mapping[str, object], clock: Clock, axes: Sequence[str] |
         for name, array in arrays.items()
         if not array.ndim and name != "t" and np.isfinite(array)
     }
-    fields = _fields(arrays, clock, axes)
-    found = fields or samples_of(_table(arrays, clock), clock, "Sample")
-    return Samples(
-        found.axes, found.variables | {n: v for n, v in parameters.items() if n not in found.axes}
-    )
+    fields = _fields(arrays, layout, axes)
+    return [
+        Samples(
+            run.axes, run.variables | {n: v for n, v in parameters.items() if n not in run.axes}
+        )
+        for run in ([fields] if fields else samples_of(_table(arrays, layout), layout))
+    ]
 
 
 def _fields(
-    arrays: dict[str, np.ndarray], clock: Clock, axes: Sequence[str] | None
+    arrays: dict[str, np.ndarray], layout: Layout, axes: Sequence[str] | None
 ) -> Samples | None:
     def label(name: str) -> str:
         plain = _AXIS.fullmatch(name)
-        return "t" if name == clock.time else (plain[1] or plain[2]).lower() if plain else name
+        return "t" if name == layout.time else (plain[1] or plain[2]).lower() if plain else name
 
     def is_axis(name: str) -> bool:
-        return bool(matching(name, axes or ()) or _AXIS.fullmatch(name) or name == clock.time)
+        return bool(matching(name, axes or ()) or _AXIS.fullmatch(name) or name == layout.time)
 
     arrays = {n: _unmeshed(a) if is_axis(n) else a for n, a in arrays.items()}
     vectors = [n for n, a in arrays.items() if a.ndim == 1 and _runs_one_way(a)]
@@ -109,12 +115,12 @@ def _spread(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
     )
 
 
-def _table(arrays: dict[str, np.ndarray], clock: Clock) -> pd.DataFrame:
+def _table(arrays: dict[str, np.ndarray], layout: Layout) -> pd.DataFrame:
     """The vectors of the commonest length, and each matrix with such a side as numbered columns."""
     lengths = Counter(max(array.shape) for array in arrays.values() if 1 <= array.ndim <= 2)
     if not lengths:
         raise ValueError("There are no vectors or matrices of numbers in this file.")
-    named = arrays.get(matching(clock.time or "t", list(arrays)) or "", np.zeros(()))
+    named = arrays.get(matching(layout.time or "t", list(arrays)) or "", np.zeros(()))
     length = named.size if named.ndim == 1 else max(lengths, key=lambda size: (lengths[size], size))
     columns = {}
     for name, array in arrays.items():
@@ -127,4 +133,4 @@ def _table(arrays: dict[str, np.ndarray], clock: Clock) -> pd.DataFrame:
                     f"{name!r} looks like a field, but the file has no axis x to fit it."
                 )
             columns |= {f"{name}{k + 1}": row for k, row in enumerate(rows)}
-    return pd.DataFrame(columns)
+    return pd.DataFrame(columns).rename_axis("Sample")

@@ -1,83 +1,131 @@
-"""What a table's cells hold: numbers in any common spelling, times, nothing, or text."""
+"""A grid of cells, from text or a worksheet: find its header and its data, and type its columns."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
-MISSING = frozenset(
-    {"", "nan", "-nan", "na", "n/a", "n.a.", "#n/a", "null", "none", "nat", "-", "--", "—", "?"}
+MOST_COLUMNS, EXAMINED_ROWS = 2_000, 300
+_TRUTHS = {"true": 1.0, "false": 0.0, "on": 1.0, "off": 0.0, "yes": 1.0, "no": 0.0}
+_MISSING = ("", "nan", "-nan", "na", "n/a", "n.a.", "#n/a", "null", "none", "nat", *"-—?", "--")
+_UNITS = re.compile(
+    r"[(\[].*[)\]]|.*[/^°%].*|[-1]?|[mµunkM]?(s|m|V|A|N|g|W|J|Hz|Pa|K|C|T|[lL]|mol)"
+    r"|sec|min|h|d|days?|years?|deg|rad|rpm|bar|cm|Nm|a\.?u\.?"
 )
-_GROUPS = r"\d{1,3}(?:[%s '’\u00a0\u202f]\d{3})+"
-_TAIL = r"(?:[eEdD][-+]?\d+)?"
-# For each decimal mark, the numbers that it may spell, with or without groups of thousands.
-_NUMBER = {
-    mark: re.compile(
-        rf"[-+−]?(?:(?:(?:\d+|{_GROUPS % other})(?:[{mark}]\d*)?|[{mark}]\d+){_TAIL}|(?i:inf))"
-    )
-    for mark, other in (".,", ",.")
-}
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_DATE = (
-    rf"\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}}|\d{{4}}-\d\d|([a-z]+,? )?"
-    rf"(\d\d?[a-z.]*[ -]{_MONTH}[ -]|{_MONTH} (\d\d?[a-z]*,? )?)\d{{2,4}}"
-)
-_CLOCK = r"\d+:\d\d(:\d\d)?([.,]\d+)?( ?[ap]m)?( ?(z|utc|gmt|[-+]\d\d:?\d\d))?"
-_TIME = re.compile(rf"({_DATE})((t|,? +){_CLOCK})?|{_CLOCK}", re.IGNORECASE)
-_WITH_UNIT = r"^([$€£¥]?) ?([-+−]?[\d.,]*\d) ?((?:[^\W\d]|[%°$€£])[^\s,;|]{0,11})?$"
 
 
-def is_missing(cell: str) -> bool:
-    return cell.lower() in MISSING
-
-
-def is_number(cell: str) -> bool:
-    return any(pattern.fullmatch(cell) for pattern in _NUMBER.values())
-
-
-def is_time(cell: str) -> bool:
-    return bool(_TIME.fullmatch(cell))
-
-
-def is_value(cell: str) -> bool:
-    return is_number(cell) or is_time(cell)
-
-
-def has_unit(cell: str) -> bool:
-    return bool(re.match(_WITH_UNIT, cell))
-
-
-def is_text(cell: str) -> bool:
-    return not (is_missing(cell) or is_value(cell))
-
-
-def decimal_mark(cells: Iterable[str], separator: str) -> str:
-    """The mark under which most of the numbers can be read."""
-    numbers = [cell for cell in cells if is_number(cell) and re.search("[.,]", cell)]
-    # 0,125 and 0.125 hold no thousands.
-    read = {
-        mark: sum(
-            bool(pattern.fullmatch(cell)) and not re.match(rf"[-+−]?0[^{mark}\deEdD]", cell)
-            for cell in numbers
-        )
-        for mark, pattern in _NUMBER.items()
-    }
-    if read["."] != read[","]:
-        return max(read, key=read.__getitem__)
-    commas = [cell for cell in numbers if "," in cell]
-    if commas and (separator != ";" or len(commas) < len(numbers)):
+def table_in(
+    grid: pd.DataFrame, decimal: str | None, separator: str = "", remarks: Sequence[list[str]] = ()
+) -> pd.DataFrame:
+    """Without a header the columns keep their numbers. One of the `remarks` may be the header."""
+    top = grid[:EXAMINED_ROWS].map(_plain).dropna(how="all")
+    start, width = _first_data_row(top)
+    header, body = _header(top[:start], width, remarks), grid.loc[top.index[start] :]
+    mark = decimal or _decimal_mark(top[start:], separator)
+    body = body.dropna(axis=1, how="all")
+    values = body.apply(_values, mark=mark)
+    # A repeated header, or a remark below the table, holds no value at all.
+    bare = body[values.isna().all(axis=1)]
+    values = values.drop(bare.index[~bare.map(_is_value).any(axis=1)])
+    for place in values:
+        cells, known = body[place], values[place].notna()
+        unread = cells[known.index[~known]].map(_plain).dropna()
+        if (
+            len(unread) > known.sum()
+            and not unread[:20].astype(str).str.match(r"[^\s:]*\d \D+$").all()
+        ):
+            values[place] = cells.map(_plain).astype(object)
+        elif len(unread):
+            raise ValueError(
+                f"{grid.index.name} {unread.index[0]}, column {header.get(place, place + 1)!r}: "
+                f"{str(unread.iloc[0])[:40]!r} is not a number."
+            )
+    values = values.dropna(axis=1, how="all")
+    if header.empty:
+        return values
+    beyond = values.loc[:, header.index[-1] + 1 :].select_dtypes(float).dropna(how="all")
+    if separator and len(beyond):
         raise ValueError(
-            f"{commas[0]!r} may hold a decimal comma or thousands: say which mark is the decimal "
-            "one, with --decimal."
+            f"Line {beyond.index[0]} has more values than the header has names. "
+            "Decimal commas in a comma-separated file need quotation marks."
         )
-    return "," if commas else "."
+    return values.loc[:, : header.index[-1]].rename(columns=lambda place: header.get(place, ""))
 
 
-def numbers(cells: pd.Series, mark: str) -> pd.Series:
-    """Stripped text as floats, less any unit that all cells share; NaN where it is no number."""
-    parts = cells.dropna().str.extract(_WITH_UNIT).fillna("")
-    if (parts[1] != "").all() and parts[0].nunique() == parts[2].nunique() == 1:
-        cells = parts[1].reindex(cells.index)
-    plain = cells.where(cells.str.fullmatch(_NUMBER[mark].pattern, na=False), "nan").astype(object)
-    spelling = str.maketrans(f"{mark}−dD", ".-ee", ".,".replace(mark, "") + " '’\u00a0\u202f")
-    return plain.str.translate(spelling).astype(float)
+def _plain(cell: Any) -> Any:
+    cell = " ".join(cell.split()) if isinstance(cell, str) else cell
+    return None if str(cell).lower() in _MISSING else cell
+
+
+def _is_value(cell: Any) -> bool:
+    return bool(re.match(r"\W{0,3}\d", str(cell)))
+
+
+def _first_data_row(rows: pd.DataFrame) -> tuple[int, int]:
+    """Its place, and the table's width. Settings above the header may look like data, too."""
+    text = rows.notna() & ~rows.map(_is_value)
+    values, lower = rows.notna() & ~text, slice(len(rows) // 2, None)
+    valued = values[lower].sum() > text[lower].sum()
+    if not valued.any():
+        raise ValueError("There is no table of numbers in this file.")
+    found, wrong = (own.loc[:, valued].sum(axis=1).to_numpy() for own in (values, text))
+    runs = "".join(np.where((found > 0) & (wrong == 0), "d", "-"))
+    start = runs.find("d" * min(3, max(map(len, runs.split("-")))))
+    # Rows just above that are mostly numbers are damaged data, which must not pass for a header.
+    while start > 1 and 2 * found[start - 1] >= valued.sum() and wrong[: start - 1].max() > 0:
+        start -= 1
+    return start, int(rows[found > 0][len(rows) // 3 :].notna().any().sum())
+
+
+def _header(above: pd.DataFrame, width: int, remarks: Sequence[list[str]]) -> pd.Series:
+    """The last row of names, which may stand above a row of units."""
+    rows = [row.dropna().astype(str) for _, row in above.iterrows()]
+    full = [row for row in rows if len(row) > 1 or (len(row) >= width - 1 <= row.index[0])]
+    if len(full) > 1 and len(full[-2]) >= max(width, len(full[-1])):
+        units = full[-1].reindex(full[-2].index, fill_value="").map(_UNITS.fullmatch)
+        full = full[:-1] if units.notna().mean() >= 0.6 else full
+    spoken = [pd.Series(row).str.strip(' "') for row in remarks if len(row) == width]
+    return next(iter(full[-1:] + spoken), pd.Series())
+
+
+def _decimal_mark(rows: pd.DataFrame, separator: str) -> str:
+    """The mark under which most of the numbers can be read."""
+    cells = pd.Series(list(map(str, rows.to_numpy().flat)), dtype=object)
+    points, commas = (_numbers(cells, mark) for mark in ".,")
+    if points.count() != commas.count():
+        return ".,"[int(commas.count() > points.count())]
+    doubtful = cells[(points - commas).abs() > 0]
+    grouped = doubtful[doubtful.str.contains(",")]
+    if len(grouped) and (separator != ";" or len(grouped) < len(doubtful)):
+        raise ValueError(
+            f"{grouped.iloc[0]!r} may hold a decimal comma or thousands: say which mark is the "
+            "decimal one, with --decimal."
+        )
+    return "," if len(grouped) else "."
+
+
+def _values(cells: pd.Series, mark: str) -> pd.Series:
+    """Floats or a worksheet's times, less any unit that all cells share; else NaN."""
+    kinds = cells.map(type)
+    if (kinds == pd.Timedelta).any():
+        return pd.to_timedelta(cells.where(kinds == pd.Timedelta))
+    values = pd.to_numeric(cells if mark == "." else cells.mask(kinds.isin([str])), "coerce")
+    words = cells[values.isna()].map(_plain).dropna().astype(str)
+    parts = words.str.extract(
+        r"^([$€£¥]?) ?([-+−]?[\d.,]*\d) ?((?![eEdD][-+\d])(?:[^\W\d]|[%°$€£])\S*)?$"
+    )
+    if not values.count() and parts[1].notna().all() and len(parts[[0, 2]].drop_duplicates()) == 1:
+        words = parts[1]
+    truths = words.str.lower().map(_TRUTHS)
+    return values.astype(float).fillna(truths if truths.notna().all() else _numbers(words, mark))
+
+
+def _numbers(words: pd.Series, mark: str) -> pd.Series:
+    other, words = ".,".replace(mark, ""), words.astype(object).str.normalize("NFKC")
+    groups = rf"[{other} '’]"
+    grouped = words.str.fullmatch(rf"[-+−]?[1-9]\d?\d?(?:{groups}\d{{3}})+(?:[{mark}]\d*)?")
+    words = words.mask(grouped, words[grouped].str.replace(groups, "", regex=True))
+    spelling = str.maketrans(f"{mark}{other}−dD", ".?-ee")
+    return pd.to_numeric(words.str.translate(spelling), "coerce").astype(float)

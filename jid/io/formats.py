@@ -1,97 +1,174 @@
-"""From a path or a DataFrame to `Samples`, by the kind of file."""
+"""From a path, a DataFrame or an xarray object to runs, by the kind of file."""
 
+import bz2
+import gzip
+import importlib
+import lzma
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import numpy as np
 import pandas as pd
 import scipy.io
 
+from jid.io import tabular
 from jid.io.arrays import samples_in
-from jid.io.table import Clock, samples_of
-from jid.io.text import read_table
-from jid.samples.line import MIN_SAMPLES
+from jid.io.grouping import RUN
+from jid.io.table import Layout, samples_of
 from jid.samples.samples import Samples
 
 MAX_BYTES = 2_000_000_000
-_WORKBOOKS = (".xlsx", ".xlsm", ".xls")
-
-
-def from_frame(frame: pd.DataFrame, clock: Clock) -> Samples:
-    """An index of times, or one with a name, counts as a column."""
-    if frame.index.name is not None or frame.index.dtype.kind in "fmM":
-        frame = frame.reset_index(names=frame.index.name or "time", allow_duplicates=True)
-    return samples_of(frame.reset_index(drop=True).infer_objects(), clock, "Row")
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
 def from_file(
-    path: Path, clock: Clock, decimal: str | None, sheet: str | None, axes: Sequence[str] | None
-) -> Samples:
-    if decimal not in (None, ".", ","):
-        raise ValueError(f"The decimal mark is '.' or ',', not {decimal!r}.")
+    path: Path, layout: Layout, decimal: str | None, sheet: str | None, axes: Sequence[str] | None
+) -> list[Samples]:
     if not path.is_file():
         raise FileNotFoundError(f"{path}: there is no such file.")
-    kind = path.suffix.lower()
+    load = _LOADERS.get(path.suffix.lower(), _text)
     try:
-        content = _content(path, kind)
-        if kind in (".npz", ".mat"):
-            return samples_in(content, clock, axes)
-        if kind in _WORKBOOKS:
-            return samples_of(_sheet(content, sheet, decimal), clock, "Row")
-        return samples_of(read_table(content, decimal), clock, "Line")
+        content = _loaded(path, load)
+        if isinstance(content, bytes):
+            return samples_of(tabular.text_table(content, decimal), layout)
+        if load in (tabular.xlsx_sheets, tabular.xls_sheets):
+            return samples_of(tabular.sheet_table(content, sheet, decimal), layout)
+        if isinstance(content, dict):
+            return samples_in(content, layout, axes)
+        return from_object(content, layout)
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path}: {error}") from None
 
 
-def _content(path: Path, kind: str) -> Any:
-    _require_size(path.stat().st_size)
+def from_object(source: Any, layout: Layout) -> list[Samples]:
+    """A DataFrame's index counts as a column if it has a name or holds times."""
+    if not isinstance(source, pd.DataFrame):
+        return _from_xarray(source, layout)
+    if any(source.index.names) or source.index.dtype.kind in "fmM":
+        names = [name or "time" for name in source.index.names]
+        source = source.reset_index(names=names, allow_duplicates=True)
+    source = source.reset_index(drop=True).infer_objects().rename_axis("Row")
+    return samples_of(source, layout)
+
+
+def _from_xarray(source: Any, layout: Layout) -> list[Samples]:
+    whole = source if hasattr(source, "data_vars") else source.to_dataset(name=source.name or "u")
+    whole = whole.squeeze(drop=True)
+    dims: Any = max((own.dims for own in whole.data_vars.values()), key=len, default=())
+    whole = whole.drop_dims(set(whole.dims) - set(dims))
+    for name in (d for d in dims if d in layout.run or RUN.fullmatch(d)):
+        parts = (whole.isel({name: k}, drop=True) for k in range(whole.sizes[name]))
+        return [run for part in parts for run in _from_xarray(part, layout._replace(run=()))]
+    if len(dims) == 1:
+        return from_object(whole.to_dataframe().reset_index(drop=dims[0] not in whole), layout)
+    if bare := [name for name in dims if name not in whole.coords]:
+        raise ValueError(f"The dimension {bare[0]!r} has no coordinates.")
+    whole = whole.sortby(list(dims))
+    fields = {
+        n: v.broadcast_like(whole).transpose(*dims) if v.ndim else v for n, v in whole.items()
+    }
+    axes = {name: whole[name].to_numpy() for name in dims}
+    stamps = {
+        n: (a - a[0]) / np.timedelta64(1, "s") for n, a in axes.items() if a.dtype.kind in "mM"
+    }
+    arrays = axes | stamps | {name: own.to_numpy() for name, own in fields.items()}
+    return samples_in(arrays, layout._replace(time=layout.time or next(iter(stamps), None)), dims)
+
+
+def _loaded(path: Path, load: Callable[[Path], Any]) -> Any:
     try:
+        _require_size(path.stat().st_size)
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 _require_size(sum(member.file_size for member in archive.infolist()))
-        if kind == ".npz":
-            with np.load(path, allow_pickle=False) as arrays:
-                return dict(arrays)
-        if kind == ".mat":
-            return scipy.io.loadmat(path)
-        if kind in _WORKBOOKS:
-            return pd.read_excel(path, sheet_name=None, header=None, dtype=object)
-        text = charset_normalizer.from_path(path).best()
+        return load(path)
     # Each library has errors of its own for a damaged file.
     except Exception as error:
-        raise ValueError(f"This cannot be read as a {kind} file ({error}).") from None
-    if text is None:
-        raise ValueError("This is neither text nor a .xlsx, .npz or .mat file.")
-    return str(text)
+        raise ValueError(f"This {path.suffix} file cannot be read. {error}") from None
 
 
 def _require_size(size: int) -> None:
     if size > MAX_BYTES:
-        raise ValueError(f"It holds {size:,} bytes; the limit is {MAX_BYTES:,}.")
+        raise ValueError(f"It holds over {MAX_BYTES:,} bytes, which is the limit.")
 
 
-def _sheet(
-    sheets: dict[str, pd.DataFrame], wanted: str | None, decimal: str | None
-) -> pd.DataFrame:
-    """The one sheet with a table on it, read as its text would be."""
-    if wanted is not None and wanted not in sheets:
-        raise ValueError(f"There is no sheet {wanted!r}; there are {', '.join(sheets)}.")
-    tables, errors = {}, []
-    for name in sheets if wanted is None else [wanted]:
-        plain = sheets[name].replace(r"\s+", " ", regex=True)
-        try:
-            tables[name] = read_table(plain.to_csv(sep="\t", header=False, index=False), decimal)
-        except ValueError as error:
-            errors.append((len(plain), error))
-    long = [name for name, table in tables.items() if len(table) >= MIN_SAMPLES] or list(tables)
-    longest_failure, failure = max(errors, key=lambda pair: pair[0], default=(0, None))
-    if failure and longest_failure >= max((len(tables[name]) for name in long), default=0):
-        raise failure
-    if len(long) > 1:
-        raise ValueError(
-            f"Several sheets hold a table ({', '.join(long)}): choose one with --sheet."
-        )
-    return tables[long[0]]
+def _extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise ValueError(f"It needs {module}: pip install 'jid[{extra}]'.") from None
+
+
+def _text(path: Path) -> bytes:
+    opener = _OPENERS.get(path.suffix.lower(), open)
+    if path.suffix.lower() == ".zip":
+        archive = zipfile.ZipFile(path)
+        members = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX" not in n]
+        if len(members) != 1:
+            raise ValueError("An archive must hold one file: unpack it, and give the files.")
+        with archive:
+            return archive.read(members[0])
+    with opener(path, "rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    _require_size(len(content))
+    return content
+
+
+def _npz(path: Path) -> dict[str, Any]:
+    with np.load(path, allow_pickle=False) as arrays:
+        return dict(arrays)
+
+
+def _npy(path: Path) -> pd.DataFrame:
+    array = np.load(path, allow_pickle=False)
+    if array.ndim > 2 or (array.ndim == 2 and min(array.shape) > 64):
+        raise ValueError("A field needs its axes: save them with it, in a .npz file.")
+    return pd.DataFrame(array.T if len(array) < array.shape[-1] else array)
+
+
+def _mat(path: Path) -> dict[str, Any]:
+    if scipy.io.matlab.matfile_version(path)[0] == 2:
+        return _hdf5(path)
+    return pd.json_normalize(scipy.io.loadmat(path, simplify_cells=True), sep="/").iloc[0].to_dict()
+
+
+def _hdf5(path: Path) -> dict[str, Any]:
+    h5py, names = _extra("h5py", "hdf5"), list[str]()
+    with h5py.File(path) as file:
+        file.visit(names.append)
+        # MATLAB keeps its cells under #refs#. Values that are stored in other files are not read.
+        found = {n: file[n] for n in names if isinstance(file[n], h5py.Dataset) and n[0] != "#"}
+        found = {n: own for n, own in found.items() if not (own.external or own.is_virtual)}
+        _require_size(sum(own.nbytes for own in found.values()))
+        arrays: dict[str, Any] = {}
+        for name, own in found.items():
+            array, kind = np.asarray(own[()]), own.attrs.get("MATLAB_class")
+            if array.dtype.names == ("real", "imag"):
+                array = array["real"] + 1j * array["imag"]
+            if kind != b"char" and "MATLAB_empty" not in own.attrs:
+                parts = {f"{name}/{part}": array[part] for part in array.dtype.names or ()}
+                arrays |= parts or {name: array.T if kind else array}
+        return arrays
+
+
+def _netcdf(path: Path) -> Any:
+    with _extra("xarray", "netcdf").open_dataset(path) as dataset:
+        _require_size(dataset.nbytes)
+        return dataset.load()
+
+
+def _parquet(path: Path) -> pd.DataFrame:
+    with _extra("pyarrow.parquet", "parquet").ParquetFile(path) as file:
+        _require_size(8 * file.metadata.num_rows * file.metadata.num_columns)
+        return file.read().to_pandas()
+
+
+_LOADERS: dict[str, Callable[[Path], Any]] = {
+    **dict.fromkeys([".xlsx", ".xlsm"], tabular.xlsx_sheets),
+    **dict.fromkeys([".h5", ".hdf5", ".hdf"], _hdf5),
+    **dict.fromkeys([".nc", ".nc4", ".cdf"], _netcdf),
+    **dict.fromkeys([".parquet", ".pq"], _parquet),
+    **{".xls": tabular.xls_sheets, ".npz": _npz, ".npy": _npy, ".mat": _mat},
+}

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Sequence
 
-_BRACKETS = re.compile(r"\(.*?\)|\[.*?\]|\{.*?\}")
+_BRACKETS = re.compile(r"\(.*?\)|\[.*?\]|\{.*?\}|（.*?）")
 
 
 def short_names(headers: Sequence[str], reserved: Collection[str] = ()) -> list[str]:

@@ -1,5 +1,6 @@
 """`read`, and the runs in a user's data: `Samples`, `NodalFields`, DataFrames or files."""
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,19 +22,26 @@ def read(
     day_first: bool | None = None,
     sheet: str | None = None,
     axes: Sequence[str] | None = None,
-) -> Samples:
-    """Read one run from a DataFrame, or from a delimited text, Excel, `.npz` or `.mat` file.
+    run: str | Sequence[str] = (),
+    names: str | None = None,
+    values: str | None = None,
+) -> Any:
+    """Read a record from a file, a DataFrame or an xarray object.
 
     Args:
-        source: The DataFrame, or the file's path.
+        source: The object, or the path of a delimited text, Excel, Parquet, NumPy, MATLAB, HDF5
+            or NetCDF file.
         time, dt: The time column, or the step between rows. By default a column's name tells.
         decimal: "." or ",". This and the rest are needed only where an error asks for them.
         day_first: Whether the date 01/02 is the first of February.
         sheet: The name of a workbook's sheet.
         axes: The names of a field's axes, in the order of its dimensions.
+        run: The column, or columns, that say which run each row belongs to.
+        names, values: In a table with a row for each value, the columns that name and hold it.
 
     Returns:
-        `Samples` with the time axis `t`, and each header shortened to a name for formulas.
+        `Samples` with the time axis `t`, and each header shortened to a name for formulas. A table
+        of several runs gives a list of them, in the order of their labels.
 
     Example:
         >>> import pandas as pd
@@ -42,36 +50,59 @@ def read(
         ('level',)
     """
     # pandas takes a third of a second to import.
-    import pandas as pd
-
     from jid.io import formats
 
     require_x64()
-    clock = formats.Clock(time, dt, day_first)
-    if isinstance(source, pd.DataFrame):
-        return formats.from_frame(source, clock)
-    if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"read takes a path or a DataFrame, not {type(source).__name__}.")
-    return formats.from_file(Path(source), clock, decimal, sheet, axes)
+    if time is not None and dt is not None:
+        raise ValueError("Give the time column or the step dt, not both.")
+    if dt is not None and not 0 < dt < math.inf:
+        raise ValueError(f"The step dt must be a positive number, not {dt!r}.")
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"The decimal mark is '.' or ',', not {decimal!r}.")
+    if not _is_readable(source):
+        raise TypeError(
+            f"read takes a path, a DataFrame or an xarray object, not {type(source).__name__}."
+        )
+    labels = (run,) if isinstance(run, str) else tuple(run or ())
+    layout = formats.Layout(time, dt and float(dt), day_first, labels, names, values)
+    if isinstance(source, str | os.PathLike):
+        runs = formats.from_file(Path(source), layout, decimal, sheet, axes)
+    else:
+        runs = formats.from_object(source, layout)
+    return runs if len(runs) > 1 else runs[0]
+
+
+def _is_readable(source: Any) -> bool:
+    kinds = {kind.__name__ for kind in type(source).__mro__}
+    return isinstance(source, str | os.PathLike) or bool(
+        kinds & {"DataFrame", "Dataset", "DataArray"}
+    )
 
 
 def as_runs(
     data: Any, texts: Sequence[Any], time: str | None = None, dt: float | None = None
 ) -> list[Any]:
     """Whatever has to be read is `respelled` to suit the `texts`: formulas or names."""
-    sources = data if isinstance(data, list | tuple) else [data]
-    readable = [isinstance(each, str | os.PathLike) or hasattr(each, "iloc") for each in sources]
-    if not any(readable) and (time is not None or dt is not None):
+    sources = listed(data)
+    if not any(map(_is_readable, sources)) and (time is not None or dt is not None):
         raise ValueError("time and dt are for files and DataFrames; Samples have their own axes.")
-    pairs = list(zip(sources, readable, strict=True))
-    tables = iter(respelled([read(each, time=time, dt=dt) for each, own in pairs if own], texts))
-    runs = [next(tables) if own else each for each, own in pairs]
+    found = [listed(read(own, time=time, dt=dt)) if _is_readable(own) else [] for own in sources]
+    tables = iter(respelled(listed(found), texts))
+    pairs = zip(sources, found, strict=True)
+    runs = listed([[next(tables) for _ in own] or source for source, own in pairs])
     if not runs or not all(isinstance(run, Samples | NodalFields) for run in runs):
         raise TypeError(
             "Data must be jid.Samples(axes, variables), jid.NodalFields, a DataFrame or a file's "
             "path, or a list of them."
         )
     return runs
+
+
+def listed(data: Any) -> list[Any]:
+    """One run, or the runs in lists of any depth, as one list."""
+    return (
+        [run for own in data for run in listed(own)] if isinstance(data, list | tuple) else [data]
+    )
 
 
 def respelled(runs: Sequence[Samples], texts: Sequence[Any]) -> list[Samples]:

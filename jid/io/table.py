@@ -1,13 +1,13 @@
-"""A table with a row for each time, as `Samples`."""
+"""A table with a row for each time, as `Samples`: which column is the time, and in what order."""
 
-import math
 import re
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jid.io import cells, timestamps
+from jid.io import timestamps
+from jid.io.grouping import runs_in
 from jid.io.names import matching, short_names
 from jid.samples.samples import Samples
 
@@ -15,82 +15,80 @@ from jid.samples.samples import Samples
 _TIME_NAMES = (
     "(?-i:t)",
     "time|times|zeit|temps|tiempo|tempo|tijd",
-    "(elapsed|sim|rel)_?time|time_.*|t_(s|sec|ms|us|min|h)",
-    "timestamps?|date_?time|date|datum|elapsed(_.*)?",
-    "(milli|micro)?seconds?|secs?|ms|minutes?|hours?|days?|weeks?|months?|years?",
-    # This is more often a temperature.
-    "tt?",
+    "(elapsed|sim|rel)_?time|t(ime)?_(s|secs?|seconds|ms|us|mins?|minutes|h|hrs?|hours|d|days)",
+    "timestamps?|date_?time|date|datum|elapsed(_.*)?|yyyymm.*|hhmmss",
+    "(milli|micro)?seconds?|secs?|ms|minutes?|hours?|days?|weeks?|months?|years?|(?-i:tt)",
+    "(.*_)?time(_?point)?(_.*)?|(?-i:.*[a-z]Time.*|Time[A-Z].*)",
 )
-_CLOCK_NAME = re.compile(r"(t|(?i:time))(\d+|_\w+)?")
+_TEMPERATURE = re.compile(r"[°℃]|[(\[](deg)? ?[CKF][)\]]")
+# What pandas and R call the index that they save.
+_INDEX = re.compile(r"|Unnamed: [\d.]+|[Ii]ndex|level_0|__index_level_0__|\.\.\.\d+")
+# A step is this many times the changes next to it.
+_ABRUPT = 3.0
 
 
-class Clock(NamedTuple):
-    """Where the times come from: the column `time`, the step `dt`, or else the likeliest column."""
+class Layout(NamedTuple):
+    """The options of `read` that say what a table's columns are for."""
 
     time: str | None = None
     dt: float | None = None
     day_first: bool | None = None
+    run: tuple[str, ...] = ()
+    names: str | None = None
+    values: str | None = None
 
 
-def samples_of(table: pd.DataFrame, clock: Clock, rows: str) -> Samples:
-    """`rows` is what the table's index counts, for messages. Columns of text are left out."""
-    if clock.time is not None and clock.dt is not None:
-        raise ValueError("Give the time column or the step dt, not both.")
-    if clock.dt is not None and not 0 < clock.dt < math.inf:
-        raise ValueError(f"The step dt must be a positive number, not {clock.dt!r}.")
-    labelled = all(isinstance(header, str) for header in table.columns)
-    if labelled:
-        table = table.loc[:, [not _is_row_number(header, own) for header, own in table.items()]]
-    headers = [str(header) if labelled else f"x{k + 1}" for k, header in enumerate(table.columns)]
-    table = table.set_axis(short_names(headers), axis=1)
-    table = table.apply(
-        lambda column: column.astype(float) if column.dtype.kind in "biu" else column
-    )
+def samples_of(table: pd.DataFrame, layout: Layout) -> list[Samples]:
+    """One for each run. The name of the table's index says what it counts, for messages."""
+    labelled = any(isinstance(header, str) for header in table.columns)
+    given = [str(header) if labelled else f"x{k + 1}" for k, header in enumerate(table.columns)]
+    headers = dict(zip(short_names(given), given, strict=True))
+    table = table.set_axis(list(headers), axis=1)
+    kinds = {name: pd.api.types.infer_dtype(own) for name, own in table.items()}
+    table = table.astype({n: float for n in table if kinds[n] in ("boolean", "integer", "decimal")})
     starts = [
-        k for k, own in enumerate(table) if _CLOCK_NAME.fullmatch(own) and _advances(table[own])
+        k
+        for k, name in enumerate(table)
+        if re.fullmatch(r"(t|(?i:time))(\d+|_\w+)?", name) and _advances(table[name])
     ]
     if (
-        clock == Clock()
-        and len(starts) > 1
-        and starts[0] == 0
-        and np.diff([*starts, len(headers)]).min() > 1
+        layout == Layout()
+        and starts[1:]
+        and min(np.diff([-2, *starts, len(given)])) > 1 > starts[0]
     ):
-        return _on_own_clocks(table, starts, rows)
-    name = _time_column(table, headers, clock, labelled)
-    if name and clock.dt is None:
-        times = _times(table, name, clock.day_first, rows)
-    else:
-        times = pd.Series(np.arange(len(table)) * float(clock.dt or 0), table.index)
-    values = table.drop(columns=[name] if name else []).select_dtypes("floating")
-    if values.empty:
-        raise ValueError("The table has no column of numbers besides the time.")
-    infinite = np.argwhere(np.isinf(values.to_numpy(float, na_value=np.nan)))
-    if len(infinite):
-        row, column = infinite[0]
-        raise ValueError(
-            f"{rows} {values.index[row]}, column {values.columns[column]!r} is infinite."
-        )
-    stamps, values = _in_order(times, values, rows)
-    names = (
-        short_names(values.columns, ["t"])
-        if labelled
-        else [f"x{k + 1}" for k in range(values.shape[1])]
-    )
-    arrays = [
-        own.to_numpy(getattr(own.dtype, "numpy_dtype", own.dtype), na_value=np.nan)
-        for _, own in values.items()
-    ]
-    return Samples({"t": stamps}, dict(zip(names, arrays, strict=True)))
+        return [_on_own_clocks(table, starts)]
+
+    def column(wanted: str) -> str:
+        found = matching(wanted, list(headers)) or matching(wanted, given)
+        if found is None:
+            raise ValueError(f"There is no column {wanted!r}; there are {', '.join(headers)}.")
+        return found if found in headers else list(headers)[given.index(found)]
+
+    time = column(layout.time) if layout.time else _time_column(table, headers, layout, labelled)
+    times = None if layout.dt else _times(table, time, headers[time], layout.day_first)
+    indices = [n for n, own in table.select_dtypes(float).items() if _INDEX.fullmatch(headers[n])]
+    unused = [time, *(name for name in indices if not (table[name] % 1 != 0).any())]
+    chosen = [own and column(own) for own in (layout.names, layout.values)]
+    rest = table.drop(columns=unused, errors="ignore")
+    found = []
+    for label, rows in runs_in(rest, times, list(map(column, layout.run)), *chosen).items():
+        rows = rows.select_dtypes("floating")
+        if not labelled:
+            rows.columns = [f"x{k + 1}" for k in range(rows.shape[1])]
+        own = pd.Series(np.arange(len(rows)), rows.index) * layout.dt if times is None else times
+        try:
+            found.append(_in_order(own[rows.index], rows))
+        except ValueError as error:
+            raise ValueError(f"{label}{error}") from None
+    return found
 
 
-def _on_own_clocks(table: pd.DataFrame, starts: list[int], rows: str) -> Samples:
+def _on_own_clocks(table: pd.DataFrame, starts: list[int]) -> Samples:
     """As in `time, x, time, y`: each time column serves the columns up to the next."""
     if any(table.iloc[:, start].dtype.kind != "f" for start in starts):
-        raise ValueError(
-            "There are several columns of timestamps: give each as seconds, or use --time."
-        )
+        raise ValueError("There are several columns of timestamps: choose one with --time.")
     ends = zip(starts, [*starts[1:], None], strict=True)
-    parts = [samples_of(table.iloc[:, a:b], Clock(table.columns[a]), rows) for a, b in ends]
+    parts = [_in_order(table.iloc[:, a], table.iloc[:, a + 1 : b]) for a, b in ends]
     return Samples.from_channels(
         {n: (p.axes["t"], v) for p in parts for n, v in p.variables.items()}
     )
@@ -99,96 +97,89 @@ def _on_own_clocks(table: pd.DataFrame, starts: list[int], rows: str) -> Samples
 def _advances(column: pd.Series) -> bool:
     """A constant day is no clock. A real one may still have flaws."""
     if column.dtype.kind != "f":
-        return _holds_times(column)
+        return timestamps.holds_times(column)
     signs = np.sign(np.diff(column.dropna()))
     return abs(signs.sum()) > 0.8 * np.abs(signs).sum() > 0.1 * len(signs)
 
 
-def _is_row_number(header: str, column: pd.Series) -> bool:
-    """pandas and R write their index under no name."""
-    nameless = re.fullmatch(r"|Unnamed: \d+", header) and column.dtype.kind in "iuf"
-    return bool(nameless and (np.diff(column) == 1).all())
-
-
-def _holds_times(column: pd.Series) -> bool:
-    present = column.dropna()
-    if column.dtype.kind in "mM" or not len(present):
-        return bool(len(present))
-    return isinstance(present.iloc[0], str) and cells.is_time(present.iloc[0])
-
-
-def _time_column(
-    table: pd.DataFrame, headers: list[str], clock: Clock, labelled: bool
-) -> str | None:
-    names = list(table.columns)
-    if clock.time is not None:
-        header = matching(clock.time, headers)
-        found = matching(clock.time, names) or (header and names[headers.index(header)])
-        if not found:
-            raise ValueError(f"There is no column {clock.time!r}; there are {', '.join(names)}.")
-        return found
-
-    guesses = [
-        n
-        for pattern in _TIME_NAMES
-        for n in sorted(names, reverse=True)
-        if re.fullmatch(pattern, n, re.I)
-    ]
-    guesses += [name for name in names if _holds_times(table[name])]
-    guesses += names[:1] if clock.dt is None and (not labelled or not headers[0]) else []
-    found = next((name for name in guesses if name == "t" or _advances(table[name])), None)
-    if found is None and clock.dt is None:
+def _time_column(table: pd.DataFrame, headers: dict[str, str], layout: Layout, named: bool) -> str:
+    """With a step `dt` there need be none, and then the name is empty."""
+    names = [n for n in sorted(table, reverse=True) if not _TEMPERATURE.search(headers[n])]
+    ranks = [[n for n in names if re.fullmatch(own, n, re.I)] for own in _TIME_NAMES]
+    steps = {n: own.diff().dropna() for n, own in table.select_dtypes("floating").items()}
+    # A word within a longer name is a weaker sign, and T is more often a temperature.
+    vague = [n for n in ranks.pop() if n not in steps or steps[n].mean() > 0]
+    even = [n for n, own in steps.items() if 0 < own.max() < 1.01 * own.min()]
+    capital = [n for n in names if n == "T" and (even == [n] or re.search(r"\bm?s\b", headers[n]))]
+    first, sure = table.columns[0], [name for rank in ranks for name in rank]
+    nameless = not named or (not headers[first] and first in steps and (steps[first] != 1).any())
+    others = [name for name in table if timestamps.holds_times(table[name])]
+    guesses = [*sure, *vague, *capital, *others, *[first] * bool(nameless and not layout.dt)]
+    found = [name for name in guesses if name == "t" or _advances(table[name])]
+    # In a table of several runs, the time need not run one way.
+    found = found or [n for n in sure or vague if table[n].nunique() > 1 and not layout.dt]
+    doubtful = found and found[0] not in sure and len({*found} & {*vague}) > 1
+    if not layout.dt and (doubtful or not found):
         raise ValueError(
-            f"No column looks like the time. Name one of {', '.join(names)} with --time, "
+            f"No column is plainly the time. Name one of {', '.join(table)} with --time, "
             "or give the step with --dt."
         )
-    return found
+    return next(iter(found), "")
 
 
-def _times(table: pd.DataFrame, name: str, day_first: bool | None, rows: str) -> pd.Series:
+def _times(table: pd.DataFrame, name: str, header: str, day_first: bool | None) -> pd.Series:
     column = table[name]
     if column.dtype.kind == "f":
-        if not column.between(18_000_101, 22_001_231).all() or (column % 1).any():
-            return column
-        dates = pd.to_datetime(column.astype(int).astype(str), format="%Y%m%d", errors="coerce")
-        return (
-            column
-            if dates.isna().any()
-            else pd.Series(timestamps.seconds(dates, None), table.index)
-        )
-    if not _holds_times(column):
+        return timestamps.of_numbers(column, header)
+    if not timestamps.holds_times(column):
         raise ValueError(f"The column {name!r} holds neither numbers nor times.")
-    texts = [own for _, own in table.items() if own.dtype.kind not in "fmM" and _holds_times(own)]
-    if len(texts) == 2 and column.dtype.kind not in "mM":
-        date, time = sorted(texts, key=timestamps.is_clock)
-        if timestamps.is_clock(time) and not date.str.contains(":").any():
-            column = date + " " + time
-    times = pd.Series(timestamps.seconds(column, day_first), table.index)
+    both = [own for _, own in table.items() if timestamps.holds_times(own)]
+    paired = len(both) == 2 and not all(":" in str(own.dropna().iloc[0]) for own in both)
+    paired |= len(both) == 2 and all(own.dtype.kind in "mM" for own in both)
+    parts = [timestamps.elapsed(own, day_first, paired) for own in (both if paired else [column])]
+    # A date holds whole days, and the clock beside it less than one.
+    dates = [own for own in parts if not (own % timestamps.DAY).any()]
+    clocks = [own for own in parts if (own % timestamps.DAY).any() and own.max() < timestamps.DAY]
+    times = dates[0] + clocks[0] if dates and clocks else next(p for p in parts if p.name == name)
     if len(unread := column[times.isna() & column.notna()]):
-        raise ValueError(f"{rows} {unread.index[0]}: cannot read the time {unread.iloc[0][:40]!r}.")
-    return times
+        where = f"{table.index.name} {unread.index[0]}"
+        raise ValueError(f"{where}: cannot read the time {str(unread.iloc[0])[:40]!r}.")
+    return timestamps.seconds(times)
 
 
-def _in_order(times: pd.Series, values: pd.DataFrame, rows: str) -> tuple[np.ndarray, pd.DataFrame]:
-    """Rows newest first are turned round, and rows of one time that agree become one."""
-    timeless = ~np.isfinite(times.to_numpy(float, na_value=np.nan))
-    if (lost := timeless & values.notna().any(axis=1).to_numpy()).any():
-        raise ValueError(f"{rows} {times.index[lost.argmax()]} has values but no time.")
-    stamps, values = times.to_numpy()[~timeless], values[~timeless]
-    if np.sign(np.diff(stamps)).sum() < 0:
-        stamps, values = stamps[::-1], values[::-1]
-    if len(back := np.flatnonzero(np.diff(stamps) < 0)):
-        raise ValueError(
-            f"{rows} {values.index[back[0] + 1]}: the time goes back from {stamps[back[0]]:g} to "
-            f"{stamps[back[0] + 1]:g}. Sort the rows, or put each run in a file of its own."
+def _in_order(times: pd.Series, values: pd.DataFrame) -> Samples:
+    """Rows newest first are turned round, and rows of one time become one."""
+    values = values.select_dtypes("floating")
+
+    def refuse(wrong: pd.Series, reason: str) -> None:
+        if wrong.any():
+            row = wrong.idxmax()
+            raise ValueError(f"{times.index.name} {row}{reason.format(time=times[row])}")
+
+    if values.empty:
+        raise ValueError("The table has no column of numbers besides the time.")
+    for name, own in values.items():
+        refuse(np.isinf(own), f", column {name!r} is infinite.")
+    timed = np.isfinite(times)
+    refuse(~timed & values.notna().any(axis=1), " has values but no time.")
+    way = -1 if np.sign(times[timed].diff()).sum() < 0 else 1
+    times, values = times[timed].iloc[::way], values[timed].iloc[::way]
+    advice = "If the table holds several runs, name their column with --run"
+    refuse(times.diff() < 0, f": the time goes back to {{time:g}}. {advice}; else sort the rows.")
+    if not times.is_unique:
+        # Rows of one time may differ only across a step, and then the later one counts.
+        groups, changes = values.groupby(times), values.ffill().diff().abs()
+        clash = (groups.ffill().groupby(times).diff().abs() > 0).any(axis=1)
+        around = np.fmax(changes.shift(1), changes.shift(-1))
+        refuse(
+            clash & ~(changes > _ABRUPT * around).any(axis=1),
+            f": the time {{time:g}} comes twice with different values. {advice}; "
+            "if the times were rounded, give the step with --dt.",
         )
-    if np.diff(stamps).all():
-        return stamps, values
-    groups = values.groupby(stamps)
-    clash = (groups.transform("max") > values).any(axis=1).to_numpy()
-    if clash.any():
-        raise ValueError(
-            f"{rows} {values.index[clash.argmax()]}: the time {stamps[clash.argmax()]:g} comes "
-            "twice with different values. If the times were rounded, give the step with --dt."
-        )
-    return np.unique(stamps), groups.first()
+        times, values = times.drop_duplicates(), groups.last()
+    arrays = [
+        own.to_numpy(getattr(own.dtype, "numpy_dtype", own.dtype), na_value=np.nan)
+        for own in (times, *(own for _, own in values.items()))
+    ]
+    names = short_names(values.columns, ["t"])
+    return Samples({"t": arrays[0]}, dict(zip(names, arrays[1:], strict=True)))

@@ -1,4 +1,4 @@
-"""Dates and clock times as seconds since the first."""
+"""Dates, clock times and durations, as the time since some origin."""
 
 import re
 import warnings
@@ -7,66 +7,97 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-_CLOCK = re.compile(r"\d+:\d\d(:\d\d)?([.,]\d+)?")
-_DAY = 86_400
+DAY = pd.Timedelta(days=1)
+# Dates and clock times that are written as one number, with the range of each layout.
+_DIGITS = {
+    "%Y%m%d%H%M%S": (18e12, 22e12),
+    "%Y%m%d%H%M": (18e10, 22e10),
+    "%Y%m%d": (18e6, 22e6),
+    "%Y%m": (18e4, 22e4),
+    "%H%M%S": (1e4, 24e4),
+}
 
 
-def is_clock(cells: pd.Series) -> bool:
-    return bool(_CLOCK.fullmatch(cells.dropna().iloc[0]))
+def holds_times(column: pd.Series) -> bool:
+    if column.dtype.kind != "O" or not column.count():
+        return column.dtype.kind in "mM"
+    first = str(column.dropna().iloc[0])
+    with warnings.catch_warnings(action="ignore"):
+        dated = re.search(r"\d\W+\d|[a-z]{3}\W+\d\d", first, re.I) and pd.to_datetime(
+            first, "coerce"
+        )
+    return isinstance(dated, pd.Timestamp) or bool(re.match(r"(\d+ days?,? )?\d+:\d\d", first))
 
 
-def seconds(column: pd.Series, day_first: bool | None) -> np.ndarray:
-    """NaN where a cell is empty or cannot be read."""
+def elapsed(column: pd.Series, day_first: bool | None, dated: bool = False) -> pd.Series:
+    """NaT where a cell cannot be read. A `dated` clock has a column of dates beside it."""
     if column.dtype.kind in "mM":
-        return (column - column.min()).dt.total_seconds().to_numpy()
-    column = column.str.replace(r"(?<=:\d\d),", ".", regex=True)
-    if is_clock(column):
-        return _clock_seconds(column)
+        return column if column.dtype.kind == "m" else column - column.min().floor("D")
+    column = column.astype("string").str.replace(r"(?<=:\d\d),", ".", regex=True)
     first = column.dropna().iloc[0]
+    if re.fullmatch(r"\d+:\d\d(\.\d+)?", first):
+        in_minutes = column.str.contains(".", regex=False).any()
+        if not (in_minutes or dated) and re.match("0+:", first):
+            raise ValueError(
+                f"A time such as {first!r} may be h:m or m:s: write h:m:s, or use --dt."
+            )
+        column = "0:" + column if in_minutes else column + ":00"
+    if re.fullmatch(r"(\d+ days?,? )?[\d:.]+", first) and ":" in first:
+        return pd.to_timedelta(column, errors="coerce")
     if re.match(r"\d{4}-\d\d", first):
-        return seconds(pd.to_datetime(column, format="ISO8601", utc=True, errors="coerce"), None)
+        return elapsed(pd.to_datetime(column, format="ISO8601", utc=True, errors="coerce"), None)
     # Nobody puts the day between a leading year and the month.
-    orders = (
-        [False]
-        if re.match(r"\d{4}", first)
-        else [False, True]
-        if day_first is None
-        else [day_first]
-    )
+    open_order = day_first is None and not re.match(r"\d{4}", first)
+    orders = [False, True] if open_order else [bool(day_first) and not first[:4].isdigit()]
     readings = [_dates(column, order) for order in orders]
-    most = max(np.isfinite(each).sum() for each in readings)
-    readings = [each for each in readings if np.isfinite(each).sum() == most]
+    readings = [each for each in readings if each.count() == max(r.count() for r in readings)]
     ordered = [
-        each for each in readings if len(set(np.sign(np.diff(each[np.isfinite(each)]))) - {0}) < 2
-    ]
-    if len(ordered) == 2 and not np.array_equal(ordered[0], ordered[1], equal_nan=True):
+        r for r in readings if r.dropna().diff().abs().sum() == r.max() - r.min()
+    ] or readings
+    if not ordered[0].equals(ordered[-1]) and ordered[0].count() == column.count():
         raise ValueError(
             f"Dates such as {first!r} may start with the day or the month: "
             "say which, with --day-first or --month-first."
         )
-    return (ordered or readings)[0]
+    return ordered[0]
 
 
-def _dates(column: pd.Series, day_first: bool) -> np.ndarray:
+def seconds(times: pd.Series) -> pd.Series:
+    """Since the first. A clock that only falls by most of a day passed midnight."""
+    if times.max() - times.min() < DAY:
+        carried = times + DAY * (times.ffill().diff() < -DAY / 2).cumsum()
+        times = carried if carried.dropna().is_monotonic_increasing else times
+    return (times - times.min()).dt.total_seconds()
+
+
+def of_numbers(column: pd.Series, header: str) -> pd.Series:
+    """Seconds if the numbers spell dates or clock times, such as 202403 or 235930; else as is."""
+    named, known = bool(re.search("yyyy|hhmm", header, re.I)), column.dropna()
+    for layout, (low, high) in _DIGITS.items() if named or not re.search(r"[(\[]", header) else ():
+        clock = layout == "%H%M%S"
+        if not (low * (not named) <= known.iloc[0] and 0 <= known.min() <= known.max() < high):
+            continue
+        digits = known.astype(int).astype(str).str.zfill(6)
+        dates = pd.to_datetime(digits, format=layout, errors="coerce")
+        if not dates.dt.strftime(layout).eq(digits).all() or (not clock and (known % 1).any()):
+            continue
+        read = seconds(dates - dates.min() + pd.to_timedelta((known % 1).round(6), unit="s"))
+        # Steps in the wrong reading leap wherever a minute or a year ends.
+        plain, timed = (np.diff(np.unique(own)) for own in (known, read))
+        if named or low > 1e6 or np.std(timed / timed.mean()) < np.std(plain / plain.mean()) / 2:
+            return read.reindex(column.index)
+        if clock and not np.allclose(plain, timed):
+            raise ValueError(
+                f"The times in {header!r} may be plain numbers or HHMMSS: say which in the header, "
+                "as in 'time (s)' or 'time (hhmmss)'."
+            )
+    return column
+
+
+def _dates(column: pd.Series, day_first: bool) -> pd.Series:
     # pandas guesses no format with a two-digit year, and warns when the order is not as asked.
     column = column.str.replace(r"^(\d\d?[-/.]\w+[-/.])(\d\d)\b", r"\g<1>20\2", regex=True)
     with warnings.catch_warnings(action="ignore"):
-        layout = guess_datetime_format(column.dropna().iloc[0], dayfirst=day_first)
-    dates = pd.to_datetime(
-        column, format=layout or "mixed", dayfirst=day_first, utc=True, errors="coerce"
-    )
-    return seconds(dates, None)
-
-
-def _clock_seconds(column: pd.Series) -> np.ndarray:
-    """h:m:s, h:m, or m:s with a fraction. A clock that falls by most of a day passed midnight."""
-    parts = column.str.extract(r"^(\d+):(\d\d(?:\.\d+)?)(?::(\d\d(?:\.\d+)?))?$").astype(float)
-    in_minutes = parts[2].isna().all() and (parts[1] % 1 > 0).any()
-    if parts[2].isna().all() and not in_minutes and parts[0].min() == 0 == parts[0].iloc[0]:
-        raise ValueError(
-            f"A time such as {column.dropna().iloc[-1]!r} may be h:m or m:s: "
-            "write h:m:s, or use --dt."
-        )
-    total = (parts.fillna({2: 0.0}).to_numpy() @ [3600.0, 60.0, 1.0]) / (60 if in_minutes else 1)
-    total += _DAY * np.cumsum(np.diff(total, prepend=total[0]) < -_DAY / 2)
-    return total - np.nanmin(total)
+        layout = guess_datetime_format(column.dropna().iloc[0], dayfirst=day_first) or "mixed"
+        dates = pd.to_datetime(column, format=layout, dayfirst=day_first, utc=True, errors="coerce")
+    return elapsed(dates, None)

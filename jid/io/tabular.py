@@ -1,0 +1,130 @@
+"""Delimited text and workbooks, as tables with a name for each column."""
+
+import contextlib
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+import clevercsv
+import openpyxl
+import pandas as pd
+import xlrd
+
+from jid.io.cells import EXAMINED_ROWS, MOST_COLUMNS, table_in
+from jid.samples.line import MIN_SAMPLES
+
+# A spreadsheet's errors, such as #REF!, are no comments.
+_COMMENT = re.compile(r'^[ \t"]*(?:#(?!N/A|[A-Z/0]+[!?])|//|%)(.*)', re.MULTILINE)
+_TOO_WIDE = f"A table may have {MOST_COLUMNS:,} columns: put each sample in a row."
+# Whether a sheet is visible, and its rows by number.
+Sheets = dict[str, tuple[bool, dict[int, dict[int, Any]]]]
+
+
+def text_table(content: bytes, decimal: str | None) -> pd.DataFrame:
+    if (decoded := charset_normalizer.from_bytes(content).best()) is None:
+        raise ValueError("This is neither text nor a kind of file that jid knows by its suffix.")
+    whole = io.StringIO(str(decoded), newline=None).read()
+    text = _COMMENT.sub("", whole)
+    lines = [line for line in text[:1_000_000].split("\n")[:EXAMINED_ROWS] if line.strip()]
+    sample = re.sub(" +", " ", "\n".join(line.strip(" ") for line in lines[len(lines) // 2 :]))
+    # Beside another separator, commas that stand alone between digits are decimal marks.
+    commas = re.search(r"\D,\S|,[^\d ]|[,:.][^\s;|]*,|,[^\s;|]*\.", "\n".join(lines))
+    allowed = [*"\t;|", *"," * bool(commas or ", " in sample or not re.search("[ \t;|]", sample))]
+    dialect = clevercsv.Detector().detect(sample[:10_000].replace(" ", ""), allowed)
+    separator = getattr(dialect, "delimiter", "") or (" " if " " in sample else "\t")
+    if separator == " ":
+        # A unit in brackets belongs to the name before it.
+        text = re.sub(r"[ \t]+(?=[(\[])", "", text)
+    gaps = r"\s+" if separator == " " else separator
+    width = max(len(line.split(separator.strip(" ") or None)) for line in text.split("\n")) or 1
+    if width > MOST_COLUMNS:
+        raise ValueError(_TOO_WIDE)
+    grid = pd.read_csv(
+        io.BytesIO(text.encode() + b"\n"),
+        sep=gaps,
+        names=range(width),
+        dtype=object,
+        skipinitialspace=separator != "\t",
+        skip_blank_lines=False,
+    )
+    grid.index = pd.RangeIndex(1, len(grid) + 1, name="Line")
+    comments = (
+        _COMMENT.findall(whole[: whole.find(f"\n{lines[len(lines) // 2]}")])[-1:] if lines else []
+    )
+    remarks = [c.strip('#/% \t",;|').split(own) for c in comments for own in (separator, None)]
+    return table_in(grid, decimal, separator, remarks)
+
+
+def sheet_table(sheets: Sheets, wanted: str | None, decimal: str | None) -> pd.DataFrame:
+    """From the sheet that is wanted, or else from the one visible sheet with a table on it."""
+    if wanted is not None and wanted not in sheets:
+        raise ValueError(f"There is no sheet {wanted!r}; there are {', '.join(sheets)}.")
+    tables, failures = {}, {}
+    for name in [wanted] if wanted else [name for name in sheets if sheets[name][0]]:
+        rows = sheets[name][1]
+        grid = pd.DataFrame(
+            list(rows.values()), pd.Index(rows, name="Row"), dtype=object
+        ).sort_index(axis=1)
+        try:
+            tables[name] = table_in(grid, decimal)
+        except ValueError as error:
+            failures[len(rows)] = error
+    long = [name for name, table in tables.items() if len(table) >= MIN_SAMPLES] or list(tables)
+    if failures and max(failures) >= max((len(tables[name]) for name in long), default=0):
+        raise failures[max(failures)]
+    if len(long) != 1:
+        raise ValueError(f"Choose one of the sheets {', '.join(long or sheets)} with --sheet.")
+    return tables[long[0]]
+
+
+def xls_sheets(path: Path) -> Sheets:
+    def values(row: list[Any]) -> dict[int, Any]:
+        cells = {k: cell for k, cell in enumerate(row) if cell.ctype != xlrd.XL_CELL_ERROR}
+        return {
+            k: _days(c.value) if c.ctype == xlrd.XL_CELL_DATE else c.value for k, c in cells.items()
+        }
+
+    book = xlrd.open_workbook(path, logfile=io.StringIO())
+    return {s.name: (not s.visibility, dict(enumerate(map(values, s.get_rows()), 1))) for s in book}
+
+
+def xlsx_sheets(path: Path) -> Sheets:
+    sheets: Sheets = {}
+    blank = set()
+    for sheet, cell in _cells(path, stored=True):
+        rows = sheets.setdefault(sheet.title, (sheet.sheet_state == "visible", {}))[1]
+        if cell.value is None and cell.data_type == "n":
+            blank.add((sheet.title, cell.coordinate))
+        elif cell.column > MOST_COLUMNS:
+            raise ValueError(f"Cell {cell.coordinate} is too far out. {_TOO_WIDE}")
+        elif cell.data_type != "e":
+            timed = cell.data_type == "n" and cell.is_date
+            rows.setdefault(cell.row, {})[cell.column - 1] = (
+                _days(cell.value) if timed else cell.value
+            )
+    for sheet, cell in _cells(path, stored=False) if blank else ():
+        if cell.data_type == "f" and (sheet.title, cell.coordinate) in blank:
+            raise ValueError(
+                f"The formula in {sheet.title}!{cell.coordinate} has no stored value: open the "
+                "workbook in a spreadsheet program, and save it again."
+            )
+    return sheets or {"": (True, {})}
+
+
+def _cells(path: Path, stored: bool) -> Iterator[tuple[Any, Any]]:
+    with contextlib.closing(openpyxl.load_workbook(path, read_only=True, data_only=stored)) as book:
+        # Times stay numbers of days, which openpyxl would round to milliseconds.
+        book._date_formats = set()
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()
+            yield from ((sheet, cell) for row in sheet.rows for cell in row if hasattr(cell, "row"))
+
+
+def _days(serial: float) -> pd.Timedelta:
+    """A whole millisecond, if that is within the 15 digits that a spreadsheet keeps."""
+    exact = 86_400e6 * serial
+    near = round(exact, -3)
+    return pd.Timedelta(round(near if abs(near - exact) < 2e-15 * exact else exact), "us")
