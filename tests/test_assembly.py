@@ -173,3 +173,11 @@ def test_samples_keep_their_values_when_the_buffer_is_reused():
         data = jax.block_until_ready(jid.Samples({"t": t}, {"x": pool[start : start + 100]}))
         pool[:] = 2.0
         np.testing.assert_array_equal(data.variables["x"], 1.0)
+
+
+@pytest.mark.parametrize("call", [jid.identify, jid.assemble, jid.plan])
+@pytest.mark.parametrize("options", [{"inputs": 3}, {"functions": [abs]}, {"functions": {"f": 1}}])
+def test_options_of_the_wrong_type_are_named(call, options):
+    data = jid.Samples({"t": np.arange(20.0)}, {"x": np.arange(20.0)})
+    with pytest.raises(TypeError, match=f"^{next(iter(options))} "):
+        call(data, "dt(x) ~ x", **options)

@@ -133,3 +133,40 @@ def test_a_coarse_solvers_error_is_a_misfit_unless_it_is_allowed_for():
     for fit in (jid.identify(clean, formula, tolerance=0.01), jid.identify(noisy, formula)):
         assert fit.certified
         assert (np.abs(coefficients(fit) - [[0], [-0.5], [0.1]]) <= bounds(fit)).all()
+
+
+def waves(noise, shape=(40, 40, 24)):
+    """A solution of dt(u) = -dx(u) + 0.1*(dx(u, 2) + dy(u, 2))."""
+    random = np.random.default_rng(0)
+    axes = dict(zip("xyt", map(np.linspace, (-3, -3, 0), (3, 3, 1), shape), strict=True))
+    x, y, t = np.meshgrid(*axes.values(), indexing="ij")
+    modes = random.uniform(-2.5, 2.5, (6, 2))
+    u = sum(np.exp(-0.1 * (p * p + q * q) * t) * np.sin(p * (x - t) + q * y + p) for p, q in modes)
+    return axes, x**2 + y**2, u + noise * random.normal(size=shape)
+
+
+@pytest.mark.parametrize(
+    ("mask", "noise", "within"),
+    [
+        ("scattered", 0.0, 1e-6),
+        ("scattered", 0.02, 0.005),
+        ("dead pixels", 0.0, 1e-5),
+        ("lost frames", 0.02, 0.005),
+        ("obstacle", 0.0, 1e-5),
+        ("pipe", 0.02, 0.05),
+    ],
+)
+def test_fields_with_holes(mask, noise, within):
+    (axes, radii, u), random = waves(noise), np.random.default_rng(1)
+    holes = {
+        "scattered": random.random(u.shape) < 0.1,
+        "dead pixels": random.random((40, 40, 1)) < 0.03,
+        "lost frames": np.isin(np.arange(24), [7, 15]),
+        "obstacle": radii < 1,
+        "pipe": radii > 8,
+    }
+    data = jid.Samples(axes, {"u": np.where(holes[mask], np.nan, u)})
+    fit = jid.identify(data, "dt(u) ~ dx(u) + dx(u, 2) + dy(u, 2)")
+    assert fit.certified
+    errors = np.abs(coefficients(fit)[:, 0] - [-1, 0.1, 0.1])
+    assert (errors <= np.minimum(bounds(fit)[:, 0], within)).all()

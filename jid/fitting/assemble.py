@@ -8,7 +8,7 @@ import numpy as np
 from jid.fem.nodal import NodalFields
 from jid.formula.expression import Functions
 from jid.samples.assembly import record_of, requested, system_of
-from jid.samples.known import known_columns, known_plan
+from jid.samples.known import known_columns, known_jumps, known_plan
 from jid.samples.plan import Plan
 from jid.samples.samples import Samples
 from jid.solver.system import LinearSystem, stack
@@ -139,6 +139,15 @@ def columns(
         return known_columns(record_of(runs, formula, Plan("compact"), functions))
     system = assemble(runs, formula, functions=functions, test=test)
     return np.column_stack([system.G, system.b])
+
+
+def jumps(
+    runs: Sequence[Any], formula: str, functions: Functions | None, inputs: Sequence[str] = ()
+) -> list[dict[str, np.ndarray]]:
+    """For each known run, the times at which assembly cuts it, by the variable that jumps."""
+    if not isinstance(runs[0], Samples) or len(runs[0].shape) > 1:
+        return [{} for _ in runs]
+    return known_jumps(record_of(runs, formula, Plan("compact"), functions, inputs=inputs))
 
 
 def _refuse(kind: str, **options: Any) -> None:

@@ -12,7 +12,6 @@ import numpy as np
 from jid.fitting import storage
 from jid.fitting.equation import Equation
 from jid.fitting.report import relation, wrapped
-from jid.formula.parsing import vocabulary_of
 from jid.solver.certificate import Status
 
 _MOST_RELATIONS = 6
@@ -77,7 +76,7 @@ class Fit(eqx.Module):
     @property
     def variables(self) -> list[str]:
         """The variables that the equations mention."""
-        return list(vocabulary_of(self.equations).variables)
+        return list(storage.names_of(self.equations)["variables"])
 
     @property
     def advice(self) -> list[str]:

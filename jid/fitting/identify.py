@@ -1,17 +1,18 @@
 """`identify`: from data and formulas to a `Fit`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jid.fitting.advice import advise
-from jid.fitting.assemble import check_options, runs_of
+from jid.fitting.assemble import check_options, jumps, runs_of
 from jid.fitting.equation import Equation, with_factor
 from jid.fitting.fit import Fit
 from jid.fitting.pruning import pruned
 from jid.fitting.regression import Regression
+from jid.fitting.report import listed
 from jid.formula.expression import Functions
 from jid.formula.parsing import Vocabulary
 from jid.io.read import as_runs
@@ -105,7 +106,8 @@ def identify(
 
     def advisor() -> list[str]:
         pairs = zip(regressions, fitted, strict=True)
-        return list(dict.fromkeys([*(text for pair in pairs for text in advise(*pair)), *notes]))
+        cuts = [text for own in regressions for text in _jump_notes(own)]
+        return list(dict.fromkeys([*(t for pair in pairs for t in advise(*pair)), *notes, *cuts]))
 
     solved = [
         Solved(own.system, np.column_stack([e.coefficients for e in group]), group[0].relations)
@@ -119,7 +121,8 @@ def _equations(regression: Regression, method: Method) -> list[Equation]:
     """One `Equation` for each target."""
     system, parsed = regression.system, regression.parsed
     variables = tuple(sorted(parsed.names - set(parsed.axes)))
-    words = Vocabulary(parsed.axes, variables, tuple(regression.options["functions"] or ()))
+    functions = tuple(regression.options["functions"] or ())
+    words = Vocabulary(parsed.axes, variables, functions, bool(parsed.shifts))
     recovery = jax.device_get(recover(system, method))
     certificate, terms = recovery.certificate, len(system.terms)
     statuses = [Status(int(status)) for status in np.ravel(certificate.status)]
@@ -146,6 +149,21 @@ def _equations(regression: Regression, method: Method) -> list[Equation]:
         )
         for index, target in enumerate(system.targets)
     ]
+
+
+def _jump_notes(regression: Regression) -> Iterator[str]:
+    runs, options, axis = regression.runs, regression.options, regression.parsed.axes[0]
+    found = jumps(runs, regression.formula, options["functions"], options["inputs"])
+    for name in dict.fromkeys(name for own in found for name in own):
+        places = [
+            f"{time:.10g}" + f" in run {number}" * (len(runs) > 1)
+            for number, own in enumerate(found, 1)
+            for time in own.get(name, ())
+        ]
+        yield (
+            f"Check that {name} is meant to jump, or to turn abruptly, near {axis} = "
+            f"{listed(places)}. The equation was fitted between these times, and not across them."
+        )
 
 
 def _require_rows(system: LinearSystem) -> None:

@@ -11,11 +11,15 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from jid.fitting import simulation
+from jid.fitting import replay, simulation
+from jid.fitting.assemble import jumps
+from jid.fitting.delays import state_delays
 from jid.fitting.equation import plausible_factor
 from jid.fitting.fit import Fit
+from jid.fitting.maps import Map
 from jid.formula.dynamics import Dynamics, Forcings, forcing
-from jid.formula.expression import Functions
+from jid.formula.expression import Derivative, Functions, nodes, shift_of
+from jid.formula.parsing import vocabulary_of
 from jid.io.read import as_runs
 from jid.ode.experiment import MAX_STEPS, ODEExperiment
 from jid.ode.scheme import Scheme
@@ -35,10 +39,10 @@ class _Forcing(eqx.Module):
 
 
 class Model(Picklable):
-    """The ODE of a `Fit`, to simulate, score, export, save and design experiments for.
+    """The dynamics of a `Fit`, to simulate, score, export, save and design experiments for.
 
     Equations may be of any order, and implicit, if they are linear in the highest derivatives.
-    Every coefficient is used, whatever its status.
+    They may have delays, or be laws in discrete time. All coefficients count, whatever the status.
 
     Args:
         fit: From `identify` or `refine`, with one equation for each variable that it governs.
@@ -55,7 +59,7 @@ class Model(Picklable):
     """
 
     fit: Fit
-    field: Dynamics
+    field: Any
 
     def __init__(
         self, fit: Fit, functions: Functions | None = None, states: Sequence[str] | None = None
@@ -65,7 +69,24 @@ class Model(Picklable):
             raise TypeError("A Model is made from the result of jid.identify.")
         if any(each.status == Status.INVALID for each in fit.equations):
             raise ValueError("An invalid fit has no coefficients to simulate.")
-        self.fit, self.field = fit, Dynamics(fit.equations, functions, states)
+        self.fit, found = (
+            fit,
+            [n for e in fit.equations for part in e.expressions for n in nodes(part)],
+        )
+        if self._shifted and not any(isinstance(node, Derivative) for node in found):
+            self.field = Map(fit.equations, functions)
+            return
+        self.field = Dynamics(fit.equations, functions, states)
+        ahead = any(shift_of(name).by for name, _ in self.field.orders)
+        if ahead or min(state_delays(self.field), default=1.0) <= 0:
+            raise ValueError(
+                "To be simulated, an equation must give a derivative at t itself, as "
+                "dt(x) ~ x(t - 1) does, and no state may be read later than that."
+            )
+
+    @property
+    def _shifted(self) -> bool:
+        return any(shift_of(name).by for name in vocabulary_of(self.fit.equations).variables)
 
     @classmethod
     def load(
@@ -98,7 +119,7 @@ class Model(Picklable):
     @property
     def forcings(self) -> tuple[str, ...]:
         """The variables that no equation governs, which a simulation must be given."""
-        return self.field.forcings
+        return simulation.forcings_of(self.field)
 
     def simulate(
         self,
@@ -113,7 +134,9 @@ class Model(Picklable):
         """Integrate the model. With functions as inputs, this works under `jit`, `vmap` and `grad`.
 
         Args:
-            start: The state at the first time: a dict, or a list in the order of `states`.
+            start: The state at the first time: a dict, or a list in the order of `states`. Where
+                the model looks back on a state, a number is its whole past; a function of time or a
+                pair (times, values) gives another.
             times: Two or more increasing times.
             inputs: Each forcing by name: a JAX function of time, a number, its values at `times`,
                 or a pair (times, values). Samples are joined by a spline, or held if they jump.
@@ -132,13 +155,13 @@ class Model(Picklable):
         """Run the model along a record, from its smoothed samples and under its forcings.
 
         Args:
-            data: As in `identify`. The model starts again after each gap.
+            data: As in `identify`. The model starts again after each gap and each jump.
             horizon: Also start again after each stretch of this duration, as chaos requires.
 
         Returns:
             For each run, its times and the model's value of each governed variable, by name.
         """
-        return simulation.replay(self.field, as_runs(data, self.fit.variables), horizon)[0]
+        return self._replayed(data, horizon)[0]
 
     def score(self, data: Any, horizon: float | None = None) -> dict[str, float]:
         """Say how well the model predicts a record.
@@ -149,7 +172,15 @@ class Model(Picklable):
         Returns:
             Each variable's RMS error over its standard deviation: 0 is perfect, 1 is the mean's.
         """
-        return simulation.replay(self.field, as_runs(data, self.fit.variables), horizon)[1]
+        return self._replayed(data, horizon)[1]
+
+    def _replayed(self, data: Any, horizon: float | None) -> tuple[Any, dict[str, float]]:
+        runs = as_runs(data, self.fit.variables)
+        replay.check(self.field, runs, horizon)
+        formulas = [f"{each.target} ~ {' + '.join(each.terms)}" for each in self.fit.equations]
+        cuts = [jumps(runs, own, self.field.functions, self.forcings) for own in formulas]
+        found = [[t for one in own for t in one.values()] for own in zip(*cuts, strict=True)]
+        return replay.replay(self.field, runs, found, horizon)
 
     def to_sympy(self) -> list[Any]:
         """Returns a `sympy.Eq` for each equation, with every term."""
@@ -185,6 +216,8 @@ class Model(Picklable):
         Returns:
             An `ODEExperiment`, whose signals are the forcings.
         """
+        if self._shifted:
+            raise ValueError("An experiment needs an ODE, but this model has shifts in time.")
         if self.field.axis != "t":
             raise ValueError(f"An experiment runs in time, t, but this model in {self.field.axis}.")
         equations = self.fit.equations

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jid.fitting.equation import Equation, with_factor
-from jid.formula.expression import BINARY, BUILT_IN, Call, Number, nodes
+from jid.formula.expression import BINARY, BUILT_IN, Call, Number, nodes, shift_of
 from jid.formula.formula import check_names
 from jid.formula.parsing import MAX_ORDER, NAME, Vocabulary, names_in, parse_term, vocabulary_of
 from jid.io.atomic import write_atomically
@@ -36,12 +36,24 @@ def read_json(path: str | os.PathLike[str]) -> Any:
         raise ValueError(f"{path} is no saved model: it is not valid JSON ({error}).") from None
 
 
+def names_of(equations: Sequence[Equation]) -> dict[str, list[str]]:
+    """The axes, variables and functions that some equations use, without their shifts."""
+    words = vocabulary_of(equations)
+    shifts = list(map(shift_of, words.variables))
+    found = {
+        "axes": [*words.axes, *(shift.axis for shift in shifts if shift.by)],
+        "variables": [shift.variable for shift in shifts],
+        "functions": list(words.functions),
+    }
+    return {key: list(dict.fromkeys(names)) for key, names in found.items()}
+
+
 def to_dict(equations: Sequence[Equation]) -> dict[str, Any]:
     """The vocabulary is written only where the text of the terms does not tell it."""
-    words = vocabulary_of(equations)
+    used = names_of(equations)
     guess = _guessed([text for each in equations for text in (each.target, *each.terms)], ())
-    plain = all(set(names) == set(vars(guess)[key]) for key, names in vars(words).items())
-    stated = {} if plain else {key: list(names) for key, names in vars(words).items()}
+    plain = all(set(names) == set(vars(guess)[key]) for key, names in used.items())
+    stated = {} if plain else used
     return {"format": FORMAT, **stated, "equations": list(map(_stored, equations))}
 
 
@@ -62,9 +74,8 @@ def from_dict(content: Any, functions: Collection[str]) -> list[Equation]:
             raise ValueError("it has no equations")
         sides = [(own["target"], *own["terms"]) for own in fields]
         if "axes" in content:
-            words = Vocabulary(
-                *(_names(content, key) for key in ("axes", "variables", "functions"))
-            )
+            axes, variables, own = (_names(content, k) for k in ("axes", "variables", "functions"))
+            words = Vocabulary(axes, variables, own, shifts=len(axes) == 1)
         else:
             words = _guessed([text for side in sides for text in side], functions)
         parsed = [tuple(parse_term(text, words) for text in side) for side in sides]

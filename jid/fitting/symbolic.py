@@ -9,8 +9,9 @@ import sympy
 from sympy.printing.latex import greek_letters_set
 
 from jid.fitting.equation import MOST_DIGITS, Equation, rounded, shown_terms, with_error
-from jid.formula.expression import OPERATORS, Call, Derivative, Expression, Name, Number
-from jid.formula.parsing import Vocabulary, vocabulary_of
+from jid.fitting.storage import names_of
+from jid.formula.expression import OPERATORS, Call, Derivative, Expression, Name, Number, shift_of
+from jid.formula.parsing import Vocabulary
 from jid.solver.certificate import Status
 
 _SPECIAL = {
@@ -77,7 +78,7 @@ def _latex(expression: Any) -> str:
 
 
 def _sides(equations: Sequence[Equation], as_functions: bool) -> list[list[Any]]:
-    axes = list(map(sympy.Symbol, vocabulary_of(equations).axes)) if as_functions else None
+    axes = list(map(sympy.Symbol, names_of(equations)["axes"])) if as_functions else None
     return [[_built(part, e.vocabulary, axes) for part in e.expressions] for e in equations]
 
 
@@ -93,6 +94,9 @@ def _built(expression: Expression, words: Vocabulary, axes: list[Any] | None) ->
                 if exact
                 else sympy.Float(value)
             )
+        case Name(name) if (shift := shift_of(name)).by:
+            when = sympy.Symbol(shift.axis) + _built(Number(shift.by), words, axes)
+            return sympy.Function(shift.variable if axes else shift.variable.replace("_", ""))(when)
         case Name(name):
             if axes and name not in words.axes:
                 return sympy.Function(name)(*axes)

@@ -1,6 +1,7 @@
 """The tree of one term: its value at a point, and its split into weak-form pieces."""
 
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -73,6 +74,24 @@ class Derivative:
 
 
 Expression = Number | Name | Call | Derivative
+
+
+class Shift(NamedTuple):
+    """A variable `by` later along an axis. In a tree it is a `Name`, spelled as `str` spells it."""
+
+    variable: str
+    axis: str
+    by: float
+
+    def __str__(self) -> str:
+        size = repr(abs(self.by)).removesuffix(".0")
+        return f"{self.variable}({self.axis} {'+-'[self.by < 0]} {size})"
+
+
+def shift_of(name: str) -> Shift:
+    """For a plain name, the shift is zero."""
+    found = re.fullmatch(r"(\w+)\((\w+) ([-+]) (.+)\)", name)
+    return Shift(found[1], found[2], float(found[3] + found[4])) if found else Shift(name, "", 0.0)
 
 
 class Piece(NamedTuple):

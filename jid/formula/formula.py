@@ -18,7 +18,9 @@ from jid.formula.expression import (
     Name,
     Number,
     Piece,
+    Shift,
     nodes,
+    shift_of,
     weak_pieces,
 )
 from jid.formula.parsing import MAX_ORDER, NAME, NUMBER, Vocabulary, parse_term
@@ -56,9 +58,24 @@ class Formula:
 
     @property
     def names(self) -> set[str]:
-        """The variables and axes that the formula mentions."""
+        """The variables and axes that the formula mentions, shifted or not."""
+        return {shift_of(name).variable for name in self.spelled}
+
+    @cached_property
+    def spelled(self) -> tuple[str, ...]:
+        """The same with their shifts."""
         found = (node for column in self.columns for node in nodes(column))
-        return {node.name for node in found if isinstance(node, Name)}
+        return tuple(sorted({node.name for node in found if isinstance(node, Name)}))
+
+    @cached_property
+    def shifts(self) -> dict[str, Shift]:
+        return {name: shift for name in self.spelled if (shift := shift_of(name)).by}
+
+    @property
+    def discrete(self) -> bool:
+        """Whether this is a law in discrete time, which has shifts and no derivative."""
+        found = (node for column in self.columns for node in nodes(column))
+        return bool(self.shifts) and not any(isinstance(node, Derivative) for node in found)
 
     @cached_property
     def pieces(self) -> tuple[Piece, ...]:

@@ -18,6 +18,7 @@ from jid.formula.expression import (
     Expression,
     Name,
     Number,
+    Shift,
     nodes,
 )
 from jid.runtime.arrays import whole_number
@@ -33,11 +34,12 @@ _SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "^
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The names that a formula may use."""
+    """The names that a formula may use, and whether it may shift them, as in `q(t - 6)`."""
 
     axes: Sequence[str]
     variables: Sequence[str]
     functions: Collection[str] = ()
+    shifts: bool = False
 
 
 def names_in(text: str) -> list[str]:
@@ -46,8 +48,16 @@ def names_in(text: str) -> list[str]:
     return [name for name in dict.fromkeys(tokens) if name]
 
 
+def shifted_names_in(text: str) -> list[str]:
+    """The names that are called as a shifted variable would be."""
+    return [n for n in re.findall(rf"({NAME})\s*\(\s*t\s*[-+)]", text) if n not in BUILT_IN]
+
+
 def vocabulary_of(equations: Sequence[Any]) -> Vocabulary:
-    """The part of their vocabularies that some fitted equations use, in the order of first use."""
+    """The part of their vocabularies that some fitted equations use, in the order of first use.
+
+    A shifted variable counts as one of its own.
+    """
     axes: list[str] = []
     variables: list[str] = []
     functions: list[str] = []
@@ -61,7 +71,8 @@ def vocabulary_of(equations: Sequence[Any]) -> Vocabulary:
                     (axes if name in words.axes else variables).append(name)
                 case Call(name) if name in words.functions:
                     functions.append(name)
-    return Vocabulary(*(tuple(dict.fromkeys(names)) for names in (axes, variables, functions)))
+    used = [tuple(dict.fromkeys(names)) for names in (axes, variables, functions)]
+    return Vocabulary(used[0], used[1], used[2])
 
 
 def parse_term(text: str, vocabulary: Vocabulary) -> Expression:
@@ -138,6 +149,8 @@ class _Reader:
         if name == "poly":
             raise ValueError(f"In {self.text!r}, poly(...) must stand alone between + signs.")
         known = [*derivatives, *self.vocabulary.functions, *BUILT_IN]
+        if name not in known and name in self.vocabulary.variables and not options:
+            return self.shifted(name, arguments)
         if name not in known:
             raise ValueError(
                 f"Unknown function {name!r} in {self.text!r}; "
@@ -149,6 +162,26 @@ class _Reader:
         if name not in self.vocabulary.functions and len(arguments) != count:
             raise ValueError(f"In {self.text!r}, {name} takes {count} argument(s).")
         return Call(name, tuple(arguments))
+
+    def shifted(self, name: str, arguments: list[Expression]) -> Expression:
+        if not self.vocabulary.shifts:
+            raise ValueError(
+                f"In {self.text!r}, {name} is no function: products need a *, and only a measured "
+                "series can be shifted in time."
+            )
+        (axis,) = self.vocabulary.axes
+        match arguments:
+            case [Name(own)] if own == axis:
+                return Name(name)
+            case [
+                Call("+" | "-" as sign, (Name(own), Number(by)))
+                | Call("+" as sign, (Number(by), Name(own)))
+            ] if own == axis and math.isfinite(by):
+                return Name(str(Shift(name, axis, by if sign == "+" else -by)) if by else name)
+        raise ValueError(
+            f"In {self.text!r}, {name} is no function: products need a *, and a shift is by a "
+            f"number, as in {name}({axis} - 1.5)."
+        )
 
     def derivative(
         self, axis: int, arguments: list[Expression], options: dict[str, Expression]

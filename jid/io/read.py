@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jid.fem.nodal import NodalFields
-from jid.formula.parsing import names_in
+from jid.formula.parsing import names_in, shifted_names_in
 from jid.io.names import matching
 from jid.runtime.arrays import require_x64
 from jid.samples.samples import Samples
@@ -107,7 +107,8 @@ def listed(data: Any) -> list[Any]:
 
 def respelled(runs: Sequence[Samples], texts: Sequence[Any]) -> list[Samples]:
     """Names follow the letter case of the formulas among the `texts`, then of the first run."""
-    wanted = names_in(" ".join(text for text in texts if isinstance(text, str)))
+    whole = " ".join(text for text in texts if isinstance(text, str))
+    wanted = [*names_in(whole), *shifted_names_in(whole)]
     first = [_renamed(run, wanted) for run in runs[:1]]
     return first + [_renamed(run, first[0].variable_names) for run in runs[1:]]
 

@@ -103,7 +103,8 @@ def record_of(
     if len({run.axis_names for run in runs}) > 1:
         raise ValueError("All runs must have the same axes, in the same order.")
     layouts = dict.fromkeys(run.variable_names for run in runs)
-    words = [Vocabulary(runs[0].axis_names, names, functions or ()) for names in layouts]
+    axes = runs[0].axis_names
+    words = [Vocabulary(axes, names, functions or (), len(axes) == 1) for names in layouts]
     parsed, *_ = (parse(formula, vocabulary) for vocabulary in words)
     if plan.formula is not None and plan.formula.columns != parsed.columns:
         raise ValueError("This plan was made for another formula.")

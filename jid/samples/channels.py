@@ -3,16 +3,21 @@
 import functools
 import itertools
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jid.formula.expression import shift_of
+from jid.formula.formula import Formula
 from jid.runtime.arrays import EPS, mean_where, namespace
-from jid.runtime.backend import each, surely, totals
+from jid.runtime.backend import each, stop_gradient, surely, totals
+from jid.samples.holes import Patches, patches_for
+from jid.samples.jumps import jump_times
 from jid.samples.line import Line, cut, is_unbroken, line_of, long_enough
+from jid.samples.plan import Plan
 from jid.samples.switching import without_repeats
 
 
@@ -42,28 +47,44 @@ class Run(NamedTuple):
 class Channel(NamedTuple):
     """One variable. `stated` is its noise, or zero, and `eps` the rounding that it was stored with.
 
-    If it has a `line` of its own, `anchors` gives its last sample up to each common time. A series
-    has the time `elapsed` since the start of each sample's run.
+    It may have a `line` of its own. A series has the time `elapsed` since the start of each
+    sample's run.
     """
 
     values: Any
     stated: Any
     eps: float
     line: Line | None = None
-    anchors: Any = None
     elapsed: Any = None
+
+
+class Reading(NamedTuple):
+    """A variable is read at these `times`, one for each common time, each after its `anchors`.
+
+    A reading is `exact` where the variable has a sample at that very time.
+    """
+
+    times: Any
+    anchors: Any
+    exact: Any
 
 
 class Channels(NamedTuple):
     """`exact` holds the parameters, and `elapsed` the time since the start of each sample's run.
 
-    Where a field is `missing` any variable, each holds its mean.
+    Attributes:
+        readings: Of the variables with lines of their own, by each spelling in the formula.
+        holes: Where a field lacks any variable. There each holds its mean, unless `patches` gives
+            it a value from its neighbours; the other holes stay `missing`.
     """
 
     lines: tuple[Line, ...]
     measured: dict[str, Channel]
     exact: dict[str, Any]
     elapsed: Any = None
+    readings: Mapping[str, Reading] = {}
+    holes: Any = None
+    patches: Patches | None = None
     missing: Any = None
 
     @property
@@ -89,34 +110,62 @@ def batches(runs: Sequence[Run], size: int) -> list[list[Run]]:
     return found
 
 
-def channels_of(runs: Sequence[Run], regular: bool) -> Channels:
-    """Runs along one axis end to end, or one field. `regular` ones are taken as they are."""
-    return _of_field(runs[0], regular) if len(runs[0].axes) > 1 else _of_series(runs, regular)
+def channels_of(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
+    """Runs along one axis end to end, or one field. Regular ones are taken as they are."""
+    if len(runs[0].axes) > 1:
+        return _of_field(runs[0], bool(plan.regular))
+    return _of_series([run.without_repeats(plan.repeated) for run in runs], formula, plan)
 
 
 def overlap(
-    times: Any, runs: Any, lines: Sequence[Line], eps: float = EPS
-) -> tuple[Line, list[Any]]:
+    times: Any,
+    runs: Any,
+    lines: Sequence[Line],
+    eps: float = EPS,
+    places: Sequence[tuple[Any, Any]] | None = None,
+    discrete: bool = False,
+) -> tuple[Line, list[tuple[Any, Any]]]:
     """The samples of each run's densest line that lie within a stretch of every other.
 
-    Second come the `anchors` of each line.
+    A line is read at its `places`, as `_places` gives them. For a `discrete` law, one that mostly
+    has a sample there is never interpolated. Second come each line's `anchors`, and where it is
+    `exact`, as in `Reading`.
     """
     xp, size = namespace(times), len(times)
     members = xp.stack([totals(line.usable, line.source, size) > 0 for line in lines])
-    latest = xp.cumsum(members, axis=1) - 1
+    latest, exact = xp.cumsum(members, axis=1) - 1, members
+    if places is not None:
+        rows, hits = (xp.stack(own) for own in zip(*places, strict=True))
+        latest, exact = (xp.take_along_axis(own, rows.clip(min=0), 1) for own in (latest, members))
+        latest, exact = xp.where(rows < 0, -1, latest), exact & hits
     anchors = latest.clip(min=0)
     ends = xp.stack([xp.stack([line.first, line.last]) for line in lines], axis=1)
     first, last = xp.take_along_axis(ends, anchors[None], axis=2)
-    covered = members | ((latest >= 0) & (anchors < last))
+    covered = exact | ((latest >= 0) & (anchors < last))
     densest = xp.stack([totals(own, runs, size) for own in members]).argmax(axis=0)[runs]
-    kept = covered.all(axis=0) & members[densest, xp.arange(size)]
-    labels = xp.cumsum(xp.diff(first.sum(axis=0), prepend=0) > 0)
-    line = line_of(times, labels, long_enough(labels, kept), eps)
-    return line, list(anchors[:, line.source])
+    kept = members[densest, xp.arange(size)]
+    if discrete:
+        mostly = 4 * (exact & kept).sum(axis=1) > (covered & kept).sum(axis=1)
+        covered = xp.where(mostly[:, None], exact, covered)
+    labels = xp.cumsum(xp.diff(first.sum(axis=0), prepend=0) != 0)
+    line = line_of(times, labels, long_enough(labels, kept & covered.all(axis=0)), eps)
+    return line, list(zip(anchors[:, line.source], exact[:, line.source], strict=True))
 
 
-def _of_series(runs: Sequence[Run], regular: bool) -> Channels:
-    xp, lengths = namespace(*runs[0].axes), [run.shape[0] for run in runs]
+def _places(axes: Sequence[Any], by: float, eps: float) -> tuple[Any, Any]:
+    """The last sample up to `by` after each, or −1 before its run, and whether it is just there."""
+    xp, rows, hits, start = namespace(*axes), [], [], 0
+    for axis in (own.astype(float) for own in stop_gradient(axes)):
+        slack = xp.minimum(4 * eps * (abs(axis).max() + abs(by)), xp.diff(axis).min() / 4)
+        found = xp.searchsorted(axis, axis + by + slack, side="right") - 1
+        rows.append(xp.where(found < 0, -1, start + found))
+        hits.append(abs(axis[found] - axis - by) <= slack)
+        start += len(axis)
+    return xp.concatenate(rows), xp.concatenate(hits)
+
+
+def _of_series(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
+    xp, lengths, regular = namespace(*runs[0].axes), [run.shape[0] for run in runs], plan.regular
 
     def joined(parts: Sequence[Any]) -> Any:
         pairs = zip(parts, lengths, strict=True)
@@ -125,20 +174,29 @@ def _of_series(runs: Sequence[Run], regular: bool) -> Channels:
     axes = [run.axes[0] for run in runs]
     arrays = {name: [run.variables[name] for run in runs] for name in sorted(runs[0].variables)}
     values = {name: joined(parts) for name, parts in arrays.items()}
-    varying = [name for name, parts in arrays.items() if any(part.ndim for part in parts)]
+    shifting = {shift.variable for shift in formula.shifts.values()}
+    varying = [n for n, parts in arrays.items() if n in shifting or any(p.ndim for p in parts)]
     times, labels, eps = joined(axes), joined(range(len(runs))).astype(int), _eps(axes)
     elapsed = times - joined([run.start for run in runs])
     known = {name: (values[name] == values[name],) for name in varying}
+    # What follows a jump counts as another run.
+    starts = (jump_times(times, labels, values[name], order) for name, order in plan.jumping)
+    labels = labels + sum(xp.cumsum(own == own) for own in starts)
     own: dict[str, Line] = {}
-    anchors: dict[str, Any] = {}
+    readings: dict[str, Reading] = {}
     if regular:
         line = line_of(times, labels if len(runs) > 1 else None, eps=eps)
-    elif all(surely(mask.all()) for (mask,) in known.values()):
+    elif not shifting and all(surely(mask.all()) for (mask,) in known.values()):
         line = cut(times, labels, eps=eps)
     else:
         own = each(lambda mask: cut(times, labels, mask, eps), known)
-        line, found = overlap(times, labels, list(own.values()), eps)
-        anchors = dict(zip(own, found, strict=True))
+        used = {n: s for n in formula.spelled if (s := shift_of(n)).variable in own}
+        lines = [own[shift.variable] for shift in used.values()]
+        places = [_places(axes, shift.by, eps) for shift in used.values()] if shifting else None
+        line, found = overlap(times, labels, lines, eps, places, formula.discrete)
+        for (name, shift), source, (anchors, exact) in zip(used.items(), lines, found, strict=True):
+            at = xp.where(exact, source.times[anchors], line.times + shift.by)
+            readings[name] = Reading(at, anchors, exact)
 
     def on_line(array: Any, name: str = "") -> Any:
         return array if regular else array[own.get(name, line).source]
@@ -149,13 +207,12 @@ def _of_series(runs: Sequence[Run], regular: bool) -> Channels:
             on_line(joined([run.stated.get(name, 0.0) for run in runs]), name),
             _eps(arrays[name]),
             own.get(name),
-            anchors.get(name),
             on_line(elapsed, name),
         )
         for name in varying
     }
     exact = {name: on_line(array) for name, array in values.items() if name not in varying}
-    return Channels((line,), measured, exact, on_line(elapsed))
+    return Channels((line,), measured, exact, on_line(elapsed), readings)
 
 
 def _of_field(run: Run, regular: bool) -> Channels:
@@ -170,10 +227,11 @@ def _of_field(run: Run, regular: bool) -> Channels:
 
     arrays = {name: on_lines(run.variables[name]) for name in sorted(run.variables)}
     fields = {name: array for name, array in arrays.items() if array.ndim}
-    missing = None
+    holes = patches = missing = None
     if fields and not regular:
-        missing = functools.reduce(operator.or_, map(xp.isnan, fields.values()))
-        fields = {n: xp.where(missing, mean_where(v, ~missing), v) for n, v in fields.items()}
+        holes = functools.reduce(operator.or_, map(xp.isnan, fields.values()))
+        fields = {n: xp.where(holes, mean_where(v, ~holes), v) for n, v in fields.items()}
+        patches, missing = patches_for(holes, lines, stop_gradient(list(fields.values())))
     measured = {
         name: Channel(
             values,
@@ -183,7 +241,7 @@ def _of_field(run: Run, regular: bool) -> Channels:
         for name, values in fields.items()
     }
     exact = {name: array for name, array in arrays.items() if not array.ndim}
-    return Channels(lines, measured, exact, missing=missing)
+    return Channels(lines, measured, exact, holes=holes, patches=patches, missing=missing)
 
 
 def _eps(arrays: Sequence[Any]) -> float:

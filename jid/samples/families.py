@@ -163,4 +163,22 @@ class SplineTests:
         self.rounding = [abs(self._mix) @ own for own in self.rounding]
 
 
-Tests = SineTests | SplineTests
+class PointTests:
+    """The samples themselves, for a law in discrete time.
+
+    An average over several would mix each step's disturbance with the states that it moves.
+    """
+
+    def __init__(self, line: Line) -> None:
+        self.line, self.weights = line, 1.0 * line.usable
+        self.rounding = [_SPLINE_ROUNDINGS * EPS * self.weights]
+        self.top_rate = np.pi / line.mean_step
+
+    def volume(self, weights: Any) -> Any:
+        return norm(weights)
+
+    def matrices(self, rule: Quadrature, orders: Collection[int]) -> dict[int, Operator]:
+        return {0: self.line.operator(self.line.entries[None], self.weights[None])}
+
+
+Tests = SineTests | SplineTests | PointTests

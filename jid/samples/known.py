@@ -1,6 +1,6 @@
 """Assembly of known values, in NumPy: batch by batch on all cores, each with its own choices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import jax
@@ -11,6 +11,7 @@ from jid.runtime.backend import on_host
 from jid.runtime.devices import busy_pool, cores, one_blas_thread
 from jid.samples.channels import Run
 from jid.samples.integrators import TRENDS
+from jid.samples.jumps import differentiated, jump_times
 from jid.samples.line import MIN_SAMPLES
 from jid.samples.plan import Plan
 from jid.samples.planning import lowest_sines, needs_splines, planned
@@ -53,6 +54,24 @@ def known_plan(record: Record) -> Plan:
     return changed(plan, regular=bool(plan.regular and record.regular), formula=record.formula)
 
 
+def known_jumps(record: Record) -> list[dict[str, np.ndarray]]:
+    """For each run, the times at which each variable makes a jump that no integral crosses."""
+    record = on_host(record)
+
+    def found(run: Run, jumping: Iterable[tuple[str, int]]) -> dict[str, np.ndarray]:
+        arrays = {name: own.astype(float) for name, own in run.variables.items() if own.ndim}
+        with np.errstate(all="ignore"):
+            times = run.axes[0].astype(float)
+            each = {n: jump_times(times, None, arrays[n], k) for n, k in jumping if n in arrays}
+        return {name: own[own == own] for name, own in each.items() if (own == own).any()}
+
+    if not any(found(run, differentiated(record.formula).items()) for run in record.runs):
+        return [{} for _ in record.runs]
+    plans = _on_forms(record, lambda form: form.plan)
+    jumping = sorted({pair for plan in plans for pair in plan.jumping})
+    return [found(run.without_repeats(plans[0].repeated), jumping) for run in record.runs]
+
+
 def known_columns(record: Record) -> np.ndarray:
     """[G | b], without the cost of its error model."""
     each = _on_forms(on_host(record), lambda f: f.weights[:, None] * (f.raw + f.unbiasing))
@@ -78,6 +97,10 @@ def _on_forms(
             return [work(form)] if usable else []
 
     size = min(_BATCH_SAMPLES, max(_BATCH_ENTRIES // len(record.formula.columns), 4_096))
+    if shifts := [abs(shift.by) for shift in record.formula.shifts.values()]:
+        # A batch loses as many samples as the shifts span.
+        step = min(np.median(np.diff(run.axes[0])) for run in record.runs)
+        size = max(size, int(min(16 * max(shifts) / step, 1e12)))
     groups = record.groups(plan, size)
     with jax.core.eval_context(), one_blas_thread(), np.errstate(all="ignore"):
         if record.may_suit_sines and record.regular:
@@ -91,12 +114,12 @@ def _on_forms(
                 found = [result for results in pool.map(on, groups) for result in results]
     if not found and len(record.runs[0].shape) > 1:
         raise ValueError(
-            "Too few samples: every test function touches a missing value or a gap. "
-            "Crop the field to a part that is whole, or fill its holes."
+            "Too few samples: no test function fits between the field's gaps and the holes that "
+            "are too large to fill. It needs a clear patch about 20 samples wide along each axis."
         )
     if not found:
         raise ValueError(
             f"Too few samples: nowhere do {', '.join(record.runs[0].variables)} have "
-            f"{MIN_SAMPLES} values in a row without a gap."
+            f"{MIN_SAMPLES} values in a row without a gap{' under these shifts' * bool(shifts)}."
         )
     return found

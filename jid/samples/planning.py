@@ -1,4 +1,4 @@
-"""The choices that need known values: repeats, held inputs, and smoothing for inner derivatives."""
+"""The choices that need known values: repeats, jumps, held inputs, and smoothing."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from jid.formula.expression import Derivative, nodes
 from jid.runtime.arrays import changed, norm, ratio
 from jid.samples.band import sine_scales
 from jid.samples.channels import Run
+from jid.samples.jumps import differentiated, jump_steps
 from jid.samples.plan import Plan
 from jid.samples.quadrature import QUADRATURES
 from jid.samples.scales import moving_names, pace
@@ -19,11 +20,37 @@ from jid.samples.weak_form import WeakForm
 
 FormOf = Callable[[Sequence[Run], Plan], WeakForm]
 
-_CLEARLY_WORSE = 1.3
+_CLEARLY_WORSE, _EXPLAINED = 1.3, 0.01
 
 
 def planned(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> WeakForm:
     """The form of known runs, under a plan in which nothing is left open."""
+    form = _with_repeats(form_of, runs, plan)
+    if not (jumping := _jumping(form)):
+        return form
+    apart = _with_repeats(form_of, runs, changed(plan, jumping=jumping))
+    if not apart.data.lines[0].usable.any():
+        return form
+    if not _forcings(form):
+        return apart
+    # An input may explain the jumps. If it is a train of pulses, its term lives on them alone.
+    limit = max(_CLEARLY_WORSE * _residual(apart, apart.raw), _EXPLAINED)
+    whole, rest = (abs(own.raw[:, : len(form.formula.terms)]).mean(axis=0) for own in (form, apart))
+    return form if _residual(form, form.raw) < limit or (rest < whole / 4).any() else apart
+
+
+def _jumping(form: WeakForm) -> tuple[tuple[str, int], ...]:
+    """The differentiated series that jump, each with the order of its highest derivative."""
+    line, measured = form.fixed.lines[0], form.fixed.measured
+    return tuple(
+        (name, order)
+        for name, order in sorted(differentiated(form.formula).items())
+        if name in measured and name not in form.inputs
+        if jump_steps(measured[name].line or line, measured[name].values, order).any()
+    )
+
+
+def _with_repeats(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> WeakForm:
     form = _settled(form_of, runs, plan)
     stairs = {
         name
@@ -60,12 +87,12 @@ def lowest_sines(form: WeakForm) -> Any:
 
 
 def needs_splines(form: WeakForm) -> bool:
-    """Whether a known series has a switch, repeats, a held input or a noisy inner derivative."""
+    """Whether a known series has a switch, a jump, repeats, a held input or a noisy derivative."""
     stepwise = (
         is_staircase(values) or is_switched(values, name in form.inputs)
         for name, values in form.data.values.items()
     )
-    return any(stepwise) or bool(_smoothing(form) or _timed(form).plan.timings[0])
+    return any(stepwise) or bool(_jumping(form) or _smoothing(form) or _timed(form).plan.timings[0])
 
 
 def _settled(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> WeakForm:
@@ -88,6 +115,10 @@ def _timed(form: WeakForm) -> WeakForm:
     It is taken to be continuous unless holding fits clearly better. For a declared input, the
     bounds then cover what the data cannot rule out.
     """
+    if form.formula.discrete:
+        # Each value counts at its own time alone.
+        form.plan = changed(form.plan, timings=(1,))
+        return form
     forcings = _forcings(form)
     declared = form.plan.switched or tuple(name for name in forcings if name in form.inputs)
     held = declared or tuple(forcings)
@@ -112,7 +143,7 @@ def _forcings(form: WeakForm) -> dict[str, np.ndarray]:
         name: own.values[(own.line or common).usable]
         for name, own in form.data.measured.items()
         if own.values.ndim == 1 and name not in moving
-        if own.line is None or np.isin(common.source, own.line.source).all()
+        if own.line is None or np.isin(common.source[common.usable], own.line.source).all()
     }
 
 

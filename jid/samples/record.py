@@ -50,7 +50,7 @@ class Record(eqx.Module):
         shapes = [run.shape for run in self.runs]
         sized = all(_LEAST_SINE_SAMPLES <= shape[0] <= _MOST_SINE_SAMPLES for shape in shapes)
         few = len(shapes) <= _MOST_SINE_RUNS and len(shapes[0]) == 1
-        return self.plan.family is None and sized and few
+        return self.plan.family is None and sized and few and not self.formula.shifts
 
     def groups(self, plan: Plan, size: int | None = None) -> list[list[Run]]:
         """Series share their splines, in batches of about `size` samples. Other runs go alone."""
@@ -59,7 +59,9 @@ class Record(eqx.Module):
         return batches(self.runs, size) if size else [list(self.runs)]
 
     def form(self, runs: Sequence[Run], plan: Plan) -> WeakForm:
-        data = channels_of([run.without_repeats(plan.repeated) for run in runs], bool(plan.regular))
+        if self.formula.shifts or plan.jumping:
+            plan = changed(plan, regular=False)
+        data = channels_of(runs, self.formula, plan)
         return WeakForm(data, self.formula, self.functions.by_name, self.inputs, plan)
 
     def part(self, form: WeakForm) -> Part:

@@ -11,7 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from jid.formula.expression import Derivative, Expression, Functions, Name, Piece, evaluate, nodes
+from jid.formula.expression import (
+    Derivative,
+    Expression,
+    Functions,
+    Name,
+    Piece,
+    evaluate,
+    nodes,
+    shift_of,
+)
 from jid.runtime.arrays import namespace
 from jid.runtime.sparse import Operator, along
 from jid.samples.line import Line
@@ -26,7 +35,11 @@ _FROM_MEANS = np.array([-1, 7, 7, -1]) / 12, np.array([1, -8, 37, 37, -8, 1]) / 
 
 @dataclass
 class Rule:
-    """`tests` has a matrix for each axis and order. `smoothing` and `held` are as in `Plan`."""
+    """`tests` has a matrix for each axis and order. `smoothing` and `held` are as in `Plan`.
+
+    `interpolations` bring a variable to the common times, under each of its spellings, and `patch`
+    fills the holes in a field.
+    """
 
     lines: Sequence[Line]
     axes: Sequence[str]
@@ -38,6 +51,7 @@ class Rule:
     held: Sequence[str] = ()
     timing: int = 0
     finer: bool = False
+    patch: Callable[[Any], Any] | None = None
     _differentiators: dict[tuple[Any, ...], Any] = field(default_factory=dict, init=False)
 
     @property
@@ -57,8 +71,12 @@ class Rule:
     def fields(self, values: Mapping[str, Any], extra: Mapping[Name, Any] | None = None) -> Fields:
         """A function from an expression to its values on the common grid."""
         mesh = self.xp.meshgrid(*(line.times for line in self.lines), indexing="ij", sparse=True)
+        values = {name: self.patch(own) for name, own in values.items()} if self.patch else values
         named = {**dict(zip(self.axes, mesh, strict=True)), **self.exact, **values}
-        named |= {n: along(matrix, values[n], -1) for n, matrix in self.interpolations.items()}
+        named |= {
+            name: along(matrix, values[shift_of(name).variable], -1)
+            for name, matrix in self.interpolations.items()
+        }
         known: dict[Any, Any] = {Name(name): array for name, array in named.items()}
         shape = np.broadcast_shapes(self.shape, *(array.shape for array in values.values()))
         here = _Fields(self, known | dict(extra or {}), shape)
@@ -66,7 +84,8 @@ class Rule:
 
     def _held(self, here: "_Fields") -> Fields:
         """A held value is the mean over a step, so the steps around a sample give its own."""
-        (line,), taps, held = self.lines, _FROM_MEANS[self.finer], set(map(Name, self.held))
+        (line,), taps = self.lines, _FROM_MEANS[self.finer]
+        held = {name for name in here.known if shift_of(name.name).variable in self.held}
         earliest = line.entries - len(taps) // 2 + (self.timing < 0)
 
         def shifted(lag: int) -> Fields:

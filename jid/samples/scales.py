@@ -1,20 +1,21 @@
 """The size of the splines along each axis, from how fast the data vary there."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jid.formula.expression import Derivative, Name, nodes
+from jid.formula.expression import Derivative, Name, nodes, shift_of
 from jid.formula.formula import Formula
 from jid.runtime.arrays import changed, mean_where, namespace, ratio, stepped
-from jid.runtime.backend import each, while_loop
+from jid.runtime.backend import each, surely, while_loop
 from jid.samples import sines
 from jid.samples.channels import Channels
 from jid.samples.families import degree_for
 from jid.samples.line import Line
 from jid.samples.plan import Scale
+from jid.samples.quadrature import WIDEST
 from jid.samples.splines import Splines
 
 # The solver's arrays hold 16 draws of each entry of [G | b].
@@ -25,6 +26,8 @@ _SHORTEST_STRIDE, _SAMPLES_PER_BLOCK = 2, 3
 # tests still while noise stays this share of its derivative. A field has rows to spare.
 _COARSEST, _FINEST, _AFFORDED = 1.25, 0.5, 3e-3
 _FIELD = 1.2
+# The share of a masked field in which there should be room for a whole spline.
+_CLEAR_SHARE = 0.1
 # A sinusoid's second difference is as large as its first when it turns by this angle in one lag.
 _ANGLE = math.pi / 3
 # The signal must add this share to the noise's power in a difference before it counts.
@@ -32,15 +35,17 @@ _SIGNIFICANT = 0.1
 
 
 def moving_names(formula: Formula) -> set[str]:
-    """The variables that the formula differentiates."""
+    """The variables that the formula differentiates or, in discrete time, has in its targets."""
     found = (node for column in formula.columns for node in nodes(column))
-    inside = (inner for node in found if isinstance(node, Derivative) for inner in nodes(node))
-    return {node.name for node in inside if isinstance(node, Name)}
+    parts = [node for node in found if isinstance(node, Derivative)]
+    targets = formula.columns[len(formula.terms) :] if formula.discrete else ()
+    inside = (node for part in (*parts, *targets) for node in nodes(part))
+    return {shift_of(node.name).variable for node in inside if isinstance(node, Name)}
 
 
 def spline_scales(data: Channels, formula: Formula, noise: Mapping[str, Any]) -> tuple[Scale, ...]:
     """`noise` is the variance of each channel's. Traced data get room for the finest splines."""
-    xp, dimension, scales = namespace(data.lines[0].times), len(data.lines), []
+    xp, dimension, paces, scales = namespace(data.lines[0].times), len(data.lines), [], []
     # A field's signal often fills only a corner of it.
     least = (sines.dictionary_count(len(formula.terms)) * dimension**2) ** (1 / dimension)
     for axis, (line, zeros) in enumerate(zip(data.lines, formula.orders, strict=True)):
@@ -53,6 +58,11 @@ def spline_scales(data: Channels, formula: Formula, noise: Mapping[str, Any]) ->
             # The highest derivative of such a spline is strongest near the data's own frequency.
             stride = _FIELD * lag * math.sqrt(12 * order / (degree + 1))
         stride = xp.minimum(stride, line.usable.sum() / least).clip(min=_SHORTEST_STRIDE)
+        paces.append((lag, stride))
+    lags, strides = zip(*paces, strict=True)
+    strides = _between_holes(data.missing, strides, list(map(degree_for, formula.orders)))
+    for line, zeros, lag, stride in zip(data.lines, formula.orders, lags, strides, strict=True):
+        degree = degree_for(zeros)
         rows, block = line.size // _SHORTEST_STRIDE + degree, 1
         if xp is np:
             rows = max(int(Splines(line, stride, degree, zeros).count), 1)
@@ -63,6 +73,30 @@ def spline_scales(data: Channels, formula: Formula, noise: Mapping[str, Any]) ->
         rows = min(scales[place].rows, int(budget ** (1 / (dimension - done))))
         scales[place], budget = changed(scales[place], rows=rows), budget // rows
     return tuple(scales)
+
+
+def _between_holes(missing: Any, strides: Sequence[Any], degrees: Sequence[int]) -> Any:
+    """The strides, shortened until a fair share of the splines touch no missing value."""
+    if missing is None or surely(~missing.any()):
+        return strides
+    xp = namespace(missing, *strides)
+    varies = xp.stack([xp.diff(missing, axis=axis).any() for axis in range(missing.ndim)])
+
+    def crowded(strides: Any) -> Any:
+        touched = missing
+        for axis, size in enumerate(missing.shape):
+            width = xp.minimum(strides[axis] * (degrees[axis] + 1) + WIDEST - 2, size).astype(int)
+            starts = xp.arange(size) * (size - width) // max(size - 1, 1)
+            sums = xp.cumsum(touched, axis, np.int32)
+            ends = sums.take(starts + width - 1, axis)
+            touched = (ends > sums.take(starts, axis)) | touched.take(starts, axis)
+        room = (varies & (strides > _SHORTEST_STRIDE)).any()
+        return room & ((~touched).mean() < _CLEAR_SHARE * (~missing).mean())
+
+    def shorter(strides: Any) -> Any:
+        return xp.where(varies, (0.8 * strides).clip(min=_SHORTEST_STRIDE), strides)
+
+    return while_loop(crowded, shorter, xp.stack(strides))
 
 
 def pace(data: Channels, formula: Formula, noise: Mapping[str, Any], axis: int) -> tuple[Any, Any]:
@@ -79,7 +113,7 @@ def pace(data: Channels, formula: Formula, noise: Mapping[str, Any], axis: int) 
         others = tuple(slice(None, None, max(size // 24, 1)) for size in values.shape)
         kept = (*others[:axis], slice(None), *others[axis + 1 :])
         lines = values[kept] - values[kept].mean()
-        lines = lines if data.missing is None else xp.where(data.missing[kept], np.nan, lines)
+        lines = lines if data.holes is None else xp.where(data.holes[kept], np.nan, lines)
         lines, own = xp.moveaxis(lines, axis, 0).reshape(line.size, -1), own or line
         lag, noisiness = _pace(lines, own, order, variance)
         return xp.stack([lag * common / own.usable.sum(), noisiness])

@@ -25,6 +25,7 @@ def is_switched(values: np.ndarray, declared: bool = False) -> bool:
         return False
     if len(jumps) <= _MOST_MOVING * len(steps):
         return True
+    declared &= len(values) > 4
     return declared and bool(np.mean(np.diff(values, 4) ** 2) > _ROUGH * np.mean(steps**2))
 
 

@@ -12,27 +12,23 @@ from typing import Any
 
 import numpy as np
 
-from jid.formula.expression import Functions, Name, Piece
+from jid.formula.expression import Functions, Name, Piece, shift_of
 from jid.formula.formula import Formula
 from jid.runtime.arrays import (
-    EPS,
-    hashed,
     mean_where,
     namespace,
-    norm,
     quantile_where,
     ratio,
-    signs,
     stepped,
 )
 from jid.runtime.backend import each, if_any, mapped, stop_gradient, surely
-from jid.runtime.linalg import left_inverse
 from jid.runtime.sparse import along
 from jid.samples.band import sine_scales
 from jid.samples.channels import Channels
-from jid.samples.families import SineTests, SplineTests, Tests
+from jid.samples.families import PointTests, SineTests, SplineTests, Tests
 from jid.samples.line import Line
 from jid.samples.plan import Plan, Scale
+from jid.samples.pointwise import possible_share
 from jid.samples.quadrature import QUADRATURES, WIDEST, Quadrature, lagrange
 from jid.samples.roughness import Differences, Roughness, roughness
 from jid.samples.rule import Rule
@@ -76,7 +72,7 @@ class WeakForm:
             if not self.plan.regular:
                 usable = (own.usable for own in ([line] if line else data.lines))
                 known = functools.reduce(operator.and_, xp.meshgrid(*usable, indexing="ij"))
-                known = known if data.missing is None else known & ~data.missing
+                known = known if data.holes is None else known & ~data.holes
                 values = xp.where(known, values, np.nan)
             found = roughness(
                 values, [Differences(line)] if line else shared, eps, stated, state, self.thin
@@ -87,37 +83,17 @@ class WeakForm:
         found = each(of, {name: (*own[:4], name in states) for name, own in channels.items()})
         if any(self.formula.orders) or len(data.lines) > 1 or not found:
             return found
-        share = self._possible_share({name: own.noise for name, own in found.items()})
+        share: Any = 1.0
+        if not self.formula.homogeneous:
+            rule = self.rule_of(QUADRATURES["high-order"], tested=False)
+            sizes = {name: own.noise for name, own in found.items()}
+            share = possible_share(self.formula, rule, data.values, sizes)
         return {
             name: Roughness(
                 xp.maximum(share * noise, channels[name].stated), *(share * e for e in rest)
             )
             for name, (noise, *rest) in found.items()
         }
-
-    def _possible_share(self, noise: dict[str, Any]) -> Any:
-        """How much of the roughness can be noise, if the equation holds at each sample.
-
-        Exact data may be as rough as noise, as in a chaotic map; only the residual tells.
-        """
-        xp, values = self.xp, self.fixed.values
-        rule, terms = self.rule_of(QUADRATURES["high-order"], tested=False), len(self.formula.terms)
-        flips = signs(hashed(self.fixed.lines[0].entries), np.arange(len(noise))[:, None] % 32)
-        pairs = zip(noise.items(), flips, strict=True)
-        moved = {name: values[name] + flip * xp.nan_to_num(size) for (name, size), flip in pairs}
-        exact, noisy = (
-            self.formula.mix(xp.stack([fields(p.integrand) for p in self.formula.pieces], axis=-1))
-            for fields in (rule.fields(values), rule.fields(values | moved))
-        )
-        exact, noisy = (
-            xp.nan_to_num(ratio(own, norm(exact))) for own in stop_gradient((exact, noisy))
-        )
-        inverse = left_inverse(xp.concatenate([exact[:, :terms], EPS * np.eye(terms)]))
-        vectors = xp.concatenate(
-            [-inverse[:, :-terms] @ exact[:, terms:], np.eye(exact.shape[1] - terms)]
-        )
-        shares = (norm(exact @ vectors) + EPS) / norm((noisy - exact) @ vectors)
-        return stepped(xp.fmin(2 * shares.max(), 1.0), 1) if not self.formula.homogeneous else 1.0
 
     @cached_property
     def variances(self) -> dict[str, Any]:
@@ -143,6 +119,8 @@ class WeakForm:
     def tests(self) -> list[Tests]:
         axes, terms = len(self.data.lines), len(self.formula.terms)
         own = zip(self.data.lines, self.scales, self.formula.orders, strict=True)
+        if self.formula.discrete and self.plan.family == "compact":
+            return [PointTests(self.data.lines[0])]
         if self.plan.family == "sines":
             return [SineTests(*axis, terms, bool(self.plan.regular)) for axis in own]
         found = [SplineTests(*axis, of_field=axes > 1) for axis in own]
@@ -207,15 +185,21 @@ class WeakForm:
         pairs = zip(self.tests, orders, strict=True) if tested else ()
         matrices = [tests.matrices(quadrature, sorted({0, *own})) for tests, own in pairs]
 
-        def interpolation(line: Line, anchors: Any) -> Any:
-            return line.stencils(
-                quadrature._replace(paired=False),
-                lambda nodes, used: lagrange(nodes, used, np.zeros((1, 1)))[0],
-                anchors,
-                data.lines[0].times,
-            )
+        def interpolation(line: Line, at: Any, anchors: Any, held: Any) -> Any:
+            def weigh(nodes: Any, used: Any) -> Any:
+                # A held value stands for its step, so a shifted step is the mean of those it spans.
+                before = self.xp.where(used & (nodes <= 0), nodes, -np.inf).max(axis=0)
+                after = self.xp.where(used & (nodes > 0), nodes, np.inf).min(axis=0)
+                near = used & (~held | (nodes == before) | (nodes == after))
+                return lagrange(nodes, near, np.zeros((1, 1)))[0]
 
-        apart = {n: (own.line, own.anchors) for n, own in data.measured.items() if own.line}
+            return line.stencils(quadrature._replace(paired=False), weigh, anchors, at)
+
+        apart = {}
+        for name, (at, anchors, _) in data.readings.items():
+            variable, _, by = shift_of(name)
+            held = np.bool_(by and variable in plan.switched)
+            apart[name] = data.measured[variable].line, at, anchors, held
         interpolations = {
             name: data.lines[0].operator(*own) for name, own in each(interpolation, apart).items()
         }
@@ -230,6 +214,7 @@ class WeakForm:
             plan.held,
             plan.timings[0],
             finer=not quadrature.spare,
+            patch=data.patches and functools.partial(data.patches.fill, finer=not quadrature.spare),
         )
 
     def columns_by(self, rule: Rule) -> Any:
@@ -243,11 +228,14 @@ class WeakForm:
     @cached_property
     def unbiasing(self) -> Any:
         """What to add to `raw` for the bias that noise puts into polynomial terms."""
-        sensors = {
-            name: (own.values, self.errors[name].noise, own.stated[(0,) * len(self.thin)], own[3:5])
-            for name, own in self.data.measured.items()
-            if name in self.errors and name not in self.inputs
-        }
+        data, corner = self.data, (0,) * len(self.thin)
+        sensors = {}
+        for name in self.formula.spelled:
+            variable = shift_of(name).variable
+            if variable in self.errors and variable not in self.inputs:
+                own, reading = data.measured[variable], data.readings.get(name)
+                exact = reading and mean_where(reading.exact, data.lines[0].usable)
+                sensors[name] = own.values, self.errors[variable].noise, own.stated[corner], exact
         variances = each(self._typical_variance, sensors)
         noisy = tuple(name for name, variance in variances.items() if not surely(variance == 0))
         added = [(p.orders, correction(p.integrand, noisy)) for p in self.formula.pieces]
@@ -259,19 +247,18 @@ class WeakForm:
         biased = np.array([extra is not None for _, extra in added])
         return self.formula.mix(tested[:, np.cumsum(biased) * biased])
 
-    def _typical_variance(self, values: Any, noise: Any, stated: Any, channel: Any) -> Any:
+    def _typical_variance(self, values: Any, noise: Any, stated: Any, exact: Any) -> Any:
         """That of the noise which is everywhere: jumps and outliers do not count."""
-        xp, known, (line, anchors) = self.xp, noise == noise, channel
+        xp, known = self.xp, noise == noise
         # The variable's own variance carries the units, and so the derivative.
         unit = values[tuple(slice(None, None, step) for step in self.thin)].var()
         power = ratio(noise**2, stop_gradient(unit))
         usual = xp.exp(mean_where(xp.log(power), power > 0))
         share = stepped(mean_where(power, power <= 10 * usual), 128)
         enough = (known.sum() >= _LEAST_CORRECTED_SAMPLES) | (stated > 0)
-        if line is not None:
+        if exact is not None:
             # Interpolation averages the noise, so most values must be the variable's own.
-            common = self.fixed.lines[0]
-            enough &= mean_where(line.times[anchors] == common.times, common.usable) > 0.9
+            enough &= exact > 0.9
         return xp.where(enough & (share > _LEAST_CORRECTED_NOISE**2), share, 0.0) * unit
 
 

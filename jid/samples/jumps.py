@@ -1,0 +1,114 @@
+"""Steps in which a state jumps, as at a dose, an impact or a reset.
+
+A jump in the derivative of order j makes j + 1 neighbouring derivatives of the next order stand out
+from those on both sides. A kink stands out from one side only, and an outlier is too rough beside.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from jid.formula.expression import Name, nodes, shift_of
+from jid.formula.formula import Formula
+from jid.runtime.arrays import EPS, mean_where, namespace, ratio
+from jid.runtime.backend import correlate, stop_gradient, surely, totals
+from jid.samples.line import Line, cut
+
+# A jump is this many times the roughness within the first reach, and the usual one in the second.
+_CLEAR, _NEAR, _FAR = 4.5, 7, 40
+# One that noise hides between two samples may show between the means of this many.
+_BLOCK = 4
+# The RMS of a normal variable, over its geometric mean size.
+_RMS_OVER_USUAL = 1.887
+_HIGHEST_ORDER = 2
+
+
+def jump_steps(line: Line, values: Any, order: int) -> Any:
+    """Whether a variable on this line, or a derivative below `order`, jumps after each sample."""
+    line, values = stop_gradient((line, values))
+    xp, inside = namespace(values), line.entries < line.last
+    steps = abs(xp.roll(values, -1) - values)
+    # A sensor that rests between levels is rough by one level.
+    floor = mean_where(steps == 0, inside) * xp.exp(
+        mean_where(xp.log(steps + (steps == 0)), inside & (steps > 0))
+    )
+    floor += 1e3 * EPS * abs(values)
+    found = line.entries < 0
+    for span in range(1, min(order, _HIGHEST_ORDER) + 1):
+        fine, clear = _excess(line, values, floor, span, 1)
+        found |= _peaks(fine * clear, found, 1)
+        coarse, clear = _excess(line, values, floor, span, _BLOCK)
+        # A steep front that the samples resolve shows only between the means.
+        sudden = fine > _BLOCK * coarse / 3
+        found |= _peaks(coarse * clear * sudden, found, _BLOCK)
+    return found
+
+
+def _excess(line: Line, values: Any, floor: Any, span: int, block: int) -> tuple[Any, Any]:
+    """How far the rates of order `span` across each step stand out, and whether that is clear."""
+    xp, entries = namespace(values), line.entries
+
+    def later(array: Any, blocks: int) -> Any:
+        return xp.roll(array, -blocks * block)
+
+    # Entry k is the mean up to sample k, and then the divided difference of the means from k on.
+    times, rates = (
+        sum(xp.roll(own, k) for k in range(block)) / block for own in (line.position, values)
+    )
+    for order in range(1, span + 1):
+        lengths = (later(times, order) - times) * line.unit
+        rates, floor = ratio(later(rates, 1) - rates, lengths), ratio(floor, abs(lengths))
+    inner = sum(later(rates, -k) for k in range(span))
+    left, right = inner - span * later(rates, -span), inner - span * later(rates, 1)
+    counted = (entries - block + 1 >= line.first) & (entries + (span + 1) * block <= line.last)
+    roomy = counted & (entries - (span + 1) * block + 1 >= line.first)
+    excess = xp.minimum(abs(left), abs(right)) * (left * right > 0) * roomy
+
+    squares = xp.where(counted, later(rates, 1) - rates, 0.0) ** 2
+    # The roughness is that of the changes in rate that this step has no part in.
+    own, reach = (span + 1) * block, _NEAR + block - 1
+    offsets = np.arange(-reach - own, reach + own + 1)
+    beside = 1.0 * ((offsets <= -own) | ((offsets >= block) & (offsets < block + reach)))
+    near = ratio(correlate(squares, beside), correlate(1.0 * counted, beside)) ** 0.5
+    clear = excess > _CLEAR * span * xp.maximum(near, floor)
+    if surely(~clear.any()):
+        return excess, clear
+    # White noise sets a floor that chance cannot lower, as it may a few neighbours.
+    return excess, clear & (excess > _CLEAR * span * _usual(squares))
+
+
+def _usual(squares: Any) -> Any:
+    """The RMS around each entry, as its geometric mean tells it, so that jumps count for little."""
+    xp, wide = namespace(squares), np.ones(2 * _FAR + 1)
+    logs, count = (
+        correlate(a, wide) for a in (xp.log(squares + (squares == 0)), 1.0 * (squares > 0))
+    )
+    return _RMS_OVER_USUAL * xp.exp(ratio(logs, 2 * count)) * (count > _FAR / 2)
+
+
+def _peaks(sizes: Any, taken: Any, reach: int) -> Any:
+    """The largest within reach, unless a jump nearby is `taken` already."""
+    xp = namespace(sizes)
+    found = correlate(1.0 * taken, np.ones(6 * reach + 1)) == 0
+    for k in range(1, reach + 1):
+        found &= (sizes > xp.roll(sizes, k)) & (sizes >= xp.roll(sizes, -k))
+    return found
+
+
+def jump_times(times: Any, runs: Any, values: Any, order: int) -> Any:
+    """For a record: at the sample after each jump, the middle of its step; elsewhere NaN."""
+    xp, size, line = namespace(values), len(times), cut(times, runs, values == values)
+    after = xp.roll(jump_steps(line, values[line.source], order), 1)
+    middles = totals(after * (line.times + xp.roll(line.times, 1)) / 2, line.source, size)
+    return xp.where(totals(after, line.source, size) > 0, stop_gradient(middles), np.nan)
+
+
+def differentiated(formula: Formula) -> dict[str, int]:
+    """The order of the highest outermost derivative of each variable of a series that has one."""
+    orders: dict[str, int] = {}
+    for (order, *others), integrand in formula.pieces:
+        for node in nodes(integrand) if order and not others else ():
+            if isinstance(node, Name):
+                name = shift_of(node.name).variable
+                orders[name] = max(order, orders.get(name, 0))
+    return orders

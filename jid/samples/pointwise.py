@@ -1,0 +1,96 @@
+"""How much of a series' roughness can be noise, if its equation holds at each sample.
+
+Exact data may be as rough as noise, as in a chaotic map; only the residual tells.
+"""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jid.formula.expression import Name, leaves, shift_of
+from jid.formula.formula import Formula
+from jid.runtime.arrays import EPS, hashed, norm, ratio, signs, stepped
+from jid.runtime.backend import stop_gradient
+from jid.runtime.linalg import left_inverse
+from jid.samples.rule import Fields, Rule
+
+_MARGIN = 2.0
+# Further columns: powers of each variable to this degree, products of up to three, and past values.
+_DEGREE, _PAST, _MOST_FURTHER = 8, 3, 100
+
+
+def possible_share(
+    formula: Formula, rule: Rule, values: Mapping[str, Any], noise: Mapping[str, Any]
+) -> Any:
+    xp, terms, (line,) = rule.xp, len(formula.terms), rule.lines
+    flips = signs(hashed(line.entries), np.arange(len(noise))[:, None] % 32)
+    pairs = zip(noise.items(), flips, strict=True)
+    moved = {name: values[name] + flip * xp.nan_to_num(size) for (name, size), flip in pairs}
+    here, there = rule.fields(values), rule.fields({**values, **moved})
+    exact, noisy = (
+        formula.mix(xp.stack([fields(p.integrand) for p in formula.pieces], axis=-1))
+        for fields in (here, there)
+    )
+    exact, noisy = (
+        line.usable[:, None] * xp.nan_to_num(ratio(own, norm(exact)))
+        for own in stop_gradient((exact, noisy))
+    )
+
+    def fitted(*further: Any) -> tuple[Any, Any]:
+        """The coefficients, and the size of the residual before they were fitted to its noise."""
+        G, b = xp.column_stack([exact[:, :terms], *further]), exact[:, terms:]
+        G, count = line.usable[:, None] * G, G.shape[1]
+        ridge = np.diag(np.where(np.arange(count) < terms, EPS, 1e-9))
+        found = left_inverse(xp.concatenate([G, ridge]))[:, :-count] @ b
+        spent = len(further) / line.usable.sum()
+        return found, (norm(b - G @ found) + EPS) / (1 - spent).clip(min=EPS) ** 0.5
+
+    (coefficients, residual), change = fitted(), noisy - exact
+    response = norm(change[:, terms:] - change[:, :terms] @ coefficients)
+    shares = residual / response
+    if formula.discrete:
+        # What a richer law would explain is a missing term, not noise. The past also tells of the
+        # noise in the terms, but not of that in the target.
+        present, past = stop_gradient(_further(formula, rule, here))
+        shares = xp.fmin(shares, fitted(*present)[1] / response)
+        shares = xp.fmin(shares, fitted(*present, *past)[1] / norm(change[:, terms:]))
+    return stepped(xp.fmin(_MARGIN * shares.max(), 1.0), 1)
+
+
+def _further(formula: Formula, rule: Rule, fields: Fields) -> tuple[list[Any], list[Any]]:
+    """Polynomials in what the terms are made of, and the earlier values of that and the targets."""
+    xp, (line,), count = rule.xp, rule.lines, len(formula.terms)
+    given, wanted = (
+        [
+            leaf
+            for leaf in dict.fromkeys(itertools.chain(*map(leaves, own)))
+            if isinstance(leaf, Name)
+        ]
+        for own in (formula.columns[:count], formula.columns[count:])
+    )
+
+    def unit(leaf: Name) -> Any:
+        own = fields(leaf)
+        return (ratio(own - own.min(), xp.ptp(own)) * 2 - 1).clip(-1.0, 1.0)
+
+    def is_later(leaf: Name) -> bool:
+        own, targets = shift_of(leaf.name), [shift_of(target.name) for target in wanted]
+        return any(own.variable == other.variable and own.by > other.by for other in targets)
+
+    bases, most = list(map(unit, given)), min(_MOST_FURTHER, line.size // 6)
+    products = (
+        xp.prod(xp.stack([xp.ones(line.size), *factors]), axis=0)
+        for degree in range(4)
+        for factors in itertools.combinations_with_replacement(bases, degree)
+    )
+    powers = (xp.cos(k * xp.arccos(own)) for k in range(4, _DEGREE + 1) for own in bases)
+    past = (
+        unit(leaf)[xp.maximum(line.entries - lag, 0)]
+        for lag in range(1, _PAST + 1)
+        for leaf in (*wanted, *given)
+        if not is_later(leaf)
+    )
+    present = itertools.chain(products, powers)
+    return list(itertools.islice(present, most)), list(itertools.islice(past, most))
