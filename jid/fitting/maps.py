@@ -29,7 +29,7 @@ class Map(eqx.Module):
     states: tuple[str, ...] = eqx.field(static=True)
     # For each equation, its target's shift and the names in its terms.
     leads: tuple[float, ...] = eqx.field(static=True)
-    names: tuple[tuple[str, ...], ...] = eqx.field(static=True)
+    names: tuple[Sequence[str], ...] = eqx.field(static=True)
     axis: str = eqx.field(static=True)
 
     def __init__(self, equations: Sequence[Any], functions: Functions | None) -> None:
@@ -89,7 +89,7 @@ def iterate(law: Map, past: Signals, times: Any, signals: Signals) -> dict[str, 
     return dict(zip(law.states, jnp.vstack([window[-1], states]).T, strict=True))
 
 
-def _at(signal: Callable[[Array], Array], times: np.ndarray, step: float) -> Array:
+def _at(signal: Callable[[Array], Array], times: Any, step: float) -> Array:
     """Rounding must not miss a sample. Before the first one, a signal keeps its first value."""
     if isinstance(signal, PiecewiseCubic):
         nearest = signal.knots[signal.index(times + _SLACK * step)]

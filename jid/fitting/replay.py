@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jid.fitting import maps
@@ -132,7 +133,8 @@ def _of_delays(field: Dynamics, run: Samples, horizon: float | None) -> Replayed
     forcings = {}
     for name, (variable, _, by) in shifts.items():
         smooth = variable in orders or name in field.differentiated_forcings
-        forcings[name] = shifted(PiecewiseCubic(times, cubics(times, series[variable], smooth)), by)
+        pieces = jnp.asarray(cubics(times, series[variable], smooth))
+        forcings[name] = shifted(PiecewiseCubic(jnp.asarray(times), pieces), by)
     guess = np.hstack([estimates([(times, series[n])], k)[0][0] for n, k in orders.items()])
     seen, rows = np.cumsum([0, *orders.values()])[:-1], np.concatenate(segments)
     runs = [

@@ -216,8 +216,18 @@ def _of_series(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
 
 
 def _of_field(run: Run, regular: bool) -> Channels:
-    xp, make = namespace(*run.axes), line_of if regular else cut
-    lines = tuple(make(axis.astype(float), eps=_eps([axis])) for axis in run.axes)
+    xp = namespace(*run.axes)
+
+    def line(place: int, axis: Any) -> Line:
+        if regular:
+            return line_of(axis.astype(float), eps=_eps([axis]))
+        # A lost frame or a dead row is a longer step along its axis.
+        others = tuple(k for k in range(len(run.axes)) if k != place)
+        each = [(own == own).any(axis=others) for own in run.variables.values() if own.ndim]
+        known = functools.reduce(operator.and_, each, axis == axis)
+        return cut(axis.astype(float), known=known, eps=_eps([axis]))
+
+    lines = tuple(itertools.starmap(line, enumerate(run.axes)))
 
     def on_lines(array: Any) -> Any:
         array = xp.asarray(array, float)

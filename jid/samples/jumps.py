@@ -38,8 +38,8 @@ def jump_steps(line: Line, values: Any, order: int) -> Any:
         fine, clear = _excess(line, values, floor, span, 1)
         found |= _peaks(fine * clear, found, 1)
         coarse, clear = _excess(line, values, floor, span, _BLOCK)
-        # A steep front that the samples resolve shows only between the means.
-        sudden = fine > _BLOCK * coarse / 3
+        # A front that the samples resolve shows more between the means, and an outlier less.
+        sudden = (3 * fine > _BLOCK * coarse) & (fine < 2.5 * _BLOCK * coarse)
         found |= _peaks(coarse * clear * sudden, found, _BLOCK)
     return found
 
