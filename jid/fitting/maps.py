@@ -92,7 +92,7 @@ def iterate(law: Map, past: Signals, times: Any, signals: Signals) -> dict[str, 
 def _at(signal: Callable[[Array], Array], times: Any, step: float) -> Array:
     """Rounding must not miss a sample. Before the first one, a signal keeps its first value."""
     if isinstance(signal, PiecewiseCubic):
-        nearest = signal.knots[signal.index(times + _SLACK * step)]
+        nearest = jnp.asarray(signal.knots)[signal.index(times + _SLACK * step)]
         return jax.vmap(signal)(jnp.where(times < nearest + _SLACK * step, nearest, times))
     return jax.vmap(signal)(times)
 
