@@ -9,6 +9,8 @@ from jid.fitting.assemble import assemble, plan
 from jid.fitting.equation import Equation
 from jid.fitting.fit import Fit
 from jid.fitting.identify import identify
+from jid.fitting.mechanism.identifiability import Identifiability, identifiability
+from jid.fitting.mechanism.mechanism import Mechanism
 from jid.fitting.model import Model
 from jid.fitting.refine.refine import refine
 from jid.io.read import read
@@ -45,9 +47,11 @@ __all__ = [
     "FourierSeries",
     "Gaussian",
     "GaussianField",
+    "Identifiability",
     "LinearSystem",
     "MatrixExperiment",
     "MatrixFamily",
+    "Mechanism",
     "Model",
     "NodalFields",
     "ODEExperiment",
@@ -65,6 +69,7 @@ __all__ = [
     "families",
     "fewest_shots",
     "gaussian_process",
+    "identifiability",
     "identify",
     "limit_amplitude",
     "limit_box",

@@ -3,8 +3,8 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -23,6 +23,7 @@ from jid.formula.expression import (
     nodes,
 )
 from jid.formula.parsing import vocabulary_of
+from jid.runtime.arrays import changed, ratio
 
 Forcings = Mapping[str, Callable[[Array], Array]]
 # Each variable's value, and its derivatives so far.
@@ -33,11 +34,13 @@ class Dynamics(eqx.Module):
     """`field(t, state, forcings)` for equations target = Σ coefficients · terms.
 
     Each equation governs one variable. The state holds these, each followed by its derivatives
-    below its highest. Every other variable is a forcing.
+    below its highest. Every other variable is a forcing. If `blur` gives a small change for each
+    entry of the state, `sign` turns smoothly within it, so that a switch has a sensitivity.
     """
 
     coefficients: tuple[Float[Array, " terms"], ...]
     functions: Functions
+    blur: Sequence[Array] | None
     targets: tuple[Expression, ...] = eqx.field(static=True)
     terms: tuple[tuple[Expression, ...], ...] = eqx.field(static=True)
     orders: tuple[tuple[str, int], ...] = eqx.field(static=True)
@@ -50,7 +53,7 @@ class Dynamics(eqx.Module):
         functions: Functions | None = None,
         variables: Sequence[str] | None = None,
     ) -> None:
-        self.functions = dict(functions or {})
+        self.functions, self.blur = dict(functions or {}), None
         words, sides = vocabulary_of(equations), [each.expressions for each in equations]
         axes = dict.fromkeys(
             each.vocabulary.axes[node.axis]
@@ -71,7 +74,7 @@ class Dynamics(eqx.Module):
         self.targets = tuple(side[0] for side in sides)
         self.terms = tuple(tuple(side[1:]) for side in sides)
         highest = _orders([part for side in sides for part in side])
-        governed = list(variables or _governed(sides, names))
+        governed = list(variables or governed_by(sides, names))
         if len(set(governed)) != len(sides) or not all(highest.get(name) for name in governed):
             raise ValueError(
                 "A model needs one equation for each differentiated variable, such as "
@@ -102,17 +105,40 @@ class Dynamics(eqx.Module):
         highest = _orders([*self.targets, *(term for side in self.terms for term in side)])
         return {name for name in self.forcings if highest[name]}
 
+    @property
+    def sensors(self) -> tuple[str, ...]:
+        """The names of what `observe` returns."""
+        return tuple(name for name, _ in self.orders)
+
+    def with_values(self, values: Sequence[Array], blur: Sequence[Array] | None = None) -> Self:
+        """The same with other coefficients, those of all the equations in one list."""
+        rest = iter(values)
+        own = tuple([next(rest) for _ in side] for side in self.terms)
+        return changed(self, coefficients=own, blur=blur)
+
     def __call__(self, t: Any, state: PyTree, forcings: Forcings | None) -> Float[Array, " states"]:
         flat = [state[n] for n in self.names] if isinstance(state, Mapping) else jnp.ravel(state)
-        entries, t = iter(flat), jnp.asarray(t, float)
-        lower = {name: [next(entries) for _ in range(order)] for name, order in self.orders}
+        return jnp.stack(self.rates(jnp.asarray(t, float), list(flat), forcings))
 
-        def jets(highest: Array) -> Jets:
+    def observe(self, t: Array, state: Sequence[Array], forcings: Forcings | None) -> list[Array]:
+        return [own[0] for own in self._grouped(state).values()]
+
+    def rates(self, t: Array, state: Sequence[Array], forcings: Forcings | None) -> list[Array]:
+        return [rate for jet in self._jets(t, state, forcings).values() for rate in jet[1:]]
+
+    def _grouped(self, state: Sequence[Array]) -> Jets:
+        entries = iter(state)
+        return {name: [next(entries) for _ in range(order)] for name, order in self.orders}
+
+    def _jets(self, t: Array, state: Sequence[Array], forcings: Forcings | None) -> Jets:
+        lower = self._grouped(state)
+
+        def jets(highest: Any) -> Jets:
             return {
                 name: [*own, top] for (name, own), top in zip(lower.items(), highest, strict=True)
             }
 
-        def sums(highest: Array) -> list[Array]:
+        def sums(highest: Any) -> list[Array]:
             values = [
                 [self._value(term, t, jets(highest), forcings) for term in side]
                 for side in self.terms
@@ -124,13 +150,11 @@ class Dynamics(eqx.Module):
             targets = [self._value(target, t, jets(highest), forcings) for target in self.targets]
             return jnp.stack(targets) - jnp.stack(sums(highest))
 
-        zeros = jnp.zeros(len(self.orders))
         if self._explicit:
-            highest = jnp.stack(sums(zeros))
-        else:
-            mass, rest = jax.jacfwd(residuals)(zeros), -residuals(zeros)
-            highest = rest / mass[0] if len(rest) == 1 else jnp.linalg.solve(mass, rest)
-        return jnp.stack([rate for jet in jets(highest).values() for rate in jet[1:]])
+            return jets(sums([jnp.zeros(())] * len(self.orders)))
+        zeros = jnp.zeros(len(self.orders))
+        mass, rest = jax.jacfwd(residuals)(zeros), -residuals(zeros)
+        return jets(rest / mass[0] if len(rest) == 1 else jnp.linalg.solve(mass, rest))
 
     @property
     def _explicit(self) -> bool:
@@ -140,20 +164,57 @@ class Dynamics(eqx.Module):
         return found == wanted and not any(_degree(t, dict(self.orders)) for t in others)
 
     def _value(self, expression: Expression, t: Array, jets: Jets, forcings: Any) -> Array:
-        def leaf(node: Name | Derivative) -> Array:
+        def leaf(node: Any) -> Array:
             if isinstance(node, Name):
-                if node.name in self.forcings:
-                    return forcing(forcings, node.name, t)
-                return jets[node.name][0] if node.name in jets else t
+                return self._named(node.name, t, jets, forcings)
+            if isinstance(node, _Switch):
+                return self._switch(node.operand, t, jets, forcings)
+            if isinstance(node.operand, Name) and node.order < len(jets.get(node.operand.name, ())):
+                return jets[node.operand.name][node.order]
             inner = node.operand if node.order == 1 else replace(node, order=node.order - 1)
             rates = {name: [*jet[1:], jnp.zeros(())] for name, jet in jets.items()}
             along = (t, jets), (jnp.ones_like(t), rates)
             return jax.jvp(lambda t, jets: self._value(inner, t, jets, forcings), *along)[1]
 
-        return evaluate(expression, leaf, self.functions)
+        tree = expression if self.blur is None else _with_switches(expression)
+        return evaluate(tree, leaf, {"sqrt": _root, **self.functions})
+
+    def _named(self, name: str, t: Array, jets: Jets, forcings: Any) -> Array:
+        if name in self.forcings:
+            return forcing(forcings, name, t)
+        return jets[name][0] if name in jets else t
+
+    def _switch(self, operand: Expression, t: Array, jets: Jets, forcings: Any) -> Array:
+        steps = self._grouped(self.blur or ())
+        moved = {
+            name: [*map(jnp.add, jet, steps[name]), *jet[len(steps[name]) :]]
+            for name, jet in jets.items()
+        }
+        here, there = (self._value(operand, t, own, forcings) for own in (jets, moved))
+        width = jax.lax.stop_gradient(jnp.abs(there - here))
+        return jnp.where(width > 0, jnp.tanh(ratio(here, width)), jnp.sign(here))
 
     def _label(self, name: str, order: int) -> str:
         return f"d{self.axis}({name}{f', {order}' * (order > 1)})" if order else name
+
+
+@dataclass(frozen=True)
+class _Switch:
+    operand: Expression
+
+
+def _with_switches(expression: Expression) -> Any:
+    match expression:
+        case Call("sign", (operand,)):
+            return _Switch(operand)
+        case Call(_, arguments):
+            return replace(expression, arguments=tuple(map(_with_switches, arguments)))
+    return expression
+
+
+def _root(x: Array) -> Array:
+    """With no slope at zero, where an infinite one would spoil every sensitivity of a tank."""
+    return jnp.where(x == 0, 0.0, jnp.sqrt(jnp.where(x == 0, 1.0, x)))
 
 
 def forcing(forcings: Forcings | None, name: str, t: Array) -> Array:
@@ -180,7 +241,7 @@ def _orders(expressions: Sequence[Expression], outer: int = 0) -> dict[str, int]
     return found
 
 
-def _governed(sides: Sequence[Sequence[Expression]], names: Sequence[str]) -> list[str]:
+def governed_by(sides: Sequence[Sequence[Expression]], names: Sequence[str]) -> list[str]:
     """For each equation, the variable differentiated most in its target, or else in its terms."""
     chosen: dict[int, str] = {}
     for count in (1, None):

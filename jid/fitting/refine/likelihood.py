@@ -1,84 +1,146 @@
-"""The search for the trajectory and coefficients that are likeliest under Gaussian noise.
+"""The trajectory and the unknowns that are likeliest under Gaussian noise.
 
-Segments start on the smoothed samples and may miss each other. They are drawn together in stages,
-so that a poor start, or chaos, never sends the whole trajectory astray.
+Segments start on a guess of the trajectory and may miss each other. They are drawn together in
+stages, so that a poor start, or chaos, never sends the whole trajectory astray.
 """
 
-from collections.abc import Mapping
-from typing import Self
+import copy
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from jid.fitting.refine.gauss_newton import Chain, Step
+from jid.fitting.refine.gauss_newton import Chain, Step, damped_inverse
 from jid.fitting.refine.shooting import Segments, Solution
+from jid.fitting.refine.stepping import Control
 from jid.fitting.refine.track import Track
+from jid.fitting.refine.unknowns import Unknowns
 from jid.formula.dynamics import Dynamics
-from jid.runtime.arrays import EPS
+from jid.runtime.arrays import EPS, norm, ratio
 
-_MOST_STEPS, _MOST_SUBSTEPS, _MOST_HALVINGS = 40, 64, 12
+_MOST_STEPS, _MOST_HALVINGS = 40, 12
 _LEAST_SEGMENTS = 128
 # The gaps in each stage, against the error with which one segment's own samples fix its state.
-_STAGES = (1.0, 0.1, 0.01, 0.0)
+STAGES = (1.0, 0.1, 0.01, 0.0)
 # In the end, gaps and integration error stay this share of the error of the mean of all samples.
-_NEGLIGIBLE = 0.03
-# The least noise that is assumed, against a variable's spread: at first, and in the end.
-_FIRST_NOISE, _LEAST_NOISE = 1e-3, 1e-11
+_NEGLIGIBLE, _RIGID = 0.03, 1e-4
 # Falls in χ² at which a stage, and the whole search, has converged.
 _SETTLED, _CONVERGED = 1.0, 1e-3
+# The rise in χ² that the least damping charges for changing an unknown by its own size.
+_LEAST_DAMPING = 1e-3
+# Anchored runs are integrated at least this well, since that decides which unknowns are tied.
+_RTOL = 1e-8
 
 
 class NotConverged(Exception):
     pass
 
 
-class MultipleShooting:
-    """The search, and after `run` its result. Noise that is not `stated` is estimated."""
+class Noise(NamedTuple):
+    """What is assumed of each sensor's noise.
 
-    def __init__(self, track: Track, dynamics: Dynamics, stated: Mapping[str, float]) -> None:
-        self.track, samples = track, len(track.times)
-        self.coefficients = np.concatenate(dynamics.coefficients)
-        self.unknowns = len(self.coefficients) + track.guess.shape[1] * len(track.lengths)
-        # Powers of two, so that records of like length share compiled code.
-        size = min(track.stride, max(samples / _LEAST_SEGMENTS, 2), track.lengths.max())
+    Attributes:
+        spreads: The spread of the sensor's signal.
+        first, least: The least noise that is assumed, at first and in the end.
+        stated, stated_inputs: What the user gave for the sensors and the forcings, or zero.
+        groups: Sensors with one label share their noise or, if it is stated, its multiple.
+    """
+
+    spreads: np.ndarray
+    first: np.ndarray
+    least: np.ndarray
+    stated: np.ndarray
+    stated_inputs: np.ndarray
+    groups: np.ndarray
+
+    def pooled(self, squares: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        units = np.where(self.stated > 0, self.stated, 1.0)
+        together = self.groups[:, None] == self.groups
+        return np.sqrt(together @ (squares / units**2) / (together @ counts)) * units
+
+
+class MultipleShooting:
+    """The search from `point` and the track's guess, and after `run` its result.
+
+    A `rigid` one closes the gaps so far that they break no tie between unknowns. Chaos needs slack.
+    """
+
+    def __init__(
+        self,
+        track: Track,
+        dynamics: Dynamics,
+        unknowns: Unknowns,
+        point: np.ndarray,
+        assumed: Noise,
+        method: str = "explicit",
+        rigid: bool = False,
+    ) -> None:
+        self.track, self.unknowns, self.point, self.assumed = track, unknowns, point, assumed
+        self.rigid, self.counts = rigid, np.sum(~np.isnan(track.observed), axis=0)
+        self.fitted = len(point) + track.guess.shape[1] * len(track.lengths) * (not unknowns.anchored)
+        size = min(track.stride, max(len(track.times) / _LEAST_SEGMENTS, 2), track.lengths.max())
         self.size = 2 ** int(np.log2(max(size, 2)))
         self.segments = Segments(track, dynamics, self.size)
-        self.nodes, self.substeps = track.guess[self.segments.starts], 1
+        self.nodes = self._anchored(track.guess[self.segments.starts], point)
+        self.noise, self.method, self.damping = assumed.first, method, _LEAST_DAMPING
 
-        orders = [order for _, order in dynamics.orders]
-        seen, self.owner = np.cumsum([0, *orders])[:-1], np.repeat(np.arange(len(orders)), orders)
-        sizes = np.abs(track.guess).max(axis=0)
-        spreads = np.maximum(track.guess.std(axis=0), 1e-6 * sizes)
-        self.spreads = np.where(spreads > 0, spreads, 1.0)
-        self.rounding = 16 * EPS * np.maximum(sizes, self.spreads)
-        self.relative = self.spreads / self.spreads[seen][self.owner]
-        self.stated = np.array([stated.get(name, 0.0) for name, _ in dynamics.orders])
-        self.stated_inputs = np.array([stated.get(name, 0.0) for name in dynamics.forcings])
-        self.counts = np.sum(~np.isnan(track.observed), axis=0)
-        rough = np.sqrt(np.nanmean((track.observed - track.guess[:, seen]) ** 2, axis=0))
-        self.first_noise = np.maximum(rough, _FIRST_NOISE * self.spreads[seen])
-        self.least_noise = np.maximum(_LEAST_NOISE * self.spreads, 1e3 * self.rounding)[seen]
-        self.noise = self.first_noise
+        orders, sizes = [order for _, order in dynamics.orders], np.abs(track.guess).max(axis=0)
+        self.owner = np.repeat(np.arange(len(orders)), orders)
+        spreads = np.maximum(track.guess.std(axis=0), (0.1 if unknowns.anchored else 1e-6) * sizes)
+        spreads = np.where(spreads > 0, spreads, 1.0)
+        self.rounding = 16 * EPS * np.maximum(sizes, spreads)
+        self.spreads = np.broadcast_to(spreads, self.nodes.shape)
+        if unknowns.anchored:
+            # A gap that is small beside an epidemic's peak is not so beside its first case.
+            parts = np.split(np.abs(track.guess), np.cumsum(track.lengths)[:-1])
+            reached = np.concatenate([np.maximum.accumulate(part) for part in parts])
+            self.spreads = spreads * ratio(reached[self.segments.starts], sizes).clip(min=1e-6)
 
-    def run(self) -> Self:
-        solution = self._accurate_solution()
-        for stage in _STAGES:
+    def run(self, stages: Sequence[float] = STAGES) -> Self:
+        """The gaps of the last stage stay. Unless they are none, they stand for a disturbance."""
+        self.stage = stages[0]
+        self._solve()
+        for self.stage in stages:
+            self.last = self.stage == stages[-1]
             for _ in range(_MOST_STEPS):
-                self._update_noise(solution, last=not stage)
-                solution = self._accurate_solution(solution)
-                step, solution, fall = self._improve(solution, stage)
-                if fall < (_SETTLED if stage else _CONVERGED):
+                self._update_noise()
+                if (fall := self._improve(_SETTLED if self.stage else _CONVERGED)) is None:
                     break
             else:
-                if not stage:
+                if self.last and not fall < _SETTLED:
                     raise NotConverged(f"it was still moving after {_MOST_STEPS} steps")
-        if step.singular:
-            raise NotConverged("the trajectory does not determine every coefficient")
-        self.solution, self.covariance = solution, step.covariance
         return self
+
+    def profiled(self, place: int, value: float, level: float | None = None) -> Self:
+        """A copy, fitted anew under the same noise with one unknown held at `value`.
+
+        With a `level`, it stops once it is plain on which side of that its `left` will end.
+        """
+        other = copy.copy(self)
+        inverse = self._inverse(self.unknowns.held(self.point, self.chain.gradient))
+        sizes, own = self.unknowns.sizes(self.point), np.arange(len(self.point)) == place
+        units = self.unknowns.units[place]
+        move = np.diff(np.arcsinh(np.r_[self.point[place], value] / units))[0] * sizes[place]
+        change = np.where(own, move, move * ratio(inverse[place], inverse[place, place]))
+        other.unknowns = self.unknowns.pinned(place, value)
+        # The others follow as the linear theory says, or less if that leads nowhere.
+        for share in (1.0, 0.25, 0.0):
+            other.point = other.unknowns.moved(self.point, share * change)
+            nodes = self.nodes + self.chain.step(share * change).nodes
+            other.nodes = self._anchored(nodes, other.point)
+            other.solution = other._shoot(other.nodes, other.point)
+            if other.solution.finite:
+                break
+        else:
+            raise NotConverged("the model blows up")
+        for _ in range(_MOST_STEPS):
+            if other._improve(10 * _CONVERGED, level) is None:
+                break
+        return other
 
     @property
     def residuals(self) -> np.ndarray:
-        """A column for each governed variable, with NaN where it was not measured."""
+        """A column for each sensor, with NaN where it was not read."""
         found = self.solution.residuals[self.segments.inside]
         return np.where(np.isnan(self.track.observed), np.nan, found)
 
@@ -90,10 +152,9 @@ class MultipleShooting:
         """
 
         def gaps(changes: np.ndarray) -> np.ndarray:
-            moved = self.segments.shifted(changes).shoot(
-                self.nodes, self.coefficients, self.substeps
-            )
-            return np.nan_to_num((moved.end - self.solution.end) / self._scales, posinf=0, neginf=0)
+            segments, values = self.segments.shifted(changes), self._values(self.point)
+            moved = segments.solve(self.nodes, values, self._control).end - self.solution.end
+            return np.nan_to_num(moved / np.roll(self._scales, -1, axis=0), posinf=0, neginf=0)
 
         shape = len(levels), *self.nodes.shape
         up, down = (np.reshape([gaps(own) for own in np.diag(s * levels)], shape) for s in (1, -1))
@@ -105,67 +166,97 @@ class MultipleShooting:
 
     @property
     def _scales(self) -> np.ndarray:
-        """The noise in each entry of the state, or what stands for it in a derivative."""
-        return self.noise[self.owner] * self.relative
+        """The noise in each entry of each node, or what stands for it where none is measured."""
+        shares = self.noise / self.assumed.spreads
+        return self.spreads * (shares.min() if self.unknowns.anchored else shares[self.owner])
 
-    def _update_noise(self, solution: Solution, last: bool) -> None:
+    @property
+    def _control(self) -> Control:
+        allowed = _NEGLIGIBLE * self._scales.max(axis=0) / np.sqrt(len(self.nodes)) / self.size
+        if not self.unknowns.anchored:
+            return Control(0.0, allowed + self.rounding, self.method)
+        rtol = np.clip(np.min(allowed / self.spreads.max(axis=0)), _RTOL / 1e4, _RTOL)
+        rtol = max(rtol, _RTOL * 10 * bool(self.stage))
+        return Control(rtol, 1e-3 * rtol * self.spreads.max(axis=0), self.method)
+
+    def _values(self, point: np.ndarray) -> np.ndarray:
+        return self.unknowns.of_runs(point)[self.segments.runs, self.nodes.shape[1] :]
+
+    def _anchored(self, nodes: np.ndarray, point: np.ndarray) -> np.ndarray:
+        starts = self.unknowns.of_runs(point)[self.segments.runs, : nodes.shape[1]]
+        return np.where((self.segments.first & self.unknowns.anchored)[:, None], starts, nodes)
+
+    def _shoot(self, nodes: np.ndarray, point: np.ndarray) -> Solution:
+        return self.segments.solve(nodes, self._values(point), self._control)
+
+    def _solve(self) -> None:
+        values = self._values(self.point)
+        self.solution, control = self.segments.patiently(self.nodes, values, self._control)
+        self.method, self._solved_for = control.method, self.noise
+        if not self.solution.finite:
+            raise NotConverged("the model, or its derivatives, blow up along the samples")
+
+    def _update_noise(self) -> None:
         """Loose segments absorb some noise, so only in the last stage may the estimate fall."""
-        free = self.counts * max(1 - self.unknowns / self.counts.sum(), 0.1)
-        found = np.sqrt(np.sum(solution.residuals**2, axis=(0, 1)) / free)
-        if not last:
-            self.noise = np.maximum(found, self.first_noise)
+        assumed = self.assumed
+        free = self.counts * max(1 - self.fitted / self.counts.sum(), 0.1)
+        found = assumed.pooled(np.sum(self.solution.residuals**2, axis=(0, 1)), free)
+        if not self.last:
+            self.noise = np.maximum(found, assumed.first)
         else:
             # Stated noise replaces the estimate, unless the residuals plainly show more.
-            believed = np.where(found < 1.5 * self.stated, self.stated, found)
-            self.noise = np.maximum(believed, self.least_noise)
-
-    def _accurate_solution(self, solution: Solution | None = None) -> Solution:
-        allowed = _NEGLIGIBLE * self._scales / np.sqrt(len(self.nodes)) + self.rounding
-        while True:
-            solution = solution or self.segments.shoot(self.nodes, self.coefficients, self.substeps)
-            finite = np.isfinite(solution.end).all() and np.isfinite(solution.residuals).all()
-            if finite and (
-                np.all(solution.error.mean(axis=0) <= allowed) or self.substeps >= _MOST_SUBSTEPS
-            ):
-                return solution
-            if self.substeps >= _MOST_SUBSTEPS:
-                raise NotConverged("the model blows up, or is too stiff for the sampling")
-            solution, self.substeps = None, 2 * self.substeps
+            believed = np.where(found < 1.5 * assumed.stated, assumed.stated, found)
+            self.noise = np.maximum(believed, assumed.least)
+        if np.any(self.noise < self._solved_for / 4):
+            self._solve()
 
     def _gaps(self, solution: Solution, nodes: np.ndarray) -> np.ndarray:
-        gaps = (solution.end - np.roll(nodes, -1, axis=0)) / self._scales
+        gaps = (solution.end - np.roll(nodes, -1, axis=0)) / np.roll(self._scales, -1, axis=0)
         return np.where(self.segments.linked[:, None], gaps, 0.0)
 
-    def _improve(self, solution: Solution, stage: float) -> tuple[Step, Solution, float]:
-        """A step, shortened until an augmented Lagrangian falls, and the fall that it promised."""
-        longest = self.track.lengths.max()
-        tightest = _NEGLIGIBLE * np.sqrt(self.size) / longest + self.rounding / self._scales
-        slack = np.maximum(stage / np.sqrt(self.size), tightest)
-        linearized = self.segments.linearized(
-            self.nodes, self.coefficients, self.substeps, 1 / self.noise
+    def _inverse(self, held: np.ndarray) -> np.ndarray:
+        damping = self.damping / self.unknowns.sizes(self.point) ** 2
+        return damped_inverse(self.chain.information, damping, held)
+
+    def _merit(self, solution: Solution, nodes: np.ndarray, step: Step) -> tuple[float, float]:
+        """An augmented Lagrangian, and the part of it that only says how far the gaps are off."""
+        gaps = self._gaps(solution, nodes)
+        off = self.size * float(np.sum((gaps - self.chain.slack**2 * step.multipliers) ** 2))
+        squares = np.sum(norm(solution.residuals, (0, 1)) ** 2 / self.noise**2)
+        return float(squares + 2 * np.sum(step.multipliers * gaps) + off), off
+
+    def _improve(self, enough: float, level: float | None = None) -> float | None:
+        """Take a step that lowers the merit. Returns the fall that it promised, if not `enough`."""
+        scales, longest = self._scales, self.track.lengths.max()
+        rounding = np.roll(self.rounding / scales, -1, axis=0)
+        least = _NEGLIGIBLE * self.size / longest * (_RIGID if self.rigid else 1.0)
+        slack = max(self.stage, least) / np.sqrt(self.size) + rounding
+        gaps = self._gaps(self.solution, self.nodes)
+        self.chain = chain = Chain(
+            self.segments, self.solution, self.unknowns, 1 / self.noise, scales, slack, gaps
         )
-        if not all(np.isfinite(part).all() for part in linearized):
-            raise NotConverged("the model's derivatives are not finite along the samples")
-        gaps = self._gaps(solution, self.nodes)
-        self.chain = Chain(linearized, self.segments.linked, self._scales, slack)
-        step = self.chain.step(gaps)
-        wanted = slack**2 * step.multipliers
-
-        def merit(solution: Solution, nodes: np.ndarray) -> float:
-            gaps = self._gaps(solution, nodes)
-            pull = 2 * step.multipliers * gaps + self.size * (gaps - wanted) ** 2
-            return float(np.sum((solution.residuals / self.noise) ** 2) + pull.sum())
-
-        before = merit(solution, self.nodes)
-        fall = step.decrease + self.size * float(np.sum((gaps - wanted) ** 2))
-        for length in 0.5 ** np.arange(_MOST_HALVINGS):
-            nodes = self.nodes + length * step.nodes
-            coefficients = self.coefficients + length * step.coefficients
-            tried = self.segments.shoot(nodes, coefficients, self.substeps)
-            if merit(tried, nodes) <= before - 0.2 * length * fall:
-                self.nodes, self.coefficients = nodes, coefficients
-                return step, tried, fall
+        held, first = self.unknowns.held(self.point, chain.gradient), None
+        for halving in range(_MOST_HALVINGS):
+            step = chain.step(-self._inverse(held) @ chain.gradient)
+            before, off = self._merit(self.solution, self.nodes, step)
+            fall, length = step.decrease + off, 0.5**halving
+            if first is None:
+                first, self.left, self.last_step = fall, step.left, step
+                if fall < (enough if level is None else max(enough, 0.3 * abs(step.left - level))):
+                    return None
+            point = self.unknowns.moved(self.point, length * step.unknowns)
+            nodes = self._anchored(self.nodes + length * step.nodes, point)
+            tried = self._shoot(nodes, point)
+            if tried.finite and self._merit(tried, nodes, step)[0] <= before - 0.2 * length * fall:
+                self.nodes, self.point, self.solution = nodes, point, tried
+                self.damping = max(self.damping / (1 + 9 * (not halving)), _LEAST_DAMPING)
+                return first
+            # The next try changes no unknown by as large a share of itself as this one did.
+            relative = norm(step.unknowns / self.unknowns.sizes(self.point))
+            self.damping = max(4 * self.damping, float(ratio(0.1 * step.decrease, relative**2)))
+            if fall < 10 * enough:
+                break
         # Rounding, or a jump in the model, hides a fall that is too small to matter.
-        if fall < _SETTLED or stage:
-            return step, solution, 0.0
+        if fall < _SETTLED or self.stage or level is not None:
+            return None
         raise NotConverged("no step makes the trajectory fit better")

@@ -10,13 +10,14 @@ import numpy as np
 from jid.fitting.assemble import Run, assemble, runs_of
 from jid.fitting.equation import with_factor
 from jid.fitting.fit import Equation, Fit
-from jid.fitting.refine.likelihood import MultipleShooting, NotConverged
+from jid.fitting.refine.likelihood import MultipleShooting, Noise, NotConverged
 from jid.fitting.refine.sources import Sources
-from jid.fitting.refine.track import track_of
+from jid.fitting.refine.track import Track, track_of
+from jid.fitting.refine.unknowns import Unknowns
 from jid.formula.dynamics import Dynamics
 from jid.formula.expression import Functions, Number
 from jid.io.read import as_runs
-from jid.runtime.arrays import require_x64
+from jid.runtime.arrays import EPS, require_x64
 from jid.runtime.compiling import is_outermost
 from jid.runtime.linalg import least_squares
 from jid.solver.certificate import Status
@@ -27,6 +28,10 @@ from jid.solver.sensors import stated_noise
 _DECISIVE = 25.0
 # The error of a trajectory is a χ with few degrees of freedom, which seldom exceeds this.
 _TRAJECTORY_MARGIN = 1.5
+# The least noise that is assumed, against a variable's spread: at first, and in the end.
+_FIRST_NOISE, _LEAST_NOISE = 1e-3, 1e-11
+# The information loses its weakest direction to rounding at about this condition number.
+_SINGULAR = 1e6
 
 
 def refine(
@@ -78,9 +83,11 @@ def refine(
     try:
         with np.errstate(all="ignore"):
             search, timed = _likeliest(runs, dynamics, {n: float(v) for n, v in stated.items()})
-            sources = Sources(search)
-        factor = sources.factor(sources.influence, sources.likeliest)
-        found = recover(sources.system(search.coefficients))
+            sources = Sources(search, 1 / _SINGULAR)
+        if len(sources.tied):
+            raise NotConverged("the trajectory does not determine every coefficient")
+        factor = sources.covariance_factor()
+        found = recover(sources.system())
         _require_agreement(fit, found)
     except (NotConverged, np.linalg.LinAlgError) as failure:
         note = f"The refinement did not converge ({failure}), so this is still the weak fit."
@@ -93,7 +100,7 @@ def refine(
     sure = trusted and found.certificate.certified and not any(e.pruned for e in fit.equations)
     ends = np.cumsum([len(each.terms) for each in fit.equations])[:-1]
     values, own_bounds = (
-        np.split(np.asarray(a), ends) for a in (search.coefficients, found.certificate.error_bounds)
+        np.split(np.asarray(a), ends) for a in (sources.point, found.certificate.error_bounds)
     )
     equations = []
     for weak, value, bounds in zip(fit.equations, values, own_bounds, strict=True):
@@ -125,12 +132,32 @@ def _likeliest(
         track_of(runs, dynamics, hold) for hold in ((0, 1, -1) if dynamics.forcings else (1,))
     ]
     if np.array_equal(tracks[0].forcings, tracks[-1].forcings, equal_nan=True):
-        return MultipleShooting(tracks[0], dynamics, stated).run(), True
-    searches = [MultipleShooting(track, dynamics, stated).run() for track in tracks]
+        return _fitted(tracks[0], dynamics, stated), True
+    searches = [_fitted(track, dynamics, stated) for track in tracks]
     deviances = np.array([s.counts @ np.log(np.nanmean(s.residuals**2, axis=0)) for s in searches])
     best, second = np.argsort(deviances)[:2]
     # Switches that fall between samples each have a time of their own, which is not fitted.
     return searches[best], best != 0 and deviances[second] - deviances[best] > _DECISIVE
+
+
+def _fitted(track: Track, dynamics: Dynamics, stated: dict[str, float]) -> MultipleShooting:
+    """The unknowns are the coefficients, and a sensor of its own noise reads each variable."""
+    smooth = track.guess[:, np.cumsum([0, *(order for _, order in dynamics.orders)])[:-1]]
+    sizes = np.abs(smooth).max(axis=0)
+    spreads = np.maximum(smooth.std(axis=0), 1e-6 * sizes)
+    spreads = np.where(spreads > 0, spreads, 1.0)
+    rough = np.sqrt(np.nanmean((track.observed - smooth) ** 2, axis=0))
+    assumed = Noise(
+        spreads,
+        np.maximum(rough, _FIRST_NOISE * spreads),
+        np.maximum(_LEAST_NOISE * spreads, 16e3 * EPS * sizes),
+        np.array([stated.get(name, 0.0) for name in dynamics.sensors]),
+        np.array([stated.get(name, 0.0) for name in dynamics.forcings]),
+        np.arange(len(spreads)),
+    )
+    point = np.concatenate(dynamics.coefficients)
+    unknowns = Unknowns.coefficients(track.runs.max() + 1, len(dynamics.states), len(point))
+    return MultipleShooting(track, dynamics, unknowns, point, assumed).run()
 
 
 def _require_agreement(fit: Fit, found: Recovery) -> None:
@@ -172,7 +199,7 @@ def _independent(weak: Equation, kind: Any, search: MultipleShooting, functions:
         for own in np.split(table, np.cumsum(track.lengths)[:-1])
     ]
     formula, options = _formula(weak), {"functions": functions, "test_functions": "compact"}
-    share = search.unknowns / len(assemble(fitted, formula, **options).G)
+    share = search.fitted / len(assemble(fitted, formula, **options).G)
     errors = _TRAJECTORY_MARGIN * np.sqrt(share * np.nanmean(residuals**2, axis=0))
     system = assemble(fitted, formula, noise=dict(zip(governed, errors, strict=True)), **options)
     return bool(recover(system).certificate.rank == len(weak.terms))

@@ -15,13 +15,14 @@ import numpy as np
 from scipy.fft import dct, idct
 from scipy.linalg import block_diag
 from scipy.ndimage import uniform_filter1d
-from scipy.special import chdtri
+from scipy.special import chdtrc, chdtri
 
 from jid.fitting.refine.likelihood import MultipleShooting
 from jid.fitting.refine.spectrum import Bands, Mixture, likeliest_mixture
 from jid.fitting.refine.track import input_noise
 from jid.runtime.arrays import EPS, changed, hashed, norm, ratio, rms, signs
 from jid.runtime.linalg import triangle
+from jid.solver.rank import CLEAR
 from jid.solver.system import DRAWS, LinearSystem
 
 # How often white noise of one size may be taken for something else. That costs only tightness.
@@ -34,6 +35,8 @@ _PRICE = 3.0
 _QUIETEST = 0.1
 # A record with more values than this takes its draws one by one, to save memory.
 _MOST_AT_ONCE = 1 << 16
+# A step that changes χ² by less than this needs no trial.
+_NEGLIGIBLE_STEP = 0.01
 
 
 class Variances(NamedTuple):
@@ -46,59 +49,95 @@ class Variances(NamedTuple):
 class Sources:
     """The errors behind a finished search.
 
+    A change of the unknowns that moves the samples by less than `resolution` of what its parts do
+    alone counts as none.
+
     Attributes:
-        slopes: The samples' derivatives by the coefficients, with the starts fitted anew.
-        white: Whether white noise on the sensors and the inputs explains the residual.
+        point: The unknowns, after the search's last and negligible step.
+        tied: Those changes, as rows.
+        sizes: How far a unit change of each unknown moves the samples, in units of their noise.
+        surprise: The chance of so odd a residual, under white noise on the sensors and the inputs.
         likeliest: The `Variances` behind the standard errors.
         possible: With as much more of each push as the residual cannot rule out.
     """
 
-    def __init__(self, search: MultipleShooting) -> None:
+    def __init__(self, search: MultipleShooting, resolution: float) -> None:
         self.chain, self.times = search.chain, search.segments.steps.times
+        self.fitted, self.resolution = search.point, resolution
+        self.point = search.unknowns.moved(search.point, search.last_step.unknowns)
+        if search.last_step.decrease > _NEGLIGIBLE_STEP or search.unknowns.anchored:
+            self.point = search.point
         seen = ~np.isnan(search.segments.steps.observed)
         variables = np.eye(seen.shape[2], dtype=bool)
         self.seen = [(seen & own).reshape(len(seen), -1) for own in variables]
         self.bands = [Bands(own.sum()) for own in self.seen]
         self.residuals = (search.solution.residuals / search.noise).reshape(len(seen), -1, 1)
-        self.slopes = -self.chain.settle(self.chain.slopes, self.chain.ends)[2]
-        self.influence = self.slopes @ search.covariance
-        self.profile, self.mixing = self._unevenness()
-        levels = np.maximum(search.stated_inputs, input_noise(search.track))
+        levels = np.maximum(search.assumed.stated_inputs, input_noise(search.track))
         self.pushes, self.bends = search.pushes(levels)
-        self.floors = (search.least_noise / search.noise) ** 2
-        self.white, self.likeliest, self.possible = self._explained(
-            ratio(search.stated_inputs, levels) ** 2
+
+        _, multipliers, self.slopes = self.chain.settle(self.chain.slopes, self.chain.ends)
+        self.slopes *= -1
+        # Only their slack limits what the gaps tell of a chaotic run's start.
+        self.gaps = -self.chain.slack[..., None] * multipliers * search.unknowns.anchored
+        upper = _triangle(self.slopes, self.gaps)
+        self.sizes = norm(upper)
+        _, strengths, directions = np.linalg.svd(ratio(upper, self.sizes))
+        directions, real = directions / np.where(self.sizes > 0, self.sizes, 1), strengths > resolution
+        self.tied, self.root = directions[~real], directions[real].T / strengths[real]
+        self.inverse = self.root @ self.root.T
+
+        self.profile, self.mixing = self._unevenness()
+        self.floors = (search.assumed.least / search.noise) ** 2
+        self.surprise, self.likeliest, self.possible = self._explained(
+            ratio(search.assumed.stated_inputs, levels) ** 2
         )
 
-    def factor(self, tests: np.ndarray, variances: Variances) -> np.ndarray:
-        """F such that F Fᵀ is the covariance of the samples' errors, summed against `tests`."""
-        # The chain is symmetric, so the multipliers of a test are its response to each gap.
-        by_gap = self.chain.settle(tests)[1]
-        pushed = np.einsum("pks,ksc,p->pkc", self.pushes, by_gap, np.sqrt(variances.pushes))
-        bias = np.einsum(
-            "pks,ksc,p->pc", self.bends, by_gap, variances.pushes[: len(self.bends)].clip(max=1)
-        )
-        noise, cases = tests * self.profile, tests.shape[2]
-        for own, spectrum in zip(self.seen, variances.spectra, strict=True):
-            noise[own] = idct(dct(noise[own], axis=0) * np.sqrt(spectrum)[:, None], axis=0)
-        noise = self.mixing.T @ noise.reshape(-1, len(self.seen), cases)
-        whole = np.vstack([part.reshape(-1, cases) for part in (noise, pushed, bias)])
-        return triangle(whole).T
+    @property
+    def white(self) -> bool:
+        """Whether there are samples enough to say that white noise explains the residual."""
+        return bool(np.sum(self.seen) >= _WINDOW and self.surprise > _FALSE_ALARM)
 
-    def system(self, coefficients: np.ndarray) -> LinearSystem:
-        """The samples' equations for the coefficients, where those and a drift would show."""
-        count, both = len(coefficients), np.dstack([self.slopes, self._drifts()])
-        basis, upper = np.linalg.qr(both.reshape(-1, both.shape[2]))
+    def covariance_factor(self) -> np.ndarray:
+        """F such that F Fᵀ is the covariance of the unknowns, but for the `tied` changes."""
+        return self._factor(self.slopes @ self.inverse, self.gaps @ self.inverse, self.likeliest)
+
+    def system(self) -> LinearSystem:
+        """The samples' equations for the unknowns, where those and a drift would show."""
+        count, both = len(self.point), np.dstack([self.slopes, self._drifts()])
+        gaps = np.pad(self.gaps, ((0, 0), (0, 0), (0, both.shape[2] - count)))
+        basis, upper = np.linalg.qr(np.hstack([both, gaps]).reshape(-1, both.shape[2]))
+        tests, at_gaps = np.split(basis.reshape(len(both), -1, len(upper)), [both.shape[1]], axis=1)
         G, drifts = upper[:, :count], upper[:, count:]
         # The solver sizes each shape apart, so no mixture of them may hide better than they do.
         drifts = drifts @ np.linalg.svd(drifts[count:])[2].T
-        system = LinearSystem(G, G @ coefficients + self.residuals.ravel() @ basis, b_error=0.0)
-        factor = self.factor(basis.reshape(*both.shape[:2], -1), self.possible)
+        b = G @ self.fitted + (self.residuals.mT @ tests).sum(axis=(0, 1))
+        b += np.einsum("ks,ksc", self.chain.slack * self.chain.multipliers[..., -1], at_gaps)
+        error = self.gaps.any() * self.resolution * self.sizes / (CLEAR * np.sqrt(len(G)))
+        system = LinearSystem(G, b, G_error=error, b_error=0.0)
+        factor = self._factor(tests, at_gaps, self.possible)
         draws, slow = (
             np.pad(errors.T[..., None], ((0, 0), (0, 0), (count, 0)))
             for errors in (factor * np.sqrt(len(factor)), drifts)
         )
         return changed(system, uncertainty=changed(system.uncertainty, draws=draws, slow=slow))
+
+    def _factor(self, tests: np.ndarray, at_gaps: np.ndarray, variances: Variances) -> np.ndarray:
+        """F such that F Fᵀ is the covariance of the samples' errors, summed against `tests`.
+
+        It overwrites them.
+        """
+        # The chain is symmetric, so the multipliers of a test are its response to each gap.
+        by_gap = self.chain.response(tests)[1]
+        pushed = np.einsum("pks,ksc,p->pkc", self.pushes, by_gap, np.sqrt(variances.pushes))
+        bias = np.einsum(
+            "pks,ksc,p->pc", self.bends, by_gap, variances.pushes[: len(self.bends)].clip(max=1)
+        )
+        for noise in np.moveaxis(tests, 2, 0):
+            noise *= self.profile[..., 0]
+            for own, spectrum in zip(self.seen, variances.spectra, strict=True):
+                noise[own] = idct(dct(noise[own]) * np.sqrt(spectrum))
+            noise[:] = (noise.reshape(-1, len(self.seen)) @ self.mixing).reshape(noise.shape)
+        return _triangle(tests, pushed, bias, at_gaps).T
 
     def _drifts(self) -> np.ndarray:
         """The trace of an offset, a ramp and a parabola of its noise's size, in each variable."""
@@ -111,7 +150,7 @@ class Sources:
             found.append(self.chain.settle(0 * every, gaps)[2])
         return np.dstack(found)
 
-    def _explained(self, stated: np.ndarray) -> tuple[bool, Variances, Variances]:
+    def _explained(self, stated: np.ndarray) -> tuple[float, Variances, Variances]:
         """`stated` is the share of each forcing's apparent noise that the user vouches for."""
         counts, expected = np.concatenate([own.sizes for own in self.bands]), self._expected()
         fitted = functools.partial(likeliest_mixture, self._power(self.residuals), counts, expected)
@@ -128,8 +167,8 @@ class Sources:
         others = pushes, np.roll(white, 1), ~white
         pushed, pink, whole = (fitted(white | own, plain.variances * pushes) for own in others)
         plain.variances[white] = 1.0
-        explained = counts.sum() >= _WINDOW and all(
-            plain.deviance - other.deviance < chdtri(1 + other.used[~white].sum(), _FALSE_ALARM)
+        surprise = min(
+            chdtrc(1 + other.used[~white].sum(), max(plain.deviance - other.deviance, 0.0))
             for other in (pushed, whole)
         )
 
@@ -145,7 +184,7 @@ class Sources:
         relative = expected[:, pushes] / (expected @ pushed.variances + EPS)[:, None]
         unsure = ratio(1.0, np.sqrt(counts @ relative**2 / 2))
         most = np.maximum(best, pushed.variances)[pushes] + unsure
-        return bool(explained), Variances(spectra, best[pushes]), Variances(spectra, most)
+        return float(surprise), Variances(spectra, best[pushes]), Variances(spectra, most)
 
     def _power(self, residuals: np.ndarray) -> np.ndarray:
         pairs, even = zip(self.bands, self.seen, strict=True), residuals / self.profile
@@ -157,7 +196,7 @@ class Sources:
 
         def left(errors: np.ndarray, gaps: np.ndarray | float = 0.0) -> np.ndarray:
             errors = self.chain.settle(errors, gaps)[2]
-            return self._power(errors - self.slopes @ (self.influence.mT @ errors).sum(0))
+            return self._power(errors - self.slopes @ (self.inverse @ (self.slopes.mT @ errors).sum(0)))
 
         def drawn(places: np.ndarray) -> np.ndarray:
             flips, noise = signs(bits, places), np.zeros((*bits.shape[:2], len(places)))
@@ -182,7 +221,8 @@ class Sources:
             steps = np.diff(self.residuals[own], axis=0)
             rough[own] = ratio(np.r_[steps[:1], steps], rms(steps))
             local = uniform_filter1d(rough[own] ** 2, _WINDOW, axis=0).clip(min=_QUIETEST**2)
-            weights = ratio(self.influence[own], norm(self.influence[own])) ** 2
+            weights = self.slopes[own] @ self.inverse
+            weights = ratio(weights, norm(weights)) ** 2
             # The square of a difference of white noise has a long-run variance of three.
             excess = (np.sum(weights * (rough[own] ** 2 - 1), 0)) ** 2
             limit = chdtri(1, _FALSE_ALARM / weights.shape[1] / len(self.seen))
@@ -196,3 +236,13 @@ class Sources:
             max(np.sum(1 - alone) / 2, 1), _FALSE_ALARM
         )
         return profile, triangle(unit).T if linked else alone
+
+
+def _triangle(*parts: np.ndarray) -> np.ndarray:
+    """The square R of a QR factorisation of all their rows, a block at a time."""
+    width = parts[0].shape[-1]
+    upper = np.zeros((width, width))
+    for rows in (part.reshape(-1, width) for part in parts):
+        for first in range(0, len(rows), _MOST_AT_ONCE):
+            upper = triangle(np.vstack([upper, rows[first : first + _MOST_AT_ONCE]]))
+    return upper

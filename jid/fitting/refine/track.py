@@ -26,6 +26,7 @@ class Track(NamedTuple):
         forcings: (samples, forcings, 4): each one's cubic until the next sample.
         lengths, runs: The samples in each stretch, and the run that it is from.
         stride: The samples over which the state changes little.
+        logarithmic: The columns of `observed` that hold logarithms.
     """
 
     times: np.ndarray
@@ -35,12 +36,13 @@ class Track(NamedTuple):
     lengths: np.ndarray
     runs: np.ndarray
     stride: float
+    logarithmic: tuple[int, ...] = ()
 
 
 def track_of(data: Sequence[Any], dynamics: Dynamics, hold: int = 1) -> Track:
     """`hold` is when a switched forcing acts, as in `cubics`."""
     governed = [name for name, _ in dynamics.orders]
-    runs = [_series(run, dynamics.axis, [*governed, *dynamics.forcings]) for run in data]
+    runs = [series_of(run, dynamics.axis, [*governed, *dynamics.forcings]) for run in data]
     runs = [(times, _fresh(times, series, governed)) for times, series in runs]
     spans = [_spans(times, series) for times, series in runs]
     used = [(run, own) for run, own in zip(runs, spans, strict=True) if own]
@@ -80,7 +82,7 @@ def input_noise(track: Track) -> np.ndarray:
     return np.median(np.abs(rough[line.usable]), axis=0) / ndtri(0.75)
 
 
-def _series(run: Any, axis: str, names: Sequence[str]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+def series_of(run: Any, axis: str, names: Sequence[str]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     if tuple(getattr(run, "axes", ())) != (axis,):
         raise ValueError(f"This needs jid.Samples along the one axis {axis!r}.")
     if missing := [name for name in names if name not in run.variables]:

@@ -1,0 +1,157 @@
+"""From a search's starts to the likeliest solution, its certificate, and any that fit as well."""
+
+import contextlib
+from typing import NamedTuple
+
+import numpy as np
+
+from jid.fitting.mechanism.problem import Problem
+from jid.fitting.mechanism.residuals import persistence
+from jid.fitting.mechanism.search import Search, Starts
+from jid.fitting.refine.likelihood import STAGES, MultipleShooting, NotConverged
+from jid.fitting.refine.sources import Sources
+from jid.runtime.arrays import norm
+from jid.solver.nonlinear import Linearised, Verdict, certify
+
+# Integration leaves an exact tie between unknowns about this far from exact.
+RESOLUTION = 1e-6
+# An unknown takes part in a tie if its share in it is larger than this.
+TIED = 1e-4
+_MOST_RIVALS = 4
+# A disturbance shows in segments of this many samples, as this correlation between neighbours.
+_SHORTEST, _SMOOTH = 16, 0.9
+_FAILURES = NotConverged, np.linalg.LinAlgError
+
+
+class Solved(NamedTuple):
+    """`rivals` are other solutions that fit about as well, with their rise in χ²."""
+
+    best: MultipleShooting
+    sources: Sources
+    linearised: Linearised
+    verdict: Verdict
+    rivals: list[tuple[np.ndarray, float]]
+
+
+def likeliest(problem: Problem, random: np.random.Generator) -> tuple[Search, MultipleShooting, list]:
+    """The search, the best fit, and the other starts that came close, each with its pull."""
+    search, fits, others = Search(problem, random), [], []
+    reason = ""
+    found = search.run()
+    if len(found) > 1 and (disturbed := _disturbed(search, found[1])):
+        return search, disturbed, []
+    for starts in found:
+        # Of equally good solutions, the one nearest the guess wins, or else the most positive.
+        tied = search.near(starts, 0.5)
+        away = np.nansum(abs(tied - problem.guess) / search.unknowns.sizes(problem.guess), axis=1)
+        first = tied[np.lexsort([np.sum(tied < 0, axis=1), away.round(1)])[0]]
+        for point in [first, *starts.points[1:_MOST_RIVALS]]:
+            try:
+                fits.append(_polished(search, point, starts.pull))
+                break
+            except _FAILURES as failure:
+                reason = str(failure)
+        others += [(point, starts.pull) for point in search.near(starts, 100.0)]
+    if not fits:
+        raise NotConverged(reason)
+    best = fits[0]
+    for other in fits[1:]:
+        best = other if _rise(best, other) < -1 else best
+    return search, best, others
+
+
+def solve(problem: Problem, random: np.random.Generator) -> Solved:
+    search, best, others = likeliest(problem, random)
+    solved, tried = _judged(best), []
+    for point, pull in others:
+        known = [solved.best.point, *tried]
+        if len(tried) >= 2 * _MOST_RIVALS or any(_same(solved, point, own) for own in known):
+            continue
+        tried.append(point)
+        with contextlib.suppress(*_FAILURES):
+            other = _polished(search, point, pull)
+            fresh = not any(_same(solved, other.point, own) for own in known)
+            tried.append(other.point)
+            if (rise := _rise(solved.best, other)) < -1:
+                rivals = [(p, r - rise) for p, r in [(solved.best.point, 0.0), *solved.rivals]]
+                solved = _judged(other)._replace(rivals=rivals)
+            elif fresh:
+                solved.rivals.append((other.point, rise))
+    rivals = [
+        (point, rise)
+        for point, rise in solved.rivals
+        if rise < solved.linearised.level and not _same(solved, point, solved.best.point)
+    ]
+    verdict = solved.verdict
+    for point, _ in rivals:
+        verdict = verdict.despite(point - solved.best.point)
+    return solved._replace(verdict=verdict, rivals=rivals)
+
+
+def profile_rise(best: MultipleShooting, place: int, value: float, level: float | None) -> float:
+    """A value at which the model cannot even be run is ruled out."""
+    try:
+        return best.profiled(place, value, level and best.left + level).left - best.left
+    except _FAILURES:
+        return np.inf
+
+
+def _polished(search: Search, point: np.ndarray, pull: float) -> MultipleShooting:
+    track, noise = search.start(point, pull)
+    fit = MultipleShooting(track, search.field, search.unknowns, point, noise, search.method, not pull)
+    whole = not pull and len(search.thin.times) == len(track.times)
+    return fit.run(STAGES[-1:] if whole else STAGES)
+
+
+def _disturbed(search: Search, starts: Starts) -> MultipleShooting | None:
+    """The fit with open gaps, if even short segments miss the samples by far more than their noise.
+
+    The error is then in the equations, as from an unmodelled force. One long run would add it up,
+    and bend the unknowns to undo the drift. This needs every variable measured.
+    """
+    field, point = search.field, starts.points[0]
+    if field.measured.any(axis=1).sum() < len(field.orders):
+        return None
+    track, noise = search.start(point, starts.pull)
+    fit = MultipleShooting(track, field, search.unknowns, point, noise, search.method)
+    with contextlib.suppress(*_FAILURES):
+        if fit.size >= _SHORTEST and np.all(
+            (persistence(fit.run(STAGES[:1]).residuals) > _SMOOTH) & (fit.noise > 10 * noise.least)
+        ):
+            return fit
+    return None
+
+
+def _rise(best: MultipleShooting, other: MultipleShooting) -> float:
+    """In χ², under the noise of the `best`."""
+    squares = (np.nansum(own.residuals**2, axis=0) for own in (other, best))
+    return float(np.sum(np.subtract(*squares) / best.noise**2))
+
+
+def _same(solved: Solved, one: np.ndarray, other: np.ndarray) -> bool:
+    return bool(np.all(abs(one - other) <= solved.verdict.reach))
+
+
+def _judged(best: MultipleShooting) -> Solved:
+    sources, unknowns, stated = Sources(best, RESOLUTION), best.unknowns, best.assumed.stated
+    tied = norm(sources.tied * np.where(sources.sizes > 0, sources.sizes, 1)) > TIED
+    errors = np.where(tied, np.inf, norm(sources.root, axis=1))
+    groups = best.assumed.groups
+    fewest = np.min((groups[:, None] == groups) @ best.counts)
+    spare = fewest * (1 - (len(best.point) - len(sources.tied)) / best.counts.sum())
+    believed = (best.noise == stated) | (best.noise == best.assumed.least)
+    # Noise that is plainly louder than was stated is a trace of a wrong model too.
+    surprise = sources.surprise * np.all(believed | (stated == 0) | (best.counts < 30))
+    surprise *= not best.stage
+    linearised = Linearised(
+        sources.system(),
+        best.point,
+        errors,
+        unknowns.sizes(best.point),
+        unknowns.low,
+        unknowns.high,
+        np.inf if believed.all() else max(spare, 0.5),
+        1.0 if np.all(best.noise == best.assumed.least) else surprise,
+    )
+    verdict = certify(linearised, lambda *own: profile_rise(best, *own, linearised.level))
+    return Solved(best, sources, linearised, verdict, [])

@@ -1,0 +1,115 @@
+"""The likely size of each state and parameter, from the sizes of the data and dimensions alone.
+
+Terms that are added, or equated, have comparable sizes, and the argument of a function such as
+`exp` is near one. In logarithms these are linear equations, so the answer follows any change of
+units. Random starts come from letting each of them be off by a random factor.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from jid.formula.expression import Call, Derivative, Expression, Name, Number
+from jid.formula.parametric import ParametricDynamics
+
+# The weights of a size that was measured or given, of a start as a hint of its state's size, and
+# of the fallback that settles what nothing else does. A balance between terms weighs one.
+_FIRM, _HINT, _FALLBACK = 10.0, 0.3, 0.01
+_USUAL_EXPONENT = 2.0
+
+
+class Magnitudes:
+    """Logarithms of sizes are vectors over the variables, the parameters and a constant.
+
+    Args:
+        measured: The size of each input and of `t`.
+        sensors: That of each sensor.
+        given: That of any parameter or start, by its name.
+        rate: How fast the signals change.
+    """
+
+    def __init__(
+        self,
+        field: ParametricDynamics,
+        measured: Mapping[str, float],
+        sensors: np.ndarray,
+        given: Mapping[str, float],
+        rate: float,
+    ) -> None:
+        variables = [name for name, _ in field.orders]
+        self.names, self.measured, self.rate = [*variables, *field.parameters], measured, rate
+        self.basis = np.eye(len(self.names) + 1)
+        self.rows: list[np.ndarray] = []
+        for target, (right,) in zip(field.targets, field.terms, strict=True):
+            self._balanced([target, right])
+        for (_, expression), size in zip(field.outputs, sensors, strict=True):
+            self._require(self._size(expression), size, _FIRM)
+        usual = np.exp(np.log(sensors[sensors > 0]).mean()) if sensors.any() else 1.0
+        for name, own in zip(self.names, self.basis, strict=False):
+            self._require(own, given.get(name, 0.0), _FIRM)
+            self._require(own, given.get(f"{name}(0)", 0.0), _HINT)
+            self._require(own, usual if name in variables else 1.0, _FALLBACK * (1 + 9 * (name in variables)))
+        rows = np.array(self.rows)
+        slots = [*field.entries, *map(Name, field.parameters)]
+        of_slots = np.array([self._size(slot) for slot in slots])
+        self.response = of_slots[:, :-1] @ np.linalg.pinv(rows[:, :-1])
+        self.typical = np.exp(of_slots[:, -1] - self.response @ rows[:, -1])
+
+    def drawn(self, random: np.random.Generator, spreads: np.ndarray) -> np.ndarray:
+        """Sizes of the state and the parameters, for each of the `spreads` of the balances."""
+        balances = random.normal(size=(len(spreads), self.response.shape[1])) @ self.response.T
+        alone = random.normal(size=balances.shape)
+        return self.typical * np.exp(spreads[:, None] * (balances.clip(-4, 4) + alone) / 2)
+
+    def _require(self, size: np.ndarray | None, value: float, weight: float) -> None:
+        if size is not None and value:
+            self.rows.append(weight * (size - self._constant(value)))
+
+    def _constant(self, value: float) -> np.ndarray:
+        return self.basis[-1] * np.log(abs(value))
+
+    def _balanced(self, parts: list[Expression]) -> np.ndarray | None:
+        sizes = [size for size in map(self._size, _summands(parts)) if size is not None]
+        if not sizes:
+            return None
+        mean = np.mean(sizes, axis=0)
+        self.rows += [size - mean for size in sizes]
+        return np.asarray(mean)
+
+    def _size(self, expression: Expression) -> np.ndarray | None:
+        """None is the size of zero."""
+        match expression:
+            case Name(name) if name in self.names:
+                return np.asarray(self.basis[self.names.index(name)])
+            case Name(name):
+                return self._size(Number(self.measured[name]))
+            case Number(value):
+                return self._constant(value) if value and np.isfinite(value) else None
+            case Derivative(_, order, operand):
+                return self._size(Call("*", (operand, Number(self.rate**order))))
+            case Call("+" | "-" | "min" | "max" | "abs", arguments):
+                return self._balanced(list(arguments))
+            case Call("*" | "/" as symbol, arguments):
+                left, right = map(self._size, arguments)
+                if left is None or right is None:
+                    return None
+                return left + right if symbol == "*" else left - right
+            case Call("sqrt" | "cbrt" as root, (operand,)):
+                return self._size(Call("^", (operand, Number(1 / (2 + (root == "cbrt"))))))
+            case Call("^", (base, Number(power))):
+                return None if (size := self._size(base)) is None else power * size
+            case Call("^", (base, power)):
+                self._require(self._size(power), _USUAL_EXPONENT, _FIRM / 3)
+                return self._size(Call("^", (base, Number(_USUAL_EXPONENT))))
+            case Call(name, arguments):
+                for size in map(self._size, arguments):
+                    self._require(size, name not in ("sign", "floor"), 1.0)
+        return self._constant(1.0)
+
+
+def _summands(parts: list[Expression]) -> list[Expression]:
+    nested = (
+        _summands(list(part.arguments)) if isinstance(part, Call) and part.function in ("+", "-") else [part]
+        for part in parts
+    )
+    return [summand for own in nested for summand in own]

@@ -1,0 +1,276 @@
+"""Where a fit should start: many random starts, improved side by side on a thinned record.
+
+Half of them are at first drawn towards the samples of each measured state. That is gradient
+matching where all states are measured, and it makes oscillators and chaos follow the record, so
+that the sum of squares has few minima.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jid.fitting.mechanism import residuals as series
+from jid.fitting.mechanism.magnitudes import Magnitudes
+from jid.fitting.mechanism.problem import PROPORTIONAL, Problem
+from jid.fitting.refine.gauss_newton import damped_inverse
+from jid.fitting.refine.likelihood import Noise, NotConverged
+from jid.fitting.refine.shooting import Segments, Solution
+from jid.fitting.refine.stepping import LANES, Control
+from jid.fitting.refine.track import Track
+from jid.runtime.arrays import norm, ratio
+
+_MOST_ROUNDS, _TRIAL_STEPS, _MOST_STEPS = 6, 6, 40
+_RTOL, _SPARE_STEPS, _PACE = 1e-5, 400.0, 6.0
+# The least noise against a sensor's spread: in the search, and in the end.
+_FIRST_NOISE, _LEAST_NOISE = 1e-3, 1e-7
+# No step changes an unknown by more e-folds than this.
+_LONGEST_STEP = 2.0
+# The pull, in units of the signals' own rate, and the fewest samples that it can follow.
+_PULL, _PULL_SAMPLES = 3.0, 30
+# A run that magnifies a change in its start this many times cannot be fitted in one piece.
+_CHAOTIC = 100.0
+# The search ends once this many starts agree.
+_AGREEING = 3
+# An unknown moves by factors down to this share of its likely size.
+_UNIT = 0.03
+
+
+class Starts(NamedTuple):
+    """Points, best first, with their sums of squares and their pull towards the samples."""
+
+    points: np.ndarray
+    costs: np.ndarray
+    pull: float
+
+
+class Search:
+    """After `run`: `found`, and the `track`, `unknowns`, `noise` and `method` to go on with."""
+
+    def __init__(self, problem: Problem, random: np.random.Generator) -> None:
+        self.problem, self.random, self.field = problem, random, problem.model.field
+        track, self.size = problem.track, len(problem.model.states)
+        self.duration = series.change_time(track)
+        self.magnitudes = self._magnitudes()
+        typical, self.measured = self.magnitudes.typical, self.field.measured
+        self.slots = problem.unknowns.select.any(axis=0).argmax(axis=0)
+        self.runs = problem.unknowns.select.any(axis=1).argmax(axis=0)
+        self.unknowns = problem.unknowns._replace(units=_UNIT * typical[self.slots])
+        self.method, self.exhausted, self.sharing = "explicit", False, np.arange(len(problem.kinds))
+        self._use([place for place, kind in enumerate(problem.kinds) if kind == PROPORTIONAL])
+        followed = self.measured.any() and self.thin.lengths.max() >= _PULL_SAMPLES
+        self.pull = _PULL / (2 * self.duration) * followed
+
+    def run(self) -> list[Starts]:
+        """The best points without a pull and, if those do not explain the record, with one."""
+        empty = np.zeros((0, len(self.slots)))
+        free, pulled = Starts(empty, empty[:, 0], 0.0), Starts(empty, empty[:, 0], self.pull)
+        for turn in range(_MOST_ROUNDS):
+            before = free.costs[:1].sum() or np.inf
+            drawn = self._drawn(turn, free.points[:1])
+            if self.pull:
+                pulled = self._descend(np.vstack([pulled.points[:_AGREEING], drawn[::2]]), self.pull)
+                drawn = np.vstack([pulled.points, drawn[1::2]])
+                if self._is_settled(pulled) and self._is_chaotic(pulled.points[0]):
+                    self._learn_noise(pulled)
+                    return [self._descend(pulled.points, self.pull)]
+            kept = free.points[: LANES // 2]
+            free = self._descend(np.vstack([kept, drawn[: len(drawn) - len(kept)]]), 0.0)
+            if self.method != "stiff" and (self.exhausted or not len(free.points)):
+                self.method = "stiff"
+                free = self._descend(free.points if len(free.points) else drawn, 0.0)
+            if not len(free.points):
+                continue
+            level = free.costs[0] > 0.99 * before and self._agreeing(free) >= _AGREEING
+            for _ in range(2):
+                if self._learn_noise(free):
+                    free = self._descend(free.points, 0.0, warm=True)
+            if self._is_settled(free):
+                return [free]
+            if level and turn >= 2:
+                break
+        if not (found := [own for own in (free, pulled) if len(own.points)]):
+            raise NotConverged("no start gave a run that stays finite")
+        return found
+
+    def start(self, point: np.ndarray, pull: float) -> tuple[Track, Noise]:
+        """The whole track with this point's states as its guess, and what to assume of the noise."""
+        states = self._solve(point[None], pull).states
+        ends = np.cumsum(self.track.lengths)[:-1], np.cumsum(self.thin.lengths)[:-1]
+        parts = zip(np.split(self.track.times, ends[0]), np.split(self.thin.times, ends[1]), states, strict=True)
+        guess = np.concatenate(
+            [
+                np.column_stack([np.interp(times, own, state[: len(own)]) for state in run.T])
+                for times, own, run in parts
+            ]
+        )
+        stride = self.duration / np.median(np.diff(self.track.times))
+        stated, inputs = np.split(self.problem.stated, [len(self.spreads)])
+        least = _LEAST_NOISE * self.spreads
+        noise = Noise(self.spreads, self.noise, least, stated, inputs, self.sharing)
+        return self.track._replace(guess=guess, stride=stride), noise
+
+    def _use(self, logarithmic: list[int]) -> None:
+        self.track = self.problem.in_logarithms(logarithmic)
+        self.thin = series.thinned(self.track, self.duration)
+        self.segments = Segments(self.thin, self.field, self.thin.lengths.max())
+        self.noise = self.spreads = series.spreads(self.track.observed)
+        self.counts = np.sum(~np.isnan(self.thin.observed), axis=0)
+
+    def _magnitudes(self) -> Magnitudes:
+        problem, track = self.problem, self.problem.track
+        inputs = np.sqrt(np.mean(track.forcings[..., 0] ** 2, axis=0))
+        measured = dict(zip(problem.model.inputs, inputs, strict=True))
+        measured["t"] = np.abs(track.times).mean()
+        given = problem.known | dict(zip(problem.names, np.nan_to_num(problem.guess), strict=True))
+        given = {name.partition("[")[0]: value for name, value in given.items() if value}
+        sensors = np.sqrt(np.nanmean(track.observed**2, axis=0))
+        return Magnitudes(self.field, measured, sensors, given, 1 / (2 * self.duration))
+
+    def _drawn(self, turn: int, best: np.ndarray) -> np.ndarray:
+        """Later rounds spread wider, and also vary the best point so far."""
+        random, count, unknowns = self.random, 2 * LANES, self.unknowns
+        spreads = np.linspace(0.3, 2.5, count) * (1 + turn / 3)
+        sizes = self.magnitudes.drawn(random, spreads)
+        signed = np.nanmin(self.problem.track.observed / series.spreads(self.problem.track.observed)) < -0.5
+        # Most models are written so that their parameters are positive.
+        negative = np.full(sizes.shape, 0.25) * (np.arange(count) % 8 >= 6 - 2 * bool(turn))[:, None]
+        negative[:, : self.size] = 0.5 * signed
+        sizes[:, : self.size] *= np.exp(-abs(random.normal(size=(count, self.size))) * spreads[:, None])
+        points = np.where(random.random(sizes.shape) < negative, -sizes, sizes)[:, self.slots]
+        firsts = np.split(self.problem.track.observed, np.cumsum(self.track.lengths)[:-1])
+        for column, (slot, run) in enumerate(zip(self.slots, self.runs, strict=True)):
+            for sensor in np.flatnonzero(self.measured[slot]) if slot < self.size else ():
+                if not np.isnan(first := firsts[run][0, sensor]):
+                    points[:, column] = first if signed else max(abs(first), unknowns.units[column] / 100)
+        near = np.exp(random.normal(size=points.shape) * spreads[:, None] / 2)
+        near[:2] = 1.0
+        points = np.where(np.isnan(self.problem.guess), points, self.problem.guess * near)
+        if len(best):
+            varied = np.where(random.random(points.shape) < 0.3, points, best * near)
+            points[2::3] = varied[2::3]
+        return self._within_limits(points)
+
+    def _within_limits(self, points: np.ndarray) -> np.ndarray:
+        """A point outside takes the other sign, or else a random place between the limits."""
+        low, high, units = self.unknowns.low, self.unknowns.high, self.unknowns.units
+        points = np.where((points < low) | (points > high), -points, points)
+        ends = np.where(np.isinf(low), high - abs(points) - abs(high), low), np.where(np.isinf(high), low + abs(points) + abs(low), high)
+        left, right = (np.arcsinh(np.nan_to_num(own, posinf=0, neginf=0) / units) for own in ends)
+        inside = units * np.sinh(left + (right - left) * self.random.random(points.shape))
+        return np.where((points < low) | (points > high), inside, points)
+
+    def _solve(self, points: np.ndarray, pull: float) -> Solution:
+        slots = self.unknowns.of_runs(points).reshape(-1, len(self.magnitudes.typical))
+        floor = 1e-3 * _RTOL * self.magnitudes.typical[: self.size]
+        control = Control(_RTOL, floor, self.method, _SPARE_STEPS, _PACE)
+        gain = pull * ratio(self.measured, self.measured.sum(axis=1, keepdims=True))
+        gains = np.broadcast_to(gain, (len(slots), *gain.shape))
+        return self.segments.solve(*np.split(slots, [self.size], axis=1), control, pull=gains)
+
+    def _linearized(self, points: np.ndarray, pull: float) -> tuple[np.ndarray, np.ndarray]:
+        """For each point, [J | r]ᵀ[J | r] for relative changes, and its share of the steps."""
+        solution, select = self._solve(points, pull), self.unknowns.select
+        both = np.concatenate([solution.slopes, solution.residuals[..., None]], axis=3)
+        both = (both / self.noise[:, None]).reshape(len(points), len(select), -1, both.shape[3])
+        select = np.pad(select, ((0, 0), (0, 1), (0, 1)))
+        select[:, -1, -1] = 1.0
+        squares = (select.mT @ (both.mT @ both) @ select).sum(axis=1)
+        sizes = np.column_stack([self.unknowns.sizes(points), np.ones(len(points))])
+        squares *= sizes[:, None] * sizes[..., None]
+        failed = ~np.isfinite(squares.sum(axis=(1, 2)))
+        squares[failed] = np.diag(np.r_[np.ones(points.shape[1]), np.inf])
+        return squares, solution.effort.reshape(len(points), -1).max(axis=1)
+
+    def _descend(self, points: np.ndarray, pull: float, warm: bool = False) -> Starts:
+        """Levenberg–Marquardt steps for all points at once. After a few, only the best go on."""
+        points, (squares, efforts) = points.copy(), self._linearized(points, pull)
+        damping = np.trace(squares[:, :-1, :-1], axis1=1, axis2=2) * (1e-8 if warm else 1e-2)
+        active = np.isfinite(squares[:, -1, -1])
+        for turn in range(_MOST_STEPS):
+            costs = squares[:, -1, -1]
+            if turn == _TRIAL_STEPS:
+                active[np.argsort(np.where(active, costs, np.inf))[LANES:]] = False
+            information, gradient = squares[:, :-1, :-1], squares[:, :-1, -1]
+            held = self.unknowns.held(points, gradient)
+            inverse = damped_inverse(information, np.outer(damping, np.ones(points.shape[1])), held)
+            steps = -(inverse @ gradient[..., None])[..., 0]
+            steps /= np.maximum(abs(steps).max(axis=1, keepdims=True) / _LONGEST_STEP, 1)
+            falls = -np.sum(steps * (2 * gradient + (information @ steps[..., None])[..., 0]), axis=1)
+            # A start stops once its steps are negligible, or could never catch up with the best.
+            behind = (costs - costs.min()) / _MOST_STEPS / 2 * (turn > _TRIAL_STEPS)
+            active &= falls > np.maximum(0.01 * self._unit(costs), behind)
+            if not active.any():
+                break
+            own = np.flatnonzero(active)
+            tried = self.unknowns.moved(points[own], (steps * self.unknowns.sizes(points))[own])
+            found, efforts[own] = self._linearized(tried, pull)
+            gains = (costs[own] - found[:, -1, -1]) / falls[own]
+            better = gains > 0
+            points[own[better]], squares[own[better]] = tried[better], found[better]
+            least = 0.1 * falls[own] / norm(steps[own], axis=1) ** 2
+            damping[own] = np.select(
+                [gains > 0.5, gains > 0.1],
+                [damping[own] / 8, damping[own] / 1.5],
+                np.maximum(4 * damping[own], least),
+            )
+        costs = squares[:, -1, -1]
+        order = np.argsort(costs)[: min(np.isfinite(costs).sum(), LANES)]
+        self.exhausted = bool(np.any(efforts[order[:_AGREEING]] > 0.7))
+        return Starts(points[order], costs[order], pull)
+
+    def _unit(self, costs: np.ndarray) -> np.ndarray:
+        """A change in the sum of squares that is one in χ², or that integration error could make."""
+        floor = np.min(_FIRST_NOISE * self.spreads / self.noise) ** 2
+        return np.asarray(np.maximum(costs / self.counts.sum(), floor))
+
+    def near(self, starts: Starts, rise: float) -> np.ndarray:
+        """The points whose χ² is within `rise` of the best."""
+        return starts.points[starts.costs <= starts.costs[0] + rise * self._unit(starts.costs[0])]
+
+    def _agreeing(self, starts: Starts) -> int:
+        return len(self.near(starts, 2.0))
+
+    def _residuals(self, starts: Starts) -> np.ndarray:
+        found = self._solve(starts.points[:1], starts.pull).residuals[self.segments.inside]
+        return np.where(np.isnan(self.thin.observed), np.nan, found)
+
+    def _is_settled(self, starts: Starts) -> bool:
+        """Whether several starts agree on a point that leaves only noise."""
+        if not len(starts.points) or self._agreeing(starts) < _AGREEING:
+            return False
+        left = self._residuals(starts)
+        exact = np.sqrt(np.nanmean(left**2, axis=0)) < _FIRST_NOISE * self.spreads
+        return bool(np.all(exact | (series.persistence(left) * np.sqrt(self.counts) < 2.5)))
+
+    def _is_chaotic(self, point: np.ndarray) -> bool:
+        solution = self._solve(point[None], 0.0)
+        sizes = np.abs(solution.states[:, 0]) + _UNIT * self.magnitudes.typical[: self.size]
+        growth = solution.slopes[..., : self.size] * sizes[:, None, None] / self.spreads[:, None]
+        return not np.all(abs(growth) < _CHAOTIC)
+
+    def _learn_noise(self, starts: Starts) -> bool:
+        """Take the kind and the size of the noise from the best point. Returns whether they moved."""
+        left, before = self._residuals(starts), self.noise
+        sensors, logarithmic = np.arange(len(before)), self.track.logarithmic
+        logged = np.isin(sensors, logarithmic)
+        observed, simulated = (
+            np.where(logged, np.exp(own), own) for own in (self.thin.observed, self.thin.observed - left)
+        )
+        noisy = np.sqrt(np.nanmean(left**2, axis=0)) > _FIRST_NOISE * self.spreads / 10
+        shown = series.is_proportional(observed, simulated) & noisy
+        shown &= np.nanmin(self.problem.track.observed, axis=0) > 0
+        chosen = [
+            place
+            for place, kind in enumerate(self.problem.kinds)
+            if kind == PROPORTIONAL or (kind is None and shown[place])
+        ]
+        if changed := tuple(chosen) != logarithmic:
+            self._use(chosen)
+            left = self._residuals(starts)
+        stated = self.problem.stated[: len(sensors)]
+        kinds = np.isin(sensors, chosen) + 2 * (stated > 0)
+        self.sharing = series.sharing(left / np.where(stated > 0, stated, 1.0), kinds)
+        model = Noise(self.spreads, before, before, stated, stated[:0], self.sharing)
+        found = model.pooled(np.nansum(left**2, axis=0), self.counts)
+        self.noise = np.maximum(found, _FIRST_NOISE * self.spreads)
+        return changed or bool(np.ptp(np.log(self.noise / before)) > 0.3)

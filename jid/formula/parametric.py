@@ -1,0 +1,132 @@
+"""ODEs with named parameters, and the expressions of their state that sensors measure."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jid.formula.dynamics import Dynamics, Forcings, Jets, governed_by
+from jid.formula.expression import Call, Derivative, Expression, Functions, Name, nodes
+from jid.formula.formula import MAX_LENGTH, check_names, parse_equation
+from jid.formula.parsing import Vocabulary, names_in, parse_term
+from jid.runtime.arrays import changed
+
+MAX_NAMES = 300
+
+
+class _Sides(NamedTuple):
+    """left = 1 · right, as `Dynamics` reads an equation."""
+
+    expressions: tuple[Expression, ...]
+    vocabulary: Vocabulary
+    coefficients: np.ndarray = np.ones(1)
+
+
+class ParametricDynamics(Dynamics):
+    """Equations `left = right`. A name that is no state, input or time is a parameter."""
+
+    values: Sequence[Array]
+    parameters: tuple[str, ...] = eqx.field(static=True)
+    outputs: tuple[tuple[str, Expression], ...] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        equations: Sequence[str],
+        observe: Mapping[str, str] | None,
+        inputs: Sequence[str],
+        functions: Functions,
+    ) -> None:
+        texts = [*equations, *(observe or {}).values()]
+        if not equations or not all(isinstance(text, str) for text in texts):
+            raise TypeError("A mechanism is a list of equations as text, such as 'dt(x) = -k*x'.")
+        if max(len(texts), len(inputs)) > MAX_NAMES or max(map(len, texts)) > MAX_LENGTH:
+            raise ValueError(
+                f"A mechanism may have {MAX_NAMES} equations and sensors at most, each of up to "
+                f"{MAX_LENGTH:,} characters."
+            )
+        check_names(["t", *inputs, *(observe or ())])
+        # An equals sign would hide the name before it, as that of a keyword argument.
+        named = names_in(" , ".join(text.replace("=", ",", 1) for text in texts))
+        names = [name for name in named if name not in ("t", "pi")]
+        if len(names) > MAX_NAMES:
+            raise ValueError(f"A mechanism may have {MAX_NAMES} names at most.")
+        if unused := [name for name in inputs if name not in names]:
+            raise ValueError(f"The input {unused[0]!r} appears in no equation or sensor.")
+        words = Vocabulary(("t",), tuple(names), tuple(functions))
+        sides = [_sides(text, words) for text in equations]
+        governed = governed_by(sides, [name for name in names if name not in inputs])
+        super().__init__([_Sides(own, words) for own in sides], functions, governed)
+
+        self.forcings = tuple(inputs)
+        self.parameters = tuple(name for name in names if name not in (*governed, *inputs))
+        self.values = [np.zeros(())] * len(self.parameters)  # type: ignore[list-item]
+        sensors = {name: name for name in governed} if observe is None else observe
+        self.outputs = tuple((name, parse_term(text, words)) for name, text in sensors.items())
+        if not self.outputs:
+            raise ValueError("observe must name at least one sensor, as in {'y': 'x'}.")
+        for node in self._derivatives(*(p for side in sides for p in side), *self._observed):
+            if isinstance(node.operand, Name) and node.operand.name in self.parameters:
+                raise ValueError(
+                    f"{node.operand.name!r} is differentiated, so it needs an equation of its own "
+                    "or a place among the inputs."
+                )
+        orders = dict(self.orders)
+        for node in self._derivatives(*self._observed):
+            own = [part.name for part in nodes(node) if isinstance(part, Name)]
+            if sum(part.order for part in self._derivatives(node)) > min(
+                (orders[name] for name in own if name in orders), default=np.inf
+            ):
+                raise ValueError("A sensor may see no higher derivative than the equations have.")
+
+    @property
+    def sensors(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.outputs)
+
+    @property
+    def measured(self) -> np.ndarray:
+        """`(states, sensors)`: whether a sensor reads just that entry of the state."""
+        return np.array([[own == part for part in self._observed] for own in self.entries])
+
+    @property
+    def entries(self) -> list[Expression]:
+        """The state, as a formula spells it."""
+        return [
+            Derivative(0, k, Name(name)) if k else Name(name)
+            for name, order in self.orders
+            for k in range(order)
+        ]
+
+    def with_values(self, values: Sequence[Array], blur: Sequence[Array] | None = None) -> Self:
+        """The same with these values of the parameters."""
+        return changed(self, values=list(values), blur=blur)
+
+    def observe(self, t: Array, state: Sequence[Array], forcings: Forcings | None) -> list[Array]:
+        whole = any(node not in self.entries for node in self._derivatives(*self._observed))
+        jets = self._jets(t, state, forcings) if whole else self._grouped(state)
+        return [jnp.asarray(self._value(part, t, jets, forcings)) for part in self._observed]
+
+    @property
+    def _observed(self) -> list[Expression]:
+        return [expression for _, expression in self.outputs]
+
+    @staticmethod
+    def _derivatives(*expressions: Expression) -> list[Derivative]:
+        return [n for part in expressions for n in nodes(part) if isinstance(n, Derivative)]
+
+    def _named(self, name: str, t: Array, jets: Jets, forcings: Any) -> Array:
+        if name in self.parameters:
+            return self.values[self.parameters.index(name)]
+        return super()._named(name, t, jets, forcings)
+
+
+def _sides(text: str, words: Vocabulary) -> tuple[Expression, ...]:
+    if "~" in text or "=" not in text:
+        raise ValueError(
+            f"Write {text[:80]!r} with '=' and named parameters, as in 'dt(x) = -k*x'."
+        )
+    difference = parse_equation(text, words)
+    assert isinstance(difference, Call)
+    return difference.arguments
