@@ -99,8 +99,7 @@ def profile_rise(best: MultipleShooting, place: int, value: float, level: float 
 def _polished(search: Search, point: np.ndarray, pull: float) -> MultipleShooting:
     track, noise = search.start(point, pull)
     fit = MultipleShooting(track, search.field, search.unknowns, point, noise, search.method, not pull)
-    whole = not pull and len(search.thin.times) == len(track.times)
-    return fit.run(STAGES[-1:] if whole else STAGES)
+    return fit.run(STAGES if pull else STAGES[-1:])
 
 
 def _disturbed(search: Search, starts: Starts) -> MultipleShooting | None:
