@@ -70,4 +70,6 @@ def generic_rank(draws: Sequence[Directions], count: int) -> GenericRank:
     determined = (shares <= doubts[:, None]).all(axis=0) & (shares[0] < _NEGLIGIBLE)
     decided = len(witnesses) >= _WITNESSES and margins.max() > _CLEAR * _GAP
     tolerance = float(np.clip(doubts[:_WITNESSES].max(), 1e-7, _NEGLIGIBLE))
-    return GenericRank(rank, determined & (doubts[0] < 100 * _NEGLIGIBLE), witnesses, tolerance, bool(decided))
+    return GenericRank(
+        rank, determined & (doubts[0] < 100 * _NEGLIGIBLE), witnesses, tolerance, bool(decided)
+    )

@@ -28,7 +28,9 @@ def combinations(
         if len(found) >= len(free) - nulls.shape[1]:
             break
         for units, write in kinds:
-            scaled = units[:, subset] / np.abs(units[:, subset]).max(axis=1, keepdims=True).clip(1e-300)
+            scaled = units[:, subset] / np.abs(units[:, subset]).max(axis=1, keepdims=True).clip(
+                1e-300
+            )
             matrix = (nulls[..., subset] * scaled[:, None]).reshape(-1, len(subset))
             weights = _whole(np.linalg.svd(matrix)[2][-1])
             if weights is None or np.any(
@@ -60,4 +62,6 @@ def _product(names: Sequence[str], powers: np.ndarray) -> str:
 
 def _sum(names: Sequence[str], weights: np.ndarray) -> str:
     pairs = sorted(zip(names, weights, strict=True), key=lambda pair: pair[1] < 0)
-    return "".join(f" {'+-'[int(w < 0)]} " + f"{abs(w)}*" * int(abs(w) > 1) + n for n, w in pairs)[3:]
+    return "".join(f" {'+-'[int(w < 0)]} " + f"{abs(w)}*" * int(abs(w) > 1) + n for n, w in pairs)[
+        3:
+    ]

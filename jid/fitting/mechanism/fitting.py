@@ -33,7 +33,9 @@ class Solved(NamedTuple):
     rivals: list[tuple[np.ndarray, float]]
 
 
-def likeliest(problem: Problem, random: np.random.Generator) -> tuple[Search, MultipleShooting, list]:
+def likeliest(
+    problem: Problem, random: np.random.Generator
+) -> tuple[Search, MultipleShooting, list]:
     """The search, the best fit, and the other starts that came close, each with its pull."""
     search, fits, others = Search(problem, random), [], []
     reason = ""
@@ -98,7 +100,9 @@ def profile_rise(best: MultipleShooting, place: int, value: float, level: float 
 
 def _polished(search: Search, point: np.ndarray, pull: float) -> MultipleShooting:
     track, noise = search.start(point, pull)
-    fit = MultipleShooting(track, search.field, search.unknowns, point, noise, search.method, not pull)
+    fit = MultipleShooting(
+        track, search.field, search.unknowns, point, noise, search.method, not pull
+    )
     return fit.run(STAGES if pull else STAGES[-1:])
 
 

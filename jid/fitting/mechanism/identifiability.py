@@ -69,7 +69,9 @@ class Identifiability(eqx.Module):
             gain = "settle everything" if best == count else f"raise the rank to {best}"
             lines.append(f"One more sensor, on {states}, would {gain}.")
         if not self.decided:
-            lines.append("float64 cannot tell whether the rank is higher: more may be identifiable.")
+            lines.append(
+                "float64 cannot tell whether the rank is higher: more may be identifiable."
+            )
         parts = [*field.targets, *(side[0] for side in field.terms), *dict(field.outputs).values()]
         if any(map(may_have_kinks, parts)):
             lines.append("If a term switches, this holds only for runs that reach its branches.")
@@ -166,7 +168,9 @@ def _draws(
     points[1::2, size:] /= scale ** random.integers(2, size=points[1::2, size:].shape)
     for name, value in fixed.items():
         points[:, names.index(name)] = value
-    durations = np.geomspace(1.0, 30.0, LANES)[:, None] / scale ** random.integers(2, size=(LANES, 1))
+    durations = np.geomspace(1.0, 30.0, LANES)[:, None] / scale ** random.integers(
+        2, size=(LANES, 1)
+    )
     times = durations * np.linspace(0, 1, samples + 1) ** 2
     # An input holds a level for a few samples, and drifts, so that its slope counts too.
     levels = np.exp(random.normal(size=(LANES, samples, len(model.inputs), 2)) - 0.5)

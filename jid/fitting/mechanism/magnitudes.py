@@ -48,7 +48,9 @@ class Magnitudes:
         for name, own in zip(self.names, self.basis, strict=False):
             self._require(own, given.get(name, 0.0), _FIRM)
             self._require(own, given.get(f"{name}(0)", 0.0), _HINT)
-            self._require(own, usual if name in variables else 1.0, _FALLBACK * (1 + 9 * (name in variables)))
+            self._require(
+                own, usual if name in variables else 1.0, _FALLBACK * (1 + 9 * (name in variables))
+            )
         rows = np.array(self.rows)
         slots = [*field.entries, *map(Name, field.parameters)]
         of_slots = np.array([self._size(slot) for slot in slots])
@@ -109,7 +111,9 @@ class Magnitudes:
 
 def _summands(parts: list[Expression]) -> list[Expression]:
     nested = (
-        _summands(list(part.arguments)) if isinstance(part, Call) and part.function in ("+", "-") else [part]
+        _summands(list(part.arguments))
+        if isinstance(part, Call) and part.function in ("+", "-")
+        else [part]
         for part in parts
     )
     return [summand for own in nested for summand in own]

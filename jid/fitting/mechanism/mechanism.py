@@ -7,8 +7,6 @@ from typing import Any
 import diffrax
 import equinox as eqx
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
@@ -100,7 +98,7 @@ class Mechanism(Picklable):
         rtol: float = 1e-10,
         max_steps: int = 2**21,
     ) -> dict[str, Array]:
-        """Integrate the equations. With functions as inputs, this works under `jit`, `vmap`, `grad`.
+        """Integrate the equations. With functions as inputs, `jit`, `vmap` and `grad` apply.
 
         Args:
             values: A number for each of the `unknowns`.
@@ -185,7 +183,9 @@ class Mechanism(Picklable):
         return found
 
     def _numbers(self, values: Mapping[str, Any]) -> dict[str, Array]:
-        found = {n: real_array(v, n).astype(float) for n, v in self.by_name(values, "values").items()}
+        found = {
+            n: real_array(v, n).astype(float) for n, v in self.by_name(values, "values").items()
+        }
         for name, value in found.items():
             require_finite(value, name)
             if value.shape:

@@ -54,14 +54,19 @@ class Problem(NamedTuple):
             for own in ((known, "known"), (guess, "guess"))
         )
         ranges = {n: _range(own, n) for n, own in model.by_name(limits, "limits").items()}
-        apart = model.by_name(dict.fromkeys([per_run] if isinstance(per_run, str) else per_run), "per_run")
+        apart = model.by_name(
+            dict.fromkeys([per_run] if isinstance(per_run, str) else per_run), "per_run"
+        )
         apart |= {name: None for name, own in given.items() if len(set(map(str, own))) > 1}
         places: dict[str, list[tuple[int, str]]] = {}
         fixed, values = np.zeros((count, len(slots))), {}
         for name in model.unknowns:
             for run in range(count):
                 own = count > 1 and (name in apart or name in model.starts)
-                label, value = f"{name}[{run}]" if own else name, given.get(name, [math.nan] * count)[run]
+                label, value = (
+                    f"{name}[{run}]" if own else name,
+                    given.get(name, [math.nan] * count)[run],
+                )
                 if math.isnan(value):
                     places.setdefault(label, []).append((run, name))
                 else:
@@ -90,14 +95,17 @@ class Problem(NamedTuple):
         for sensor in sensors:
             if np.any(observed[:, sensor] <= 0):
                 raise ValueError(
-                    f"Proportional noise needs positive samples, but {self.model.field.sensors[sensor]} "
-                    "has others. Mark them as missing, or use constant noise."
+                    f"Proportional noise needs positive samples, but "
+                    f"{self.model.field.sensors[sensor]} has others. "
+                    "Mark them as missing, or use constant noise."
                 )
             observed[:, sensor] = np.log(observed[:, sensor])
         return self.track._replace(observed=observed, logarithmic=tuple(sensors))
 
 
-def runs_in(model: Mechanism, data: Any, time: str | None = None, dt: float | None = None) -> list[Any]:
+def runs_in(
+    model: Mechanism, data: Any, time: str | None = None, dt: float | None = None
+) -> list[Any]:
     return as_runs(data, [*model.observe, *model.inputs], time, dt)
 
 
@@ -118,7 +126,9 @@ def _each_run(value: Any, name: str, count: int) -> list[float]:
 
 def _range(ends: Any, name: str) -> tuple[float, float]:
     try:
-        low, high = (s * math.inf if e is None else float(e) for s, e in zip((-1, 1), ends, strict=True))
+        low, high = (
+            s * math.inf if e is None else float(e) for s, e in zip((-1, 1), ends, strict=True)
+        )
     except (TypeError, ValueError):
         low = high = math.nan
     if not low < high:
@@ -168,7 +178,9 @@ def _track(model: Mechanism, runs: Sequence[Any], fixed: np.ndarray, free: np.nd
         forcings = np.zeros((len(times), len(model.inputs), 4))
         for column, name in enumerate(model.inputs):
             if np.isnan(series[name][0]) or np.sum(~np.isnan(series[name])) < 2:
-                raise ValueError(f"The input {name} needs a value at a run's first time, and later.")
+                raise ValueError(
+                    f"The input {name} needs a value at a run's first time, and later."
+                )
             forcings[:, column] = cubics(times, series[name], name in field.differentiated_forcings)
         parts.append((times, observed, forcings))
     times, observed, forcings = (np.concatenate(own) for own in zip(*parts, strict=True))

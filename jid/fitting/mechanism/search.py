@@ -68,7 +68,9 @@ class Search:
             before = free.costs[:1].sum() or np.inf
             drawn = self._drawn(turn, free.points[:1])
             if self.pull:
-                pulled = self._descend(np.vstack([pulled.points[:_AGREEING], drawn[::2]]), self.pull)
+                pulled = self._descend(
+                    np.vstack([pulled.points[:_AGREEING], drawn[::2]]), self.pull
+                )
                 drawn = np.vstack([pulled.points, drawn[1::2]])
                 if self._is_settled(pulled) and self._is_chaotic(pulled.points[0]):
                     self._learn_noise(pulled)
@@ -93,10 +95,15 @@ class Search:
         return found
 
     def start(self, point: np.ndarray, pull: float) -> tuple[Track, Noise]:
-        """The whole track with this point's states as its guess, and what to assume of the noise."""
+        """The whole track with this point's states as its guess, and the noise to assume."""
         states = self._solve(point[None], pull).states
         ends = np.cumsum(self.track.lengths)[:-1], np.cumsum(self.thin.lengths)[:-1]
-        parts = zip(np.split(self.track.times, ends[0]), np.split(self.thin.times, ends[1]), states, strict=True)
+        parts = zip(
+            np.split(self.track.times, ends[0]),
+            np.split(self.thin.times, ends[1]),
+            states,
+            strict=True,
+        )
         guess = np.concatenate(
             [
                 np.column_stack([np.interp(times, own, state[: len(own)]) for state in run.T])
@@ -131,17 +138,26 @@ class Search:
         random, count, unknowns = self.random, 2 * LANES, self.unknowns
         spreads = np.linspace(0.3, 2.5, count) * (1 + turn / 3)
         sizes = self.magnitudes.drawn(random, spreads)
-        signed = np.nanmin(self.problem.track.observed / series.spreads(self.problem.track.observed)) < -0.5
+        signed = (
+            np.nanmin(self.problem.track.observed / series.spreads(self.problem.track.observed))
+            < -0.5
+        )
         # Most models are written so that their parameters are positive.
-        negative = np.full(sizes.shape, 0.25) * (np.arange(count) % 8 >= 6 - 2 * bool(turn))[:, None]
+        negative = (
+            np.full(sizes.shape, 0.25) * (np.arange(count) % 8 >= 6 - 2 * bool(turn))[:, None]
+        )
         negative[:, : self.size] = 0.5 * signed
-        sizes[:, : self.size] *= np.exp(-abs(random.normal(size=(count, self.size))) * spreads[:, None])
+        sizes[:, : self.size] *= np.exp(
+            -abs(random.normal(size=(count, self.size))) * spreads[:, None]
+        )
         points = np.where(random.random(sizes.shape) < negative, -sizes, sizes)[:, self.slots]
         firsts = np.split(self.problem.track.observed, np.cumsum(self.track.lengths)[:-1])
         for column, (slot, run) in enumerate(zip(self.slots, self.runs, strict=True)):
             for sensor in np.flatnonzero(self.measured[slot]) if slot < self.size else ():
                 if not np.isnan(first := firsts[run][0, sensor]):
-                    points[:, column] = first if signed else max(abs(first), unknowns.units[column] / 100)
+                    points[:, column] = (
+                        first if signed else max(abs(first), unknowns.units[column] / 100)
+                    )
         near = np.exp(random.normal(size=points.shape) * spreads[:, None] / 2)
         near[:2] = 1.0
         points = np.where(np.isnan(self.problem.guess), points, self.problem.guess * near)
@@ -154,7 +170,10 @@ class Search:
         """A point outside takes the other sign, or else a random place between the limits."""
         low, high, units = self.unknowns.low, self.unknowns.high, self.unknowns.units
         points = np.where((points < low) | (points > high), -points, points)
-        ends = np.where(np.isinf(low), high - abs(points) - abs(high), low), np.where(np.isinf(high), low + abs(points) + abs(low), high)
+        ends = (
+            np.where(np.isinf(low), high - abs(points) - abs(high), low),
+            np.where(np.isinf(high), low + abs(points) + abs(low), high),
+        )
         left, right = (np.arcsinh(np.nan_to_num(own, posinf=0, neginf=0) / units) for own in ends)
         inside = units * np.sinh(left + (right - left) * self.random.random(points.shape))
         return np.where((points < low) | (points > high), inside, points)
@@ -195,7 +214,9 @@ class Search:
             inverse = damped_inverse(information, np.outer(damping, np.ones(points.shape[1])), held)
             steps = -(inverse @ gradient[..., None])[..., 0]
             steps /= np.maximum(abs(steps).max(axis=1, keepdims=True) / _LONGEST_STEP, 1)
-            falls = -np.sum(steps * (2 * gradient + (information @ steps[..., None])[..., 0]), axis=1)
+            falls = -np.sum(
+                steps * (2 * gradient + (information @ steps[..., None])[..., 0]), axis=1
+            )
             # A start stops once its steps are negligible, or could never catch up with the best.
             behind = (costs - costs.min()) / _MOST_STEPS / 2 * (turn > _TRIAL_STEPS)
             active &= falls > np.maximum(0.01 * self._unit(costs), behind)
@@ -219,7 +240,7 @@ class Search:
         return Starts(points[order], costs[order], pull)
 
     def _unit(self, costs: np.ndarray) -> np.ndarray:
-        """A change in the sum of squares that is one in χ², or that integration error could make."""
+        """The change in the sum of squares that is one in χ², or that integration could make."""
         floor = np.min(_FIRST_NOISE * self.spreads / self.noise) ** 2
         return np.asarray(np.maximum(costs / self.counts.sum(), floor))
 
@@ -249,12 +270,13 @@ class Search:
         return not np.all(abs(growth) < _CHAOTIC)
 
     def _learn_noise(self, starts: Starts) -> bool:
-        """Take the kind and the size of the noise from the best point. Returns whether they moved."""
+        """Take the noise's kind and size from the best point. Returns whether they moved."""
         left, before = self._residuals(starts), self.noise
         sensors, logarithmic = np.arange(len(before)), self.track.logarithmic
         logged = np.isin(sensors, logarithmic)
         observed, simulated = (
-            np.where(logged, np.exp(own), own) for own in (self.thin.observed, self.thin.observed - left)
+            np.where(logged, np.exp(own), own)
+            for own in (self.thin.observed, self.thin.observed - left)
         )
         noisy = np.sqrt(np.nanmean(left**2, axis=0)) > _FIRST_NOISE * self.spreads / 10
         shown = series.is_proportional(observed, simulated) & noisy

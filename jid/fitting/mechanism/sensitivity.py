@@ -85,7 +85,9 @@ def _system(
 ) -> LinearSystem:
     count, names = len(experiment.field.parameters), experiment.names
     seeds = np.eye(len(names))[:, [names.index(term) for term in experiment.terms]]
-    field = _Variational(experiment.field.with_values(list(values[:count])), jnp.array(seeds[:count]))
+    field = _Variational(
+        experiment.field.with_values(list(values[:count])), jnp.array(seeds[:count])
+    )
     start = jnp.column_stack([values[count:], seeds[count:]])
     flow = Flow(field, start, forcings, {}, {}, tuple(map(str, range(start.size))))
     integrator = Integrator(flow, experiment.scheme, times[np.array([0, -1])], experiment.max_steps)

@@ -17,7 +17,7 @@ RIDGE = 1e-13
 
 
 class Step(NamedTuple):
-    """Were the problem linear, it would take `decrease` off the sum of squares, and end at `left`."""
+    """In a linear problem, it takes `decrease` off the sum of squares, and ends at `left`."""
 
     nodes: np.ndarray
     unknowns: np.ndarray

@@ -77,7 +77,9 @@ class MultipleShooting:
     ) -> None:
         self.track, self.unknowns, self.point, self.assumed = track, unknowns, point, assumed
         self.rigid, self.counts = rigid, np.sum(~np.isnan(track.observed), axis=0)
-        self.fitted = len(point) + track.guess.shape[1] * len(track.lengths) * (not unknowns.anchored)
+        self.fitted = len(point) + track.guess.shape[1] * len(track.lengths) * (
+            not unknowns.anchored
+        )
         size = min(track.stride, max(len(track.times) / _LEAST_SEGMENTS, 2), track.lengths.max())
         self.size = 2 ** int(np.log2(max(size, 2)))
         self.segments = Segments(track, dynamics, self.size)

@@ -47,7 +47,11 @@ class Segments:
         lengths = track.times[np.minimum(samples + 1, last)] - track.times[samples]
         observed = np.where(self.inside[..., None], track.observed[samples], np.nan)
         self.steps = Steps(track.times[samples], lengths, track.forcings[samples], observed)
-        self.dynamics, self.runs, self.logarithmic = dynamics, track.runs[stretch], track.logarithmic
+        self.dynamics, self.runs, self.logarithmic = (
+            dynamics,
+            track.runs[stretch],
+            track.logarithmic,
+        )
 
     def shifted(self, changes: np.ndarray) -> "Segments":
         """The same with a constant added to each forcing."""
@@ -85,7 +89,9 @@ class Segments:
         which, steps = np.arange(len(nodes)) % len(self.starts), self.steps
         if pull is not None and self.logarithmic:
             linear = np.isin(np.arange(steps.observed.shape[2]), self.logarithmic, invert=True)
-            steps = steps._replace(observed=np.where(linear, steps.observed, np.exp(steps.observed)))
+            steps = steps._replace(
+                observed=np.where(linear, steps.observed, np.exp(steps.observed))
+            )
         found = march(
             self.dynamics, steps, which, nodes, values, control, sensitive=sensitive, pull=pull
         )

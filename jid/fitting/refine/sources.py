@@ -82,7 +82,10 @@ class Sources:
         upper = _triangle(self.slopes, self.gaps)
         self.sizes = norm(upper)
         _, strengths, directions = np.linalg.svd(ratio(upper, self.sizes))
-        directions, real = directions / np.where(self.sizes > 0, self.sizes, 1), strengths > resolution
+        directions, real = (
+            directions / np.where(self.sizes > 0, self.sizes, 1),
+            strengths > resolution,
+        )
         self.tied, self.root = directions[~real], directions[real].T / strengths[real]
         self.inverse = self.root @ self.root.T
 
@@ -196,7 +199,9 @@ class Sources:
 
         def left(errors: np.ndarray, gaps: np.ndarray | float = 0.0) -> np.ndarray:
             errors = self.chain.settle(errors, gaps)[2]
-            return self._power(errors - self.slopes @ (self.inverse @ (self.slopes.mT @ errors).sum(0)))
+            return self._power(
+                errors - self.slopes @ (self.inverse @ (self.slopes.mT @ errors).sum(0))
+            )
 
         def drawn(places: np.ndarray) -> np.ndarray:
             flips, noise = signs(bits, places), np.zeros((*bits.shape[:2], len(places)))

@@ -133,7 +133,10 @@ def march(
                 ]
         here = _Lanes(*map(np.asarray, here))
         found.end[kept] = np.moveaxis(np.where(here.failed, np.nan, here.state), -1, 0)[:used]
-        found.error[kept], found.effort[kept] = here.error.T[:used], (here.taken / here.allowed)[:used]
+        found.error[kept], found.effort[kept] = (
+            here.error.T[:used],
+            (here.taken / here.allowed)[:used],
+        )
     return found
 
 
@@ -215,7 +218,9 @@ def _block(
         return lanes, seen, states
 
     seen = jnp.zeros((_BLOCK, gain.shape[1], *lanes.state.shape[1:]))
-    return jax.lax.fori_loop(0, count, sample, (lanes, seen, jnp.zeros((_BLOCK, *lanes.size.shape))))
+    return jax.lax.fori_loop(
+        0, count, sample, (lanes, seen, jnp.zeros((_BLOCK, *lanes.size.shape)))
+    )
 
 
 def _with_tangents(

@@ -82,7 +82,9 @@ def input_noise(track: Track) -> np.ndarray:
     return np.median(np.abs(rough[line.usable]), axis=0) / ndtri(0.75)
 
 
-def series_of(run: Any, axis: str, names: Sequence[str]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+def series_of(
+    run: Any, axis: str, names: Sequence[str]
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     if tuple(getattr(run, "axes", ())) != (axis,):
         raise ValueError(f"This needs jid.Samples along the one axis {axis!r}.")
     if missing := [name for name in names if name not in run.variables]:

@@ -46,4 +46,6 @@ class Unknowns(NamedTuple):
 
     def pinned(self, place: int, value: float) -> Self:
         own = np.arange(len(self.low)) == place
-        return self._replace(low=np.where(own, value, self.low), high=np.where(own, value, self.high))
+        return self._replace(
+            low=np.where(own, value, self.low), high=np.where(own, value, self.high)
+        )
