@@ -1,4 +1,4 @@
-"""The kernels and memory traffic in each loop of a Lorenz chunk, as XLA compiles it for an H100.
+"""The kernels, factorisations and memory traffic of a trial, as XLA compiles it for an H100.
 
 This needs no GPU, only the compiler (Python 3.12 or later), and it times nothing:
 
@@ -6,8 +6,11 @@ pip install --no-deps jax-cuda12-plugin jax-cuda12-pjrt nvidia-cuda-nvcc-cu12
 python benchmarks/kernels.py
 """
 
+import argparse
+import dataclasses
 import math
 import re
+from collections import Counter
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,15 +18,18 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax.experimental import topologies
+from studies import duffing_design, noisy_lorenz
 from tables import show
 
-from jid.montecarlo.planning import in_lockstep
-from jid.montecarlo.trials import solve_each
-from jid.ode import lockstep
+from jid.experiment_design import search
+from jid.montecarlo.attempt import Attempt
+from jid.montecarlo.inputs import Inputs
+from jid.montecarlo.trials import Trials
+from jid.ode.lockstep import block_steps, grid_of
 from jid.paper.odes import lorenz
 from jid.runtime import devices
+from jid.runtime.batched import chunk_size, each
 
-LANES = 131_072
 # The published limits of an H100 SXM, in the form that XLA reads.
 H100 = """
 platform_name: "CUDA"
@@ -39,6 +45,9 @@ gpu_device_info {
   block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
 }
 """
+CARD = SimpleNamespace(
+    platform="gpu", process_index=0, memory_stats=lambda: {"bytes_limit": 60 << 30}
+)
 _LAUNCHES = ("fusion", "custom-call", "copy", "sort", "triangular-solve")
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%?([\w.-]+) = (.*?) ([a-z-]+)\((.*?)\)(.*)$", re.M)
 
@@ -51,7 +60,10 @@ def compiled(function, shared, batch, device):
     arrays, rest = eqx.partition(shared, eqx.is_array)
     jitted = jax.jit(lambda arrays, batch: function(eqx.combine(arrays, rest), batch))
     traced = jitted.trace(*jax.tree.map(abstract, (arrays, batch)))
-    return traced.lower().compile({"xla_gpu_autotune_level": 0}), traced.out_info
+    # Tuning needs a device, and Triton's matrix products need tuning.
+    return traced.lower().compile(
+        {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    )
 
 
 def size(shapes: str) -> int:
@@ -61,57 +73,116 @@ def size(shapes: str) -> int:
     )
 
 
-def loops(text: str) -> list[tuple[int, int, int]]:
-    """For the program and each loop in it: its depth, and the kernels and bytes of one turn."""
+def counts(text: str, turns: int, sources: Counter) -> Counter:
+    """Kernels, bytes and factorisations, where a loop of unknown length takes so many `turns`.
+
+    A branch counts as its cheaper side, since the other is for trials that lack rank.
+    """
     bodies = dict(re.findall(r"^(?:ENTRY )?%?([\w.-]+) \(.*?\{\n(.*?)^\}", text, re.M | re.S))
 
-    def within(name: str, depth: int) -> list[tuple[int, int, int]]:
+    def within(name: str, times: int, length: int = 1) -> Counter:
         instructions = _INSTRUCTION.findall(bodies[name])
-        sizes = {own: size(shapes) for own, shapes, *_ in instructions}
-        if depth > 1:
-            # The loop over nodes fills in one row of the path.
-            path = 8 * LANES * lockstep.NODES
-            sizes = {own: n // lockstep.NODES if n >= path else n for own, n in sizes.items()}
-        kernels, moved, inner = 0, 0, []
+        sizes, total = {own: size(shapes) for own, shapes, *_ in instructions}, Counter()
         for own, _, operation, operands, rest in instructions:
-            if operation in _LAUNCHES:
+            if operation in _LAUNCHES or operation.endswith("-done"):
                 read = [sizes.get(each, 0) for each in re.findall(r"%([\w.-]+)", operands)]
-                kernels, moved = kernels + 1, moved + sizes[own] + sum(read)
-            elif operation.endswith("-done"):
-                kernels, moved = kernels + 1, moved + 2 * sizes[own]
+                moved = sizes[own] + sum(read)
+                if "dynamic_update_" in rest:
+                    # Each turn of the loop writes one row of a long array, in place.
+                    moved = 2 * sizes[own] // length
+                elif operation.endswith("-done"):
+                    moved = 2 * sizes[own]
+                solves = bool(
+                    re.search(r"cusolver|triangular.?solve|trsm", operation + rest[:80], re.I)
+                )
+                total += Counter(kernels=times, bytes=times * moved, factorisations=times * solves)
+                sources[
+                    own, operation, times, "".join(re.findall(r'op_name="(.*?)"', rest))[-70:]
+                ] += times * moved
             elif operation == "while":
-                inner += within(re.search(r"body=%?([\w.-]+)", rest)[1], depth + 1)
-        return [(depth, kernels, moved), *inner]
+                known = re.search(r'known_trip_count.*?"n":"(\d+)"', rest)
+                body = re.search(r"body=%?([\w.-]+)", rest)[1]
+                count = int(known[1]) if known else turns
+                total += within(body, times * count, count)
+            elif operation == "conditional":
+                total += within(
+                    re.search(r"(?:false_computation=|computations=\{)%?([\w.-]+)", rest)[1], times
+                )
+        return total
 
-    return within(re.search(r"^ENTRY %?([\w.-]+)", text, re.M)[1], 0)
+    return within(re.search(r"^ENTRY %?([\w.-]+)", text, re.M)[1], 1)
 
 
-def rows(device) -> list[dict]:
-    shared = lorenz().experiment, np.asarray(50), np.zeros(())
-    stepping, outcome = compiled(in_lockstep, shared, np.ones((LANES, 3)), device)
-    solving, _ = compiled(solve_each, "qr", outcome.systems, device)
-    outer, *inner = loops(stepping.as_text())
-    parts = {
-        f"{lockstep.STEPS_PER_NODE} steps": max(inner, key=lambda loop: loop[::2]),
-        f"testing {lockstep.STEPS} steps": max(
-            (loop for loop in inner if loop[0] == 1), key=lambda loop: loop[2]
-        ),
-        "before and after the steps": outer,
-        "solver and certificate": loops(solving.as_text())[0],
+def study(experiment, sampler, noise=None):
+    """The first attempt of a real study, planned on the CPU."""
+    plain, inputs = Attempt(experiment, noise, "qr"), Inputs(sampler, jax.random.key(0))
+    runner = Trials(plain, inputs, devices.Devices.chosen(), None, 1)
+    attempt = runner.attempts[0]
+    turns = int(getattr(attempt.steps, "blocks", attempt.steps))
+    if not experiment.samples:
+        with mock.patch.object(devices, "default_device", lambda: CARD):
+            steps = block_steps()
+        turns = math.ceil(turns * block_steps() / steps)
+        grid = grid_of(float(np.ptp(experiment.span)), experiment.rows, 1, turns, steps, 0.0)
+        attempt = dataclasses.replace(attempt, steps=grid)
+    return each, attempt, jax.tree.map(lambda leaf: leaf[0], runner.pilot), turns
+
+
+def design_step():
+    class Seen(Exception):
+        pass
+
+    def seen(self, vectors, reference):
+        raise Seen((self.objective, self.scale, reference), vectors[0])
+
+    with mock.patch.object(search.Search, "_evaluate", seen):
+        try:
+            duffing_design(starts=1, steps=1)
+        except Seen as step:
+            return search.evaluate_each, *step.args, 1
+
+
+def row(name: str, case: tuple, device, listed: int) -> dict:
+    function, shared, member, turns = case
+
+    def footprint(_, function, shared, part) -> int:
+        found = compiled(function, shared, part, device).memory_analysis()
+        return found.temp_size_in_bytes + found.output_size_in_bytes
+
+    with (
+        mock.patch.object(devices, "default_device", lambda: CARD),
+        mock.patch.object(devices.Devices, "footprint", footprint),
+    ):
+        jax.clear_caches()
+        lanes = chunk_size(function, shared, member, devices.Devices((CARD,)), 10**6)
+        batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((lanes, *x.shape), x.dtype), member)
+        program, sources = compiled(function, shared, batch, device), Counter()
+    total = counts(program.as_text(), turns, sources)
+    for source, moved in sources.most_common(listed):
+        print(f"{moved / lanes / 1e3:9,.1f} kB", *source)
+    return {
+        "trial": name,
+        "chunk": f"{lanes:,}",
+        "kernels": f"{total['kernels']:,}",
+        "factorisations and solves": total["factorisations"],
+        "kB moved": f"{total['bytes'] / lanes / 1e3:,.0f}",
+        "kB held": f"{program.memory_analysis().temp_size_in_bytes / lanes / 1e3:,.0f}",
     }
-    memory = (
-        stepping.memory_analysis().temp_size_in_bytes + solving.memory_analysis().temp_size_in_bytes
-    )
-    print(f"Working memory: {memory / LANES / 1e3:.0f} kB for each trial")
-    return [
-        {"part": name, "kernels": kernels, "bytes for each trial": f"{moved / LANES:,.0f}"}
-        for name, (_, kernels, moved) in parts.items()
-    ]
 
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_platforms", "cpu")
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("trials", nargs="*", default=["exact", "noisy", "design"])
+    parser.add_argument("--list", type=int, default=0, help="so many kernels that move the most")
+    arguments = parser.parse_args()
+    makers = {
+        "exact": lambda: study(*lorenz()[:2]),
+        "noisy": lambda: study(*noisy_lorenz()[:2], np.asarray(0.1)),
+        "design": design_step,
+    }
+    cases = {name: makers[name]() for name in arguments.trials}
     topology = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1")
-    with mock.patch.object(devices, "default_device", lambda: SimpleNamespace(platform="gpu")):
-        show(f"Lorenz on an H100, jax {jax.__version__}", rows(topology.devices[0]))
+    rows = [row(*case, topology.devices[0], arguments.list) for case in cases.items()]
+    show(f"Compiled for an H100, jax {jax.__version__}", rows)

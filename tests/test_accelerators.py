@@ -17,7 +17,7 @@ import jid
 from jid.experiment_design import search
 from jid.montecarlo.attempt import Attempt
 from jid.montecarlo.results import results_of
-from jid.ode.lockstep import grid_of
+from jid.ode.lockstep import block_steps, grid_of
 from jid.ode.sampling import tabulated
 from jid.paper.allen_cahn import allen_cahn
 from jid.runtime import accelerated, devices, linalg
@@ -84,7 +84,10 @@ def ring(states, **options):
 def attempts(states):
     """Each way in which a study runs an ODE."""
     exact, sampled, noise = ring(states), ring(states, samples=501), np.asarray(0.1)
-    grid, sampling = grid_of(2.0, exact.rows, 1, 3, 0.0), tabulated(501, exact.rows, 1, 0.0)
+    grid, sampling = (
+        grid_of(2.0, exact.rows, 1, 3, block_steps(), 0.0),
+        tabulated(501, exact.rows, 1, 0.0),
+    )
     return {
         "exact": Attempt(exact, None, "svd", grid),
         "noisy": Attempt(sampled, noise, "qr", np.asarray(2), sampling),
@@ -116,7 +119,7 @@ def test_steps_in_a_gpus_layout_recover_the_equation(samples):
     shared = (
         (np.asarray(2), tabulated(samples, 30, 1, 0.0))
         if samples
-        else [grid_of(2.0, 30, 1, 4, 0.0)]
+        else [grid_of(2.0, 30, 1, 1, block_steps(), 0.0)]
     )
     attempt = Attempt(experiment, None, "qr", *shared)
     systems = eqx.filter_jit(jax.vmap(lambda start: attempt.system(start)[0]))(
@@ -201,6 +204,19 @@ def test_jacobi_agrees_with_lapack(size):
             np.linalg.norm(one / scale @ basis, axis=0), expected, atol=1e-13 * size
         )
         np.testing.assert_allclose(basis.T @ basis, np.eye(size), atol=1e-13)
+
+
+@pytest.mark.parametrize("size", [1, 7, 20])
+def test_written_out_triangular_solves_agree_with_numpy(size):
+    upper, other = (
+        np.triu(RANDOM.normal(size=(size, size))) + 4 * np.eye(size),
+        RANDOM.normal(size=(size, 3)),
+    )
+    inverse = np.linalg.inv(upper)
+    np.testing.assert_allclose(accelerated.solve_upper(upper, other, BATCH), inverse @ other)
+    np.testing.assert_allclose(
+        accelerated.divide_by_upper(other.T, upper, BATCH), other.T @ inverse
+    )
 
 
 def test_a_tall_ill_conditioned_matrix_needs_no_q():

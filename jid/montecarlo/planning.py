@@ -33,14 +33,19 @@ def plan(plain: Attempt, on_pilot: Callable[[Attempt], Outcome]) -> list[Attempt
     if not isinstance(experiment, ODEExperiment):
         return [plain]
     samples, rows, order = experiment.samples, experiment.rows, experiment.form.order
-    unit, length = samples - 1 if samples else lockstep.STEPS, float(np.ptp(experiment.span))
+    unit, length = (
+        samples - 1 if samples else lockstep.block_steps(),
+        float(np.ptp(experiment.span)),
+    )
 
     def on_own_steps(sweep: float) -> Attempt:
         return changed(plain, sampling=tabulated(samples, rows, order, sweep)) if samples else plain
 
     def on_shared_steps(blocks: int, sweep: float) -> Attempt:
         grid = (
-            np.asarray(blocks) if samples else lockstep.grid_of(length, rows, order, blocks, sweep)
+            np.asarray(blocks)
+            if samples
+            else lockstep.grid_of(length, rows, order, blocks, unit, sweep)
         )
         # A trial far faster than the pilot's needs test functions of its own.
         reach = math.inf if samples else 4 * max(sweep, 5 * rows)

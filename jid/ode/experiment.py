@@ -190,25 +190,24 @@ def _integrated(experiment: ODEExperiment, flow: Flow) -> LinearSystem:
     """The system from integrals taken during the simulation."""
     form, span = experiment.form, experiment.span
     integrator = Integrator(flow, experiment.scheme, span, experiment.max_steps)
-    blank = jnp.zeros((experiment.rows, len(form.pieces))), form.initial_statistics(flow.start)
+    blank = form.blank_sums(experiment.rows), form.initial_statistics(flow.start)
 
     def sweep_once(carry: tuple[Any, ...], first: Array) -> tuple[tuple[Any, ...], None]:
         before, failed, sweep = carry
         if experiment.test_functions is None:
             unswept = form.tests(span, experiment.rows, np.zeros(()))
-            needed = form.sweep(
-                *stop_gradient((before[0][:, form.rate_pieces], before[1])), unswept
-            )
+            found = form.integrals(*stop_gradient(before))
+            needed = form.sweep(form.rates(found.weak), found.statistics, unswept)
             sweep = jnp.where(first | failed, 0.0, jnp.minimum(needed, experiment.max_steps / 32))
         tests = form.tests(span, experiment.rows, sweep)
 
-        def add(totals: tuple[Array, Statistics], block: Block) -> tuple[Array, Statistics]:
+        def add(totals: tuple[Any, Statistics], block: Block) -> tuple[Any, Statistics]:
             values = jax.vmap(lambda t, y: flow.values(form.integrands, t, y))
             columns = [block.weights * own for own in values(block.times, block.states)]
-            pieces = totals[0] + form.tested(tests.tested(block.times - span[0]), columns)
+            sums = form.added(totals[0], tests.tested(block.times - span[0]), columns)
             block = stop_gradient(block)
             statistics = totals[1].add(block.weights, block.states, block.rates)
-            return pieces, statistics.with_snapshots(
+            return sums, statistics.with_snapshots(
                 form.snapshot_times(span), block.times, block.states
             )
 

@@ -29,10 +29,10 @@ from jid.runtime.traces import equations
 from jid.runtime.vector.primitive import vectorised
 from jid.samples.sines import Sines
 
-NODES = 64
+# The nodes in a block. A CPU's stays in its cache; a GPU sends the sums through memory for each.
+_CPU_NODES, _ACCELERATOR_NODES = 64, 256
 # A step errs by a power of its length and the quadrature exponentially little, so nodes are fewer.
 STEPS_PER_NODE = 2
-STEPS = NODES * STEPS_PER_NODE
 # The statistics are rough, and look at one node in this many.
 _STRIDE = 8
 # The ramp's width, and its distance from each end, in nodes: both leave only rounding error.
@@ -60,14 +60,20 @@ class Grid(NamedTuple):
     tested: Float[Any, "room orders rows nodes"]
 
 
+def block_steps() -> int:
+    return STEPS_PER_NODE * (_CPU_NODES if on_cpu() else _ACCELERATOR_NODES)
+
+
 @functools.lru_cache(16)
-def grid_of(length: float, rows: int, order: int, blocks: int, sweep: float) -> Grid:
-    fractions, slopes = _graded(np.arange(blocks * STEPS + 1) / STEPS_PER_NODE, blocks * NODES)
+def grid_of(length: float, rows: int, order: int, blocks: int, steps: int, sweep: float) -> Grid:
+    """With so many `steps` in each block."""
+    nodes = steps // STEPS_PER_NODE
+    fractions, slopes = _graded(np.arange(blocks * steps + 1) / STEPS_PER_NODE, blocks * nodes)
     starts, lengths = (
-        length * own.reshape(blocks, NODES, -1) for own in (fractions[:-1], np.diff(fractions))
+        length * own.reshape(blocks, nodes, -1) for own in (fractions[:-1], np.diff(fractions))
     )
-    weights = length * slopes[:-1:STEPS_PER_NODE].reshape(blocks, NODES)
-    tests, shape = Sines(length, np.asarray(sweep), rows, order), (order + 1, rows, NODES)
+    weights = length * slopes[:-1:STEPS_PER_NODE].reshape(blocks, nodes)
+    tests, shape = Sines(length, np.asarray(sweep), rows, order), (order + 1, rows, nodes)
     room = 4 ** math.ceil(math.log(max(blocks, _LEAST_ROOM // 4 / math.prod(shape)), 4) - 1e-9)
     tested = np.zeros((room, *shape))
     for block in range(blocks):
@@ -88,7 +94,7 @@ def integrate(flow: Flow, solver: Any, form: WeakForm, span: Array, grid: Grid) 
         return jax.lax.scan(lambda y, own: (step(*own, y)[0], None), y, steps, unroll=True)[0], y
 
     def block(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        index, y, pieces, statistics = carry
+        index, y, sums, statistics = carry
         starts, lengths, weights, tested = (table[index] for table in grid[2:])
         y, path = jax.lax.scan(to_next_node, y, (span[0] + starts, lengths))
         times, path = span[0] + starts[:, 0], joined(path)
@@ -96,17 +102,17 @@ def integrate(flow: Flow, solver: Any, form: WeakForm, span: Array, grid: Grid) 
         states, rates = path[::_STRIDE], [values[place][::_STRIDE] for place in form.rate_pieces]
         statistics = statistics.add(_STRIDE * weights[::_STRIDE], states, jnp.stack(rates, axis=1))
         statistics = statistics.with_snapshots(form.snapshot_times(span), times[::_STRIDE], states)
-        return index + 1, y, pieces + form.tested(tested, values), statistics
+        return index + 1, y, form.added(sums, tested, values), statistics
 
-    blank = jnp.zeros((grid.tested.shape[2], len(form.pieces)))
+    blank = form.blank_sums(grid.tested.shape[2])
     start = (
         jnp.zeros_like(grid.blocks),
         split(flow.start),
         blank,
         form.initial_statistics(flow.start),
     )
-    *_, pieces, statistics = jax.lax.while_loop(lambda own: own[0] < grid.blocks, block, start)
-    return form.integrals(pieces, statistics)
+    *_, sums, statistics = jax.lax.while_loop(lambda own: own[0] < grid.blocks, block, start)
+    return form.integrals(sums, statistics)
 
 
 @eqx.filter_jit

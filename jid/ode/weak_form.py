@@ -8,6 +8,7 @@ ones, measured rather than estimated.
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -76,14 +77,23 @@ class WeakForm:
     def rate_pieces(self) -> np.ndarray:
         return _places(self.pieces, map(strong_form, self._derivatives))
 
-    def tested(self, tests: Any, values: Sequence[Array]) -> Float[Array, "rows pieces"]:
-        """The `integrands`' values at some nodes, each against the weighted tests of its order."""
+    def blank_sums(self, rows: int) -> list[Array]:
+        """For the `pieces` of each order."""
+        return [
+            jnp.zeros((rows, count)) for count in Counter(p.orders for p in self.pieces).values()
+        ]
+
+    def added(self, sums: Sequence[Array], tests: Any, values: Sequence[Array]) -> list[Array]:
+        """With the `integrands`' values at some nodes, each against the weighted tests of its order."""
         pairs = zip(self.pieces, values, strict=True)
         groups = itertools.groupby(pairs, lambda pair: pair[0].orders[0])
-        return jnp.hstack([tests[k] @ jnp.stack([v for _, v in own], axis=1) for k, own in groups])
+        return [
+            total + tests[order] @ jnp.stack([value for _, value in own], axis=1)
+            for total, (order, own) in zip(sums, groups, strict=True)
+        ]
 
-    def integrals(self, pieces: Float[Array, "rows pieces"], statistics: Statistics) -> Integrals:
-        both = self.checked, map(strong_form, self.checked)
+    def integrals(self, sums: Sequence[Array], statistics: Statistics) -> Integrals:
+        both, pieces = (self.checked, map(strong_form, self.checked)), jnp.hstack(sums)
         weak, strong = (pieces[:, _places(self.pieces, own)] for own in both)
         return Integrals(weak, strong, statistics)
 

@@ -16,6 +16,7 @@ from jid.runtime.arrays import EPS
 LARGEST_BATCHED_SVD = 32
 ROWS_PER_MATRIX = 128
 _MOST_SWEEPS = 40
+_WRITTEN_OUT = 16
 
 
 def triangle(matrix: Float[Array, "rows n"], batch: int) -> Float[Array, "n n"]:
@@ -41,6 +42,22 @@ def left_inverse(matrix: Float[Array, "rows n"], batch: int) -> Float[Array, "n 
     rough = solve_triangular(first, matrix.T, trans="T")
     second = triangle(rough.T, batch)
     return solve_triangular(second @ first, solve_triangular(second, rough, trans="T"))
+
+
+def solve_upper(upper: Float[Array, "n n"], right: Float[Array, "n k"], batch: int) -> Array:
+    """A small system is written out, so that it fuses with its neighbours over the whole batch."""
+    if len(upper) > _WRITTEN_OUT:
+        return solve_triangular(upper, right)
+    solved: dict[int, Array] = {}
+    for row in reversed(range(len(upper))):
+        known = sum(upper[row, column] * own for column, own in solved.items())
+        solved[row] = (right[row] - known) / upper[row, row]
+    return jnp.stack([*solved.values()][::-1])
+
+
+def divide_by_upper(left: Float[Array, "k n"], upper: Float[Array, "n n"], batch: int) -> Array:
+    """Read backwards, the transposed triangle is an upper one again."""
+    return solve_upper(upper.T[::-1, ::-1], left.T[::-1], batch)[::-1].T
 
 
 def singular_values(matrix: Float[Array, "n n"], batch: int) -> Float[Array, " n"]:

@@ -92,14 +92,14 @@ def decomposition(matrix: Float[Array, "rows n"]) -> tuple[Array, Array, Float[A
     return _decomposition(matrix)
 
 
-@_batchable()
+@_batchable(accelerated.solve_upper)
 def solve_upper(upper: Float[Array, "n n"], right: Float[Array, "n k"]) -> Float[Array, "n k"]:
     if namespace(upper, right) is np:
         return scipy.linalg.blas.dtrsm(1.0, upper, right)
     return jax.scipy.linalg.solve_triangular(upper, right)
 
 
-@_batchable()
+@_batchable(accelerated.divide_by_upper)
 def divide_by_upper(left: Float[Array, "k n"], upper: Float[Array, "n n"]) -> Float[Array, "k n"]:
     if namespace(left, upper) is np:
         return scipy.linalg.blas.dtrsm(1.0, upper, left, side=1)
