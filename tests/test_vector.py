@@ -1,5 +1,6 @@
 """Vector code against XLA, which runs the same traced functions."""
 
+import diffrax
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,16 @@ import pytest
 import scipy.special
 from jax import lax
 
+import jid
+from jid.montecarlo.attempt import Attempt
+from jid.montecarlo.inputs import Inputs
+from jid.montecarlo.trials import Trials
+from jid.runtime.batched import Batched
+from jid.runtime.devices import Devices
 from jid.runtime.vector.kernel import Kernel, kernel_of
+from jid.runtime.vector.primitive import vectorised
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Vector code is for a CPU.")
 
 TRIALS = 11
 RANDOM = np.random.default_rng(0)
@@ -38,6 +48,24 @@ def swapping_scan(x):
         return (second, first[::-1] + row.sum()), first[:2] * row[0]
 
     return lax.scan(step, (x, 2 * x), x, reverse=True)
+
+
+def patching_loop(x):
+    """Its carries are written in place: one in part, one entry by entry, and one from another."""
+
+    def step(state):
+        k, rows, total, mirror = state
+        rows = lax.dynamic_update_index_in_dim(rows, rows[k - 1] + total[0], k, 0)
+        return k + 1, rows, total * 0.5 + x, mirror[::-1] + total
+
+    return lax.while_loop(lambda s: s[0] < abs(index(x)), step, (0, x, 2 * x, 3 * x))
+
+
+def stages(x):
+    def step(sums, share):
+        return jnp.roll(sums, -1, 0) + share * jnp.sin(sums[index(x)]), None
+
+    return lax.scan(step, x, np.linspace(0.0, 1.0, 5))[0]
 
 
 def draws(x):
@@ -105,7 +133,7 @@ FUNCTIONS = {
         lax.switch(index(x), [jnp.sin, lambda x: x, lambda x: x @ x.T @ x], x),
         lax.cond(eqxi.unvmap_any(x[0, 0] > 9), lambda: 2 * x, lambda: x),
     ),
-    "loops": lambda x: (collatz(x), swapping_scan(x)),
+    "loops": lambda x: (collatz(x), swapping_scan(x), patching_loop(x), stages(x)),
     "random": draws,
     "factorisations": lambda x: (
         *jnp.linalg.qr(x),
@@ -179,3 +207,55 @@ def test_shared_arguments_have_no_batch_axis():
 )
 def test_what_has_no_translation_is_left_to_xla(function):
     assert kernel_of(jax.make_jaxpr(function)(np.ones(4)), [True]) is None
+
+
+def uses_vector_code(function, *arguments):
+    return "callback" in jax.jit(function).lower(*arguments).as_text()
+
+
+@jax.jit
+@vectorised
+def polynomial(x, y):
+    return jnp.sin(x) @ y**2
+
+
+def test_a_batch_of_batches_is_vector_code_and_a_single_call_is_not():
+    xs, ys = RANDOM.normal(size=(2, 5, 3))
+    table = jax.vmap(jax.vmap(polynomial, (None, 0)), (0, None))
+    np.testing.assert_allclose(jax.jit(table)(xs, ys), np.sin(xs) @ ys.T**2)
+    assert uses_vector_code(table, xs, ys) and not uses_vector_code(polynomial, xs[0], ys[0])
+
+
+def test_gradients_reach_arguments_and_what_the_function_closes_over():
+    xs = RANDOM.normal(size=(5, 3))
+
+    def total(xs, y):
+        return jax.vmap(vectorised(lambda x: jnp.sin(x) @ y**2))(xs).sum()
+
+    by_x, by_y = jax.jit(jax.grad(total, (0, 1)))(xs, xs[0])
+    np.testing.assert_allclose(by_x, np.cos(xs) * xs[0] ** 2)
+    np.testing.assert_allclose(by_y, np.sin(xs).sum(0) * 2 * xs[0])
+
+
+def test_an_exported_batch_needs_no_callback():
+    xs = RANDOM.normal(size=(5, 3))
+    exported = jax.export.export(jax.jit(jax.vmap(polynomial)))(xs, xs)
+    again = jax.export.deserialize(exported.serialize())
+    np.testing.assert_allclose(again.call(xs, xs), (np.sin(xs) * xs**2).sum(1))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"samples": 101}, {"solver": diffrax.Kvaerno5()}],
+    ids=["exact", "sampled", "stiff"],
+)
+def test_every_kind_of_study_is_vector_code(options):
+    def pendulum(t, y, args):
+        return [y[1], jnp.where(t < 1, jnp.cos(t), 0.0) - jnp.sin(y[0])]
+
+    experiment = jid.ODEExperiment(pendulum, "dt(v) ~ sin(x) + v", ("x", "v"), (0, 1), **options)
+    noise = np.asarray(0.01) if experiment.samples else None
+    inputs = Inputs(jid.Gaussian(np.zeros(2)), jax.random.key(0))
+    runner = Trials(Attempt(experiment, noise, "qr"), inputs, Devices.chosen(), None, 10)
+    member = jax.tree.map(lambda leaf: leaf[0], runner.pilot)
+    assert all(Batched(own, member, runner.devices).kernel for own in runner.attempts)

@@ -18,6 +18,7 @@ from jid.ode.forcing import PiecewiseCubic
 from jid.ode.lobatto import STEPS
 from jid.ode.scheme import Scheme
 from jid.runtime.arrays import is_traced, real_array, require_finite
+from jid.runtime.vector.primitive import vectorised
 from jid.samples.signals import cubics
 
 # As shares of the span: the blocks in which a model crosses a jump at which it may stick, and the
@@ -98,6 +99,7 @@ def _with_a_past(
 
 
 @eqx.filter_jit
+@vectorised
 def _solve(
     flow: Flow, scheme: Scheme, times: Array, max_steps: int, finest: float
 ) -> tuple[list[Array], Array]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import equinox.internal as eqxi
@@ -26,6 +27,8 @@ _MOST_FORCED = 200
 _BLOCK_SHARE = 0.02
 # Samples are recorded this many at a time.
 SEGMENT = 64
+# Integrals take in this many blocks at a time, since their sums go through memory each time.
+_GROUP = 4
 
 
 class Position(NamedTuple):
@@ -38,6 +41,18 @@ class Position(NamedTuple):
     forced: Int[Array, ""]
     blocks: Int[Array, ""]
     failed: Bool[Array, ""]
+
+    def short_of(self, end: Array) -> Array:
+        return (self.t < end) & ~self.failed
+
+
+class Nodes(NamedTuple):
+    """Points of a trajectory, with their weights in an integral over time."""
+
+    times: Float[Array, " nodes"]
+    weights: Float[Array, " nodes"]
+    states: Float[Array, "nodes states"]
+    rates: Float[Array, "nodes states"]
 
 
 class Integrator(NamedTuple):
@@ -61,39 +76,23 @@ class Integrator(NamedTuple):
         scale = stop_gradient(jnp.abs(y))
         return Position(self.span[0], y, length, scale, count, count, ~jnp.isfinite(y).all())
 
-    def advance(
-        self,
-        position: Position,
-        end: Array,
-        longest: Array,
-        total: Total,
-        add: Callable[[Total, Block], Total],
+    def integrate(
+        self, end: Array, longest: Array, total: Total, add: Callable[[Total, Nodes], Total]
     ) -> tuple[Position, Total]:
-        """Integrate to `end`, folding each accepted block into `total`."""
+        """From the start to `end`, folding the nodes of several blocks at a time into `total`."""
 
-        def unfinished(carry: tuple[Position, Total]) -> Array:
-            return (carry[0].t < end) & ~carry[0].failed
+        def one(here: Position, _: None) -> tuple[Position, Nodes]:
+            after, block, accepted = self._attempt(here, end, longest)
+            # A refused block may not be finite, so it takes the place of its start.
+            states = jnp.where(accepted, block.states, block.states[0])
+            weights, rates = (jnp.where(accepted, own, 0.0) for own in (block.weights, block.rates))
+            return after, Nodes(jnp.where(accepted, block.times, here.t), weights, states, rates)
 
-        def attempt(carry: tuple[Position, Total]) -> tuple[Position, Total]:
-            here, total = carry
-            flow, knot = smooth_from(here.t, self.flow)
-            smooth = self._replace(flow=flow)
-            block, error = smooth._block(here, jnp.minimum(end, knot), longest)
-            here, accepted = smooth._control(here, stop_gradient(block), error)
-            y, total = jax.tree.map(
-                lambda new, old: jnp.where(accepted, new, old),
-                (block.states[-1], add(total, block)),
-                (here.y, total),
-            )
-            return here._replace(y=y), total
+        def several(here: Position, total: Total) -> tuple[Position, Total]:
+            here, nodes = jax.lax.scan(one, here, length=_GROUP)
+            return here, add(total, Nodes(*(own.reshape(-1, *own.shape[2:]) for own in nodes)))
 
-        # Either way, the memory for a gradient is set by the checkpoints and not by the horizon.
-        base = math.ceil(self._max_blocks ** (1 / 3) - 1e-9)
-        loop: dict[str, Any] = {"kind": "bounded", "base": base, "max_steps": base**3 - 1}
-        if self.scheme.reverse_only:
-            loop = {"kind": "checkpointed", "checkpoints": base}
-        position, total = eqxi.while_loop(unfinished, attempt, (position, total), **loop)
-        return position._replace(failed=position.failed | (position.t < end)), total
+        return self._until(end, several, (self.start(), total), self._max_blocks / _GROUP + 1)
 
     def record(
         self, times: Float[Array, " samples"], longest: Any = jnp.inf
@@ -101,12 +100,13 @@ class Integrator(NamedTuple):
         """The states at increasing `times` from the start of the span, and whether it failed."""
 
         def segment(here: Position, wanted: Array) -> tuple[Position, Array]:
-            def fill(states: Array, block: Block) -> Array:
-                reached = (wanted > block.times[0])[:, None]
-                return jnp.where(reached, block.at(wanted, self.scheme.implicit), states)
+            def fill(here: Position, states: Array) -> tuple[Position, Array]:
+                here, block, accepted = self._attempt(here, wanted[-1], longest)
+                reached = accepted & (wanted > block.times[0])[:, None]
+                return here, jnp.where(reached, block.at(wanted, self.scheme.implicit), states)
 
             states = jnp.zeros((len(wanted), len(here.y)))
-            return self.advance(here, wanted[-1], longest, states, fill)
+            return self._until(wanted[-1], fill, (here, states), self._max_blocks)
 
         size = min(SEGMENT, len(times) - 1)
         segments = jnp.pad(times[1:], (0, (1 - len(times)) % size), "edge").reshape(-1, size)
@@ -114,6 +114,29 @@ class Integrator(NamedTuple):
         last, states = jax.lax.scan(jax.checkpoint(segment, prevent_cse=False), first, segments)
         states = jnp.concatenate([first.y[None], states.reshape(-1, len(first.y))])
         return states[: len(times)], last.failed
+
+    def _until(
+        self, end: Array, turn: Callable[..., Any], carry: tuple[Position, Total], most: float
+    ) -> tuple[Position, Total]:
+        """Repeat `turn(*carry)` up to `end`, but at `most` so many times."""
+        # Either way, the memory for a gradient is set by the checkpoints and not by the horizon.
+        base = math.ceil(most ** (1 / 3) - 1e-9)
+        loop: dict[str, Any] = {"kind": "bounded", "base": base, "max_steps": base**3 - 1}
+        if self.scheme.reverse_only:
+            loop = {"kind": "checkpointed", "checkpoints": base}
+        position, total = eqxi.while_loop(
+            lambda own: own[0].short_of(end), lambda own: turn(*own), carry, **loop
+        )
+        return position._replace(failed=position.failed | (position.t < end)), total
+
+    def _attempt(self, here: Position, end: Array, longest: Array) -> tuple[Position, Block, Array]:
+        """One block, and whether it was accepted. At the `end`, nothing changes."""
+        flow, knot = smooth_from(here.t, self.flow)
+        smooth, going = self._replace(flow=flow), here.short_of(end)
+        block, error = smooth._block(here, jnp.minimum(end, knot), longest)
+        after, accepted = smooth._control(here, stop_gradient(block), error)
+        after = after._replace(y=jnp.where(accepted, block.states[-1], here.y))
+        return jax.tree.map(partial(jnp.where, going), after, here), block, accepted & going
 
     @property
     def _max_blocks(self) -> int:

@@ -16,9 +16,8 @@ from jaxtyping import ArrayLike, Float, PyTree
 from jid.formula.expression import Functions
 from jid.formula.formula import check_names, parse
 from jid.formula.parsing import Vocabulary
-from jid.ode.adaptive import Integrator, require_success
+from jid.ode.adaptive import Integrator, Nodes, require_success
 from jid.ode.flow import Field, Flow, initial_state
-from jid.ode.lobatto import Block
 from jid.ode.sampled import sampled_system, sweep_for
 from jid.ode.sampling import Sampling
 from jid.ode.scheme import Scheme
@@ -201,19 +200,19 @@ def _integrated(experiment: ODEExperiment, flow: Flow) -> LinearSystem:
             sweep = jnp.where(first | failed, 0.0, jnp.minimum(needed, experiment.max_steps / 32))
         tests = form.tests(span, experiment.rows, sweep)
 
-        def add(totals: tuple[Any, Statistics], block: Block) -> tuple[Any, Statistics]:
+        def add(totals: tuple[Any, Statistics], nodes: Nodes) -> tuple[Any, Statistics]:
             values = jax.vmap(lambda t, y: flow.values(form.integrands, t, y))
-            columns = [block.weights * own for own in values(block.times, block.states)]
-            sums = form.added(totals[0], tests.tested(block.times - span[0]), columns)
-            block = stop_gradient(block)
-            statistics = totals[1].add(block.weights, block.states, block.rates)
+            columns = [nodes.weights * own for own in values(nodes.times, nodes.states)]
+            sums = form.added(totals[0], tests.tested(nodes.times - span[0]), columns)
+            nodes = stop_gradient(nodes)
+            statistics = totals[1].add(nodes.weights, nodes.states, nodes.rates)
             return sums, statistics.with_snapshots(
-                form.snapshot_times(span), block.times, block.states
+                form.snapshot_times(span), nodes.times, nodes.states
             )
 
         runs = first | (sweep > 0)
         end, longest = jnp.where(runs, span[1], span[0]), _BLOCK_PHASE / tests.rates.max()
-        position, totals = integrator.advance(integrator.start(), end, longest, blank, add)
+        position, totals = integrator.integrate(end, longest, blank, add)
         totals = jax.tree.map(lambda new, old: jnp.where(runs, new, old), totals, before)
         return (totals, failed | position.failed, sweep), None
 
@@ -231,12 +230,11 @@ def wavenumber_of(experiment: ODEExperiment, input: PyTree) -> Array:
     flow, span, scheme = experiment.flow(input), experiment.span, experiment.scheme
     rough = changed(scheme, rtol=max(scheme.rtol, _ROUGH_RTOL), reverse_only=True)
     integrator = Integrator(flow, rough, span, experiment.max_steps)
-    position, statistics = integrator.advance(
-        integrator.start(),
+    position, statistics = integrator.integrate(
         span[1],
         (span[1] - span[0]) * _BLOCK_PHASE / (np.pi * experiment.rows),
         experiment.form.initial_statistics(flow.start),
-        lambda before, block: before.add(block.weights, block.states, block.rates),
+        lambda before, nodes: before.add(nodes.weights, nodes.states, nodes.rates),
     )
     return jnp.where(position.failed, jnp.nan, statistics.wavenumbers(span[1] - span[0]).max())
 

@@ -22,8 +22,9 @@ from scipy.special import erf, erfc
 from jid.ode.flow import Flow
 from jid.ode.scalarize import scalarized
 from jid.ode.scheme import explicit_step
+from jid.ode.statistics import Statistics
 from jid.ode.weak_form import Integrals, WeakForm
-from jid.runtime.arrays import ratio
+from jid.runtime.arrays import interleaved, ratio
 from jid.runtime.devices import on_cpu
 from jid.runtime.traces import equations
 from jid.runtime.vector.primitive import vectorised
@@ -43,6 +44,8 @@ _LEAD = 5.8 * _RAMP
 _MOST_OPERATIONS, _MOST_ENTRIES = 250, 600
 # A table always has room for this many entries, so that most spans share one shape.
 _LEAST_ROOM = 1 << 21
+# The most entries of one trial's path that are kept.
+_MOST_KEPT = 1 << 18
 
 
 class Grid(NamedTuple):
@@ -68,7 +71,7 @@ def block_steps() -> int:
 def grid_of(length: float, rows: int, order: int, blocks: int, steps: int, sweep: float) -> Grid:
     """With so many `steps` in each block."""
     nodes = steps // STEPS_PER_NODE
-    fractions, slopes = _graded(np.arange(blocks * steps + 1) / STEPS_PER_NODE, blocks * nodes)
+    fractions, slopes = _graded(np.arange(blocks * steps + 1) / STEPS_PER_NODE, blocks * nodes - 1)
     starts, lengths = (
         length * own.reshape(blocks, nodes, -1) for own in (fractions[:-1], np.diff(fractions))
     )
@@ -88,31 +91,65 @@ def grid_of(length: float, rows: int, order: int, blocks: int, steps: int, sweep
 @vectorised
 def integrate(flow: Flow, solver: Any, form: WeakForm, span: Array, grid: Grid) -> Integrals:
     step, split, joined = _stepper(flow, solver.tableau, estimate=False)
+    room, _, rows, nodes = grid.tested.shape
 
     def to_next_node(y: PyTree, steps: tuple[Array, Array]) -> tuple[PyTree, PyTree]:
         # Each turn of a loop costs a GPU its launches, and sends the state through memory.
         return jax.lax.scan(lambda y, own: (step(*own, y)[0], None), y, steps, unroll=True)[0], y
 
-    def block(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        index, y, sums, statistics = carry
-        starts, lengths, weights, tested = (table[index] for table in grid[2:])
-        y, path = jax.lax.scan(to_next_node, y, (span[0] + starts, lengths))
-        times, path = span[0] + starts[:, 0], joined(path)
-        values = jax.vmap(lambda t, y: flow.values(form.integrands, t, y))(times, path)
-        states, rates = path[::_STRIDE], [values[place][::_STRIDE] for place in form.rate_pieces]
-        statistics = statistics.add(_STRIDE * weights[::_STRIDE], states, jnp.stack(rates, axis=1))
-        statistics = statistics.with_snapshots(form.snapshot_times(span), times[::_STRIDE], states)
-        return index + 1, y, form.added(sums, tested, values), statistics
+    def times_of(block: Array) -> Array:
+        return span[0] + grid.starts[block, :, 0]
 
-    blank = form.blank_sums(grid.tested.shape[2])
-    start = (
-        jnp.zeros_like(grid.blocks),
-        split(flow.start),
-        blank,
-        form.initial_statistics(flow.start),
-    )
-    *_, sums, statistics = jax.lax.while_loop(lambda own: own[0] < grid.blocks, block, start)
-    return form.integrals(sums, statistics)
+    def values_of(block: Array, path: Array) -> tuple[Array, ...]:
+        return jax.vmap(lambda t, y: flow.values(form.integrands, t, y))(times_of(block), path)
+
+    def march(take: Callable[[Array, Array, Any], Any], taken: Any) -> tuple[Any, Statistics]:
+        """`take(block, path, taken)` sees each block in turn."""
+
+        def advance(block: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            y, taken, statistics = carry
+            steps = span[0] + grid.starts[block], grid.lengths[block]
+            y, path = jax.lax.scan(to_next_node, y, steps)
+            path = joined(path)
+            times, weights, states = (
+                x[::_STRIDE] for x in (times_of(block), grid.weights[block], path)
+            )
+            rates = jax.vmap(flow.velocity)(times, states)
+            statistics = statistics.add(_STRIDE * weights, states, rates)
+            statistics = statistics.with_snapshots(form.snapshot_times(span), times, states)
+            return y, take(block, path, taken), statistics
+
+        start = split(flow.start), taken, form.initial_statistics(flow.start)
+        return jax.lax.fori_loop(0, grid.blocks, advance, start)[1:]
+
+    def add(block: Array, path: Array, sums: list[Array]) -> list[Array]:
+        return form.added(sums, grid.tested[block], values_of(block, path))
+
+    if not on_cpu() or room * nodes * len(flow.start) > _MOST_KEPT:
+        return form.integrals(*march(add, form.blank_sums(rows)))
+
+    # Products bound a CPU, and memory a GPU. The tests are by turns even and odd about the middle,
+    # so a path that is kept can be folded there, which halves the products.
+    def keep(block: Array, path: Array, paths: Array) -> Array:
+        return jax.lax.dynamic_update_index_in_dim(paths, path, block, 0)
+
+    paths, statistics = march(keep, jax.lax.empty((room, nodes, len(flow.start)), float))
+
+    def add_pair(block: Array, sums: list[list[Array]]) -> list[list[Array]]:
+        mirror = grid.blocks - 1 - block
+        early, late = (values_of(own, paths[own]) for own in (block, mirror))
+        # A middle block meets itself.
+        share = jnp.where(block == mirror, 0.5, 1.0)
+
+        def folded(row: int) -> list[Array]:
+            signs = ((-1) ** (row + piece.orders[0]) for piece in form.pieces)
+            return [share * (a + next(signs) * b[::-1]) for a, b in zip(early, late, strict=True)]
+
+        return [form.added(sums[k], grid.tested[block][:, k::2], folded(k)) for k in (0, 1)]
+
+    halves = [form.blank_sums(len(range(k, rows, 2))) for k in (0, 1)]
+    halves = jax.lax.fori_loop(0, (grid.blocks + 1) // 2, add_pair, halves)
+    return form.integrals(list(map(interleaved, *halves)), statistics)
 
 
 @eqx.filter_jit

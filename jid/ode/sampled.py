@@ -209,16 +209,18 @@ def _responses(readings: SimulatedReadings) -> tuple[Array, Array]:
     noisy = [p for p in pieces if not set(map(Name, levels)).isdisjoint(nodes(p.integrand))]
     plain = [piece for piece in noisy if isinstance(piece.integrand, Name)]
     rest = [piece for piece in noisy if piece not in plain]
-    every = jnp.arange(DRAWS, dtype=np.uint32)
-    blank = jnp.zeros((DRAWS, readings.sampling.rows, 1))
-    parts = [
-        jax.lax.map(lambda bit, p=own: change(bit, 1.0, p), every) for own in (plain, rest) if own
-    ]
     order = np.array([[*plain, *rest].index(p) + 1 if p in noisy else 0 for p in pieces])
-    bias = jnp.zeros((readings.sampling.rows, 1 + len(plain)))
-    if rest:
-        bias = jnp.hstack([bias, (parts[-1][0] + change(every[0], -1.0, rest)) / 2])
-    draws = jnp.concatenate([blank, *parts], axis=-1) - bias
-    return formula.mix(draws[..., order]) * math.sqrt(len(places) / count), formula.mix(
-        bias[:, order]
-    )
+    every, blank = jnp.arange(DRAWS, dtype=np.uint32), jnp.zeros((readings.sampling.rows, 1))
+
+    def columns(*parts: Array) -> Array:
+        return formula.mix(jnp.hstack([blank, *parts])[:, order])
+
+    shared = [jax.lax.map(lambda bit: change(bit, 1.0, plain), every)] if plain else []
+    opposite = np.array([1.0, -1.0])
+    bias = [jax.lax.map(lambda s: change(every[0], s, rest), opposite).mean(0)] if rest else []
+
+    def draw(given: tuple[Array, list[Array]]) -> Array:
+        own = [change(given[0], 1.0, rest) - mean for mean in bias]
+        return math.sqrt(len(places) / count) * columns(*given[1], *own)
+
+    return jax.lax.map(draw, (every, shared)), columns(*(0 * own[0] for own in shared), *bias)

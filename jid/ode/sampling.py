@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jid.runtime.arrays import changed, namespace
+from jid.runtime.arrays import changed, interleaved
 from jid.runtime.sparse import Operator
 from jid.samples.families import SineTests
 from jid.samples.line import line_of
@@ -64,8 +64,7 @@ def tabulated(samples: int, rows: int, order: int, sweep: float) -> Sampling:
     whole, few = sampling.operators(np)
     if not isinstance(whole[0], np.ndarray):
         return sampling
-    if not sweep:
-        whole, few = ({k: Mirrored.of(own[k], k) for k in own} for own in (whole, few))
+    whole, few = ({k: Mirrored.of(own[k], k) for k in own} for own in (whole, few))
     return changed(sampling, tables=(whole, few))
 
 
@@ -85,6 +84,4 @@ class Mirrored(eqx.Module):
     def __matmul__(self, values: Array) -> Array:
         half, (first, second) = self.halves[0].shape[1], self.halves
         left, right = values[:half], self.first_sign * values[::-1][:half]
-        both = namespace(values).concatenate([first @ (left + right), second @ (left - right)])
-        rows = np.arange(len(both))
-        return both[rows // 2 + rows % 2 * len(first)]
+        return interleaved(first @ (left + right), second @ (left - right))

@@ -136,8 +136,10 @@ def explicit_step(
         return jax.tree.map(lambda start, rate: start + length * rate, y, total)
 
     def stage(sums: Array, this: tuple[Any, ...]) -> tuple[Array, None]:
-        index, fraction, shares = this
-        return sums + velocity(t + fraction * length, moved(sums[:, index]))[:, None] * shares, None
+        """The sums move up by one, so that the next stage's is always the first."""
+        fraction, shares = this
+        rate = velocity(t + fraction * length, moved(sums[0]))
+        return jnp.pad(sums[1:], ((0, 1), (0, 0))) + shares[:, None] * rate, None
 
     def weighed(row: np.ndarray) -> PyTree:
         used = [(float(weight), rate) for weight, rate in zip(row, rates, strict=False) if weight]
@@ -153,9 +155,9 @@ def explicit_step(
         change, error = map(weighed, weights[count:])
     else:
         used = weights[: count + 1 + estimate].T
-        stages = np.arange(count), fractions, used
-        sums, _ = jax.lax.scan(stage, jnp.zeros((len(y), used.shape[1])), stages)
-        change, error = sums[:, count], sums[:, count + 1 :].sum(axis=1)
+        shares = np.array([np.roll(row, -1 - index) for index, row in enumerate(used)])
+        sums, _ = jax.lax.scan(stage, jnp.zeros((used.shape[1], len(y))), (fractions, shares))
+        change, error = sums[0], sums[1]
     return moved(change), jax.tree.map(lambda own: jnp.abs(length * own), error)
 
 

@@ -28,10 +28,10 @@ class Statistics(NamedTuple):
     def with_snapshots(
         self, wanted: Float[Array, " snapshots"], times: Array, states: Array
     ) -> "Statistics":
-        """Keep the state nearest to each wanted time that these nodes have reached."""
-        nearest = jnp.abs(wanted[:, None] - times).argmin(axis=1)
-        reached = (wanted >= times[0])[:, None]
-        return self._replace(snapshots=jnp.where(reached, states[nearest], self.snapshots))
+        """For each wanted time, keep the last state that is no later."""
+        passed = (times <= wanted[:, None]).sum(axis=1)
+        latest = states[jnp.maximum(passed - 1, 0)]
+        return self._replace(snapshots=jnp.where(passed[:, None] > 0, latest, self.snapshots))
 
     @property
     def magnitudes(self) -> Array:

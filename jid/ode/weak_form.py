@@ -73,10 +73,6 @@ class WeakForm:
     def order(self) -> int:
         return self.pieces[-1].orders[0]
 
-    @property
-    def rate_pieces(self) -> np.ndarray:
-        return _places(self.pieces, map(strong_form, self._derivatives))
-
     def blank_sums(self, rows: int) -> list[Array]:
         """For the `pieces` of each order."""
         return [
@@ -84,7 +80,7 @@ class WeakForm:
         ]
 
     def added(self, sums: Sequence[Array], tests: Any, values: Sequence[Array]) -> list[Array]:
-        """With the `integrands`' values at some nodes, each against the weighted tests of its order."""
+        """With the `integrands` at some nodes, each against the weighted tests of its order."""
         pairs = zip(self.pieces, values, strict=True)
         groups = itertools.groupby(pairs, lambda pair: pair[0].orders[0])
         return [

@@ -196,3 +196,10 @@ def stepped(values: Any, steps: int) -> Any:
 
 def rms(values: Any) -> Any:
     return norm(values.ravel()) / np.sqrt(values.size)
+
+
+def interleaved(first: Any, second: Any) -> Any:
+    """The rows of two arrays by turns."""
+    both = namespace(first, second).concatenate([first, second])
+    rows = np.arange(len(both))
+    return both[rows // 2 + rows % 2 * len(first)]

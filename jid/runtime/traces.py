@@ -3,13 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax.extend
+from jax.extend import core
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
     """Every operation, at any depth, except those inside jid's own factorisations."""
+    return (equation for equation, _ in nested_equations(jaxpr))
+
+
+def nested_equations(jaxpr: Any, depth: int = 0) -> Iterator[tuple[Any, int]]:
+    """The same, each with the number of loops around it."""
     for equation in jaxpr.eqns:
-        yield equation
-        if equation.primitive.name != "custom_vmap_call":
-            for inner in jax.extend.core.jaxprs_in_params(equation.params):
-                yield from equations(inner)
+        yield equation, depth
+        name = equation.primitive.name
+        for inner in core.jaxprs_in_params(equation.params) if name != "custom_vmap_call" else ():
+            yield from nested_equations(inner, depth + (name in ("scan", "while")))

@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jid.runtime.arrays import EPS, golden_fractions, namespace
-from jid.runtime.backend import surely
+from jid.runtime.backend import if_any
 
 # A function's values, and those of its derivatives.
 Jet = list[Any]
@@ -49,7 +49,8 @@ class Sines(eqx.Module):
 
     The envelope makes φₖ vanish to order m at both ends, so that m derivatives move onto it. A
     sweep spreads the functions over the wavenumbers up to about `sweep`, so that a fixed number of
-    them sees a fast signal. With m ≤ 1 and no sweep they are the paper's.
+    them sees a fast signal. With m ≤ 1 and no sweep they are the paper's. Each ψₖ is odd about the
+    middle, so that the functions are by turns even and odd there, with a sweep or without.
     """
 
     length: Any
@@ -65,17 +66,20 @@ class Sines(eqx.Module):
         xp, rate, group = namespace(position), np.pi / self.length, len(self._depths)
         orders, fine = range(self.order + 1), np.arange(1, group + 1)[:, None]
 
-        def wave(rate: Any, position: Any, phase: Any = 0.0) -> Jet:
+        def wave(rate: Any, position: Any) -> Jet:
             # XLA takes real sines for cheap, and would repeat them at every use.
-            turn = xp.exp(1j * (rate * position + phase))
+            turn = xp.exp(1j * (rate * position))
             return [(1j * rate) ** k * turn for k in orders]
 
         height, waves = [z.imag for z in wave(rate, position)], wave(fine * rate, position)
-        if not surely(self.sweep == 0):
-            wobble = wave((1 + 2 * golden_fractions(fine)) * rate, position, fine)
-            shift = _product(height, [z.real for z in wobble])
-            depths = 0.5j * self.sweep * self._depths[:, None]
-            waves = _product(waves, _exponential([depths * each for each in shift]))
+
+        def swept() -> Jet:
+            wobble = wave((1 + 2 * golden_fractions(fine)) * rate, position - self.length / 2)
+            shift = _product(height, [z.imag for z in wobble])
+            depths = 0.5j * self.sweep * self._depths[:, None] * (-1.0) ** fine
+            return _product(waves, _exponential([depths * each for each in shift]))
+
+        waves = if_any(self.sweep != 0, swept, lambda: waves)
         if stretch is not None:
             height = [z.imag for z in wave(np.pi / stretch[1], stretch[0])]
         for _ in range(self.order - (stretch is None)):

@@ -16,6 +16,8 @@ from jid.solver.system import DRAWS
 CLEAR = 3.0
 # The data's smooth error, as a multiple of the part of it that shows in the residual.
 _UNSEEN = 2.0
+# So many rows of draws for each term give the error's size in every direction to about a sixth.
+_POOLED = 36
 
 
 class Spectrum(eqx.Module):
@@ -49,7 +51,8 @@ def spectrum(scaled: Scaled) -> Spectrum:
     random, vectors = xp.zeros((0, terms)), xp.eye(len(factor))[:, terms:]
     if len(scaled.draws):
         # Pooled over the rows, a few draws are enough.
-        draws = scaled.draws[:DRAWS, :, :terms]
+        enough = -(-_POOLED * terms // len(scaled.columns))
+        draws = scaled.draws[: min(max(enough, DRAWS // 4), DRAWS), :, :terms]
         random = linalg.triangle(draws.reshape(-1, terms) / np.sqrt(len(draws)))
         # The terms' noise is in the residual too. Their error holds this first fit in check.
         ridge = xp.concatenate([random, xp.diag(scaled.bound[:terms])])

@@ -61,9 +61,23 @@ class Lazy:
 
     def stored(self) -> "Lazy":
         """A copy, which later writes to other arrays leave as it is."""
-        if self.kind.size <= UNROLLED:
-            return Registers(self.code, self.kind, [self[i] for i in np.ndindex(*self.shape)])
-        return Buffer(self.code, self.kind).filled(self)
+        small = self.kind.size <= UNROLLED
+        return self.in_registers() if small else Buffer(self.code, self.kind).filled(self)
+
+    def in_registers(self) -> "Registers":
+        return Registers(self.code, self.kind, [self[i] for i in np.ndindex(*self.shape)])
+
+
+class Unset(Lazy):
+    """An array whose entries may be anything, so that it need not be copied."""
+
+
+class Patched(Lazy):
+    """`under`, with `over` in its place from `corner` on. A loop writes only that part."""
+
+    def __init__(self, whole: Lazy, under: Lazy, over: Lazy, corner: Sequence[Any]) -> None:
+        super().__init__(whole.code, whole.kind, whole.entry, whole.cost)
+        self.under, self.over, self.corner = under, over, corner
 
 
 class Registers(Lazy):
@@ -81,7 +95,9 @@ class Registers(Lazy):
             return self.entries[place]
         if self._buffer is None:
             with self.code.elsewhere(self._spill):
-                self._buffer = Buffer(self.code, self.kind).filled(self)
+                self._buffer = Buffer(self.code, self.kind, on_stack=True)
+                for own, entry in zip(np.ndindex(*self.shape), self.entries, strict=True):
+                    self._buffer[own] = entry
         return self._buffer[index]
 
     def stored(self) -> Lazy:
@@ -97,7 +113,12 @@ class Buffer(Lazy):
     """
 
     def __init__(
-        self, code: Code, kind: Kind, pointer: str | None = None, trials: Scalar | None = None
+        self,
+        code: Code,
+        kind: Kind,
+        pointer: str | None = None,
+        trials: Scalar | None = None,
+        on_stack: bool = False,
     ) -> None:
         self.code, self.kind, self.trials, self.cost = code, kind, trials, 4 * (trials is not None)
         # The two parts of a complex number are neighbours.
@@ -106,7 +127,7 @@ class Buffer(Lazy):
         self.pointer = pointer or f"%{code.name()}"
         if pointer:
             return
-        if kind.size <= UNROLLED:
+        if on_stack or kind.size <= UNROLLED:
             entries = f"[{kind.size * self._parts} x {type_of(self._held, kind.varying)}]"
             code.entry.append(f"{self.pointer} = alloca {entries}, align {ALIGNMENT}")
             return
@@ -124,6 +145,8 @@ class Buffer(Lazy):
             self._store(place + part, own)
 
     def at(self, place: Any) -> Any:
+        if self.code.reads is not None:
+            self.code.reads.append((self, str(place)))
         if self._parts == 2:
             return Complex(self._load(2 * place), self._load(2 * place + 1))
         return self._load(place).astype(self.kind.dtype)
@@ -132,6 +155,17 @@ class Buffer(Lazy):
         for index in self.code.indices(source.shape):
             self[index] = source[index]
         return self
+
+    def can_take(self, source: Lazy, changing: Sequence[Any]) -> bool:
+        """Whether an entry of `source` reads no `changing` entry but the one that it replaces."""
+        code, reads = self.code, list[tuple[Buffer, str]]()
+        index = [Scalar(code, f"%{code.name()}", INT, False) for _ in source.shape]
+        with code.elsewhere([]):
+            code.reads = reads
+            source[index]
+            code.reads = None
+            own = self, str(flat(index, self.shape))
+        return all(read == own or read[0] not in changing for read in reads)
 
     def _load(self, place: Any) -> Scalar:
         address, scattered = self._address(place)

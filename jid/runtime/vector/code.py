@@ -216,6 +216,8 @@ class Code:
         self.entry: list[str] = []
         self.declarations: dict[str, None] = {}
         self.workspace = 0
+        # While this is a list, it notes each place in memory that is read.
+        self.reads: list[Any] | None = None
         self._taken: dict[int, int] = {}
         self._known: list[dict[str, str]] = [{}]
         self._names = itertools.count()

@@ -74,7 +74,7 @@ class Kernel:
                 pointers.ctypes.data, _workspace(self.workspace), start, min(start + size, count)
             )
 
-        list(_pool().map(piece, range(0, count, size)))
+        list((_pool().map if count > size else map)(piece, range(0, count, size)))
         return results
 
 

@@ -8,7 +8,17 @@ from typing import Any
 import numpy as np
 from jax.lax import GatherScatterMode
 
-from jid.runtime.vector.arrays import Buffer, Kind, Lazy, Registers, flat, others, placed
+from jid.runtime.vector.arrays import (
+    Buffer,
+    Kind,
+    Lazy,
+    Patched,
+    Registers,
+    Unset,
+    flat,
+    others,
+    placed,
+)
 from jid.runtime.vector.code import INT, UNROLLED, Code, Untranslatable, clip, where
 from jid.runtime.vector.elementary import joined, threefry
 
@@ -34,6 +44,8 @@ def reshape(code: Code, out: Kind, x: Lazy, *, dimensions: Any = None, **_: Any)
             return [0 if size == 1 else next(long) for size in x.shape]
 
         return x.moved(out.shape, source)
+    if out.size > UNROLLED and x.shape[2:] == out.shape[1:] and not isinstance(x, Buffer):
+        return x.moved(out.shape, lambda i, *rest: (i // x.shape[1], i % x.shape[1], *rest))
     whole = x if isinstance(x, Buffer) else x.stored()
     if isinstance(whole, Registers):
         return Registers(code, out, whole.entries)
@@ -134,8 +146,10 @@ def dynamic_slice(code: Code, out: Kind, x: Lazy, *starts: Lazy, **_: Any) -> La
 
 
 def dynamic_update_slice(_: Code, out: Kind, x: Lazy, update: Lazy, *starts: Lazy) -> Lazy:
-    corner = _starts(starts, x.shape, update.shape)
-    return _overlaid(out, x, update.cheap(), corner, [0] * len(corner))
+    corner, update = _starts(starts, x.shape, update.shape), update.cheap()
+    if not update.kind.size:
+        return x
+    return Patched(_overlaid(out, x, update, corner, [0] * len(corner)), x, update, corner)
 
 
 def _window(
@@ -161,7 +175,8 @@ def _window(
 
 
 def gather(code: Code, out: Kind, x: Lazy, indices: Lazy, **params: Any) -> Lazy:
-    x, fill = x.cheap(), params["mode"] == GatherScatterMode.FILL_OR_DROP
+    x = x.cheap() if out.size > x.kind.size else x
+    fill = params["mode"] == GatherScatterMode.FILL_OR_DROP
     locate = _window(x, indices.cheap(), params["slice_sizes"], params["dimension_numbers"])
 
     def entry(*index: Any) -> Any:
@@ -172,7 +187,7 @@ def gather(code: Code, out: Kind, x: Lazy, indices: Lazy, **params: Any) -> Lazy
             else x[place]
         )
 
-    return Lazy(code, out, entry, 2)
+    return Lazy(code, out, entry, x.cost + 2)
 
 
 def _scatter(combine: Callable[[Any, Any], Any]) -> Callable[..., Lazy]:
@@ -194,6 +209,10 @@ def _scatter(combine: Callable[[Any, Any], Any]) -> Callable[..., Lazy]:
 
 def iota(code: Code, out: Kind, *, dimension: int, **_: Any) -> Lazy:
     return Lazy(code, out, lambda *i: code.alike([i[dimension]], INT)[0].astype(out.dtype))
+
+
+def empty(code: Code, out: Kind, **_: Any) -> Lazy:
+    return Unset(code, out, lambda *_: code.constant(0, out.dtype))
 
 
 def random_wrap(code: Code, out: Kind, x: Lazy, **_: Any) -> Lazy:
@@ -228,7 +247,7 @@ RULES: dict[str, Callable[..., Any]] = {
         for rule in (
             *(broadcast_in_dim, reshape, squeeze, transpose, rev, tile, slice_, split, unstack),
             *(concatenate, stack, pad, dynamic_slice, dynamic_update_slice, gather, iota),
-            *(random_wrap, random_unwrap),
+            *(empty, random_wrap, random_unwrap),
         )
     },
     "scatter": _scatter(lambda _, new: new),

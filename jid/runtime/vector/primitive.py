@@ -1,7 +1,8 @@
 """`vectorised`: a function that runs as vector code when a CPU meets it under `vmap`.
 
-Otherwise it is the same function as before: alone, on a GPU, on several devices, when it is
-differentiated or exported, and when it holds something that has no translation.
+Called alone, it is translated too if it is a long loop of small steps, where XLA would spend its
+time between operations. Otherwise it is the same function as before: on a GPU, on several devices,
+when it is differentiated or exported, and when it holds something that has no translation.
 """
 
 import functools
@@ -17,9 +18,15 @@ from jax.interpreters import ad, batching, mlir
 
 from jid.runtime.arrays import is_key, is_traced
 from jid.runtime.devices import on_cpu
+from jid.runtime.traces import nested_equations
 from jid.runtime.vector.kernel import kernel_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# With no batch to fill a vector, XLA is faster on arrays of more entries than this.
+_SMALL_STEP = 512
+# Blocks, their steps, and a step's stages.
+_NESTED = 3
 
 
 def vectorised(function: Function) -> Function:
@@ -102,13 +109,25 @@ def _batch(operands: Any, axes: Any, *, jaxpr: Any, batched: Sequence[bool], siz
     return [own.reshape(*outer, *own.shape[1:]) for own in results], [0] * len(results)
 
 
+def _takes_small_steps(jaxpr: Any) -> bool:
+    """Whether its loops nest as an integrator's do, with only small arrays in the innermost."""
+    largest: dict[int, int] = {}
+    for equation, depth in nested_equations(jaxpr):
+        if not any(core.jaxprs_in_params(equation.params)):
+            sizes = (getattr(own.aval, "size", 1) for own in (*equation.invars, *equation.outvars))
+            largest[depth] = max([largest.get(depth, 0), *sizes])
+    deepest = max(largest, default=0)
+    return deepest >= _NESTED and largest[deepest] <= _SMALL_STEP
+
+
 _lower_plainly = mlir.lower_fun(_Call.plain, multiple_results=True)
 
 
 def _lower_for_cpu(context: Any, *operands: Any, **params: Any) -> Any:
     module, avals = context.module_context, [*context.avals_in, *context.avals_out]
+    size = params["size"]
     suited = (
-        params["size"]
+        (size or _takes_small_steps(params["jaxpr"].jaxpr))
         and getattr(module.axis_context, "num_devices", None) == 1
         and not module.lowering_parameters.for_export
         and not any(map(is_key, avals))
@@ -117,7 +136,7 @@ def _lower_for_cpu(context: Any, *operands: Any, **params: Any) -> Any:
         return _lower_plainly(context, *operands, **params)
     return mlir.emit_python_callback(
         context,
-        lambda *arrays: tuple(kernel(params["size"], *arrays)),
+        lambda *arrays: tuple(x if size else x[0, ...] for x in kernel(size or 1, *arrays)),
         None,
         operands,
         context.avals_in,

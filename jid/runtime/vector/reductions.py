@@ -36,8 +36,10 @@ _FOLDS: dict[str, tuple[Callable[..., Any], Callable[[np.dtype], Any]]] = {
 
 def _reduce(name: str, code: Code, out: Kind, x: Lazy, *, axes: Sequence[int], **_: Any) -> Lazy:
     (combine, neutral), kept = _FOLDS[name], others(axes, len(x.shape))
+    if x.kind.size == out.size:
+        return x.moved(out.shape, lambda *index: placed((kept, index), (axes, [0] * len(axes))))
     result = Buffer(code, out)
-    for index in code.indices(out.shape, unroll=x.kind.size == out.size):
+    for index in code.indices(out.shape, unroll=False):
         total = Variable(code, neutral(out.dtype), out.dtype, out.varying)
         for inner in code.indices([x.shape[axis] for axis in axes]):
             entry = x[placed((kept, index), (axes, inner))]

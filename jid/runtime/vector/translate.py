@@ -1,14 +1,15 @@
 """From a graph to the text of one LLVM function, which runs the trials from `%start` to `%stop`."""
 
 import itertools
+import operator
 from collections import ChainMap, Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jid.runtime.vector import factorisations, moves, reductions
-from jid.runtime.vector.arrays import Buffer, Lazy, Registers, lane_numbers
+from jid.runtime.vector import factorisations, moves, reductions, singular
+from jid.runtime.vector.arrays import Buffer, Lazy, Patched, Registers, Unset, lane_numbers
 from jid.runtime.vector.code import (
     INT,
     LANES,
@@ -22,11 +23,13 @@ from jid.runtime.vector.code import (
 from jid.runtime.vector.elementary import CHEAP, ELEMENTWISE, ON_COMPLEX
 from jid.runtime.vector.graph import Block, Node, Value, scan_counts
 
-_RULES = moves.RULES | reductions.RULES | factorisations.RULES
+_RULES = moves.RULES | reductions.RULES | factorisations.RULES | singular.RULES
 _SEVERAL_RESULTS = frozenset({"geqrf", "lu", "qr", "sort", "split", "svd", "unstack"})
 # An entry that takes more operations than the first is stored if it is used twice. Past the
 # second it is stored anyway, which bounds the size of a loop's body.
 _REPEATABLE, _LONGEST_CHAIN = 2, 160
+# A loop is written out if it has at most so many turns, and so many entries in them all.
+_FEW_TURNS, _FEW_ENTRIES = 16, 8_000
 
 Arrays = ChainMap[Value, Lazy]
 
@@ -134,9 +137,7 @@ class _Writer:
     def _define(self, node: Node, arrays: Arrays, uses: Counter[Value], looped: set[Value]) -> None:
         for value, array in zip(node.outputs, self._apply(node, arrays), strict=True):
             if value.live:
-                if array.kind != value.kind:
-                    array = Lazy(self.code, value.kind, _entries_of(array), array.cost)
-                array = self.settled(array, uses[value])
+                array = self.settled(_as(value, array), uses[value])
                 arrays[value] = array.cheap() if value in looped else array
 
     def _apply(self, node: Node, arrays: Arrays) -> Sequence[Any]:
@@ -188,19 +189,29 @@ class _Writer:
 
     def _scan(self, node: Node, operands: list[Any], arrays: Arrays) -> list[Any]:
         (body,), count, length = node.blocks, scan_counts(node.params)[1], node.params["length"]
+        if _is_short(node):
+            return self._written_out(node, operands, arrays)
         carries, stacks = self._buffers(body.inputs[:count]), self._buffers(node.outputs[count:])
         self._update(carries, operands[:count])
         for turn in self.code.range(0, length):
-            step = length - 1 - turn if node.params["reverse"] else turn
-            rows = [
-                x and x.moved(x.shape[1:], lambda *i, k=step: (k, *i)) for x in operands[count:]
-            ]
+            step, rows = _rows(node, operands[count:], turn)
             found = self.run(body, self._entered(arrays, body, carries + rows))
             for stack, row in zip(stacks, found[count:], strict=True):
                 for index in self.code.indices(row.shape) if stack else ():
                     stack[(step, *index)] = row[index]
             self._update(carries, found[:count], overlapping=True)
         return carries + stacks
+
+    def _written_out(self, node: Node, operands: list[Any], arrays: Arrays) -> list[Any]:
+        """A short scan, such as that over a step's stages, keeps what it carries in registers."""
+        (body,), count = node.blocks, scan_counts(node.params)[1]
+        carries = operands[:count]
+        for turn in range(node.params["length"]):
+            rows = _rows(node, operands[count:], turn)[1]
+            found = self.run(body, self._entered(arrays, body, carries + rows))
+            pairs = zip(body.inputs, found[:count], strict=False)
+            carries = [x.in_registers() if value.live else None for value, x in pairs]
+        return carries + [None] * (len(node.outputs) - count)
 
     def _while(self, node: Node, operands: list[Any], arrays: Arrays) -> list[Any]:
         """It goes on while any lane does. The others keep their values."""
@@ -219,23 +230,45 @@ class _Writer:
 
     def _entered(self, arrays: Arrays, block: Block, inputs: list[Any]) -> Arrays:
         pairs = zip(block.inputs, inputs, strict=True)
-        return arrays.new_child({value: self.settled(x, 1) for value, x in pairs if value.live})
+        return arrays.new_child({v: self.settled(_as(v, x), 1) for v, x in pairs if v.live})
 
     def _update(
         self, targets: list[Any], sources: list[Any], mask: Any = True, overlapping: bool = False
     ) -> None:
         """Copy in the lanes of the `mask`. Sources that may read the targets are stored first."""
-        pairs = [(t, x) for t, x in zip(targets, sources, strict=True) if t and x is not t]
-        if overlapping:
-            apart = [isinstance(x, Buffer) and x not in targets for _, x in pairs]
-            pairs = [
-                (t, x if own else x.stored()) for (t, x), own in zip(pairs, apart, strict=True)
-            ]
-        for target, source in pairs:
-            for index in self.code.indices(target.shape):
-                entry = source[index]
-                target[index] = entry if mask is True else where(mask, entry, target[index])
+        copies = []
+        for target, source in zip(targets, sources, strict=True):
+            if not target or source is target or isinstance(source, Unset):
+                continue
+            corner: Sequence[Any] = [0] * len(target.shape)
+            if isinstance(source, Patched) and source.under is target:
+                corner, source = source.corner, source.over.stored()
+            elif overlapping and not target.can_take(source, targets):
+                source = source.stored()
+            copies.append((target, source, corner))
+        for target, source, corner in copies:
+            for index in self.code.indices(source.shape):
+                entry, place = source[index], list(map(operator.add, corner, index))
+                target[place] = entry if mask is True else where(mask, entry, target[place])
 
 
-def _entries_of(array: Lazy) -> Any:
-    return lambda *index: array[index]
+def _as(value: Value, array: Lazy) -> Lazy:
+    """An array that is the same in all lanes may stand for a value that varies."""
+    if array.kind == value.kind:
+        return array
+    return Lazy(array.code, value.kind, lambda *index: array[index], array.cost)
+
+
+def _rows(scan: Node, operands: list[Any], turn: Any) -> tuple[Any, list[Any]]:
+    """The place along the scanned arrays in this turn, and their rows there."""
+    step = scan.params["length"] - 1 - turn if scan.params["reverse"] else turn
+    return step, [x and x.moved(x.shape[1:], lambda *index: (step, *index)) for x in operands]
+
+
+def _is_short(scan: Node) -> bool:
+    (body,), count, length = scan.blocks, scan_counts(scan.params)[1], scan.params["length"]
+    values = [*body.inputs, *(value for node in body.nodes for value in node.outputs)]
+    stacks = any(value.live for value in scan.outputs[count:])
+    plain = not (stacks or any(node.blocks for node in body.nodes))
+    entries = length * sum(value.kind.size for value in values)
+    return plain and 0 < length <= _FEW_TURNS and entries <= _FEW_ENTRIES

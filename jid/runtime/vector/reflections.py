@@ -1,0 +1,100 @@
+"""Householder's reflections on a working copy of a matrix, a tile of columns at a time.
+
+Sums of squares are not rescaled as LAPACK's are, so entries must lie within about 1e±150.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jid.runtime.vector.arrays import Buffer, Kind, Lazy
+from jid.runtime.vector.code import FLOAT, Code, Untranslatable, Variable, where
+
+# Past this many columns, LAPACK on one matrix at a time is faster.
+_WIDEST = 128
+# Columns are worked on this many at a time, so that their sums overlap.
+TILE = 4
+NEGLIGIBLE_SQUARE = 1e-290
+
+
+def transposed(x: Lazy, wanted: bool = True) -> Lazy:
+    return x.moved(x.shape[::-1], lambda i, j: (j, i)) if wanted else x
+
+
+def working(x: Lazy, varying: bool) -> Buffer:
+    """A copy to write in, with rows and columns of zeros that fill the last tiles."""
+    if x.kind.dtype != FLOAT or len(x.shape) != 2 or min(x.shape) > _WIDEST:
+        raise Untranslatable(f"a factorisation of shape {x.shape}")
+    (rows, columns), code = x.shape, x.code
+    work = Buffer(code, Kind((rows + TILE - 1, columns + TILE - 1), FLOAT, varying))
+    for row in code.range(0, rows):
+        for column in code.range(0, columns):
+            work[row, column] = x[row, column]
+        for column in range(columns, work.shape[1]):
+            work[row, column] = 0.0
+    for row, column in code.indices((TILE - 1, work.shape[1])):
+        work[rows + row, column] = 0.0
+    return work
+
+
+def tiles(code: Code, start: Any, stop: int) -> Iterator[list[Any]]:
+    for first in code.range(start, stop, TILE):
+        yield [first + k for k in range(TILE)]
+
+
+def sums(work: Buffer, start: Any, stop: Any, terms: Any, count: int) -> Any:
+    totals = [Variable(work.code, 0.0, FLOAT, work.kind.varying) for _ in range(count)]
+    for step in work.code.range(start, stop):
+        for total, term in zip(totals, terms(step), strict=True):
+            total.value += term
+    return [total.value for total in totals]
+
+
+def reflector(work: Buffer, place: Callable[[Any], Any], start: Any, stop: int) -> Any:
+    """Householder's τ for the entries from `start` on, which become β and the rest of v."""
+    (square,) = sums(work, start + 1, stop, lambda k: [(x := work[place(k)]) * x], 1)
+    head, needed = work[place(start)], ~(square <= NEGLIGIBLE_SQUARE)
+    length = -(head * head + square).intrinsic("sqrt").intrinsic("copysign", head)
+    scale = where(needed, 1.0 / (head - length), 0.0)
+    for step in work.code.range(start + 1, stop):
+        work[place(step)] *= scale
+    work[place(start)] = where(needed, length, head)
+    return where(needed, (length - head) / length, 0.0)
+
+
+def reflect(
+    work: Buffer,
+    vector: Any,
+    tau: Any,
+    start: Any,
+    stop: int,
+    place: Any,
+    tile: Any,
+) -> None:
+    """Apply I − τvvᵀ to a tile of columns, whose entries are at `place(step, column)`."""
+
+    def products(step: Any) -> list[Any]:
+        entry = vector(step)
+        return [entry * work[place(step, own)] for own in tile]
+
+    totals = sums(work, start + 1, stop, products, TILE)
+    shares = [tau * (total + work[place(start, c)]) for total, c in zip(totals, tile, strict=True)]
+    for own, share in zip(tile, shares, strict=True):
+        work[place(start, own)] -= share
+    for step in work.code.range(start + 1, stop):
+        entry = vector(step)
+        for own, share in zip(tile, shares, strict=True):
+            work[place(step, own)] -= share * entry
+
+
+def upright(row: Any, column: Any) -> tuple[Any, Any]:
+    return row, column
+
+
+def eliminate(
+    work: Buffer, top: Any, column: Any, shape: tuple[int, ...], place: Any = upright
+) -> Any:
+    """Clear a column below the row `top`, and return its τ. `place` may turn the matrix over."""
+    tau = reflector(work, lambda row: place(row, column), top, shape[0])
+    for tile in tiles(work.code, column + 1, shape[1]):
+        reflect(work, lambda row: work[place(row, column)], tau, top, shape[0], place, tile)
+    return tau
