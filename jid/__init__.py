@@ -9,8 +9,11 @@ from jid.fitting.assemble import assemble, plan
 from jid.fitting.equation import Equation
 from jid.fitting.fit import Fit
 from jid.fitting.identify import identify
+from jid.fitting.mechanism.estimate import estimate
 from jid.fitting.mechanism.identifiability import Identifiability, identifiability
 from jid.fitting.mechanism.mechanism import Mechanism
+from jid.fitting.mechanism.profile import Profile
+from jid.fitting.mechanism.result import Estimate
 from jid.fitting.model import Model
 from jid.fitting.refine.refine import refine
 from jid.io.read import read
@@ -25,7 +28,7 @@ from jid.montecarlo.shots import Shots, fewest_shots
 from jid.montecarlo.study import Diagnosis, Study
 from jid.montecarlo.verdict import Verdict
 from jid.ode.experiment import ODEExperiment
-from jid.plots import plot_design, plot_fit, plot_phi, plot_spectrum, plot_study
+from jid.plots import plot_design, plot_fit, plot_phi, plot_profile, plot_spectrum, plot_study
 from jid.samples.plan import Plan
 from jid.samples.samples import Samples
 from jid.solver.certificate import Certificate, Status
@@ -42,6 +45,7 @@ __all__ = [
     "Diagnosis",
     "Ensemble",
     "Equation",
+    "Estimate",
     "FiniteElementExperiment",
     "Fit",
     "FourierSeries",
@@ -56,6 +60,7 @@ __all__ = [
     "NodalFields",
     "ODEExperiment",
     "Plan",
+    "Profile",
     "Recovery",
     "Samples",
     "Shots",
@@ -66,6 +71,7 @@ __all__ = [
     "assemble",
     "compress",
     "design",
+    "estimate",
     "families",
     "fewest_shots",
     "gaussian_process",
@@ -81,6 +87,7 @@ __all__ = [
     "plot_design",
     "plot_fit",
     "plot_phi",
+    "plot_profile",
     "plot_spectrum",
     "plot_study",
     "read",

@@ -10,6 +10,9 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jid.experiment_design.result import Design
+from jid.fitting.mechanism.problem import runs_in
+from jid.fitting.mechanism.profile import Profile
+from jid.fitting.mechanism.result import Estimate
 from jid.fitting.model import Model
 from jid.io.read import as_runs
 from jid.montecarlo.study import Study
@@ -146,29 +149,39 @@ def plot_design(design: Design, *, ax: Any = None) -> Any:
     return ax
 
 
-def plot_fit(model: Model, data: Any, horizon: float | None = None, *, figure: Any = None) -> Any:
+def plot_fit(
+    model: Model | Estimate, data: Any, horizon: float | None = None, *, figure: Any = None
+) -> Any:
     """Draw each variable's samples and the model's run, with a column for each of up to four runs.
 
     Args:
-        model: A `Model`.
+        model: A `Model` or an `Estimate`.
         data: One run or a list of runs, as for `identify`.
-        horizon: The model starts again from the samples after each stretch of this duration.
+        horizon: A `Model` starts again from the samples after each stretch of this duration.
         figure: An empty Matplotlib figure to draw on; by default a new one.
 
     Returns:
         That figure.
     """
-    runs: list[Any] = as_runs(data, model.fit.variables)[:_MOST_RUNS]
-    names = [name for name, _ in model.field.orders]
+    if isinstance(model, Estimate):
+        if horizon is not None:
+            raise ValueError("An Estimate finds its own starts, so it takes no horizon.")
+        runs: list[Any] = runs_in(model.model, data)[:_MOST_RUNS]
+        axis, replays = "t", model.replay(runs)
+    else:
+        runs = as_runs(data, model.fit.variables)[:_MOST_RUNS]
+        axis, replays = model.field.axis, model.replay(runs, horizon)
+    names = [name for name in replays[0] if name != axis]
     figure = figure or _pyplot().figure(layout="constrained")
     figure.set_size_inches(5 + 3 * len(runs), 1 + 1.8 * len(names))
     grid = figure.subplots(len(names), len(runs), sharex="col", squeeze=False)
-    for run, replayed, column in zip(runs, model.replay(runs, horizon), grid.T, strict=True):
-        axis, step = model.field.axis, max(run.shape[0] // _MOST_POINTS, 1)
+    for run, replayed, column in zip(runs, replays, grid.T, strict=True):
+        step = max(run.shape[0] // _MOST_POINTS, 1)
+        blank = np.full(run.shape[0], np.nan)
         breaks = [part[0] for part in cut(replayed[axis]).stretches()[1:]]
         for name, ax in zip(names, column, strict=True):
             ax.plot(
-                *(np.asarray(a)[::step] for a in (run.axes[axis], run.variables[name])),
+                *(np.asarray(a)[::step] for a in (run.axes[axis], run.variables.get(name, blank))),
                 ".",
                 color="0.55",
                 markersize=4,
@@ -184,6 +197,29 @@ def plot_fit(model: Model, data: Any, horizon: float | None = None, *, figure: A
         column[-1].set_xlabel(axis)
     grid[0, 0].legend(loc="upper right")
     return figure
+
+
+def plot_profile(profile: Profile, *, ax: Any = None) -> Any:
+    """Draw how much worse the fit is at each value of an unknown, beside the linear theory.
+
+    Args:
+        profile: The result of `Estimate.profile`.
+        ax: The Matplotlib axes to draw on; by default, those of a new figure.
+
+    Returns:
+        Those axes.
+    """
+    ax, (low, high), top = ax or _axes(), profile.linear, profile.threshold
+    ax.plot(profile.values, profile.rises.clip(max=10 * top), "o-", label="profile likelihood")
+    if np.isfinite(high - low):
+        shares = np.linspace(-1.2, 1.2, 61)
+        parabola = (low + high + shares * (high - low)) / 2, top * shares**2
+        ax.plot(*parabola, ":", color="0.3", label="from the standard error")
+    ax.axhline(top, color="0.5", linestyle="--", label="end of the interval")
+    ax.set(xlabel=profile.name, ylabel="rise in χ²", ylim=(-0.05 * top, 1.6 * top))
+    ax.set_title("{}: {:.4g} to {:.4g}".format(profile.name, *profile.interval))
+    ax.legend()
+    return ax
 
 
 def _axes() -> Any:

@@ -45,7 +45,7 @@ def to_latex(equations: Sequence[Equation]) -> str:
             parts.append(r"+ \cdots")
         right = " ".join(parts).removeprefix("+ ") or "0"
         sign = r"\approx" if shown.approximate else "="
-        lines.append(f"{_latex(target)} &{sign} {right}")
+        lines.append(f"{latex(target)} &{sign} {right}")
     return "\\begin{aligned}\n" + " \\\\\n".join(lines) + "\n\\end{aligned}"
 
 
@@ -61,13 +61,13 @@ def _part(equation: Equation, place: int, term: Any) -> str:
     number += rf" \times 10^{{{power}}}" * bool(power)
     if term == 1:
         return f"{sign} {number}"
-    text = _latex(term)
+    text = latex(term)
     if term.is_Add or not (text[0].isalpha() or text[0] == "\\"):
         text = rf"\left({text}\right)"
     return f"{sign} {text}" if number == "1" else rf"{sign} {number}\, {text}"
 
 
-def _latex(expression: Any) -> str:
+def latex(expression: Any) -> str:
     """A word is set upright and as it is written, unless it is a Greek letter."""
     names = {
         symbol: r"\mathrm{" + symbol.name.replace("_", r"\_") + "}"
@@ -79,10 +79,10 @@ def _latex(expression: Any) -> str:
 
 def _sides(equations: Sequence[Equation], as_functions: bool) -> list[list[Any]]:
     axes = list(map(sympy.Symbol, names_of(equations)["axes"])) if as_functions else None
-    return [[_built(part, e.vocabulary, axes) for part in e.expressions] for e in equations]
+    return [[built(part, e.vocabulary, axes) for part in e.expressions] for e in equations]
 
 
-def _built(expression: Expression, words: Vocabulary, axes: list[Any] | None) -> Any:
+def built(expression: Expression, words: Vocabulary, axes: list[Any] | None) -> Any:
     """Variables are functions of the `axes`, or plain symbols for LaTeX if those are None."""
     match expression:
         case Number(value):
@@ -95,7 +95,7 @@ def _built(expression: Expression, words: Vocabulary, axes: list[Any] | None) ->
                 else sympy.Float(value)
             )
         case Name(name) if (shift := shift_of(name)).by:
-            when = sympy.Symbol(shift.axis) + _built(Number(shift.by), words, axes)
+            when = sympy.Symbol(shift.axis) + built(Number(shift.by), words, axes)
             return sympy.Function(shift.variable if axes else shift.variable.replace("_", ""))(when)
         case Name(name):
             if axes and name not in words.axes:
@@ -103,7 +103,7 @@ def _built(expression: Expression, words: Vocabulary, axes: list[Any] | None) ->
             return sympy.Symbol(name)
         case Derivative(axis, order, operand):
             along = sympy.Symbol(words.axes[axis])
-            return sympy.Derivative(_built(operand, words, axes), (along, order))
+            return sympy.Derivative(built(operand, words, axes), (along, order))
         case Call(name, arguments):
             if name in words.functions:
                 # Outside SymPy's own, a name would be set with subscripts, and badly.
@@ -112,4 +112,4 @@ def _built(expression: Expression, words: Vocabulary, axes: list[Any] | None) ->
             else:
                 function = OPERATORS.get(name) or _SPECIAL.get(name)
                 function = function or getattr(sympy, name.replace("arc", "a"))
-            return function(*(_built(argument, words, axes) for argument in arguments))
+            return function(*(built(argument, words, axes) for argument in arguments))

@@ -30,6 +30,7 @@ class ParametricDynamics(Dynamics):
 
     values: Sequence[Array]
     parameters: tuple[str, ...] = eqx.field(static=True)
+    written: tuple[tuple[Expression, ...], ...] = eqx.field(static=True)
     outputs: tuple[tuple[str, Expression], ...] = eqx.field(static=True)
 
     def __init__(
@@ -60,7 +61,7 @@ class ParametricDynamics(Dynamics):
         governed = governed_by(sides, [name for name in names if name not in inputs])
         super().__init__([_Sides(own, words) for own in sides], functions, governed)
 
-        self.forcings = tuple(inputs)
+        self.written, self.forcings = tuple(sides), tuple(inputs)
         self.parameters = tuple(name for name in names if name not in (*governed, *inputs))
         self.values = [np.zeros(())] * len(self.parameters)  # type: ignore[list-item]
         sensors = {name: name for name in governed} if observe is None else observe

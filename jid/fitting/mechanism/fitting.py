@@ -1,26 +1,28 @@
 """From a search's starts to the likeliest solution, its certificate, and any that fit as well."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
 import numpy as np
+from jax import Array
 
 from jid.fitting.mechanism.problem import Problem
 from jid.fitting.mechanism.residuals import persistence
 from jid.fitting.mechanism.search import Search, Starts
+from jid.fitting.mechanism.ties import RESOLUTION, Ties
 from jid.fitting.refine.likelihood import STAGES, MultipleShooting, NotConverged
 from jid.fitting.refine.sources import Sources
-from jid.runtime.arrays import norm
+from jid.runtime.arrays import norm, require_key, require_x64
+from jid.runtime.compiling import is_outermost
+from jid.runtime.devices import one_blas_thread
 from jid.solver.nonlinear import Linearised, Verdict, certify
 
-# Integration leaves an exact tie between unknowns about this far from exact.
-RESOLUTION = 1e-6
-# An unknown takes part in a tie if its share in it is larger than this.
-TIED = 1e-4
 _MOST_RIVALS = 4
 # A disturbance shows in segments of this many samples, as this correlation between neighbours.
 _SHORTEST, _SMOOTH = 16, 0.9
-_FAILURES = NotConverged, np.linalg.LinAlgError
+FAILURES = NotConverged, np.linalg.LinAlgError
 
 
 class Solved(NamedTuple):
@@ -28,20 +30,40 @@ class Solved(NamedTuple):
 
     best: MultipleShooting
     sources: Sources
+    ties: Ties
     linearised: Linearised
     verdict: Verdict
-    rivals: list[tuple[np.ndarray, float]]
+    rivals: list[tuple[MultipleShooting, float]]
+
+
+@contextlib.contextmanager
+def on_host(call: str, key: Array | None = None) -> Iterator[np.random.Generator]:
+    """The setting of a search, and its random numbers."""
+    require_x64()
+    if not is_outermost():
+        raise TypeError(f"{call} works on the host; under jit, vmap or grad, use the Mechanism.")
+    if key is not None:
+        require_key(key)
+    seed = [0, 0] if key is None else np.asarray(jax.random.key_data(key))
+    try:
+        with np.errstate(all="ignore"), one_blas_thread():
+            yield np.random.default_rng(seed)
+    except FAILURES as failure:
+        raise RuntimeError(
+            f"The fit failed: {failure}. Check the equations and the known values, or give a "
+            "guess or limits."
+        ) from None
 
 
 def likeliest(
-    problem: Problem, random: np.random.Generator
+    problem: Problem, random: np.random.Generator, disturbed: bool = True
 ) -> tuple[Search, MultipleShooting, list]:
     """The search, the best fit, and the other starts that came close, each with its pull."""
     search, fits, others = Search(problem, random), [], []
     reason = ""
     found = search.run()
-    if len(found) > 1 and (disturbed := _disturbed(search, found[1])):
-        return search, disturbed, []
+    if disturbed and len(found) > 1 and (pieces := _disturbed(search, found[1])):
+        return search, pieces, []
     for starts in found:
         # Of equally good solutions, the one nearest the guess wins, or else the most positive.
         tied = search.near(starts, 0.5)
@@ -51,7 +73,7 @@ def likeliest(
             try:
                 fits.append(_polished(search, point, starts.pull))
                 break
-            except _FAILURES as failure:
+            except FAILURES as failure:
                 reason = str(failure)
         others += [(point, starts.pull) for point in search.near(starts, 100.0)]
     if not fits:
@@ -70,23 +92,23 @@ def solve(problem: Problem, random: np.random.Generator) -> Solved:
         if len(tried) >= 2 * _MOST_RIVALS or any(_same(solved, point, own) for own in known):
             continue
         tried.append(point)
-        with contextlib.suppress(*_FAILURES):
+        with contextlib.suppress(*FAILURES):
             other = _polished(search, point, pull)
             fresh = not any(_same(solved, other.point, own) for own in known)
             tried.append(other.point)
             if (rise := _rise(solved.best, other)) < -1:
-                rivals = [(p, r - rise) for p, r in [(solved.best.point, 0.0), *solved.rivals]]
+                rivals = [(p, r - rise) for p, r in [(solved.best, 0.0), *solved.rivals]]
                 solved = _judged(other)._replace(rivals=rivals)
             elif fresh:
-                solved.rivals.append((other.point, rise))
+                solved.rivals.append((other, rise))
     rivals = [
-        (point, rise)
-        for point, rise in solved.rivals
-        if rise < solved.linearised.level and not _same(solved, point, solved.best.point)
+        (other, rise)
+        for other, rise in solved.rivals
+        if rise < solved.linearised.level and not _same(solved, other.point, solved.best.point)
     ]
     verdict = solved.verdict
-    for point, _ in rivals:
-        verdict = verdict.despite(point - solved.best.point)
+    for other, _ in rivals:
+        verdict = verdict.despite(other.point - solved.best.point)
     return solved._replace(verdict=verdict, rivals=rivals)
 
 
@@ -94,7 +116,7 @@ def profile_rise(best: MultipleShooting, place: int, value: float, level: float 
     """A value at which the model cannot even be run is ruled out."""
     try:
         return best.profiled(place, value, level and best.left + level).left - best.left
-    except _FAILURES:
+    except FAILURES:
         return np.inf
 
 
@@ -117,7 +139,7 @@ def _disturbed(search: Search, starts: Starts) -> MultipleShooting | None:
         return None
     track, noise = search.start(point, starts.pull)
     fit = MultipleShooting(track, field, search.unknowns, point, noise, search.method)
-    with contextlib.suppress(*_FAILURES):
+    with contextlib.suppress(*FAILURES):
         if fit.size >= _SHORTEST and np.all(
             (persistence(fit.run(STAGES[:1]).residuals) > _SMOOTH) & (fit.noise > 10 * noise.least)
         ):
@@ -137,7 +159,8 @@ def _same(solved: Solved, one: np.ndarray, other: np.ndarray) -> bool:
 
 def _judged(best: MultipleShooting) -> Solved:
     sources, unknowns, stated = Sources(best, RESOLUTION), best.unknowns, best.assumed.stated
-    tied = norm(sources.tied * np.where(sources.sizes > 0, sources.sizes, 1)) > TIED
+    ties = Ties(sources.tied, 1 / np.where(sources.sizes > 0, sources.sizes, 1))
+    tied = ties.move(np.eye(len(best.point)))
     errors = np.where(tied, np.inf, norm(sources.root, axis=1))
     groups = best.assumed.groups
     fewest = np.min((groups[:, None] == groups) @ best.counts)
@@ -157,4 +180,4 @@ def _judged(best: MultipleShooting) -> Solved:
         1.0 if np.all(best.noise == best.assumed.least) else surprise,
     )
     verdict = certify(linearised, lambda *own: profile_rise(best, *own, linearised.level))
-    return Solved(best, sources, linearised, verdict, [])
+    return Solved(best, sources, ties, linearised, verdict, [])

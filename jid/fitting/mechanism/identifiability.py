@@ -4,18 +4,17 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import numpy as np
 from jax import Array
 
 from jid.fitting.mechanism.combinations import combinations
+from jid.fitting.mechanism.fitting import on_host
 from jid.fitting.mechanism.mechanism import Mechanism
 from jid.fitting.mechanism.problem import number
 from jid.fitting.refine.stepping import LANES, Control, Steps, march
 from jid.fitting.report import wrapped
 from jid.formula.expression import may_have_kinks
-from jid.runtime.arrays import changed, norm, ratio, require_key
-from jid.runtime.compiling import is_outermost
+from jid.runtime.arrays import changed, norm, ratio
 from jid.solver.generic import Directions, generic_rank, resolved
 
 _ROUNDS, _LEAST_SAMPLES = 4, 48
@@ -111,20 +110,17 @@ def identifiability(
     """
     if not isinstance(model, Mechanism):
         raise TypeError("identifiability needs a jid.Mechanism.")
-    if not is_outermost():
-        raise TypeError("identifiability works on the host; under jit, use Mechanism.experiment.")
-    key = jax.random.key(0) if key is None else key
-    require_key(key)
     fixed = {name: number(v, name) for name, v in model.by_name(known, "known").items()}
     names = tuple(name for name in model.unknowns if name not in fixed)
     if not names:
         raise ValueError("Everything is known, so there is nothing to determine.")
-    random, draws = np.random.default_rng(np.asarray(jax.random.key_data(key))), []
-    for turn in range(_ROUNDS):
-        draws += _draws(model, fixed, random, turn)
-        rank = generic_rank([draw.directions for draw in draws], len(names))
-        if rank.decided:
-            break
+    draws: list[_Draw] = []
+    with on_host("identifiability", key) as random:
+        for turn in range(_ROUNDS):
+            draws += _draws(model, fixed, random, turn)
+            rank = generic_rank([draw.directions for draw in draws], len(names))
+            if rank.decided:
+                break
     if not draws:
         raise RuntimeError("No run of this mechanism was finite: check it, and the known values.")
 

@@ -39,7 +39,7 @@ class Mechanism(Picklable):
         ('b', 'g', 'S(0)', 'I(0)')
         >>> run = model.simulate({"b": 0.002, "g": 0.5, "S(0)": 760, "I(0)": 3}, times=[0, 5])
         >>> round(float(run["cases"][-1]))
-        182
+        196
     """
 
     field: ParametricDynamics

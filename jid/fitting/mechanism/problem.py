@@ -26,6 +26,7 @@ class Problem(NamedTuple):
         guess: NaN where there is none.
         stated: The noise that was given for each sensor and then each input, or zero.
         kinds: `CONSTANT` or `PROPORTIONAL` for each sensor, or None to let the residuals decide.
+        hints: Likely sizes, by plain name, where nothing else tells them.
     """
 
     model: Mechanism
@@ -36,6 +37,7 @@ class Problem(NamedTuple):
     guess: np.ndarray
     stated: np.ndarray
     kinds: tuple[str | None, ...]
+    hints: Mapping[str, float] = {}
 
     @classmethod
     def of(

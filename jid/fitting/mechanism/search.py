@@ -129,7 +129,8 @@ class Search:
         measured = dict(zip(problem.model.inputs, inputs, strict=True))
         measured["t"] = np.abs(track.times).mean()
         given = problem.known | dict(zip(problem.names, np.nan_to_num(problem.guess), strict=True))
-        given = {name.partition("[")[0]: value for name, value in given.items() if value}
+        pairs = [*problem.hints.items(), *given.items()]
+        given = {name.partition("[")[0]: value for name, value in pairs if value}
         sensors = np.sqrt(np.nanmean(track.observed**2, axis=0))
         return Magnitudes(self.field, measured, sensors, given, 1 / (2 * self.duration))
 

@@ -146,6 +146,13 @@ class MultipleShooting:
         found = self.solution.residuals[self.segments.inside]
         return np.where(np.isnan(self.track.observed), np.nan, found)
 
+    def simulated(self) -> np.ndarray:
+        """A column for each sensor, whether it was read or not."""
+        blank = self.track._replace(observed=np.zeros_like(self.track.observed), logarithmic=())
+        segments = Segments(blank, self.segments.dynamics, self.size)
+        found = segments.solve(self.nodes, self._values(self.point), self._control)
+        return -found.residuals[segments.inside]
+
     def pushes(self, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`(sources, segments, states)`: the gaps that a standard normal push leaves.
 

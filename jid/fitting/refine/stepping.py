@@ -1,8 +1,7 @@
 """Many short runs side by side, with their sensitivities, stepping onto every sample.
 
-Each lane has its own start, parameters, samples and step lengths. Lanes are the last axis, along
-which a CPU vectorises. The compiled program takes a fixed number of lanes and of samples, so
-records of any length share it.
+Each lane has its own start, parameters, samples and step lengths. The compiled program takes a
+fixed block of samples and any number of lanes, so records of any length share it.
 """
 
 import functools
@@ -20,8 +19,11 @@ from jid.formula.dynamics import Dynamics
 from jid.ode.forcing import PiecewiseCubic
 from jid.ode.scheme import explicit_step
 from jid.runtime.arrays import EPS, golden_fractions
+from jid.runtime.vector.kernel import kernel_of
 
-LANES, _MANY_LANES, _BLOCK = 16, 256, 32
+LANES, _BLOCK = 16, 32
+# Lanes go through the program this many at a time, which keeps their results in the cache.
+_AT_ONCE = 2_048
 # Each method's order of convergence, as its error estimate shows it.
 ORDERS = {"explicit": 5, "accurate": 8, "stiff": 6}
 _TABLEAUS = {"explicit": diffrax.Tsit5.tableau, "accurate": diffrax.Dopri8.tableau}
@@ -72,7 +74,7 @@ class Marched(NamedTuple):
     states: np.ndarray
 
 
-class _Lanes(NamedTuple):
+class _Lane(NamedTuple):
     state: Any
     length: Any
     size: Any
@@ -99,7 +101,7 @@ def march(
     """
     (count, size), samples = starts.shape, steps.times.shape[1]
     sensors, width = steps.observed.shape[2], 1 + sensitive * (size + values.shape[1])
-    lanes = LANES if count <= 2 * _MANY_LANES else _MANY_LANES
+    block = min(_BLOCK, samples) if count > _AT_ONCE else _BLOCK
     found = Marched(
         np.empty((count, samples, sensors, width)),
         np.empty((count, size, width)),
@@ -109,130 +111,151 @@ def march(
     )
     arrays, code = eqx.partition(dynamics, eqx.is_array)
     leaves, structure = jax.tree.flatten(code)
-    program = functools.partial(_block, (tuple(leaves), structure), control.method)
     limits = np.r_[control.rtol, control.pace, control.substeps, control.floor]
-    for first in range(0, count, lanes):
-        own, used = np.minimum(np.arange(first, first + lanes), count - 1), count - first
-        kept = slice(first, first + lanes)
-        state = np.repeat(np.eye(size, width, 1)[..., None], lanes, axis=2)
-        state[:, 0], zeros = starts[own].T, np.zeros(lanes)
-        here = _Lanes(
-            state, zeros + np.inf, abs(state[:, 0]), 0 * state[:, 0], zeros, zeros + control.spare,
-            zeros > 0,
-        )  # fmt: skip
-        gain = np.zeros((size, sensors, lanes)) if pull is None else np.moveaxis(pull[own], 0, -1)
-        for start in range(0, samples, _BLOCK):
-            rows, left = np.minimum(np.arange(start, start + _BLOCK), samples - 1), samples - start
-            block = Steps(*(np.moveaxis(a[runs[own, None], rows], 0, -1) for a in steps))
-            here, seen, states = program(
-                arrays, here, values[own].T, gain, block, min(left, _BLOCK), limits
-            )
-            for whole, part in ((found.sensors, seen), (found.states, states)):
-                whole[kept, start : start + _BLOCK] = np.moveaxis(np.asarray(part), -1, 0)[
-                    :used, :left
-                ]
-        here = _Lanes(*map(np.asarray, here))
-        found.end[kept] = np.moveaxis(np.where(here.failed, np.nan, here.state), -1, 0)[:used]
-        found.error[kept], found.effort[kept] = (
-            here.error.T[:used],
-            (here.taken / here.allowed)[:used],
+    shared, layout = jax.tree.flatten((arrays, limits))
+    pull = np.zeros((count, size, sensors)) if pull is None else pull
+    for first in range(0, count, _AT_ONCE):
+        own = slice(first, first + _AT_ONCE)
+        zeros, sizes = np.zeros(len(starts[own])), abs(starts[own])
+        state = np.tile(np.eye(size, width, 1), (len(zeros), 1, 1))
+        state[..., 0] = starts[own]
+        here = _Lane(
+            state, zeros + np.inf, sizes, 0 * sizes, zeros, zeros + control.spare, zeros > 0
         )
+        for start in range(0, samples, block):
+            rows, left = np.arange(start, start + block), samples - start
+            given = (
+                Steps(*(a[:, start : start + block][runs[own]] for a in steps))
+                if left >= block
+                else _padded(steps, runs[own], rows)
+            )
+            lanes = [*here, values[own], pull[own], *given]
+            kinds = (
+                tuple((a.shape, a.dtype) for a in shared),
+                tuple((a.shape[1:], a.dtype) for a in lanes),
+            )
+            program = _program(tuple(leaves), structure, layout, control.method, *kinds)
+            *carried, seen, states = program(len(zeros), *shared, *lanes)
+            here = _Lane(*carried)
+            found.sensors[own, start : start + block] = seen[:, :left]
+            found.states[own, start : start + block] = states[:, :left]
+        found.end[own] = np.where(here.failed[:, None, None], np.nan, here.state)
+        found.error[own], found.effort[own] = here.error, here.taken / here.allowed
     return found
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+def _padded(steps: Steps, runs: np.ndarray, rows: np.ndarray) -> Steps:
+    last = steps.times.shape[1] - 1
+    found = Steps(*(part[runs[:, None], np.minimum(rows, last)] for part in steps))
+    return found._replace(lengths=found.lengths * (rows <= last))
+
+
+@functools.lru_cache(maxsize=128)
+def _program(
+    leaves: Any, structure: Any, layout: Any, method: str, shared: Any, own: Any
+) -> Callable[..., list[np.ndarray]]:
+    """`_block` for a batch: as vector code, or by XLA if the user's functions have none."""
+
+    def flat(*arguments: Array) -> list[Array]:
+        arrays, limits = layout.unflatten(arguments[: len(shared)])
+        *lane, values, gain, times, lengths, forcings, observed = arguments[len(shared) :]
+        dynamics = eqx.combine(arrays, structure.unflatten(leaves))
+        steps = Steps(times, lengths, forcings, observed)
+        return jax.tree.leaves(_block(dynamics, method, limits, _Lane(*lane), values, gain, steps))
+
+    closed = jax.make_jaxpr(flat)(*(jax.ShapeDtypeStruct(*kind) for kind in (*shared, *own)))
+    if kernel := kernel_of(closed, [False] * len(shared) + [True] * len(own)):
+        return kernel
+    batched = jax.jit(jax.vmap(flat, (None,) * len(shared) + (0,) * len(own)))
+
+    def by_xla(count: int, *arguments: np.ndarray) -> list[np.ndarray]:
+        rows = np.minimum(np.arange(max(2 * LANES, 1 << (count - 1).bit_length())), count - 1)
+        lanes = [part[rows] for part in arguments[len(shared) :]]
+        return [np.asarray(part)[:count] for part in batched(*arguments[: len(shared)], *lanes)]
+
+    return by_xla
+
+
 def _block(
-    code: Any,
+    dynamics: Dynamics,
     method: str,
-    arrays: Any,
-    lanes: _Lanes,
+    limits: Array,
+    lane: _Lane,
     values: Array,
     gain: Array,
     steps: Steps,
-    count: Array,
-    limits: Array,
-) -> tuple[_Lanes, Array, Array]:
-    dynamics = eqx.combine(arrays, code[1].unflatten(code[0]))
-    rtol, pace, substeps, floor = limits[0], limits[1], limits[2], limits[3:, None]
-    size, width, _ = lanes.state.shape
+) -> tuple[_Lane, tuple[Array, Array]]:
+    """One lane through a block of samples, with its sensors and its state at each."""
+    rtol, pace, substeps, floor = limits[0], limits[1], limits[2], limits[3:]
+    size, width = lane.state.shape
     seeds = np.eye(size + len(values))[size:, : width - 1]
-    shares = 1 + golden_fractions(np.arange(1, size + 1))[:, None]
+    shares = 1 + golden_fractions(np.arange(1, size + 1))
 
-    def sample(index: Array, carry: tuple[_Lanes, Array, Array]) -> tuple[_Lanes, Array, Array]:
-        lanes, seen, states = carry
-        step = Steps(*(part[index] for part in steps))
+    # The stages share one trace.
+    @functools.partial(jax.jit, static_argnums=0)
+    def extended(name: str, step: Steps, sizes: Array, t: Array, state: Array, seeds: Any) -> Array:
+        pieces = (PiecewiseCubic(step.times[None], cubic[None]) for cubic in step.forcings)
+        forcings = dict(zip(dynamics.forcings, pieces, strict=True))
+        blur = list(_BLUR * shares * (rtol * sizes + floor))
 
-        def extended(name: str, sizes: Array, t: Array, state: Array, seeds: Any = seeds) -> Array:
-            def one(t: Array, origin: Array, cubics: Array, blur: Any, y: Any, own: Any) -> Any:
-                pieces = (PiecewiseCubic(origin[None], cubic[None]) for cubic in cubics)
-                forcings = dict(zip(dynamics.forcings, pieces, strict=True))
-                return getattr(dynamics.with_values(own, blur), name)(t, y, forcings)
+        def function(y: Any, own: Any) -> Any:
+            return getattr(dynamics.with_values(own, blur), name)(t, y, forcings)
 
-            blur = list(_BLUR * shares * (rtol * sizes + floor))
-            every = jax.vmap(one, in_axes=-1)
-            function = functools.partial(every, t, step.times, step.forcings, blur)
-            return _with_tangents(function, state, list(values), seeds)
+        return _with_tangents(function, state, list(values), seeds)
 
-        def attempt(carry: tuple[_Lanes, Array]) -> tuple[_Lanes, Array]:
+    def sample(lane: _Lane, step: Steps) -> tuple[_Lane, tuple[Array, Array]]:
+        def attempt(carry: tuple[_Lane, Array]) -> tuple[_Lane, Array]:
             here, left = carry
-            active = (left > 0) & ~here.failed
             wanted = jnp.minimum(here.length, step.lengths / substeps * (1 + 1e-9))
             # Two even steps are better than a long one and a sliver.
-            length = active * jnp.where(left <= wanted, left, jnp.minimum(wanted, left / 2))
+            length = jnp.where(left <= wanted, left, jnp.minimum(wanted, left / 2))
+
+            def velocity(t: Array, state: Array, seeds: Any = seeds) -> Array:
+                return extended("rates", step, here.size, t, state, seeds)
+
             t = step.times + (step.lengths - left)
-
-            def change(fraction: Array, state: Array, seeds: Any = seeds) -> Array:
-                return length * extended("rates", here.size, t + fraction * length, state, seeds)
-
-            state, error = _step(method, change, here.state, len(values))
+            state, error = _step(method, velocity, t, length, here.state, len(values))
             sizes = jnp.maximum(here.size, abs(state[:, 0]))
             excess = _excess(state, error, sizes, values, rtol, floor)
-            accepted = active & (excess <= 1)
+            accepted = excess <= 1
             factor = jnp.clip(0.85 * excess ** (-1 / ORDERS[method]), 0.1, 5.0)
-            longer = jnp.where(factor == 5.0, jnp.maximum(5 * length, here.length), factor * length)
-            taken = here.taken + active
-            stuck = (taken > here.allowed) | (~accepted & (length < 64 * EPS * step.lengths))
-            return _Lanes(
+            return _Lane(
                 jnp.where(accepted, state, here.state),
-                jnp.where(active, longer, here.length),
+                jnp.where(factor == 5.0, jnp.maximum(5 * length, here.length), factor * length),
                 jnp.where(accepted, sizes, here.size),
                 here.error + jnp.where(accepted, error[:, 0], 0.0),
-                taken,
+                here.taken + 1,
                 here.allowed,
-                here.failed | (active & stuck),
+                (here.taken >= here.allowed) | (~accepted & (length < 64 * EPS * step.lengths)),
             ), left - accepted * length
 
-        sensors = extended("observe", lanes.size, step.times, lanes.state)
-        seen = seen.at[index].set(jnp.where(lanes.failed, jnp.nan, sensors))
-        states = states.at[index].set(lanes.state[:, 0])
-        misses = (-sensors).at[:, 0].add(step.observed)
+        sensors = extended("observe", step, lane.size, step.times, lane.state, seeds)
+        seen = jnp.where(lane.failed, jnp.nan, sensors), lane.state[:, 0]
+        misses = jnp.where(np.arange(width) == 0, step.observed[:, None], 0.0) - sensors
         drawn = (gain > 0) & ~jnp.isnan(step.observed)
-        moves = -jnp.expm1(-gain * step.lengths)[:, :, None] * misses
-        lanes = lanes._replace(
-            state=lanes.state + jnp.where(drawn[:, :, None], moves, 0.0).sum(axis=1),
-            allowed=lanes.allowed + pace,
+        # The share of the miss that is made up rises to one with the span to the next sample.
+        moves = (1 - 1 / (1 + gain * step.lengths * (1 + gain * step.lengths / 2)))[
+            ..., None
+        ] * misses
+        lane = lane._replace(
+            state=lane.state + jnp.where(drawn[..., None], moves, 0.0).sum(axis=1),
+            allowed=lane.allowed + pace * (step.lengths > 0),
         )
-        lanes, _ = jax.lax.while_loop(
-            lambda own: ((own[1] > 0) & ~own[0].failed).any(), attempt, (lanes, step.lengths)
-        )
-        return lanes, seen, states
+        carry = lane, step.lengths
+        return jax.lax.while_loop(lambda c: (c[1] > 0) & ~c[0].failed, attempt, carry)[0], seen
 
-    seen = jnp.zeros((_BLOCK, gain.shape[1], *lanes.state.shape[1:]))
-    return jax.lax.fori_loop(
-        0, count, sample, (lanes, seen, jnp.zeros((_BLOCK, *lanes.size.shape)))
-    )
+    return jax.lax.scan(sample, lane, steps)
 
 
 def _with_tangents(
-    function: Callable[..., Any], state: Array, values: Sequence[Array], seeds: np.ndarray
+    function: Callable[..., Any], state: Array, values: Sequence[Array], seeds: Array
 ) -> Array:
     """`function(state, values)`, in the state's layout: the value, and then its derivatives."""
     point = list(state[:, 0]), values
     if state.shape[1] == 1:
         return jnp.stack(function(*point))[:, None]
-    moves = [jnp.broadcast_to(seed[:, None], state[0, 1:].shape) for seed in seeds]
     along = jax.vmap(lambda *own: jax.jvp(function, point, own), out_axes=(None, 0))
-    results, tangents = along(list(state[:, 1:]), moves)
+    results, tangents = along(list(state[:, 1:]), list(seeds))
     return jnp.concatenate([jnp.stack(results)[:, None], jnp.stack(tangents)], axis=1)
 
 
@@ -241,49 +264,49 @@ def _excess(
 ) -> Array:
     """A step's error over what it may be. A sensitivity counts for a doubling of its unknown."""
     width = state.shape[1]
-    units = jnp.concatenate([jnp.full_like(sizes[:1], _LOOSER), sizes, abs(values)])[:width]
-    reach = jnp.maximum(sizes[:, None], abs(state) * units * (np.arange(width) > 0)[:, None])
+    units = jnp.concatenate([jnp.full(1, _LOOSER), sizes, abs(values)])[:width]
+    reach = jnp.maximum(sizes[:, None], abs(state) * units * (np.arange(width) > 0))
     ratios = error * units / (_LOOSER * (rtol * reach + floor[:, None]))
-    return jnp.where(jnp.isfinite(state + ratios), ratios, jnp.inf).max(axis=(0, 1))
+    return jnp.where(jnp.isfinite(state + ratios), ratios, jnp.inf).max()
 
 
 def _step(
-    method: str, change: Callable[..., Array], state: Array, parameters: int
+    method: str, velocity: Callable[..., Array], t: Array, length: Array, state: Array, count: int
 ) -> tuple[Array, Array]:
-    """The state after one step, and its error. `change` is the rate times the step's length."""
+    """The state after one step, and its error. There are `count` parameters."""
     if method == "stiff":
-        return _extrapolated(change, state, parameters)
+        return _extrapolated(velocity, t, length, state, count)
+    if method == "explicit":
+        return explicit_step(_TABLEAUS[method], velocity, t, length, state, True, unrolled=True)
 
-    def flat(fraction: Array, y: Array) -> Array:
-        return change(fraction, y.reshape(state.shape)).ravel()
+    def flat(t: Array, y: Array) -> Array:
+        return velocity(t, y.reshape(state.shape)).ravel()
 
-    ends = jnp.zeros(()), jnp.ones(())
-    new, error = explicit_step(_TABLEAUS[method], flat, *ends, state.ravel(), estimate=True)
+    new, error = explicit_step(_TABLEAUS[method], flat, t, length, state.ravel(), estimate=True)
     return new.reshape(state.shape), error.reshape(state.shape)
 
 
 def _extrapolated(
-    change: Callable[..., Array], state: Array, parameters: int
+    velocity: Callable[..., Array], t: Array, length: Array, state: Array, count: int
 ) -> tuple[Array, Array]:
     """Linearly implicit Euler in 1, 2, … parts, extrapolated to infinitely many.
 
     It keeps its order with an inexact Jacobian, so the state's serves the sensitivities too.
     """
     size, counts = len(state), np.arange(1, ORDERS["stiff"] + 1)
-    unit = jnp.broadcast_to(np.eye(size)[..., None], (size, size, state.shape[2]))
-    probes = jnp.concatenate([state[:, :1], unit], axis=1)
-    jacobian = jnp.moveaxis(change(0.0, probes, np.zeros((parameters, size)))[:, 1:], -1, 0)
+    probes = jnp.concatenate([state[:, :1], np.eye(size)], axis=1)
+    jacobian = velocity(t, probes, np.zeros((count, size)))[:, 1:]
     best, lower = (np.linalg.inv(np.vander(1 / own))[-1] for own in (counts, counts[1:]))
 
     def row(total: Array, own: tuple[Array, Array]) -> tuple[Array, None]:
         parts, weights = own
-        inverse = jnp.moveaxis(jnp.linalg.inv(parts * np.eye(size) - jacobian), 0, -1)
+        inverse = length * jnp.linalg.inv(parts * np.eye(size) - length * jacobian)
 
         def part(index: Array, moved: Array) -> Array:
-            return moved + (inverse[:, :, None] * change((index + 1) / parts, state + moved)).sum(1)
+            return moved + inverse @ velocity(t + length * (index + 1) / parts, state + moved)
 
         moved = jax.lax.fori_loop(0, parts, part, jnp.zeros_like(state))
-        return total + weights[:, None, None, None] * moved, None
+        return total + weights[:, None, None] * moved, None
 
     weights = np.column_stack([best, best - np.r_[0.0, lower]])
     (moved, error), _ = jax.lax.scan(row, jnp.zeros((2, *state.shape)), (counts, weights))

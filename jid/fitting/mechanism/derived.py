@@ -1,0 +1,38 @@
+"""Expressions of a mechanism's unknowns, such as `b*S(0)/g`."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jid.formula.expression import Functions, evaluate
+from jid.formula.parsing import MAX_TERM_LENGTH, NAME, Vocabulary, parse_term
+
+# A start, such as S(0) or dt(q, 2)(0), or a parameter; then perhaps the number of a run.
+_UNKNOWN = rf"(?<![\w.])((dt\({NAME}(,\d+)?\)|{NAME})\(0\)|{NAME}(?![\w(]))(\[\d+\])?"
+
+
+def expression_of(
+    text: str, names: Sequence[str], functions: Functions
+) -> Callable[[Mapping[str, Any]], Any]:
+    """The expression as a JAX function of a dict with these `names`."""
+    if not isinstance(text, str) or len(text) > MAX_TERM_LENGTH:
+        raise ValueError(f"An expression is text of at most {MAX_TERM_LENGTH:,} characters.")
+    spelt, plain = {name.replace(" ", ""): name for name in names}, {}
+
+    def renamed(found: re.Match[str]) -> str:
+        if found[0] not in spelt:
+            if found[0] == "pi":
+                return "pi"
+            raise ValueError(f"{text!r} names {found[0]!r}, but there are only {', '.join(names)}.")
+        alias = re.sub(r"\W", "_", found[0])
+        while plain.setdefault(alias, spelt[found[0]]) != spelt[found[0]]:
+            alias += "_"
+        return alias
+
+    source = re.sub(_UNKNOWN, renamed, re.sub(r"\s*([(),\[\]])\s*", r"\1", text))
+    tree = parse_term(source, Vocabulary((), tuple(plain), tuple(functions)))
+
+    def value(values: Mapping[str, Any]) -> Any:
+        return evaluate(tree, lambda node: values[plain[node.name]], functions)  # type: ignore[union-attr]
+
+    return value
