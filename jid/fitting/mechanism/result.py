@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import diffrax
 import jax
 import numpy as np
 from jax import Array
@@ -136,7 +137,9 @@ class Estimate(Picklable):
         *,
         values: Mapping[str, Any] | None = None,
         run: int = 0,
-        **options: Any,
+        solver: diffrax.AbstractSolver | None = None,
+        rtol: float = 1e-10,
+        max_steps: int = 2**21,
     ) -> dict[str, Array]:
         """Integrate the fitted mechanism.
 
@@ -144,13 +147,15 @@ class Estimate(Picklable):
             times, inputs: As for `Model.simulate`. The starts hold at the first time.
             values: Any parameters or starts to change.
             run: The run whose starts and own parameters are used.
-            **options: `solver`, `rtol` and `max_steps`, as for `Model.simulate`.
+            solver, rtol, max_steps: As for `Model.simulate`.
 
         Returns:
             Each state and each sensor at `times`.
         """
         every = self.of_run(run) | self.model.by_name(values, "values")
-        return self.model.simulate(every, times, inputs, **options)
+        return self.model.simulate(
+            every, times, inputs, solver=solver, rtol=rtol, max_steps=max_steps
+        )
 
     def replay(
         self, data: Any, known: Mapping[str, Any] | None = None
