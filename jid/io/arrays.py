@@ -10,12 +10,14 @@ from numbers import Number
 import numpy as np
 import pandas as pd
 
+from jid.io.grouping import RUN
 from jid.io.names import matching, short_names
 from jid.io.table import Layout, samples_of
 from jid.runtime.arrays import real_array
 from jid.samples.samples import Samples
 
 _AXIS = re.compile(r"([xyzt])\1?|(t)ime", re.IGNORECASE)
+_RUN_GROUP = re.compile(rf"(.*/)?({RUN.pattern})?_?\d+/", re.IGNORECASE)
 _MOST_COLUMNS = 64
 
 
@@ -24,7 +26,16 @@ def samples_in(
 ) -> list[Samples]:
     """Single numbers become parameters. Whatever is not numbers, or fits no axis, is left out."""
     found = {n: np.asarray(a) for n, a in stored.items() if isinstance(a, np.ndarray | Number)}
-    found = {path: a for path, a in found.items() if a.dtype.kind in "biufc" and a.size}
+    found = {path: a for path, a in found.items() if a.dtype.kind in "biufcmM" and a.size}
+    stamps = [path for path, array in found.items() if array.dtype.kind in "mM"]
+    found |= {path: (found[path] - found[path].min()) / np.timedelta64(1, "s") for path in stamps}
+    # Groups such as run1 and run2, and the elements of an array of structures, are runs.
+    runs = {path: own[0] for path in found if (own := _RUN_GROUP.match(path))}
+    if len(groups := list(dict.fromkeys(runs.values()))) > 1:
+        parts = ({p: a for p, a in found.items() if runs.get(p, own) == own} for own in groups)
+        return [run for part in parts for run in samples_in(part, layout, axes)]
+    if len(stamps) == 1 and not (layout.time or layout.dt):
+        layout = layout._replace(time=short_names([posixpath.basename(stamps[0])])[0])
     # An array in a group or a structure goes by its own name, unless another has that too.
     counts = Counter(posixpath.basename(path) for path in found)
     numeric = {p if counts[n := posixpath.basename(p)] > 1 else n: a for p, a in found.items()}

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 MOST_COLUMNS, EXAMINED_ROWS = 2_000, 300
-_TRUTHS = {"true": 1.0, "false": 0.0, "on": 1.0, "off": 0.0, "yes": 1.0, "no": 0.0}
+_TRUE, _FALSE = "true t on yes wahr vrai", "false f off no falsch faux"
+_TRUTHS = dict.fromkeys(_TRUE.split(), 1.0) | dict.fromkeys(_FALSE.split(), 0.0)
 _MISSING = ("", "nan", "-nan", "na", "n/a", "n.a.", "#n/a", "null", "none", "nat", *"-—?", "--")
 _UNITS = re.compile(
     r"[(\[].*[)\]]|.*[/^°%].*|[-1]?|[mµunkM]?(s|m|V|A|N|g|W|J|Hz|Pa|K|C|T|[lL]|mol)"
@@ -45,6 +46,10 @@ def table_in(
     values = values.dropna(axis=1, how="all")
     if header.empty:
         return values
+    numbered = list(values.iloc[:300, 0]) == list(range(1, len(values[:300]) + 1))
+    if numbered and separator == " " and values.columns[-1] == len(header):
+        # R gives its row numbers no cell in the header.
+        header.index += 1
     beyond = values.loc[:, header.index[-1] + 1 :].select_dtypes(float).dropna(how="all")
     if separator and len(beyond):
         raise ValueError(
@@ -81,7 +86,7 @@ def _first_data_row(rows: pd.DataFrame) -> tuple[int, int]:
 
 def _header(above: pd.DataFrame, width: int, remarks: Sequence[list[str]]) -> pd.Series:
     """The last row of names, which may stand above a row of units."""
-    rows = [row.dropna().astype(str) for _, row in above.iterrows()]
+    rows = [row.dropna().astype(str).str.removesuffix(".0") for _, row in above.iterrows()]
     full = [row for row in rows if len(row) > 1 or (len(row) >= width - 1 <= row.index[0])]
     if len(full) > 1 and len(full[-2]) >= max(width, len(full[-1])):
         units = full[-1].reindex(full[-2].index, fill_value="").map(_UNITS.fullmatch)

@@ -5,7 +5,7 @@ import gzip
 import importlib
 import lzma
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,15 @@ def _from_xarray(source: Any, layout: Layout) -> list[Samples]:
     for name in (d for d in dims if d in layout.run or RUN.fullmatch(d)):
         parts = (whole.isel({name: k}, drop=True) for k in range(whole.sizes[name]))
         return [run for part in parts for run in _from_xarray(part, layout._replace(run=()))]
+    for name in (d for d in dims if whole[d].dtype.kind in "OSU" and len(dims) > 1):
+        # Text along a dimension names variables.
+        spread = [key for key, own in whole.items() if name in own.dims]
+        apart = {
+            f"{key} " * (len(spread) > 1) + str(label): whole[key].isel({name: k}, drop=True)
+            for key in spread
+            for k, label in enumerate(whole[name].to_numpy())
+        }
+        return _from_xarray(whole.drop_dims(name).assign(apart), layout)
     if len(dims) == 1:
         return from_object(whole.to_dataframe().reset_index(drop=dims[0] not in whole), layout)
     if bare := [name for name in dims if name not in whole.coords]:
@@ -69,12 +78,8 @@ def _from_xarray(source: Any, layout: Layout) -> list[Samples]:
     fields = {
         n: v.broadcast_like(whole).transpose(*dims) if v.ndim else v for n, v in whole.items()
     }
-    axes = {name: whole[name].to_numpy() for name in dims}
-    stamps = {
-        n: (a - a[0]) / np.timedelta64(1, "s") for n, a in axes.items() if a.dtype.kind in "mM"
-    }
-    arrays = axes | stamps | {name: own.to_numpy() for name, own in fields.items()}
-    return samples_in(arrays, layout._replace(time=layout.time or next(iter(stamps), None)), dims)
+    arrays = {name: whole[name] for name in dims} | fields
+    return samples_in({name: own.to_numpy() for name, own in arrays.items()}, layout, dims)
 
 
 def _loaded(path: Path, load: Callable[[Path], Any]) -> Any:
@@ -131,7 +136,16 @@ def _npy(path: Path) -> pd.DataFrame:
 def _mat(path: Path) -> dict[str, Any]:
     if scipy.io.matlab.matfile_version(path)[0] == 2:
         return _hdf5(path)
-    return pd.json_normalize(scipy.io.loadmat(path, simplify_cells=True), sep="/").iloc[0].to_dict()
+    return dict(_flattened("", scipy.io.loadmat(path, simplify_cells=True)))
+
+
+def _flattened(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The arrays in structures, and in arrays of them, by their paths."""
+    if isinstance(value, dict | list):
+        for key, own in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flattened(f"{path}/{key}", own)
+    else:
+        yield path[1:], value
 
 
 def _hdf5(path: Path) -> dict[str, Any]:

@@ -8,10 +8,12 @@ from jid.io.cells import MOST_COLUMNS
 from jid.io.timestamps import holds_times
 
 RUN = re.compile(
-    r"(?i)((bio|tech)\w*?)?(run|rep|replicate|repeat|trial|subject|subj|patient|participant|animal"
-    r"|individual|id|experiment|exp|batch|well|trajectory|traj|series|condition|treatment|group)"
-    r"_?(id|no|nr|num|number)?"
+    r"((bio|tech)\w*?)?(run|rep|replicate|repeat|trial|subject|subj|patient|participant|animal"
+    r"|mouse|individual|id|experiment|exp|batch|well|trajectory|traj)s?_?(id|no|nr|num|number)?",
+    re.IGNORECASE,
 )
+# These may also change in the course of one run.
+_GROUP = re.compile(r"(?i)(condition|treatment|group|series|sample|strain)_?(id|no|nr|num|number)?")
 _NAMES = re.compile(r"(?i)(var|variable|channel|signal|tag|parameter|quantity|analyte|species)s?")
 _VALUES = re.compile(r"(?i)_?(value|val|reading)s?")
 
@@ -28,45 +30,55 @@ def runs_in(
     def is_label(name: str) -> bool:
         column = table[name]
         whole = column.dtype.kind != "f" or not (column % 1).any()
-        return whole and 1 < column.nunique() <= len(column) / 4 and not holds_times(column)
+        return whole and 1 < column.nunique() <= len(column) / 4 and name not in (names, values)
 
-    def distinct(keys: list[str]) -> int:
-        return len(table[keys].assign(_=times).drop_duplicates())
-
-    keys = run or [
-        n for n in table if RUN.fullmatch(n) and n not in (names, values) and is_label(n)
-    ]
-    numbers = [n for n in table.select_dtypes("floating") if n not in (*keys, names)]
-    texts = [n for n in table.select_dtypes(exclude="floating") if n not in keys and is_label(n)]
+    labels = list(filter(is_label, table))
+    keys = run or [name for name in labels if RUN.fullmatch(name)]
+    groups = [name for name in labels if _GROUP.fullmatch(name) and not run]
+    numbers = [n for n in table.select_dtypes("floating") if n not in (*keys, *groups, names)]
+    texts = [n for n in labels if n not in (*keys, *groups, *numbers) and not holds_times(table[n])]
     valued = [name for name in numbers if _VALUES.fullmatch(name)]
-    named = [name for name in texts if _NAMES.fullmatch(name) and (valued or len(numbers) == 1)]
-    names = names or next(
-        iter(named or texts[: bool(valued or values) and len(numbers) == 1]), None
-    )
-    keys_of = [*keys, *filter(None, [names])]
-    if times is not None and not run:
-        # Text that tells apart most rows of one time labels the runs.
-        for name in (name for name in texts if name != names):
-            if distinct([*keys_of, name]) > 1.25 * distinct(keys_of):
-                if names is None and len(numbers) == 1:
-                    raise ValueError(
-                        f"The column {name!r} may label runs or name variables: say which, with "
-                        f"--run {name} or --names {name}."
-                    )
-                keys, keys_of = [*keys, name], [*keys_of, name]
+    if valued or len(numbers) == 1:
+        names = names or next(filter(_NAMES.fullmatch, texts), None)
+    for name in (*groups, *texts) if times is not None else ():
+        known = [*keys, *filter(None, [names])]
+        if name == names or not _separates(table, times, known, name, numbers):
+            continue
+        if name in groups:
+            keys = [*keys, name]
+        elif names is None and (values or (len(numbers) == 1 and valued)):
+            names = name
+        elif not run:
+            if names is None and len(numbers) == 1:
+                raise ValueError(
+                    f"The column {name!r} may label runs or name variables: say which, with "
+                    f"--run {name} or --names {name}."
+                )
+            keys = [*keys, name]
     if names is not None:
         table = table[keys].join(_widened(table, names, values, valued or numbers, times))
-    if times is not None and keys_of:
+    if times is not None and (keys or names):
         table = table.loc[times.sort_values(kind="stable").index]
     if not keys:
         return {"": table}
     # A label that stands only in its run's first row goes on below.
-    labels = table[keys].sort_index().ffill()
-    groups = table.drop(columns=keys).groupby(
-        [labels[k] for k in keys], dropna=False, observed=True
-    )
-    labels = (", ".join(str(part).removesuffix(".0") for part in label) for label, _ in groups)
-    return {f"In the run {label}: ": own[1] for label, own in zip(labels, groups, strict=True)}
+    filled = table[keys].sort_index().ffill()
+    runs = table.drop(columns=keys).groupby([filled[k] for k in keys], dropna=False, observed=True)
+    return {
+        f"In the run {', '.join(str(part).removesuffix('.0') for part in label)}: ": rows
+        for label, rows in runs
+    }
+
+
+def _separates(
+    table: pd.DataFrame, times: pd.Series, known: list[str], name: str, numbers: list[str]
+) -> bool:
+    """Whether a label tells apart rows of one time, or series whose rows take turns."""
+    table = table.assign(_time=times, _all=0).sort_values("_time", kind="stable")
+    before, after = (["_all", *known, *more] for more in ([], [name]))
+    counts = [len(table.drop_duplicates([*own, "_time"])) for own in (before, after)]
+    steps = [table.groupby(own, observed=True)[numbers].diff().abs() for own in (before, after)]
+    return counts[1] > 1.25 * counts[0] or (steps[1].median() < steps[0].median() / 3).any()
 
 
 def _widened(

@@ -18,8 +18,10 @@ _TIME_NAMES = (
     "(elapsed|sim|rel)_?time|t(ime)?_(s|secs?|seconds|ms|us|mins?|minutes|h|hrs?|hours|d|days)",
     "timestamps?|date_?time|date|datum|elapsed(_.*)?|yyyymm.*|hhmmss",
     "(milli|micro)?seconds?|secs?|ms|minutes?|hours?|days?|weeks?|months?|years?|(?-i:tt)",
-    "(.*_)?time(_?point)?(_.*)?|(?-i:.*[a-z]Time.*|Time[A-Z].*)",
+    "(.*_|run|up)?time(_?point|step|ms)?(_.*)?|millis|micros|mins?|hrs?|ts|epoch"
+    "|(?-i:.*[a-z]Time.*|Time[A-Z].*)",
 )
+_DATE_OR_CLOCK = re.compile("date|datum|time|zeit|yyyymmdd|hhmm(ss)?", re.I)
 _TEMPERATURE = re.compile(r"[°℃]|[(\[](deg)? ?[CKF][)\]]")
 # What pandas and R call the index that they save.
 _INDEX = re.compile(r"|Unnamed: [\d.]+|[Ii]ndex|level_0|__index_level_0__|\.\.\.\d+")
@@ -65,9 +67,9 @@ def samples_of(table: pd.DataFrame, layout: Layout) -> list[Samples]:
         return found if found in headers else list(headers)[given.index(found)]
 
     time = column(layout.time) if layout.time else _time_column(table, headers, layout, labelled)
-    times = None if layout.dt else _times(table, time, headers[time], layout.day_first)
+    times, clocks = (None, [time]) if layout.dt else _times(table, time, headers, layout.day_first)
     indices = [n for n, own in table.select_dtypes(float).items() if _INDEX.fullmatch(headers[n])]
-    unused = [time, *(name for name in indices if not (table[name] % 1 != 0).any())]
+    unused = [*clocks, *(name for name in indices if not (table[name] % 1 != 0).any())]
     chosen = [own and column(own) for own in (layout.names, layout.values)]
     rest = table.drop(columns=unused, errors="ignore")
     found = []
@@ -115,7 +117,13 @@ def _time_column(table: pd.DataFrame, headers: dict[str, str], layout: Layout, n
     nameless = not named or (not headers[first] and first in steps and (steps[first] != 1).any())
     others = [name for name in table if timestamps.holds_times(table[name])]
     guesses = [*sure, *vague, *capital, *others, *[first] * bool(nameless and not layout.dt)]
-    found = [name for name in guesses if name == "t" or _advances(table[name])]
+    found = [name for name in guesses if _advances(table[name]) or (name == "t" and layout.dt)]
+    # A t that is less even than a column beside it may be a temperature as well.
+    odd = found[:1] == ["t"] and "t" in steps and steps["t"].std() > abs(steps["t"].mean()) / 4
+    if odd and {*even} & {*sure} and not layout.dt:
+        found = [name for name in found if name in even]
+    elif odd and steps["t"].mean() < 0 and any(not _INDEX.fullmatch(headers[n]) for n in even):
+        found, sure, vague = found[:1] * bool(layout.dt), [], []
     # In a table of several runs, the time need not run one way.
     found = found or [n for n in sure or vague if table[n].nunique() > 1 and not layout.dt]
     doubtful = found and found[0] not in sure and len({*found} & {*vague}) > 1
@@ -127,24 +135,33 @@ def _time_column(table: pd.DataFrame, headers: dict[str, str], layout: Layout, n
     return next(iter(found), "")
 
 
-def _times(table: pd.DataFrame, name: str, header: str, day_first: bool | None) -> pd.Series:
-    column = table[name]
+def _times(
+    table: pd.DataFrame, name: str, headers: dict[str, str], day_first: bool | None
+) -> tuple[pd.Series, list[str]]:
+    """The time of each row, and the columns that give it: one, or a date and a clock."""
+
+    def decoded(name: str) -> pd.Series:
+        own = table[name]
+        return timestamps.of_numbers(own, headers[name]) if own.dtype.kind == "f" else own
+
+    column = decoded(name)
     if column.dtype.kind == "f":
-        return timestamps.of_numbers(column, header)
+        return column, [name]
     if not timestamps.holds_times(column):
         raise ValueError(f"The column {name!r} holds neither numbers nor times.")
-    both = [own for _, own in table.items() if timestamps.holds_times(own)]
+    others = [decoded(n) if _DATE_OR_CLOCK.fullmatch(n) else table[n] for n in table if n != name]
+    both = [column, *filter(timestamps.holds_times, others)]
     paired = len(both) == 2 and not all(":" in str(own.dropna().iloc[0]) for own in both)
-    paired |= len(both) == 2 and all(own.dtype.kind in "mM" for own in both)
+    paired |= len(both) == 2 and any(own.dtype.kind in "mM" for own in both)
     parts = [timestamps.elapsed(own, day_first, paired) for own in (both if paired else [column])]
     # A date holds whole days, and the clock beside it less than one.
     dates = [own for own in parts if not (own % timestamps.DAY).any()]
     clocks = [own for own in parts if (own % timestamps.DAY).any() and own.max() < timestamps.DAY]
-    times = dates[0] + clocks[0] if dates and clocks else next(p for p in parts if p.name == name)
+    times = dates[0] + clocks[0] if dates and clocks else parts[0]
     if len(unread := column[times.isna() & column.notna()]):
         where = f"{table.index.name} {unread.index[0]}"
         raise ValueError(f"{where}: cannot read the time {str(unread.iloc[0])[:40]!r}.")
-    return timestamps.seconds(times)
+    return timestamps.seconds(times), [own.name for own in both]
 
 
 def _in_order(times: pd.Series, values: pd.DataFrame) -> Samples:

@@ -18,6 +18,9 @@ from jid.samples.line import MIN_SAMPLES
 
 # A spreadsheet's errors, such as #REF!, are no comments.
 _COMMENT = re.compile(r'^[ \t"]*(?:#(?!N/A|[A-Z/0]+[!?])|//|%)(.*)', re.MULTILINE)
+# A unit in brackets belongs to the name before it.
+_BEFORE_UNIT = re.compile(r"[ \t]+(?=[(\[])")
+_NO_TEXT = "This is neither text nor a kind of file that jid knows by its suffix."
 _TOO_WIDE = f"A table may have {MOST_COLUMNS:,} columns: put each sample in a row."
 # Whether a sheet is visible, and its rows by number.
 Sheets = dict[str, tuple[bool, dict[int, dict[int, Any]]]]
@@ -25,19 +28,13 @@ Sheets = dict[str, tuple[bool, dict[int, dict[int, Any]]]]
 
 def text_table(content: bytes, decimal: str | None) -> pd.DataFrame:
     if (decoded := charset_normalizer.from_bytes(content).best()) is None:
-        raise ValueError("This is neither text nor a kind of file that jid knows by its suffix.")
+        raise ValueError(_NO_TEXT)
     whole = io.StringIO(str(decoded), newline=None).read()
     text = _COMMENT.sub("", whole)
     lines = [line for line in text[:1_000_000].split("\n")[:EXAMINED_ROWS] if line.strip()]
-    sample = re.sub(" +", " ", "\n".join(line.strip(" ") for line in lines[len(lines) // 2 :]))
-    # Beside another separator, commas that stand alone between digits are decimal marks.
-    commas = re.search(r"\D,\S|,[^\d ]|[,:.][^\s;|]*,|,[^\s;|]*\.", "\n".join(lines))
-    allowed = [*"\t;|", *"," * bool(commas or ", " in sample or not re.search("[ \t;|]", sample))]
-    dialect = clevercsv.Detector().detect(sample[:10_000].replace(" ", ""), allowed)
-    separator = getattr(dialect, "delimiter", "") or (" " if " " in sample else "\t")
+    separator = _separator(lines)
     if separator == " ":
-        # A unit in brackets belongs to the name before it.
-        text = re.sub(r"[ \t]+(?=[(\[])", "", text)
+        text = _BEFORE_UNIT.sub("", text)
     gaps = r"\s+" if separator == " " else separator
     width = max(len(line.split(separator.strip(" ") or None)) for line in text.split("\n")) or 1
     if width > MOST_COLUMNS:
@@ -54,8 +51,30 @@ def text_table(content: bytes, decimal: str | None) -> pd.DataFrame:
     comments = (
         _COMMENT.findall(whole[: whole.find(f"\n{lines[len(lines) // 2]}")])[-1:] if lines else []
     )
-    remarks = [c.strip('#/% \t",;|').split(own) for c in comments for own in (separator, None)]
-    return table_in(grid, decimal, separator, remarks)
+    remarks = [c.lstrip('#/% \t"').rstrip('",;| \t') for c in comments]
+    headers = [remark.split(own) for remark in remarks for own in (separator, None)]
+    return table_in(grid, decimal, separator, headers)
+
+
+def _separator(lines: list[str]) -> str:
+    """The one that gives the header as many cells as a row, or else the library's choice."""
+    upper, lower = lines[: len(lines) // 2], lines[len(lines) // 2 :]
+    if "\0" in "".join(lower):
+        raise ValueError(_NO_TEXT)
+    for header in [line for line in upper if not re.search(r"(^|[\s,;|])[-+.]?\d", line)][-1:]:
+        row, names = lower[0], len(_BEFORE_UNIT.sub("", header).split())
+        fitting = [own for own in "\t;|," if header.count(own) == row.count(own) > 0]
+        mixed = re.fullmatch(r"[-+.\deE\s]+", row) and names > row.count("\t") + 1
+        if names == len(row.split()) > 1 and (mixed or not re.search("[\t;|,]", header)):
+            return " "
+        if len(fitting) == 1:
+            return fitting[0]
+    sample = re.sub(" +", " ", "\n".join(line.strip(" ") for line in lower))
+    # Beside another separator, commas that stand alone between digits are decimal marks.
+    commas = re.search(r"\D,\S|,[^\d ]|[,:.][^\s;|]*,|,[^\s;|]*\.", "\n".join(lines))
+    allowed = [*"\t;|", *"," * bool(commas or ", " in sample or not re.search("[ \t;|]", sample))]
+    dialect = clevercsv.Detector().detect(sample[:10_000].replace(" ", ""), allowed)
+    return getattr(dialect, "delimiter", "") or (" " if " " in sample else "\t")
 
 
 def sheet_table(sheets: Sheets, wanted: str | None, decimal: str | None) -> pd.DataFrame:

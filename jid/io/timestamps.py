@@ -12,10 +12,15 @@ DAY = pd.Timedelta(days=1)
 _DIGITS = {
     "%Y%m%d%H%M%S": (18e12, 22e12),
     "%Y%m%d%H%M": (18e10, 22e10),
+    "%Y%m%d%H": (18e8, 22e8),
     "%Y%m%d": (18e6, 22e6),
     "%Y%m": (18e4, 22e4),
-    "%H%M%S": (1e4, 24e4),
+    "%H%M%S": (0, 24e4),
+    "%H%M": (0, 24e2),
 }
+_SPELLED = str.maketrans(
+    {"%": "", "Y": "yyyy", "m": "mm", "d": "dd", "H": "hh", "M": "mm", "S": "ss"}
+)
 
 
 def holds_times(column: pd.Series) -> bool:
@@ -23,7 +28,7 @@ def holds_times(column: pd.Series) -> bool:
         return column.dtype.kind in "mM"
     first = str(column.dropna().iloc[0])
     with warnings.catch_warnings(action="ignore"):
-        dated = re.search(r"\d\W+\d|[a-z]{3}\W+\d\d", first, re.I) and pd.to_datetime(
+        dated = re.search(r"\d[\WT]+\d|[a-z]{3}\W+\d\d", first, re.I) and pd.to_datetime(
             first, "coerce"
         )
     return isinstance(dated, pd.Timestamp) or bool(re.match(r"(\d+ days?,? )?\d+:\d\d", first))
@@ -44,7 +49,7 @@ def elapsed(column: pd.Series, day_first: bool | None, dated: bool = False) -> p
         column = "0:" + column if in_minutes else column + ":00"
     if re.fullmatch(r"(\d+ days?,? )?[\d:.]+", first) and ":" in first:
         return pd.to_timedelta(column, errors="coerce")
-    if re.match(r"\d{4}-\d\d", first):
+    if re.match(r"\d{4}-\d\d|\d{8}T", first):
         return elapsed(pd.to_datetime(column, format="ISO8601", utc=True, errors="coerce"), None)
     # Nobody puts the day between a leading year and the month.
     open_order = day_first is None and not re.match(r"\d{4}", first)
@@ -71,27 +76,37 @@ def seconds(times: pd.Series) -> pd.Series:
 
 
 def of_numbers(column: pd.Series, header: str) -> pd.Series:
-    """Seconds if the numbers spell dates or clock times, such as 202403 or 235930; else as is."""
-    named, known = bool(re.search("yyyy|hhmm", header, re.I)), column.dropna()
+    """Times if the numbers spell dates or clock times, such as 202403 or 235930; else as is."""
+    named, known = (
+        re.search("yyyymm(dd)?(hh)?(mm)?(ss)?|hhmm(ss)?", header.lower()),
+        column.dropna(),
+    )
     for layout, (low, high) in _DIGITS.items() if named or not re.search(r"[(\[]", header) else ():
-        clock = layout == "%H%M%S"
-        if not (low * (not named) <= known.iloc[0] and 0 <= known.min() <= known.max() < high):
+        spelled, clock = layout.translate(_SPELLED), not low
+        if (named and named[0] != spelled) or not low <= known.min() <= known.max() < high:
             continue
-        digits = known.astype(int).astype(str).str.zfill(6)
+        digits = known.astype(int).astype(str).str.zfill(len(spelled))
         dates = pd.to_datetime(digits, format=layout, errors="coerce")
         if not dates.dt.strftime(layout).eq(digits).all() or (not clock and (known % 1).any()):
             continue
-        read = seconds(dates - dates.min() + pd.to_timedelta((known % 1).round(6), unit="s"))
-        # Steps in the wrong reading leap wherever a minute or a year ends.
-        plain, timed = (np.diff(np.unique(own)) for own in (known, read))
-        if named or low > 1e6 or np.std(timed / timed.mean()) < np.std(plain / plain.mean()) / 2:
+        read = elapsed(dates, None) + pd.to_timedelta((known % 1).round(6), unit="s")
+        # Steps in the wrong reading leap wherever a minute, a day or a year ends.
+        plain, timed = (np.diff(np.unique(own)) for own in (known, seconds(read)))
+        # Seconds since 1970 have ten digits too, and many plain times start near zero.
+        small = known.iloc[0] < 1e4
+        steadier = len(plain) and _spread(timed) < _spread(plain) / (10 if small else 2) - 1e-6
+        if named or len(spelled) in (8, 12, 14) or (steadier and known.max() >= 24e2):
             return read.reindex(column.index)
-        if clock and not np.allclose(plain, timed):
+        if clock and (steadier or not (small or np.allclose(plain, timed))):
             raise ValueError(
                 f"The times in {header!r} may be plain numbers or HHMMSS: say which in the header, "
-                "as in 'time (s)' or 'time (hhmmss)'."
+                "as in 'time (s)', 'time (hhmmss)' or 'time (hhmm)'."
             )
     return column
+
+
+def _spread(steps: np.ndarray) -> float:
+    return steps.std() / steps.mean()
 
 
 def _dates(column: pd.Series, day_first: bool) -> pd.Series:

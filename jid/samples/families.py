@@ -51,9 +51,7 @@ class SineTests:
         length = self._spans[0] if plain else self._steps.sum()
         self.sines = Sines(length, scale.sweep, scale.rows, order)
         fixed = stop_gradient(self.sines)
-        # Noise in a differentiated column grows with the wavenumber, once past the signal's.
-        corner = xp.maximum(line.usable.sum() / (np.pi * scale.lag), terms)
-        self.weights = (1 + (fixed.wavenumbers / corner) ** 2) ** (-order / 2)
+        self.weights = fixed.weights(line.usable.sum() / (np.pi * scale.lag), terms)
         self.rounding = [fixed.rounding * fixed.rates**k * fixed.length for k in range(order + 1)]
         self.top_rate = fixed.rates.max()
         self._values: dict[bool, list[Any]] = {}

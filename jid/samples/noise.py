@@ -39,10 +39,10 @@ def responses(form: WeakForm, duration: Any) -> tuple[Any, Any, Any]:
         scale.block if large and isinstance(next(iter(tests.values())), xp.ndarray) else 1
         for scale, tests in zip(form.scales, form.rule.tests, strict=True)
     ]
-    measured, names = not form.plan.simulated, list(form.data.measured)
-    count = 2 * DRAWS if measured and math.prod(form.data.shape) <= _MOST_DOUBLED else DRAWS
+    names = list(form.data.measured)
+    count = 2 * DRAWS if math.prod(form.data.shape) <= _MOST_DOUBLED else DRAWS
     # Each version has a bit for its random signs, a factor for them, and a drift.
-    drifts = [(0, 0, k, power) for k in range(len(names) * measured) for power in (1, 2)]
+    drifts = [(0, 0, k, power) for k in range(len(names)) for power in (1, 2)]
     versions = [(0, 0, 0, 0), (0, -1, 0, 0), *((bit, 1, 0, 0) for bit in range(count)), *drifts]
     thinned = tuple(slice(None, None, step) for step in form.thin)
     spreads = xp.stack([own[thinned] for own in form.fixed.values.values()] or [xp.ones(1)])

@@ -57,7 +57,5 @@ class Plan(eqx.Module):
     smoothing: tuple[tuple[Derivative, float], ...] = eqx.field(static=True, default=())
     # What the caller asked for.
     counts: tuple[int, ...] | None = eqx.field(static=True, default=None, repr=False)
-    # A simulated sensor does not drift, and a study needs no standard errors.
-    simulated: bool = eqx.field(static=True, default=False, repr=False)
     quadrature: str = eqx.field(static=True, default="high-order", repr=False)
     formula: Formula | None = eqx.field(static=True, default=None, repr=False)
