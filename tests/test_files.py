@@ -58,6 +58,11 @@ SAME = {
     "month first": stamped("%m/%d/%y %I:%M:%S %p"),
     "clock past midnight": stamped("%H:%M:%S"),
     "date and time apart": table("date,time,x,speed", times=STAMPS.strftime("%d %b %Y,%H:%M:%S")),
+    "separators in a note": table("t,x,speed,note", row="{t}|{x}|{v}|a;b;c;d"),
+    "tabs and spaces": table("t x\tspeed", row="{t} {x}\t{v}"),
+    "numbered with a hash": table("#,t,x,speed", times=[f"{k},{t}" for k, t in enumerate(T)]),
+    "R's row numbers": table("t x speed", " ", times=[f'"{k}" {t}' for k, t in enumerate(T, 1)]),
+    "digits apart": table("date,time,x,speed", times=STAMPS.strftime("%Y%m%d,%H%M%S")),
     "pandas index": pd.DataFrame({"t": T, "x": X, "speed": SPEED}).to_csv(),
 }
 

@@ -90,3 +90,25 @@ def test_a_plan_and_a_model_follow_another_records_jumps():
 )
 def test_what_is_no_jump(values):
     assert np.isnan(jump_times(T, None, values, 1)).all()
+
+
+def test_doses_may_follow_each_other_closely():
+    t = np.arange(48.0)
+    fit = jid.identify(samples(t, [dosed(t, 0.01, doses=np.arange(8, 48, 8))]), "dt(x) ~ x")
+    assert_right(fit, -0.3, 0.003)
+
+
+def test_a_term_that_jumps_is_not_integrated_across_either():
+    """A drug is swallowed, and passes from the gut g to the blood c."""
+    t = np.arange(0, 72, 0.25)
+    ages = (t[:, None] - np.arange(0, 72, 12)).T
+    gut, slow = ((np.exp(-rate * ages) * (ages >= 0)).sum(axis=0) for rate in (1.2, 0.2))
+    fit = jid.identify(samples(t, [gut, 1.2 * (slow - gut)], "gc"), "dt(c) ~ g + c")
+    assert_right(fit, [1.2, -0.2], 1e-6)
+
+
+def test_refine_starts_anew_after_each_jump():
+    data = samples(T, [dosed(T, 0.02)])
+    fit = jid.refine(jid.identify(data, "dt(x) ~ x"), data)
+    assert fit.refined
+    assert_right(fit, -0.3, 0.001)

@@ -48,6 +48,7 @@ def test_names_of_the_time(name, tmp_path):
     "columns",
     [
         {"step": K, "T": 90 * np.exp(-K / 9)},
+        {"step": K, "t": 90 * np.exp(-K / 9)},
         {"step": K, "T": 20 + K},
         {"T": 90 - 70 * np.exp(-K / 9), "x": X},
         {"t (°C)": 20 + K, "x": X},
@@ -66,6 +67,8 @@ def test_a_time_in_doubt_is_asked_for(columns, tmp_path):
         ("%Y%m", "2019-03-01", "MS"),
         ("%H%M%S", "2024-01-01 09:58:00", "10s"),
         ("%H%M%S", "2024-01-01 23:50:00", "1min"),
+        ("%H%M%S", "2024-01-01 00:00:00", "10min"),
+        ("%Y%m%d%H", "2024-02-28 20:00", "1h"),
         ("%H%M%S.%f", "2024-01-01 12:00:55", "250ms"),
         ("%Y%m%d%H%M", "2024-02-28 20:00", "1h"),
         ("%Y%m%d%H%M%S", "2024-12-31 23:59:40", "1s"),
@@ -192,6 +195,27 @@ def test_runs_by_two_labels_a_merged_label_or_a_step(tmp_path):
     merged = table.assign(replicate=table.replicate.mask(table.time > 0))
     assert_replicates(read(tmp_path, merged))
     assert_replicates(read(tmp_path, table.drop(columns="time"), dt=1))
+
+
+def test_a_label_that_changes_within_a_run_does_not_split_it(tmp_path):
+    columns = {"t": K, "value": X, "treatment": K // 5 % 2, "status": np.where(K % 7, "ok", "low")}
+    assert_holds(read(tmp_path, columns), t=K, value=X, treatment=K // 5 % 2)
+
+
+def test_runs_that_take_turns_on_one_clock(tmp_path):
+    columns = {"t": K, "pot": [*"ab"] * 20, "x": K + 99 * (K % 2), "y": X}
+    assert_holds(read(tmp_path, columns)[1], t=K[1::2], x=K[1::2] + 99, y=X[1::2])
+
+
+def test_groups_and_structures_may_be_runs(tmp_path):
+    runs = [{"t": K, "x": X + k, "y": X * k} for k in range(3)]
+    hdf5(tmp_path / "a.h5", {f"run{k}/{n}": v for k in range(3) for n, v in runs[k].items()})
+    structures = np.array([tuple(run.values()) for run in runs], [(name, "O") for name in "txy"])
+    scipy.io.savemat(tmp_path / "a.mat", {"log": structures})
+    assert_replicates(jid.read(tmp_path / "a.h5"))
+    assert_replicates(jid.read(tmp_path / "a.mat"))
+    labels = {"subject": [*"abc"], "variable": [*"xy"], "time": K}
+    assert_replicates(jid.read(xr.DataArray([[run["x"], run["y"]] for run in runs], labels)))
 
 
 def test_the_command_fits_all_runs_of_a_table(tmp_path):

@@ -12,7 +12,6 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jid.fitting import replay, simulation
-from jid.fitting.assemble import jumps
 from jid.fitting.delays import state_delays
 from jid.fitting.equation import plausible_factor
 from jid.fitting.fit import Fit
@@ -177,10 +176,7 @@ class Model(Picklable):
     def _replayed(self, data: Any, horizon: float | None) -> tuple[Any, dict[str, float]]:
         runs = as_runs(data, self.fit.variables)
         replay.check(self.field, runs, horizon)
-        formulas = [f"{each.target} ~ {' + '.join(each.terms)}" for each in self.fit.equations]
-        cuts = [jumps(runs, own, self.field.functions, self.forcings) for own in formulas]
-        found = [[t for one in own for t in one.values()] for own in zip(*cuts, strict=True)]
-        return replay.replay(self.field, runs, found, horizon)
+        return replay.replay(self.fit, self.field, runs, horizon)
 
     def to_sympy(self) -> list[Any]:
         """Returns a `sympy.Eq` for each equation, with every term."""

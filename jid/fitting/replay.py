@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jid.fitting import maps
+from jid.fitting.assemble import jumps
 from jid.fitting.delays import march, shifted
+from jid.fitting.fit import Fit
 from jid.fitting.maps import Map
 from jid.fitting.refine.shooting import Segments
 from jid.fitting.refine.track import track_of
@@ -27,11 +29,11 @@ Replayed = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 def replay(
-    field: Dynamics | Map, runs: Sequence[Any], jumps: Sequence[Any], horizon: float | None
+    fit: Fit, field: Dynamics | Map, runs: Sequence[Any], horizon: float | None
 ) -> tuple[list[dict[str, np.ndarray]], dict[str, float]]:
-    """The model along each run, anew from each of its `jumps`, and its relative errors."""
+    """The model along each run, anew from each of its jumps, and its relative errors."""
     names, empty = [name for name, _ in field.orders], np.zeros((0, len(field.orders)))
-    parts = [_between(run, own) for run, own in zip(runs, jumps, strict=True)]
+    parts = between_jumps(fit, field, runs)
     pieces = [piece for own in parts for piece in own]
     if isinstance(field, Map):
         found = iter([_of_map(field, piece, horizon) for piece in pieces])
@@ -70,11 +72,19 @@ def _variables(field: Dynamics | Map) -> list[str]:
     return list(dict.fromkeys([*dict(field.orders), *forcings]))
 
 
-def _between(run: Samples, jumps: list[np.ndarray]) -> list[Samples]:
-    if not jumps:
-        return [run]
+def between_jumps(fit: Fit, field: Dynamics | Map, runs: Sequence[Any]) -> list[list[Any]]:
+    """Each run in the pieces between the jumps of its states."""
+    states = dict(field.orders)
+    formulas = [f"{each.target} ~ {' + '.join(each.terms)}" for each in fit.equations]
+    inputs = [name for name in _variables(field) if name not in states]
+    found = zip(*(jumps(runs, own, field.functions, inputs) for own in formulas), strict=True)
+    times = ([one[n] for one in own for n in one if n in states] for own in found)
+    return [_pieces(run, own) if own else [run] for run, own in zip(runs, times, strict=True)]
+
+
+def _pieces(run: Samples, ends: list[np.ndarray]) -> list[Samples]:
     ((axis, times),) = run.axes.items()
-    cuts = np.searchsorted(times, np.unique(np.concatenate(jumps)))
+    cuts = np.searchsorted(times, np.unique(np.concatenate(ends)))
     variables = {name: np.asarray(values) for name, values in run.variables.items()}
     return [
         Samples({axis: times[own]}, {n: v[own] if v.ndim else v for n, v in variables.items()})

@@ -1,7 +1,7 @@
 """A grid of cells, from text or a worksheet: find its header and its data, and type its columns."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,14 +18,21 @@ _UNITS = re.compile(
 
 
 def table_in(
-    grid: pd.DataFrame, decimal: str | None, separator: str = "", remarks: Sequence[list[str]] = ()
+    grid: pd.DataFrame,
+    decimal: str | None,
+    separator: str = "",
+    remarks: Sequence[list[str]] = (),
+    rows_from: Callable[[int, str], pd.DataFrame] | None = None,
 ) -> pd.DataFrame:
-    """Without a header the columns keep their numbers. One of the `remarks` may be the header."""
+    """Without a header the columns keep their numbers. One of the `remarks` may be the header.
+
+    Of a text, the `grid` is only the top: `rows_from` parses it all, from a line and by a mark.
+    """
     top = grid[:EXAMINED_ROWS].map(_plain).dropna(how="all")
     start, width = _first_data_row(top)
-    header, body = _header(top[:start], width, remarks), grid.loc[top.index[start] :]
+    header, first = _header(top[:start], width, remarks), top.index[start]
     mark = decimal or _decimal_mark(top[start:], separator)
-    body = body.dropna(axis=1, how="all")
+    body = (rows_from(first, mark) if rows_from else grid.loc[first:]).dropna(axis=1, how="all")
     values = body.apply(_values, mark=mark)
     # A repeated header, or a remark below the table, holds no value at all.
     bare = body[values.isna().all(axis=1)]
@@ -113,6 +120,9 @@ def _decimal_mark(rows: pd.DataFrame, separator: str) -> str:
 
 def _values(cells: pd.Series, mark: str) -> pd.Series:
     """Floats or a worksheet's times, less any unit that all cells share; else NaN."""
+    if cells.dtype.kind in "biuf":
+        return cells.astype(float)
+    cells = cells.astype(object)
     kinds = cells.map(type)
     if (kinds == pd.Timedelta).any():
         return pd.to_timedelta(cells.where(kinds == pd.Timedelta))

@@ -36,24 +36,33 @@ def text_table(content: bytes, decimal: str | None) -> pd.DataFrame:
     if separator == " ":
         text = _BEFORE_UNIT.sub("", text)
     gaps = r"\s+" if separator == " " else separator
-    width = max(len(line.split(separator.strip(" ") or None)) for line in text.split("\n")) or 1
+    gap = separator.strip(" ") or None
+    width = max(map(len, (line.split(gap) for line in text.split("\n")))) or 1
     if width > MOST_COLUMNS:
         raise ValueError(_TOO_WIDE)
-    grid = pd.read_csv(
-        io.BytesIO(text.encode() + b"\n"),
-        sep=gaps,
-        names=range(width),
-        dtype=object,
-        skipinitialspace=separator != "\t",
-        skip_blank_lines=False,
-    )
-    grid.index = pd.RangeIndex(1, len(grid) + 1, name="Line")
+
+    def rows(first: int = 1, **options: Any) -> pd.DataFrame:
+        grid = pd.read_csv(
+            io.BytesIO(text.encode() + b"\n"),
+            sep=gaps,
+            names=range(width),
+            skiprows=first - 1,
+            skipinitialspace=separator != "\t",
+            skip_blank_lines=False,
+            low_memory=False,
+            **options,
+        )
+        return grid.set_axis(pd.RangeIndex(first, first + len(grid), name="Line"))
+
+    def body(first: int, mark: str) -> pd.DataFrame:
+        return rows(first, dtype=object) if mark == separator else rows(first, decimal=mark)
+
     comments = (
         _COMMENT.findall(whole[: whole.find(f"\n{lines[len(lines) // 2]}")])[-1:] if lines else []
     )
     remarks = [c.lstrip('#/% \t"').rstrip('",;| \t') for c in comments]
     headers = [remark.split(own) for remark in remarks for own in (separator, None)]
-    return table_in(grid, decimal, separator, headers)
+    return table_in(rows(nrows=EXAMINED_ROWS, dtype=object), decimal, separator, headers, body)
 
 
 def _separator(lines: list[str]) -> str:

@@ -85,13 +85,17 @@ def of_numbers(column: pd.Series, header: str) -> pd.Series:
         spelled, clock = layout.translate(_SPELLED), not low
         if (named and named[0] != spelled) or not low <= known.min() <= known.max() < high:
             continue
+        if clock and ((known % 100 >= 60).any() or not (named or known.max() >= 100)):
+            continue
         digits = known.astype(int).astype(str).str.zfill(len(spelled))
         dates = pd.to_datetime(digits, format=layout, errors="coerce")
         if not dates.dt.strftime(layout).eq(digits).all() or (not clock and (known % 1).any()):
             continue
         read = elapsed(dates, None) + pd.to_timedelta((known % 1).round(6), unit="s")
         # Steps in the wrong reading leap wherever a minute, a day or a year ends.
-        plain, timed = (np.diff(np.unique(own)) for own in (known, seconds(read)))
+        plain, timed = (
+            np.diff(np.sort(own[~known.duplicated()])) for own in (known, seconds(read))
+        )
         # Seconds since 1970 have ten digits too, and many plain times start near zero.
         small = known.iloc[0] < 1e4
         steadier = len(plain) and _spread(timed) < _spread(plain) / (10 if small else 2) - 1e-6

@@ -65,11 +65,16 @@ def _excess(line: Line, values: Any, floor: Any, span: int, block: int) -> tuple
     excess = xp.minimum(abs(left), abs(right)) * (left * right > 0) * roomy
 
     squares = xp.where(counted, later(rates, 1) - rates, 0.0) ** 2
-    # The roughness is that of the changes in rate that this step has no part in.
-    own, reach = (span + 1) * block, _NEAR + block - 1
-    offsets = np.arange(-reach - own, reach + own + 1)
-    beside = 1.0 * ((offsets <= -own) | ((offsets >= block) & (offsets < block + reach)))
-    near = ratio(correlate(squares, beside), correlate(1.0 * counted, beside)) ** 0.5
+
+    def roughness(reach: int) -> Any:
+        """That of the changes in rate that this step has no part in."""
+        own, reach = (span + 1) * block, reach + block - 1
+        offsets = np.arange(-reach - own, reach + own + 1)
+        beside = 1.0 * ((offsets <= -own) | ((offsets >= block) & (offsets < block + reach)))
+        return ratio(correlate(squares, beside), correlate(1.0 * counted, beside)) ** 0.5
+
+    # Other jumps may lie near, so a far clearer one needs only its closest neighbours smooth.
+    near = roughness(_NEAR) if block > 1 else xp.minimum(roughness(_NEAR), 2.5 * roughness(2))
     clear = excess > _CLEAR * span * xp.maximum(near, floor)
     if surely(~clear.any()):
         return excess, clear

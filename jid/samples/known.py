@@ -65,7 +65,8 @@ def known_jumps(record: Record) -> list[dict[str, np.ndarray]]:
             each = {n: jump_times(times, None, arrays[n], k) for n, k in jumping if n in arrays}
         return {name: own[own == own] for name, own in each.items() if (own == own).any()}
 
-    if not any(found(run, differentiated(record.formula).items()) for run in record.runs):
+    orders = dict.fromkeys(record.formula.names, 1) | differentiated(record.formula)
+    if not any(found(run, orders.items()) for run in record.runs):
         return [{} for _ in record.runs]
     plans = _on_forms(record, lambda form: form.plan)
     jumping = sorted({pair for plan in plans for pair in plan.jumping})

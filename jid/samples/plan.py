@@ -37,7 +37,7 @@ class Plan(eqx.Module):
         scales: The number and size of the tests along each axis.
         width: The samples in each local polynomial.
         repeated: The variables whose repeated values say nothing new.
-        jumping: The states that may jump, each with the order of its highest derivative.
+        jumping: The series that may jump, each with the order of its highest derivative, or 1.
         held: The inputs that may be constant between samples; the `switched` ones surely are.
         timings: When those may change, likeliest first: 1 is at a sample, −1 at the one before it,
             and 0 between the two.

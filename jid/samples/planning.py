@@ -19,6 +19,7 @@ from jid.samples.switching import is_staircase, is_switched
 from jid.samples.weak_form import WeakForm
 
 FormOf = Callable[[Sequence[Run], Plan], WeakForm]
+Jumping = tuple[tuple[str, int], ...]
 
 _CLEARLY_WORSE, _EXPLAINED = 1.3, 0.01
 
@@ -26,28 +27,44 @@ _CLEARLY_WORSE, _EXPLAINED = 1.3, 0.01
 def planned(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> WeakForm:
     """The form of known runs, under a plan in which nothing is left open."""
     form = _with_repeats(form_of, runs, plan)
-    if not (jumping := _jumping(form)):
-        return form
-    apart = _with_repeats(form_of, runs, changed(plan, jumping=jumping))
-    if not apart.data.lines[0].usable.any():
-        return form
-    if not _forcings(form):
-        return apart
-    # An input may explain the jumps. If it is a train of pulses, its term lives on them alone.
-    limit = max(_CLEARLY_WORSE * _residual(apart, apart.raw), _EXPLAINED)
-    whole, rest = (abs(own.raw[:, : len(form.formula.terms)]).mean(axis=0) for own in (form, apart))
-    return form if _residual(form, form.raw) < limit or (rest < whole / 4).any() else apart
+    states, forcings = _jumping(form)
+
+    def cut_at(jumping: Jumping) -> WeakForm:
+        apart = _with_repeats(form_of, runs, changed(plan, jumping=jumping))
+        if not apart.data.lines[0].usable.any():
+            return form
+        # The term of a train of pulses lives on them alone.
+        whole, rest = (abs(f.raw[:, : len(f.formula.terms)]).mean(axis=0) for f in (form, apart))
+        return form if _forcings(form) and (rest < whole / 4).any() else apart
+
+    def better(apart: WeakForm, least: float) -> WeakForm:
+        limit = max(_CLEARLY_WORSE * _residual(apart, apart.raw), least)
+        return form if _residual(form, form.raw) < limit else apart
+
+    if states:
+        # An input may explain the jumps.
+        form = better(cut_at(states), _EXPLAINED) if _forcings(form) else cut_at(states)
+    if forcings:
+        # Where in its step a measured forcing jumps is unknown; a set one may be held.
+        apart = cut_at((*form.plan.jumping, *forcings))
+        form = better(apart, 0.0) if dict(forcings).keys() <= {*form.inputs} else apart
+    return form
 
 
-def _jumping(form: WeakForm) -> tuple[tuple[str, int], ...]:
-    """The differentiated series that jump, each with the order of its highest derivative."""
-    line, measured = form.fixed.lines[0], form.fixed.measured
-    return tuple(
-        (name, order)
-        for name, order in sorted(differentiated(form.formula).items())
-        if name in measured and name not in form.inputs
-        if jump_steps(measured[name].line or line, measured[name].values, order).any()
-    )
+def _jumping(form: WeakForm) -> tuple[Jumping, Jumping]:
+    """The series that jump: those with a derivative, and those that are not simply switched."""
+    line, measured, orders = form.fixed.lines[0], form.fixed.measured, differentiated(form.formula)
+    states = {n: order for n, order in orders.items() if n in measured and n not in form.inputs}
+    forcings = {n: 1 for n, own in _forcings(form).items() if orders and not is_switched(own, True)}
+
+    def among(orders: dict[str, int]) -> Jumping:
+        return tuple(
+            (name, order)
+            for name, order in sorted(orders.items())
+            if jump_steps(measured[name].line or line, measured[name].values, order).any()
+        )
+
+    return among(states), among(forcings)
 
 
 def _with_repeats(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> WeakForm:
@@ -92,7 +109,9 @@ def needs_splines(form: WeakForm) -> bool:
         is_staircase(values) or is_switched(values, name in form.inputs)
         for name, values in form.data.values.items()
     )
-    return any(stepwise) or bool(_jumping(form) or _smoothing(form) or _timed(form).plan.timings[0])
+    return any(stepwise) or bool(
+        any(_jumping(form)) or _smoothing(form) or _timed(form).plan.timings[0]
+    )
 
 
 def _settled(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> WeakForm:

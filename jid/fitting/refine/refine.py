@@ -14,6 +14,7 @@ from jid.fitting.refine.likelihood import MultipleShooting, Noise, NotConverged
 from jid.fitting.refine.sources import Sources
 from jid.fitting.refine.track import Track, track_of
 from jid.fitting.refine.unknowns import Unknowns
+from jid.fitting.replay import between_jumps, check
 from jid.formula.dynamics import Dynamics
 from jid.formula.expression import Functions, Number
 from jid.io.read import as_runs
@@ -73,9 +74,13 @@ def refine(
     if any(each.status == Status.INVALID for each in fit.equations):
         raise ValueError("An invalid fit has no coefficients to refine.")
     runs = runs_of(as_runs(data, fit.variables, time, dt), "refine")
+    if any(each.vocabulary.shifts for each in fit.equations):
+        raise ValueError("refine needs an ODE, but this fit has shifts in time.")
     dynamics = Dynamics(
         [_start(each, runs, functions) for each in fit.equations], functions, states
     )
+    check(dynamics, runs, None)
+    runs = [piece for own in between_jumps(fit, dynamics, runs) for piece in own]
     if Number(0.0) in dynamics.targets:
         raise ValueError("To refine '0 ~ …', make one of its terms the target.")
     governed = [name for name, _ in dynamics.orders]
