@@ -1,8 +1,19 @@
 """Recover a governing equation from one experiment, and know whether the data determine it."""
 
 from jid.experiment_design.design import design
-from jid.experiment_design.projections import limit_amplitude, limit_box, limit_rms
+from jid.experiment_design.projections import (
+    at_rest,
+    limit_all,
+    limit_amplitude,
+    limit_box,
+    limit_rms,
+    limit_slew,
+)
 from jid.experiment_design.result import Design
+from jid.experiment_design.rig.design_run import design_run
+from jid.experiment_design.rig.protocol import Protocol
+from jid.experiment_design.rig.rig import Rig
+from jid.experiment_design.signals import HeldLevels
 from jid.fem.experiment import FiniteElementExperiment
 from jid.fem.nodal import NodalFields
 from jid.fitting.assemble import assemble, plan
@@ -51,6 +62,7 @@ __all__ = [
     "FourierSeries",
     "Gaussian",
     "GaussianField",
+    "HeldLevels",
     "Identifiability",
     "LinearSystem",
     "MatrixExperiment",
@@ -61,7 +73,9 @@ __all__ = [
     "ODEExperiment",
     "Plan",
     "Profile",
+    "Protocol",
     "Recovery",
+    "Rig",
     "Samples",
     "Shots",
     "Status",
@@ -69,17 +83,21 @@ __all__ = [
     "Verdict",
     "add_noise",
     "assemble",
+    "at_rest",
     "compress",
     "design",
+    "design_run",
     "estimate",
     "families",
     "fewest_shots",
     "gaussian_process",
     "identifiability",
     "identify",
+    "limit_all",
     "limit_amplitude",
     "limit_box",
     "limit_rms",
+    "limit_slew",
     "log_phi",
     "monte_carlo",
     "phi",

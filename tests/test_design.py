@@ -9,6 +9,7 @@ from scipy.linalg import block_diag
 
 import jid
 from jid.experiment_design.criteria import CRITERIA
+from jid.runtime.devices import Devices
 
 matplotlib.use("Agg")
 
@@ -204,6 +205,30 @@ def test_projections_cap_what_they_name():
     np.testing.assert_array_equal(jid.limit_rms(99.0)(series).sines, series.sines)
     boxed = jid.limit_box({"a": 0.0, "b": [-1, 2]}, 3.0)({"a": -4.0, "b": np.array([9.0, 0.0])})
     assert (boxed["a"], boxed["b"].tolist()) == (0, [3, 2])
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_projections_hold_together_in_any_order(held):
+    numbers, t = np.random.default_rng(0).normal(size=(2, 7)), np.linspace(0, 3, 30_001)
+    signal = jid.HeldLevels(numbers[0], 0.4, 0.2) if held else jid.FourierSeries(*numbers, 3.0)
+    limits = jid.limit_amplitude(0.3), jid.limit_rms(0.2), jid.limit_slew(1.0), jid.at_rest()
+    u = np.asarray(jax.jit(lambda signal: jid.limit_all(*limits)(signal)(t))(signal))
+    assert abs(u).max() <= 0.3 and np.mean(u**2) <= 0.04 and abs(u[[0, -1]]).max() < 1e-12
+    assert abs(np.diff(u)).max() / t[1] == pytest.approx(1.0, rel=2e-3)
+
+
+def test_many_starts_go_in_chunks(monkeypatch):
+    options = {"project": BOX, "key": KEY, "criterion": "D", "starts": 40, "steps": 3}
+    whole, sizes, run = jid.design(quadratic, np.zeros(3), **options), [], Devices.run
+
+    def counted(self, function, shared, batch, options):
+        sizes.append(len(batch))
+        return run(self, function, shared, batch, options)
+
+    monkeypatch.setattr("jid.runtime.batched._CPU_LANES", 8)
+    monkeypatch.setattr(Devices, "run", counted)
+    np.testing.assert_allclose(jid.design(quadratic, np.zeros(3), **options).history, whole.history)
+    assert set(sizes) == {8}
 
 
 def test_plots_show_the_results():

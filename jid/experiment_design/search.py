@@ -8,9 +8,9 @@ import numpy as np
 import optax
 from jax import Array
 
+from jid.experiment_design.lanes import in_chunks
 from jid.experiment_design.objective import Objective, Reference, Score
 from jid.runtime.batched import chunk_size
-from jid.runtime.batches import joined, rows_of
 from jid.runtime.compiling import fast_compile_jit, fast_compile_options
 from jid.runtime.devices import Devices
 
@@ -113,11 +113,11 @@ class Search:
                 fitting = chunk_size(evaluate_each, shared, vectors[0], devices, count)
                 self.lanes = min(self.lanes, fitting)
         options, width = fast_compile_options(1) if devices.cpu else None, self.lanes * devices.size
-        chunks = np.resize(vectors, (-(-count // width), width, vectors.shape[1]))
-        results = [
-            devices.gather(devices.run(evaluate_each, shared, own, options)) for own in chunks
-        ]
-        return rows_of(joined(results), slice(count))
+
+        def run(chunk: np.ndarray) -> Any:
+            return devices.gather(devices.run(evaluate_each, shared, chunk, options))
+
+        return in_chunks(run, vectors, width, whole=True)
 
     def _scale(self, sizes: np.ndarray) -> np.ndarray:
         """Project far-off points: where they land shows the size of the allowed set."""

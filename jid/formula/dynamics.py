@@ -126,6 +126,13 @@ class Dynamics(eqx.Module):
     def rates(self, t: Array, state: Sequence[Array], forcings: Forcings | None) -> list[Array]:
         return [rate for jet in self._jets(t, state, forcings).values() for rate in jet[1:]]
 
+    def evaluate(
+        self, expressions: Sequence[Expression], t: Array, state: Sequence[Array], forcings: Any
+    ) -> list[Array]:
+        """Expressions of the variables, with derivatives up to the highest in the equations."""
+        jets = self._jets(t, state, forcings) if expressions else {}
+        return [jnp.asarray(self._value(part, t, jets, forcings)) for part in expressions]
+
     def _grouped(self, state: Sequence[Array]) -> Jets:
         entries = iter(state)
         return {name: [next(entries) for _ in range(order)] for name, order in self.orders}

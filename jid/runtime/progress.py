@@ -26,6 +26,9 @@ def progress_bar(label: str, total: int, shown: bool | None) -> Iterator[Callabl
     if shown is False:
         yield lambda count: None
         return
+    if not console.is_terminal:
+        # A bar would appear there only once it is full.
+        console.print(f"{label}: started.")
     columns = *Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(SpinnerColumn(), *columns, console=console, transient=shown is None) as bar:
         task = bar.add_task(f"{label}: compiling", total=total)

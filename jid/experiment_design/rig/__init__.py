@@ -1,0 +1,1 @@
+"""`design_run`: the run that a rig allows and that gives the likelihood fit the least error."""

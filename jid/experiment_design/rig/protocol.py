@@ -1,0 +1,117 @@
+"""`Protocol`: a designed run, as its rig needs it, and what it is expected to give."""
+
+import csv
+import io
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from jid.fitting.report import wrapped
+from jid.io.atomic import write_atomically
+from jid.runtime.serialisation import Picklable
+from jid.solver.certificate import Certificate, Status
+
+_MOST_TIMES_SHOWN = 40
+
+
+class Protocol(Picklable):
+    """The result of `design_run`. Print it for a report.
+
+    Attributes:
+        inputs: Each input, as a function of time.
+        start: Where each state starts.
+        sample_times: When to read the sensors. Times that nearly coincide are repeated readings.
+        sensors: Which to read.
+        run: The even times `"t"`, and at those the inputs and the predicted states and sensors.
+        band: The inputs' lowest and highest frequency, or None if there is no multisine.
+        values: Each aim's present value.
+        standard_errors: Each aim's after the run; infinite if it is undetermined. None unless the
+            noise is known.
+        value: The criterion, a logarithm of an error; lower is better.
+        comparison: The error of each conventional run as a multiple of this one's. It is infinite
+            for one that determines too little or cannot keep the limits.
+        certificate: That of the likelihood fit to this run without noise.
+        notes: What else to know, in sentences.
+    """
+
+    inputs: dict[str, Callable[[Any], Any]]
+    start: dict[str, float]
+    sample_times: np.ndarray
+    sensors: tuple[str, ...] = eqx.field(static=True)
+    run: dict[str, np.ndarray]
+    band: tuple[float, float] | None
+    values: dict[str, float]
+    standard_errors: dict[str, float] | None
+    value: float
+    comparison: dict[str, float]
+    certificate: Certificate
+    notes: tuple[str, ...] = eqx.field(static=True)
+
+    @property
+    def status(self) -> Status:
+        """`certified` if the run determines every unknown."""
+        return Status(int(np.max(self.certificate.status)))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns plain JSON values, in which an infinite number is None."""
+
+        def finite(numbers: dict[str, float]) -> dict[str, float | None]:
+            return {name: own if math.isfinite(own) else None for name, own in numbers.items()}
+
+        return {
+            "status": str(self.status),
+            "start": self.start,
+            "t": self.run["t"].tolist(),
+            "inputs": {name: self.run[name].tolist() for name in self.inputs},
+            "sample_times": self.sample_times.tolist(),
+            "sensors": list(self.sensors),
+            "band": self.band and list(self.band),
+            "standard_errors": self.standard_errors and finite(self.standard_errors),
+            "comparison": finite(self.comparison),
+            "notes": list(self.notes),
+        }
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the `run` as CSV to `path`. A failure leaves any file of that name as it was."""
+        text = io.StringIO()
+        csv.writer(text, quoting=csv.QUOTE_ALL, lineterminator="\n").writerow(self.run)
+        csv.writer(text, lineterminator="\n").writerows(np.array([*self.run.values()]).T.tolist())
+        write_atomically(path, lambda file: file.write(text.getvalue().encode()))
+
+    def __str__(self) -> str:
+        times, rank = (
+            self.sample_times,
+            f"{self.certificate.rank} of {len(self.certificate.clearance)}",
+        )
+        when = f"{len(times):,} even samples"
+        if not np.array_equal(times, self.run["t"]):
+            when = ", ".join(f"{t:.4g}" for t in times[:_MOST_TIMES_SHOWN])
+            when = f"t = {when}{', …' * (len(times) > _MOST_TIMES_SHOWN)}"
+        ratios = [
+            f"{name} {ratio:.3g}×" if ratio < math.inf else f"{name} fails"
+            for name, ratio in self.comparison.items()
+        ]
+        errors = [
+            f"{name} = {self.values[name]:.4g} ± {error:.2g}"
+            if error < math.inf
+            else f"{name} undetermined"
+            for name, error in (self.standard_errors or {}).items()
+        ]
+        parts = {
+            "Start:": ", ".join(f"{name} = {value:.6g}" for name, value in self.start.items()),
+            "Band:": self.band and "{:.4g} to {:.4g} cycles per unit of time".format(*self.band),
+            "Read:": f"{', '.join(self.sensors)} at {when}",
+            "Expect:": "; ".join(errors),
+            "Others:": ratios and f"against this run's error, {', '.join(ratios)}",
+        }
+        lines = [f"Designed input: {self.status}, rank {rank}."]
+        lines += [wrapped(text, label.ljust(8)) for label, text in parts.items() if text]
+        lines += [
+            f"  {name} stays between {values.min():.4g} and {values.max():.4g}"
+            for name, values in list(self.run.items())[1:]
+        ]
+        return "\n".join([*lines, *(wrapped(note, "") for note in self.notes)])

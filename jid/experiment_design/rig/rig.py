@@ -1,0 +1,168 @@
+"""`Rig`: what an apparatus allows, as plain numbers that are checked once."""
+
+import math
+import numbers
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jid.runtime.arrays import whole_number
+
+MAX_SAMPLES, MAX_SAMPLE_TIMES = 100_000, 500
+
+Range = tuple[float, float]
+
+
+class Noise(NamedTuple):
+    """A standard deviation of hypot(`constant`, `share` × the reading)."""
+
+    constant: float
+    share: float
+
+
+@dataclass(frozen=True, init=False)
+class Rig:
+    """What one run of an apparatus may do, for `design_run`. All limits hold together.
+
+    Args:
+        duration: How long the run lasts, from time zero.
+        limits: `(low, high)` for each input, and for any state, sensor, derivative or expression
+            of them, such as `"dt(q)"`. None is no limit. They hold between samples too.
+        start: Where a state starts, or `(low, high)` to let the design choose.
+        slew: The fastest that an input may change, per unit of time, by name.
+        rms: The largest root mean square of an input, by name. It caps the energy.
+        at_rest: Whether each input starts and ends at zero, or as near as its limits allow.
+        band: `(low, high)` for the inputs' frequencies, in cycles per unit of time. By default it
+            follows the model's time scales.
+        hold: Make the inputs of levels that each last this long, and not of sines.
+        samples: How many even samples the run has. By default they follow the band.
+        sample_times: Measure only this many times, and let the design choose when.
+        sensors: The names of those to read, or how many of them the design may choose.
+        noise: The sensors' standard deviation, or a share of the reading such as `"5%"`, for all
+            or by name. By default it is the fit's, or else the same share of each one's spread.
+
+    Example:
+        >>> rig = jid.Rig(10.0, {"u": (-1, 1), "dt(x)": (None, 2)}, start={"x": 0}, slew={"u": 5})
+        >>> rig.limits["dt(x)"]
+        (-inf, 2.0)
+    """
+
+    duration: float
+    limits: dict[str, Range]
+    start: dict[str, Range]
+    slew: dict[str, float]
+    rms: dict[str, float]
+    at_rest: bool
+    band: Range | None
+    hold: float | None
+    samples: int | None
+    sample_times: int | None
+    sensors: int | tuple[str, ...] | None
+    noise: Noise | dict[str, Noise] | None
+
+    def __init__(
+        self,
+        duration: float,
+        limits: Mapping[str, Any] | None = None,
+        *,
+        start: Mapping[str, Any] | None = None,
+        slew: Mapping[str, float] | None = None,
+        rms: Mapping[str, float] | None = None,
+        at_rest: bool = False,
+        band: Sequence[float] | None = None,
+        hold: float | None = None,
+        samples: int | None = None,
+        sample_times: int | None = None,
+        sensors: int | Sequence[str] | None = None,
+        noise: float | str | Mapping[str, float | str] | None = None,
+    ) -> None:
+        if band is not None and hold is not None:
+            raise ValueError("Give a band for a multisine or a hold for held levels, not both.")
+        duration = _positive(duration, "The duration")
+        if hold is not None and duration < _positive(hold, "The hold") * (1 + 2 * at_rest - 1e-9):
+            raise ValueError("The run must last one hold at least, or three if it is at rest.")
+        if band is not None:
+            band = _range(band, "The band")
+            if band[0] < 0 or band[1] == math.inf:
+                raise ValueError(f"The band must be two frequencies from zero up, not {band}.")
+        vars(self).update(
+            duration=duration,
+            limits=_by_name(limits, "limits", _range),
+            start=_by_name(start, "start", _start),
+            slew=_by_name(slew, "slew", _positive),
+            rms=_by_name(rms, "rms", _positive),
+            at_rest=bool(at_rest),
+            band=band,
+            hold=None if hold is None else float(hold),
+            samples=_count(samples, "samples", 3, MAX_SAMPLES),
+            sample_times=_count(sample_times, "sample_times", 1, MAX_SAMPLE_TIMES),
+            sensors=_sensors(sensors),
+            noise=_by_name(noise, "noise", _noise)
+            if isinstance(noise, Mapping)
+            else None
+            if noise is None
+            else _noise(noise, "The noise"),
+        )
+
+
+def spelt(name: Any) -> str:
+    """One spelling for `dt(q, 2)` and `dt(q,2)`."""
+    return re.sub(r"\s", "", str(name)).replace(",", ", ")
+
+
+def _by_name(given: Any, what: str, check: Any) -> dict[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError(f"{what} must be a dict by name, not {given!r}.")
+    return {spelt(n): check(value, f"The {what} of {n}") for n, value in (given or {}).items()}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+
+
+def _positive(value: Any, what: str) -> float:
+    if not _is_number(value) or not 0 < value < math.inf:
+        raise ValueError(f"{what} must be positive, not {value!r}.")
+    return float(value)
+
+
+def _count(value: Any, what: str, least: int, most: int) -> int | None:
+    return None if value is None else whole_number(value, what, least, most)
+
+
+def _range(ends: Any, what: str) -> Range:
+    try:
+        pairs = zip(ends, (-math.inf, math.inf), strict=True)
+        low, high = (endless if end is None else float(end) for end, endless in pairs)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not low <= high or low == math.inf or high == -math.inf:
+        raise ValueError(f"{what} must be (low, high), in that order, not {ends!r}.")
+    return low, high
+
+
+def _start(value: Any, what: str) -> Range:
+    ends = (float(value),) * 2 if _is_number(value) else _range(value, what)
+    if not math.isfinite(sum(ends)):
+        raise ValueError(f"{what} must be finite, not {value!r}.")
+    return ends
+
+
+def _sensors(sensors: Any) -> int | tuple[str, ...] | None:
+    if sensors is None or isinstance(sensors, numbers.Real):
+        return _count(sensors, "sensors", 1, 1_000)
+    if not (names := tuple(dict.fromkeys([sensors] if isinstance(sensors, str) else sensors))):
+        raise ValueError("sensors must name at least one sensor.")
+    return names
+
+
+def _noise(level: Any, what: str) -> Noise:
+    if not isinstance(level, str):
+        return Noise(_positive(level, what), 0.0)
+    try:
+        number = float(level.removesuffix("%"))
+    except ValueError:
+        raise ValueError(f"{what} must be a number or a share such as 5%, not {level!r}.") from None
+    number = _positive(number, what)
+    return Noise(0.0, number / 100) if level.endswith("%") else Noise(number, 0.0)
