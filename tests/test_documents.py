@@ -1,5 +1,6 @@
 """The README, the manual, the examples and the demo run as they are written."""
 
+import importlib.util
 import re
 import runpy
 from pathlib import Path
@@ -12,9 +13,12 @@ from typer.testing import CliRunner
 from jid.cli import app
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RUN = "files formulas matrices method models noise pdes pysindy records tutorial"
 PRINTED = {
     "allen_cahn.py": ["dx(dy(u)) = dy(dx(u))", "Certified: 16 of 16", "Designed input: certified"],
     "bench_record.py": ["Wrote bench.csv"],
+    "burgers.py": ["Certified: 32 of 32", "Designed input: certified"],
     "closed_loop.py": ["Designed input: certified"],
     "level_sets.py": ["Wrote level_sets.png"],
     "lorenz.py": ["dt(y) = 28*x - y - x*z", "Add x*z to the terms of dt(y)"],
@@ -35,6 +39,8 @@ def test_examples(path, capsys, tmp_path, monkeypatch):
     assert [text for text in PRINTED[path.name] if text not in printed] == []
     if path.name == "closed_loop.py":
         assert names["by_design"] < names["by_chance"] / 2
+    if path.name == "burgers.py":
+        assert names["errors"]["designed"] < names["errors"]["typical"] / 1.3
     if path.name == "allen_cahn.py":
         assert names["best"].value < np.nanmin(names["best"].history[0]) - np.log(2)
 
@@ -56,15 +62,48 @@ def test_the_demo():
         assert text in result.output
 
 
-def test_the_tutorial(capsys, tmp_path, monkeypatch):
+def blocks(page):
+    """The language and the text of each block of code."""
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("name", RUN.split())
+def test_a_page_prints_what_it_shows(name, capsys, tmp_path, monkeypatch):
+    """Each line of a `text` block starts a line that the code or the command above it printed."""
     monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(ROOT / "examples" / "bench_record.py"))
-    text = (ROOT / "docs" / "tutorial.md").read_text()
-    steps = re.findall(r"```sh\njid (.*?)\n```\n\n```\n(.*?)```", text, re.DOTALL)
-    assert len(steps) == 3
-    for command, shown in steps:
-        assert shown in CliRunner().invoke(app, command).stdout
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names)
-    assert "It settles at 1.00" in capsys.readouterr().out
-    assert names["model"].score("bench.csv")["x"] < 0.05
+    matplotlib.use("Agg")
+    if name == "tutorial":
+        runpy.run_path(str(ROOT / "examples" / "bench_record.py"))
+    names, printed, checked = {}, "", 0
+    for language, text in blocks(ROOT / "docs" / f"{name}.md"):
+        if language == "python" and ("pysindy" not in text or importlib.util.find_spec("pysindy")):
+            exec(text, names)
+            printed = capsys.readouterr().out
+        elif language == "sh":
+            printed = CliRunner().invoke(app, text.removeprefix("jid ")).stdout
+        elif language == "text":
+            assert [line for line in text.splitlines() if f"\n{line}" not in f"\n{printed}"] == []
+            checked += 1
+    assert checked
+
+
+def test_excerpts_are_those_of_the_examples():
+    lines = {line for path in ROOT.glob("examples/*.py") for line in path.read_text().splitlines()}
+    shown = [text for page in PAGES for language, text in blocks(page) if language == "py"]
+    assert shown
+    assert set("".join(shown).splitlines()) - lines == set()
+
+
+def test_links_lead_somewhere():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    broken = []
+    for page in PAGES:
+        prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []

@@ -99,13 +99,6 @@ class Equation(eqx.Module):
         return _text(self)
 
 
-def with_covariance(equations: Sequence[Equation], covariance: np.ndarray) -> list[Equation]:
-    """The same equations with this joint covariance of all their coefficients, in order."""
-    errors = np.sqrt(np.diag(covariance))
-    strengths, directions = np.linalg.eigh(ratio(ratio(covariance, errors).T, errors))
-    return with_factor(equations, errors[:, None] * directions * np.sqrt(strengths.clip(min=0)))
-
-
 def with_factor(equations: Sequence[Equation], factor: np.ndarray) -> list[Equation]:
     """The same equations, each with its rows of a factor of the joint covariance."""
     parts = np.split(factor, np.cumsum([len(each.terms) for each in equations])[:-1])
