@@ -1,6 +1,6 @@
 """Does the certificate lie, and is it of use? On ODEBench beside wias, and on random systems.
 
-python benchmarks/calibration.py --odebench odebench_odd.json --seed 7
+python benchmarks/calibration.py --odebench odebench_odd.json --seed 21
 """
 
 import argparse
@@ -48,20 +48,25 @@ def on_odebench(path: Path) -> None:
     show("ODEBench, cubic dictionary", rows)
 
 
-def of_kind(job: tuple[str, int, int, int]) -> list[Outcome]:
-    """The first `further` systems also go through selection and `refine`."""
-    kind, seed, count, further = job
-    cases = enumerate(itertools.islice(error_kinds.cases(kind, seed), count))
-    return [o for k, case in cases for o in outcomes(case, ROUTES if k < further else ROUTES[:1])]
+def of_kind(job: tuple[str, int, int, int, int]) -> list[Outcome]:
+    """There is a count of systems for each route, and the first systems take them all."""
+    kind, seed, *counts = job
+    found = []
+    for k, case in enumerate(itertools.islice(error_kinds.cases(kind, seed), counts[0])):
+        found += outcomes(case, tuple(itertools.compress(ROUTES, [k < n for n in counts])))
+    return found
 
 
-def on_random_systems(mixed: int, each: int, further: int, seed: int) -> None:
-    jobs = [("mixed", seed, mixed, 0), *((k, seed, each, further) for k in error_kinds.KINDS[1:])]
+def on_random_systems(mixed: int, each: int, selected: int, refined: int, seed: int) -> None:
+    jobs = [("mixed", seed, mixed, 0, 0)]
+    jobs += [(kind, seed, each, selected, refined) for kind in error_kinds.KINDS[1:]]
     with multiprocessing.get_context("spawn").Pool(cores()) as pool:
         found = list(itertools.chain(*pool.imap(of_kind, jobs)))
     weak = [o for o in found if o.route == "identify"]
     rows = [_row(kind, [o for o in weak if o.kind == kind]) for kind in error_kinds.KINDS]
     rows += [_row(f"all, {r}", [o for o in found if o.route == r]) for r in ROUTES]
+    plain = [o for o in found if o.kind in ("white", "correlated", "pink", "counts")]
+    rows += [_row(f"noise alone, {r}", [o for o in plain if o.route == r]) for r in ROUTES]
     show(f"Random systems, seed {seed}", [row for row in rows if row["equations"]])
     for outcome in found:
         if outcome.share > 1:
@@ -87,10 +92,12 @@ if __name__ == "__main__":
     parser.add_argument("--odebench", type=Path, help="ODEBench's systems and solutions, as JSON")
     parser.add_argument("--systems", type=int, default=2_000, help="systems with mixed errors")
     parser.add_argument("--each", type=int, default=150, help="systems with each kind of error")
-    parser.add_argument("--further", type=int, default=25, help="of those, selected and refined")
+    parser.add_argument("--selected", type=int, default=25, help="of those, how many to select")
+    parser.add_argument("--refined", type=int, default=4, help="of those, how many to refine")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     if arguments.odebench:
         on_odebench(arguments.odebench)
     if arguments.systems or arguments.each:
-        on_random_systems(arguments.systems, arguments.each, arguments.further, arguments.seed)
+        counts = arguments.systems, arguments.each, arguments.selected, arguments.refined
+        on_random_systems(*counts, arguments.seed)

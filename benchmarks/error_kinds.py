@@ -15,7 +15,7 @@ SERIES = (
     *("outliers", "gaps", "noisy input", "held input", "disturbance", "missing term"),
     *("fixed steps", "default tolerance"),
 )
-FIELDS = ("field, white", "field, correlated", "field, drift")
+FIELDS = ("field, white", "field, correlated", "field, drift", "field, quantised")
 KINDS = ("mixed", *SERIES, *FIELDS)
 _DRIVEN = ("noisy input", "held input")
 
@@ -98,8 +98,13 @@ def _series(kind: str, random: np.random.Generator) -> Case | None:
         kind == "held input" and random.random() < 0.5
     ):
         noise = 0.0
-    if kind == "missing term" and not _leaves_a_trace(clean, powers, size, extra, times, noise):
-        return None
+    if kind == "missing term":
+        # The term leaves from three to a hundred times the residual that the noise does.
+        noise = _equal_noise(clean, powers, size, extra, times) / np.exp(
+            random.uniform(*np.log([3, 100]))
+        )
+        if not 1e-7 < noise < 0.03:
+            return None
     measured, options = _spoiled(kind, clean, noise * spread, random), {}
     variables = {f"x{index}": values for index, values in enumerate(measured)}
     formula = random_systems.formula(states, degree)
@@ -131,16 +136,14 @@ def stepped(field, start: np.ndarray, step: float, pushes: np.ndarray) -> np.nda
     return np.array(path).T
 
 
-def _leaves_a_trace(clean, powers, size, extra, times, noise) -> bool:
-    """Whether the term leaves three times the noise's residual under the paper's 50 sines."""
+def _equal_noise(clean, powers, size, extra, times) -> float:
+    """The relative noise that leaves as much residual as the term, under the paper's 50 sines."""
     k = np.arange(1, 51)[:, None] * np.pi / times[-1]
     sines = np.sin(k * times)
     G = sines @ np.prod(clean.T[:, None] ** powers, axis=2)
     term = size * sines @ np.prod(clean.T**extra, axis=1)
     left = term - G @ np.linalg.lstsq(G, term)[0]
-    return np.linalg.norm(left) > 3 * noise * clean.std(axis=1).max() * np.sqrt(
-        len(times) / 2 * np.sum(k**2)
-    )
+    return np.linalg.norm(left) / (clean.std(axis=1).max() * np.sqrt(len(times) / 2 * np.sum(k**2)))
 
 
 def _spoiled(kind: str, clean: np.ndarray, sizes: np.ndarray, random) -> np.ndarray:
@@ -171,8 +174,9 @@ def _spoiled(kind: str, clean: np.ndarray, sizes: np.ndarray, random) -> np.ndar
         )
         amounts = random.choice([0.5, 1.0, 2.0, 10.0]) * random.choice([-1, 1], sizes.shape)
         return noisy + sizes * amounts * shapes[random.integers(len(shapes))]
-    if kind == "quantised":
+    if kind.endswith("quantised"):
         step = np.ptp(clean, axis=1, keepdims=True) / random.choice([16, 64, 256, 4_096])
+        step = np.ptp(clean) / random.choice([4, 8, 16, 64]) if kind in FIELDS else step
         return step * np.round((noisy if random.random() < 0.5 else clean) / step)
     if kind == "outliers":
         return noisy + 20 * sizes * white * (random.random(clean.shape) < 0.005)

@@ -30,26 +30,25 @@ def cases(folder: Path):
 
 
 def blocks(name: str, data, formula: str, count: int):
-    """Each block of a record is fitted alone. Their scatter should be their standard error."""
-    runs = data if isinstance(data, list) else [jid.read(data)]
-    fits = []
+    """The standard errors against the jackknife, which leaves out one block of time after another.
+
+    The scatter of blocks that are fitted alone would be the error of a worse estimate, their mean.
+    """
+    runs, pieces = data if isinstance(data, list) else [jid.read(data)], []
     for run in runs:
         for rows in np.array_split(np.arange(run.shape[0]), count // len(runs)):
             values = {n: v[rows] if v.ndim else v for n, v in run.variables.items()}
-            block = jid.Samples({"t": run.axes["t"][rows]}, values)
-            fits += jid.identify(block, formula).equations
+            pieces.append(jid.Samples({"t": run.axes["t"][rows]}, values))
     (whole,) = jid.identify(runs, formula).equations
-    scatter = np.std([fit.coefficients for fit in fits], axis=0, ddof=1)
-    errors = np.sqrt(np.mean([fit.standard_errors**2 for fit in fits], axis=0))
-    for k, term in enumerate(whole.terms):
+    without = [jid.identify(pieces[:k] + pieces[k + 1 :], formula) for k in range(count)]
+    spread = np.std([fit.equations[0].coefficients for fit in without], axis=0)
+    for term, error, own in zip(whole.terms, whole.standard_errors, spread, strict=True):
         yield {
             "data": name,
             "blocks": count,
             "term": f"`{term}`",
-            "scatter": f"{scatter[k]:.2g}",
-            "standard error": f"{errors[k]:.2g}",
-            "scatter / √blocks": f"{scatter[k] / np.sqrt(count):.2g}",
-            "whole record's": f"{whole.standard_errors[k]:.2g}",
+            "standard error": f"{error:.2g}",
+            "jackknife": f"{own * np.sqrt(count - 1):.2g}",
         }
 
 

@@ -5,7 +5,8 @@ import itertools
 import error_kinds
 import numpy as np
 import pytest
-from helpers import bounds, coefficients, predator_prey, samples, statuses, trajectory
+import random_systems
+from helpers import QUADRATIC, bounds, coefficients, predator_prey, samples, statuses, trajectory
 from outcomes import coverage, outcomes
 from scipy import signal
 
@@ -36,9 +37,10 @@ def test_bounds_hold_and_are_of_use_under_each_kind_of_error(kind):
 
 
 def test_a_missing_term_that_leaves_a_trace_is_caught_or_covered():
-    found = sliced("missing term", 15)
+    found = sliced("missing term", 30)
     assert max(outcome.share for outcome in found) <= 1
-    assert np.mean([outcome.status == "misfit" for outcome in found]) > 0.5
+    # Under fainter noise, the residual may as well be an integrator's.
+    assert np.mean([o.status == "misfit" for o in found if o.settings["noise"] >= 1e-4]) > 0.5
 
 
 @pytest.mark.parametrize("kind", ["white", "correlated"])
@@ -55,13 +57,43 @@ def test_a_drift_under_the_noise_is_inside_the_bounds(shape):
         assert (np.abs(coefficients(fit) - LOGISTIC_TRUTH) <= bounds(fit)).all()
 
 
-@pytest.mark.parametrize("noise", [1e-5, 1e-4, 1e-3])
-def test_a_small_missing_term_is_caught_or_covered_at_any_level_of_noise(noise):
-    t, x = trajectory(lambda t, x: 2 * x - x**2 + 30 * noise * x**3, [0.1], 6, len(T))
-    x += noise * np.random.default_rng(0).normal(size=x.shape)
-    fit = jid.identify(samples(t, x), LOGISTIC)
-    assert statuses(fit) == ["misfit"] or (np.isfinite(bounds(fit)).all() and fit.certified)
-    assert (np.abs(coefficients(fit) - LOGISTIC_TRUTH) <= bounds(fit)).all()
+@pytest.mark.parametrize("noise", [1e-3, 1e-2, 3e-2])
+def test_a_ramp_of_twice_the_noise_on_cycles_is_certified_and_a_larger_one_is_named(noise):
+    _, states = trajectory(predator_prey, [2, 2], 6, len(T))
+    white, sizes = np.random.default_rng(0).normal(size=states.shape), noise * states.std(axis=1)
+    formula, truth = "dt(x), dt(y) ~ x + y + x*y", np.array([[3, 0, -1], [0, -6, 1]]).T
+    slight, plain = (
+        jid.identify(samples(T, states + sizes[:, None] * (ramp * T / 6 + white)), formula)
+        for ramp in (2, 8)
+    )
+    assert_right(slight, truth, noise)
+    assert bounds(slight).max() < 200 * noise
+    assert statuses(plain) == ["misfit"] * 2 and "for drift" in plain.advice[0]
+
+
+@pytest.mark.parametrize("end", [0.3, 1.5, 6, 20, 80])
+@pytest.mark.parametrize(
+    ("formula", "truth", "field"),
+    [
+        ("dt(x) ~ x", [-0.5], lambda t, x: -0.5 * x - 0.01 * x**2),
+        ("dt(x) ~ 1 + x", [1, -0.5], lambda t, x: 1 - 0.5 * x - 1e-4 * x**4),
+        (LOGISTIC, [2, -1], lambda t, x: 2 * x - x**2 + 0.003 * x**3),
+    ],
+)
+def test_a_missing_term_is_caught_or_covered_however_well_it_is_mimicked(
+    formula, truth, field, end
+):
+    """The noise rises until the term is within three times its residual."""
+    t, x = trajectory(field, [3.0], end, len(T))
+    white, seen = x.std() * np.random.default_rng(0).normal(size=x.shape), []
+    trace = jid.identify(samples(t, x), formula, test_functions=50).equations[0].residual
+    for noise in np.geomspace(1e-9, 0.1, 13):
+        (found,) = jid.identify(samples(t, x + noise * white), formula, test_functions=50).equations
+        if found.residual > 1.1 * trace:
+            break
+        seen.append(found.status)
+        assert (np.abs(found.coefficients - truth) <= found.error_bounds).all()
+    assert jid.Status.MISFIT in seen
 
 
 @pytest.mark.parametrize(
@@ -119,6 +151,48 @@ def test_fixed_steps_and_a_default_tolerance_are_certified():
     formula = "dt(x), dt(y) ~ x + y + x*y"
     assert_right(jid.identify(samples(0.01 * np.arange(601), stepped), formula), truth, 1e-5)
     assert_right(jid.identify(samples(*loose), formula), truth, 1e-2)
+
+
+@pytest.mark.parametrize("count", [601, 1_001, 1_501])
+def test_fixed_steps_err_within_the_bounds_where_the_terms_are_alike(count):
+    """The states settle along one curve, so the terms mimic the steps' error almost exactly."""
+    truth = np.array(
+        [
+            [0.6943, -0.3347, -0.8509, -0.4394, 0.0292, 0],
+            [-0.4094, -0.2889, -0.65, -0.2852, 0.2988, 0.8027],
+        ]
+    ).T
+    t, powers = np.linspace(0, 30, count), random_systems.exponents(2, 2)
+
+    def field(y, push):
+        return np.prod(y**powers, axis=1) @ truth
+
+    states = error_kinds.stepped(field, np.array([2.7507, -2.3365]), t[1], np.zeros(count))
+    fit = jid.identify(samples(t, states), QUADRATIC)
+    assert fit.certified and (np.abs(coefficients(fit) - truth) <= bounds(fit)).all()
+
+
+@pytest.mark.parametrize("count", [32, 40, 50])
+def test_a_transient_that_few_samples_barely_resolve(count):
+    truth = np.array([[0, -0.8724, 0, -0.5713]]).T
+    for start in (3.0, 4.0, 5.075, 6.0):
+        run = trajectory(lambda t, x: truth[1] * x + truth[3] * x**3, [start], 5, count)
+        fit = jid.identify(samples(*run), "dt(x) ~ poly(x, degree=3)")
+        assert (np.abs(coefficients(fit) - truth) <= bounds(fit)).all()
+        assert fit.certified or start > 3
+
+
+@pytest.mark.parametrize("levels", [6, 12, 24])
+def test_a_noiseless_field_with_a_few_levels(levels):
+    x, t = np.linspace(0, 2 * np.pi, 128)[:, None], np.linspace(0, 2, 80)
+    u = sum(np.exp(-0.1 * k**2 * t) * np.sin(k * (x - 0.7 * t) + k**2) / k for k in (1, 2, 3))
+    step, truth = np.ptp(u) / levels, np.array([[0, -0.7, 0.1, 0]]).T
+    data = jid.Samples({"x": x[:, 0], "t": t}, {"u": step * np.round(u / step)})
+    fit = jid.identify(data, "dt(u) ~ u + dx(u) + dx(u, 2) + dx(u^2)")
+    assert_right(fit, truth, 2 / levels)
+    # Once a field fades to a level or two, rounding is a bias, which only the bounds count.
+    scores = abs(coefficients(fit) - truth)[:, 0] / fit.equations[0].standard_errors
+    assert levels < 10 or scores.max() < 3
 
 
 @pytest.mark.parametrize("options", [{"tolerance": 0.3}, {"noise": 3.0}])

@@ -125,3 +125,14 @@ def test_a_solver_at_its_default_tolerance_neither_costs_nor_adds_a_term(method)
     data = samples(*trajectory(rossler, [3, 5, 0], 50, 2_001, 1e-3, 1e-6, method))
     fit = jid.identify(data, LORENZ, select=True)
     assert terms(fit) == [("y", "z"), ("x", "y"), ("1", "z", "x*z")]
+
+
+def test_intervals_allow_for_a_weak_term_that_was_dropped():
+    t, x = trajectory(lambda t, x: 1 - 0.5 * x - 0.01 * x**2, [7.0], 10, 501)
+    covered = []
+    for random in map(np.random.default_rng, range(20)):
+        data = samples(t, x + 0.04 * x.std() * random.normal(size=x.shape))
+        (found,) = jid.identify(data, "dt(x) ~ 1 + x + x^2", select=True).equations
+        if found.terms == ("1", "x"):
+            covered.append(abs(found.coefficients - [1, -0.5]) < 1.96 * found.standard_errors)
+    assert len(covered) >= 5 and np.mean(covered) >= 0.8

@@ -28,8 +28,8 @@ _CAUSES = {
     "trends": "Check the sensors of {target} for drift, or let its coefficients vary in time",
     "lags": "Check the timing of {found} in {target}: a held input, a delay or a sensor's lag "
     "would act like its derivative",
-    "rows": "Look for a jump or an outlier in {target}{found}, and cut the record there or set "
-    "those samples to NaN",
+    "rows": "Look for a jump, an outlier or a filter's transient in {target}{found}, and cut the "
+    "record there or set those samples to NaN",
 }
 
 
@@ -55,10 +55,12 @@ def causes(regression: Regression, equations: Sequence[Equation]) -> Iterator[st
         )
         found = {g: _additions(G, own, target, _MOST_ADDED[g]) for g, own in offered.items()}
         best = max(score for _, _, score in found.values())
+        # Even the true cause leaves the noise, so one that is little louder can gain little.
+        enough = min(loudness ** (1 / 3), _CONVINCING) if loudness > _CONVINCING else _CONVINCING
         # Of rival causes, a term is the easiest to try.
         for group in sorted(found, key=lambda name: (name != "terms", -found[name][2])):
             added, fall, score = found[group]
-            if score < max(best / _CONVINCING, _CONVINCING):
+            if score < max(best / _CONVINCING, enough):
                 continue
             if group == "rows":
                 when = moments[rows[added[0] % len(rows)]]
@@ -68,14 +70,15 @@ def causes(regression: Regression, equations: Sequence[Equation]) -> Iterator[st
                 text = " + ".join(own) if group == "terms" else ", ".join(n[3:-1] for n in own)
             cause = _CAUSES[group].format(found=text, target=equation.target)
             yield f"{cause}: the residual shrinks to {1 / fall:.0e} of its size."
-        if best < _CONVINCING and (misfit or loudness > _CONVINCING):
+        if best < enough and (misfit or loudness > _CONVINCING):
             unexplained.append(equation.target)
     if unexplained:
         yield (
             f"The residual of {report.listed(unexplained)} is more than white noise leaves, and no "
-            "simple term, drift or jump explains it. The record may be filtered or its noise "
-            "correlated: use the raw samples, or state noise=. Otherwise a variable is missing, "
-            "or the model is approximate, or the data come from a coarse solver (tolerance=)."
+            "simple term or jump explains it. The record may be filtered or its noise correlated: "
+            "use the raw samples, or state noise=. Otherwise a sensor drifts, something disturbs "
+            "the system, a variable is missing, the model is approximate, or the data come from a "
+            "coarse solver (tolerance=)."
         )
 
 

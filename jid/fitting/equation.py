@@ -27,7 +27,7 @@ _NEAR, _APART = 3.5, 50.0
 MOST_DIGITS, _MOST_GUESSED = 7, 6
 _MEANINGS = {
     Status.MISFIT: "; this is only the closest fit",
-    Status.SELECTED: "; the errors take these terms as given",
+    Status.SELECTED: "; a term that was left out may be real",
 }
 
 
@@ -47,7 +47,7 @@ class Equation(eqx.Module):
             the same ones in each equation of a fit.
         scales: The coefficient at which each term would be as large as the target.
         refined: Whether these are maximum-likelihood estimates, from `refine`.
-        pruned: Whether selection dropped terms. The bounds allow for them, but not the covariance.
+        pruned: Whether selection dropped terms. The bounds and the covariance allow for them.
     """
 
     target: str = eqx.field(static=True)

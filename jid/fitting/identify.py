@@ -113,6 +113,8 @@ def identify(
         Solved(own.system, np.column_stack([e.coefficients for e in group]), group[0].relations)
         for own, group in zip(regressions, fitted, strict=True)
     ]
+    for place, choice in enumerate(choices):
+        solved[place] = solved[place]._replace(omitted=choice.omitted)
     factor = joint_factor(solved, stated=noise is not None)
     return Fit(with_factor([equation for group in fitted for equation in group], factor), advisor)
 

@@ -14,7 +14,7 @@ from jid.fitting.selection import select_terms, substitutes
 from jid.runtime.devices import one_blas_thread
 from jid.solver.certificate import Status
 from jid.solver.gap import has_gap
-from jid.solver.pruned import pruned_certificate
+from jid.solver.pruned import omitted_moves, pruned_certificate
 from jid.solver.recover import Recovery, recover
 from jid.solver.relations import relations
 
@@ -27,6 +27,7 @@ class Pruned(NamedTuple):
     target: int
     kept: list[int]
     notes: list[str]
+    omitted: np.ndarray | None = None
 
     def certified(self, equation: Equation) -> Equation:
         if len(self.kept) == len(self.whole.coefficients):
@@ -51,6 +52,7 @@ def pruned(regression: Regression) -> Iterator[Pruned]:
     nearly_dependent = not exact and rank < len(system.terms)
     if exact:
         tied = np.flatnonzero(relations(system).any(axis=0))
+    G, b = jax.device_get(system).weighted()
     for index, target in enumerate(system.targets):
         with one_blas_thread():
             selection = select_terms(regression, index)
@@ -62,4 +64,6 @@ def pruned(regression: Regression) -> Iterator[Pruned]:
         # Fewer terms may take finer tests, so the weak form is made afresh.
         formula = f"{target} ~ {' + '.join(system.terms[term] for term in kept)}"
         own = Regression.of(regression.runs, formula, regression.options)
-        yield Pruned(own, whole, index, kept, [note] * bool(swaps))
+        yield Pruned(
+            own, whole, index, kept, [note] * bool(swaps), omitted_moves(G, b[:, index], kept)
+        )

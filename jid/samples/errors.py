@@ -10,23 +10,16 @@ from jid.formula.expression import Name, evaluate, leaves
 from jid.runtime.arrays import EPS, golden_fractions, norm, quantile_where, ratio, stepped
 from jid.runtime.backend import each, stop_gradient
 from jid.runtime.sparse import along
-from jid.samples.integrators import smooth_error, trends, unseen_bias
+from jid.samples.integrators import monotony, smooth_error, trends, unseen_bias
 from jid.samples.noise import responses
 from jid.samples.roughness import Roughness
 from jid.samples.rule import Fields
 from jid.samples.smoothing import Stencils
 from jid.samples.weak_form import WeakForm
-from jid.solver.bounds import CHANCE
 from jid.solver.jacobian import term_jacobian
+from jid.solver.margins import CHANCE, FIELD_ALLOWANCE, HIDDEN, SAFETY
 from jid.solver.system import Uncertainty
 
-# A row's weight falls once its error passes this multiple of the median row's.
-_TYPICAL = 2.0
-# The smooth error in every row, as a multiple of the level that shows.
-_SMOOTH = 10.0
-# A PDE solver's error is smooth along every axis, so this much residual needs no other sign;
-# nor does a few times the noise, within these limits.
-_FIELD_ALLOWANCE = 1e-6, 1e-2
 _PROBES, _NUDGE = 128, 1e-6
 
 
@@ -36,14 +29,12 @@ def uncertainty(form: WeakForm, duration: Any) -> Uncertainty:
     found = [xp.stack(errors._replace(noise=0.0)) for errors in form.errors.values()]
     worst = Roughness(*xp.stack([xp.zeros(len(Roughness._fields)), *found]).max(axis=0))
     turn = 1 / xp.stack([scale.lag for scale in form.scales]).min()
-    level, bias, allowance = smooth_error(
-        worst.white, worst.ripple, turn, bool(form.plan.timings[0])
-    )
+    level, bias, allowance, stepping = smooth_error(worst, turn, bool(form.plan.timings[0]))
     finer = form.rule_of(form.quadrature.finer, tested=any(formula.orders))
     # An equation without derivatives holds at each sample, and so under any quadrature.
     finer.tests = finer.tests or form.rule.tests
     # The finer rule is better, but not exact.
-    deviation = 2 * (form.columns_by(finer) - raw)
+    deviation = SAFETY * (form.columns_by(finer) - raw)
     if len(form.plan.timings) > 1:
         other = dataclasses.replace(form.rule, timing=form.plan.timings[-1])
         deviation += form.columns_by(other) - raw
@@ -64,20 +55,24 @@ def uncertainty(form: WeakForm, duration: Any) -> Uncertainty:
     else:
         # A field's rates are those of its steepest front, which would overstate the rest.
         jacobian = xp.diag(norm(weights[:, None] * raw[:, : len(formula.terms)]))
-        allowance += (CHANCE * worst.white).clip(*_FIELD_ALLOWANCE)
+        allowance += FIELD_ALLOWANCE
     clock = sum(line.clock_error * order for line, order in zip(lines, formula.orders, strict=True))
+    bias = (bias + CHANCE * clock) * any(formula.orders)
     return Uncertainty(
         weights=weights,
         bound=bound,
         draws=random,
         jacobian=jacobian,
         level=xp.asarray(level),
-        bias=xp.asarray((bias + CHANCE * clock) * any(formula.orders)),
+        bias=xp.asarray(bias),
         allowance=xp.asarray(allowance),
         deviation=deviation,
         drift=shapes,
         colour=xp.asarray(worst.colour),
         slow=slow,
+        stepping=xp.asarray(stepping * any(formula.orders)),
+        # A field's drift is the same everywhere, which no term is.
+        monotony=monotony(form.rates[0] * duration / np.pi) if len(lines) == 1 else xp.zeros(()),
         shots=xp.ones(()),
         equations=xp.asarray((weights > 0).sum(), float),
     )
@@ -94,8 +89,9 @@ def _local_weights(form: WeakForm, errors: Any, level: Any) -> Any:
     telling[len(formula.terms) :] = True
     sizes = norm(stop_gradient(form.raw) * counted[:, None])
     shares = norm(ratio(errors, sizes)[:, np.flatnonzero(telling)], axis=1)
-    floor = _SMOOTH * level * xp.sqrt(telling.sum() / counted.sum())
-    typical = xp.maximum(_TYPICAL * quantile_where(shares, counted, 0.5), floor)
+    # Every row has the smooth error, of which only some shows.
+    floor = HIDDEN * level * xp.sqrt(telling.sum() / counted.sum())
+    typical = xp.maximum(SAFETY * quantile_where(shares, counted, 0.5), floor)
     return stepped(typical / xp.maximum(shares, typical), 4)
 
 

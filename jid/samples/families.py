@@ -23,12 +23,12 @@ from jid.samples.plan import Scale
 from jid.samples.quadrature import WIDEST, Quadrature, gauss
 from jid.samples.sines import Sines
 from jid.samples.splines import Splines
+from jid.solver.margins import ROUNDINGS
 
 _DENSE_ENTRIES, _CHUNK_ENTRIES = 1 << 23, 1 << 17
 # Below this many samples per wavenumber, the sines themselves would limit a nodal rule's accuracy.
 _COARSE, _MOST_COARSE = 40, 4_096
 _MOST_DENSE_SAMPLES = 2_048
-_SPLINE_ROUNDINGS = 8.0
 
 
 def degree_for(order: int) -> int:
@@ -121,7 +121,7 @@ class SplineTests:
         self._dense, self._mix = of_field and line.size <= _MOST_DENSE_SAMPLES, None
 
         line, values = stop_gradient((line, self._values))
-        weights = _SPLINE_ROUNDINGS * EPS * self._gauss[1] * line.steps * line.unit
+        weights = ROUNDINGS * EPS * self._gauss[1] * line.steps * line.unit
         sizes = ((abs(own) * weights).sum(axis=1) for own in values)
         self.rounding = [totals(own, self._members, self.rows) for own in sizes]
         self.weights = 1.0 * (xp.arange(self.rows) < splines.count)
@@ -169,7 +169,7 @@ class PointTests:
 
     def __init__(self, line: Line) -> None:
         self.line, self.weights = line, 1.0 * line.usable
-        self.rounding = [_SPLINE_ROUNDINGS * EPS * self.weights]
+        self.rounding = [ROUNDINGS * EPS * self.weights]
         self.top_rate = np.pi / line.mean_step
 
     def volume(self, weights: Any) -> Any:

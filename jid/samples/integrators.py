@@ -6,17 +6,16 @@ import numpy as np
 
 from jid.runtime.arrays import EPS, namespace, norm, ratio
 from jid.runtime.linalg import left_inverse, triangle
-from jid.solver.bounds import CHANCE
-
-TRENDS = 4
-# Roughness above this share of the spread is a sensor's: no one integrates so loosely.
-_LOOSEST = 3e-4
-# No one takes fixed steps so long that the classical Runge–Kutta method errs by more.
-_LONGEST_STEPS = 1e-4
-# The residual that an integrator may leave, against its bias; and the most that it ever does.
-_ALLOWANCE, _LARGEST_ALLOWANCE = 10.0, 2e-2
-# Step-size control can give a bias any shape, so this share of it may always hide.
-_ALWAYS_HIDDEN = 0.25
+from jid.samples.roughness import Roughness
+from jid.solver.margins import (
+    ALWAYS_HIDDEN,
+    CHANCE,
+    FADE,
+    HIDDEN,
+    LARGEST_ALLOWANCE,
+    LOOSEST,
+    TRENDS,
+)
 
 
 class SmoothError(NamedTuple):
@@ -25,9 +24,10 @@ class SmoothError(NamedTuple):
     level: Any
     bias: Any
     allowance: Any
+    stepping: Any
 
 
-def smooth_error(white: Any, ripple: Any, turn: Any, held: bool) -> SmoothError:
+def smooth_error(rough: Roughness, turn: Any, held: bool) -> SmoothError:
     """From the samples' roughness, and the angle by which the signal turns in one of their steps.
 
     A method of order p leaves roughness hᵖ⁺¹ but bias hᵖ, and the worst in common use has p = 2.
@@ -35,12 +35,14 @@ def smooth_error(white: Any, ripple: Any, turn: Any, held: bool) -> SmoothError:
     turn³/4!; the bias also covers a ripple that noise hides. Fixed steps leave no roughness at all,
     and err as turn⁴, with the constant of a nonlinear system; a `held` input errs as turn².
     """
-    xp = namespace(white, turn)
-    limits = xp.stack([xp.minimum(turn**3 / 24, _LOOSEST), xp.asarray(_LOOSEST)])
-    level, hidden = ripple + white / (1 + (white / limits) ** 6) + EPS
-    stepping = turn**2 / 2 if held else xp.minimum(turn**4 / 4, _LONGEST_STEPS)
-    allowance = xp.minimum(_ALLOWANCE * level ** (2 / 3), _LARGEST_ALLOWANCE)
-    return SmoothError(level, hidden ** (2 / 3) + stepping, allowance)
+    xp, white = namespace(rough.white, turn), rough.white
+    limits = xp.stack([xp.minimum(turn**3 / 24, LOOSEST), xp.asarray(LOOSEST)])
+    level, hidden = rough.ripple + white / (1 + (white / limits) ** FADE) + EPS
+    stepping = xp.minimum(turn**4 / 4, LOOSEST)
+    bias = hidden ** (2 / 3) + (turn**2 / 2 if held else stepping)
+    allowance = (HIDDEN * xp.maximum(level, rough.filtered) ** (2 / 3)).clip(max=LARGEST_ALLOWANCE)
+    # An error that comes with roughness is no fixed step's.
+    return SmoothError(level, bias, allowance, (stepping - HIDDEN**2 * level).clip(min=0.0))
 
 
 def unseen_bias(bias: Any, columns: Any, terms: int, slopes: Any, bends: Any, top_rate: Any) -> Any:
@@ -56,12 +58,18 @@ def unseen_bias(bias: Any, columns: Any, terms: int, slopes: Any, bends: Any, to
     # The data's own error, differentiated twice more, is no sign that bias would show.
     magnified = CHANCE * residual * top_rate**2 * norm(slopes)
     exposed = ratio(outside[targets:] - magnified, sizes[targets:]).min()
-    return xp.where(exposed > 0, ratio(residual, exposed), bias).clip(_ALWAYS_HIDDEN * bias, bias)
+    return xp.where(exposed > 0, ratio(residual, exposed), bias).clip(ALWAYS_HIDDEN * bias, bias)
 
 
 def trends(progress: Any) -> list[Any]:
-    """The shapes that a drift may take as `progress` goes from 0 to 1, the constant first."""
-    return [(2 * progress - 1) ** power for power in range(TRENDS)]
+    """The shapes that a drift may take as `progress` goes from 0 to 1, Legendre's polynomials."""
+    x = 2 * progress - 1
+    return [x**0, x, (3 * x**2 - 1) / 2, (5 * x**3 - 3 * x) / 2]
+
+
+def monotony(wavenumber: Any) -> Any:
+    """As in `Uncertainty`. In a record of a cycle or two, the trend is the signal."""
+    return ((TRENDS - 1) / wavenumber).clip(max=1.0) ** 2
 
 
 def drift(G: Any, tested_trends: Any, weights: Any, wavenumber: Any, level: Any) -> Any:
@@ -74,6 +82,5 @@ def drift(G: Any, tested_trends: Any, weights: Any, wavenumber: Any, level: Any)
     # The ridge keeps the fit defined when there are fewer rows than trends.
     padded = xp.concatenate([weights[:, None] * unit, np.sqrt(EPS) * np.eye(TRENDS)])
     shares = left_inverse(padded)[:, : len(unit)] * weights @ G
-    # In a record of a cycle or two, the trend is the signal.
-    survives = xp.maximum((3 / wavenumber) ** 4, level ** (1 / 3) / wavenumber)
+    survives = xp.maximum(monotony(wavenumber) ** 2, level ** (1 / 3) / wavenumber)
     return (1 - xp.minimum(survives, 1.0)) * unit[:, 1:] @ shares[1:]

@@ -10,7 +10,6 @@ from jid.runtime.arrays import changed
 from jid.runtime.backend import on_host
 from jid.runtime.devices import busy_pool, cores, one_blas_thread
 from jid.samples.channels import Run
-from jid.samples.integrators import TRENDS
 from jid.samples.jumps import differentiated, jump_times
 from jid.samples.line import MIN_SAMPLES
 from jid.samples.plan import Plan
@@ -19,6 +18,7 @@ from jid.samples.record import Part, Record
 from jid.samples.weak_form import WeakForm
 from jid.solver.compression import rotated
 from jid.solver.covariance import STRETCHES
+from jid.solver.margins import TRENDS
 from jid.solver.system import LinearSystem
 
 Result = TypeVar("Result")

@@ -12,18 +12,17 @@ from jid.formula.expression import Expression, may_have_kinks
 from jid.runtime.arrays import hashed, ratio
 from jid.runtime.backend import mapped, surely
 from jid.runtime.sparse import along
+from jid.samples.integrators import trends
 from jid.samples.line import line_of
 from jid.samples.roughness import smoothed
 from jid.samples.rule import Rule
 from jid.samples.weak_form import WeakForm
-from jid.solver.system import DRAWS
+from jid.solver.margins import DRAWS, KINK_ORDER
 
 # Below this share of a variable's range, the square of its noise is lost beside the noise.
 _SLIGHT = 1e-6
 _LEAST_STRIDE = 3.0
 _NUDGE = 1e-6
-# A term with a jump is uncertain by its own differences of this order.
-_KINK_ORDER = 6
 # Up to this many samples, twice the draws cost little and give steadier standard errors.
 _MOST_DOUBLED = 1 << 13
 
@@ -81,7 +80,7 @@ def _moved(
     for integrand in filter(may_have_kinks, dict.fromkeys(piece.integrand for piece in pieces)):
         # A jump lies anywhere between two samples.
         rough = (
-            along(own.differences(_KINK_ORDER), before(integrand), k)
+            along(own.differences(KINK_ORDER), before(integrand), k)
             for k, own in enumerate(rule.lines)
         )
         sizes[integrand] = sum(map(abs, rough))
@@ -112,8 +111,8 @@ def _moved(
             moved[name] = noise(name)
             moved[name] += array
             if drifting and not surely((power == 0).all()):
-                progress = progress_of(name) - 0.5
-                shape = xp.where(power == 1, progress, (power == 2) * (4 * progress**2 - 1 / 3))
+                _, ramp, parabola, _ = trends(progress_of(name))
+                shape = xp.where(power == 1, ramp, (power == 2) * parabola) / 2
                 moved[name] += (owner == k) * _NUDGE * spreads[k] * shape
         fields = rule.fields(moved)
 

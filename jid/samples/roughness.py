@@ -15,45 +15,51 @@ from jid.runtime.arrays import EPS, mean_where, namespace, norm, ratio
 from jid.runtime.backend import correlate, surely, totals
 from jid.runtime.sparse import along
 from jid.samples.line import Line
+from jid.solver.bounds import beyond
+from jid.solver.margins import (
+    ALIKE,
+    CHANCE,
+    FEWEST_STENCILS,
+    LARGEST_RIPPLE,
+    LARGEST_SHELF,
+    ORDER,
+    RIPPLE_GROWTH,
+    SAFETY,
+    SHELF_GROWTH,
+)
 
-_ORDER, _SHARPER = 10, 20
+_SHARPER = 2 * ORDER
 _MOST_STENCILS = 1 << 11
-# The sharper estimate must be this much lower, in power, for that not to be chance.
-_SHARP_MARGIN = 4.0
-# From one stride to the next, an integrator's ripple and correlated noise grow by less than these
-# factors, and they stay below these shares of the spread.
-_RIPPLE_GROWTH, _LARGEST_RIPPLE = 16.0, 3e-3
-_SHELF_GROWTH, _LARGEST_SHELF = 3.0, 0.15
-# Two sizes from the same few samples may differ by this factor.
-_ALIKE = 1.5
 
 
 class Roughness(NamedTuple):
     """Each sample's white `noise`, and `colour` as in `Uncertainty`.
 
-    `white`, unless stated noise explains it, and `ripple` are sizes against the variable's spread.
+    The rest are sizes against the variable's spread: the `white` noise, unless stated noise
+    explains it; an integrator's `ripple`; and the noise that is left if the record was `filtered`.
     """
 
     noise: Any
     colour: Any
     white: Any
     ripple: Any
+    filtered: Any
 
 
 class Differences:
     """The differences along one line, for any variables on it, each with `parallel` lines."""
 
     def __init__(self, line: Line, parallel: int = 1) -> None:
-        self.line, self.order = line, min(_ORDER, line.size // 3)
+        self.line, self.order = line, min(ORDER, line.size // FEWEST_STENCILS)
         self.local = line.differences(self.order)
-        self.strides = 2 ** np.arange(max((line.size // (_ORDER + 4)).bit_length(), 2))
+        self.strides = 2 ** np.arange(max((line.size // (ORDER + 4)).bit_length(), 2))
         # Stencils overlap widely, and a few thousand of them fix a size well enough.
-        room = np.maximum(line.size - _ORDER * self.strides, 1)
+        room = np.maximum(line.size - ORDER * self.strides, 1)
         hops = int(parallel**0.75) * room // _MOST_STENCILS | 1
         starts = [np.arange(0, end, hop) for end, hop in zip(room, hops, strict=True)]
         self.members = np.repeat(np.arange(len(starts)), list(map(len, starts)))
         lags = self.strides[self.members]
-        *stencils, self.inside = line.spaced_differences(np.concatenate(starts), lags, _ORDER)
+        *stencils, self.inside = line.spaced_differences(np.concatenate(starts), lags, ORDER)
         self.strided = line.operator(*stencils)
 
     def by_stride(self, lines: Any) -> tuple[Any, Any, Any]:
@@ -70,7 +76,7 @@ class Differences:
             for each in (squares, xp.log(squares), 1.0)
         )
         longest = (self.line.last - self.line.first).max() + 1
-        count = xp.where(longest // self.strides >= _ORDER + 4, count, np.nan)
+        count = xp.where(longest // self.strides >= ORDER + 4, count, np.nan)
         # This is the mean logarithm of a squared standard normal.
         normal = -np.euler_gamma - np.log(2)
         return xp.sqrt(total / count), xp.exp((logs / count - normal) / 2), count
@@ -85,7 +91,8 @@ class Differences:
             gain = math.comb(2 * order, order) / math.comb(2 * (order + _SHARPER), order + _SHARPER)
             taps = np.array([(-1) ** k * math.comb(_SHARPER, k) for k in range(_SHARPER + 1)])
             sharp = xp.where(ends, np.nan, correlate(rough, taps * gain**0.5) ** 2)
-            sharp = _SHARP_MARGIN * smoothed(sharp, order + _SHARPER // 2)
+            # The sharper estimate must be well below the other, for that not to be chance.
+            sharp = SAFETY**2 * smoothed(sharp, order + _SHARPER // 2)
             power = xp.where(roomy & ~ends, xp.fmin(power, sharp), power)
         power = xp.where(xp.isnan(lines), np.nan, power)
         return xp.sqrt(power), xp.sqrt(mean_where(power, ~xp.isnan(power) & ~(roomy & ends)))
@@ -106,16 +113,16 @@ def roughness(
     centre = mean_where(values[kept], known)
     spread = norm(xp.where(known, values[kept] - centre, 0.0).ravel()) / known.sum().clip(1) ** 0.5
     unit = xp.where(spread > 0, spread, 1.0)
-    local, inner, ripples, correlated = [], [], [], 0.0
+    local, inner, rests, unwhite = [], [], [], []
     for axis, differences in enumerate(axes):
         lines = values[(*kept[:axis], slice(None), *kept[axis + 1 :])] - centre
         lines = xp.moveaxis(lines, axis, -1) / unit
+        rests.append(_rests(lines))
         near, typical = differences.near(lines)
         local.append(xp.moveaxis(near[..., kept[axis]], -1, axis))
         inner.append(typical)
-        sizes, usual, counts = differences.by_stride(lines)
-        ripples.append(_ripple(sizes))
-        correlated += _correlated(sizes, usual, counts, differences.line.usable.sum())
+        unwhite.append(_unwhite(*differences.by_stride(lines), differences.line.usable.sum()))
+    correlated, ripple, filtered = xp.stack(unwhite).T
     # White noise shows along every axis, and the signal least along the best resolved.
     seen, white = xp.stack(local)[xp.stack(inner).argmin()], xp.stack(inner).min()
     seen, stated = (
@@ -125,26 +132,24 @@ def roughness(
 
     # Stated noise replaces the estimate, unless the samples plainly show more.
     power, allowed = (mean_where(own**2, known) for own in (seen, stated / unit))
-    explained = power < _ALIKE**2 * allowed
+    explained = power < ALIKE**2 * allowed
     noise = xp.maximum(xp.maximum(stated, ~explained * spread * seen), eps / 2 * abs(values[kept]))
-    colour = xp.sqrt(1 + _ALIKE**2 * ratio(correlated, xp.where(explained, allowed, power)))
-    errors = Roughness(noise, colour, ~explained * white, xp.stack(ripples).max())
-    return _quantised(errors, values, unit * power**0.5, state) if values.ndim == 1 else errors
+    colour = xp.sqrt(1 + ALIKE**2 * ratio(correlated.sum(), xp.where(explained, allowed, power)))
+    # A state that rests between steps was rounded to the smallest. Differences show that error
+    # only at the steps, but it is everywhere, and lasts a whole rest.
+    moving, smallest = xp.stack(rests).T
+    floor = state * (1 - moving.min() ** ORDER) * smallest.min() / 12**0.5
+    share = ratio(floor, xp.maximum(floor, power**0.5))
+    colour = xp.maximum(colour, share * ratio(1.0, moving.prod()) ** 0.5)
+    noise = xp.maximum(noise, unit * floor)
+    return Roughness(noise, colour, ~explained * white, ripple.max(), filtered.max())
 
 
-def _quantised(errors: Roughness, values: Any, typical: Any, state: Any) -> Roughness:
-    """The same, knowing that a `state` which rests between steps was rounded to the smallest.
-
-    Differences show that error only at the steps, but it is everywhere, and lasts a whole rest.
-    """
-    xp = namespace(values)
-    steps = abs(xp.diff(values))
-    moving = mean_where(steps > 0, steps == steps)
+def _rests(lines: Any) -> Any:
+    """The share of samples that differ from the one before, and the smallest such step."""
+    xp, steps = namespace(lines), abs(lines[..., 1:] - lines[..., :-1])
     smallest = xp.where(steps > 0, steps, xp.nan_to_num(steps).max()).min()
-    floor = state * (1 - moving) * smallest / 12**0.5
-    share = ratio(floor, xp.maximum(floor, typical))
-    colour = xp.maximum(errors.colour, share * ratio(1.0, moving) ** 0.5)
-    return errors._replace(noise=xp.maximum(errors.noise, floor), colour=colour)
+    return xp.stack([mean_where(steps > 0, steps == steps), smallest])
 
 
 def smoothed(values: Any, reach: int) -> Any:
@@ -155,26 +160,27 @@ def smoothed(values: Any, reach: int) -> Any:
     return correlate(xp.where(known, values, 0.0), taps) / correlate(counted, taps)
 
 
-def _ripple(sizes: Any) -> Any:
-    """The size of the error that is smooth between samples, but not along the whole axis."""
-    gentle = (~(sizes[1:] <= _RIPPLE_GROWTH * sizes[:-1])).cumsum() == 0
-    kept, sizes = gentle & (sizes[1:] <= _LARGEST_RIPPLE), namespace(sizes).nan_to_num(sizes)
-    return ((sizes[:-1] * kept).max() ** 2 - (2 * sizes[0]) ** 2).clip(min=0.0) ** 0.5
+def _unwhite(sizes: Any, typical: Any, counts: Any, samples: Any) -> Any:
+    """What the sizes by stride show besides white noise and the signal.
 
+    - An integrator's ripple grows gently from the first stride.
+    - What a low-pass filter left grows steeply at first, and then gently.
+    - Correlated noise levels off in a shelf. What it adds by stride s may lie in 1/s of the band,
+      so it does the harm of white noise with s times its variance; that variance is returned.
 
-def _correlated(sizes: Any, typical: Any, counts: Any, samples: Any) -> Any:
-    """The variance of the white noise that would do the most harm that correlated noise may.
-
-    Such noise shows as a shelf, where the sizes level off far below the signal's, and are alike all
-    along the record. What it adds to white noise by stride s may lie in 1/s of the band, and so
-    counts s times.
+    The last two stay far below the signal, and are alike all along the record.
     """
     xp, strides = namespace(sizes), 2.0 ** np.arange(len(sizes) - 1)
-    small = ((sizes > _LARGEST_SHELF).cumsum() == 0) & (sizes < _ALIKE * typical)
-    shelf = (
-        small[:-1] & (sizes[1:] < _SHELF_GROWTH * sizes[:-1]) & (samples >= 3 * _ORDER * strides)
-    )
-    added = sizes[:-1] ** 2 - sizes[0] ** 2
-    # For white noise this is four standard deviations of the ratio of two sizes squared.
-    real = shelf & (added > sizes[0] ** 2 * xp.expm1(14 / xp.sqrt(counts[:-1])))
-    return real.any() * xp.where(shelf, 2 * strides * added, 0.0).max(initial=0.0)
+    growth = sizes[1:] / sizes[:-1]
+    gentle, level = growth <= RIPPLE_GROWTH, growth < SHELF_GROWTH
+    even = ((sizes > LARGEST_SHELF).cumsum() == 0) & (sizes < ALIKE * typical)
+    later, sizes = (~gentle).cumsum() > 0, xp.nan_to_num(sizes)
+    ripple = beyond((sizes[:-1] * ~later * (sizes[1:] <= LARGEST_RIPPLE)).max(), SAFETY * sizes[0])
+    filtered = sizes[1:] * (gentle & later & even[1:] & even[:-1])
+    added = (sizes[:-1] ** 2 - sizes[0] ** 2) * (level & even[:-1])
+    added *= samples >= FEWEST_STENCILS * ORDER * strides
+    # For white noise, the logarithm of the ratio of two sizes squared has this standard deviation.
+    spread = 2 * math.comb(4 * ORDER, 2 * ORDER) ** 0.5 / math.comb(2 * ORDER, ORDER) / counts**0.5
+    real = (added > sizes[0] ** 2 * xp.expm1(CHANCE * spread[:-1])).any()
+    correlated = SAFETY * strides * xp.maximum(real * added, filtered**2)
+    return xp.stack([correlated.max(), ripple, filtered.max()])

@@ -1,17 +1,16 @@
 """Error bounds for a least-squares fit, and the test for misfit.
 
 The true coefficients satisfy G c* = b + e, where e = δG c* − δb collects every error in the data.
-So c* − c = G⁺e exactly, and coefficient i is wrong by at most ‖row i of G⁺‖·‖e‖. Only the part of
-e outside the range of G shows, as the residual. These kinds of e are counted:
+So c* − c = G⁺e exactly, and coefficient i is wrong by at most ‖row i of G⁺‖·‖e‖, its gain times
+‖e‖. Only the part of e outside the range of G shows, as the residual. These kinds of e count:
 
 - known bounds, in full and in the worst direction;
 - random error, by the spread of G⁺e over the draws, plus its mean (GᵀG)⁻¹ E[δGᵀe]; and as much
   more as the residual shows, if the samples show correlated noise that could explain it;
 - slow error that the noise hides: each shape of drift, or else anything as large as the noise;
 - the residual that those leave unexplained, times a margin for the part that does not show;
-- an integrator's bias. It lies in the range of G, so ill-conditioning hardly magnifies it.
-
-benchmarks/calibration.py measures how well the constants do; docs/certificate.md has the outcome.
+- an integrator's bias. It lies in the range of G, so ill-conditioning hardly magnifies it;
+- a residual of which the samples show no cause, times a far wider margin.
 """
 
 from typing import Any, NamedTuple
@@ -22,28 +21,23 @@ from jaxtyping import Float, Int
 from jid.runtime.arrays import EPS, namespace, norm, ratio
 from jid.runtime.backend import mapped
 from jid.runtime.linalg import left_inverse
+from jid.solver.margins import CHANCE, HIDDEN, MIMICRY, SAFETY, WELL_HIDDEN
 from jid.solver.scaling import Scaled
 
-# A spread from 16 draws is passed this many times by one coefficient in 50,000.
-STANDARD_ERRORS = 6.0
-# A statistic of the residual is taken to stay within this many of its standard deviations.
-CHANCE = 3.0
-# Smooth error is taken to be at most this many times the part of it that shows.
-HIDDEN_MARGIN = 6.0
-# The same without any roughness to go with it: a smooth function of the state hides far better.
-_WELL_HIDDEN = 200.0
+STANDARD_ERRORS = CHANCE * SAFETY
 
 
 class Judgement(NamedTuple):
-    """For some columns of [G | b], each fitted by the independent columns of G."""
+    """For each fit: its bounds, the residual that its errors explain, and that of a misfit."""
 
-    bounds: Float[Array, "terms fitted"]
-    explainable: Float[Array, " fitted"]
+    bounds: Float[Array, "terms fits"]
+    explained: Float[Array, " fits"]
+    tolerated: Float[Array, " fits"]
 
 
 def judge(
     scaled: Scaled,
-    vectors: Float[Array, "columns fitted"],
+    vectors: Float[Array, "columns fits"],
     root: Float[Array, "terms terms"],
     count: Int[Array, ""],
     clearance: Float[Array, ""],
@@ -55,51 +49,68 @@ def judge(
     if an integrator's bias acts on it, and otherwise zero.
     """
     terms, xp, errors = scaled.terms, namespace(vectors), scaled.draws @ vectors
-    left = scaled.columns @ vectors
-    residual, noise = norm(left), scaled.noise(vectors, errors)
-    known = scaled.bound @ xp.abs(vectors) + norm(scaled.deviation @ vectors)
+    G, left = scaled.columns[:, :terms], scaled.columns @ vectors
+    residual, white = norm(left), scaled.noise(vectors, errors)
     gain, spare = norm(root, axis=1)[:, None], xp.maximum(scaled.rows - count, 1.0)
-    louder = loudness(residual, noise, scaled.colour)
-    size, explainable = budget(residual, known, louder * noise, spare, scaled.allowance)
-    size += _WELL_HIDDEN * (residual - explainable + scaled.allowance).clip(0.0, scaled.leeway)
+    louder = loudness(residual, white, scaled.colour)
+    noise = louder * white
 
-    bounds = gain * size + scaled.bias * xp.minimum(2 * gain, HIDDEN_MARGIN) * answers
-    # What correlated noise adds is spread over the rows, but may be twice as strong in the slowest.
-    variance = (gain * noise) ** 2 * (louder**2 - 1) / spare
-    masked = gain * (xp.minimum(residual, noise) + 2 * (louder - 1) * noise)
-    if len(scaled.draws) or scaled.target_noise is not None or scaled.slow is not None:
-        inverse = root @ (scaled.columns[:, :terms] @ root).T
-    if len(scaled.draws):
+    # What correlated noise adds is spread over the rows, but is strongest in the slowest.
+    variance = gain**2 * (noise**2 - white**2) / spare
+    slow = gain * (xp.minimum(residual, white) + SAFETY * (noise - white))
+    attenuation, steady = 0.0, residual
+    if len(errors) or scaled.target_noise is not None or scaled.slow is not None:
+        inverse = root @ (G @ root).T
+    if len(errors):
         variance += xp.mean((inverse @ errors) ** 2, axis=0)
         cross = xp.tensordot(scaled.draws[..., :terms], errors, ((0, 1), (0, 1))) / len(errors)
-        bounds += 2 * louder**2 * xp.abs(root @ (root.T @ cross))
+        attenuation = SAFETY * louder**2 * abs(root @ (root.T @ cross))
     if scaled.target_noise is not None:
         variance += inverse**2 @ scaled.target_noise**2 @ vectors[terms:] ** 2
     if scaled.slow is not None:
-        masked = xp.maximum(
-            masked, louder * _unseen_drift(scaled, scaled.slow, vectors, inverse, noise, louder)
-        )
-    bounds += masked + STANDARD_ERRORS * xp.sqrt(variance)
-    return Judgement(bounds * feedback(clearance), explainable)
+        shapes = HIDDEN * louder * (scaled.slow @ vectors)
+        moves, steady = _drift(G, inverse, shapes, left, noise / scaled.rows**0.5 + EPS**2)
+        slow = xp.maximum(slow, moves)
+
+    # A deviation is only an estimate, so it is also a sign of more.
+    deviation = norm(scaled.deviation @ vectors)
+    known = scaled.bound @ abs(vectors) + deviation
+    size, explained = budget(residual, known, noise, spare, scaled.allowance + deviation)
+    bounds = gain * size + slow + attenuation + STANDARD_ERRORS * xp.sqrt(variance)
+    bounds += scaled.bias * SAFETY * xp.minimum(gain, SAFETY) * answers
+    widening, tolerated = feedback(clearance), explained + scaled.allowance
+    if scaled.stepping is None:
+        return Judgement(widening * bounds, explained, tolerated)
+
+    # A smooth function of the state hides best where the terms are alike, or where they hardly
+    # change as the variables move by their spread. There, any residual may be such a function's.
+    steadiness = ratio(1.0, norm(scaled.jacobian)).max()
+    margin = (MIMICRY * xp.maximum(gain.max(), steadiness)).clip(max=WELL_HIDDEN)
+    unseen = (steadiness**2 - HIDDEN).clip(0.0, margin) * xp.minimum(
+        beyond(residual, explained), scaled.allowance
+    )
+    # A residual of which the samples show no cause may be a missing term's, or that of fixed steps.
+    unseen += margin * beyond(steady + scaled.monotony * (residual - steady), tolerated)
+    unseen += xp.minimum(margin * residual, scaled.stepping)
+    bounds = widening * (bounds + gain * unseen * answers)
+    # It may also be a drift or a disturbance, and passes for one while the bounds say something.
+    telling = (abs(vectors[:terms]) > bounds).any(axis=0)
+    tolerated = explained + xp.maximum(scaled.allowance, scaled.bias)
+    return Judgement(bounds, explained, xp.maximum(tolerated, telling * HIDDEN * noise))
 
 
-def _unseen_drift(
-    scaled: Scaled, slow: Array, vectors: Array, inverse: Array, noise: Array, louder: Array
-) -> Array:
-    """How far the shapes of drift may move a fit, given how little of them the residual shows.
+def _drift(G: Array, inverse: Array, shapes: Array, left: Array, noise: Array) -> list[Array]:
+    """How far a sensor's drift may move each fit, and the size of the residual without it.
 
-    Each has a Gaussian size of a few times the noise. The residual measures them together, for a
-    mixture may hide where each shape alone would show.
+    The `shapes` have standard normal sizes, and each row this `noise`. The residuals that are
+    `left` measure them together, for a mixture may hide where each shape alone would show.
     """
-    xp, rows = namespace(slow, vectors), len(scaled.columns)
-    errors, each = HIDDEN_MARGIN * (slow @ vectors), noise / scaled.rows**0.5 + EPS**2
-    shifts = inverse @ errors
-    visible = errors - scaled.columns[:, : scaled.terms] @ shifts
-    priors = xp.eye(len(slow))[..., None] * each
+    xp, shifts = namespace(shapes), inverse @ shapes
+    visible, priors = shapes - G @ shifts, xp.eye(len(shapes))[..., None] * noise
     solvers = mapped(left_inverse, xp.concatenate([visible, priors], axis=1).T)
-    moves = shifts.T @ solvers
-    found = (moves[..., :rows] * (scaled.columns @ vectors).T[:, None]).sum(axis=-1)
-    return abs(found.T) / louder + CHANCE * each * norm(moves, axis=-1).T
+    sizes = xp.einsum("fsr,rf->sf", solvers[..., : len(G)], left)[:, None]
+    moves = abs((sizes * shifts).sum(axis=0)) + CHANCE * noise * norm(shifts.T @ solvers, axis=-1).T
+    return [moves, xp.hypot(norm(left - (sizes * visible).sum(axis=0)), noise * norm(sizes[:, 0]))]
 
 
 def loudness(residual: Array, noise: Array, colour: Array) -> Array:
@@ -110,16 +121,25 @@ def loudness(residual: Array, noise: Array, colour: Array) -> Array:
 def budget(
     residual: Array, known: Array, noise: Array, spare: Array, allowance: Array
 ) -> tuple[Array, Array]:
-    """The size of e that counts in the worst direction, and the largest residual that fits it."""
+    """The size of e that counts in the worst direction, and the residual that errors explain."""
     # With few spare rows the residual may be small, or large, by chance.
     xp = namespace(residual, known, noise, spare, allowance)
     spare = xp.maximum(spare, 1.0)
-    excess = xp.sqrt(xp.maximum(residual**2 - (1 + 1 / xp.sqrt(spare)) * noise**2, 0.0))
+    excess = beyond(residual, xp.sqrt(1 + spare**-0.5) * noise)
     unexplained = xp.maximum(xp.minimum(excess, allowance), excess - known)
-    hidden = HIDDEN_MARGIN * (1 + (4 / spare) ** 2) * unexplained
-    return known + hidden, (1 + CHANCE / xp.sqrt(spare)) * (noise + known) + allowance
+    hidden = HIDDEN * (1 + (CHANCE / spare) ** 2) * unexplained
+    return known + hidden, _by_chance(spare) * (noise + known)
+
+
+def _by_chance(spare: Array) -> Array:
+    return 1 + CHANCE / spare**0.5
+
+
+def beyond(size: Array, noise: Array) -> Array:
+    """The part of a size that independent noise does not explain."""
+    return (size**2 - noise**2).clip(min=0.0) ** 0.5
 
 
 def feedback(clearance: Array) -> Array:
-    """e was evaluated at c, not at c*; the difference feeds back with a gain of 1/clearance."""
-    return 1 / (1 - ratio(1.0, clearance).clip(max=0.5))
+    """G's own error passes for signal. So a bound grows without limit as its rank gives out."""
+    return 1 / (1 - ratio(CHANCE, clearance) ** 2)

@@ -32,11 +32,15 @@ _CHANCE = 1.5
 
 
 class Solved(NamedTuple):
-    """A system, its `(terms, targets)` coefficients, and the `relations` that leave them free."""
+    """A system, its `(terms, targets)` coefficients, and the `relations` that leave them free.
+
+    The columns of `omitted` are independent moves of the coefficients by terms that were dropped.
+    """
 
     system: LinearSystem
     coefficients: np.ndarray
     relations: np.ndarray
+    omitted: np.ndarray | None = None
 
 
 def joint_factor(solved: Sequence[Solved], stated: bool) -> np.ndarray:
@@ -45,6 +49,10 @@ def joint_factor(solved: Sequence[Solved], stated: bool) -> np.ndarray:
     Noise that was `stated` is never taken to be less.
     """
     shared, own = zip(*(_factors(each, stated) for each in solved), strict=True)
+    own = tuple(
+        part if each.omitted is None else np.column_stack([part, each.omitted])
+        for part, each in zip(own, solved, strict=True)
+    )
     # Every formula's draws come from the same noise in the samples.
     factor = np.column_stack([np.concatenate(shared), scipy.linalg.block_diag(*own)])
     known = np.isfinite(factor).all(axis=1, keepdims=True)
@@ -54,7 +62,7 @@ def joint_factor(solved: Sequence[Solved], stated: bool) -> np.ndarray:
 @host_or_jit
 def _factors(solved: Solved, stated: bool) -> list[np.ndarray]:
     """The columns for the draws, and those that only this system's targets share."""
-    system, coefficients, relations = solved
+    system, coefficients, relations, _ = solved
     scaled, terms, errors = scale(system), len(system.terms), system.uncertainty
     if not scaled.valid:
         return [np.full((coefficients.size, n), np.nan) for n in (len(scaled.draws), 1)]

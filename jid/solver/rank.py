@@ -8,16 +8,12 @@ from jaxtyping import Bool, Float, Int
 from jid.runtime import linalg
 from jid.runtime.arrays import EPS, namespace, norm, ratio
 from jid.runtime.backend import while_loop
-from jid.solver.bounds import loudness
+from jid.solver.bounds import beyond, loudness
+from jid.solver.margins import CHANCE, DRAWS, HIDDEN, POOLED_ROWS, SAFETY
 from jid.solver.scaling import Scaled
-from jid.solver.system import DRAWS
 
 # A direction made of error alone has a clearance near 1.
-CLEAR = 3.0
-# The data's smooth error, as a multiple of the part of it that shows in the residual.
-_UNSEEN = 2.0
-# So many rows of draws for each term give the error's size in every direction to about a sixth.
-_POOLED = 36
+CLEAR = CHANCE
 
 
 class Spectrum(eqx.Module):
@@ -51,7 +47,7 @@ def spectrum(scaled: Scaled) -> Spectrum:
     random, vectors = xp.zeros((0, terms)), xp.eye(len(factor))[:, terms:]
     if len(scaled.draws):
         # Pooled over the rows, a few draws are enough.
-        enough = -(-_POOLED * terms // len(scaled.columns))
+        enough = -(-POOLED_ROWS * terms // len(scaled.columns))
         draws = scaled.draws[: min(max(enough, DRAWS // 4), DRAWS), :, :terms]
         random = linalg.triangle(draws.reshape(-1, terms) / np.sqrt(len(draws)))
         # The terms' noise is in the residual too. Their error holds this first fit in check.
@@ -64,13 +60,12 @@ def spectrum(scaled: Scaled) -> Spectrum:
     louder = loudness(least_residual, noise, scaled.colour)
     random, noise = louder.max() * random, louder * noise
     # A residual past the allowance is one equation's misfit, and says nothing about the data.
-    unexplained = xp.sqrt(xp.maximum(least_residual**2 - (2 * noise) ** 2, 0.0))
-    level = scaled.level + _UNSEEN * xp.max(
-        unexplained * (unexplained <= scaled.allowance + scaled.leeway)
-    )
+    unexplained = beyond(least_residual, SAFETY * noise)
+    allowed = unexplained <= xp.maximum(scaled.allowance, scaled.bias)
+    level = scaled.level + SAFETY * xp.max(unexplained * allowed)
     if scaled.drift is not None:
         # Integrators drift; white noise does not.
-        drifts = 10 * level > noise.min()
+        drifts = HIDDEN * level > noise.min()
         signal = linalg.triangle(scaled.columns[:, :terms] - drifts * scaled.drift)
 
     sources = [

@@ -7,22 +7,20 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from jid.runtime.arrays import namespace, norm, ratio, require_x64
+from jid.runtime.arrays import changed, namespace, norm, ratio, require_x64
 from jid.runtime.backend import host_or_jit, if_any, on_device, stop_gradient, surely
 from jid.runtime.linalg import left_inverse, solve_upper
 from jid.runtime.serialisation import exportable
-from jid.solver.bounds import CHANCE, judge
+from jid.solver.bounds import judge
 from jid.solver.certificate import Certificate, Status
 from jid.solver.derivatives import with_derivative, without_derivative
+from jid.solver.margins import CHANCE, SAFETY, UNDETERMINED_SIZE
 from jid.solver.rank import Spectrum, directions, independent_columns, spectrum
 from jid.solver.scaling import scale
 from jid.solver.system import LinearSystem, require_system
 
 Method = Literal["qr", "svd"]
 
-# An undetermined term is taken to contribute at most this many times what all others do.
-UNDETERMINED_SIZE = 10.0
-_DROPPED_SIZE = 2.0
 _GAP, _ROUNDED = 100.0, 1e-6
 
 
@@ -142,9 +140,9 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
 
     def with_relations() -> tuple[Array, Array]:
         relations, vectors = fitted(np.arange(terms))
-        own = judge(scaled, vectors, root, count, weakest, 0.0)
+        own = judge(changed(scaled, slow=None, stepping=None), vectors, root, count, weakest, 0.0)
         # The error in a column that was left out could hide as much of the target as it is large.
-        hidden = _DROPPED_SIZE * norm((own.explainable - scaled.allowance) * ~kept)
+        hidden = SAFETY * norm(own.explained * ~kept)
         return _determined_bounds(fits, judgement.bounds, relations, own.bounds, settled), hidden
 
     bounds, hidden = if_any(deficient, with_relations, lambda: (judgement.bounds, xp.zeros(())))
@@ -176,10 +174,8 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
         coefficients, bounds = coefficients / length, bounds / stop_gradient(xp.abs(length))
         bounds = xp.where(homogeneous, _of_unit_vector(stop_gradient(coefficients), bounds), bounds)
 
-    excess = norm(found.factor[terms:, terms:]) - judgement.explainable - hidden
-    misfit = xp.where(homogeneous, found.rank == terms, excess > scaled.leeway)
-    # An error of which the samples show no sign may as well have decided which terms are left out.
-    unbounded = misfit | (doubtful & (excess > 0))
+    excess = norm(found.factor[terms:, terms:]) - judgement.tolerated - hidden
+    misfit = xp.where(homogeneous, found.rank == terms, excess > 0)
     valid = scaled.valid & xp.isfinite(coefficients).all(axis=0)
     status = xp.select(
         [~valid, misfit, deficient],
@@ -187,7 +183,7 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
         Status.CERTIFIED,
     )
     shape = system.b.shape[1:]
-    bounds = xp.where(valid & ~unbounded, bounds, np.inf).reshape(terms, *shape)
+    bounds = xp.where(valid & ~misfit, bounds, np.inf).reshape(terms, *shape)
     residual = ratio(norm(left), norm(b)) * norm(stop_gradient(b))
     certificate = Certificate(
         status=status.reshape(shape),

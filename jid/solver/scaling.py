@@ -9,10 +9,8 @@ from jaxtyping import Bool, Float
 
 from jid.runtime.arrays import EPS, namespace, norm
 from jid.runtime.backend import stop_gradient
+from jid.solver.margins import MOST_ROWS, ROUNDINGS, SAFETY
 from jid.solver.system import LinearSystem
-
-# The noise itself is known to a few per cent, which is the scatter of this many rows.
-_MOST_EQUATIONS = 1_024
 
 
 class Scaled(eqx.Module):
@@ -31,17 +29,14 @@ class Scaled(eqx.Module):
     level: Float[Array, ""]
     bias: Float[Array, ""]
     allowance: Float[Array, ""]
+    stepping: Float[Array, ""] | None
+    monotony: Float[Array, ""] | None
     rows: Float[Array, ""]
     valid: Bool[Array, ""]
 
     @property
     def terms(self) -> int:
         return self.jacobian.shape[1]
-
-    @property
-    def leeway(self) -> Float[Array, ""]:
-        """The further residual that a bias may leave, though the samples show no sign of it."""
-        return (self.bias - self.allowance).clip(min=0.0)
 
     def noise(self, vectors: Float[Array, "columns n"], errors: Any = None) -> Float[Array, " n"]:
         """The RMS norm of the random error in [G | b] v for each v, whose `errors` may be known."""
@@ -69,8 +64,8 @@ def scale(system: LinearSystem) -> Scaled:
     scales = xp.where(scales > 0, scales, 1.0)
     rows = errors.counted
     if errors.equations is not None:
-        rows = xp.minimum(rows, _MOST_EQUATIONS)
-    factorisation = EPS * (8 + 2 * xp.sqrt(xp.maximum(rows, terms)))
+        rows = xp.minimum(rows, MOST_ROWS)
+    factorisation = EPS * (ROUNDINGS + SAFETY * xp.sqrt(xp.maximum(rows, terms)))
     deviation = columns[:0] if errors.deviation is None else weights * errors.deviation
     in_b = errors.target_noise
     return Scaled(
@@ -87,6 +82,8 @@ def scale(system: LinearSystem) -> Scaled:
         level=errors.level,
         bias=errors.bias,
         allowance=errors.allowance,
+        stepping=errors.stepping,
+        monotony=errors.monotony,
         rows=rows,
         valid=valid,
     )

@@ -26,9 +26,8 @@ from jid.runtime.arrays import (
 )
 from jid.runtime.backend import on_device, on_host, stop_gradient
 from jid.runtime.serialisation import Picklable
+from jid.solver.margins import DRAWS as DRAWS
 
-# The fewest samples of its random error that a system carries.
-DRAWS = 16
 # A JAX array, or NumPy's if a front end worked on the host.
 Held = Any
 
@@ -50,6 +49,9 @@ class Uncertainty(eqx.Module):
         target_noise: The standard deviation of independent noise in each entry of b.
         colour: Correlated noise may do up to this many times the harm of the white `draws`.
         slow: The change under each shape of a sensor's drift, at about the noise's size.
+        stepping: For measured samples, the relative error of fixed steps, which they cannot show.
+        monotony: For those, from 0 to 1, how far time is a function of the state, as in a single
+            transient. A drift then looks like a missing term.
         equations, shots: How many rows and systems these stand for, if they were compressed.
     """
 
@@ -65,6 +67,8 @@ class Uncertainty(eqx.Module):
     target_noise: Float[Held, "rows targets"] | None = None
     colour: Float[Held, ""] | None = None
     slow: Float[Held, "shapes rows columns"] | None = None
+    stepping: Float[Held, ""] | None = None
+    monotony: Float[Held, ""] | None = None
     equations: Float[Held, ""] | None = None
     shots: Float[Held, ""] | None = None
 

@@ -10,12 +10,13 @@ from jaxtyping import Bool
 
 from jid.runtime.arrays import norm, ratio
 from jid.solver.certificate import Certificate, Status
+from jid.solver.margins import ALIKE
 from jid.solver.recover import Recovery, recover
 from jid.solver.system import LinearSystem
 
 _BATCH_ENTRIES = 1 << 16
 # Of a million blocks, one would be a misfit by chance if the noise were taken at its word.
-NOISE_MARGIN = 1.5
+NOISE_MARGIN = ALIKE
 
 
 def solve_blocks(

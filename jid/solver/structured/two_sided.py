@@ -16,8 +16,9 @@ from jaxtyping import Float
 
 from jid.runtime.arrays import EPS, ratio
 from jid.runtime.linalg import decomposition
+from jid.solver.margins import UNDETERMINED_SIZE
 from jid.solver.rank import CLEAR
-from jid.solver.recover import UNDETERMINED_SIZE, Recovery
+from jid.solver.recover import Recovery
 from jid.solver.structured.modes import ModalFit, certified, size_of
 
 # Probes as rows, and their products. A side that was not probed has no rows.
