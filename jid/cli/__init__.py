@@ -9,6 +9,7 @@ import typer
 from jid.cli.demo import demo
 from jid.cli.design import design
 from jid.cli.identify import identify
+from jid.cli.mechanisms import estimate, identifiability
 from jid.cli.reproduce import reproduce
 
 _CACHE_BYTES = 500_000_000
@@ -27,5 +28,5 @@ def main() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
-for command in (identify, design, demo, reproduce):
+for command in (identify, estimate, identifiability, design, demo, reproduce):
     app.command()(command)

@@ -34,7 +34,7 @@ def simulate(
     scheme: Scheme,
     max_steps: int,
 ) -> dict[str, Array]:
-    times = _increasing(times, "times")
+    times = increasing(times, "times")
     if set(inputs) != set(forcings_of(field)):
         raise ValueError(
             f"inputs must give exactly the forcings: {', '.join(forcings_of(field)) or 'none'}."
@@ -63,7 +63,7 @@ def _forcings(
     found, smooth = {}, field.differentiated_forcings
     for name in field.forcings:
         variable, _, by = shift_of(name)
-        own = past.get(variable) or _signal(variable, inputs[variable], times, name in smooth, by)
+        own = past.get(variable) or signal(variable, inputs[variable], times, name in smooth, by)
         found[name] = shifted(own, by)
     return found
 
@@ -83,10 +83,10 @@ def _with_a_past(
         if not (callable(value) or isinstance(value, tuple) or np.size(value) == 1):
             raise ValueError(f"Give the past of {name} as a number, a function or (times, values).")
         own = value if callable(value) or isinstance(value, tuple) else _state([value])[0]
-        past[name] = _signal(name, own, times[:1], False)
+        past[name] = signal(name, own, times[:1], False)
     if isinstance(field, Map):
         ahead = {name: -min(field.lags([name])) for name in inputs}
-        signals = {n: _signal(n, inputs[n], times, False, by) for n, by in ahead.items()}
+        signals = {n: signal(n, inputs[n], times, False, by) for n, by in ahead.items()}
         found = iterate(field, past, times, signals)
     else:
         first = _state([own(times[0]) for own in past.values()])
@@ -127,7 +127,7 @@ def _state(entries: list[Any]) -> Array:
     return state
 
 
-def _increasing(times: Any, what: str) -> Array:
+def increasing(times: Any, what: str) -> Array:
     array = real_array(times, what)
     require_finite(array, what)
     if array.ndim != 1 or len(array) < 2 or (not is_traced(array) and np.diff(array).min() <= 0):
@@ -135,7 +135,7 @@ def _increasing(times: Any, what: str) -> Array:
     return real_array(array if is_traced(array) else np.asarray(array, float), what)
 
 
-def _signal(name: str, value: Any, times: Any, smooth: bool, by: float = 0.0) -> Any:
+def signal(name: str, value: Any, times: Any, smooth: bool, by: float = 0.0) -> Any:
     if callable(value):
         return value
     clock, values = value if isinstance(value, tuple) and np.ndim(value[0]) else (times, value)
@@ -143,7 +143,7 @@ def _signal(name: str, value: Any, times: Any, smooth: bool, by: float = 0.0) ->
     require_finite(values, f"Input {name!r}", missing=values.ndim == 1)
     if not values.ndim:
         return PiecewiseCubic(times[:1], jnp.r_[values, 0.0, 0.0, 0.0][None])
-    clock = _increasing(clock, f"The times of {name!r}")
+    clock = increasing(clock, f"The times of {name!r}")
     if is_traced((clock, values, times)):
         raise TypeError(f"Under jit or grad, give the input {name!r} as a function of time.")
     known = np.asarray(clock)[~np.isnan(values)] if values.shape == clock.shape else np.zeros(0)

@@ -110,6 +110,10 @@ class Dynamics(eqx.Module):
         """The names of what `observe` returns."""
         return tuple(name for name, _ in self.orders)
 
+    def lags(self, values: Any) -> list[Any]:
+        """How late each forcing acts under these `values`; empty if none does."""
+        return []
+
     def with_values(self, values: Sequence[Array], blur: Sequence[Array] | None = None) -> Self:
         """The same with other coefficients, those of all the equations in one list."""
         rest = iter(values)

@@ -1,6 +1,7 @@
 """From a search's starts to the likeliest solution, its certificate, and any that fit as well."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from jid.fitting.mechanism.residuals import persistence
 from jid.fitting.mechanism.search import Search, Starts
 from jid.fitting.mechanism.ties import RESOLUTION, Ties
 from jid.fitting.refine.likelihood import STAGES, MultipleShooting, NotConverged
+from jid.fitting.refine.shooting import Segments
 from jid.fitting.refine.sources import Sources
 from jid.runtime.arrays import norm, require_key, require_x64
 from jid.runtime.compiling import is_outermost
@@ -20,6 +22,8 @@ from jid.runtime.devices import one_blas_thread
 from jid.solver.nonlinear import Linearised, Verdict, certify
 
 _MOST_RIVALS = 4
+# The gaps cannot be closed for good in a run that magnifies a change this many times.
+_CHAOTIC = 1e5
 # A disturbance shows in segments of this many samples, as this correlation between neighbours.
 _SHORTEST, _SMOOTH = 16, 0.9
 FAILURES = NotConverged, np.linalg.LinAlgError
@@ -84,12 +88,28 @@ def likeliest(
     return search, best, others
 
 
+def simulated(problem: Problem, random: np.random.Generator) -> np.ndarray:
+    """The sensors along the likeliest run that nothing disturbs."""
+    if problem.names:
+        return likeliest(problem, random, disturbed=False)[1].simulated()
+    track = problem.track._replace(observed=np.zeros_like(problem.track.observed))
+    segments, size = (
+        Segments(track, problem.model.field, track.lengths.max()),
+        len(problem.model.states),
+    )
+    found = segments.shoot(*np.split(problem.unknowns.fixed, [size], axis=1))
+    return -found.residuals[segments.inside]
+
+
 def solve(problem: Problem, random: np.random.Generator) -> Solved:
     search, best, others = likeliest(problem, random)
     solved, tried = _judged(best), []
+    if not best.stage:
+        pull = search.pull * search.is_touchy(best.point)
+        others += [(point, pull) for point in search.mirrored(best.point, pull)]
     for point, pull in others:
         known = [solved.best.point, *tried]
-        if len(tried) >= 2 * _MOST_RIVALS or any(_same(solved, point, own) for own in known):
+        if len(tried) >= 4 * _MOST_RIVALS or any(_same(solved, point, own) for own in known):
             continue
         tried.append(point)
         with contextlib.suppress(*FAILURES):
@@ -122,9 +142,8 @@ def profile_rise(best: MultipleShooting, place: int, value: float, level: float 
 
 def _polished(search: Search, point: np.ndarray, pull: float) -> MultipleShooting:
     track, noise = search.start(point, pull)
-    fit = MultipleShooting(
-        track, search.field, search.unknowns, point, noise, search.method, not pull
-    )
+    rigid = not pull or search.growth(point) < _CHAOTIC
+    fit = MultipleShooting(track, search.field, search.unknowns, point, noise, search.method, rigid)
     return fit.run(STAGES if pull else STAGES[-1:])
 
 
@@ -138,12 +157,15 @@ def _disturbed(search: Search, starts: Starts) -> MultipleShooting | None:
     if field.measured.any(axis=1).sum() < len(field.orders):
         return None
     track, noise = search.start(point, starts.pull)
-    fit = MultipleShooting(track, field, search.unknowns, point, noise, search.method)
+    if track.stride < _SHORTEST:
+        return None
+    fit = MultipleShooting(
+        track._replace(stride=_SHORTEST), field, search.unknowns, point, noise, search.method
+    )
     with contextlib.suppress(*FAILURES):
-        if fit.size >= _SHORTEST and np.all(
-            (persistence(fit.run(STAGES[:1]).residuals) > _SMOOTH) & (fit.noise > 10 * noise.least)
-        ):
-            return fit
+        smooth = persistence(copy.copy(fit).run(STAGES[:1]).residuals) > _SMOOTH
+        if fit.size == _SHORTEST and smooth.all():
+            return fit.run_disturbed()
     return None
 
 

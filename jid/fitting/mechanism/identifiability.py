@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import numpy as np
 from jax import Array
+from scipy.interpolate import CubicSpline
 
 from jid.fitting.mechanism.combinations import combinations
 from jid.fitting.mechanism.fitting import on_host
@@ -169,9 +170,17 @@ def _draws(
     )
     times = durations * np.linspace(0, 1, samples + 1) ** 2
     # An input holds a level for a few samples, and drifts, so that its slope counts too.
-    levels = np.exp(random.normal(size=(LANES, samples, len(model.inputs), 2)) - 0.5)
+    levels = np.exp(random.normal(size=(LANES, samples, len(model.field.forcings), 2)) - 0.5)
     cubics = np.pad(levels[:, np.arange(samples) // 3], ((0, 0), (0, 0), (0, 0), (0, 2)))
     cubics[..., 1] /= durations[..., None]
+    # Jumps would part a signal from its derivative, and so break ties that no real input does.
+    for place, name in enumerate(model.field.forcings):
+        if name in model.field.differentiated_forcings or model.field.sources[place][1]:
+            for lane, own in enumerate(times[:, :-1]):
+                spline = CubicSpline(own[::4], random.uniform(0.5, 1.5, len(own[::4])))
+                cubics[lane, :, place] = np.transpose(
+                    [spline(own, k) / (1, 1, 2, 6)[k] for k in range(4)]
+                )
     every = _with_states(model)
     blank = np.full((LANES, samples, len(every.outputs)), np.nan)
     steps = Steps(times[:, :-1], np.diff(times), cubics, blank)

@@ -5,6 +5,7 @@ Terms that are added, or equated, have comparable sizes, and the argument of a f
 units. Random starts come from letting each of them be off by a random factor.
 """
 
+import copy
 from collections.abc import Mapping
 
 import numpy as np
@@ -44,6 +45,9 @@ class Magnitudes:
             self._balanced([target, right])
         for (_, expression), size in zip(field.outputs, sensors, strict=True):
             self._require(self._size(expression), size, _FIRM)
+        for _, lag in field.sources:
+            if isinstance(lag, str):
+                self._require(self._size(Name(lag)), 1 / rate, 1.0)
         usual = np.exp(np.log(sensors[sensors > 0]).mean()) if sensors.any() else 1.0
         for name, own in zip(self.names, self.basis, strict=False):
             self._require(own, given.get(name, 0.0), _FIRM)
@@ -103,6 +107,11 @@ class Magnitudes:
             case Call("^", (base, power)):
                 self._require(self._size(power), _USUAL_EXPONENT, _FIRM / 3)
                 return self._size(Call("^", (base, Number(_USUAL_EXPONENT))))
+            case Call("sin" | "cos", (operand,)):
+                # A wave turns at the signals' own rate, however long the record is.
+                waves = copy.copy(self)
+                waves.measured = {**self.measured, "t": 1 / self.rate}
+                self._require(waves._size(operand), 1.0, 1.0)
             case Call(name, arguments):
                 for size in map(self._size, arguments):
                     self._require(size, name not in ("sign", "floor"), 1.0)

@@ -11,7 +11,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jid.fitting import simulation
-from jid.fitting.mechanism.sensitivity import SensitivityExperiment
+from jid.fitting.mechanism.sensitivity import SensitivityExperiment, as_forcings
 from jid.fitting.report import wrapped
 from jid.formula.expression import Functions
 from jid.formula.parametric import ParametricDynamics
@@ -30,7 +30,8 @@ class Mechanism(Picklable):
     Args:
         equations: One for each state, of any order, and linear in the highest derivatives.
         observe: Each sensor's expression, by name. By default each state is a sensor.
-        inputs: The names that are set from outside, as functions of time.
+        inputs: The names that are set from outside, as functions of time. One may act late, by a
+            number or by a parameter, as in `u(t - tau)`.
         functions: Your own elementwise JAX functions, by the name used in the equations.
 
     Example:
@@ -73,7 +74,7 @@ class Mechanism(Picklable):
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        return self.field.forcings
+        return self.field.inputs
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -111,9 +112,16 @@ class Mechanism(Picklable):
         field, inputs = self.field.with_values(numbers[:count]), inputs or {}
         scheme = Scheme(diffrax.Tsit5() if solver is None else solver, rtol)
         max_steps = whole_number(max_steps, "max_steps", 1, 10**9)
-        states = simulation.simulate(field, numbers[count:], times, inputs, scheme, max_steps)
-        times, smooth = real_array(times, "times").astype(float), field.differentiated_forcings
-        forcings = {n: simulation._signal(n, v, times, n in smooth) for n, v in inputs.items()}
+        if set(inputs) != set(self.inputs):
+            raise ValueError(f"inputs must give exactly: {', '.join(self.inputs) or 'none'}.")
+        times, pairs = (
+            simulation.increasing(times, "times"),
+            zip(field.forcings, field.sources, strict=True),
+        )
+        smooth = {name for own, (name, _) in pairs if own in field.differentiated_forcings}
+        signals = {n: simulation.signal(n, v, times, n in smooth) for n, v in inputs.items()}
+        forcings = as_forcings(field, numbers, signals)
+        states = simulation.simulate(field, numbers[count:], times, forcings, scheme, max_steps)
         seen = jax.vmap(lambda t, y: field.observe(t, y, forcings))(times, list(states.values()))
         return states | dict(zip(field.sensors, seen, strict=True))
 

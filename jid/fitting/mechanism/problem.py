@@ -55,7 +55,8 @@ class Problem(NamedTuple):
             {name: _each_run(value, name, count) for name, value in model.by_name(*own).items()}
             for own in ((known, "known"), (guess, "guess"))
         )
-        ranges = {n: _range(own, n) for n, own in model.by_name(limits, "limits").items()}
+        ranges = {lag: (0.0, math.inf) for _, lag in model.field.sources if isinstance(lag, str)}
+        ranges |= {n: _range(own, n) for n, own in model.by_name(limits, "limits").items()}
         apart = model.by_name(
             dict.fromkeys([per_run] if isinstance(per_run, str) else per_run), "per_run"
         )
@@ -158,7 +159,8 @@ def _noise(model: Mechanism, noise: Any) -> tuple[np.ndarray, tuple[str | None, 
                 )
             stated[names.index(name)] = level
             kinds |= {name: CONSTANT} if name in kinds else {}
-    return stated, tuple(kinds.values())
+    columns = [*model.observe, *(name for name, _ in model.field.sources)]
+    return stated[list(map(names.index, columns))], tuple(kinds.values())
 
 
 def _track(model: Mechanism, runs: Sequence[Any], fixed: np.ndarray, free: np.ndarray) -> Track:
@@ -177,13 +179,14 @@ def _track(model: Mechanism, runs: Sequence[Any], fixed: np.ndarray, free: np.nd
         for state, sensor in np.argwhere(field.measured):
             if not free[place, state] and observed[0, sensor] == fixed[place, state]:
                 observed[0, sensor] = np.nan
-        forcings = np.zeros((len(times), len(model.inputs), 4))
-        for column, name in enumerate(model.inputs):
+        forcings = np.zeros((len(times), len(field.forcings), 4))
+        for column, (name, _) in enumerate(field.sources):
             if np.isnan(series[name][0]) or np.sum(~np.isnan(series[name])) < 2:
                 raise ValueError(
                     f"The input {name} needs a value at a run's first time, and later."
                 )
-            forcings[:, column] = cubics(times, series[name], name in field.differentiated_forcings)
+            smooth = field.forcings[column] in field.differentiated_forcings
+            forcings[:, column] = cubics(times, series[name], smooth)
         parts.append((times, observed, forcings))
     times, observed, forcings = (np.concatenate(own) for own in zip(*parts, strict=True))
     counts = np.sum(~np.isnan(observed), axis=0)

@@ -14,7 +14,7 @@ from jid.fitting import storage
 from jid.fitting.mechanism import report
 from jid.fitting.mechanism import summary as saved
 from jid.fitting.mechanism.derived import expression_of
-from jid.fitting.mechanism.fitting import Solved, likeliest, on_host
+from jid.fitting.mechanism.fitting import Solved, on_host, simulated
 from jid.fitting.mechanism.mechanism import Mechanism
 from jid.fitting.mechanism.problem import CONSTANT, PROPORTIONAL, Problem, runs_in
 from jid.fitting.mechanism.profile import Profile, profile
@@ -169,8 +169,8 @@ class Estimate(Picklable):
         Returns:
             For each run, its times and the model's value of each sensor, by name.
         """
-        problem, simulated = self._replayed(data, known)
-        table = np.column_stack([problem.track.times, simulated])
+        problem, found = self._replayed(data, known)
+        table = np.column_stack([problem.track.times, found])
         runs = np.split(table, np.cumsum(problem.track.lengths)[:-1])
         return [dict(zip(["t", *self.model.observe], own.T, strict=True)) for own in runs]
 
@@ -183,9 +183,9 @@ class Estimate(Picklable):
         Returns:
             Each sensor's RMS error over its standard deviation: 0 is perfect, 1 is the mean's.
         """
-        problem, simulated = self._replayed(data, known)
+        problem, found = self._replayed(data, known)
         observed = problem.track.observed
-        errors = np.sqrt(np.nanmean((simulated - observed) ** 2, axis=0) / np.nanvar(observed, 0))
+        errors = np.sqrt(np.nanmean((found - observed) ** 2, axis=0) / np.nanvar(observed, 0))
         return dict(zip(self.model.observe, errors.tolist(), strict=True))
 
     def to_sympy(self) -> list[Any]:
@@ -250,7 +250,7 @@ class Estimate(Picklable):
         with on_host("replay") as random:
             problem = Problem.of(model, runs_in(model, data), given, None, limits, apart, noise)
             problem = problem._replace(hints=self.of_run())
-            return problem, likeliest(problem, random, disturbed=False)[1].simulated()
+            return problem, simulated(problem, random)
 
     def __str__(self) -> str:
         return report.report(self.model, self.summary, lambda text: self._derived(text)[:2])

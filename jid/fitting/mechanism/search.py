@@ -5,6 +5,7 @@ matching where all states are measured, and it makes oscillators and chaos follo
 that the sum of squares has few minima.
 """
 
+import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -27,10 +28,14 @@ _FIRST_NOISE, _LEAST_NOISE = 1e-3, 1e-7
 _LONGEST_STEP = 2.0
 # The pull, in units of the signals' own rate, and the fewest samples that it can follow.
 _PULL, _PULL_SAMPLES = 3.0, 30
-# A run that magnifies a change in its start this many times cannot be fitted in one piece.
-_CHAOTIC = 100.0
+# A run that magnifies a change this many times cannot be searched for in one piece.
+_TOUCHY = 300.0
+# Every other round first fits these shares of each run, which an oscillation cannot outlast.
+_HORIZONS = (1 / 16, 1 / 4)
+# The rise in evidence, as −2 log, at which all positive sensors are taken to err in proportion.
+_PREFERRED = 4.0
 # The search ends once this many starts agree.
-_AGREEING = 3
+_AGREEING, _MOST_MIRRORS = 3, 256
 # An unknown moves by factors down to this share of its likely size.
 _UNIT = 0.03
 
@@ -67,12 +72,14 @@ class Search:
         for turn in range(_MOST_ROUNDS):
             before = free.costs[:1].sum() or np.inf
             drawn = self._drawn(turn, free.points[:1])
+            if turn % 2:
+                drawn = self._on_beginnings(drawn)
             if self.pull:
                 pulled = self._descend(
                     np.vstack([pulled.points[:_AGREEING], drawn[::2]]), self.pull
                 )
                 drawn = np.vstack([pulled.points, drawn[1::2]])
-                if self._is_settled(pulled) and self._is_chaotic(pulled.points[0]):
+                if self._is_settled(pulled) and self.is_touchy(pulled.points[0]):
                     self._learn_noise(pulled)
                     return [self._descend(pulled.points, self.pull)]
             kept = free.points[: LANES // 2]
@@ -86,6 +93,7 @@ class Search:
             for _ in range(2):
                 if self._learn_noise(free):
                     free = self._descend(free.points, 0.0, warm=True)
+            free = self._in_proportion(free)
             if self._is_settled(free):
                 return [free]
             if level and turn >= 2:
@@ -93,6 +101,27 @@ class Search:
         if not (found := [own for own in (free, pulled) if len(own.points)]):
             raise NotConverged("no start gave a run that stays finite")
         return found
+
+    def mirrored(self, best: np.ndarray, pull: float) -> np.ndarray:
+        """Other points that fit nearly as well as the `best`, from swaps and changes of sign.
+
+        Symmetries are the usual cause of a second solution, and random starts may miss it.
+        """
+        pairs = self.random.permutation(np.transpose(np.triu_indices(len(best))))[:_MOST_MIRRORS]
+        rows, flips, swaps = np.arange(len(pairs))[:, None], *np.tile(best, (2, len(pairs), 1))
+        flips[rows, pairs], swaps[rows, pairs] = -best[pairs], best[pairs[:, ::-1]]
+        # Only unknowns of a like size can be of one kind.
+        unlike = np.ptp(np.log(self.unknowns.units[pairs]), axis=1)
+        swaps = swaps[np.argsort(unlike)][np.ptp(pairs, axis=1)[np.argsort(unlike)] > 0]
+        flips, swaps = (
+            own[((own >= self.unknowns.low) & (own <= self.unknowns.high)).all(axis=1)]
+            for own in (flips, swaps)
+        )
+        costs = self._linearized(np.vstack([best, flips]), pull)[0][:, -1, -1]
+        points = np.vstack(
+            [best, flips[np.argsort(costs[1:])[: LANES // 2 - 1]], swaps[: LANES // 2]]
+        )
+        return self.near(self._descend(points, pull), 100.0)
 
     def start(self, point: np.ndarray, pull: float) -> tuple[Track, Noise]:
         """The whole track with this point's states as its guess, and the noise to assume."""
@@ -116,6 +145,48 @@ class Search:
         noise = Noise(self.spreads, self.noise, least, stated, inputs, self.sharing)
         return self.track._replace(guess=guess, stride=stride), noise
 
+    def _on_beginnings(self, points: np.ndarray) -> np.ndarray:
+        """Half as many points, after descents on ever longer beginnings of the runs."""
+        other = copy.copy(self)
+        for share in _HORIZONS:
+            count = max(int(share * self.thin.lengths.max()), 3 * points.shape[1])
+            if 2 * count > self.thin.lengths.max():
+                break
+            other.segments = self.segments.beginnings(count)
+            found = other._descend(points, self.pull).points
+            points = np.vstack([found, points[len(found) :]])
+        return points
+
+    def _in_proportion(self, starts: Starts) -> Starts:
+        """The same fitted in logarithms, if that is likelier.
+
+        A fit to a few samples absorbs the errors of the largest, so its residuals cannot tell.
+        """
+        least, kinds = np.nanmin(self.problem.track.observed, axis=0), self.problem.kinds
+        wide = (least > 0) & (np.nanmax(self.problem.track.observed, axis=0) > 4 * least)
+        chosen = [k for k, kind in enumerate(kinds) if kind is None and wide[k]]
+        if self.counts.max() > 10 * len(self.slots) or set(chosen) <= set(self.track.logarithmic):
+            return starts
+        other = copy.copy(self)
+        other._use(sorted({*chosen, *self.track.logarithmic}))
+        found = other._descend(starts.points, 0.0, warm=True)
+        if not len(found.points):
+            return starts
+        other._learn_size(found)
+        found = other._descend(found.points, 0.0, warm=True)
+        if other._evidence(found) > self._evidence(starts) - _PREFERRED:
+            return starts
+        vars(self).update(vars(other))
+        return found
+
+    def _evidence(self, starts: Starts) -> float:
+        """−2 log of the likelihood, with the unknowns integrated out near the best point."""
+        (squares,), _ = self._linearized(starts.points[:1], 0.0)
+        unit, information = self._unit(squares[-1, -1]), squares[:-1, :-1]
+        volume = np.linalg.slogdet(np.eye(len(information)) + information / unit)[1]
+        logged = self.thin.observed[:, list(self.track.logarithmic)]
+        return float(self.counts @ np.log(unit * self.noise**2) + volume + 2 * np.nansum(logged))
+
     def _use(self, logarithmic: list[int]) -> None:
         self.track = self.problem.in_logarithms(logarithmic)
         self.thin = series.thinned(self.track, self.duration)
@@ -126,7 +197,7 @@ class Search:
     def _magnitudes(self) -> Magnitudes:
         problem, track = self.problem, self.problem.track
         inputs = np.sqrt(np.mean(track.forcings[..., 0] ** 2, axis=0))
-        measured = dict(zip(problem.model.inputs, inputs, strict=True))
+        measured = dict(zip(self.field.forcings, inputs, strict=True))
         measured["t"] = np.abs(track.times).mean()
         given = problem.known | dict(zip(problem.names, np.nan_to_num(problem.guess), strict=True))
         pairs = [*problem.hints.items(), *given.items()]
@@ -264,11 +335,14 @@ class Search:
         exact = np.sqrt(np.nanmean(left**2, axis=0)) < _FIRST_NOISE * self.spreads
         return bool(np.all(exact | (series.persistence(left) * np.sqrt(self.counts) < 2.5)))
 
-    def _is_chaotic(self, point: np.ndarray) -> bool:
-        solution = self._solve(point[None], 0.0)
-        sizes = np.abs(solution.states[:, 0]) + _UNIT * self.magnitudes.typical[: self.size]
-        growth = solution.slopes[..., : self.size] * sizes[:, None, None] / self.spreads[:, None]
-        return not np.all(abs(growth) < _CHAOTIC)
+    def is_touchy(self, point: np.ndarray) -> bool:
+        return self.growth(point) > _TOUCHY
+
+    def growth(self, point: np.ndarray) -> float:
+        """How many times a run magnifies a relative change in a start or a parameter."""
+        slopes, sizes = self._solve(point[None], 0.0).slopes, abs(self.unknowns.of_runs(point))
+        found = abs(slopes * sizes[:, None, None] / self.spreads[:, None]).max()
+        return float(np.nan_to_num(found, nan=np.inf))
 
     def _learn_noise(self, starts: Starts) -> bool:
         """Take the noise's kind and size from the best point. Returns whether they moved."""
@@ -282,6 +356,8 @@ class Search:
         noisy = np.sqrt(np.nanmean(left**2, axis=0)) > _FIRST_NOISE * self.spreads / 10
         shown = series.is_proportional(observed, simulated) & noisy
         shown &= np.nanmin(self.problem.track.observed, axis=0) > 0
+        # With few samples, only `_in_proportion` can tell.
+        shown |= logged & (self.counts.max() <= 10 * len(self.slots))
         chosen = [
             place
             for place, kind in enumerate(self.problem.kinds)
@@ -289,11 +365,14 @@ class Search:
         ]
         if changed := tuple(chosen) != logarithmic:
             self._use(chosen)
-            left = self._residuals(starts)
-        stated = self.problem.stated[: len(sensors)]
-        kinds = np.isin(sensors, chosen) + 2 * (stated > 0)
+        self._learn_size(starts)
+        return changed or bool(np.ptp(np.log(self.noise / before)) > 0.3)
+
+    def _learn_size(self, starts: Starts) -> None:
+        left, before = self._residuals(starts), self.noise
+        stated = self.problem.stated[: len(before)]
+        kinds = np.isin(np.arange(len(before)), self.track.logarithmic) + 2 * (stated > 0)
         self.sharing = series.sharing(left / np.where(stated > 0, stated, 1.0), kinds)
         model = Noise(self.spreads, before, before, stated, stated[:0], self.sharing)
         found = model.pooled(np.nansum(left**2, axis=0), self.counts)
         self.noise = np.maximum(found, _FIRST_NOISE * self.spreads)
-        return changed or bool(np.ptp(np.log(self.noise / before)) > 0.3)

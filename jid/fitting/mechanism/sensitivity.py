@@ -10,10 +10,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, PyTree
 
+from jid.fitting.refine.delayed import ramped
 from jid.formula.dynamics import Forcings
 from jid.formula.parametric import ParametricDynamics
 from jid.ode.adaptive import Integrator
 from jid.ode.flow import Flow
+from jid.ode.forcing import PiecewiseCubic
 from jid.ode.scheme import Scheme
 from jid.runtime.arrays import is_traced
 from jid.solver.system import LinearSystem
@@ -22,6 +24,27 @@ from jid.solver.system import LinearSystem
 _ACCUMULATED = 10.0
 # No block is longer than this share of the span, so that no pulse of an input is missed.
 _LONGEST = 0.05
+
+
+def as_forcings(field: ParametricDynamics, values: Any, inputs: Mapping[str, Any]) -> Forcings:
+    """The field's forcings from its `inputs`, each as late as these parameters' `values` say."""
+    lags, found = field.lags(values), {}
+    for place, (name, delay) in enumerate(field.sources):
+        signal = inputs[name]
+        if delay and isinstance(signal, PiecewiseCubic) and not is_traced(signal):
+            if len(signal.knots) > 1:
+                knots, cubics = ramped(np.asarray(signal.knots), np.asarray(signal.cubics))
+                signal = PiecewiseCubic(
+                    knots + jax.lax.stop_gradient(lags[place]), jnp.array(cubics)
+                )
+        elif delay:
+            signal = eqx.Partial(_late, eqx.Partial(signal), jax.lax.stop_gradient(lags[place]))
+        found[field.forcings[place]] = signal
+    return found
+
+
+def _late(signal: Callable[[Array], Array], lag: Array, t: Array) -> Array:
+    return signal(t - lag)
 
 
 class _Variational(eqx.Module):
@@ -61,7 +84,7 @@ class SensitivityExperiment(eqx.Module):
 
     def _settings(self, input: PyTree) -> tuple[Array, Array, Forcings]:
         given = input if self.setup is None else self.setup(input)
-        needed = [*self.names, *self.field.forcings, "t"]
+        needed = [*self.names, *self.field.inputs, "t"]
         every = {"t": self.times, **self.values, **given} if isinstance(given, Mapping) else {}
         if set(every) != set(needed):
             raise ValueError(
@@ -72,7 +95,7 @@ class SensitivityExperiment(eqx.Module):
         if times.ndim != 1 or len(times) < 2 or not (is_traced(times) or _ordered(times)):
             raise ValueError("times must hold the start and then later times, in order.")
         values = jnp.stack([jnp.asarray(every[name], float) for name in self.names])
-        return values, times, {name: every[name] for name in self.field.forcings}
+        return values, times, as_forcings(self.field, values, every)
 
 
 def _ordered(times: Any) -> bool:

@@ -16,7 +16,7 @@ from jid.fitting.refine.stepping import Control
 from jid.fitting.refine.track import Track
 from jid.fitting.refine.unknowns import Unknowns
 from jid.formula.dynamics import Dynamics
-from jid.runtime.arrays import EPS, norm, ratio
+from jid.runtime.arrays import EPS, norm, ratio, rms
 
 _MOST_STEPS, _MOST_HALVINGS = 40, 12
 _LEAST_SEGMENTS = 128
@@ -81,36 +81,57 @@ class MultipleShooting:
             not unknowns.anchored
         )
         size = min(track.stride, max(len(track.times) / _LEAST_SEGMENTS, 2), track.lengths.max())
-        self.size = 2 ** int(np.log2(max(size, 2)))
+        self.size, self.disturbance = 2 ** int(np.log2(max(size, 2))), np.zeros(())
         self.segments = Segments(track, dynamics, self.size)
         self.nodes = self._anchored(track.guess[self.segments.starts], point)
         self.noise, self.method, self.damping = assumed.first, method, _LEAST_DAMPING
 
-        orders, sizes = [order for _, order in dynamics.orders], np.abs(track.guess).max(axis=0)
+        orders = [order for _, order in dynamics.orders]
         self.owner = np.repeat(np.arange(len(orders)), orders)
-        spreads = np.maximum(track.guess.std(axis=0), (0.1 if unknowns.anchored else 1e-6) * sizes)
+        self._measure(track.guess)
+
+    def _measure(self, states: np.ndarray) -> None:
+        """Take the scale of each node from these states at all samples."""
+        anchored, sizes = self.unknowns.anchored, np.abs(states).max(axis=0)
+        spreads = np.maximum(states.std(axis=0), (0.1 if anchored else 1e-6) * sizes)
         spreads = np.where(spreads > 0, spreads, 1.0)
         self.rounding = 16 * EPS * np.maximum(sizes, spreads)
         self.spreads = np.broadcast_to(spreads, self.nodes.shape)
-        if unknowns.anchored:
+        if anchored:
             # A gap that is small beside an epidemic's peak is not so beside its first case.
-            parts = np.split(np.abs(track.guess), np.cumsum(track.lengths)[:-1])
+            parts = np.split(np.abs(states), np.cumsum(self.track.lengths)[:-1])
             reached = np.concatenate([np.maximum.accumulate(part) for part in parts])
             self.spreads = spreads * ratio(reached[self.segments.starts], sizes).clip(min=1e-6)
 
     def run(self, stages: Sequence[float] = STAGES) -> Self:
-        """The gaps of the last stage stay. Unless they are none, they stand for a disturbance."""
         self.stage = stages[0]
         self._solve()
         for self.stage in stages:
             self.last = self.stage == stages[-1]
             for _ in range(_MOST_STEPS):
                 self._update_noise()
+                # A hidden state could otherwise shrink until its gaps cost nothing.
+                if self.unknowns.anchored:
+                    self._measure(self.solution.states[self.segments.inside])
                 if (fall := self._improve(_SETTLED if self.stage else _CONVERGED)) is None:
                     break
             else:
                 if self.last and not fall < _SETTLED:
                     raise NotConverged(f"it was still moving after {_MOST_STEPS} steps")
+        return self
+
+    def run_disturbed(self) -> Self:
+        """Leave the gaps open, at the size that the samples show: that of a disturbance."""
+        self.stage, self.last, self.disturbance = STAGES[0], True, self.spreads.max(axis=0) / 10
+        self._solve()
+        for _ in range(_MOST_STEPS):
+            before = np.r_[self.noise, self.disturbance]
+            self._update_noise()
+            fall = self._improve(_SETTLED)
+            gaps = self.solution.end - np.roll(self.nodes, -1, axis=0)
+            self.disturbance = np.maximum(rms(gaps[self.segments.linked]), self.disturbance / 10)
+            if fall is None and np.allclose(np.r_[self.noise, self.disturbance], before, 0.1, 0):
+                break
         return self
 
     def profiled(self, place: int, value: float, level: float | None = None) -> Self:
@@ -230,7 +251,8 @@ class MultipleShooting:
     def _merit(self, solution: Solution, nodes: np.ndarray, step: Step) -> tuple[float, float]:
         """An augmented Lagrangian, and the part of it that only says how far the gaps are off."""
         gaps = self._gaps(solution, nodes)
-        off = self.size * float(np.sum((gaps - self.chain.slack**2 * step.multipliers) ** 2))
+        weights = 1 / self.chain.slack.max(axis=0) ** 2 if self.disturbance.any() else self.size
+        off = float(np.sum(weights * (gaps - self.chain.slack**2 * step.multipliers) ** 2))
         squares = np.sum(norm(solution.residuals, (0, 1)) ** 2 / self.noise**2)
         return float(squares + 2 * np.sum(step.multipliers * gaps) + off), off
 
@@ -240,6 +262,7 @@ class MultipleShooting:
         rounding = np.roll(self.rounding / scales, -1, axis=0)
         least = _NEGLIGIBLE * self.size / longest * (_RIGID if self.rigid else 1.0)
         slack = max(self.stage, least) / np.sqrt(self.size) + rounding
+        slack += self.disturbance / np.roll(scales, -1, axis=0)
         gaps = self._gaps(self.solution, self.nodes)
         self.chain = chain = Chain(
             self.segments, self.solution, self.unknowns, 1 / self.noise, scales, slack, gaps

@@ -1,13 +1,16 @@
 """Short segments of a track, integrated side by side from a state at the start of each."""
 
 import copy
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jid.fitting.refine.stepping import Control, Steps, march
+from jid.fitting.refine.delayed import Pieces, ramped, with_knots
+from jid.fitting.refine.stepping import Control, Marched, Steps, march
 from jid.fitting.refine.track import Track
 from jid.formula.dynamics import Dynamics
+from jid.formula.parametric import MAX_NAMES
 from jid.runtime.arrays import EPS
 
 _REPLAY_RTOL = 1e-8
@@ -52,18 +55,28 @@ class Segments:
             track.runs[stretch],
             track.logarithmic,
         )
+        self.stretch, self.track, self.offsets = (
+            stretch,
+            track,
+            np.zeros((track.forcings.shape[1], 4)),
+        )
 
     def shifted(self, changes: np.ndarray) -> "Segments":
         """The same with a constant added to each forcing."""
         other = copy.copy(self)
-        forcings = self.steps.forcings + np.outer(changes, [1, 0, 0, 0])
-        other.steps = self.steps._replace(forcings=forcings)
+        other.offsets = np.outer(changes, [1, 0, 0, 0])
+        return other
+
+    def beginnings(self, count: int) -> "Segments":
+        """The first `count` samples of each."""
+        other = copy.copy(self)
+        other.steps = Steps(*(part[:, :count] for part in self.steps))
         return other
 
     def shoot(self, nodes: np.ndarray, coefficients: np.ndarray, substeps: int = 1) -> Solution:
         """Without derivatives, and to about eight digits."""
         floor = _REPLAY_RTOL * np.abs(nodes).max(axis=0) + EPS**2
-        values = np.tile(coefficients, (len(nodes), 1))
+        values = np.broadcast_to(coefficients, (len(nodes), coefficients.shape[-1]))
         control = Control(_REPLAY_RTOL, floor, substeps=substeps)
         return self.patiently(nodes, values, control, sensitive=False)[0]
 
@@ -92,9 +105,7 @@ class Segments:
             steps = steps._replace(
                 observed=np.where(linear, steps.observed, np.exp(steps.observed))
             )
-        found = march(
-            self.dynamics, steps, which, nodes, values, control, sensitive=sensitive, pull=pull
-        )
+        found = self._marched(steps, which, nodes, values, control, sensitive, pull)
         both, observed = found.sensors, self.steps.observed[which]
         for sensor in self.logarithmic:
             # The logarithm goes on in a straight line where a value is lost in the tolerance.
@@ -114,3 +125,30 @@ class Segments:
             found.effort,
             found.states,
         )
+
+    def _marched(self, steps: Steps, which: np.ndarray, *arguments: Any) -> Marched:
+        nodes, values, control, sensitive, pull = arguments
+        if lags := self.dynamics.lags(values.T):
+            late = np.column_stack([np.broadcast_to(lag, len(which)) for lag in lags])
+            steps = Steps(*(part[which] for part in steps))
+            steps, samples = with_knots(steps, self.stretch[which], self._signals, late)
+            which = np.arange(len(which))
+        if self.offsets.any():
+            steps = steps._replace(forcings=steps.forcings + self.offsets)
+        found = march(
+            self.dynamics, steps, which, nodes, values, control, sensitive=sensitive, pull=pull
+        )
+        if not lags:
+            return found
+        kept = which[:, None], samples
+        return found._replace(sensors=found.sensors[kept], states=found.states[kept])
+
+    @functools.cached_property
+    def _signals(self) -> list[list[Pieces]]:
+        """Each stretch's forcings, with ramps in those that may be late."""
+        track, lags = self.track, self.dynamics.lags(np.ones(MAX_NAMES))
+        parts = (np.split(a, np.cumsum(track.lengths)[:-1]) for a in (track.times, track.forcings))
+        return [
+            [ramped(t, own[:, k]) if lag else (t, own[:, k]) for k, lag in enumerate(lags)]
+            for t, own in zip(*parts, strict=True)
+        ]

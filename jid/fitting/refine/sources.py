@@ -37,6 +37,7 @@ _QUIETEST = 0.1
 _MOST_AT_ONCE = 1 << 16
 # A step that changes χ² by less than this needs no trial.
 _NEGLIGIBLE_STEP = 0.01
+_BLOCKS = 24
 
 
 class Variances(NamedTuple):
@@ -63,6 +64,7 @@ class Sources:
 
     def __init__(self, search: MultipleShooting, resolution: float) -> None:
         self.chain, self.times = search.chain, search.segments.steps.times
+        self.disturbed = bool(search.stage)
         self.fitted, self.resolution = search.point, resolution
         self.point = search.unknowns.moved(search.point, search.last_step.unknowns)
         if search.last_step.decrease > _NEGLIGIBLE_STEP or search.unknowns.anchored:
@@ -102,7 +104,18 @@ class Sources:
 
     def covariance_factor(self) -> np.ndarray:
         """F such that F Fᵀ is the covariance of the unknowns, but for the `tied` changes."""
-        return self._factor(self.slopes @ self.inverse, self.gaps @ self.inverse, self.likeliest)
+        tests, at_gaps = self.slopes @ self.inverse, self.gaps @ self.inverse
+        if not self.disturbed:
+            return self._factor(tests, at_gaps, self.likeliest)
+        # A disturbance has no spectrum that is known, so long blocks vote by their scatter.
+        votes = (self.residuals.mT @ tests)[:, 0] + np.einsum("ks,ksc->kc", self._open, at_gaps)
+        blocks = np.array([own.sum(axis=0) for own in np.array_split(votes, _BLOCKS)])
+        return np.hstack([blocks.T, self.root / np.sqrt(_BLOCKS)])
+
+    @property
+    def _open(self) -> np.ndarray:
+        """The gaps, in units of their slack."""
+        return self.chain.slack * self.chain.multipliers[..., -1]
 
     def system(self) -> LinearSystem:
         """The samples' equations for the unknowns, where those and a drift would show."""
@@ -114,7 +127,7 @@ class Sources:
         # The solver sizes each shape apart, so no mixture of them may hide better than they do.
         drifts = drifts @ np.linalg.svd(drifts[count:])[2].T
         b = G @ self.fitted + (self.residuals.mT @ tests).sum(axis=(0, 1))
-        b += np.einsum("ks,ksc", self.chain.slack * self.chain.multipliers[..., -1], at_gaps)
+        b += np.einsum("ks,ksc", self._open, at_gaps)
         error = self.gaps.any() * self.resolution * self.sizes / (CLEAR * np.sqrt(len(G)))
         system = LinearSystem(G, b, G_error=error, b_error=0.0)
         factor = self._factor(tests, at_gaps, self.possible)

@@ -1,0 +1,171 @@
+"""`jid estimate` and `jid identifiability`: equations with named parameters and hidden states."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import typer
+
+from jid.cli.common import (
+    AsJson,
+    Seed,
+    assignments,
+    blank_figure,
+    one_line_errors,
+    require_distinct,
+    save_figure,
+)
+from jid.fitting.mechanism.estimate import estimate as fit_mechanism
+from jid.fitting.mechanism.identifiability import identifiability as analyse
+from jid.fitting.mechanism.mechanism import Mechanism
+from jid.fitting.mechanism.problem import CONSTANT, PROPORTIONAL
+from jid.fitting.mechanism.report import plus_minus
+from jid.io.read import listed, read, respelled
+from jid.plots import plot_fit
+
+_FILES = "Ambiguous files"
+
+
+def _many(flag: str, metavar: str, text: str) -> Any:
+    return typer.Option(*flag.split(), metavar=metavar, help=text)
+
+
+Texts = list[str] | None
+Equations = Annotated[
+    list[str], _many("--equation -e", "EQUATION", "One for each state, such as 'dt(x) = -k*x'.")
+]
+Sensors = Annotated[
+    Texts, _many("--observe", "NAME[=EXPRESSION]", "A sensor. By default each state is one.")
+]
+Inputs = Annotated[Texts, _many("--input", "NAME", "A variable that is set from outside.")]
+Known = Annotated[Texts, _many("--known", "NAME=VALUE", "A parameter, or a start such as x(0).")]
+
+
+def identifiability(
+    equations: Equations,
+    observe: Sensors = None,
+    inputs: Inputs = None,
+    known: Known = None,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Say which parameters and starts the sensors can determine, before there are any data."""
+    with one_line_errors():
+        model = _mechanism(equations, observe, inputs)
+        report = analyse(model, key=jax.random.key(seed), known=_values(known, "--known"))
+        typer.echo(json.dumps(report.to_dict(), indent=1) if as_json else report)
+
+
+def estimate(
+    files: Annotated[list[Path], typer.Argument(help="The records, as for jid identify.")],
+    equations: Equations,
+    observe: Sensors = None,
+    inputs: Inputs = None,
+    known: Known = None,
+    guess: Annotated[Texts, _many("--guess", "NAME=VALUE", "Search near this value.")] = None,
+    limits: Annotated[Texts, _many("--limit", "NAME=LOW:HIGH", "Either end may be empty.")] = None,
+    per_run: Annotated[Texts, _many("--per-run", "NAME", "A parameter of each run's own.")] = None,
+    noise: Annotated[
+        Texts, _many("--noise", "[NAME=]STD", "Or constant, or proportional. By default, as found.")
+    ] = None,
+    derive: Annotated[Texts, _many("--derive", "EXPRESSION", "Also estimate this.")] = None,
+    profile: Annotated[Texts, _many("--profile", "NAME", "Give its 95 % profile interval.")] = None,
+    time: Annotated[str | None, typer.Option(metavar="COLUMN", help="The time column.")] = None,
+    dt: Annotated[float | None, typer.Option(metavar="STEP", help="The time between rows.")] = None,
+    save: Annotated[Path | None, typer.Option(help="Save the estimate in this JSON file.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Plot the model against the data here.")] = None,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+    decimal: Annotated[str | None, typer.Option(help="'.' or ','.", rich_help_panel=_FILES)] = None,
+    day_first: Annotated[
+        bool | None,
+        typer.Option("--day-first/--month-first", help="How dates start.", rich_help_panel=_FILES),
+    ] = None,
+    sheet: Annotated[
+        str | None, typer.Option(help="A workbook's sheet.", rich_help_panel=_FILES)
+    ] = None,
+    run: Annotated[
+        Texts, typer.Option(help="A column that labels runs.", rich_help_panel=_FILES)
+    ] = None,
+) -> None:
+    """Fit named parameters and hidden states to measured records, with no guess."""
+    with one_line_errors():
+        require_distinct(files, [save, plot])
+        model = _mechanism(equations, observe, inputs)
+        tables = [
+            read(
+                f,
+                time=time,
+                dt=dt,
+                decimal=decimal,
+                day_first=day_first,
+                sheet=sheet,
+                run=run or (),
+            )
+            for f in files
+        ]
+        runs = respelled(listed(tables), [*model.observe, *model.inputs])
+        fit = fit_mechanism(
+            model,
+            runs,
+            known=_values(known, "--known"),
+            guess=_values(guess, "--guess"),
+            limits=dict(map(_limit, limits or ())),
+            per_run=per_run or (),
+            noise=_noise(noise or (), list(model.observe)),
+            key=jax.random.key(seed),
+        )
+        extras = {
+            "derived": {text: fit.derive(text) for text in derive or ()},
+            "profiles": {name: fit.profile(name).interval for name in profile or ()},
+        }
+        if plot is not None:
+            save_figure(plot_fit(fit, runs, figure=blank_figure()), plot)
+        if save is not None:
+            fit.save(save)
+        typer.echo(_json(fit.to_dict(), extras) if as_json else _text(str(fit), **extras))
+
+
+def _json(content: dict[str, Any], extras: dict[str, dict[str, Any]]) -> str:
+    for kind, found in extras.items():
+        pairs = {n: [v if math.isfinite(v) else None for v in own] for n, own in found.items()}
+        content |= {kind: pairs} if pairs else {}
+    return json.dumps(content, indent=1)
+
+
+def _text(report: str, derived: dict[str, Any], profiles: dict[str, Any]) -> str:
+    lines = [f"{text} = {plus_minus(*own)}" for text, own in derived.items()]
+    lines += [f"{n} lies from {a:.4g} to {b:.4g} (95 %)" for n, (a, b) in profiles.items()]
+    return "\n".join([report, *([""] * bool(lines)), *lines])
+
+
+def _mechanism(equations: list[str], observe: Texts, inputs: Texts) -> Mechanism:
+    parts = (text.partition("=") for text in observe or ())
+    sensors = {name.strip(): text.strip() or name.strip() for name, _, text in parts}
+    return Mechanism(equations, sensors or None, inputs or ())
+
+
+def _values(options: Texts, flag: str) -> dict[str, float]:
+    return {name: value for name, (value,) in assignments(options or (), flag, 1).items()}
+
+
+def _limit(option: str) -> tuple[str, tuple[float | None, float | None]]:
+    name, _, text = option.replace(" ", "").partition("=")
+    try:
+        low, high = (float(end) if end else None for end in text.split(":"))
+    except ValueError:
+        raise ValueError(f"--limit takes NAME=LOW:HIGH or NAME=LOW:, not {option!r}.") from None
+    return name, (low, high)
+
+
+def _noise(options: Sequence[str], sensors: Sequence[str]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for option in sorted(options, key=lambda own: "=" in own):
+        name, _, text = option.replace(" ", "").rpartition("=")
+        kind = text in (CONSTANT, PROPORTIONAL)
+        level = text if kind else _values([f"{name}={text}"], "--noise")[name]
+        found |= dict.fromkeys([name] if name else sensors, level)
+    return found
