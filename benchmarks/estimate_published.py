@@ -63,6 +63,21 @@ TANKS = {
         ],
         "min(h + offset, 10)",
     ),
+    "with overflow and leaks": (
+        [
+            "dt(x) = k4*u - k1*sqrt(x) - k6*x - max(x - 10, 0)",
+            "dt(h) = k2*sqrt(x) + k7*x - k3*sqrt(h) - k8*h + k5*max(x - 10, 0)"
+            " - max(h + offset - 10, 0)",
+        ],
+        "min(h + offset, 10)",
+    ),
+    "with a spill at its own rate": (
+        [
+            "dt(x) = k4*u - k1*sqrt(x) - k6*max(x - 10, 0)",
+            "dt(h) = k2*sqrt(x) - k3*sqrt(h) + k5*max(x - 10, 0) - k7*max(h + offset - 10, 0)",
+        ],
+        "min(h + offset, 10)",
+    ),
 }
 
 

@@ -10,9 +10,9 @@ import jid
 
 
 class Case(NamedTuple):
-    """`rates(state, parameters, u)` repeats the equations for other programs.
+    """`rates(state, parameters)` repeats the equations for other programs.
 
-    `seen` are the places of the sensors in the state. `u` is held between samples.
+    `seen` are the places of the sensors in the state.
     """
 
     equations: list[str]

@@ -188,7 +188,12 @@ class Dynamics(eqx.Module):
             return jax.jvp(lambda t, jets: self._value(inner, t, jets, forcings), *along)[1]
 
         tree = expression if self.blur is None else _with_switches(expression)
-        return evaluate(tree, leaf, {"sqrt": _root, **self.functions})
+        return evaluate(tree, leaf, {"sqrt": self._root, **self.functions})
+
+    @staticmethod
+    def _root(x: Array) -> Array:
+        """With no slope at zero, where an infinite one would spoil every sensitivity of a tank."""
+        return jnp.where(x == 0, 0.0, jnp.sqrt(jnp.where(x == 0, 1.0, x)))
 
     def _named(self, name: str, t: Array, jets: Jets, forcings: Any) -> Array:
         if name in self.forcings:
@@ -221,11 +226,6 @@ def _with_switches(expression: Expression) -> Any:
         case Call(_, arguments):
             return replace(expression, arguments=tuple(map(_with_switches, arguments)))
     return expression
-
-
-def _root(x: Array) -> Array:
-    """With no slope at zero, where an infinite one would spoil every sensitivity of a tank."""
-    return jnp.where(x == 0, 0.0, jnp.sqrt(jnp.where(x == 0, 1.0, x)))
 
 
 def forcing(forcings: Forcings | None, name: str, t: Array) -> Array:

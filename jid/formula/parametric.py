@@ -165,6 +165,11 @@ class ParametricDynamics(Dynamics):
     def _derivatives(*expressions: Expression) -> list[Derivative]:
         return [n for part in expressions for n in nodes(part) if isinstance(n, Derivative)]
 
+    @staticmethod
+    def _root(x: Array) -> Array:
+        """Zero below zero, since a step overshoots when a tank runs empty."""
+        return Dynamics._root(jnp.maximum(x, 0.0))
+
     def _named(self, name: str, t: Array, jets: Jets, forcings: Any) -> Array:
         if name in self.parameters:
             return self.values[self.parameters.index(name)]

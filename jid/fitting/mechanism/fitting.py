@@ -1,8 +1,7 @@
 """From a search's starts to the likeliest solution, its certificate, and any that fit as well."""
 
 import contextlib
-import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from jid.fitting.mechanism.problem import Problem
-from jid.fitting.mechanism.residuals import persistence
 from jid.fitting.mechanism.search import Search, Starts
 from jid.fitting.mechanism.ties import RESOLUTION, Ties
 from jid.fitting.refine.likelihood import STAGES, MultipleShooting, NotConverged
@@ -19,13 +17,15 @@ from jid.fitting.refine.sources import Sources
 from jid.runtime.arrays import norm, require_key, require_x64
 from jid.runtime.compiling import is_outermost
 from jid.runtime.devices import one_blas_thread
+from jid.solver.certificate import Status
 from jid.solver.nonlinear import Linearised, Verdict, certify
 
 _MOST_RIVALS = 4
 # The gaps cannot be closed for good in a run that magnifies a change this many times.
 _CHAOTIC = 1e5
-# A disturbance shows in segments of this many samples, as this correlation between neighbours.
-_SHORTEST, _SMOOTH = 16, 0.9
+# A disturbance shows if segments of this many samples come this many times closer than one run.
+# Noise would have to be correlated over a thousand samples to do the same.
+_SHORTEST, _CLOSER = 16, 30.0
 FAILURES = NotConverged, np.linalg.LinAlgError
 
 
@@ -69,6 +69,9 @@ def likeliest(
     if disturbed and len(found) > 1 and (pieces := _disturbed(search, found[1])):
         return search, pieces, []
     for starts in found:
+        # Free runs have gone on from these points, and only a touchy one can have lost its way.
+        if starts is not found[0] and not search.is_touchy(starts.points[0]):
+            continue
         # Of equally good solutions, the one nearest the guess wins, or else the most positive.
         tied = search.near(starts, 0.5)
         away = np.nansum(abs(tied - problem.guess) / search.unknowns.sizes(problem.guess), axis=1)
@@ -89,9 +92,12 @@ def likeliest(
 
 
 def simulated(problem: Problem, random: np.random.Generator) -> np.ndarray:
-    """The sensors along the likeliest run that nothing disturbs."""
+    """The sensors along the likeliest run that nothing disturbs, or NaN if every run blows up."""
     if problem.names:
-        return likeliest(problem, random, disturbed=False)[1].simulated()
+        try:
+            return likeliest(problem, random, disturbed=False)[1].simulated()
+        except FAILURES:
+            return np.full_like(problem.track.observed, np.nan)
     track = problem.track._replace(observed=np.zeros_like(problem.track.observed))
     segments, size = (
         Segments(track, problem.model.field, track.lengths.max()),
@@ -106,7 +112,10 @@ def solve(problem: Problem, random: np.random.Generator) -> Solved:
     solved, tried = _judged(best), []
     if not best.stage:
         pull = search.pull * search.is_touchy(best.point)
-        others += [(point, pull) for point in search.mirrored(best.point, pull)]
+        mirrors = [(point, pull) for point in search.mirrored(best.point, pull)]
+        # A misfit has no bounds to lose, so only a better solution matters.
+        misfit = solved.verdict.status == Status.MISFIT
+        others = [*mirrors[:1], *others[1:_MOST_RIVALS]] if misfit else [*others, *mirrors]
     for point, pull in others:
         known = [solved.best.point, *tried]
         if len(tried) >= 4 * _MOST_RIVALS or any(_same(solved, point, own) for own in known):
@@ -125,6 +134,7 @@ def solve(problem: Problem, random: np.random.Generator) -> Solved:
         (other, rise)
         for other, rise in solved.rivals
         if rise < solved.linearised.level and not _same(solved, other.point, solved.best.point)
+        if solved.verdict.status != Status.MISFIT
     ]
     verdict = solved.verdict
     for other, _ in rivals:
@@ -141,14 +151,25 @@ def profile_rise(best: MultipleShooting, place: int, value: float, level: float 
 
 
 def _polished(search: Search, point: np.ndarray, pull: float) -> MultipleShooting:
+    """The fit to all samples: in one piece, unless that loses the record or there is chaos."""
     track, noise = search.start(point, pull)
-    rigid = not pull or search.growth(point) < _CHAOTIC
-    fit = MultipleShooting(track, search.field, search.unknowns, point, noise, search.method, rigid)
-    return fit.run(STAGES if pull else STAGES[-1:])
+
+    def fitted(point: np.ndarray, whole: bool, stages: Sequence[float]) -> MultipleShooting:
+        own = track, search.field, search.unknowns, point, noise, search.method
+        return MultipleShooting(*own, whole).run(stages)
+
+    if pull and search.growth(point) > _CHAOTIC:
+        return fitted(point, False, STAGES)
+    if not pull:
+        return fitted(point, True, STAGES[-1:])
+    with contextlib.suppress(*FAILURES):
+        if np.all((found := fitted(point, True, STAGES[-1:])).noise < 1.2 * noise.first):
+            return found
+    return fitted(fitted(point, False, STAGES[:-1]).point, True, STAGES[-1:])
 
 
 def _disturbed(search: Search, starts: Starts) -> MultipleShooting | None:
-    """The fit with open gaps, if even short segments miss the samples by far more than their noise.
+    """The fit with open gaps, if short segments follow the samples far better than one run does.
 
     The error is then in the equations, as from an unmodelled force. One long run would add it up,
     and bend the unknowns to undo the drift. This needs every variable measured.
@@ -163,9 +184,8 @@ def _disturbed(search: Search, starts: Starts) -> MultipleShooting | None:
         track._replace(stride=_SHORTEST), field, search.unknowns, point, noise, search.method
     )
     with contextlib.suppress(*FAILURES):
-        smooth = persistence(copy.copy(fit).run(STAGES[:1]).residuals) > _SMOOTH
-        if fit.size == _SHORTEST and smooth.all():
-            return fit.run_disturbed()
+        if fit.size == _SHORTEST and np.all(_CLOSER * fit.run_disturbed().noise < noise.first):
+            return fit
     return None
 
 
@@ -180,7 +200,11 @@ def _same(solved: Solved, one: np.ndarray, other: np.ndarray) -> bool:
 
 
 def _judged(best: MultipleShooting) -> Solved:
-    sources, unknowns, stated = Sources(best, RESOLUTION), best.unknowns, best.assumed.stated
+    sources, unknowns, stated = (
+        Sources(best.in_segments(), RESOLUTION),
+        best.unknowns,
+        best.assumed.stated,
+    )
     ties = Ties(sources.tied, 1 / np.where(sources.sizes > 0, sources.sizes, 1))
     tied = ties.move(np.eye(len(best.point)))
     errors = np.where(tied, np.inf, norm(sources.root, axis=1))

@@ -12,7 +12,7 @@ from jid.fitting.mechanism.combinations import combinations
 from jid.fitting.mechanism.fitting import on_host
 from jid.fitting.mechanism.mechanism import Mechanism
 from jid.fitting.mechanism.problem import number
-from jid.fitting.refine.stepping import LANES, Control, Steps, march
+from jid.fitting.refine.stepping import FLOOR, LANES, Control, Steps, march
 from jid.fitting.report import wrapped
 from jid.formula.expression import may_have_kinks
 from jid.runtime.arrays import changed, norm, ratio
@@ -191,7 +191,7 @@ def _draws(
                 steps,
                 np.arange(LANES),
                 *np.split(points, [size], axis=1),
-                Control(rtol, np.full(size, 1e-3 * rtol), "accurate", 300.0, 8.0, substeps),
+                Control(rtol, np.full(size, FLOOR * rtol), "accurate", 300.0, 8.0, substeps),
             ).sensors[..., 1:][..., free]
             * points[:, None, None, free]
             for rtol, substeps in ((_RTOL, 1), (_RTOL / _STRICTER, 2))

@@ -182,9 +182,10 @@ class Estimate(Picklable):
 
         Returns:
             Each sensor's RMS error over its standard deviation: 0 is perfect, 1 is the mean's.
+            It is infinite if the mechanism blows up from every start.
         """
         problem, found = self._replayed(data, known)
-        observed = problem.track.observed
+        observed, found = problem.track.observed, np.nan_to_num(found, nan=np.inf, posinf=np.inf)
         errors = np.sqrt(np.nanmean((found - observed) ** 2, axis=0) / np.nanvar(observed, 0))
         return dict(zip(self.model.observe, errors.tolist(), strict=True))
 

@@ -16,7 +16,7 @@ from jid.fitting.mechanism.problem import PROPORTIONAL, Problem
 from jid.fitting.refine.gauss_newton import damped_inverse
 from jid.fitting.refine.likelihood import Noise, NotConverged
 from jid.fitting.refine.shooting import Segments, Solution
-from jid.fitting.refine.stepping import LANES, Control
+from jid.fitting.refine.stepping import FLOOR, LANES, Control
 from jid.fitting.refine.track import Track
 from jid.runtime.arrays import norm, ratio
 
@@ -59,7 +59,12 @@ class Search:
         typical, self.measured = self.magnitudes.typical, self.field.measured
         self.slots = problem.unknowns.select.any(axis=0).argmax(axis=0)
         self.runs = problem.unknowns.select.any(axis=1).argmax(axis=0)
-        self.unknowns = problem.unknowns._replace(units=_UNIT * typical[self.slots])
+        observed = problem.track.observed
+        self.signed = np.nanmin(observed / series.spreads(observed)) < -0.5
+        # A start that may have either sign passes zero as easily as any other value.
+        units = np.full(len(typical), _UNIT)
+        units[: self.size][[self.signed or "(" in name for name in problem.model.states]] = 0.5
+        self.unknowns = problem.unknowns._replace(units=(units * typical)[self.slots])
         self.method, self.exhausted, self.sharing = "explicit", False, np.arange(len(problem.kinds))
         self._use([place for place, kind in enumerate(problem.kinds) if kind == PROPORTIONAL])
         followed = self.measured.any() and self.thin.lengths.max() >= _PULL_SAMPLES
@@ -210,10 +215,7 @@ class Search:
         random, count, unknowns = self.random, 2 * LANES, self.unknowns
         spreads = np.linspace(0.3, 2.5, count) * (1 + turn / 3)
         sizes = self.magnitudes.drawn(random, spreads)
-        signed = (
-            np.nanmin(self.problem.track.observed / series.spreads(self.problem.track.observed))
-            < -0.5
-        )
+        signed = self.signed
         # Most models are written so that their parameters are positive.
         negative = (
             np.full(sizes.shape, 0.25) * (np.arange(count) % 8 >= 6 - 2 * bool(turn))[:, None]
@@ -252,7 +254,7 @@ class Search:
 
     def _solve(self, points: np.ndarray, pull: float) -> Solution:
         slots = self.unknowns.of_runs(points).reshape(-1, len(self.magnitudes.typical))
-        floor = 1e-3 * _RTOL * self.magnitudes.typical[: self.size]
+        floor = FLOOR * _RTOL * self.magnitudes.typical[: self.size]
         control = Control(_RTOL, floor, self.method, _SPARE_STEPS, _PACE)
         gain = pull * ratio(self.measured, self.measured.sum(axis=1, keepdims=True))
         gains = np.broadcast_to(gain, (len(slots), *gain.shape))

@@ -12,7 +12,7 @@ import numpy as np
 
 from jid.fitting.refine.gauss_newton import Chain, Step, damped_inverse
 from jid.fitting.refine.shooting import Segments, Solution
-from jid.fitting.refine.stepping import Control
+from jid.fitting.refine.stepping import FLOOR, Control
 from jid.fitting.refine.track import Track
 from jid.fitting.refine.unknowns import Unknowns
 from jid.formula.dynamics import Dynamics
@@ -28,6 +28,7 @@ _NEGLIGIBLE, _RIGID = 0.03, 1e-4
 _SETTLED, _CONVERGED = 1.0, 1e-3
 # The rise in χ² that the least damping charges for changing an unknown by its own size.
 _LEAST_DAMPING = 1e-3
+_TRIFLE = 3e-3
 # Anchored runs are integrated at least this well, since that decides which unknowns are tied.
 _RTOL = 1e-8
 
@@ -62,7 +63,7 @@ class Noise(NamedTuple):
 class MultipleShooting:
     """The search from `point` and the track's guess, and after `run` its result.
 
-    A `rigid` one closes the gaps so far that they break no tie between unknowns. Chaos needs slack.
+    With `whole` runs for segments it is single shooting, which is sturdier unless there is chaos.
     """
 
     def __init__(
@@ -73,15 +74,16 @@ class MultipleShooting:
         point: np.ndarray,
         assumed: Noise,
         method: str = "explicit",
-        rigid: bool = False,
+        whole: bool = False,
     ) -> None:
         self.track, self.unknowns, self.point, self.assumed = track, unknowns, point, assumed
-        self.rigid, self.counts = rigid, np.sum(~np.isnan(track.observed), axis=0)
+        self.rigid, self.counts = whole, np.sum(~np.isnan(track.observed), axis=0)
         self.fitted = len(point) + track.guess.shape[1] * len(track.lengths) * (
             not unknowns.anchored
         )
         size = min(track.stride, max(len(track.times) / _LEAST_SEGMENTS, 2), track.lengths.max())
         self.size, self.disturbance = 2 ** int(np.log2(max(size, 2))), np.zeros(())
+        self.size = int(track.lengths.max()) if whole else self.size
         self.segments = Segments(track, dynamics, self.size)
         self.nodes = self._anchored(track.guess[self.segments.starts], point)
         self.noise, self.method, self.damping = assumed.first, method, _LEAST_DAMPING
@@ -101,7 +103,8 @@ class MultipleShooting:
             # A gap that is small beside an epidemic's peak is not so beside its first case.
             parts = np.split(np.abs(states), np.cumsum(self.track.lengths)[:-1])
             reached = np.concatenate([np.maximum.accumulate(part) for part in parts])
-            self.spreads = spreads * ratio(reached[self.segments.starts], sizes).clip(min=1e-6)
+            shares = ratio(reached[self.segments.starts], sizes).clip(min=1e-6)
+            self.spreads = spreads * np.where(self.segments.first[:, None], 1.0, shares)
 
     def run(self, stages: Sequence[float] = STAGES) -> Self:
         self.stage = stages[0]
@@ -116,7 +119,7 @@ class MultipleShooting:
                 if (fall := self._improve(_SETTLED if self.stage else _CONVERGED)) is None:
                     break
             else:
-                if self.last and not fall < _SETTLED:
+                if self.last and not fall < max(_SETTLED, _TRIFLE * self.left):
                     raise NotConverged(f"it was still moving after {_MOST_STEPS} steps")
         return self
 
@@ -133,6 +136,22 @@ class MultipleShooting:
             if fall is None and np.allclose(np.r_[self.noise, self.disturbance], before, 0.1, 0):
                 break
         return self
+
+    def in_segments(self) -> "MultipleShooting":
+        """The same finished fit with links at which errors can enter, though none can give."""
+        if not self.rigid:
+            return self
+        track = self.track._replace(guess=self.solution.states[self.segments.inside])
+        dynamics = self.segments.dynamics
+        other = MultipleShooting(
+            track, dynamics, self.unknowns, self.point, self.assumed, self.method
+        )
+        other.rigid, other.stage, other.noise = True, 0.0, self.noise
+        other._solve()
+        # What gaps there are come from rounding.
+        other.solution = other.solution._replace(end=np.roll(other.nodes, -1, axis=0))
+        other._improve(np.inf)
+        return other
 
     def profiled(self, place: int, value: float, level: float | None = None) -> Self:
         """A copy, fitted anew under the same noise with one unknown held at `value`.
@@ -207,7 +226,7 @@ class MultipleShooting:
             return Control(0.0, allowed + self.rounding, self.method)
         rtol = np.clip(np.min(allowed / self.spreads.max(axis=0)), _RTOL / 1e4, _RTOL)
         rtol = max(rtol, _RTOL * 10 * bool(self.stage))
-        return Control(rtol, 1e-3 * rtol * self.spreads.max(axis=0), self.method)
+        return Control(rtol, FLOOR * rtol * self.spreads.max(axis=0), self.method)
 
     def _values(self, point: np.ndarray) -> np.ndarray:
         return self.unknowns.of_runs(point)[self.segments.runs, self.nodes.shape[1] :]
@@ -268,6 +287,12 @@ class MultipleShooting:
             self.segments, self.solution, self.unknowns, 1 / self.noise, scales, slack, gaps
         )
         held, first = self.unknowns.held(self.point, chain.gradient), None
+        # Damping that is left from earlier steps must not pass for convergence.
+        while (
+            self.damping > _LEAST_DAMPING
+            and chain.gradient @ self._inverse(held) @ chain.gradient < 10 * enough
+        ):
+            self.damping = max(self.damping / 10, _LEAST_DAMPING)
         for halving in range(_MOST_HALVINGS):
             step = chain.step(-self._inverse(held) @ chain.gradient)
             before, off = self._merit(self.solution, self.nodes, step)
@@ -285,10 +310,13 @@ class MultipleShooting:
                 return first
             # The next try changes no unknown by as large a share of itself as this one did.
             relative = norm(step.unknowns / self.unknowns.sizes(self.point))
-            self.damping = max(4 * self.damping, float(ratio(0.1 * step.decrease, relative**2)))
+            wanted = max(4 * self.damping, float(ratio(0.1 * step.decrease, relative**2)))
+            most = np.diag(chain.information) @ self.unknowns.sizes(self.point) ** 2
+            self.damping = min(wanted, most) if self.unknowns.anchored else _LEAST_DAMPING
             if fall < 10 * enough:
                 break
         # Rounding, or a jump in the model, hides a fall that is too small to matter.
-        if fall < _SETTLED or self.stage or level is not None:
+        # So do the kinks of a model that switches, once the fall is a trifle beside the misfit.
+        if fall < max(_SETTLED, _TRIFLE * self.left) or self.stage or level is not None:
             return None
         raise NotConverged("no step makes the trajectory fit better")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jid.fitting.refine.delayed import Pieces, ramped, with_knots
-from jid.fitting.refine.stepping import Control, Marched, Steps, march
+from jid.fitting.refine.stepping import FLOOR, Control, Marched, Steps, march
 from jid.fitting.refine.track import Track
 from jid.formula.dynamics import Dynamics
 from jid.formula.parametric import MAX_NAMES
@@ -75,7 +75,7 @@ class Segments:
 
     def shoot(self, nodes: np.ndarray, coefficients: np.ndarray, substeps: int = 1) -> Solution:
         """Without derivatives, and to about eight digits."""
-        floor = _REPLAY_RTOL * np.abs(nodes).max(axis=0) + EPS**2
+        floor = FLOOR * _REPLAY_RTOL * np.abs(nodes).max(axis=0) + EPS**2
         values = np.broadcast_to(coefficients, (len(nodes), coefficients.shape[-1]))
         control = Control(_REPLAY_RTOL, floor, substeps=substeps)
         return self.patiently(nodes, values, control, sensitive=False)[0]

@@ -74,7 +74,7 @@ class Sources:
         self.seen = [(seen & own).reshape(len(seen), -1) for own in variables]
         self.bands = [Bands(own.sum()) for own in self.seen]
         self.residuals = (search.solution.residuals / search.noise).reshape(len(seen), -1, 1)
-        levels = np.maximum(search.assumed.stated_inputs, input_noise(search.track))
+        levels = np.maximum(search.assumed.stated_inputs, np.nan_to_num(input_noise(search.track)))
         self.pushes, self.bends = search.pushes(levels)
 
         _, multipliers, self.slopes = self.chain.settle(self.chain.slopes, self.chain.ends)
@@ -91,11 +91,16 @@ class Sources:
         self.tied, self.root = directions[~real], directions[real].T / strengths[real]
         self.inverse = self.root @ self.root.T
 
-        self.profile, self.mixing = self._unevenness()
         self.floors = (search.assumed.least / search.noise) ** 2
-        self.surprise, self.likeliest, self.possible = self._explained(
-            ratio(search.assumed.stated_inputs, levels) ** 2
-        )
+        stated = ratio(search.assumed.stated_inputs, levels) ** 2
+        if search.unknowns.anchored and seen.sum() < _WINDOW:
+            self.profile, self.mixing = np.ones_like(self.residuals), np.eye(len(self.seen))
+            pushes = np.pad(stated, (0, len(self.pushes) - len(stated)))
+            self.likeliest = self.possible = Variances([np.ones(1)] * len(self.seen), pushes)
+            self.surprise = self._durbin_watson()
+        else:
+            self.profile, self.mixing = self._unevenness()
+            self.surprise, self.likeliest, self.possible = self._explained(stated)
 
     @property
     def white(self) -> bool:
@@ -201,6 +206,21 @@ class Sources:
         unsure = ratio(1.0, np.sqrt(counts @ relative**2 / 2))
         most = np.maximum(best, pushed.variances)[pushes] + unsure
         return float(surprise), Variances(spectra, best[pushes]), Variances(spectra, most)
+
+    def _durbin_watson(self) -> float:
+        """The chance that white noise leaves so smooth a residual, by Imhof's integral."""
+        slopes, left = (
+            np.vstack([a[own] for own in self.seen]) for a in (self.slopes, self.residuals)
+        )
+        steps = block_diag(*(np.diff(np.eye(own.sum()), axis=0) for own in self.seen))
+        spare = np.linalg.svd(slopes @ self.root)[0][:, self.root.shape[1] :]
+        if spare.shape[1] < 2 or not (left := spare.T @ left[:, 0]).any():
+            return 1.0
+        roughness = spare.T @ steps.T @ steps @ spare
+        shifted = np.linalg.eigvalsh(roughness) - left @ roughness @ left / (left @ left)
+        terms = np.geomspace(1e-8, 1e8, 400)[:, None] * shifted
+        waves = np.sin(np.arctan(terms).sum(axis=1) / 2) / np.prod((1 + terms**2) ** 0.25, axis=1)
+        return float(0.5 - waves.sum() * np.log(1e16) / 399 / np.pi)
 
     def _power(self, residuals: np.ndarray) -> np.ndarray:
         pairs, even = zip(self.bands, self.seen, strict=True), residuals / self.profile

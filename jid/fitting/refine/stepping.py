@@ -31,6 +31,8 @@ _TABLEAUS = {"explicit": diffrax.Tsit5.tableau, "accurate": diffrax.Dopri8.table
 _LOOSER = 100.0
 # `sign` turns within this many tolerances, so that the steps resolve the turn.
 _BLUR = 300.0
+# Beside a relative tolerance, the `floor` is this share of what a state's usual size would allow.
+FLOOR = 1e-3
 
 
 class Steps(NamedTuple):
@@ -196,7 +198,7 @@ def _block(
     def extended(name: str, step: Steps, sizes: Array, t: Array, state: Array, seeds: Any) -> Array:
         pieces = (PiecewiseCubic(step.times[None], cubic[None]) for cubic in step.forcings)
         forcings = dict(zip(dynamics.forcings, pieces, strict=True))
-        blur = list(_BLUR * shares * (rtol * sizes + floor))
+        blur = list(_BLUR * shares * (rtol * sizes + floor * jnp.where(rtol > 0, 1 / FLOOR, 1.0)))
 
         def function(y: Any, own: Any) -> Any:
             return getattr(dynamics.with_values(own, blur), name)(t, y, forcings)
