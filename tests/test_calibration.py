@@ -114,6 +114,17 @@ def test_a_sensor_with_a_few_levels(levels):
     assert_right(jid.identify(samples(T, [x]), "dt(x) ~ x"), [[-0.5]], 0.15)
 
 
+@pytest.mark.parametrize("kind", [np.float64, np.float32])
+def test_a_slow_decay_that_rounding_makes_straight(kind):
+    """It loses about the same number of levels in each step, or takes the same steps for each."""
+    for rate, levels in itertools.product([0.003, 0.03], [1 / 17, 1 / 5.02, 0.98, 1, 2.5, 4.1]):
+        x = 2.3 * np.exp(-rate * T)
+        step = np.ptp(x) / (levels * len(T))
+        fit = jid.identify(samples(T, [(step * np.round(x / step)).astype(kind)]), "dt(x) ~ 1 + x")
+        assert (np.abs(coefficients(fit) - [[0], [-rate]]) <= bounds(fit)).all(), (rate, levels)
+        assert statuses(fit) != ["misfit"], (rate, levels)
+
+
 @pytest.mark.parametrize("count", [8, 9, 10, 14])
 def test_a_few_samples_at_growing_steps(count):
     t = np.r_[0, np.geomspace(0.2, 6, count - 1)]

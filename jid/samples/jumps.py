@@ -21,6 +21,8 @@ _BLOCK = 4
 # The RMS of a normal variable, over its geometric mean size.
 _RMS_OVER_USUAL = 1.887
 _HIGHEST_ORDER = 2
+# The rounding of a second difference in single precision.
+_SINGLE = 4 * 2.0**-23
 
 
 def jump_steps(line: Line, values: Any, order: int) -> Any:
@@ -32,6 +34,10 @@ def jump_steps(line: Line, values: Any, order: int) -> Any:
     floor = mean_where(steps == 0, inside) * xp.exp(
         mean_where(xp.log(steps + (steps == 0)), inside & (steps > 0))
     )
+    # So is one that climbs steadily, and gains or loses a level now and then.
+    changes = xp.where(line.entries + 1 < line.last, abs(xp.roll(steps, -1) - steps), 0.0)
+    moves = xp.stack([xp.where(inside, steps, 0.0), changes * (changes > _SINGLE * abs(values))])
+    floor = xp.maximum(floor, xp.where(moves > 0, moves, moves.max()).min())
     floor += 1e3 * EPS * abs(values)
     found = line.entries < 0
     for span in range(1, min(order, _HIGHEST_ORDER) + 1):
