@@ -1,7 +1,6 @@
-"""Run, identify, design from the identified model, and run again; beside random second runs."""
+"""Run, fit and design the next run, until every parameter is known well enough."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy.integrate import solve_ivp
 
@@ -9,56 +8,46 @@ import jid
 
 jax.config.update("jax_enable_x64", True)
 
-SPAN, NOISE = (0.0, 10.0), 1e-3
-FORMULA = "dt(v) ~ f + poly(u, v, degree=3)"
-TRUTH = {"f": 1.0, "u": -1.0, "v": -0.2, "u^3": -1.0}
-random = np.random.default_rng(0)
-allowed = jid.limit_rms(0.3)
+PRECISION, NOISE, MOST_RUNS = 1.5e-3, 0.02, 100
+model = jid.Mechanism("dt(x, 2) = b*u - k*x - c*dt(x) - a*x^3", inputs=["u"])
+rig = jid.Rig(30.0, {"u": (-1, 1)}, start={"x": 0, "dt(x)": 0}, hold=1.0, samples=301, noise=NOISE)
 
 
-def laboratory(force):
-    """The real system, which the design never sees."""
-    push = jax.jit(lambda t: force(t))
+def laboratory(drive, random):
+    """The real apparatus, which the design never sees."""
 
     def field(t, state):
-        u, v = state
-        return [v, push(t) - 0.2 * v - u - u**3]
+        x, v = state
+        return [v, u[min(int(t / 0.1), 299)] - x - 0.2 * v - x**3]
 
-    t = np.linspace(*SPAN, 501)
-    states = solve_ivp(field, SPAN, [0, 0], "DOP853", t, rtol=1e-10, atol=1e-12).y
-    u, v = states + NOISE * random.normal(size=states.shape)
-    return jid.Samples({"t": t}, {"u": u, "v": v, "f": force(t)})
-
-
-def random_force():
-    return allowed(jid.FourierSeries(*random.normal(size=(2, 9)), period=10.0))
+    t = np.linspace(0, 30, 301)
+    u = np.asarray(drive(t))
+    x, _ = solve_ivp(field, (0, 30), [0, 0], t_eval=t, rtol=1e-8, atol=1e-10).y
+    return jid.Samples({"t": t}, {"x": x + NOISE * random.normal(size=301), "u": u})
 
 
-def error(runs):
-    (equation,) = jid.identify(runs, FORMULA).equations
-    truth = [TRUTH.get(term, 0.0) for term in equation.terms]
-    return np.sqrt(np.mean((equation.coefficients - truth) ** 2))
+def at_random(fit, random):
+    return jid.HeldLevels(random.choice([-1.0, 1.0], 30), hold=1.0)
 
 
-force = random_force()
-first = laboratory(force)
-model = jid.Model(jid.identify(first, ["dt(u) ~ v", FORMULA]))
-plausible = model.ensemble(
-    SPAN, lambda f: (jnp.zeros(2), {"f": f}), formula=FORMULA, samples=501, key=jax.random.key(0)
-)
-best = jid.design(
-    plausible,
-    force,
-    project=allowed,
-    given=jid.assemble(first, FORMULA, inputs=["f"]),
-    noise=NOISE,
-    steps=40,
-    key=jax.random.key(1),
-)
-print(best)
+def designed(fit, random):
+    key = jax.random.key(random.integers(2**31))
+    return jid.design_run(fit, rig, pooled=True, key=key).inputs["u"]
 
-by_chance = np.median([error([first, laboratory(random_force())]) for _ in range(9)])
-by_design = error([first, laboratory(best.input)])
-print(f"RMS coefficient error after one run: {error([first]):.1e}")
-print(f"  with a random second run (median of 9): {by_chance:.1e}")
-print(f"  with the designed second run: {by_design:.1e}")
+
+def runs_needed(next_input, seed=0):
+    random, guess = np.random.default_rng(seed), None
+    runs = [laboratory(at_random(None, random), random)]
+    while True:
+        fit = jid.estimate(model, runs, known={"x(0)": 0, "dt(x)(0)": 0}, guess=guess)
+        guess = fit.values
+        worst = max(fit.standard_errors[name] / abs(value) for name, value in guess.items())
+        print(f"After {len(runs)} run(s), the largest relative error is {worst:.3%}")
+        if worst <= PRECISION or len(runs) == MOST_RUNS:
+            return len(runs)
+        runs.append(laboratory(next_input(fit, random), random))
+
+
+if __name__ == "__main__":
+    needed = runs_needed(designed)
+    print(f"{needed} runs give every parameter to {PRECISION:.2%}")

@@ -104,7 +104,7 @@ def design(
     ] = None,
     steps: Annotated[
         int, typer.Option(min=1, max=10_000, help="Steps in each stage of the search.")
-    ] = 40,
+    ] = 50,
     output: Annotated[
         Path | None, typer.Option(help="Write the inputs and the predicted run to this CSV file.")
     ] = None,

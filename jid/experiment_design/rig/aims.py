@@ -25,6 +25,8 @@ Aim = str | Callable[[dict[str, Any]], Any]
 _SMALL = 0.01
 # The relative error of a root of the information, and the share of a tie that counts.
 _ROOT_ERROR, _TIED = 1e-7, 1e-4
+# An unknown whose effect is this small against another's has none.
+_CANCELLED = 1e-12
 # Past this relative change of the sensors for one of the unknowns, a run is taken as chaotic.
 _CHAOTIC, _TAMED = 1e5, 10.0
 
@@ -128,28 +130,28 @@ def aimed(
     rows = (slopes * weights[:, None]).reshape(len(slopes), -1, slopes.shape[-1])
     rows = rows[np.isfinite(rows).all(axis=(1, 2))]
     effects = np.median(norm(rows, axis=1), axis=0)
-    if (
-        growth := np.max(effects * np.nan_to_num(abs(subject.values[subject.unknown])))
-    ) > _CHAOTIC and not problem.plant.fade:
-        fade = np.asarray(2 * math.log(growth / _TAMED) / problem.nodes[-1])
+    relative = effects * subject.units[subject.unknown]
+    if relative.max() > _CHAOTIC and not problem.plant.fade:
+        fade = np.asarray(2 * math.log(relative.max() / _TAMED) / problem.nodes[-1])
         faded = replace(problem, plant=changed(problem.plant, fade=fade))
         return aimed(survey._replace(problem=faded), subject, aims, criterion, noise, prior)
+    # An effect that cancels leaves rounding error, which unit columns would take for information.
+    felt = (relative == 0) | (relative > _CANCELLED * relative.max())
+    plant = changed(problem.plant, seeds=problem.plant.seeds * felt)
+    problem = replace(problem, plant=plant, tangents=problem.tangents * felt)
 
-    information = problem.sweep(survey.vectors, member).information[:, 0]
     units = np.where(aims.units > 0, aims.units, norm(ratio(aims.rows, effects), axis=1))
     units = np.where((units > 0) & (criterion in ("error", "D", "condition")), units, 1.0)
-    measure = criterion if callable(criterion) else CRITERIA[criterion]
+    wanted = aims.rows / units[:, None]
+    information = problem.sweep(survey.vectors, member).information[:, 0]
     # Unknowns that no run separates are pinned, so that the search can serve the others.
-    totals = rows.mT @ rows
-    totals += prior * np.mean(weights**2)
-    ties = determined(totals[np.argmin(changed(problem.criterion, measure=CRITERIA["D"])(totals))])[
-        1
-    ]
+    totals = (rows.mT @ rows) * np.outer(felt, felt) + prior * np.mean(weights**2)
+    fullest = np.argmin(changed(problem.criterion, measure=CRITERIA["D"])(totals))
     sizes = np.sqrt(np.fmax.reduce(np.linalg.diagonal(information.sum(axis=1))))
-    pins = ties * np.where(
-        sizes > 0, sizes, 1e6 * np.max(abs(aims.rows) / units[:, None], axis=0) + 1
-    )
-    final = Criterion(measure, aims.rows / units[:, None], prior + 1e4 * pins.T @ pins)
+    sizes = np.where(sizes > 0, sizes, 1e6 * abs(wanted).max(axis=0) + 1)
+    pins = 100 * determined(totals[fullest])[1] * sizes
+    measure = criterion if callable(criterion) else CRITERIA[criterion]
+    final = Criterion(measure, wanted, prior + pins.T @ pins)
     return replace(problem, criterion=final), information
 
 

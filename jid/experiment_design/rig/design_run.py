@@ -21,10 +21,11 @@ from jid.experiment_design.rig.limits import Limits
 from jid.experiment_design.rig.outcome import compared, protocol_of
 from jid.experiment_design.rig.problem import Problem
 from jid.experiment_design.rig.protocol import Protocol
+from jid.experiment_design.rig.retreat import kept_within
 from jid.experiment_design.rig.rig import Rig
 from jid.experiment_design.rig.stages import STAGES, explore, settle
 from jid.experiment_design.rig.subject import Subject, subject_of
-from jid.experiment_design.rig.survey import kept_within, survey
+from jid.experiment_design.rig.survey import survey
 from jid.runtime.arrays import require_key, require_x64, whole_number
 from jid.runtime.compiling import is_outermost
 from jid.runtime.devices import Devices, one_blas_thread
@@ -46,7 +47,7 @@ def design_run(
     spread: float = 0.0,
     formula: str | Sequence[str] | None = None,
     starts: int = 16,
-    steps: int = 40,
+    steps: int = 50,
     devices: Sequence[Any] | None = None,
     progress: bool | None = None,
 ) -> Protocol:
@@ -93,11 +94,8 @@ def design_run(
         whole_number(steps, "steps", 0, 1_000_000),
     )
     subject = subject_of(model, rig, values, known, spread, formula)
-    limits, aims, noise = (
-        Limits.of(rig, subject),
-        aims_of(subject, aim, criterion),
-        noise_of(subject, rig),
-    )
+    limits, noise = Limits.of(rig, subject), noise_of(subject, rig)
+    aims = aims_of(subject, aim, criterion)
     prior = precision_of(subject) if pooled else np.zeros((subject.unknown.sum(),) * 2)
     if pooled and noise is None:
         raise ValueError("To weigh the next run against the data in hand, give the rig's noise.")
@@ -120,6 +118,11 @@ def design_run(
         report(1)
         vectors = explore(problem, vectors, members[:1], steps, random, lambda: report(1))
         best, notes = settle(problem, vectors, base, members, steps, lambda: report(1)), []
+        if surveyed.limits is not limits:
+            notes.append(
+                "The model blows up under some of the inputs that are allowed, so the design keeps "
+                "its states moderate. Give their limits to say how far they may go."
+            )
         if not best.allowed and len(members) > 1:
             members = members[:1]
             best = settle(problem, vectors, base, members, steps, lambda: None)
@@ -129,14 +132,16 @@ def design_run(
             )
         best, comparison = compared(problem, best, rivals, base, members)
         if not best.allowed:
-            unmet = limits.unmet(best.excess, problem.sizes) if best.value < math.inf else ""
+            unmet = (
+                surveyed.limits.unmet(best.excess, problem.sizes) if best.value < math.inf else ""
+            )
             raise RuntimeError(
                 f"No run was found that keeps {unmet or 'the model from blowing up'}. Widen the "
                 "limits, or change the start or the duration."
             )
         report(1)
-        best = best._replace(information=best.information + prior)
-        return protocol_of(problem, best, subject, aims, noise is not None, comparison, notes)
+        best, stated = best._replace(information=best.information + prior), noise is not None
+        return protocol_of(problem, best, subject, rig, aims, stated, comparison, notes)
 
 
 def _require_choices(subject: Subject, rig: Rig, limits: Limits, pooled: bool) -> None:

@@ -1,6 +1,7 @@
 """A rig's limits, read against one model: those of its inputs, its start and its course."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -44,13 +45,15 @@ class Limits(NamedTuple):
         if pinned := [name for name, (low, high) in course.items() if low == high]:
             raise ValueError(f"The limits of {pinned[0]} leave it no room. Did you mean its start?")
         pairs = zip(field.states, subject.values, strict=False)
-        return cls(
-            tuple(_allowed(rig, name) for name in field.forcings),
-            np.array([_start(rig, label, value, field) for label, value in pairs]),
-            tuple(course),
-            tuple(_expression(name, field) for name in course),
-            np.reshape(list(course.values()), (-1, 2)).T,
-        )
+        starts = np.array([_start(rig, label, value, field) for label, value in pairs])
+        inputs = tuple(_allowed(rig, name) for name in field.forcings)
+        return cls(inputs, starts, (), (), np.zeros((2, 0))).along(course, field)
+
+    def along(self, course: Mapping[str, tuple[float, float]], field: Dynamics) -> Self:
+        """With these limits along the whole run."""
+        expressions = tuple(_expression(name, field) for name in course)
+        ends = np.reshape(list(course.values()), (-1, 2)).T
+        return self._replace(names=tuple(course), expressions=expressions, ends=ends)
 
     def unmet(self, excess: np.ndarray, sizes: np.ndarray) -> str:
         """Names the limits that a run passes by this `excess`, and how far it goes."""
@@ -109,7 +112,7 @@ def _start(rig: Rig, label: str, own: float, field: Dynamics) -> tuple[float, fl
 
 def _expression(name: str, field: Dynamics) -> Expression:
     orders, sensors = dict(field.orders), dict(getattr(field, "outputs", ()))
-    if name in sensors and name not in orders:
+    if name in sensors:
         return sensors[name]
     variables = (*orders, *field.forcings, *getattr(field, "parameters", ()))
     if stray := [own for own in names_in(name) if own not in (*variables, "t", "pi")]:

@@ -16,6 +16,8 @@ from jid.runtime.arrays import namespace
 # Information is a square, so float64 resolves its unit-free eigenvalues down to about this.
 RESOLVED = 1e-12
 _SQUARINGS, _GUARD = 6, 0.03
+# An input that passes its range is clipped, but a state that passes its limit gains by that.
+_FIRMER = 4.0
 
 
 def _trace(covariance: Any) -> Any:
@@ -108,6 +110,6 @@ class Merit(eqx.Module):
             beyond = jnp.maximum(jnp.maximum(course.watched - high, low - course.watched), 0.0)
             # Fourth powers, so that a brief excess cannot hide in the mean.
             powers = jnp.sum((beyond / self.sizes) ** 4) / len(self.times)
-            return value + strength * jnp.sqrt(powers + np.finfo(float).tiny)
+            return value + _FIRMER * strength * jnp.sqrt(powers + np.finfo(float).tiny)
 
         return jax.value_and_grad(scored)(trial)

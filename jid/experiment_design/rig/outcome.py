@@ -10,10 +10,11 @@ from jid.experiment_design.rig.conventional import KINDS, MULTISINE, OTHER
 from jid.experiment_design.rig.grid import nearest
 from jid.experiment_design.rig.problem import Problem
 from jid.experiment_design.rig.protocol import Protocol
+from jid.experiment_design.rig.retreat import kept_within
+from jid.experiment_design.rig.rig import Rig
 from jid.experiment_design.rig.scales import FLEETING
 from jid.experiment_design.rig.stages import FINER, Found, best_of
 from jid.experiment_design.rig.subject import Subject
-from jid.experiment_design.rig.survey import kept_within
 
 # A rival that comes this close on the search's steps is judged on the design's finer ones.
 _CLOSE = 0.2
@@ -50,6 +51,7 @@ def protocol_of(
     problem: Problem,
     best: Found,
     subject: Subject,
+    rig: Rig,
     aims: Aims,
     noise_known: bool,
     comparison: dict[str, float],
@@ -62,6 +64,9 @@ def protocol_of(
     tables = zip(waveforms.items(), space.tables(vectors, dense=True), strict=True)
     applied = {name: waveform.at(table[0], times) for (name, waveform), table in tables}
     predicted = dict(zip([*field.states, *field.sensors], [*states, *sensors], strict=True))
+    for name in predicted.keys() & rig.limits.keys() - applied.keys():
+        # Where it rests on a limit, the steps' error may have put it just beyond.
+        predicted[name] = predicted[name].clip(*rig.limits[name])
     certificate, errors = standard_errors(aims, best.information)
     if tied := [name for name, error in zip(aims.names, errors, strict=True) if error == math.inf]:
         notes = [*notes, f"This run cannot determine {', '.join(tied)}. It serves the rest."]
@@ -84,11 +89,11 @@ def protocol_of(
         value=best.value,
         comparison=comparison,
         certificate=certificate,
-        notes=(*notes, *_cautions(problem, low, high)),
+        notes=(*notes, *_cautions(problem, rig, low, high)),
     )
 
 
-def _cautions(problem: Problem, low: float, high: float) -> Iterator[str]:
+def _cautions(problem: Problem, rig: Rig, low: float, high: float) -> Iterator[str]:
     modes, duration = problem.scales.modes, problem.nodes[-1]
     ringing = modes.oscillation / (2 * math.pi)
     if problem.space.driven and ringing * duration > 1 and not low / 1.1 < ringing < 1.1 * high:
@@ -96,10 +101,10 @@ def _cautions(problem: Problem, low: float, high: float) -> Iterator[str]:
             f"The model rings near {ringing:.3g} cycles per unit of time, which these inputs do "
             "not reach."
         )
-    if modes.stiffest * duration > FLEETING and not problem.space.units[problem.space.timing].size:
+    if modes.stiffest * duration > FLEETING and not rig.sample_times:
         yield (
-            f"A mode of the model decays within {1 / modes.stiffest:.2g}, too fast for a run of "
-            "this length to follow. A far shorter run would show it."
+            "A mode of the model decays too fast for a run of this length to follow. A far "
+            "shorter run would show it."
         )
     if problem.plant.fade:
         yield (

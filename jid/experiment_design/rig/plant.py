@@ -112,12 +112,21 @@ class Plant(eqx.Module):
         return (new, tuple(field.observe(t, state, forcings))), watched
 
 
+class Point(NamedTuple):
+    """A time, a state, the parameters, and inputs that are taken to be steady."""
+
+    t: Any
+    state: Any
+    values: Any
+    inputs: Any
+
+
 class Linearised(eqx.Module):
-    """The rates and their Jacobian at a time, a state, some parameters and steady inputs."""
+    """The rates and their Jacobian at a point."""
 
     field: Dynamics
 
-    def __call__(self, point: tuple[Array, Array, Array, Array]) -> tuple[Array, Array]:
+    def __call__(self, point: Point) -> tuple[Array, Array]:
         t, state, values, inputs = point
         field = self.field.with_values(list(values))
         forcings = {

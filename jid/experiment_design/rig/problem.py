@@ -44,6 +44,12 @@ class Judged(NamedTuple):
         """A state may start on its limit, to within rounding."""
         return np.isfinite(self.values) & np.all(self.excess <= 1e-9, axis=(1, 2))
 
+    @property
+    def best(self) -> int:
+        """The place of the best vector that is allowed, or else of the nearest that ran."""
+        passed = np.where(self.allowed, 0.0, self.excess.max(axis=(1, 2), initial=0.0))
+        return int(np.lexsort([self.values, passed, np.isinf(self.values)])[0])
+
 
 @dataclass(frozen=True, eq=False)
 class Problem:
@@ -78,9 +84,7 @@ class Problem:
             nodes = self.scales.nodes([*stops, chosen, self.scales.times], finer)
         times, lengths = grid.padded(nodes, -(-len(nodes) // _BLOCK) * _BLOCK)
         matrices = [own.to_steps(times, lengths, exact) for own in space.waveforms]
-        trial = self._trial(
-            vectors, space.tables(vectors, exact), matrices, nodes, len(times), exact
-        )
+        trial = self._trial(vectors, space.tables(vectors, exact), matrices, nodes, len(times))
         trial, values = self._crossed(trial, members)
         lanes, parts, information = len(values), [], 0.0
         carry = trial.start, np.broadcast_to(self.tangents, (lanes, *self.tangents.shape))
@@ -125,7 +129,7 @@ class Problem:
         space, (merit, matrices, count) = self.space, self._search
         tables = space.tables(vectors)
         trial, values = self._crossed(
-            self._trial(vectors, tables, matrices, self.nodes, count), members
+            self._trial(vectors, tables, matrices, self.nodes, count, smooth=True), members
         )
         losses, slopes = merit(
             (trial, values, ends.repeat(len(members), 0), np.full(len(values), strength))
@@ -179,19 +183,18 @@ class Problem:
         matrices: Sequence[Any],
         nodes: np.ndarray,
         count: int,
-        exact: bool = False,
+        smooth: bool = False,
     ) -> Trial:
         space, inputs = self.space, np.empty((len(vectors), len(tables), count, 3))
         for place, (waveform, table) in enumerate(zip(space.waveforms, tables, strict=True)):
             inputs[:, place] = (matrices[place] @ waveform.clipped(table).T).T.reshape(-1, count, 3)
         if not (times := space.times(vectors)[0]).size:
-            weights = (
-                self._even if nodes is self.nodes else grid.counts(nodes, self.scales.times[None])
-            )
-        elif exact:
-            weights = grid.counts(nodes, times)
-        else:
+            own = nodes is self.nodes
+            weights = self._even if own else grid.counts(nodes, self.scales.times[None])
+        elif smooth:
             weights = grid.shared_out(*grid.cubic_weights(nodes, times), len(nodes))
+        else:
+            weights = grid.counts(nodes, times)
         each = np.zeros((len(vectors), count, space.sensors.stop - space.sensors.start))
         each[:, : len(nodes)] = weights[..., None] * vectors[:, None, space.sensors]
         return Trial(space.starts(vectors), inputs, each)

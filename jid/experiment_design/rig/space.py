@@ -11,6 +11,7 @@ from jid.experiment_design.rig.waveforms import Waveform
 _STRIDE = 10.0
 # Readings that are best taken at once are set apart by this share of their time.
 _APART = 1e-4
+_AT_AN_END = 1e-5
 
 
 class Space:
@@ -78,7 +79,9 @@ class Space:
 
     def within_limits(self, vectors: np.ndarray, enlarged: bool = False) -> np.ndarray:
         """Each input is scaled into its own limits, and the times are in order and distinct."""
-        vectors = vectors.copy()
+        vectors = np.where(
+            self.bounded & (abs(vectors) > 1 - _AT_AN_END), np.sign(vectors), vectors
+        )
         for waveform, own in zip(self.waveforms, self.inputs, strict=True):
             vectors[:, own] = waveform.within_limits(vectors[:, own], enlarged)
         if (times := np.sort(self.times(vectors)[0])).size:

@@ -10,12 +10,12 @@ import numpy as np
 from jid.experiment_design.rig.choices import retimed, spliced
 from jid.experiment_design.rig.descent import descend
 from jid.experiment_design.rig.problem import Judged, Problem
+from jid.experiment_design.rig.retreat import kept_within
 from jid.experiment_design.rig.scales import MAX_STEPS
-from jid.experiment_design.rig.survey import kept_within
 
 FINER = 4
 # The penalty's strengths: for every start on one model, then for the best on all members.
-_LOOSE, _FIRM = (30.0, 200.0, 1e3, 3e3), (3e4, 1e6)
+_LOOSE, _FIRM = (10.0, 30.0, 100.0, 1e3), (2e4, 5e5)
 STAGES = len(_LOOSE) + len(_FIRM) + 1
 _FINALISTS, _CHECKED, _MOST_CHECKS = 8, 2, 7
 # Members whose criteria and peaks lie this close together need not all be searched with.
@@ -36,8 +36,7 @@ class Found(NamedTuple):
 
 
 def best_of(vectors: np.ndarray, judged: Judged) -> Found:
-    passed = np.where(judged.allowed, 0.0, judged.excess.max(axis=(1, 2), initial=1e-300))
-    best = np.lexsort([judged.values, passed])[0]
+    best = judged.best
     value, excess, information = (own[best] for own in judged)
     return Found(vectors[best], float(value), excess, information, bool(judged.allowed[best]))
 

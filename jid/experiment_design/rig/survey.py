@@ -1,5 +1,6 @@
 """Trial runs before a search: they show the model's time scales, and how large its signals get."""
 
+import functools
 import math
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,10 +11,12 @@ from jax import Array
 
 from jid.experiment_design.lanes import Lanes
 from jid.experiment_design.rig.conventional import candidates
+from jid.experiment_design.rig.grid import nearest
 from jid.experiment_design.rig.limits import Limits
 from jid.experiment_design.rig.merit import CRITERIA, Criterion
-from jid.experiment_design.rig.plant import Linearised, Plant
+from jid.experiment_design.rig.plant import Linearised, Plant, Point
 from jid.experiment_design.rig.problem import Problem, Swept
+from jid.experiment_design.rig.retreat import kept_within, steadiest
 from jid.experiment_design.rig.rig import Rig
 from jid.experiment_design.rig.scales import Modes, Scales
 from jid.experiment_design.rig.space import Space
@@ -24,20 +27,25 @@ from jid.formula.expression import Call, nodes
 from jid.runtime.arrays import changed, golden_fractions
 from jid.runtime.devices import Devices
 
-_POINTS, _PASSES, _BISECTIONS, _STEADY_LEVELS = 256, 3, 9, 15
+_POINTS_IN_A_RUN, _PASSES = 8, 3
 # The scales are chosen again if the runs show a rate this many times as high.
 _FASTER = 1.3
 # If even a steady input fails, the model is taken to be this stiff against the duration.
 _VERY_STIFF = 1e7
+# Where runs blow up and nothing is limited, a state may go this far, against a gentle run's peak.
+_ROOM = 8.0
+# Steps pass the moment at which a state runs out by less than this share of its size.
+_EMPTIED = 0.01
 
 
 class Survey(NamedTuple):
-    """`vectors` are the candidates, scaled towards the steady `base` to keep the limits.
+    """`vectors` are the candidates, scaled towards the steady `base` to keep the `limits`.
 
     `spreads` say how far each sensor typically moves.
     """
 
     problem: Problem
+    limits: Limits
     vectors: np.ndarray
     base: np.ndarray
     spreads: np.ndarray
@@ -46,65 +54,33 @@ class Survey(NamedTuple):
 def survey(
     subject: Subject, rig: Rig, limits: Limits, devices: Devices, random: np.random.Generator
 ) -> Survey:
-    field, member = _floored(subject.field), subject.values[None]
-    linearised, count = Lanes(Linearised(field), devices), len(field.states)
-    switches = any(
-        isinstance(node, Call) and node.function == "sign"
-        for side in field.terms
-        for term in side
-        for node in nodes(term)
-    )
-
-    def problem_for(modes: Modes, speeds: np.ndarray) -> Problem:
-        scales = Scales.of(rig, modes, any(own.low < own.high for own in limits.inputs), switches)
-        return _problem(subject._replace(field=field), rig, limits, scales, speeds, devices)
-
-    def observed(
-        problem: Problem, vectors: np.ndarray, t: np.ndarray, states: np.ndarray
-    ) -> tuple[Modes, np.ndarray]:
-        """At some `t` and `states` for each of the `vectors`."""
-        inputs = np.zeros((*t.shape, len(limits.inputs)))
-        for place, table in enumerate(problem.space.tables(vectors)):
-            at = (t / rig.duration * table.shape[1]).astype(int).clip(0, table.shape[1] - 1)
-            inputs[..., place] = np.take_along_axis(table, at, axis=1)
-        values = np.broadcast_to(member[:, count:], (t.size, member.size - count))
-        rates, jacobians = linearised(
-            (
-                t.ravel(),
-                states.reshape(t.size, -1),
-                values,
-                inputs.reshape(t.size, inputs.shape[-1]),
-            )
-        )
-        # No two states get like speeds, which would cancel in a switch on their difference.
-        speeds = np.nan_to_num(abs(rates), posinf=0.0).max(axis=0)
-        return Modes.of(jacobians, rig.duration), speeds * (
-            1 + golden_fractions(np.arange(count)) / 2
-        )
+    floored = subject._replace(field=_floored(subject.field))
+    member, count = subject.values[None], len(subject.field.states)
+    linearised = Lanes(Linearised(floored.field), devices)
+    problem_for = functools.partial(_problem, floored, rig, limits, devices)
 
     problem = problem_for(Modes(0.0, 0.0, 0.0), np.zeros(count))
     vectors = candidates(problem.space, problem.scales, random)
     starts = problem.space.starts(vectors)
-    starts = np.where(np.isnan(starts), member[:, :count], starts)
-    shape = len(vectors), _POINTS // len(vectors)
-    # A root has no finite rate near zero, so a start counts only until runs have been seen.
-    modes, speeds = observed(
-        problem, vectors, rig.duration * random.random(shape), starts.repeat(shape[1], 0)
-    )
+    starts = np.where(np.isnan(starts), member[:, :count], starts)[:, None]
+    times = rig.duration * random.random((len(vectors), _POINTS_IN_A_RUN))
+    points = _points(problem, vectors, member, times, starts.repeat(_POINTS_IN_A_RUN, axis=1))
+    modes, speeds = _paces(*linearised(points), rig.duration)
     for _ in range(_PASSES):
         problem = problem_for(modes, speeds)
-        if (base := _steadiest(problem, member)) is None:
+        if (base := steadiest(problem, member)) is None:
             modes = modes._replace(stiffest=max(modes.stiffest, _VERY_STIFF / rig.duration))
             if problem.scales.stiff:
                 break
             continue
-        vectors = kept_within(
-            problem, candidates(problem.space, problem.scales, random), base, member
-        )
-        swept = problem.sweep(vectors, member)
-        at = np.searchsorted(swept.nodes, rig.duration * random.random(shape))
-        states = np.take_along_axis(swept.course.states[:, 0], at[..., None], axis=1)
-        found, speeds = observed(problem, vectors, swept.nodes[at], states)
+        whole = candidates(problem.space, problem.scales, random)
+        if (limits.ends == 0).any():
+            problem = _lenient(
+                problem, limits, linearised, _visited(problem, whole, member, times)[1]
+            )
+        vectors = kept_within(problem, whole, base, member)
+        swept, points = _visited(problem, vectors, member, times)
+        found, speeds = _paces(*linearised(points), rig.duration)
         if np.all(found <= _FASTER * np.maximum(modes, 1 / rig.duration)):
             break
         modes = Modes(*np.maximum(modes, found))
@@ -113,55 +89,69 @@ def survey(
             "The model cannot be run for this long, even with steady inputs: it blows up, or "
             "leaves the domain of its functions. Check the start and the duration."
         )
-    problem = replace(
-        problem, plant=changed(problem.plant, speeds=speeds), sizes=_sizes(swept, limits)
-    )
-    sensors = swept.course.sensors[:, 0]
-    return Survey(problem, vectors, base, _typical(sensors.std(axis=1), abs(sensors).max(axis=1)))
+    if not limits.names and not np.allclose(vectors, whole):
+        # The brink of a blow-up tells most, but no rig or fit could follow a run there.
+        gentler = problem.space.towards(base, vectors, np.full(len(vectors), 0.5))
+        peaks = abs(problem.sweep(gentler, member).course.states[:, 0]).max(axis=1)
+        reach = _ROOM * _typical(peaks)
+        own = {name: (-far, far) for name, far in zip(subject.field.states, reach, strict=True)}
+        return survey(subject, rig, limits.along(own, subject.field), devices, random)
+    plant, sensors = changed(problem.plant, speeds=speeds), swept.course.sensors[:, 0]
+    problem = replace(problem, plant=plant, sizes=_sizes(swept, limits))
+    spreads = _typical(sensors.std(axis=1), abs(sensors).max(axis=1))
+    return Survey(problem, limits, vectors, base, spreads)
 
 
-def kept_within(
-    problem: Problem, vectors: np.ndarray, base: np.ndarray, members: np.ndarray, finer: int = 1
-) -> np.ndarray:
-    """Each vector, scaled towards the `base` until its run keeps the limits, if any does."""
-    space, shares = problem.space, np.ones(len(vectors))
-    good, bad = 0 * shares, shares.copy()
-    for _ in range(_BISECTIONS):
-        if not (active := good < 0.98 * bad).any():
-            break
-        tried = space.towards(base, vectors[active], shares[active])
-        allowed = problem.judge(tried, members, finer).allowed
-        good[active] = np.where(allowed, shares[active], good[active])
-        bad[active] = np.where(allowed, bad[active], shares[active])
-        shares = np.where(good > 0, np.sqrt(good * bad), bad / 4)
-    return space.towards(base, vectors, np.where(good > 0, good, bad))
+def _visited(
+    problem: Problem, vectors: np.ndarray, member: np.ndarray, times: np.ndarray
+) -> tuple[Swept, Point]:
+    """The vectors' runs, and their points at about these `times`."""
+    swept = problem.sweep(vectors, member)
+    at = nearest(swept.nodes, times)
+    states = np.take_along_axis(swept.course.states[:, 0], at[..., None], axis=1)
+    return swept, _points(problem, vectors, member, swept.nodes[at], states)
 
 
-def _steadiest(problem: Problem, member: np.ndarray) -> np.ndarray | None:
-    """The steady inputs and the start nearest to the anchors that keep the limits best."""
-    space, reach = problem.space, np.linspace(0, 1, _STEADY_LEVELS + 1)[:, None]
-    count = len(space.waveforms) + len(space.half)
-    signs = np.where(
-        golden_fractions(np.outer(np.arange(len(reach)), 1 + np.arange(count))) < 0.5, -1, 1
-    )
-    shares = (reach * signs).T
-    inputs = [
-        own.steady(own.anchor + 2 * own.half * share)
-        for own, share in zip(space.waveforms, shares, strict=False)
-    ]
-    vectors = space.within_limits(space.vectors(inputs, shares[len(inputs) :].T))
-    judged = problem.judge(vectors, member)
-    if not (ran := np.isfinite(judged.values)).any():
-        return None
-    passed = np.where(judged.allowed, 0.0, judged.excess.max(axis=(1, 2), initial=0.0))
-    return np.asarray(vectors[np.lexsort([passed, ~ran])[0]])
+def _points(
+    problem: Problem, vectors: np.ndarray, member: np.ndarray, times: np.ndarray, states: np.ndarray
+) -> Point:
+    count, size = times.size, states.shape[-1]
+    inputs = np.zeros((count, len(problem.space.waveforms)))
+    for place, table in enumerate(problem.space.tables(vectors)):
+        at = np.rint(times / problem.nodes[-1] * (table.shape[1] - 1)).astype(int)
+        own = np.take_along_axis(table, at, axis=1).ravel()
+        inputs[:, place] = problem.space.waveforms[place].clipped(own)
+    values = member[:, size:].repeat(count, axis=0)
+    return Point(times.ravel(), states.reshape(count, size), values, inputs)
+
+
+def _paces(rates: np.ndarray, jacobians: np.ndarray, duration: float) -> tuple[Modes, np.ndarray]:
+    """No two states get like speeds, which would cancel in a switch on their difference."""
+    unlike = 1 + golden_fractions(np.arange(rates.shape[1])) / 2
+    return Modes.of(jacobians, duration), unlike * np.nan_to_num(abs(rates), posinf=0).max(axis=0)
+
+
+def _lenient(problem: Problem, limits: Limits, linearised: Lanes, points: Point) -> Problem:
+    """A state that cannot fall below zero, such as a tank's level, may do so by the steps' error."""
+    ends, labels = problem.ends.copy(), problem.plant.field.states
+    floors = [name for name, low in zip(limits.names, ends[0], strict=True) if low == 0]
+    states = np.where(np.isin(labels, floors), np.maximum(points.state, 0.0), points.state)
+    for name in set(floors) & set(labels):
+        own = np.array(labels) == name
+        rates = linearised(points._replace(state=np.where(own, 0.0, states)))[0][:, own]
+        if not np.any(rates < 0):
+            ends[0, limits.names.index(name)] = -_EMPTIED * _typical(abs(states[:, own]))[0]
+    return replace(problem, ends=ends)
 
 
 def _problem(
-    subject: Subject, rig: Rig, limits: Limits, scales: Scales, speeds: np.ndarray, devices: Devices
+    subject: Subject, rig: Rig, limits: Limits, devices: Devices, modes: Modes, speeds: np.ndarray
 ) -> Problem:
     """With unit noise and a plain criterion, until the runs have shown what they should be."""
     field, count = subject.field, subject.unknown.sum()
+    parts = (node for side in field.terms for term in side for node in nodes(term))
+    switches = any(isinstance(node, Call) and node.function == "sign" for node in parts)
+    scales = Scales.of(rig, modes, any(own.low < own.high for own in limits.inputs), switches)
     tangents, seeds = np.split(np.eye(len(subject.names))[:, subject.unknown], [len(field.states)])
     waveforms: list[Waveform] = [
         Levels(own, rig.duration, rig.hold or rig.duration)

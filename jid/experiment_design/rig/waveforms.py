@@ -19,7 +19,7 @@ from jid.runtime.arrays import ratio
 
 # Points in the fastest cycle of a table: for the search, and for limits that must hold.
 _ROUGH, _DENSE = 12, 64
-# Between the points of a dense table, a multisine and its slope grow by less than this.
+# Between the points of a dense table, a multisine's slope grows by less than this.
 _BETWEEN = 1 / math.cos(math.pi / _DENSE) ** 2
 # From the values at the start, middle and end of a step of length one to Taylor coefficients.
 _TAYLOR = np.array([[1.0, 0.0, 0.0], [-3.0, 4.0, -1.0], [2.0, -4.0, 2.0]])
@@ -132,7 +132,7 @@ class Waveform(abc.ABC):
         used = [np.full(len(vectors), 1e-3 if enlarged else 1.0)]
         for room, reach in ((allowed.high - anchor, swings), (anchor - allowed.low, -swings)):
             if room > self.half / 4:
-                used.append(safety * reach.max(axis=1) / room)
+                used.append(reach.max(axis=1) / room)
         if allowed.slew < math.inf:
             steepest = abs(np.diff(swings)).max(axis=1, initial=0.0) / spacing
             used.append(safety * steepest / allowed.slew)
