@@ -1,6 +1,5 @@
 """The steady run that keeps the limits best, and how far others must retreat towards it."""
 
-
 import numpy as np
 
 from jid.experiment_design.rig.problem import Problem

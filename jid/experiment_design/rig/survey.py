@@ -5,9 +5,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jid.experiment_design.lanes import Lanes
 from jid.experiment_design.rig.conventional import candidates
@@ -18,12 +16,12 @@ from jid.experiment_design.rig.plant import Linearised, Plant, Point
 from jid.experiment_design.rig.problem import Problem, Swept
 from jid.experiment_design.rig.retreat import kept_within, steadiest
 from jid.experiment_design.rig.rig import Rig
+from jid.experiment_design.rig.rounding import rounded_off, switches
 from jid.experiment_design.rig.scales import Modes, Scales
 from jid.experiment_design.rig.space import Space
 from jid.experiment_design.rig.subject import Subject
 from jid.experiment_design.rig.waveforms import Levels, Multisine, Waveform
 from jid.formula.dynamics import Dynamics
-from jid.formula.expression import Call, nodes
 from jid.runtime.arrays import changed, golden_fractions
 from jid.runtime.devices import Devices
 
@@ -36,6 +34,8 @@ _VERY_STIFF = 1e7
 _ROOM = 8.0
 # Steps pass the moment at which a state runs out by less than this share of its size.
 _EMPTIED = 0.01
+# A root needs this share of the rounding that a switch does.
+_ROUNDED = 0.1
 
 
 class Survey(NamedTuple):
@@ -54,10 +54,9 @@ class Survey(NamedTuple):
 def survey(
     subject: Subject, rig: Rig, limits: Limits, devices: Devices, random: np.random.Generator
 ) -> Survey:
-    floored = subject._replace(field=_floored(subject.field))
     member, count = subject.values[None], len(subject.field.states)
-    linearised = Lanes(Linearised(floored.field), devices)
-    problem_for = functools.partial(_problem, floored, rig, limits, devices)
+    linearised = Lanes(Linearised(rounded_off(subject.field)), devices)
+    problem_for = functools.partial(_problem, subject, rig, limits, devices)
 
     problem = problem_for(Modes(0.0, 0.0, 0.0), np.zeros(count))
     vectors = candidates(problem.space, problem.scales, random)
@@ -65,7 +64,7 @@ def survey(
     starts = np.where(np.isnan(starts), member[:, :count], starts)[:, None]
     times = rig.duration * random.random((len(vectors), _POINTS_IN_A_RUN))
     points = _points(problem, vectors, member, times, starts.repeat(_POINTS_IN_A_RUN, axis=1))
-    modes, speeds = _paces(*linearised(points), rig.duration)
+    modes, speeds = _paces(*linearised(points), subject.field, rig.duration)
     for _ in range(_PASSES):
         problem = problem_for(modes, speeds)
         if (base := steadiest(problem, member)) is None:
@@ -80,7 +79,7 @@ def survey(
             )
         vectors = kept_within(problem, whole, base, member)
         swept, points = _visited(problem, vectors, member, times)
-        found, speeds = _paces(*linearised(points), rig.duration)
+        found, speeds = _paces(*linearised(points), subject.field, rig.duration)
         if np.all(found <= _FASTER * np.maximum(modes, 1 / rig.duration)):
             break
         modes = Modes(*np.maximum(modes, found))
@@ -125,14 +124,17 @@ def _points(
     return Point(times.ravel(), states.reshape(count, size), values, inputs)
 
 
-def _paces(rates: np.ndarray, jacobians: np.ndarray, duration: float) -> tuple[Modes, np.ndarray]:
+def _paces(
+    rates: np.ndarray, jacobians: np.ndarray, field: Dynamics, duration: float
+) -> tuple[Modes, np.ndarray]:
     """No two states get like speeds, which would cancel in a switch on their difference."""
     unlike = 1 + golden_fractions(np.arange(rates.shape[1])) / 2
+    unlike *= 1.0 if switches(field) else _ROUNDED
     return Modes.of(jacobians, duration), unlike * np.nan_to_num(abs(rates), posinf=0).max(axis=0)
 
 
 def _lenient(problem: Problem, limits: Limits, linearised: Lanes, points: Point) -> Problem:
-    """A state that cannot fall below zero, such as a tank's level, may do so by the steps' error."""
+    """A state that cannot fall below zero, such as a level, may do so by the steps' error."""
     ends, labels = problem.ends.copy(), problem.plant.field.states
     floors = [name for name, low in zip(limits.names, ends[0], strict=True) if low == 0]
     states = np.where(np.isin(labels, floors), np.maximum(points.state, 0.0), points.state)
@@ -149,9 +151,8 @@ def _problem(
 ) -> Problem:
     """With unit noise and a plain criterion, until the runs have shown what they should be."""
     field, count = subject.field, subject.unknown.sum()
-    parts = (node for side in field.terms for term in side for node in nodes(term))
-    switches = any(isinstance(node, Call) and node.function == "sign" for node in parts)
-    scales = Scales.of(rig, modes, any(own.low < own.high for own in limits.inputs), switches)
+    driven = any(own.low < own.high for own in limits.inputs)
+    scales = Scales.of(rig, modes, driven, switches(field))
     tangents, seeds = np.split(np.eye(len(subject.names))[:, subject.unknown], [len(field.states)])
     waveforms: list[Waveform] = [
         Levels(own, rig.duration, rig.hold or rig.duration)
@@ -162,7 +163,9 @@ def _problem(
     sensors = len(field.sensors)
     noise = np.outer([1.0, 0.0], np.ones(sensors))
     return Problem(
-        Plant(field, seeds, noise, speeds, np.zeros(()), limits.expressions, scales.stiff),
+        Plant(
+            rounded_off(field), seeds, noise, speeds, np.zeros(()), limits.expressions, scales.stiff
+        ),
         Criterion(CRITERIA["A"], np.eye(count), np.zeros((count, count))),
         Space(waveforms, limits.starts, scales.nodes([]), rig.sample_times or 0, sensors),
         scales,
@@ -188,12 +191,3 @@ def _typical(*choices: np.ndarray) -> np.ndarray:
             if (usable := column[(column > 0) & (column < math.inf)]).size:
                 found[place] = np.median(usable)
     return found
-
-
-def _floored(field: Dynamics) -> Dynamics:
-    return changed(field, functions={"sqrt": _root, **field.functions})
-
-
-def _root(x: Array) -> Array:
-    """A fixed step may pass the moment at which a tank runs empty."""
-    return jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, 1.0)), 0.0)

@@ -1,0 +1,44 @@
+"""A model in a form that fixed steps can differentiate twice, also where a state runs out."""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+from jax import Array
+
+from jid.formula.dynamics import Dynamics
+from jid.formula.expression import Call, Expression, Number, nodes
+from jid.runtime.arrays import changed
+
+
+def switches(field: Dynamics) -> bool:
+    parts = (node for side in field.terms for term in side for node in nodes(term))
+    return any(isinstance(node, Call) and node.function == "sign" for node in parts)
+
+
+def rounded_off(field: Dynamics) -> Dynamics:
+    """A root's slope at zero would pass for information, so it turns there as `sign` does."""
+
+    def rounded(term: Expression) -> Expression:
+        if not isinstance(term, Call):
+            return term
+        own = replace(term, arguments=tuple(map(rounded, term.arguments)))
+        match own:
+            case Call("sqrt", (base,)) if "sqrt" not in field.functions:
+                return Call("*", (own, Call("sign", (base,))))
+            case Call("^", (base, Number(power))) if 0 < power < 1:
+                return Call("*", (own, Call("sign", (base,))))
+        return own
+
+    terms = tuple(tuple(map(rounded, side)) for side in field.terms)
+    return changed(field, terms=terms, functions={"sqrt": _root, "^": _power, **field.functions})
+
+
+def _root(x: Array) -> Array:
+    return jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, 1.0)), 0.0)
+
+
+def _power(x: Array, power: Array) -> Array:
+    """Zero at zero, and also just past it unless the power is whole."""
+    parity = jnp.where(power % 1 == 0, jnp.where(power % 2 == 0, 1.0, -1.0), 0.0)
+    factor = jnp.where(x > 0, 1.0, jnp.where(x < 0, parity, 0.0))
+    return factor * jnp.abs(jnp.where(factor == 0, 1.0, x)) ** power
