@@ -27,9 +27,23 @@ def progress_bar(label: str, total: int, shown: bool | None) -> Iterator[Callabl
         yield lambda count: None
         return
     if not console.is_terminal:
-        # A bar would appear there only once it is full.
-        console.print(f"{label}: started.")
+        yield _in_lines(console, label, total)
+        return
     columns = *Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(SpinnerColumn(), *columns, console=console, transient=shown is None) as bar:
         task = bar.add_task(f"{label}: compiling", total=total)
         yield lambda count: bar.update(task, advance=count, description=label)
+
+
+def _in_lines(console: Console, label: str, total: int) -> Callable[[int], None]:
+    """In a log, a bar would appear only once it is full. A line for each tenth appears at once."""
+    done = 0
+    console.print(f"{label}: started.")
+
+    def advance(count: int) -> None:
+        nonlocal done
+        before, done = done, done + count
+        if 10 * done // max(total, 1) > 10 * before // max(total, 1):
+            console.print(f"{label}: {done}/{total}")
+
+    return advance

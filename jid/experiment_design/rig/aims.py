@@ -1,5 +1,6 @@
 """What a design is for: the sensors' noise, the quantities that matter, and the data in hand."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,20 +12,19 @@ import numpy as np
 from jid.experiment_design.rig.merit import CRITERIA, Criterion
 from jid.experiment_design.rig.problem import Problem
 from jid.experiment_design.rig.rig import Noise, Rig, spelt
+from jid.experiment_design.rig.rounding import switches
 from jid.experiment_design.rig.subject import Subject, places_of
 from jid.experiment_design.rig.survey import Survey
+from jid.experiment_design.rig.ties import determined
 from jid.fitting.mechanism.derived import expression_of
 from jid.runtime.arrays import changed, norm, ratio
-from jid.solver.certificate import Certificate
-from jid.solver.recover import recover
-from jid.solver.system import LinearSystem
 
 Aim = str | Callable[[dict[str, Any]], Any]
 
 # Against a sensor's spread: the noise if none is known, and where a share of the reading ends.
 _SMALL = 0.01
-# The relative error of a root of the information, and the share of a tie that counts.
-_ROOT_ERROR, _TIED = 1e-7, 1e-4
+# A tie is pinned this many times as firmly as a run determines its parts.
+_PINNED = 100.0
 # An unknown whose effect is this small against another's has none.
 _CANCELLED = 1e-12
 # Past this relative change of the sensors for one of the unknowns, a run is taken as chaotic.
@@ -119,17 +119,16 @@ def aimed(
     noise: list[Noise] | None,
     prior: np.ndarray,
 ) -> tuple[Problem, np.ndarray]:
-    """The survey's problem with its real noise and criterion, and the candidates' information."""
+    """The survey's problem with its real noise and criterion, and the ties of every run."""
     problem, spreads, member = survey.problem, survey.spreads, subject.values[None]
     constant, share = np.array(noise).T if noise else (_SMALL * spreads, 0 * spreads)
     levels = np.array([np.hypot(constant, _SMALL * share * spreads), share])
     problem = replace(problem, plant=changed(problem.plant, noise=levels))
     # Dense samples show what could be known at all, and the size at which each unknown matters.
     weights = np.hypot(levels[0], share * spreads) / spreads / math.sqrt(len(problem.nodes))
-    slopes = problem.sweep(survey.vectors, member, slopes=True).course.slopes[:, 0]
-    rows = (slopes * weights[:, None]).reshape(len(slopes), -1, slopes.shape[-1])
-    rows = rows[np.isfinite(rows).all(axis=(1, 2))]
-    effects = np.median(norm(rows, axis=1), axis=0)
+    dense = functools.partial(_dense, survey.vectors, member, weights)
+    totals = dense(problem)
+    effects = np.sqrt(np.nanmedian(np.linalg.diagonal(totals), axis=0))
     relative = effects * subject.units[subject.unknown]
     if relative.max() > _CHAOTIC and not problem.plant.fade:
         fade = np.asarray(2 * math.log(relative.max() / _TAMED) / problem.nodes[-1])
@@ -143,36 +142,24 @@ def aimed(
     units = np.where(aims.units > 0, aims.units, norm(ratio(aims.rows, effects), axis=1))
     units = np.where((units > 0) & (criterion in ("error", "D", "condition")), units, 1.0)
     wanted = aims.rows / units[:, None]
-    information = problem.sweep(survey.vectors, member).information[:, 0]
+    if switches(problem.plant.field):
+        # Rounding off has a scale of its own, which must not seem to settle a hidden state's.
+        sharp = dense(replace(problem, plant=changed(plant, speeds=0 * plant.speeds)))
+        seen = np.linalg.diagonal(sharp) > 0
+        totals = np.where(seen[:, None] & seen[..., None], sharp, totals * np.eye(len(felt)))
+    totals = np.nan_to_num(totals) * np.outer(felt, felt) + prior * np.mean(weights**2)
+    fullest = totals[np.argmin(changed(problem.criterion, measure=CRITERIA["D"])(totals))]
+    ties, sizes = determined(fullest)[1], np.sqrt(np.diag(fullest))
     # Unknowns that no run separates are pinned, so that the search can serve the others.
-    totals = (rows.mT @ rows) * np.outer(felt, felt) + prior * np.mean(weights**2)
-    fullest = np.argmin(changed(problem.criterion, measure=CRITERIA["D"])(totals))
-    sizes = np.sqrt(np.fmax.reduce(np.linalg.diagonal(information.sum(axis=1))))
-    sizes = np.where(sizes > 0, sizes, 1e6 * abs(wanted).max(axis=0) + 1)
-    pins = 100 * determined(totals[fullest])[1] * sizes
+    firm = _PINNED * np.where(sizes > 0, sizes / weights.min(), 1e6 * abs(wanted).max(axis=0) + 1)
     measure = criterion if callable(criterion) else CRITERIA[criterion]
-    final = Criterion(measure, wanted, prior + pins.T @ pins)
-    return replace(problem, criterion=final), information
+    final = Criterion(measure, wanted, prior + (ties * firm).T @ (ties * firm))
+    return replace(problem, criterion=final), ties / np.where(sizes > 0, sizes, 1.0)
 
 
-def determined(information: np.ndarray) -> tuple[Certificate, np.ndarray, np.ndarray]:
-    """The solver's certificate, the ties as rows without units, and a root of the covariance."""
-    sizes = np.sqrt(np.diag(information))
-    sizes = np.where(sizes > 0, sizes, 1.0)
-    strengths, directions = np.linalg.eigh(information / np.outer(sizes, sizes))
-    root = (directions * np.sqrt(strengths.clip(min=0))).T
-    certificate = recover(LinearSystem(root, root.sum(axis=1), G_error=_ROOT_ERROR)).certificate
-    weak = len(sizes) - int(certificate.rank)
-    factor = directions[:, weak:] / np.sqrt(strengths[weak:]) / sizes[:, None]
-    return jax.device_get(certificate), directions[:, :weak].T, factor
-
-
-def standard_errors(aims: Aims, information: np.ndarray) -> tuple[Certificate, np.ndarray]:
-    """Infinite for an aim that takes part in a tie."""
-    certificate, ties, factor = determined(information)
-    sizes = np.sqrt(np.diag(information))
-    rows = aims.rows / np.where(sizes > 0, sizes, 1.0)
-    tied = (norm(rows @ ties.T, axis=1) > _TIED * norm(rows, axis=1)) | aims.rows[
-        :, sizes == 0
-    ].any(axis=1)
-    return certificate, np.where(tied, np.inf, norm(aims.rows @ factor, axis=1))
+def _dense(vectors: np.ndarray, member: np.ndarray, weights: np.ndarray, problem: Problem) -> Any:
+    """Each run's information from every sensor at every node; NaN if it fails."""
+    slopes = problem.sweep(vectors, member, slopes=True).course.slopes[:, 0]
+    rows = (slopes * weights[:, None]).reshape(len(slopes), -1, slopes.shape[-1])
+    totals = rows.mT @ rows
+    return np.where(np.isfinite(totals).all(axis=(1, 2), keepdims=True), totals, np.nan)

@@ -11,9 +11,9 @@ from jid.experiment_design.rig.space import Space
 from jid.experiment_design.rig.waveforms import Waveform
 
 MULTISINE, CHIRP, STEP, OTHER = "random multisine", "chirp", "step", ""
-KINDS = np.array([MULTISINE] * 8 + [CHIRP] * 4 + [STEP] * 4 + [OTHER] * 16)
-# Where each chirp ends, as a share of the band.
-_SWEPT = np.array([[0.8], [0.4], [0.2], [0.1]])
+KINDS = np.array([MULTISINE] * 16 + [CHIRP] * 4 + [STEP] * 4 + [OTHER] * 16)
+# Where each chirp ends, and each group of multisines, as a share of the band.
+SWEPT = np.array([[0.8], [0.4], [0.2], [0.08]])
 
 
 def candidates(space: Space, scales: Scales, random: np.random.Generator) -> np.ndarray:
@@ -47,7 +47,7 @@ def _shapes(
         return np.asarray(values / abs(values).max(axis=1, keepdims=True))
 
     # A whole number of cycles, so that a chirp ends where it began. Every other input sweeps down.
-    cycles, run = np.ceil(low - 1 + _SWEPT * (high - low + 1) / 2), 1 - s if place % 2 else s
+    cycles, run = np.ceil(low - 1 + SWEPT * (high - low + 1) / 2), 1 - s if place % 2 else s
     chirps = np.sin(2 * np.pi * ((low - 1) * run + (cycles - low + 1) * run**2) + place // 2)
     late = 0.5 / (place + 1)
     steps = [2 * pulse(late) - 1, 1 - 2 * pulse(late), pulse(late / 5)]
@@ -56,7 +56,8 @@ def _shapes(
     falling = 1 / np.hypot(
         1, 2 * np.pi * numbers / duration * waveform.half / waveform.allowed.slew
     )
-    flat = multisines(np.tile(falling, (np.sum(KINDS == MULTISINE), 1)))
+    bands = falling * (numbers <= low + np.maximum(SWEPT * (high - low), 2))
+    flat = multisines(bands.repeat(np.sum(KINDS == MULTISINE) // len(bands), axis=0))
     # The rest are squared off, and favour the model's own frequency or one drawn at random.
     centres = np.exp(random.uniform(math.log(low), math.log(high), (others, 1)))
     centres[: others // 4] = (

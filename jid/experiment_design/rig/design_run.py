@@ -108,8 +108,8 @@ def design_run(
         one_blas_thread(),
     ):
         surveyed = survey(subject, rig, limits, Devices.chosen(devices), random)
-        problem, information = aimed(surveyed, subject, aims, criterion, noise, prior)
-        masks = _sensor_sets(problem, information, subject, rig)
+        problem, ties = aimed(surveyed, subject, aims, criterion, noise, prior)
+        masks = _sensor_sets(problem, surveyed.vectors, subject, rig)
         rivals, base, members = surveyed.vectors.copy(), surveyed.base, subject.members(random)
         rivals[:, problem.space.sensors] = masks[0]
         vectors = _first(problem, rivals, base, members[:1], starts, random)
@@ -141,7 +141,7 @@ def design_run(
             )
         report(1)
         best, stated = best._replace(information=best.information + prior), noise is not None
-        return protocol_of(problem, best, subject, rig, aims, stated, comparison, notes)
+        return protocol_of(problem, best, subject, rig, aims, ties, stated, comparison, notes)
 
 
 def _require_choices(subject: Subject, rig: Rig, limits: Limits, pooled: bool) -> None:
@@ -160,10 +160,9 @@ def _require_choices(subject: Subject, rig: Rig, limits: Limits, pooled: bool) -
         )
 
 
-def _sensor_sets(
-    problem: Problem, information: np.ndarray, subject: Subject, rig: Rig
-) -> np.ndarray:
+def _sensor_sets(problem: Problem, vectors: np.ndarray, subject: Subject, rig: Rig) -> np.ndarray:
     if isinstance(rig.sensors, int):
+        information = problem.sweep(vectors, subject.values[None]).information[:, 0]
         return ranked_sensors(problem.criterion, information, rig.sensors)[:_SENSOR_SETS]
     return 1.0 * np.isin(subject.field.sensors, rig.sensors or subject.field.sensors)[None]
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jid.experiment_design.rig.aims import Aims, standard_errors
-from jid.experiment_design.rig.conventional import KINDS, MULTISINE, OTHER
+from jid.experiment_design.rig.aims import Aims
+from jid.experiment_design.rig.conventional import KINDS, OTHER, SWEPT
 from jid.experiment_design.rig.grid import nearest
 from jid.experiment_design.rig.problem import Problem
 from jid.experiment_design.rig.protocol import Protocol
@@ -15,6 +15,7 @@ from jid.experiment_design.rig.rig import Rig
 from jid.experiment_design.rig.scales import FLEETING
 from jid.experiment_design.rig.stages import FINER, Found, best_of
 from jid.experiment_design.rig.subject import Subject
+from jid.experiment_design.rig.ties import standard_errors
 
 # A rival that comes this close on the search's steps is judged on the design's finer ones.
 _CLOSE = 0.2
@@ -37,9 +38,9 @@ def compared(
     ratios = np.exp(values - best.value)
     ratios[ratios > _HOPELESS] = np.inf
     if space.driven:
-        # An engineer chooses among chirps and among steps, but takes a random input as it comes.
+        # An engineer chooses a band or a kind of step, but takes random phases as they come.
         return best, {
-            kind: float((np.median if kind == MULTISINE else np.min)(ratios[kinds == kind]))
+            kind: float(np.median(ratios[kinds == kind].reshape(len(SWEPT), -1), axis=1).min())
             for kind in dict.fromkeys(kinds.tolist())
         }
     free = {"a random start": space.start, "even times": space.timing}
@@ -53,6 +54,7 @@ def protocol_of(
     subject: Subject,
     rig: Rig,
     aims: Aims,
+    ties: np.ndarray,
     noise_known: bool,
     comparison: dict[str, float],
     notes: list[str],
@@ -67,7 +69,7 @@ def protocol_of(
     for name in predicted.keys() & rig.limits.keys() - applied.keys():
         # Where it rests on a limit, the steps' error may have put it just beyond.
         predicted[name] = predicted[name].clip(*rig.limits[name])
-    certificate, errors = standard_errors(aims, best.information)
+    certificate, errors = standard_errors(aims.rows, best.information, ties)
     if tied := [name for name, error in zip(aims.names, errors, strict=True) if error == math.inf]:
         notes = [*notes, f"This run cannot determine {', '.join(tied)}. It serves the rest."]
     low, high = (problem.scales.harmonics[end] / float(times[-1]) for end in (0, -1))

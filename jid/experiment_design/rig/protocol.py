@@ -95,17 +95,10 @@ class Protocol(Picklable):
             f"{name} {ratio:.3g}×" if ratio < math.inf else f"{name} fails"
             for name, ratio in self.comparison.items()
         ]
-        errors = [
-            f"{name} = {self.values[name]:.4g} ± {error:.2g}"
-            if error < math.inf
-            else f"{name} undetermined"
-            for name, error in (self.standard_errors or {}).items()
-        ]
         parts = {
             "Start:": ", ".join(f"{name} = {value:.6g}" for name, value in self.start.items()),
             "Band:": self.band and "{:.4g} to {:.4g} cycles per unit of time".format(*self.band),
             "Read:": f"{', '.join(self.sensors)} at {when}",
-            "Expect:": "; ".join(errors),
             "Others:": ratios and f"against this run's error, {', '.join(ratios)}",
         }
         lines = [f"Designed input: {self.status}, rank {rank}."]
@@ -114,4 +107,9 @@ class Protocol(Picklable):
             f"  {name} stays between {values.min():.4g} and {values.max():.4g}"
             for name, values in list(self.run.items())[1:]
         ]
-        return "\n".join([*lines, *(wrapped(note, "") for note in self.notes)])
+        if self.standard_errors:
+            lines.append("Standard errors to expect:")
+        for name, error in (self.standard_errors or {}).items():
+            shown = f"± {error:.2g}" if error < math.inf else "is undetermined"
+            lines.append(f"  {name} = {self.values[name]:.4g} {shown}")
+        return "\n".join([*lines, *(wrapped(note, "  - ") for note in self.notes)])

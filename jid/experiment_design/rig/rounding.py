@@ -11,6 +11,7 @@ from jid.runtime.arrays import changed
 
 
 def switches(field: Dynamics) -> bool:
+    """Whether `sign` occurs, as it also does once a root has been `rounded_off`."""
     parts = (node for side in field.terms for term in side for node in nodes(term))
     return any(isinstance(node, Call) and node.function == "sign" for node in parts)
 
