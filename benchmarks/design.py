@@ -127,7 +127,7 @@ def loop():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", default=["errors", "times"])
+    parser.add_argument("parts", nargs="*", default=["errors"])
     parser.add_argument("--rigs", nargs="*", default=list(rigs.cases()))
     parser.add_argument("--draws", type=int, default=40)
     options = parser.parse_args()

@@ -79,6 +79,17 @@ def refined():
     return figure
 
 
+def design():
+    best = page("design.md")["best"]
+    figure, axes = plt.subplots(2, sharex=True, figsize=(9, 3.6), layout="constrained")
+    for ax, name, limit in zip(axes, "ux", (1, 4), strict=True):
+        ax.plot(best.run["t"], best.run[name], linewidth=1)
+        ax.hlines([-limit, limit], 0, 0.5, color="0.55", linestyle="dashed", linewidth=1)
+        ax.set(ylabel=name)
+    axes[1].set(xlabel="t")
+    return figure
+
+
 def weak_form():
     t = np.linspace(0, 10, 501)
     v = -2 * np.sin(2 * t) + 0.15 * np.random.default_rng(0).normal(size=t.size)
@@ -128,7 +139,9 @@ def burgers():
     return figure
 
 
-PICTURES = {f.__name__: f for f in (spring, doses, score, refined, weak_form, phi, field, burgers)}
+PICTURES = {
+    f.__name__: f for f in (spring, doses, score, refined, weak_form, phi, field, burgers, design)
+}
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)

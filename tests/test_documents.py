@@ -14,12 +14,12 @@ from jid.cli import app
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUN = "files formulas matrices method models noise pdes pysindy records tutorial"
+RUN = "design files formulas matrices method models noise pdes pysindy records tutorial"
 PRINTED = {
     "allen_cahn.py": ["dx(dy(u)) = dy(dx(u))", "Certified: 16 of 16", "Designed input: certified"],
     "bench_record.py": ["Wrote bench.csv"],
     "burgers.py": ["Certified: 32 of 32", "Designed input: certified"],
-    "closed_loop.py": ["Designed input: certified"],
+    "closed_loop.py": ["runs give every parameter to 0.15%"],
     "level_sets.py": ["Wrote level_sets.png"],
     "lorenz.py": ["dt(y) = 28*x - y - x*z", "Add x*z to the terms of dt(y)"],
     "duffing.py": ["Verdict: almost_every_input", "Certified: 500 of 500"],
@@ -38,7 +38,7 @@ def test_examples(path, capsys, tmp_path, monkeypatch):
     printed = capsys.readouterr().out
     assert [text for text in PRINTED[path.name] if text not in printed] == []
     if path.name == "closed_loop.py":
-        assert names["by_design"] < names["by_chance"] / 2
+        assert names["needed"] <= 4
     if path.name == "burgers.py":
         assert names["errors"]["designed"] < names["errors"]["typical"] / 1.3
     if path.name == "allen_cahn.py":

@@ -69,6 +69,8 @@ def design(
 ) -> Design:
     """Find an input that determines the coefficients as well as the constraints allow.
 
+    This serves the linear fit of any experiment. For `refine` or `estimate`, use `design_run`.
+
     Args:
         experiment: A differentiable function from an input to a `LinearSystem`, or an `Ensemble`.
         start: An input, which may be degenerate. The other starts are drawn around it.
@@ -99,7 +101,10 @@ def design(
     require_x64()
     require_key(key)
     if not callable(experiment) or not callable(project or experiment):
-        raise TypeError("experiment and project must be functions of an input.")
+        raise TypeError(
+            "experiment and project must be functions of an input. For a model and the limits of "
+            "a rig, use jid.design_run."
+        )
     if is_traced((experiment, start, key)):
         raise TypeError("design drives its own loop; under jit, differentiate jid.log_phi.")
     if given is not None:

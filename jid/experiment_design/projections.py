@@ -178,7 +178,9 @@ def limit_all(*projections: Projection) -> Projection:
     if not all(map(callable, projections)):
         raise TypeError("limit_all takes projections, such as jid.limit_amplitude(1.0).")
     flat = [own for each in projections for own in getattr(each, "projections", [each])]
-    return _All(tuple(sorted(flat, key=lambda own: {_Rest: 0, _Slew: 1}.get(type(own), 2))))
+    return _All(
+        tuple(sorted(flat, key=lambda own: (type(own) is not _Rest, type(own) is not _Slew)))
+    )
 
 
 def _share(size: Array, limit: Array) -> Array:

@@ -11,6 +11,7 @@ from jid.experiment_design.rig.problem import Problem
 from jid.experiment_design.rig.space import Space
 
 _MOST_SUBSETS, _CANDIDATE_TIMES, _LEAST_GROUPS, _PASSES = 300, 128, 16, 2
+_NEIGHBOURS, _MOST_FLIPS = 128, 4
 
 
 def ranked_sensors(criterion: Criterion, information: np.ndarray, count: int) -> np.ndarray:
@@ -55,11 +56,34 @@ def spliced(space: Space, ranked: np.ndarray, random: np.random.Generator) -> np
         middles, widths = random.random((count, 1)), random.uniform(0.05, 0.35, (count, 1))
         inside = (abs(np.linspace(0, 1, length) - middles) / widths) ** 8
         mixed = donors + (shapes[np.arange(count) % kept] - donors) * inside / (1 + inside)
-        vectors[kept:, own] = waveform.within_limits(
-            waveform.like(lambda t, mixed=mixed: mixed[:, : len(t)])
-        )
+        vectors[kept:, own] = waveform.within_limits(waveform.nearest(mixed))
     # With no input, the starts that were found are worth more than copies.
     return vectors if space.waveforms else ranked
+
+
+def flipped(
+    problem: Problem,
+    vector: np.ndarray,
+    member: np.ndarray,
+    strength: float,
+    random: np.random.Generator,
+) -> np.ndarray:
+    """Held levels are mostly at an end of their range, so a few at a time try the other end."""
+    space = problem.space
+    held = [
+        own for own, waveform in zip(space.inputs, space.waveforms, strict=True) if waveform.bounded
+    ]
+    places = np.r_[(np.zeros(0, int), *held)]
+    ends = np.broadcast_to(problem.ends, (_NEIGHBOURS, *problem.ends.shape))
+    for _ in range(_MOST_FLIPS * (len(places) > 1)):
+        tried = np.tile(vector, (_NEIGHBOURS, 1))
+        tried[1:, places] *= np.where(
+            random.random((_NEIGHBOURS - 1, len(places))) < 2 / len(places), -1, 1
+        )
+        if not (best := problem.loss(tried, member, ends, strength)[0].argmin()):
+            break
+        vector = tried[best]
+    return vector
 
 
 def retimed(

@@ -145,8 +145,8 @@ def design_run(
 
 
 def _require_choices(subject: Subject, rig: Rig, limits: Limits, pooled: bool) -> None:
-    free = [own.low < own.high for own in limits.inputs], limits.starts[:, 0] < limits.starts[:, 1]
-    if not (any(map(any, free)) or rig.sample_times or isinstance(rig.sensors, int)):
+    ranges = [*((own.low, own.high) for own in limits.inputs), *limits.starts]
+    if not (any(a < b for a, b in ranges) or rig.sample_times or isinstance(rig.sensors, int)):
         raise ValueError(
             "The start is fixed and the model has no input to vary: nothing is left to design but "
             "sample times or sensors."

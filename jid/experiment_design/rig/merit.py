@@ -56,8 +56,8 @@ class Criterion(eqx.Module):
     """`aims` holds the derivatives of what matters by the unknowns; `prior` is an information."""
 
     measure: Callable[[Any], Any]
-    aims: Float[Array, "aims unknowns"]
-    prior: Float[Array, "unknowns unknowns"]
+    aims: Float[Any, "aims unknowns"]
+    prior: Float[Any, "unknowns unknowns"]
 
     def covariance(self, information: Any) -> Any:
         """That of the unknowns. A direction without information gets a large, finite variance."""
@@ -81,9 +81,9 @@ class Criterion(eqx.Module):
 class Trial(NamedTuple):
     """What a design sets. `weights` count the readings of each sensor at each step."""
 
-    start: Float[Array, " states"]
-    inputs: Float[Array, "inputs steps 3"]
-    weights: Float[Array, "steps sensors"]
+    start: Float[Any, " states"]
+    inputs: Float[Any, "inputs steps 3"]
+    weights: Float[Any, "steps sensors"]
 
 
 class Merit(eqx.Module):
@@ -94,10 +94,10 @@ class Merit(eqx.Module):
 
     plant: Plant
     criterion: Criterion
-    times: Float[Array, " steps"]
-    lengths: Float[Array, " steps"]
-    tangents: Float[Array, "states unknowns"]
-    sizes: Float[Array, " limits"]
+    times: Float[Any, " steps"]
+    lengths: Float[Any, " steps"]
+    tangents: Float[Any, "states unknowns"]
+    sizes: Float[Any, " limits"]
 
     def __call__(self, lane: tuple[Trial, Array, Array, Array]) -> tuple[Array, Trial]:
         trial, values, (low, high), strength = lane

@@ -33,9 +33,9 @@ _CLASSICAL = diffrax.ButcherTableau(
 class Steps(NamedTuple):
     """`inputs` holds each input's first three Taylor coefficients at the start of each step."""
 
-    times: Float[Array, " steps"]
-    lengths: Float[Array, " steps"]
-    inputs: Float[Array, "inputs steps 3"]
+    times: Float[Any, " steps"]
+    lengths: Float[Any, " steps"]
+    inputs: Float[Any, "inputs steps 3"]
 
 
 class Course(NamedTuple):
@@ -44,10 +44,10 @@ class Course(NamedTuple):
     `slopes` are the derivatives of the sensors by the unknowns, in units of the noise.
     """
 
-    states: Float[Array, "steps states"]
-    sensors: Float[Array, "steps sensors"]
-    slopes: Float[Array, "steps sensors unknowns"]
-    watched: Float[Array, "steps 2 limits"]
+    states: Float[Any, "steps states"]
+    sensors: Float[Any, "steps sensors"]
+    slopes: Float[Any, "steps sensors unknowns"]
+    watched: Float[Any, "steps 2 limits"]
 
 
 class Plant(eqx.Module):
@@ -61,10 +61,10 @@ class Plant(eqx.Module):
     """
 
     field: Dynamics
-    seeds: Float[Array, "parameters unknowns"]
-    noise: Float[Array, "2 sensors"]
-    speeds: Float[Array, " states"]
-    fade: Float[Array, ""]
+    seeds: Float[Any, "parameters unknowns"]
+    noise: Float[Any, "2 sensors"]
+    speeds: Float[Any, " states"]
+    fade: Float[Any, ""]
     watched: tuple[Expression, ...] = eqx.field(static=True)
     stiff: bool = eqx.field(static=True)
 

@@ -19,6 +19,8 @@ from jid.runtime.devices import Devices
 # Sweeps go in blocks of this many steps, so that all grids share one compilation.
 _BLOCK = 256
 _IMAGINARY = 1e-30
+# A few members reach about 1.4 standard deviations. Limits allow twice that, up to this share.
+_WIDEST_MARGIN = 0.02
 
 
 class Swept(NamedTuple):
@@ -89,8 +91,8 @@ class Problem:
         lanes, parts, information = len(values), [], 0.0
         carry = trial.start, np.broadcast_to(self.tangents, (lanes, *self.tangents.shape))
         for own in (slice(first, first + _BLOCK) for first in range(0, len(times), _BLOCK)):
-            clock = (np.broadcast_to(each[own], (lanes, _BLOCK)) for each in (times, lengths))
-            carry, course = self._plant((*carry, values, Steps(*clock, trial.inputs[:, :, own])))
+            t, h = (np.broadcast_to(each[own], (lanes, _BLOCK)) for each in (times, lengths))
+            carry, course = self._plant((*carry, values, Steps(t, h, trial.inputs[:, :, own])))
             rows = course.slopes.swapaxes(1, 2)
             information += (rows.mT * trial.weights[:, own].mT[:, :, None]) @ rows
             parts.append(course if slopes else course._replace(slopes=course.slopes[..., :0]))
@@ -102,11 +104,13 @@ class Problem:
         return Swept(nodes, Course(*map(apart, whole)), apart(information))
 
     def excess(self, swept: Swept) -> np.ndarray:
-        """`(vectors, 2, limits)`, for the worst member."""
+        """`(vectors, 2, limits)`, for the worst member and a little beyond."""
         signed = np.moveaxis(swept.course.watched, 2, -1)[:, :, :, None] * np.array([[[-1]], [[1]]])
         # A jump of an input may make a step end on a value that the next does not start from.
         peaks = np.maximum(grid.highest(swept.nodes, signed[:, :, 0]), signed[:, :, 1].max(axis=-1))
-        excess = (peaks.max(axis=1) - self.ends * [[-1], [1]]) / self.sizes
+        worst = peaks.max(axis=1)
+        beyond = np.minimum((worst - peaks[:, 0]) / self.sizes, _WIDEST_MARGIN)
+        excess = (worst - self.ends * [[-1], [1]]) / self.sizes + beyond
         return np.where(np.isnan(excess), np.inf, excess)
 
     def judge(self, vectors: np.ndarray, members: np.ndarray, finer: int = 1) -> Judged:

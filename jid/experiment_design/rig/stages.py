@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jid.experiment_design.rig.choices import retimed, spliced
+from jid.experiment_design.rig.choices import flipped, retimed, spliced
 from jid.experiment_design.rig.descent import descend
 from jid.experiment_design.rig.problem import Judged, Problem
 from jid.experiment_design.rig.retreat import kept_within
@@ -56,6 +56,7 @@ def explore(
         vectors = retimed(problem, vectors, member, random)
         vectors, losses = _improved(problem, vectors, member, ends, strength, steps)
         vectors = vectors[np.argsort(losses)]
+        vectors[0] = flipped(problem, vectors[0], member, strength, random)
         advance()
     return vectors
 

@@ -110,7 +110,8 @@ def _of_model(model: Model, formula: str | Sequence[str] | None, dense: bool) ->
     if field.axis != "t":
         raise ValueError(f"An experiment runs in time, t, but this model in {field.axis}.")
     wanted = {} if formula is None else _dictionaries(field, formula)
-    sides, rows, factors = [], [], []
+    rows: list[tuple[Any, ...]] = []
+    sides, factors = [], []
     for place, each in enumerate(equations):
         terms, own = each.expressions[1:], wanted.get(place, {})
         sides.append((*terms, *(term for term in own if term not in terms)))

@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -64,7 +64,7 @@ def survey(
     starts = np.where(np.isnan(starts), member[:, :count], starts)[:, None]
     times = rig.duration * random.random((len(vectors), _POINTS_IN_A_RUN))
     points = _points(problem, vectors, member, times, starts.repeat(_POINTS_IN_A_RUN, axis=1))
-    modes, speeds = _paces(*linearised(points), subject.field, rig.duration)
+    modes, speeds = _paces(linearised(points), subject.field, rig.duration)
     for _ in range(_PASSES):
         problem = problem_for(modes, speeds)
         if (base := steadiest(problem, member)) is None:
@@ -79,7 +79,7 @@ def survey(
             )
         vectors = kept_within(problem, whole, base, member)
         swept, points = _visited(problem, vectors, member, times)
-        found, speeds = _paces(*linearised(points), subject.field, rig.duration)
+        found, speeds = _paces(linearised(points), subject.field, rig.duration)
         if np.all(found <= _FASTER * np.maximum(modes, 1 / rig.duration)):
             break
         modes = Modes(*np.maximum(modes, found))
@@ -124,10 +124,9 @@ def _points(
     return Point(times.ravel(), states.reshape(count, size), values, inputs)
 
 
-def _paces(
-    rates: np.ndarray, jacobians: np.ndarray, field: Dynamics, duration: float
-) -> tuple[Modes, np.ndarray]:
+def _paces(linear: tuple[Any, Any], field: Dynamics, duration: float) -> tuple[Modes, np.ndarray]:
     """No two states get like speeds, which would cancel in a switch on their difference."""
+    rates, jacobians = linear
     unlike = 1 + golden_fractions(np.arange(rates.shape[1])) / 2
     unlike *= 1.0 if switches(field) else _ROUNDED
     return Modes.of(jacobians, duration), unlike * np.nan_to_num(abs(rates), posinf=0).max(axis=0)

@@ -123,6 +123,10 @@ class Waveform(abc.ABC):
         shares = (self.clipped(np.reshape(levels, (-1, 1))) - self.centre) / self.half
         return self.like(lambda t: shares + 0 * t)
 
+    def nearest(self, shapes: np.ndarray) -> np.ndarray:
+        """As `like`, for shapes that are given at the points of a table."""
+        return self.like(lambda t: shapes[:, : len(t)])
+
     def within_limits(self, vectors: np.ndarray, enlarged: bool = False) -> np.ndarray:
         """Scaled about the anchor. An end of the range that lies near it is left to clipping."""
         allowed, anchor, safety = self.allowed, self.anchor, 1.0 if self.bounded else _BETWEEN
