@@ -18,7 +18,8 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax.experimental import topologies
-from studies import duffing_design, noisy_lorenz
+from studies import duffing_design
+from systems import NOISE, NOISY, SAMPLES
 from tables import show
 
 from jid.experiment_design import search
@@ -179,7 +180,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     makers = {
         "exact": lambda: study(*lorenz()[:2]),
-        "noisy": lambda: study(*noisy_lorenz()[:2], np.asarray(0.1)),
+        "noisy": lambda: study(NOISY.experiment(samples=SAMPLES), NOISY.sampler, np.asarray(NOISE)),
         "design": design_step,
     }
     cases = {name: makers[name]() for name in arguments.trials}

@@ -19,11 +19,11 @@ def _odeint(system: System, start: np.ndarray, times: np.ndarray, floats: bool) 
     def field(state: np.ndarray, t: float):
         return system.field(math, t, state.tolist()) if floats else system.field(np, t, state)
 
-    return odeint(field, start, times, rtol=1e-12, atol=1e-12)
+    return odeint(field, start, times, rtol=1e-12, atol=1e-12, mxstep=100_000)
 
 
 def tuned_scipy(system: System, floats: bool = False):
-    """`odeint` at 1e-12, 8,001 samples, and one product with precomputed test matrices.
+    """`odeint` (LSODA) at 1e-12, 8,001 samples, and one product with precomputed test matrices.
 
     With `floats`, the field also computes in Python floats, which beat NumPy's scalars.
     """

@@ -18,7 +18,7 @@ def sine_matrices(system: System, times: np.ndarray) -> tuple[np.ndarray, np.nda
     return np.sin(rates * times) * weights, -rates * np.cos(rates * times) * weights
 
 
-def vmapped_diffeqsolve(system: System):
+def vmapped_diffeqsolve(system: System, solver=None, tolerance: float = 1e-12):
     times = np.linspace(0, system.end, SAMPLES)
     values, slopes = sine_matrices(system, times)
     term = diffrax.ODETerm(lambda t, state, _: jnp.asarray(system.field(jnp, t, state)))
@@ -26,16 +26,22 @@ def vmapped_diffeqsolve(system: System):
     def one(start):
         states = diffrax.diffeqsolve(
             term,
-            diffrax.Dopri8(),
+            solver or diffrax.Dopri8(),
             0.0,
             system.end,
             None,
             start,
             saveat=diffrax.SaveAt(ts=times),
-            stepsize_controller=diffrax.PIDController(rtol=1e-12, atol=1e-12),
+            stepsize_controller=diffrax.PIDController(rtol=tolerance, atol=tolerance),
             max_steps=100_000,
         ).ys
-        return jnp.linalg.lstsq(values @ system.library(jnp, times, states), slopes @ states)[0]
+        return jnp.hstack([values @ system.library(jnp, times, states), slopes @ states])
 
-    batched = jax.jit(jax.vmap(one))
+    @jax.jit
+    def batched(starts):
+        # One QR for the whole batch: `lstsq` would take an SVD of each matrix in turn on a GPU.
+        upper = jnp.triu(jnp.linalg.qr(jax.vmap(one)(starts), mode="raw")[0].mT)
+        terms = upper.shape[-1] - len(system.mean)
+        return jax.scipy.linalg.solve_triangular(upper[:, :terms, :terms], upper[:, :terms, terms:])
+
     return lambda starts: np.asarray(batched(starts))

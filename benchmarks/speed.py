@@ -1,96 +1,146 @@
 """Trials per second beside the error, for jid and its peers, in one run.
 
-python benchmarks/speed.py [SYSTEM ...]
+python benchmarks/speed.py [STUDY ...]
+
+A peer that uses one core is timed alone, and its rate is multiplied by the number of cores.
 """
 
 import argparse
 import functools
-import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+import compiled_peers
+import diffrax
 import jax
-import jax.numpy as jnp
 import numpy as np
 import peers
 from plain_diffrax import vmapped_diffeqsolve
-from systems import SYSTEMS, System
+from systems import NOISE, NOISY, SAMPLES, STIFF, SWITCHED, SYSTEMS, System
 from tables import show
+from threadpoolctl import threadpool_limits
 
 import jid
-from jid.runtime.devices import Devices
+from jid.runtime.devices import Devices, cores
 
 jax.config.update("jax_enable_x64", True)
 
-REPEATS = 3
-BASELINE = "tuned SciPy loop"
+REPEATS, WANTED_ERROR = 3, 1e-9
+# How it was done, the trials a second, and the coefficients found.
+Result = tuple[str, float, np.ndarray]
 
 
-def timed(run: Callable[[], np.ndarray], repeats: int) -> tuple[np.ndarray, float]:
-    """The result, and the median time."""
+def rate_of(run: Callable[[], np.ndarray]) -> tuple[float, np.ndarray]:
+    """The best of a few runs, so that compilation does not count."""
     seconds = []
-    for _ in range(repeats):
+    for _ in range(REPEATS):
         started = time.perf_counter()
-        result = run()
+        found = run()
         seconds.append(time.perf_counter() - started)
-    return result, float(np.median(seconds))
+    return len(found) / min(seconds), found
 
 
-def compare(name: str, system: System, trials: int) -> list[dict]:
-    experiment = jid.ODEExperiment(
-        lambda t, state, args: jnp.asarray(system.field(jnp, t, state)),
-        system.formula,
-        system.names,
-        (0.0, system.end),
-    )
-    sampler, key = jid.Gaussian(system.mean, 1.0), jax.random.key(0)
+def error_of(system: System, found: np.ndarray) -> float:
+    return np.nanmedian(np.abs(found - system.truth()).max(axis=(1, 2)))
 
-    def study(count: int) -> jid.Study:
-        return jid.monte_carlo(experiment, sampler, count, key=key, progress=False)
 
-    first = study(256)
-    compiling = first.seconds - study(256).seconds
-    whole, seconds = timed(lambda: study(trials), REPEATS)
-    results = {"jid": (whole.coefficients, seconds, compiling)}
-    print(f"{name}: {whole.counts}", file=sys.stderr)
+def starts_of(system: System, count: int) -> np.ndarray:
+    return np.random.default_rng(0).normal(system.mean, system.spread, (count, len(system.mean)))
 
-    makers = {
-        BASELINE: (peers.tuned_scipy, 20),
-        "the same in Python floats": (functools.partial(peers.tuned_scipy, floats=True), 20),
-        "vmap of diffeqsolve": (vmapped_diffeqsolve, 128),
-    }
+
+def study(how: str, system: System, trials: int, noise: float | None = None, **options) -> Result:
+    experiment, key = system.experiment(**options), jax.random.key(0)
+
+    def run() -> np.ndarray:
+        found = jid.monte_carlo(experiment, system.sampler, trials, key=key, noise=noise)
+        outside = abs(found.coefficients - system.truth()) > found.certificate.error_bounds
+        # The truth is itself a fit, and so is right only to rounding.
+        outside &= abs(found.coefficients - system.truth()) > 1e-13 * abs(system.truth()).max()
+        assert found.certified_share > 0.9 and not outside.any(), found
+        return found.coefficients
+
+    return how, *rate_of(run)
+
+
+def batched(how: str, system: System, run: Callable, trials: int) -> Result:
+    return how, *rate_of(functools.partial(run, starts_of(system, trials)))
+
+
+def on_one_core(how: str, system: System, run: Callable, trials: int) -> Result:
+    with threadpool_limits(1):
+        _, rate, found = batched(how, system, run, trials)
+    return how, cores() * rate, found
+
+
+def accurate_enough(system: System, make: Callable) -> Callable:
+    """A peer with the fewest nodes that reach the wanted error, or else with very many."""
+    for nodes in (128 * 1.1 ** np.arange(40)).astype(int):
+        run = make(system, nodes)
+        with np.errstate(all="ignore"):
+            if error_of(system, run(starts_of(system, 64))) <= WANTED_ERROR:
+                break
+    return run
+
+
+def exact(name: str) -> Iterator[Result]:
+    system = SYSTEMS[name]
+    share = 8 if name == "lorenz96" else 1
+    yield study("jid", system, 32_768 // share)
+    yield study("jid, rtol=1e-11", system, 32_768 // share, rtol=1e-11)
+    for how in ("heyoka", "Numba"):
+        run = accurate_enough(system, getattr(compiled_peers, f"exact_{how.lower()}"))
+        yield on_one_core(how, system, run, 2_048 // share)
+    yield on_one_core("SciPy loop", system, peers.tuned_scipy(system, floats=True), 10)
     if name == "lorenz":
-        makers |= {"PySINDy": (peers.with_pysindy, 5), "wias": (peers.with_wias, 2)}
-    for label, (make, count) in makers.items():
-        run, starts = make(system), first.inputs[~first.failed][:count]
-        _, cold = timed(lambda run=run, starts=starts: run(starts), 1)
-        found, seconds = timed(lambda run=run, starts=starts: run(starts), REPEATS)
-        results[label] = found, seconds, cold - seconds if "vmap" in label else 0.0
+        experiment = system.experiment()
+        own = jax.jit(jax.vmap(lambda start: jid.recover(experiment(start))))
+        yield batched(
+            "jid, in your own vmap", system, lambda x: np.array(own(x).coefficients), 2_048
+        )
+        yield batched("vmap of diffeqsolve", system, vmapped_diffeqsolve(system), 128)
+        yield on_one_core("PySINDy", system, peers.with_pysindy(system), 3)
+        yield on_one_core("wias", system, peers.with_wias(system), 1)
 
-    rates = {label: len(found) / seconds for label, (found, seconds, _) in results.items()}
+
+def noisy() -> Iterator[Result]:
+    yield study("jid", NOISY, 32_768, NOISE, samples=SAMPLES)
+    yield study("jid, 50 sines", NOISY, 32_768, NOISE, samples=SAMPLES, test_functions=50)
+    yield study("jid, no noise", NOISY, 32_768, samples=SAMPLES)
+    yield on_one_core("heyoka", NOISY, compiled_peers.noisy_heyoka(NOISY, SAMPLES, NOISE), 2_048)
+
+
+def on_own_steps(system: System, solver: diffrax.AbstractSolver, trials: int) -> Iterator[Result]:
+    yield study("jid", system, trials, solver=solver)
+    yield on_one_core("LSODA loop", system, peers.tuned_scipy(system, floats=True), 10)
+    tolerance = system.experiment(solver=solver).scheme.rtol
+    yield batched("vmap of diffeqsolve", system, vmapped_diffeqsolve(system, solver, tolerance), 32)
+
+
+STUDIES = {
+    "noisy": (NOISY, noisy),
+    **{name: (system, functools.partial(exact, name)) for name, system in SYSTEMS.items()},
+    "stiff": (STIFF, lambda: on_own_steps(STIFF, diffrax.Kvaerno5(), 512)),
+    "switched": (SWITCHED, lambda: on_own_steps(SWITCHED, diffrax.Dopri8(), 2_048)),
+}
+
+
+def compare(name: str) -> list[dict]:
+    system, results = STUDIES[name][0], list(STUDIES[name][1]())
+    best = max(rate for how, rate, _ in results if not how.startswith("jid"))
     return [
         {
-            "system": name,
-            "how": label,
-            "trials/s": f"{rates[label]:,.{0 if rates[label] > 100 else 1}f}",
-            "× SciPy": f"{rates[label] / rates[BASELINE]:.3g}",
-            "median error": f"{np.nanmedian(np.abs(found - system.truth()).max(axis=(1, 2))):.1e}",
-            "compilation": f"{compiling:.1f} s" if compiling else "",
+            "study": name,
+            "how": how,
+            "trials/s": f"{rate:,.{0 if rate > 100 else 1}f}",
+            "× best peer": f"{rate / best:.2g}",
+            "median error": f"{error_of(system, found):.1e}",
         }
-        for label, (found, _, compiling) in results.items()
+        for how, rate, found in results
     ]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("systems", nargs="*", metavar="SYSTEM", help=", ".join(SYSTEMS))
-    parser.add_argument("--trials", type=int, default=20_000)
-    arguments = parser.parse_args()
-    rows = [
-        row
-        for name in arguments.systems or SYSTEMS
-        for row in compare(
-            name, SYSTEMS[name], arguments.trials // (4 if name == "lorenz96" else 1)
-        )
-    ]
-    show(f"jax {jax.__version__} on {Devices.chosen().name}", rows)
+    parser.add_argument("studies", nargs="*", metavar="STUDY", help=", ".join(STUDIES))
+    for name in parser.parse_args().studies or STUDIES:
+        show(f"jax {jax.__version__} on {Devices.chosen().name}", compare(name))

@@ -1,22 +1,10 @@
-"""Studies that several benchmarks share."""
+"""A design that several benchmarks share."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jid
-from jid.paper.odes import lorenz
-
-NOISE = 0.1
-
-
-def noisy_lorenz():
-    """The experiment, sampler and truth of 1,001 samples on the attractor."""
-    exact, _, truth = lorenz()
-    experiment = jid.ODEExperiment(
-        exact.field, exact.formula, ["x", "y", "z"], (0, 10), samples=1_001
-    )
-    return experiment, jid.Gaussian([-8.0, 7.0, 27.0]), truth
 
 
 def _duffing(t, state, force):

@@ -89,7 +89,7 @@ def _repeats(state: Results, runner: Trials) -> bool:
     """Whether most of a few saved trials come out as they did."""
     rows = np.argsort(trial_status(state.trials.certificate), kind="stable")[:_COMPARED_TRIALS]
     old, attempt = rows_of(state.trials, rows), runner.attempts[-1]
-    inputs, seeds = runner.inputs.at(state.indices[rows])
+    inputs, seeds = runner.drawn(state.indices[rows])
     moved = jax.tree.map(lambda x: x * (1 + _NUDGE) if eqx.is_inexact_array(x) else x, inputs)
     new, nudged = (runner.outcomes(attempt, (own, seeds)).recovery for own in (inputs, moved))
     bounds = old.certificate.error_bounds + new.certificate.error_bounds

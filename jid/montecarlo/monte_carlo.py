@@ -102,10 +102,9 @@ def monte_carlo(
                 store.write(lambda own=parts: merged(own, keep), last=stop == trials)
         whole = merged(parts, keep)
         conclusion = _conclusion(runner, whole.summary.counts)
-    few = len(whole.indices) <= PILOT_TRIALS
     return Study(
         indices=whole.indices,
-        inputs=inputs.at(whole.indices, PILOT_TRIALS if few else runner.width)[0],
+        inputs=runner.drawn(whole.indices)[0],
         coefficients=np.asarray(whole.trials.coefficients),
         certificate=whole.trials.certificate,
         summary=whole.summary,

@@ -6,16 +6,13 @@ from typing import Any
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import PyTree
 
 from jid.montecarlo.attempt import Attempt, Outcome
+from jid.montecarlo.inputs import Keyed
 from jid.ode import lockstep
 from jid.ode.experiment import DEFAULT_SAMPLES, ODEExperiment, wavenumber_of
 from jid.ode.sampling import tabulated
 from jid.runtime.arrays import changed
-from jid.runtime.batched import Batched
-from jid.runtime.batches import rows_of
-from jid.runtime.devices import Devices, default_device
 from jid.samples import sines
 
 # The defect allowed in a whole trial, as a multiple of rtol.
@@ -106,12 +103,11 @@ def _fit(
     return None
 
 
-def with_samples(experiment: ODEExperiment, pilot: PyTree) -> ODEExperiment:
-    """With enough samples and sines for the typical trajectory of the `pilot` inputs."""
+def with_samples(experiment: ODEExperiment, on_pilot: Callable[[Any], Any]) -> ODEExperiment:
+    """With enough samples and sines for the pilot's typical trajectory."""
     if experiment.samples and experiment.test_functions:
         return experiment
-    rough = eqx.Partial(wavenumber_of, experiment)
-    found = np.asarray(Batched(rough, rows_of(pilot, 0), Devices((default_device(),)))(pilot))
+    found = on_pilot(eqx.Partial(_wavenumber, experiment))
     wavenumber = np.median(found[np.isfinite(found)]) if np.isfinite(found).any() else 1.0
     needed = max(_SAMPLES_PER_WAVENUMBER * wavenumber, DEFAULT_SAMPLES - 1)
     samples = experiment.samples or 2 ** math.ceil(math.log2(needed)) + 1
@@ -119,3 +115,7 @@ def with_samples(experiment: ODEExperiment, pilot: PyTree) -> ODEExperiment:
     rows = min(int(sines.reach_for(np.array([wavenumber]))), samples // 2, _MOST_NOISY_ROWS)
     count = experiment.test_functions or (rows if rows > experiment.rows else None)
     return changed(experiment, samples=samples, test_functions=count)
+
+
+def _wavenumber(experiment: ODEExperiment, keyed: Keyed) -> Any:
+    return wavenumber_of(experiment, keyed[0])

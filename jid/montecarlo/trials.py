@@ -5,19 +5,22 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
+import jax
 import numpy as np
 
-from jid.montecarlo.attempt import Attempt, Outcome, run_traced
+from jid.montecarlo.attempt import Attempt, run_traced
 from jid.montecarlo.inputs import Inputs, Keyed
 from jid.montecarlo.planning import plan, with_samples
 from jid.montecarlo.results import Results, merged, results_of
 from jid.ode.experiment import ODEExperiment
 from jid.runtime.arrays import changed
-from jid.runtime.batched import Batched
+from jid.runtime.batched import Batched, vector_lanes
 from jid.runtime.batches import batch_size, joined, rows_of
-from jid.runtime.devices import Devices, busy_pool
+from jid.runtime.devices import Devices, busy_pool, worker_pool
 
 PILOT_TRIALS = 64
+# A whole chunk of inputs with this many entries is drawn in no time.
+_SMALL = 256
 # Retries fill their chunks only if they are collected over this many.
 _CPU_CHUNKS_PER_BLOCK, _ACCELERATOR_CHUNKS_PER_BLOCK = 128, 4
 
@@ -29,23 +32,37 @@ class Trials:
         self, plain: Attempt, inputs: Inputs, devices: Devices, lanes: int | None, count: int
     ) -> None:
         self.inputs, self.devices, self.lanes = inputs, devices, lanes
-        self.pilot = inputs.at(np.arange(PILOT_TRIALS))
-        experiment, self._member = plain.experiment, rows_of(self.pilot, 0)
+        experiment, self._member = plain.experiment, jax.eval_shape(inputs.__call__, 0)
+        # The sampler compiles beside the trial, and where it can, only once for pilot and chunks.
+        small = devices.lone_cpu and sum(x.size for x in jax.tree.leaves(self._member)) <= _SMALL
+        self._drawn = vector_lanes(self._member) if small else PILOT_TRIALS
+        pool = worker_pool(1)
+        self._pilot = pool.submit(inputs.at, np.arange(PILOT_TRIALS), self._drawn)
+        pool.shutdown(wait=False)
         if not isinstance(experiment, ODEExperiment):
             self.layout: Any = eqx.filter_eval_shape(run_traced, experiment, self._member[0])
         else:
             self.layout = experiment.form.formula
             if plain.noise is not None:
-                plain = changed(plain, experiment=with_samples(experiment, self.pilot[0]))
-        self.attempts = plan(plain, functools.partial(self.outcomes, keyed=self.pilot))
+                plain = changed(plain, experiment=with_samples(experiment, self.outcomes))
+        self.attempts = plan(plain, self.outcomes)
         self._first = Batched(self.attempts[0], self._member, devices)
         self.devices, self.width = self._first.devices, lanes or self._first.lanes(count)
         chunks = _CPU_CHUNKS_PER_BLOCK if devices.cpu else _ACCELERATOR_CHUNKS_PER_BLOCK
         self.block_size = chunks * self.width * self.devices.size
 
-    def outcomes(self, attempt: Attempt, keyed: Keyed) -> Outcome:
-        """Those of one attempt on a few inputs, on the host."""
-        batched, count = Batched(attempt, self._member, self.devices), batch_size(keyed)
+    @property
+    def pilot(self) -> Keyed:
+        return self._pilot.result()
+
+    def drawn(self, indices: np.ndarray) -> Keyed:
+        """These trials' inputs on the host, at a size that has been compiled."""
+        return self.inputs.at(indices, self._drawn if len(indices) <= self._drawn else self.width)
+
+    def outcomes(self, attempt: Callable[[Keyed], Any], keyed: Keyed | None = None) -> Any:
+        """Those of one attempt on the pilot, or on a few other inputs, on the host."""
+        batched = Batched(attempt, self._member, self.devices)
+        count = batch_size(keyed := keyed or self.pilot)
         if batched.kernel:
             return batched(keyed)
         width = (self.lanes or batched.lanes(count)) * batched.devices.size

@@ -71,7 +71,7 @@ def block_steps() -> int:
 def grid_of(length: float, rows: int, order: int, blocks: int, steps: int, sweep: float) -> Grid:
     """With so many `steps` in each block."""
     nodes = steps // STEPS_PER_NODE
-    fractions, slopes = _graded(np.arange(blocks * steps + 1) / STEPS_PER_NODE, blocks * nodes - 1)
+    fractions, slopes = graded(np.arange(blocks * steps + 1) / STEPS_PER_NODE, blocks * nodes - 1)
     starts, lengths = (
         length * own.reshape(blocks, nodes, -1) for own in (fractions[:-1], np.diff(fractions))
     )
@@ -195,7 +195,7 @@ def _stepper(flow: Flow, tableau: diffrax.ButcherTableau, estimate: bool) -> Any
     return step, jnp.asarray, jnp.asarray
 
 
-def _graded(places: np.ndarray, nodes: int) -> tuple[np.ndarray, np.ndarray]:
+def graded(places: np.ndarray, nodes: int) -> tuple[np.ndarray, np.ndarray]:
     """The fraction of the span at each place from 0 to `nodes`, and its slope."""
 
     def ramp(distance: np.ndarray) -> np.ndarray:

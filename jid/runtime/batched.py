@@ -1,8 +1,10 @@
 """`Batched`: a function of one trial, run in the chunks and the code that suit a device."""
 
+import contextlib
 import functools
+import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
@@ -33,12 +35,25 @@ _LAPACK = frozenset(
 )
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Tracing makes so many objects that the search for garbage takes a fifth of its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class Batched:
     """`function(member)` for members like this one. Its arrays are arguments, not constants.
 
     With a `kernel`, a chunk may have any size. Otherwise each size compiles.
     """
 
+    @_without_collecting()
     def __init__(self, function: PyTree, member: PyTree, devices: Devices) -> None:
         self.function, self.member = function, member
         self._arrays, code = _apart(function)
@@ -58,10 +73,7 @@ class Batched:
         """The members in each device's chunk, for a study of this `count`."""
         if not self.kernel:
             return chunk_size(each, self.function, self.member, self.devices, count)
-        leaves = jax.tree.leaves((self.member, self._results))
-        return power_within(
-            min(_PER_CORE * cores(), _CHUNK_BYTES / sum(8 * x.size for x in leaves))
-        )
+        return vector_lanes((self.member, self._results))
 
     @property
     def workers(self) -> int:
@@ -82,6 +94,12 @@ class Batched:
 def each(function: PyTree, batch: PyTree) -> PyTree:
     arrays, code = _apart(function)
     return jax.vmap(functools.partial(_called, code, arrays))(batch)
+
+
+def vector_lanes(arrays: PyTree) -> int:
+    """The members in a chunk of vector code, of which each has such `arrays`."""
+    entries = sum(leaf.size for leaf in jax.tree.leaves(arrays))
+    return power_within(min(_PER_CORE * cores(), _CHUNK_BYTES / (8 * entries)))
 
 
 def chunk_size(function: OnBatch, shared: Any, member: PyTree, devices: Devices, count: int) -> int:
