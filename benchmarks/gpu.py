@@ -1,9 +1,9 @@
-"""Check a GPU against the CPU, then time it: Monte Carlo, design and Allen–Cahn, and its ceilings.
+"""Check a GPU against the CPU, then time its ceilings, each stage of a study, and whole studies.
 
 python benchmarks/gpu.py
 
-It needs no network and no data. Without a GPU it runs small, on the CPU. A part that would start
-after `--minutes` is left out, and said to be.
+It needs no network, no data and no installation of jid. Without a GPU it runs small, on the CPU.
+A part that would start after `--minutes` is left out, and said to be.
 """
 
 import argparse
@@ -11,19 +11,29 @@ import importlib.util
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from plain_diffrax import vmapped_diffeqsolve
-from systems import SYSTEMS
+from studies import duffing_design, first_attempt
+from systems import NOISE, NOISY, SAMPLES, SYSTEMS
 from tables import show
 
 import jid
-from jid.paper.odes import lorenz
+from jid.montecarlo.noise import add_noise
+from jid.montecarlo.results import results_of
 from jid.runtime.devices import Devices, on_cpu
 
-TARGET_RATE, TARGET_ERROR = 200_000, 1e-9
+# The system, its samples and noise, and the trials a second that an H100 should reach.
+STUDIES = {
+    "exact": (SYSTEMS["lorenz"], None, None, 1_000_000),
+    "noisy": (NOISY, SAMPLES, NOISE, 500_000),
+}
 
 
 def best_time(run: Callable[[], object], repeats: int = 3) -> float:
@@ -36,34 +46,44 @@ def best_time(run: Callable[[], object], repeats: int = 3) -> float:
     return min(seconds)
 
 
+def lorenz_study(name: str) -> Callable[..., jid.Study]:
+    system, samples, noise, _ = STUDIES[name]
+    experiment, key = system.experiment(samples=samples), jax.random.key(0)
+    return lambda trials, **options: jid.monte_carlo(
+        experiment, system.sampler, trials, key=key, noise=noise, progress=False, **options
+    )
+
+
 def agreement() -> list[dict]:
-    """A study's first trials, and systems with 10 and 66 terms, against single calls on the CPU."""
-    experiment, sampler, truth = lorenz()
-    study = jid.monte_carlo(experiment, sampler, 1_000, key=jax.random.key(0), progress=False)
-    random, cases = np.random.default_rng(0), {}
-    with jax.default_device(jax.devices("cpu")[0]):
-        alone = jax.jit(lambda start: jid.recover(lorenz().experiment(start)))
-        host = [alone(start) for start in study.inputs[:8]]
-    first = jax.tree.map(lambda leaf: leaf[:8], jid.Recovery(study.coefficients, study.certificate))
-    cases["Lorenz"] = first, host
-    if not np.all(np.abs(study.coefficients - truth) <= study.certificate.error_bounds):
-        sys.exit("A Lorenz coefficient lies outside its bound on this device.")
-    for terms in (10, 66):
+    """Both studies, and systems with 10 and 66 terms of which some lack rank or do not fit."""
+
+    def solved(terms: int) -> jid.Recovery:
+        random = np.random.default_rng(0)
         G = random.normal(size=(8, 150, terms))
         G[::2, :, 1] = G[::2, :, 0]
         b = G @ np.ones(terms) + (np.arange(8) == 7)[:, None] * random.normal(size=150)
-        solve = jax.jit(lambda G, b: jid.recover(jid.LinearSystem(G, b), "svd"))
-        found = jax.device_get(jax.jit(jax.vmap(solve))(G, b))
-        with jax.default_device(jax.devices("cpu")[0]):
-            cases[f"{terms} terms"] = found, [solve(*pair) for pair in zip(G, b, strict=True)]
+        solve = jax.jit(jax.vmap(lambda G, b: jid.recover(jid.LinearSystem(G, b), "svd")))
+        return jax.device_get(solve(G, b))
+
+    # Rounding parts two chaotic trajectories, which moves a noisy fit by a little.
+    cases = {
+        "exact study": (lambda: lorenz_study("exact")(64), 1e-8),
+        "noisy study": (lambda: lorenz_study("noisy")(64), 1e-4),
+        "10 terms": (lambda: solved(10), 1e-8),
+        "66 terms": (lambda: solved(66), 1e-8),
+    }
     rows = []
-    for name, (found, host) in cases.items():
-        expected = jax.tree.map(lambda *leaves: np.stack(leaves), *host)
+    for name, (run, tolerance) in cases.items():
+        found = run()
+        with jax.default_device(jax.devices("cpu")[0]):
+            expected = run()
         difference = np.abs(found.coefficients - expected.coefficients).max()
         ours, theirs = found.certificate, expected.certificate
         same = np.array_equal(ours.status, theirs.status) and np.array_equal(ours.rank, theirs.rank)
-        if not (same and difference <= 1e-8):
+        if not (same and difference <= tolerance):
             sys.exit(f"{name}: this device disagrees with the CPU (by {difference:.1e}).")
+        if "study" in name and (abs(found.coefficients - NOISY.truth()) > ours.error_bounds).any():
+            sys.exit(f"{name}: a coefficient lies outside its bound on this device.")
         rows.append(
             {"case": name, "statuses and ranks": "equal", "largest difference": f"{difference:.1e}"}
         )
@@ -79,45 +99,69 @@ def ceilings() -> list[dict]:
     return [{"float64 TFLOP/s": f"{flops / 1e12:.3g}", "memory GB/s": f"{traffic / 1e9:,.0f}"}]
 
 
-def monte_carlo() -> list[dict]:
-    experiment, sampler, truth = lorenz()
-    sizes = [(256, 2_048)] if on_cpu() else [(None, 1 << 20), (4_096, 1 << 15), (32_768, 1 << 18)]
+def stages(name: str) -> list[dict]:
+    """Each compiled apart. A study fuses them, and overlaps the host's with the next chunk."""
+    system, samples, noise, _ = STUDIES[name]
+    attempt, runner = first_attempt(system.experiment(samples=samples), system.sampler, noise)
+    indices, seconds = np.arange(runner.width), {}
+
+    def timed(stage: str, function: Callable, *arguments):
+        seconds[stage] = best_time(lambda: function(*arguments))
+        return function(*arguments)
+
+    def on_each(function: Callable) -> Callable:
+        batched = eqx.filter_jit(eqx.filter_vmap(function, in_axes=(None, 0)))
+        return lambda batch: batched(attempt, batch)
+
+    def noisy(own, pair):
+        system = add_noise(own.system(pair[0])[0], own.noise, jax.random.wrap_key_data(pair[1]))
+        return system.with_readings(())
+
+    alone = Devices.chosen(runner.devices.members[:1])
+    keyed = timed("draw the inputs", runner.inputs.on, alone, indices)
+    systems = timed(
+        "step and test", on_each(lambda own, x: own.system(x)[0].with_readings(())), keyed[0]
+    )
+    if noise:
+        systems = timed("add noise, and test again", on_each(noisy), keyed)
+        seconds["add noise, and test again"] -= seconds["step and test"]
+    recovery = timed("solve and certify", on_each(lambda _, own: jid.recover(own)), systems)
+    summarise = jax.jit(lambda own: results_of((False, 10), (indices, indices >= 0, own)))
+    timed("summarise, with keep", summarise, recovery)
+    timed("fetch all, without keep", lambda: jax.device_get(jax.tree.map(jnp.copy, recovery)))
+    return [
+        {"stage": stage, f"ms for {len(indices):,}": f"{1e3 * own:,.1f}"}
+        for stage, own in seconds.items()
+    ]
+
+
+def studies(name: str) -> list[dict]:
+    (system, *_, target), run = STUDIES[name], lorenz_study(name)
+    trials = 4_096 if on_cpu() else 1 << 20
+    ways = {"default": (trials, {}), "keep=10": (trials, {"keep": 10})}
+    if not on_cpu():
+        ways["chunk_size=4096"] = trials // 8, {"chunk_size": 4_096}
     rows = []
 
-    def row(how: str, count: int, seconds: float, found: np.ndarray) -> None:
-        rate, error = count / seconds, np.nanmedian(np.abs(found - truth).max(axis=(1, 2)))
-        met = "yes" if rate >= TARGET_RATE and error <= TARGET_ERROR else "no"
-        rows.append(
-            {
-                "how": how,
-                "trials": f"{count:,}",
-                "trials/s": f"{rate:,.0f}",
-                "median error": f"{error:.1e}",
-                f"{TARGET_RATE:,}/s": met,
-            }
-        )
+    def row(how: str, count: int, seconds: float, found: np.ndarray | None) -> dict:
+        errors = None if found is None else np.abs(found - system.truth()).max(axis=(1, 2))
+        return {
+            "how": how,
+            "trials": f"{count:,}",
+            "trials/s": f"{count / seconds:,.0f}",
+            "of the target": f"{count / seconds / target:.1%}",
+            "median error": "" if errors is None else f"{np.nanmedian(errors):.1e}",
+        }
 
-    for chunk, trials in sizes:
-        for seed in (0, 1):
-            study = jid.monte_carlo(
-                experiment,
-                sampler,
-                trials,
-                key=jax.random.key(seed),
-                chunk_size=chunk,
-                progress=False,
-            )
-        row(
-            f"jid, chunks of {chunk or 'the default size'}",
-            trials,
-            study.seconds,
-            study.coefficients,
-        )
-    plain, starts = (
-        vmapped_diffeqsolve(SYSTEMS["lorenz"]),
-        study.inputs[: 64 if on_cpu() else 4_096],
-    )
-    row("vmap of diffeqsolve", len(starts), best_time(lambda: plain(starts), 1), plain(starts))
+    for how, (count, options) in ways.items():
+        run(count, **options)
+        study = run(count, **options)
+        rows.append(row(how, count, study.seconds, None if "keep" in how else study.coefficients))
+    if name == "exact":
+        plain = vmapped_diffeqsolve(system)
+        starts = np.random.default_rng(0).normal(size=(32 if on_cpu() else 4_096, 3))
+        seconds = best_time(lambda: plain(starts), 1)
+        rows.append(row("vmap of diffeqsolve", len(starts), seconds, plain(starts)))
     return rows
 
 
@@ -143,32 +187,10 @@ def allen_cahn() -> list[dict]:
 
 
 def design() -> list[dict]:
-    def duffing(t, state, force):
-        u, v = state
-        return jnp.array([v, force(t) - 0.2 * v - u - u**3])
-
-    experiment = jid.ODEExperiment(
-        duffing,
-        "dt(v) ~ f + poly(u, v, degree=3)",
-        ("u", "v"),
-        (0.0, 10.0),
-        setup=lambda force: (jnp.zeros(2), force),
-        signals={"f": lambda t, state, force: force(t)},
-        samples=501,
-    )
-    start = jid.FourierSeries(np.full(9, 0.05), np.full(9, 0.05), 10.0)
-    starts, steps, limit, seconds = 4 if on_cpu() else 256, 10, jid.limit_rms(0.3), []
+    starts, steps, seconds = 4 if on_cpu() else 256, 10, []
     for seed in (0, 1):
         started = time.perf_counter()
-        best = jid.design(
-            experiment,
-            start,
-            project=limit,
-            starts=starts,
-            steps=steps,
-            key=jax.random.key(seed),
-            progress=False,
-        )
+        best = duffing_design(starts, steps, seed)
         seconds.append(time.perf_counter() - started)
     return [
         {
@@ -184,9 +206,12 @@ def design() -> list[dict]:
 PARTS = {
     "Against the CPU": agreement,
     "Ceilings": ceilings,
-    "Lorenz Monte Carlo": monte_carlo,
-    "Allen–Cahn Monte Carlo": allen_cahn,
+    "Exact Lorenz studies": lambda: studies("exact"),
+    "Noisy Lorenz studies": lambda: studies("noisy"),
+    "The stages of an exact chunk": lambda: stages("exact"),
+    "The stages of a noisy chunk": lambda: stages("noisy"),
     "Duffing design": design,
+    "Allen–Cahn studies": allen_cahn,
 }
 
 if __name__ == "__main__":

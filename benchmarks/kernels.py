@@ -18,14 +18,11 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax.experimental import topologies
-from studies import duffing_design
+from studies import duffing_design, first_attempt
 from systems import NOISE, NOISY, SAMPLES
 from tables import show
 
 from jid.experiment_design import search
-from jid.montecarlo.attempt import Attempt
-from jid.montecarlo.inputs import Inputs
-from jid.montecarlo.trials import Trials
 from jid.ode.lockstep import block_steps, grid_of
 from jid.paper.odes import lorenz
 from jid.runtime import devices
@@ -84,14 +81,15 @@ def counts(text: str, turns: int, sources: Counter) -> Counter:
     def within(name: str, times: int, length: int = 1) -> Counter:
         instructions = _INSTRUCTION.findall(bodies[name])
         sizes, total = {own: size(shapes) for own, shapes, *_ in instructions}, Counter()
-        for own, _, operation, operands, rest in instructions:
+        for own, shapes, operation, operands, rest in instructions:
             if operation in _LAUNCHES or operation.endswith("-done"):
                 read = [sizes.get(each, 0) for each in re.findall(r"%([\w.-]+)", operands)]
                 moved = sizes[own] + sum(read)
                 if "dynamic_update_" in rest:
-                    # Each turn of the loop writes one row of a long array, in place.
-                    moved = 2 * sizes[own] // length
-                elif operation.endswith("-done"):
+                    # Each turn of the loop writes one row of its longest array, in place.
+                    whole = max(map(size, re.findall(r"\w+\[[\d,]*\]", shapes)))
+                    moved = sizes[own] + sum(n for n in read if n < whole) - whole + whole // length
+                elif operation.endswith("-done") or own.startswith("wrapped_slice"):
                     moved = 2 * sizes[own]
                 solves = bool(
                     re.search(r"cusolver|triangular.?solve|trsm", operation + rest[:80], re.I)
@@ -116,9 +114,7 @@ def counts(text: str, turns: int, sources: Counter) -> Counter:
 
 def study(experiment, sampler, noise=None):
     """The first attempt of a real study, planned on the CPU."""
-    plain, inputs = Attempt(experiment, noise, "qr"), Inputs(sampler, jax.random.key(0))
-    runner = Trials(plain, inputs, devices.Devices.chosen(), None, 1)
-    attempt = runner.attempts[0]
+    attempt, runner = first_attempt(experiment, sampler, noise)
     turns = int(getattr(attempt.steps, "blocks", attempt.steps))
     if not experiment.samples:
         with mock.patch.object(devices, "default_device", lambda: CARD):
@@ -180,7 +176,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     makers = {
         "exact": lambda: study(*lorenz()[:2]),
-        "noisy": lambda: study(NOISY.experiment(samples=SAMPLES), NOISY.sampler, np.asarray(NOISE)),
+        "noisy": lambda: study(NOISY.experiment(samples=SAMPLES), NOISY.sampler, NOISE),
         "design": design_step,
     }
     cases = {name: makers[name]() for name in arguments.trials}

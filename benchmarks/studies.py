@@ -1,10 +1,21 @@
-"""A design that several benchmarks share."""
+"""What the benchmarks for a GPU share."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jid
+from jid.montecarlo.attempt import Attempt
+from jid.montecarlo.inputs import Inputs
+from jid.montecarlo.trials import Trials
+from jid.runtime.devices import Devices
+
+
+def first_attempt(experiment, sampler, noise: float | None = None) -> tuple[Attempt, Trials]:
+    """The way in which a study of a million trials would run most of them, and that study."""
+    plain = Attempt(experiment, noise and np.asarray(noise), "qr")
+    runner = Trials(plain, Inputs(sampler, jax.random.key(0)), Devices.chosen(), None, 10**6)
+    return runner.attempts[0], runner
 
 
 def _duffing(t, state, force):

@@ -32,6 +32,19 @@ def decay():
     return jid.monte_carlo(ode, jid.Gaussian([1.0], 0.1), 37, key=jax.random.key(0), chunk_size=8)
 
 
+def lorenz(t, state, rho):
+    x, y, z = state
+    return [10 * (y - x), x * (rho - z) - y, x * y - 8 / 3 * z]
+
+
+def chaotic(rho=28.0, end=40.0, **options):
+    """Rounding alone sends each of its trajectories elsewhere."""
+    formula = "dt(x), dt(y), dt(z) ~ poly(x, y, z, degree=2)"
+    ode = jid.ODEExperiment(lorenz, formula, ["x", "y", "z"], (0.0, end), args=rho)
+    sampler, key = jid.Gaussian(np.array([-8.0, 7.0, 27.0])), jax.random.key(0)
+    return jid.monte_carlo(ode, sampler, 140, key=key, chunk_size=1, keep=2, **options)
+
+
 def design():
     limit = jid.limit_amplitude(1.5)
     return jid.design(

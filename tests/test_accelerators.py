@@ -252,3 +252,9 @@ def test_the_solver_gives_the_same_certificates_with_them(monkeypatch):
         np.testing.assert_allclose(ours.coefficients, theirs.coefficients, atol=1e-12)
         unknown = (np.isinf(each.certificate.error_bounds) for each in (ours, theirs))
         np.testing.assert_array_equal(*unknown)
+
+
+@pytest.mark.parametrize("decades", [4, 13])
+def test_a_large_matrix_keeps_its_small_singular_values(decades):
+    matrix, values = graded(320, 320, decades)
+    np.testing.assert_allclose(linalg.singular_values(matrix), values, rtol=1e-6, atol=1e-15)

@@ -1,15 +1,18 @@
 """`jid identify` and `jid design`, from files to files."""
 
 import json
+import os
 
 import numpy as np
 import pandas as pd
 import pytest
 from helpers import PREDATOR_PREY_TRUTH, coefficients, predator_prey, trajectory
+from jax._src.lru_cache import LRUCache
 from typer.testing import CliRunner
 
 import jid
 from jid.cli import app
+from jid.cli.cache import drop_unfinished
 
 
 def run(*arguments):
@@ -109,3 +112,22 @@ def test_a_design_from_a_saved_model_keeps_its_limits(folder):
     np.testing.assert_allclose(x, expected, atol=0.01)
     assert f.min() >= -1 and f.max() <= 2 and x.min() >= -0.3 and x.max() <= 0.6
     assert np.ptp(x) > 0.5
+
+
+def test_the_cache_recovers_from_an_interrupted_write(tmp_path):
+    cache = LRUCache(str(tmp_path), max_size=1_000)
+    cache.put("whole", b"program")
+    (tmp_path / "broken-cache").write_bytes(b"prog")
+    drop_unfinished(tmp_path)
+    cache.put("later", b"another")
+    assert [cache.get(key) for key in ("whole", "broken", "later")] == [
+        b"program",
+        None,
+        b"another",
+    ]
+
+
+def test_the_command_does_not_reserve_a_gpu(folder, monkeypatch):
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE")
+    run("identify", "nowhere.csv")
+    assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"

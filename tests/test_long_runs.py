@@ -11,9 +11,11 @@ import jax
 import numpy as np
 import pytest
 import study_process
-from study_process import TRIALS, study
+from study_process import TRIALS, chaotic, study
 
 import jid
+
+STORED = Path(__file__).parent / "stored"
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +126,24 @@ def test_any_number_of_devices_and_hosts_gives_the_same(hosts, whole, tmp_path):
 
 
 def test_a_checkpoint_of_format_1_resumes(tmp_path):
-    shutil.copy(Path(__file__).parent / "stored" / "checkpoint_1.npz", tmp_path / "study.npz")
+    shutil.copy(STORED / "checkpoint_1.npz", tmp_path / "study.npz")
     resumed, unbroken = study(checkpoint=tmp_path / "study.npz", keep=3), study(keep=3)
     assert (resumed.resumed, resumed.counts) == (512, unbroken.counts)
     np.testing.assert_allclose(resumed.mean, unbroken.mean, rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("chaotic_1", {}), ("noisy_1", {"end": 10.0, "noise": 0.1}), ("chaotic_2", {})],
+)
+def test_a_chaotic_study_from_another_version_resumes_and_no_other_does(name, options, tmp_path):
+    path = shutil.copy(STORED / f"checkpoint_{name}.npz", tmp_path)
+    # Format 1 does not record the span, which therefore shows only where results are exact.
+    for other in [{"rho": 30.0}, {"end": 8.0}][: 1 if options else 2]:
+        with pytest.raises(ValueError, match="checkpoint of another study"):
+            chaotic(checkpoint=path, **options | other)
+    with np.load(path) as saved:
+        before = saved["state.summary.mean"]
+    resumed = chaotic(checkpoint=path, **options)
+    assert (resumed.resumed, resumed.trials, resumed.certified_share) == (128, 140, 1.0)
+    np.testing.assert_allclose(resumed.mean, before, atol=0.2 if options else 1e-9)

@@ -29,6 +29,8 @@ from jid.runtime.batches import rows_of
 _COMPARED_TRIALS = 8
 # Another device rounds otherwise, and another version may take other steps.
 _ALIKE, _NUDGE = 1e-6, 1e-9
+# The share of its bound that an error seldom passes.
+_USED = 1 / 3
 
 
 def identity_of(runner: Trials, count: int, keep: int | None) -> dict[str, np.ndarray]:
@@ -92,7 +94,7 @@ def _repeats(state: Results, runner: Trials) -> bool:
     inputs, seeds = runner.drawn(state.indices[rows])
     moved = jax.tree.map(lambda x: x * (1 + _NUDGE) if eqx.is_inexact_array(x) else x, inputs)
     new, nudged = (runner.outcomes(attempt, (own, seeds)).recovery for own in (inputs, moved))
-    bounds = old.certificate.error_bounds + new.certificate.error_bounds
+    bounds = _USED * (old.certificate.error_bounds + new.certificate.error_bounds)
     apart = (abs(old.coefficients - new.coefficients) > bounds).reshape(len(rows), -1).any(axis=1)
     # Under samples, the spectrum also depends on the tests and weights that this version chooses.
     system = eqx.filter_eval_shape(run_traced, attempt.experiment, rows_of(inputs, 0))

@@ -112,7 +112,9 @@ def with_samples(experiment: ODEExperiment, on_pilot: Callable[[Any], Any]) -> O
     needed = max(_SAMPLES_PER_WAVENUMBER * wavenumber, DEFAULT_SAMPLES - 1)
     samples = experiment.samples or 2 ** math.ceil(math.log2(needed)) + 1
     # Noise averages out only over the rows that hold signal, so a fast signal gets them all.
-    rows = min(int(sines.reach_for(np.array([wavenumber]))), samples // 2, _MOST_NOISY_ROWS)
+    # One count serves an octave, so that most changes of the span compile nothing.
+    octave = math.ceil(math.log2(sines.reach_for(np.array([wavenumber])) - 0.5))
+    rows = min(round(2 ** (octave - 0.5)), samples // 2, _MOST_NOISY_ROWS)
     count = experiment.test_functions or (rows if rows > experiment.rows else None)
     return changed(experiment, samples=samples, test_functions=count)
 

@@ -201,8 +201,8 @@ def _integrated(experiment: ODEExperiment, flow: Flow) -> LinearSystem:
         tests = form.tests(span, experiment.rows, sweep)
 
         def add(totals: tuple[Any, Statistics], nodes: Nodes) -> tuple[Any, Statistics]:
-            values = jax.vmap(lambda t, y: flow.values(form.integrands, t, y))
-            columns = [nodes.weights * own for own in values(nodes.times, nodes.states)]
+            values = form.values(flow, nodes.times, nodes.states)
+            columns = [nodes.weights[:, None] * own for own in values]
             sums = form.added(totals[0], tests.tested(nodes.times - span[0]), columns)
             nodes = stop_gradient(nodes)
             statistics = totals[1].add(nodes.weights, nodes.states, nodes.rates)

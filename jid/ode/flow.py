@@ -1,5 +1,6 @@
 """A user's ODE on a flat state, and any expression along its solutions."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -47,10 +48,10 @@ class Flow(eqx.Module):
         return evaluate(expression, leaf, self.functions)
 
     def values(self, expressions: Sequence[Expression], t: Array, y: State) -> tuple[Array, ...]:
-        rates = self.velocity(t, y)
+        rates = functools.cache(lambda: self.velocity(t, y))
         known = {Derivative(0, 1, Name(name)): index for index, name in enumerate(self.states)}
         return tuple(
-            rates[known[expression]] if expression in known else self.value(expression, t, y)
+            rates()[known[expression]] if expression in known else self.value(expression, t, y)
             for expression in expressions
         )
 

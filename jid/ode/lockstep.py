@@ -95,13 +95,11 @@ def integrate(flow: Flow, solver: Any, form: WeakForm, span: Array, grid: Grid) 
 
     def to_next_node(y: PyTree, steps: tuple[Array, Array]) -> tuple[PyTree, PyTree]:
         # Each turn of a loop costs a GPU its launches, and sends the state through memory.
-        return jax.lax.scan(lambda y, own: (step(*own, y)[0], None), y, steps, unroll=True)[0], y
+        after = jax.lax.scan(lambda y, own: (step(*own, y)[0], None), y, steps, unroll=True)[0]
+        return after, joined(y)
 
     def times_of(block: Array) -> Array:
         return span[0] + grid.starts[block, :, 0]
-
-    def values_of(block: Array, path: Array) -> tuple[Array, ...]:
-        return jax.vmap(lambda t, y: flow.values(form.integrands, t, y))(times_of(block), path)
 
     def march(take: Callable[[Array, Array, Any], Any], taken: Any) -> tuple[Any, Statistics]:
         """`take(block, path, taken)` sees each block in turn."""
@@ -110,10 +108,10 @@ def integrate(flow: Flow, solver: Any, form: WeakForm, span: Array, grid: Grid) 
             y, taken, statistics = carry
             steps = span[0] + grid.starts[block], grid.lengths[block]
             y, path = jax.lax.scan(to_next_node, y, steps)
-            path = joined(path)
             times, weights, states = (
                 x[::_STRIDE] for x in (times_of(block), grid.weights[block], path)
             )
+            states = jax.lax.optimization_barrier(states)
             rates = jax.vmap(flow.velocity)(times, states)
             statistics = statistics.add(_STRIDE * weights, states, rates)
             statistics = statistics.with_snapshots(form.snapshot_times(span), times, states)
@@ -123,7 +121,7 @@ def integrate(flow: Flow, solver: Any, form: WeakForm, span: Array, grid: Grid) 
         return jax.lax.fori_loop(0, grid.blocks, advance, start)[1:]
 
     def add(block: Array, path: Array, sums: list[Array]) -> list[Array]:
-        return form.added(sums, grid.tested[block], values_of(block, path))
+        return form.added(sums, grid.tested[block], form.values(flow, times_of(block), path))
 
     if not on_cpu() or room * nodes * len(flow.start) > _MOST_KEPT:
         return form.integrals(*march(add, form.blank_sums(rows)))
@@ -137,19 +135,21 @@ def integrate(flow: Flow, solver: Any, form: WeakForm, span: Array, grid: Grid) 
 
     def add_pair(block: Array, sums: list[list[Array]]) -> list[list[Array]]:
         mirror = grid.blocks - 1 - block
-        early, late = (values_of(own, paths[own]) for own in (block, mirror))
+        early, late = (form.values(flow, times_of(own), paths[own]) for own in (block, mirror))
         # A middle block meets itself.
         share = jnp.where(block == mirror, 0.5, 1.0)
 
         def folded(row: int) -> list[Array]:
-            signs = ((-1) ** (row + piece.orders[0]) for piece in form.pieces)
+            signs = ((-1) ** (row + group[0].orders[0]) for group in form.groups)
             return [share * (a + next(signs) * b[::-1]) for a, b in zip(early, late, strict=True)]
 
         return [form.added(sums[k], grid.tested[block][:, k::2], folded(k)) for k in (0, 1)]
 
     halves = [form.blank_sums(len(range(k, rows, 2))) for k in (0, 1)]
     halves = jax.lax.fori_loop(0, (grid.blocks + 1) // 2, add_pair, halves)
-    return form.integrals(list(map(interleaved, *halves)), statistics)
+    return form.integrals(
+        [interleaved(a.T, b.T).T for a, b in zip(*halves, strict=True)], statistics
+    )
 
 
 @eqx.filter_jit

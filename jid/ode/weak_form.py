@@ -8,7 +8,6 @@ ones, measured rather than estimated.
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,7 +20,7 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import Float
 
-from jid.formula.expression import Derivative, Expression, Name, Piece
+from jid.formula.expression import Derivative, Name, Piece, nodes
 from jid.formula.formula import Formula
 from jid.ode.flow import Flow, State
 from jid.ode.statistics import Statistics
@@ -60,37 +59,48 @@ class WeakForm:
         return tuple(dict.fromkeys([*self.formula.pieces, *self._derivatives]))
 
     @cached_property
-    def pieces(self) -> tuple[Piece, ...]:
-        """All that is integrated: those and their strong forms, by the order of the tests."""
-        own = dict.fromkeys([*self.checked, *map(strong_form, self.checked)])
-        return tuple(sorted(own, key=lambda piece: piece.orders))
+    def groups(self) -> list[tuple[Piece, ...]]:
+        """All that is integrated: those and their strong forms. Each group is one product.
 
-    @property
-    def integrands(self) -> list[Expression]:
-        return [piece.integrand for piece in self.pieces]
+        Its pieces have one order. Those of time alone are apart, since a batch shares them.
+        """
+
+        def kind(piece: Piece) -> tuple[int, bool]:
+            names = (node.name for node in nodes(piece.integrand) if isinstance(node, Name))
+            return piece.orders[0], set(names) <= {"t"}
+
+        own = sorted(dict.fromkeys([*self.checked, *map(strong_form, self.checked)]), key=kind)
+        return [tuple(group) for _, group in itertools.groupby(own, kind)]
 
     @property
     def order(self) -> int:
-        return self.pieces[-1].orders[0]
+        return self.groups[-1][0].orders[0]
+
+    def values(self, flow: Flow, times: Array, states: Array) -> list[Float[Array, "nodes group"]]:
+        """The integrands of each group at some nodes."""
+
+        def of(group: tuple[Piece, ...]) -> Array:
+            integrands = [piece.integrand for piece in group]
+            if integrands == list(map(Name, self.states)):
+                return states
+            return jax.vmap(lambda t, y: jnp.stack(flow.values(integrands, t, y)))(times, states)
+
+        return list(map(of, self.groups))
 
     def blank_sums(self, rows: int) -> list[Array]:
-        """For the `pieces` of each order."""
-        return [
-            jnp.zeros((rows, count)) for count in Counter(p.orders for p in self.pieces).values()
-        ]
+        """With the rows last, a GPU adds to them within its product."""
+        return [jnp.zeros((len(group), rows)) for group in self.groups]
 
     def added(self, sums: Sequence[Array], tests: Any, values: Sequence[Array]) -> list[Array]:
-        """With the `integrands` at some nodes, each against the weighted tests of its order."""
-        pairs = zip(self.pieces, values, strict=True)
-        groups = itertools.groupby(pairs, lambda pair: pair[0].orders[0])
+        """With some `values`, each group against the weighted tests of its order."""
         return [
-            total + tests[order] @ jnp.stack([value for _, value in own], axis=1)
-            for total, (order, own) in zip(sums, groups, strict=True)
+            total + jnp.tensordot(own, tests[group[0].orders[0]], (0, 1))
+            for total, own, group in zip(sums, values, self.groups, strict=True)
         ]
 
     def integrals(self, sums: Sequence[Array], statistics: Statistics) -> Integrals:
-        both, pieces = (self.checked, map(strong_form, self.checked)), jnp.hstack(sums)
-        weak, strong = (pieces[:, _places(self.pieces, own)] for own in both)
+        both, pieces = (self.checked, map(strong_form, self.checked)), jnp.vstack(sums).T
+        weak, strong = (pieces[:, _places(sum(self.groups, ()), own)] for own in both)
         return Integrals(weak, strong, statistics)
 
     def snapshot_times(self, span: Any) -> Any:

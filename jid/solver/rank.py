@@ -7,7 +7,7 @@ from jaxtyping import Bool, Float, Int
 
 from jid.runtime import linalg
 from jid.runtime.arrays import EPS, namespace, norm, ratio
-from jid.runtime.backend import while_loop
+from jid.runtime.backend import surely, while_loop
 from jid.solver.bounds import beyond, loudness
 from jid.solver.margins import CHANCE, DRAWS, HIDDEN, POOLED_ROWS, SAFETY
 from jid.solver.scaling import Scaled
@@ -76,7 +76,12 @@ def spectrum(scaled: Scaled) -> Spectrum:
     ]
     stacked = xp.concatenate(sources)
     error = stacked if len(stacked) == terms else linalg.triangle(stacked)
-    clearance = linalg.singular_values(linalg.divide_by_upper(signal, error))
+    # Errors that are alike in every column spare a large system its second SVD.
+    sizes, plain = scaled.bound[:terms], len(stacked) == terms and scaled.drift is None
+    if plain and surely(xp.ptp(sizes) < np.sqrt(EPS) * sizes[0]):
+        clearance = singular_values / sizes.max()
+    else:
+        clearance = linalg.singular_values(linalg.divide_by_upper(signal, error))
     return Spectrum(signal, error, singular_values, clearance, factor)
 
 
