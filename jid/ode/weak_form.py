@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -83,7 +83,7 @@ class WeakForm:
             integrands = [piece.integrand for piece in group]
             if integrands == list(map(Name, self.states)):
                 return states
-            return jax.vmap(lambda t, y: jnp.stack(flow.values(integrands, t, y)))(times, states)
+            return jnp.stack(jax.vmap(partial(flow.values, integrands))(times, states), axis=1)
 
         return list(map(of, self.groups))
 
