@@ -139,8 +139,13 @@ def burgers():
     return figure
 
 
+def noise_sweep():
+    return example("noise_sweep.py")["figure"]
+
+
 PICTURES = {
-    f.__name__: f for f in (spring, doses, score, refined, weak_form, phi, field, burgers, design)
+    f.__name__: f
+    for f in (spring, doses, score, refined, weak_form, phi, field, burgers, design, noise_sweep)
 }
 
 if __name__ == "__main__":

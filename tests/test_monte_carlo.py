@@ -8,6 +8,7 @@ from scipy.stats import binomtest
 import jid
 from jid import Verdict
 from jid.paper.odes import lorenz
+from jid.runtime.vector import kernel
 
 KEY = jax.random.key(0)
 TRUTH = np.array([1.0, -2.0, 0.5])
@@ -44,23 +45,51 @@ def test_a_start_on_the_axis_is_unlucky(lorenz_study):
     assert lorenz_study.diagnose(np.array([1.0, 0.0, 1.0])) == "identifies"
 
 
-def test_a_second_study_compiles_nothing(lorenz_study):
-    events = []
+@pytest.fixture
+def compilations(monkeypatch):
+    """A list that grows with each program that XLA compiles, and with each of vector code."""
+    events, translate = [], kernel.translate
 
     def listen(name, *_, **__):
-        events.append(name)
+        events.extend([name] * ("backend_compile" in name))
 
-    experiment, sampler = lorenz().experiment, jid.Gaussian(np.ones(3), 5.0)
-    key, fresh = jax.random.key(1), jax.jit(lambda x: x + 1)
+    monkeypatch.setattr(
+        kernel, "translate", lambda graph: events.append("LLVM") or translate(graph)
+    )
     jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        jid.monte_carlo(experiment, sampler, 300, key=key)
-        during_study = sum("backend_compile" in name for name in events)
-        fresh(1.0)
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-    assert during_study == 0
-    assert sum("backend_compile" in name for name in events) == 1
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_a_second_study_compiles_nothing(lorenz_study, compilations):
+    first, sampler, key = lorenz().experiment, jid.Gaussian(np.ones(3), 5.0), jax.random.key(1)
+    longer = jid.ODEExperiment(first.field, first.formula, ("x", "y", "z"), (1.0, 56.0))
+    compilations.clear()
+    for experiment in (first, longer):
+        assert jid.monte_carlo(experiment, sampler, 300, key=key).certified.all()
+    assert compilations == []
+
+
+def test_a_noisy_study_is_calibrated_and_a_sweep_compiles_once(compilations):
+    exact, _, truth = lorenz()
+    sampler, keys = jid.Gaussian([-8.0, 7.0, 27.0]), list(jax.random.split(KEY, 3))
+    cases = [(10.0, 0.1), (10.0, 0.001), (13.0, 0.05)]
+    for key, (end, noise) in zip(keys, cases, strict=True):
+        options = exact.field, exact.formula, ("x", "y", "z"), (0.0, end)
+        experiment = jid.ODEExperiment(*options, samples=1_001)
+        compilations.clear()
+        study = jid.monte_carlo(experiment, sampler, 500, key=key, noise=noise)
+        assert bool(compilations) == (key is keys[0])
+        used = abs(study.coefficients - truth) / study.certificate.error_bounds
+        assert study.certified.all() and used.max() < 1 and np.median(used) > 0.02
+
+
+def test_a_sampled_trial_has_the_columns_of_its_record():
+    experiment = jid.ODEExperiment(predator_prey, QUADRATIC, ("x", "y"), (0, 5), samples=401)
+    study = jid.monte_carlo(experiment, jid.Gaussian([1.0, 1.0], 0.1), 2, key=KEY)
+    system = jid.assemble(experiment.simulate(study.inputs[0]), QUADRATIC, test_functions="sines")
+    np.testing.assert_allclose(experiment(study.inputs[0]).G, system.G, atol=1e-11)
+    np.testing.assert_allclose(study.coefficients[0], jid.recover(system).coefficients, atol=1e-7)
 
 
 def test_inputs_and_results_do_not_depend_on_the_chunks():

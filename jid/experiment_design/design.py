@@ -24,7 +24,7 @@ from jid.experiment_design.search import (
 from jid.montecarlo.noise import checked_noise
 from jid.montecarlo.planning import with_samples
 from jid.montecarlo.verdict import Verdict, status_counts, verdict_of
-from jid.ode.experiment import ODEExperiment
+from jid.ode.experiment import ODEExperiment, wavenumber_of
 from jid.runtime.arrays import (
     changed,
     is_traced,
@@ -158,7 +158,7 @@ def design(
 def for_search(experiment: ODEExperiment, start: PyTree, measured: bool) -> ODEExperiment:
     """Tuned for many rough gradients; with samples if it is to be `measured`."""
     if measured and experiment.samples is None:
-        experiment = with_samples(experiment, jax.tree.map(lambda leaf: leaf[None], start))
+        experiment = with_samples(experiment, wavenumber_of(experiment, start))
     rtol = max(experiment.scheme.rtol, _SEARCH_RTOL)
     return changed(experiment, scheme=changed(experiment.scheme, rtol=rtol, reverse_only=True))
 

@@ -4,13 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import numpy as np
 
 from jid.montecarlo.attempt import Attempt, Outcome
-from jid.montecarlo.inputs import Keyed
 from jid.ode import lockstep
-from jid.ode.experiment import DEFAULT_SAMPLES, ODEExperiment, wavenumber_of
+from jid.ode.experiment import DEFAULT_SAMPLES, ODEExperiment
 from jid.ode.sampling import tabulated
 from jid.runtime.arrays import changed
 from jid.samples import sines
@@ -103,11 +101,9 @@ def _fit(
     return None
 
 
-def with_samples(experiment: ODEExperiment, on_pilot: Callable[[Any], Any]) -> ODEExperiment:
-    """With enough samples and sines for the pilot's typical trajectory."""
-    if experiment.samples and experiment.test_functions:
-        return experiment
-    found = on_pilot(eqx.Partial(_wavenumber, experiment))
+def with_samples(experiment: ODEExperiment, wavenumbers: Any) -> ODEExperiment:
+    """With enough samples and sines for a typical one of these trajectories."""
+    found = np.ravel(wavenumbers)
     wavenumber = np.median(found[np.isfinite(found)]) if np.isfinite(found).any() else 1.0
     needed = max(_SAMPLES_PER_WAVENUMBER * wavenumber, DEFAULT_SAMPLES - 1)
     samples = experiment.samples or 2 ** math.ceil(math.log2(needed)) + 1
@@ -117,7 +113,3 @@ def with_samples(experiment: ODEExperiment, on_pilot: Callable[[Any], Any]) -> O
     rows = min(round(2 ** (octave - 0.5)), samples // 2, _MOST_NOISY_ROWS)
     count = experiment.test_functions or (rows if rows > experiment.rows else None)
     return changed(experiment, samples=samples, test_functions=count)
-
-
-def _wavenumber(experiment: ODEExperiment, keyed: Keyed) -> Any:
-    return wavenumber_of(experiment, keyed[0])

@@ -12,7 +12,7 @@ from jid.montecarlo.attempt import Attempt, run_traced
 from jid.montecarlo.inputs import Inputs, Keyed
 from jid.montecarlo.planning import plan, with_samples
 from jid.montecarlo.results import Results, merged, results_of
-from jid.ode.experiment import ODEExperiment
+from jid.ode.experiment import ODEExperiment, wavenumber_of
 from jid.runtime.arrays import changed
 from jid.runtime.batched import Batched, vector_lanes
 from jid.runtime.batches import batch_size, joined, rows_of
@@ -43,8 +43,9 @@ class Trials:
             self.layout: Any = eqx.filter_eval_shape(run_traced, experiment, self._member[0])
         else:
             self.layout = experiment.form.formula
-            if plain.noise is not None:
-                plain = changed(plain, experiment=with_samples(experiment, self.outcomes))
+            if plain.noise is not None and not (experiment.samples and experiment.test_functions):
+                paces = self.outcomes(eqx.Partial(_wavenumber, experiment))
+                plain = changed(plain, experiment=with_samples(experiment, paces))
         self.attempts = plan(plain, self.outcomes)
         self._first = Batched(self.attempts[0], self._member, devices)
         self.devices, self.width = self._first.devices, lanes or self._first.lanes(count)
@@ -113,6 +114,10 @@ class Trials:
             found, accepted = devices.gather(devices.run(_summed, options, chunk))
         parts = [rows_of(found, device) for device in range(batch_size(found))]
         return parts, indices[~accepted[: len(indices)]]
+
+
+def _wavenumber(experiment: ODEExperiment, keyed: Keyed) -> Any:
+    return wavenumber_of(experiment, keyed[0])
 
 
 def _summed(options: tuple[bool, int | None], chunk: tuple[Any, ...]) -> tuple[Results, Any]:

@@ -225,6 +225,8 @@ def _integrated(experiment: ODEExperiment, flow: Flow) -> LinearSystem:
     return form.system(form.integrals(*totals), flow, span, tests, ~failed)
 
 
+@eqx.filter_jit
+@vectorised
 def wavenumber_of(experiment: ODEExperiment, input: PyTree) -> Array:
     """Roughly how many half-waves the fastest state of one trajectory makes; NaN if it fails."""
     flow, span, scheme = experiment.flow(input), experiment.span, experiment.scheme

@@ -72,7 +72,7 @@ def scale(system: LinearSystem) -> Scaled:
         columns=weights * columns / scales,
         scales=scales,
         bound=bound / scales + factorisation,
-        draws=weights * errors.draws / scales,
+        draws=errors.draws * (weights / scales),
         jacobian=errors.jacobian / scales[:terms],
         deviation=deviation / scales,
         drift=None if errors.drift is None else weights * errors.drift / scales[:terms],
