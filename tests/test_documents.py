@@ -14,11 +14,8 @@ from jid.cli import app
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-<<<<<<< HEAD
-RUN = "design files formulas matrices method models noise pdes pysindy records tutorial"
-=======
-RUN = "experiments files formulas jax matrices method models noise pdes pysindy records tutorial"
->>>>>>> c01161e (Rewrite the pages on studies, and add a sweep over noise)
+RUN = "design experiments files formulas jax matrices method models noise pdes pysindy"
+RUN += " records tutorial"
 PRINTED = {
     "allen_cahn.py": ["dx(dy(u)) = dy(dx(u))", "Certified: 16 of 16", "Designed input: certified"],
     "bench_record.py": ["Wrote bench.csv"],
@@ -43,13 +40,9 @@ def test_examples(path, capsys, tmp_path, monkeypatch):
     printed = capsys.readouterr().out
     assert [text for text in PRINTED[path.name] if text not in printed] == []
     if path.name == "closed_loop.py":
-<<<<<<< HEAD
         assert names["needed"] <= 4
-=======
-        assert names["by_design"] < names["by_chance"] / 2
     if path.name == "noise_sweep.py":
         assert np.less(names["errors"], names["bounds"]).all()
->>>>>>> c01161e (Rewrite the pages on studies, and add a sweep over noise)
     if path.name == "burgers.py":
         assert names["errors"]["designed"] < names["errors"]["typical"] / 1.3
     if path.name == "allen_cahn.py":
