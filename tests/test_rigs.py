@@ -5,6 +5,7 @@ import json
 import pickle
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -120,6 +121,10 @@ def test_a_resonance_is_found_and_limits_hold_between_samples():
     np.testing.assert_allclose(list(best.standard_errors.values()), bound, rtol=0.03)
 
 
+def relative_error(covariance):
+    return jnp.log((covariance[0, 0] / 4 + covariance[1, 1]) / 2) / 2
+
+
 def test_held_levels_are_the_best_of_all_corners_and_go_in_chunks(monkeypatch):
     sizes, call = [], batched.Batched.__call__
 
@@ -130,7 +135,7 @@ def test_held_levels_are_the_best_of_all_corners_and_go_in_chunks(monkeypatch):
     monkeypatch.setattr(batched.Batched, "lanes", lambda *_: 8)
     monkeypatch.setattr(batched.Batched, "__call__", counted)
     rig = jid.Rig(8, {"u": (0, 1)}, start={"x": 0}, hold=1, samples=33, noise=0.01)
-    best = plan(LAG, rig, LAGGED, starts=20)
+    best = plan(LAG, rig, LAGGED, starts=20, criterion=relative_error)
     assert max(sizes) == 8
 
     # x, its derivatives by log b and log k, and u make one linear system.
@@ -249,6 +254,7 @@ def test_each_start_descends_to_the_minimum():
         ({"band": (0.01, 0.1)}, {}, "holds no multiple of 0.125"),
         ({"band": (0, 9), "samples": 50}, {}, "record frequencies up to 3 only"),
         ({"band": (0, 1), "hold": 1}, {}, "not both"),
+        ({"band": (1, 1), "at_rest": True, "limits": {"u": (-1, 1)}}, {}, "too narrow"),
         ({"hold": 1e-9}, {}, "the limit is 50,000"),
         ({"sample_times": 1}, {}, "cannot determine b, k"),
         ({"sensors": ["y"]}, {}, "'y' is no sensor"),

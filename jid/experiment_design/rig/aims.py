@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jid.experiment_design.rig.merit import CRITERIA, Criterion
+from jid.experiment_design.rig.merit import CRITERIA, Criterion, OwnMeasure
 from jid.experiment_design.rig.problem import Problem
 from jid.experiment_design.rig.rig import Noise, Rig, spelt
 from jid.experiment_design.rig.rounding import switches
@@ -152,7 +152,7 @@ def aimed(
     ties, sizes = determined(fullest)[1], np.sqrt(np.diag(fullest))
     # Unknowns that no run separates are pinned, so that the search can serve the others.
     firm = _PINNED * np.where(sizes > 0, sizes / weights.min(), 1e6 * abs(wanted).max(axis=0) + 1)
-    measure = criterion if callable(criterion) else CRITERIA[criterion]
+    measure = OwnMeasure(criterion) if callable(criterion) else CRITERIA[criterion]
     final = Criterion(measure, wanted, prior + (ties * firm).T @ (ties * firm))
     return replace(problem, criterion=final), ties / np.where(sizes > 0, sizes, 1.0)
 

@@ -68,7 +68,7 @@ def flipped(
     strength: float,
     random: np.random.Generator,
 ) -> np.ndarray:
-    """Held levels are mostly at an end of their range, so a few at a time try the other end."""
+    """Held levels are mostly at an end of their range, so some at a time try the other end."""
     space = problem.space
     held = [
         own for own, waveform in zip(space.inputs, space.waveforms, strict=True) if waveform.bounded
@@ -77,9 +77,8 @@ def flipped(
     ends = np.broadcast_to(problem.ends, (_NEIGHBOURS, *problem.ends.shape))
     for _ in range(_MOST_FLIPS * (len(places) > 1)):
         tried = np.tile(vector, (_NEIGHBOURS, 1))
-        tried[1:, places] *= np.where(
-            random.random((_NEIGHBOURS - 1, len(places))) < 2 / len(places), -1, 1
-        )
+        chances = np.geomspace(1 / len(places), 0.5, _NEIGHBOURS - 1)[:, None]
+        tried[1:, places] *= np.where(random.random(tried[1:, places].shape) < chances, -1, 1)
         if not (best := problem.loss(tried, member, ends, strength)[0].argmin()):
             break
         vector = tried[best]

@@ -52,6 +52,17 @@ def _condition(covariance: Any) -> Any:
 CRITERIA = {"error": _trace, "A": _trace, "D": _determinant, "E": _largest, "condition": _condition}
 
 
+class OwnMeasure(eqx.Module):
+    """A user's function of one covariance, which the host calls on batches of them too."""
+
+    function: Callable[[Array], Array]
+
+    def __call__(self, covariance: Any) -> Any:
+        if namespace(covariance) is jnp:
+            return self.function(covariance)
+        return np.vectorize(jax.jit(self.function), [float], signature="(n,n)->()")(covariance)
+
+
 class Criterion(eqx.Module):
     """`aims` holds the derivatives of what matters by the unknowns; `prior` is an information."""
 

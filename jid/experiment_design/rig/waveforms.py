@@ -163,6 +163,8 @@ class Multisine(Waveform):
         # Rows that are held at those of the anchor: the mean, the first value and the first slope.
         held = [np.r_[1.0, zeros, zeros]] * (not offset)
         held += [np.r_[1.0, zeros + 1, zeros], np.r_[0.0, zeros, numbers]] * allowed.at_rest
+        if len(held) >= len(self.units):
+            raise ValueError("The band is too narrow for an input that starts and ends at rest.")
         self._held = np.reshape(held, (-1, len(self.units)))
         self._release = self.units * np.linalg.pinv(self._held * self.units).T
         self._origin = np.r_[(self.anchor - self.centre) / self.half, zeros, zeros]
