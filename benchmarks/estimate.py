@@ -3,7 +3,7 @@
 python benchmarks/estimate.py [--draws 100]
 python benchmarks/estimate.py --speed
 
-The reference is SciPy's least squares, started at the truth and told the noise. For speed, the
+The reference is least squares on SciPy's linearisation at the truth. For speed, the
 rivals are told the noise and the signs, start within a factor of ten of the truth, and stop at
 the first start that reaches the reference's optimum. jid is told nothing, and also certifies.
 """
@@ -22,29 +22,26 @@ from tables import show
 import jid
 
 # A fit has reached the optimum if its χ² is within this of the reference's.
-CLOSE = 1.0
+CLOSE = 2.0
 SECONDS_FOR_A_RIVAL = 12.0
 
 
-def drawn(case: Case, seed: int) -> tuple[np.ndarray, object]:
-    """A record in units of its noise, and the reference's fit in units of the truth."""
+def slopes_of(case: Case) -> np.ndarray:
+    """The record's derivatives at the truth, in units of its noise, by SciPy."""
     truth, simulated = np.array(list(case.truth.values())), case.simulator()
-    exact = simulated(truth)
-    record = exact + np.random.default_rng(seed).normal(size=exact.shape)
-    best = least_squares(
-        lambda z: (simulated(z * truth) - record).ravel(), truth**0, diff_step=1e-7, ftol=1e-5
-    )
-    return record, best
+    changes = [simulated(truth + step) - simulated(truth - step) for step in 1e-7 * np.diag(truth)]
+    return np.reshape(changes, (len(truth), -1)).T / (2e-7 * truth)
 
 
 def accuracy(name: str, case: Case, draws: int) -> dict:
     truth, simulated = np.array(list(case.truth.values())), case.simulator()
-    model, steps = case.model, 1e-7 * np.diag(truth)
-    slopes = np.array([simulated(truth + s) - simulated(truth - s) for s in steps]) / 2e-7
-    least = abs(truth) * np.linalg.norm(np.linalg.pinv(slopes.reshape(len(truth), -1)), axis=0)
-    rows = []
+    model, exact, slopes = case.model, simulated(truth), slopes_of(case)
+    inverse, rows = np.linalg.pinv(slopes * truth) * truth[:, None], []
+    least = np.linalg.norm(inverse, axis=1)
     for seed in range(draws):
-        record, best = drawn(case, seed)
+        record = exact + (errors := np.random.default_rng(seed).normal(size=exact.shape))
+        ideal = inverse @ errors.ravel()
+        optimum = np.sum((errors.ravel() - slopes @ ideal) ** 2)
         fit = jid.estimate(model, case.samples(record), known=case.known, key=jax.random.key(seed))
         values, errors, bounds = (
             np.array([own[name] for name in case.truth])
@@ -54,8 +51,8 @@ def accuracy(name: str, case: Case, draws: int) -> dict:
         sensors = zip(fit.summary.sensors.values(), case.noise, strict=True)
         own = sum(s.samples * (s.residual / noise) ** 2 for s, noise in sensors)
         squares = own if "chaotic" in name else np.sum((simulated(values) - record) ** 2)
-        reached = squares < 2 * best.cost + CLOSE
-        rows.append((reached, fit.certified, values - truth, errors, bounds, (best.x - 1) * truth))
+        reached = squares < optimum + CLOSE
+        rows.append((reached, fit.certified, values - truth, errors, bounds, ideal))
     reached, certified, off, errors, bounds, theirs = map(np.array, zip(*rows, strict=True))
     ratios = [np.sqrt(np.mean(own**2, axis=0)) / least for own in (off, theirs)]
     return {
@@ -117,7 +114,12 @@ def from_random_starts(case: Case, rival, record: np.ndarray, least: float) -> s
 
 
 def speed(name: str, case: Case) -> dict:
-    (record, best), times = drawn(case, 0), []
+    truth, simulated, times = np.array(list(case.truth.values())), case.simulator(), []
+    record = simulated(truth)
+    record += np.random.default_rng(0).normal(size=record.shape)
+    best = least_squares(
+        lambda z: (simulated(z * truth) - record).ravel(), truth**0, diff_step=1e-7, ftol=1e-5
+    )
     for seed in range(8):
         start = time.perf_counter()
         jid.estimate(case.model, case.samples(record), known=case.known, key=jax.random.key(seed))

@@ -11,7 +11,7 @@ from jax import Array
 from jid.fitting.mechanism.problem import Problem
 from jid.fitting.mechanism.search import Search, Starts
 from jid.fitting.mechanism.ties import RESOLUTION, Ties
-from jid.fitting.refine.likelihood import STAGES, MultipleShooting, NotConverged
+from jid.fitting.refine.likelihood import STAGES, MultipleShooting, NotConverged, OutOfSteps
 from jid.fitting.refine.shooting import Segments
 from jid.fitting.refine.sources import Sources
 from jid.runtime.arrays import norm, require_key, require_x64
@@ -142,12 +142,24 @@ def solve(problem: Problem, random: np.random.Generator) -> Solved:
     return solved._replace(verdict=verdict, rivals=rivals)
 
 
-def profile_rise(best: MultipleShooting, place: int, value: float, level: float | None) -> float:
-    """A value at which the model cannot even be run is ruled out."""
-    try:
-        return best.profiled(place, value, level and best.left + level).left - best.left
-    except FAILURES:
-        return np.inf
+class _Profiles:
+    """The rise in χ² with one unknown held. Each fit starts from the last on its side."""
+
+    def __init__(self, best: MultipleShooting, level: float) -> None:
+        self.best, self.level = best, level
+        self.latest: dict[tuple[int, bool], MultipleShooting] = {}
+
+    def __call__(self, place: int, value: float) -> float:
+        best, side = self.best, (place, value > self.best.point[place])
+        try:
+            found = self.latest.get(side, best).profiled(place, value, best.left + self.level)
+        except OutOfSteps:
+            return 0.0
+        except FAILURES:
+            # A value at which the model blows up is ruled out.
+            return np.inf
+        found.unknowns, self.latest[side] = best.unknowns, found
+        return found.left - best.left
 
 
 def _polished(search: Search, point: np.ndarray, pull: float) -> MultipleShooting:
@@ -163,9 +175,14 @@ def _polished(search: Search, point: np.ndarray, pull: float) -> MultipleShootin
     if not pull:
         return fitted(point, True, STAGES[-1:])
     with contextlib.suppress(*FAILURES):
+        found = fitted(fitted(point, False, STAGES[:-1]).point, True, STAGES[-1:])
+        if np.all(found.noise < 1.2 * noise.first):
+            return found
+    # Loose segments can lose a sharp turn, as of a relaxation oscillator.
+    with contextlib.suppress(*FAILURES):
         if np.all((found := fitted(point, True, STAGES[-1:])).noise < 1.2 * noise.first):
             return found
-    return fitted(fitted(point, False, STAGES[:-1]).point, True, STAGES[-1:])
+    return fitted(point, False, STAGES)
 
 
 def _disturbed(search: Search, starts: Starts) -> MultipleShooting | None:
@@ -225,5 +242,5 @@ def _judged(best: MultipleShooting) -> Solved:
         np.inf if believed.all() else max(spare, 0.5),
         1.0 if np.all(best.noise == best.assumed.least) else surprise,
     )
-    verdict = certify(linearised, lambda *own: profile_rise(best, *own, linearised.level))
+    verdict = certify(linearised, _Profiles(best, linearised.level))
     return Solved(best, sources, ties, linearised, verdict, [])

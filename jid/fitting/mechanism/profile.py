@@ -5,7 +5,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from jid.fitting.mechanism.fitting import FAILURES, Solved
-from jid.fitting.refine.likelihood import MultipleShooting
+from jid.fitting.refine.likelihood import MultipleShooting, OutOfSteps
 
 _MOST_STEPS, _MOST_REFINEMENTS = 30, 8
 # The root of the rise in χ² grows by about the first in a step, and ends within the second.
@@ -74,6 +74,8 @@ def _end(
         try:
             other = fit.profiled(place, value)
             other.unknowns, found[value] = unknowns, other.left - base
+        except OutOfSteps:
+            return limit
         except FAILURES:
             found[value] = np.inf
         there, reached = np.arcsinh(value / unit), np.sqrt(max(found[value], 0.0))

@@ -65,6 +65,9 @@ class Search:
         units = np.full(len(typical), _UNIT)
         units[: self.size][[self.signed or "(" in name for name in problem.model.states]] = 0.5
         self.unknowns = problem.unknowns._replace(units=(units * typical)[self.slots])
+        # The residual rides along as one more unknown.
+        self.select = np.pad(problem.unknowns.select, ((0, 0), (0, 1), (0, 1)))
+        self.select[:, -1, -1] = 1.0
         self.method, self.exhausted, self.sharing = "explicit", False, np.arange(len(problem.kinds))
         self._use([place for place, kind in enumerate(problem.kinds) if kind == PROPORTIONAL])
         followed = self.measured.any() and self.thin.lengths.max() >= _PULL_SAMPLES
@@ -126,7 +129,7 @@ class Search:
         points = np.vstack(
             [best, flips[np.argsort(costs[1:])[: LANES // 2 - 1]], swaps[: LANES // 2]]
         )
-        return self.near(self._descend(points, pull), 100.0)
+        return self.near(self._descend(points, pull, agreeing=1), 100.0)
 
     def start(self, point: np.ndarray, pull: float) -> tuple[Track, Noise]:
         """The whole track with this point's states as its guess, and the noise to assume."""
@@ -262,11 +265,9 @@ class Search:
 
     def _linearized(self, points: np.ndarray, pull: float) -> tuple[np.ndarray, np.ndarray]:
         """For each point, [J | r]ᵀ[J | r] for relative changes, and its share of the steps."""
-        solution, select = self._solve(points, pull), self.unknowns.select
+        solution, select = self._solve(points, pull), self.select
         both = np.concatenate([solution.slopes, solution.residuals[..., None]], axis=3)
         both = (both / self.noise[:, None]).reshape(len(points), len(select), -1, both.shape[3])
-        select = np.pad(select, ((0, 0), (0, 1), (0, 1)))
-        select[:, -1, -1] = 1.0
         squares = (select.mT @ (both.mT @ both) @ select).sum(axis=1)
         sizes = np.column_stack([self.unknowns.sizes(points), np.ones(len(points))])
         squares *= sizes[:, None] * sizes[..., None]
@@ -274,13 +275,16 @@ class Search:
         squares[failed] = np.diag(np.r_[np.ones(points.shape[1]), np.inf])
         return squares, solution.effort.reshape(len(points), -1).max(axis=1)
 
-    def _descend(self, points: np.ndarray, pull: float, warm: bool = False) -> Starts:
+    def _descend(
+        self, points: np.ndarray, pull: float, warm: bool = False, agreeing: int = _AGREEING
+    ) -> Starts:
         """Levenberg–Marquardt steps for all points at once. After a few, only the best go on."""
         points, (squares, efforts) = points.copy(), self._linearized(points, pull)
         damping = np.trace(squares[:, :-1, :-1], axis1=1, axis2=2) * (1e-8 if warm else 1e-2)
         active = np.isfinite(squares[:, -1, -1])
+        history = []
         for turn in range(_MOST_STEPS):
-            costs = squares[:, -1, -1]
+            history.append(costs := squares[:, -1, -1].copy())
             if turn == _TRIAL_STEPS:
                 active[np.argsort(np.where(active, costs, np.inf))[LANES:]] = False
             information, gradient = squares[:, :-1, :-1], squares[:, :-1, -1]
@@ -293,7 +297,11 @@ class Search:
             )
             # A start stops once its steps are negligible, or could never catch up with the best.
             behind = (costs - costs.min()) / _MOST_STEPS / 2 * (turn > _TRIAL_STEPS)
-            active &= falls > np.maximum(0.01 * self._unit(costs), behind)
+            active &= falls > np.maximum(0.05 * self._unit(costs), behind)
+            # Once the best is beyond doubt, the others must be closing in on it fast.
+            level = costs.min() + 2 * self._unit(costs.min())
+            if turn >= _TRIAL_STEPS and np.sum(~active & (costs <= level)) >= agreeing:
+                active &= (costs / history[-4]) ** 4 * costs < level
             if not active.any():
                 break
             own = np.flatnonzero(active)

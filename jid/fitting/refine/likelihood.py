@@ -37,6 +37,10 @@ class NotConverged(Exception):
     pass
 
 
+class OutOfSteps(NotConverged):
+    """The run may be sound, but even the stiff method could not follow it."""
+
+
 class Noise(NamedTuple):
     """What is assumed of each sensor's noise.
 
@@ -159,7 +163,8 @@ class MultipleShooting:
         With a `level`, it stops once it is plain on which side of that its `left` will end.
         """
         other = copy.copy(self)
-        inverse = self._inverse(self.unknowns.held(self.point, self.chain.gradient))
+        other.damping = _LEAST_DAMPING
+        inverse = other._inverse(self.unknowns.held(self.point, self.chain.gradient))
         sizes, own = self.unknowns.sizes(self.point), np.arange(len(self.point)) == place
         units = self.unknowns.units[place]
         move = np.diff(np.arcsinh(np.r_[self.point[place], value] / units))[0] * sizes[place]
@@ -170,11 +175,12 @@ class MultipleShooting:
             other.point = other.unknowns.moved(self.point, share * change)
             nodes = self.nodes + self.chain.step(share * change).nodes
             other.nodes = self._anchored(nodes, other.point)
-            other.solution = other._shoot(other.nodes, other.point)
-            if other.solution.finite:
+            try:
+                other._solve()
                 break
-        else:
-            raise NotConverged("the model blows up")
+            except NotConverged:
+                if not share:
+                    raise
         for _ in range(_MOST_STEPS):
             if other._improve(10 * _CONVERGED, level) is None:
                 break
@@ -242,6 +248,8 @@ class MultipleShooting:
         values = self._values(self.point)
         self.solution, control = self.segments.patiently(self.nodes, values, self._control)
         self.method, self._solved_for = control.method, self.noise
+        if self.solution.effort.max() > 1:
+            raise OutOfSteps("the model needs too many steps between samples")
         if not self.solution.finite:
             raise NotConverged("the model, or its derivatives, blow up along the samples")
 
@@ -286,7 +294,16 @@ class MultipleShooting:
         self.chain = chain = Chain(
             self.segments, self.solution, self.unknowns, 1 / self.noise, scales, slack, gaps
         )
-        held, first = self.unknowns.held(self.point, chain.gradient), None
+        held = self.unknowns.held(self.point, chain.gradient)
+        # What is left is judged without damping, so that a descent that stalls rules nothing out.
+        damping, self.damping = self.damping, _LEAST_DAMPING
+        self.last_step = chain.step(-self._inverse(held) @ chain.gradient)
+        self.left, self.damping = self.last_step.left, damping
+        promised = (
+            self.last_step.decrease + self._merit(self.solution, self.nodes, self.last_step)[1]
+        )
+        if promised < (enough if level is None else max(enough, 0.3 * abs(self.left - level))):
+            return None
         # Damping that is left from earlier steps must not pass for convergence.
         while (
             self.damping > _LEAST_DAMPING
@@ -297,17 +314,13 @@ class MultipleShooting:
             step = chain.step(-self._inverse(held) @ chain.gradient)
             before, off = self._merit(self.solution, self.nodes, step)
             fall, length = step.decrease + off, 0.5**halving
-            if first is None:
-                first, self.left, self.last_step = fall, step.left, step
-                if fall < (enough if level is None else max(enough, 0.3 * abs(step.left - level))):
-                    return None
             point = self.unknowns.moved(self.point, length * step.unknowns)
             nodes = self._anchored(self.nodes + length * step.nodes, point)
             tried = self._shoot(nodes, point)
             if tried.finite and self._merit(tried, nodes, step)[0] <= before - 0.2 * length * fall:
                 self.nodes, self.point, self.solution = nodes, point, tried
                 self.damping = max(self.damping / (1 + 9 * (not halving)), _LEAST_DAMPING)
-                return first
+                return fall
             # The next try changes no unknown by as large a share of itself as this one did.
             relative = norm(step.unknowns / self.unknowns.sizes(self.point))
             wanted = max(4 * self.damping, float(ratio(0.1 * step.decrease, relative**2)))

@@ -128,7 +128,7 @@ class Segments:
 
     def _marched(self, steps: Steps, which: np.ndarray, *arguments: Any) -> Marched:
         nodes, values, control, sensitive, pull = arguments
-        if lags := self.dynamics.lags(values.T):
+        if lags := self._signals and self.dynamics.lags(values.T):
             late = np.column_stack([np.broadcast_to(lag, len(which)) for lag in lags])
             steps = Steps(*(part[which] for part in steps))
             steps, samples = with_knots(steps, self.stretch[which], self._signals, late)
@@ -147,6 +147,8 @@ class Segments:
     def _signals(self) -> list[list[Pieces]]:
         """Each stretch's forcings, with ramps in those that may be late."""
         track, lags = self.track, self.dynamics.lags(np.ones(MAX_NAMES))
+        if not lags:
+            return []
         parts = (np.split(a, np.cumsum(track.lengths)[:-1]) for a in (track.times, track.forcings))
         return [
             [ramped(t, own[:, k]) if lag else (t, own[:, k]) for k, lag in enumerate(lags)]

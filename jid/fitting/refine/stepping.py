@@ -111,10 +111,10 @@ def march(
         np.empty(count),
         np.empty((count, samples, size)),
     )
-    arrays, code = eqx.partition(dynamics, eqx.is_array)
-    leaves, structure = jax.tree.flatten(code)
-    limits = np.r_[control.rtol, control.pace, control.substeps, control.floor]
-    shared, layout = jax.tree.flatten((arrays, limits))
+    leaves, structure = jax.tree.flatten(dynamics)
+    code = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
+    limits = np.concatenate([[control.rtol, control.pace, control.substeps], control.floor])
+    shared = [limits, *(np.asarray(leaf) for leaf in leaves if eqx.is_array(leaf))]
     pull = np.zeros((count, size, sensors)) if pull is None else pull
     for first in range(0, count, _AT_ONCE):
         own = slice(first, first + _AT_ONCE)
@@ -124,19 +124,15 @@ def march(
         here = _Lane(
             state, zeros + np.inf, sizes, 0 * sizes, zeros, zeros + control.spare, zeros > 0
         )
+        program = None
         for start in range(0, samples, block):
-            rows, left = np.arange(start, start + block), samples - start
-            given = (
-                Steps(*(a[:, start : start + block][runs[own]] for a in steps))
-                if left >= block
-                else _padded(steps, runs[own], rows)
-            )
-            lanes = [*here, values[own], pull[own], *given]
-            kinds = (
-                tuple((a.shape, a.dtype) for a in shared),
-                tuple((a.shape[1:], a.dtype) for a in lanes),
-            )
-            program = _program(tuple(leaves), structure, layout, control.method, *kinds)
+            left = samples - start
+            lanes = [*here, values[own], pull[own], *_rows(steps, runs[own], start, block)]
+            if program is None:
+                kinds = [(a.shape, a.dtype) for a in shared] + [
+                    (a.shape[1:], a.dtype) for a in lanes
+                ]
+                program = _program(code, structure, control.method, len(shared), tuple(kinds))
             *carried, seen, states = program(len(zeros), *shared, *lanes)
             here = _Lane(*carried)
             found.sensors[own, start : start + block] = seen[:, :left]
@@ -146,34 +142,38 @@ def march(
     return found
 
 
-def _padded(steps: Steps, runs: np.ndarray, rows: np.ndarray) -> Steps:
-    last = steps.times.shape[1] - 1
+def _rows(steps: Steps, runs: np.ndarray, start: int, count: int) -> Steps:
+    """Past the last sample, they have no length."""
+    rows, last = np.arange(start, start + count), steps.times.shape[1] - 1
     found = Steps(*(part[runs[:, None], np.minimum(rows, last)] for part in steps))
     return found._replace(lengths=found.lengths * (rows <= last))
 
 
 @functools.lru_cache(maxsize=128)
 def _program(
-    leaves: Any, structure: Any, layout: Any, method: str, shared: Any, own: Any
+    code: Any, structure: Any, method: str, shared: int, kinds: Any
 ) -> Callable[..., list[np.ndarray]]:
-    """`_block` for a batch: as vector code, or by XLA if the user's functions have none."""
+    """`_block` for a batch: as vector code, or by XLA if the user's functions have none.
+
+    The dynamics are the leaves in `code`, with the `shared` arguments in place of each None.
+    """
 
     def flat(*arguments: Array) -> list[Array]:
-        arrays, limits = layout.unflatten(arguments[: len(shared)])
-        *lane, values, gain, times, lengths, forcings, observed = arguments[len(shared) :]
-        dynamics = eqx.combine(arrays, structure.unflatten(leaves))
+        limits, arrays = arguments[0], iter(arguments[1:shared])
+        *lane, values, gain, times, lengths, forcings, observed = arguments[shared:]
+        dynamics = structure.unflatten(next(arrays) if own is None else own for own in code)
         steps = Steps(times, lengths, forcings, observed)
         return jax.tree.leaves(_block(dynamics, method, limits, _Lane(*lane), values, gain, steps))
 
-    closed = jax.make_jaxpr(flat)(*(jax.ShapeDtypeStruct(*kind) for kind in (*shared, *own)))
-    if kernel := kernel_of(closed, [False] * len(shared) + [True] * len(own)):
+    closed = jax.make_jaxpr(flat)(*(jax.ShapeDtypeStruct(*kind) for kind in kinds))
+    if kernel := kernel_of(closed, [place >= shared for place in range(len(kinds))]):
         return kernel
-    batched = jax.jit(jax.vmap(flat, (None,) * len(shared) + (0,) * len(own)))
+    batched = jax.jit(jax.vmap(flat, (None,) * shared + (0,) * (len(kinds) - shared)))
 
     def by_xla(count: int, *arguments: np.ndarray) -> list[np.ndarray]:
         rows = np.minimum(np.arange(max(2 * LANES, 1 << (count - 1).bit_length())), count - 1)
-        lanes = [part[rows] for part in arguments[len(shared) :]]
-        return [np.asarray(part)[:count] for part in batched(*arguments[: len(shared)], *lanes)]
+        lanes = [part[rows] for part in arguments[shared:]]
+        return [np.asarray(part)[:count] for part in batched(*arguments[:shared], *lanes)]
 
     return by_xla
 
@@ -241,7 +241,7 @@ def _block(
         ] * misses
         lane = lane._replace(
             state=lane.state + jnp.where(drawn[..., None], moves, 0.0).sum(axis=1),
-            allowed=lane.allowed + pace * (step.lengths > 0),
+            allowed=lane.allowed + pace * ((step.lengths > 0) & ~lane.failed),
         )
         carry = lane, step.lengths
         return jax.lax.while_loop(lambda c: (c[1] > 0) & ~c[0].failed, attempt, carry)[0], seen
