@@ -29,7 +29,7 @@ _LONGEST_STEP = 2.0
 # The pull, in units of the signals' own rate, and the fewest samples that it can follow.
 _PULL, _PULL_SAMPLES = 3.0, 30
 # A run that magnifies a change this many times cannot be searched for in one piece.
-_TOUCHY = 300.0
+_TOUCHY, _MANY_CHANGES = 300.0, 40.0
 # Every other round first fits these shares of each run, which an oscillation cannot outlast.
 _HORIZONS = (1 / 16, 1 / 4)
 # The rise in evidence, as −2 log, at which all positive sensors are taken to err in proportion.
@@ -346,7 +346,9 @@ class Search:
         return bool(np.all(exact | (series.persistence(left) * np.sqrt(self.counts) < 2.5)))
 
     def is_touchy(self, point: np.ndarray) -> bool:
-        return self.growth(point) > _TOUCHY
+        """One burst of growth, as of an epidemic, does not count: it takes many turns."""
+        turns = np.ptp(self.segments.steps.times, axis=1).max() / self.duration
+        return bool(turns > _MANY_CHANGES and self.growth(point) > _TOUCHY)
 
     def growth(self, point: np.ndarray) -> float:
         """How many times a run magnifies a relative change in a start or a parameter."""
