@@ -80,7 +80,7 @@ def certify(fit: Linearised, rise: Callable[[int, float], float]) -> Verdict:
     bounded = np.isfinite(bounds + first)
     if np.any(first[bounded] > _SMALL * fit.sizes[bounded]):
         reach = first.copy()
-        for place in np.flatnonzero(bounded):
+        for place in np.flatnonzero(bounded).tolist():
             reach[place] = _reach(fit, place, first[place], rise)
     bounds = np.where(bounded, np.maximum(bounds * np.maximum(reach / first, 1), reach), np.inf)
     if not np.isfinite(bounds).all():

@@ -19,11 +19,12 @@ def combinations(
     and a sum Σ aθ if aθ is. One point can seldom tell a sum from a product, but small whole
     numbers can.
     """
-    free = np.flatnonzero(np.abs(nulls).max(axis=(0, 1), initial=0.0) > tolerance)
+    free = np.flatnonzero(np.abs(nulls).max(axis=(0, 1), initial=0.0) > tolerance).tolist()
     kinds: list[tuple[np.ndarray, Callable[..., str]]] = [(points**0, _product), (points, _sum)]
     sizes = range(2, _MOST_PARTS + 1)
     subsets = itertools.chain.from_iterable(itertools.combinations(free, k) for k in sizes)
-    found, gradients = [], np.zeros((0, len(names)))
+    found: list[str] = []
+    gradients = np.zeros((0, len(names)))
     for subset in map(list, itertools.islice(subsets, _MOST_TRIES)):
         if len(found) >= len(free) - nulls.shape[1]:
             break

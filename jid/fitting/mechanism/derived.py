@@ -17,7 +17,8 @@ def expression_of(
     """The expression as a JAX function of a dict with these `names`."""
     if not isinstance(text, str) or len(text) > MAX_TERM_LENGTH:
         raise ValueError(f"An expression is text of at most {MAX_TERM_LENGTH:,} characters.")
-    spelt, plain = {name.replace(" ", ""): name for name in names}, {}
+    spelt = {name.replace(" ", ""): name for name in names}
+    plain: dict[str, str] = {}
 
     def renamed(found: re.Match[str]) -> str:
         if found[0] not in spelt:

@@ -103,13 +103,14 @@ def simulated(problem: Problem, random: np.random.Generator) -> np.ndarray:
         Segments(track, problem.model.field, track.lengths.max()),
         len(problem.model.states),
     )
-    found = segments.shoot(*np.split(problem.unknowns.fixed, [size], axis=1))
+    found = segments.shoot(problem.unknowns.fixed[:, :size], problem.unknowns.fixed[:, size:])
     return -found.residuals[segments.inside]
 
 
 def solve(problem: Problem, random: np.random.Generator) -> Solved:
     search, best, others = likeliest(problem, random)
-    solved, tried = _judged(best), []
+    solved = _judged(best)
+    tried: list[np.ndarray] = []
     if not best.stage:
         pull = search.pull * search.is_touchy(best.point)
         mirrors = [(point, pull) for point in search.mirrored(best.point, pull)]

@@ -190,7 +190,8 @@ def _draws(
                 every,
                 steps,
                 np.arange(LANES),
-                *np.split(points, [size], axis=1),
+                points[:, :size],
+                points[:, size:],
                 Control(rtol, np.full(size, FLOOR * rtol), "accurate", 300.0, 8.0, substeps),
             ).sensors[..., 1:][..., free]
             * points[:, None, None, free]

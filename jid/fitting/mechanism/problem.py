@@ -88,7 +88,7 @@ class Problem(NamedTuple):
                 if any(value < least or value > most for value in source.get(name, ())):
                     raise ValueError(f"The {what} of {name} lies outside its limits.")
         stated, kinds = _noise(model, noise)
-        track = _track(model, runs, fixed, select.any(axis=2))
+        track = _track(model, runs, fixed, select.sum(axis=2) > 0)
         unknowns = Unknowns(select, fixed, low, high, np.ones(len(places)))
         return cls(model, track, tuple(places), values, unknowns, first, stated, kinds)
 

@@ -261,7 +261,9 @@ class Search:
         control = Control(_RTOL, floor, self.method, _SPARE_STEPS, _PACE)
         gain = pull * ratio(self.measured, self.measured.sum(axis=1, keepdims=True))
         gains = np.broadcast_to(gain, (len(slots), *gain.shape))
-        return self.segments.solve(*np.split(slots, [self.size], axis=1), control, pull=gains)
+        return self.segments.solve(
+            slots[:, : self.size], slots[:, self.size :], control, pull=gains
+        )
 
     def _linearized(self, points: np.ndarray, pull: float) -> tuple[np.ndarray, np.ndarray]:
         """For each point, [J | r]ᵀ[J | r] for relative changes, and its share of the steps."""

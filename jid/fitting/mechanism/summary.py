@@ -149,8 +149,9 @@ def _summary(content: dict[str, Any], model: Mechanism) -> Summary:
         sensors={
             name: Sensor(
                 int(own["samples"]),
-                *(number(own[key], key) for key in ("noise", "residual")),
-                proportional=bool(own["proportional"]),
+                number(own["noise"], "noise"),
+                number(own["residual"], "residual"),
+                bool(own["proportional"]),
             )
             for name, own in stored
         },

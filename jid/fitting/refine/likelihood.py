@@ -123,7 +123,7 @@ class MultipleShooting:
                 if (fall := self._improve(_SETTLED if self.stage else _CONVERGED)) is None:
                     break
             else:
-                if self.last and not fall < max(_SETTLED, _TRIFLE * self.left):
+                if self.last and (fall or 0.0) >= max(_SETTLED, _TRIFLE * self.left):
                     raise NotConverged(f"it was still moving after {_MOST_STEPS} steps")
         return self
 

@@ -300,7 +300,7 @@ def _extrapolated(
     jacobian = velocity(t, probes, np.zeros((count, size)))[:, 1:]
     best, lower = (np.linalg.inv(np.vander(1 / own))[-1] for own in (counts, counts[1:]))
 
-    def row(total: Array, own: tuple[Array, Array]) -> tuple[Array, None]:
+    def row(total: Array, own: tuple[Any, Any]) -> tuple[Array, None]:
         parts, weights = own
         inverse = length * jnp.linalg.inv(parts * np.eye(size) - length * jacobian)
 
