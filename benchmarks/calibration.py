@@ -1,6 +1,6 @@
 """Does the certificate lie, and is it of use? On ODEBench beside wias, and on random systems.
 
-python benchmarks/calibration.py --odebench odebench_odd.json --seed 21
+python benchmarks/calibration.py --odebench odebench_odd.json --seed 22
 """
 
 import argparse
