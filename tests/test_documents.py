@@ -110,4 +110,4 @@ def test_links_lead_somewhere():
             target = page.parent / path if path else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
-    assert broken == []
+    assert not broken, "\n".join(broken)
