@@ -102,6 +102,14 @@ def test_unknowns_that_cannot_be_separated_leave_the_others_their_bounds():
     assert holds(found, TRUTH) and "V/g(0)" in str(found)
 
 
+def test_an_unknown_that_no_sensor_sees_has_no_bound():
+    found = jid.estimate(DOSE, assay(), known={"g(0)": 0}, guess={"ke": 0.1})
+    assert np.isinf([found.error_bounds["ka"], found.standard_errors["V"]]).all()
+    apart = jid.Mechanism([*EQUATIONS, "dt(y) = -k*y"], observe=["c"])
+    found = jid.estimate(apart, assay(), known=KNOWN, limits=FAST)
+    assert [n for n, bound in found.error_bounds.items() if np.isinf(bound)] == ["k", "y(0)"]
+
+
 def test_runs_with_a_volume_and_a_dose_of_their_own():
     runs = [assay(1), assay(2, V=45.0, dose=600)]
     known = {"g(0)": [300, 600], "c(0)": 0}

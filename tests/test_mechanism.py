@@ -47,6 +47,12 @@ HAND = {
     "a known start": (CHAIN, {"y(0)": 2.0}, 4, {"lambda", "I", "c", "x(0)"}),
     "a start of zero": (CHAIN, {"y(0)": 0.0}, 2, {"lambda", "x(0)"}),
     "runs that blow up": (jid.Mechanism("dt(x) = a*b*x^3 + c"), {}, 3, {"c", "x(0)"}),
+    "a population of millions": (
+        jid.Mechanism(["dt(S) = -b*S*I/1e7", "dt(I) = b*S*I/1e7 - g*I"], {"cases": "r*I"}),
+        {"S(0)": 1e7},
+        4,
+        {"b", "g", "r", "I(0)"},
+    ),
     # With z = x + d u, only b + a d, c + d and z(0) act.
     "an input and its slope": (
         jid.Mechanism("dt(x) = -a*x + b*u + c*dt(u)", {"z": "x + d*u"}, ["u"]),

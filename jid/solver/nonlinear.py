@@ -19,7 +19,7 @@ from jid.solver.system import LinearSystem
 # The chance, on each side, that the truth lies where the profile has ruled it out.
 _CHANCE = 1e-5
 # A residual is put down to a wrong model if noise would leave one so odd less often than this.
-_MISFIT = 1e-4
+MISFIT = 1e-4
 # The profile is first tried this far beyond where a parabola would do, and then at doubled steps.
 _BEYOND, _DOUBLINGS = 1.4, 4
 # A fit is as good as linear if no unknown may change by more than this share of its size.
@@ -71,7 +71,7 @@ def certify(fit: Linearised, rise: Callable[[int, float], float]) -> Verdict:
     found = recover(fit.system)
     status, rank = Status(int(found.certificate.status)), int(found.certificate.rank)
     reach = first = _BEYOND * np.sqrt(fit.level) * fit.errors
-    if status in (Status.MISFIT, Status.INVALID) or fit.surprise < _MISFIT:
+    if status in (Status.MISFIT, Status.INVALID) or fit.surprise < MISFIT:
         status = Status.INVALID if status == Status.INVALID else Status.MISFIT
         return Verdict(status, rank, np.full(len(first), np.inf), reach)
     # The solver takes the noise as known.

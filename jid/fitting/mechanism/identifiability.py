@@ -10,6 +10,7 @@ from scipy.interpolate import CubicSpline
 
 from jid.fitting.mechanism.combinations import combinations
 from jid.fitting.mechanism.fitting import on_host
+from jid.fitting.mechanism.magnitudes import Magnitudes
 from jid.fitting.mechanism.mechanism import Mechanism
 from jid.fitting.mechanism.problem import number
 from jid.fitting.refine.stepping import FLOOR, LANES, Control, Steps, march
@@ -117,8 +118,9 @@ def identifiability(
         raise ValueError("Everything is known, so there is nothing to determine.")
     draws: list[_Draw] = []
     with on_host("identifiability", key) as random:
+        likely = _magnitudes(model, fixed)
         for turn in range(_ROUNDS):
-            draws += _draws(model, fixed, random, turn)
+            draws += _draws(model, fixed, likely, random, turn)
             rank = generic_rank([draw.directions for draw in draws], len(names))
             if rank.decided:
                 break
@@ -151,8 +153,23 @@ def _seen(rows: np.ndarray, null: np.ndarray) -> int:
     return int(np.linalg.matrix_rank(rows @ null.T, tol=1e-6 * norm(rows.ravel())))
 
 
+def _magnitudes(model: Mechanism, fixed: Mapping[str, float]) -> Magnitudes:
+    """At the rate of change that suits the known values best."""
+    measured, unseen = dict.fromkeys(model.field.forcings, 1.0), np.zeros(len(model.observe))
+    given = {name.removesuffix("(0)"): value for name, value in fixed.items()}
+    found = (
+        Magnitudes(model.field, measured | {"t": 1 / rate}, unseen, given, rate)
+        for rate in np.geomspace(1e-9, 1e9, 13)
+    )
+    return min(found, key=lambda own: own.imbalance)
+
+
 def _draws(
-    model: Mechanism, fixed: Mapping[str, float], random: np.random.Generator, turn: int
+    model: Mechanism,
+    fixed: Mapping[str, float],
+    likely: Magnitudes,
+    random: np.random.Generator,
+    turn: int,
 ) -> list[_Draw]:
     """One batch. Each draw has its own duration and spread of values, since any may suit."""
     names, size = (*model.starts, *model.parameters), len(model.states)
@@ -160,14 +177,12 @@ def _draws(
     samples = max(_LEAST_SAMPLES, 3 * len(free) // len(model.observe))
     spreads = random.uniform(0.3, 1.0 + turn / 2, (LANES, 1))
     points = np.exp(spreads * random.normal(size=(LANES, len(names))) - 0.5)
-    # A state that is known to be large sets the scale of the others, and of the rates.
-    scale = max([1.0, *(abs(value) for name, value in fixed.items() if name in model.starts)])
-    points[1::2, size:] /= scale ** random.integers(2, size=points[1::2, size:].shape)
+    durations = np.geomspace(1.0, 30.0, LANES)[:, None]
+    # Every other draw suits the known values and the constants, which may be far from one.
+    points[1::2] *= likely.typical
+    durations[1::2] /= likely.rate
     for name, value in fixed.items():
         points[:, names.index(name)] = value
-    durations = np.geomspace(1.0, 30.0, LANES)[:, None] / scale ** random.integers(
-        2, size=(LANES, 1)
-    )
     times = durations * np.linspace(0, 1, samples + 1) ** 2
     # An input holds a level for a few samples, and drifts, so that its slope counts too.
     levels = np.exp(random.normal(size=(LANES, samples, len(model.field.forcings), 2)) - 0.5)

@@ -59,6 +59,7 @@ class Magnitudes:
         slots = [*field.entries, *map(Name, field.parameters)]
         of_slots = np.array([self._size(slot) for slot in slots])
         self.response = of_slots[:, :-1] @ np.linalg.pinv(rows[:, :-1])
+        self.imbalance = np.linalg.lstsq(rows[:, :-1], rows[:, -1])[1].sum()
         self.typical = np.exp(of_slots[:, -1] - self.response @ rows[:, -1])
 
     def drawn(self, random: np.random.Generator, spreads: np.ndarray) -> np.ndarray:

@@ -69,9 +69,9 @@ def advice(own: Summary) -> list[str]:
         )
     if own.status == Status.MISFIT:
         notes.append(
-            "The residuals are unlike white noise, so the equations may lack something, and there "
-            "are no bounds. The standard errors allow for correlated noise and a disturbance, but "
-            "not for a wrong model. Look at the residuals with jid.plot_fit."
+            "The residuals are unlike white noise, or louder than was stated, so the equations may "
+            "lack something and there are no bounds. The standard errors allow for correlated "
+            "noise and a disturbance, but not for a wrong model. Look at jid.plot_fit."
         )
     elif (weak := np.isinf(own.bounds) & ~explained).any():
         notes.append(

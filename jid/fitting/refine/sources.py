@@ -22,6 +22,7 @@ from jid.fitting.refine.spectrum import Bands, Mixture, likeliest_mixture
 from jid.fitting.refine.track import input_noise
 from jid.runtime.arrays import EPS, changed, hashed, norm, ratio, rms, signs
 from jid.runtime.linalg import triangle
+from jid.solver.nonlinear import MISFIT
 from jid.solver.rank import CLEAR
 from jid.solver.system import DRAWS, LinearSystem
 
@@ -37,7 +38,10 @@ _QUIETEST = 0.1
 _MOST_AT_ONCE = 1 << 16
 # A step that changes χ² by less than this needs no trial.
 _NEGLIGIBLE_STEP = 0.01
+# The blocks whose scatter gives a disturbed fit its errors.
 _BLOCKS = 24
+# An unknown is unseen if doubling it does this share of what doubling another does.
+_UNSEEN = 1e-10
 
 
 class Variances(NamedTuple):
@@ -82,6 +86,11 @@ class Sources:
         # Only their slack limits what the gaps tell of a chaotic run's start.
         self.gaps = -self.chain.slack[..., None] * multipliers * search.unknowns.anchored
         upper = _triangle(self.slopes, self.gaps)
+        if search.unknowns.anchored:
+            # Rounding in the chain gives even an unknown that no sensor sees a trace.
+            effects = norm(upper) * search.unknowns.sizes(search.point)
+            for part in (upper, self.slopes, self.gaps):
+                part[..., effects < _UNSEEN * min(effects.max(), 1e4)] = 0.0
         self.sizes = norm(upper)
         _, strengths, directions = np.linalg.svd(ratio(upper, self.sizes))
         directions, real = (
@@ -93,14 +102,17 @@ class Sources:
 
         self.floors = (search.assumed.least / search.noise) ** 2
         stated = ratio(search.assumed.stated_inputs, levels) ** 2
-        if search.unknowns.anchored and seen.sum() < _WINDOW:
+        few = search.unknowns.anchored and seen.sum() < _WINDOW
+        smooth = self._durbin_watson() if few else 1.0
+        if few and smooth > MISFIT:
             self.profile, self.mixing = np.ones_like(self.residuals), np.eye(len(self.seen))
             pushes = np.pad(stated, (0, len(self.pushes) - len(stated)))
             self.likeliest = self.possible = Variances([np.ones(1)] * len(self.seen), pushes)
-            self.surprise = self._durbin_watson()
+            self.surprise = smooth
         else:
             self.profile, self.mixing = self._unevenness()
             self.surprise, self.likeliest, self.possible = self._explained(stated)
+            self.surprise = min(self.surprise, smooth)
 
     @property
     def white(self) -> bool:
