@@ -71,13 +71,6 @@ TANKS = {
         ],
         "min(h + offset, 10)",
     ),
-    "with a spill at its own rate": (
-        [
-            "dt(x) = k4*u - k1*sqrt(x) - k6*max(x - 10, 0)",
-            "dt(h) = k2*sqrt(x) - k3*sqrt(h) + k5*max(x - 10, 0) - k7*max(h + offset - 10, 0)",
-        ],
-        "min(h + offset, 10)",
-    ),
 }
 
 

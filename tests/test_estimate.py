@@ -82,9 +82,11 @@ def figure():
     return Figure()
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_two_rates_that_can_change_places_are_not_certified(seed):
-    found = jid.estimate(DOSE, assay(seed), known=KNOWN, key=jax.random.key(seed))
+@pytest.mark.parametrize("guess", [None, TRUTH])
+@pytest.mark.parametrize(("seed", "noise"), [(0, 0.05), (1, 1e-3), (2, 1e-6), (3, 0.0)])
+def test_two_rates_that_can_change_places_are_not_certified(seed, noise, guess):
+    data, key = assay(seed, noise), jax.random.key(seed)
+    found = jid.estimate(DOSE, data, known=KNOWN, guess=guess, key=key)
     assert found.status == jid.Status.NOT_IDENTIFIABLE and holds(found, TRUTH)
     (other,) = found.other_solutions
     assert other["ka"] == pytest.approx(found.values["ke"], rel=0.01)

@@ -21,6 +21,8 @@ from jid.solver.certificate import Status
 from jid.solver.nonlinear import Linearised, Verdict, certify
 
 _MOST_RIVALS = 4
+# The search places a point to about this share of its size.
+_ROUGH = 3e-3
 # The gaps cannot be closed for good in a run that magnifies a change this many times.
 _CHAOTIC = 1e5
 # A disturbance shows if segments of this many samples come this many times closer than one run.
@@ -116,10 +118,12 @@ def solve(problem: Problem, random: np.random.Generator) -> Solved:
         mirrors = [(point, pull) for point in search.mirrored(best.point, pull)]
         # A misfit has no bounds to lose, so only a better solution matters.
         misfit = solved.verdict.status == Status.MISFIT
-        others = [*mirrors[:1], *others[1:_MOST_RIVALS]] if misfit else [*others, *mirrors]
+        others = [*mirrors[:1], *others[1:_MOST_RIVALS]] if misfit else [*mirrors, *others]
     for point, pull in others:
         known = [solved.best.point, *tried]
-        if len(tried) >= 4 * _MOST_RIVALS or any(_same(solved, point, own) for own in known):
+        if len(tried) >= 4 * _MOST_RIVALS or any(
+            _same(solved, point, own, _ROUGH) for own in known
+        ):
             continue
         tried.append(point)
         with contextlib.suppress(*FAILURES):
@@ -213,8 +217,8 @@ def _rise(best: MultipleShooting, other: MultipleShooting) -> float:
     return float(np.sum(np.subtract(*squares) / best.noise**2))
 
 
-def _same(solved: Solved, one: np.ndarray, other: np.ndarray) -> bool:
-    return bool(np.all(abs(one - other) <= solved.verdict.reach))
+def _same(solved: Solved, one: np.ndarray, other: np.ndarray, share: float = 0.0) -> bool:
+    return bool(np.all(abs(one - other) <= solved.verdict.reach + share * solved.linearised.sizes))
 
 
 def _judged(best: MultipleShooting) -> Solved:

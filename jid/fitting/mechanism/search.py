@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jid.fitting.mechanism import residuals as series
-from jid.fitting.mechanism.magnitudes import Magnitudes
 from jid.fitting.mechanism.problem import PROPORTIONAL, Problem
+from jid.fitting.mechanism.starts import StartSampler
 from jid.fitting.refine.gauss_newton import damped_inverse
 from jid.fitting.refine.likelihood import Noise, NotConverged
 from jid.fitting.refine.shooting import Segments, Solution
@@ -35,9 +35,9 @@ _HORIZONS = (1 / 16, 1 / 4)
 # The rise in evidence, as −2 log, at which all positive sensors are taken to err in proportion.
 _PREFERRED = 4.0
 # The search ends once this many starts agree.
-_AGREEING, _MOST_MIRRORS = 3, 256
-# An unknown moves by factors down to this share of its likely size.
-_UNIT = 0.03
+_AGREEING = 3
+# A swap may need a third unknown to change by decades, so it gets a longer trial.
+_MIRROR_STEPS = 18
 
 
 class Starts(NamedTuple):
@@ -49,22 +49,15 @@ class Starts(NamedTuple):
 
 
 class Search:
-    """After `run`: `found`, and the `track`, `unknowns`, `noise` and `method` to go on with."""
+    """After `run`, it has the `track`, `unknowns`, `noise` and `method` to go on with."""
 
     def __init__(self, problem: Problem, random: np.random.Generator) -> None:
-        self.problem, self.random, self.field = problem, random, problem.model.field
+        self.problem, self.field = problem, problem.model.field
         track, self.size = problem.track, len(problem.model.states)
         self.duration = series.change_time(track)
-        self.magnitudes = self._magnitudes()
-        typical, self.measured = self.magnitudes.typical, self.field.measured
-        self.slots = problem.unknowns.select.any(axis=0).argmax(axis=0)
-        self.runs = problem.unknowns.select.any(axis=1).argmax(axis=0)
-        observed = problem.track.observed
-        self.signed = np.nanmin(observed / series.spreads(observed)) < -0.5
-        # A start that may have either sign passes zero as easily as any other value.
-        units = np.full(len(typical), _UNIT)
-        units[: self.size][[self.signed or "(" in name for name in problem.model.states]] = 0.5
-        self.unknowns = problem.unknowns._replace(units=(units * typical)[self.slots])
+        self.sampler = StartSampler(problem, 1 / (2 * self.duration), random)
+        self.typical, self.unknowns = self.sampler.magnitudes.typical, self.sampler.unknowns
+        self.measured = self.field.measured
         # The residual rides along as one more unknown.
         self.select = np.pad(problem.unknowns.select, ((0, 0), (0, 1), (0, 1)))
         self.select[:, -1, -1] = 1.0
@@ -75,11 +68,11 @@ class Search:
 
     def run(self) -> list[Starts]:
         """The best points without a pull and, if those do not explain the record, with one."""
-        empty = np.zeros((0, len(self.slots)))
+        empty = np.zeros((0, len(self.problem.names)))
         free, pulled = Starts(empty, empty[:, 0], 0.0), Starts(empty, empty[:, 0], self.pull)
         for turn in range(_MOST_ROUNDS):
             before = free.costs[:1].sum() or np.inf
-            drawn = self._drawn(turn, free.points[:1])
+            drawn = self.sampler.drawn(turn, free.points[:1])
             if turn % 2:
                 drawn = self._on_beginnings(drawn)
             if self.pull:
@@ -115,21 +108,10 @@ class Search:
 
         Symmetries are the usual cause of a second solution, and random starts may miss it.
         """
-        pairs = self.random.permutation(np.transpose(np.triu_indices(len(best))))[:_MOST_MIRRORS]
-        rows, flips, swaps = np.arange(len(pairs))[:, None], *np.tile(best, (2, len(pairs), 1))
-        flips[rows, pairs], swaps[rows, pairs] = -best[pairs], best[pairs[:, ::-1]]
-        # Only unknowns of a like size can be of one kind.
-        unlike = np.ptp(np.log(self.unknowns.units[pairs]), axis=1)
-        swaps = swaps[np.argsort(unlike)][np.ptp(pairs, axis=1)[np.argsort(unlike)] > 0]
-        flips, swaps = (
-            own[((own >= self.unknowns.low) & (own <= self.unknowns.high)).all(axis=1)]
-            for own in (flips, swaps)
-        )
-        costs = self._linearized(np.vstack([best, flips]), pull)[0][:, -1, -1]
-        points = np.vstack(
-            [best, flips[np.argsort(costs[1:])[: LANES // 2 - 1]], swaps[: LANES // 2]]
-        )
-        return self.near(self._descend(points, pull, agreeing=1), 100.0)
+        flips, swaps = self.sampler.mirrored(best)
+        costs = self._linearized(np.vstack([best, flips]), pull)[0][1:, -1, -1]
+        points = np.vstack([best, flips[np.argsort(costs)[: LANES // 2 - 1]], swaps[:LANES]])
+        return self.near(self._descend(points, pull, trial=_MIRROR_STEPS, agreeing=1), 100.0)
 
     def start(self, point: np.ndarray, pull: float) -> tuple[Track, Noise]:
         """The whole track with this point's states as its guess, and the noise to assume."""
@@ -154,7 +136,7 @@ class Search:
         return self.track._replace(guess=guess, stride=stride), noise
 
     def _on_beginnings(self, points: np.ndarray) -> np.ndarray:
-        """Half as many points, after descents on ever longer beginnings of the runs."""
+        """The points after descents on ever longer beginnings of the runs."""
         other = copy.copy(self)
         for share in _HORIZONS:
             count = max(int(share * self.thin.lengths.max()), 3 * points.shape[1])
@@ -173,7 +155,9 @@ class Search:
         least, kinds = np.nanmin(self.problem.track.observed, axis=0), self.problem.kinds
         wide = (least > 0) & (np.nanmax(self.problem.track.observed, axis=0) > 4 * least)
         chosen = [k for k, kind in enumerate(kinds) if kind is None and wide[k]]
-        if self.counts.max() > 10 * len(self.slots) or set(chosen) <= set(self.track.logarithmic):
+        if self.counts.max() > 10 * len(self.problem.names) or set(chosen) <= set(
+            self.track.logarithmic
+        ):
             return starts
         other = copy.copy(self)
         other._use(sorted({*chosen, *self.track.logarithmic}))
@@ -202,62 +186,9 @@ class Search:
         self.noise = self.spreads = series.spreads(self.track.observed)
         self.counts = np.sum(~np.isnan(self.thin.observed), axis=0)
 
-    def _magnitudes(self) -> Magnitudes:
-        problem, track = self.problem, self.problem.track
-        inputs = np.sqrt(np.mean(track.forcings[..., 0] ** 2, axis=0))
-        measured = dict(zip(self.field.forcings, inputs, strict=True))
-        measured["t"] = np.abs(track.times).mean()
-        given = problem.known | dict(zip(problem.names, np.nan_to_num(problem.guess), strict=True))
-        pairs = [*problem.hints.items(), *given.items()]
-        given = {name.partition("[")[0]: value for name, value in pairs if value}
-        sensors = np.sqrt(np.nanmean(track.observed**2, axis=0))
-        return Magnitudes(self.field, measured, sensors, given, 1 / (2 * self.duration))
-
-    def _drawn(self, turn: int, best: np.ndarray) -> np.ndarray:
-        """Later rounds spread wider, and also vary the best point so far."""
-        random, count, unknowns = self.random, 2 * LANES, self.unknowns
-        spreads = np.linspace(0.3, 2.5, count) * (1 + turn / 3)
-        sizes = self.magnitudes.drawn(random, spreads)
-        signed = self.signed
-        # Most models are written so that their parameters are positive.
-        negative = (
-            np.full(sizes.shape, 0.25) * (np.arange(count) % 8 >= 6 - 2 * bool(turn))[:, None]
-        )
-        negative[:, : self.size] = 0.5 * signed
-        sizes[:, : self.size] *= np.exp(
-            -abs(random.normal(size=(count, self.size))) * spreads[:, None]
-        )
-        points = np.where(random.random(sizes.shape) < negative, -sizes, sizes)[:, self.slots]
-        firsts = np.split(self.problem.track.observed, np.cumsum(self.track.lengths)[:-1])
-        for column, (slot, run) in enumerate(zip(self.slots, self.runs, strict=True)):
-            for sensor in np.flatnonzero(self.measured[slot]) if slot < self.size else ():
-                if not np.isnan(first := firsts[run][0, sensor]):
-                    points[:, column] = (
-                        first if signed else max(abs(first), unknowns.units[column] / 100)
-                    )
-        near = np.exp(random.normal(size=points.shape) * spreads[:, None] / 2)
-        near[:2] = 1.0
-        points = np.where(np.isnan(self.problem.guess), points, self.problem.guess * near)
-        if len(best):
-            varied = np.where(random.random(points.shape) < 0.3, points, best * near)
-            points[2::3] = varied[2::3]
-        return self._within_limits(points)
-
-    def _within_limits(self, points: np.ndarray) -> np.ndarray:
-        """A point outside takes the other sign, or else a random place between the limits."""
-        low, high, units = self.unknowns.low, self.unknowns.high, self.unknowns.units
-        points = np.where((points < low) | (points > high), -points, points)
-        ends = (
-            np.where(np.isinf(low), high - abs(points) - abs(high), low),
-            np.where(np.isinf(high), low + abs(points) + abs(low), high),
-        )
-        left, right = (np.arcsinh(np.nan_to_num(own, posinf=0, neginf=0) / units) for own in ends)
-        inside = units * np.sinh(left + (right - left) * self.random.random(points.shape))
-        return np.where((points < low) | (points > high), inside, points)
-
     def _solve(self, points: np.ndarray, pull: float) -> Solution:
-        slots = self.unknowns.of_runs(points).reshape(-1, len(self.magnitudes.typical))
-        floor = FLOOR * _RTOL * self.magnitudes.typical[: self.size]
+        slots = self.unknowns.of_runs(points).reshape(-1, len(self.typical))
+        floor = FLOOR * _RTOL * self.typical[: self.size]
         control = Control(_RTOL, floor, self.method, _SPARE_STEPS, _PACE)
         gain = pull * ratio(self.measured, self.measured.sum(axis=1, keepdims=True))
         gains = np.broadcast_to(gain, (len(slots), *gain.shape))
@@ -278,7 +209,12 @@ class Search:
         return squares, solution.effort.reshape(len(points), -1).max(axis=1)
 
     def _descend(
-        self, points: np.ndarray, pull: float, warm: bool = False, agreeing: int = _AGREEING
+        self,
+        points: np.ndarray,
+        pull: float,
+        warm: bool = False,
+        trial: int = _TRIAL_STEPS,
+        agreeing: int = _AGREEING,
     ) -> Starts:
         """Levenberg–Marquardt steps for all points at once. After a few, only the best go on."""
         points, (squares, efforts) = points.copy(), self._linearized(points, pull)
@@ -287,7 +223,7 @@ class Search:
         history = []
         for turn in range(_MOST_STEPS):
             history.append(costs := squares[:, -1, -1].copy())
-            if turn == _TRIAL_STEPS:
+            if turn == trial:
                 active[np.argsort(np.where(active, costs, np.inf))[LANES:]] = False
             information, gradient = squares[:, :-1, :-1], squares[:, :-1, -1]
             held = self.unknowns.held(points, gradient)
@@ -298,11 +234,11 @@ class Search:
                 steps * (2 * gradient + (information @ steps[..., None])[..., 0]), axis=1
             )
             # A start stops once its steps are negligible, or could never catch up with the best.
-            behind = (costs - costs.min()) / _MOST_STEPS / 2 * (turn > _TRIAL_STEPS)
+            behind = (costs - costs.min()) / _MOST_STEPS / 2 * (turn > trial)
             active &= falls > np.maximum(0.05 * self._unit(costs), behind)
             # Once the best is beyond doubt, the others must be closing in on it fast.
             level = costs.min() + 2 * self._unit(costs.min())
-            if turn >= _TRIAL_STEPS and np.sum(~active & (costs <= level)) >= agreeing:
+            if turn >= trial and np.sum(~active & (costs <= level)) >= agreeing:
                 active &= (costs / history[-4]) ** 4 * costs < level
             if not active.any():
                 break
@@ -371,7 +307,7 @@ class Search:
         shown = series.is_proportional(observed, simulated) & noisy
         shown &= np.nanmin(self.problem.track.observed, axis=0) > 0
         # With few samples, only `_in_proportion` can tell.
-        shown |= logged & (self.counts.max() <= 10 * len(self.slots))
+        shown |= logged & (self.counts.max() <= 10 * len(self.problem.names))
         chosen = [
             place
             for place, kind in enumerate(self.problem.kinds)
