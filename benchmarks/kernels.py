@@ -85,7 +85,7 @@ def counts(text: str, turns: int, sources: Counter) -> Counter:
             if operation in _LAUNCHES or operation.endswith("-done"):
                 read = [sizes.get(each, 0) for each in re.findall(r"%([\w.-]+)", operands)]
                 moved = sizes[own] + sum(read)
-                if re.search(r"calls=%?\w*dynamic_update", rest):
+                if "dynamic_update_" in re.sub(r"control-predecessors=\{.*?\}", "", rest):
                     # Each turn of the loop writes one row of its longest array, in place.
                     whole = max(map(size, re.findall(r"\w+\[[\d,]*\]", shapes)))
                     moved = sizes[own] + sum(n for n in read if n < whole) - whole + whole // length
