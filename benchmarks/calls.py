@@ -30,8 +30,8 @@ from tables import show
 
 import jid
 
-# A call that has taken this long in all is repeated only once.
-_LONG_SECONDS = 20
+# A call is not repeated once it has taken this long in all.
+_LONG_SECONDS = 8
 
 
 class Case(NamedTuple):
@@ -69,7 +69,7 @@ def weak_sindy(table: pd.DataFrame, threshold: float) -> object:
 
 
 def identify(large: bool, select: bool = False) -> Case:
-    table, formula = record(200_000 if large else 1_500), SYSTEMS["rossler"].formula
+    table, formula = record(100_000 if large else 1_500), SYSTEMS["rossler"].formula
     return Case(
         f"{len(table):,} samples",
         lambda: jid.identify(table, formula, select=select),
@@ -79,7 +79,7 @@ def identify(large: bool, select: bool = False) -> Case:
 
 
 def refine(large: bool) -> Case:
-    times = 0.05 * np.arange(20_000 if large else 600)
+    times = 0.05 * np.arange(10_000 if large else 600)
 
     def solved(unknowns: np.ndarray) -> np.ndarray:
         a, b, c, d, *start = unknowns
@@ -197,7 +197,7 @@ def command(*arguments: str) -> Callable[[], object]:
 
 
 def identify_command(large: bool) -> Case:
-    table, path = record(200_000 if large else 1_500), Path("record.csv")
+    table, path = record(100_000 if large else 1_500), Path("record.csv")
     table.to_csv(path, index=False)
     script = (
         "import pandas, pysindy; table = pandas.read_csv('record.csv').to_numpy(); "
@@ -226,19 +226,21 @@ CALLS = {
 }
 
 
-def cold_and_warm(call: Callable[[], object]) -> tuple[float, float]:
+def cold_and_warm(call: Callable[[], object], least: int) -> tuple[float, float]:
     seconds = []
-    while len(seconds) < 2 or (len(seconds) < 4 and sum(seconds) < _LONG_SECONDS):
+    while len(seconds) < least or (len(seconds) < 4 and sum(seconds) < _LONG_SECONDS):
         started = time.perf_counter()
         jax.block_until_ready(call())
         seconds.append(time.perf_counter() - started)
-    return seconds[0], min(seconds[1:])
+    return seconds[0], min(seconds)
 
 
 def measure(name: str, large: bool) -> dict:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         case = CALLS[name](large)
-        (cold, warm), peer = cold_and_warm(case.ours), case.theirs and cold_and_warm(case.theirs)[1]
+        cold, warm = cold_and_warm(case.ours, 2)
+        peer = case.theirs and cold_and_warm(case.theirs, 1 + (name == "design"))[1]
+    print(name, case.input, cold, warm, peer, file=sys.stderr)
     return {
         "call": f"`{name}`",
         "input": case.input,

@@ -1,4 +1,7 @@
-"""Delimited text and workbooks, as tables with a name for each column."""
+"""Delimited text and workbooks, as tables with a name for each column.
+
+Each reader is imported where it is used, since together they take longer than a small fit.
+"""
 
 import contextlib
 import io
@@ -8,10 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import charset_normalizer
-import clevercsv
-import openpyxl
 import pandas as pd
-import xlrd
 
 from jid.io.cells import EXAMINED_ROWS, MOST_COLUMNS, table_in
 from jid.samples.line import MIN_SAMPLES
@@ -82,6 +82,8 @@ def _separator(lines: list[str]) -> str:
     # Beside another separator, commas that stand alone between digits are decimal marks.
     commas = re.search(r"\D,\S|,[^\d ]|[,:.][^\s;|]*,|,[^\s;|]*\.", "\n".join(lines))
     allowed = [*"\t;|", *"," * bool(commas or ", " in sample or not re.search("[ \t;|]", sample))]
+    import clevercsv
+
     dialect = clevercsv.Detector().detect(sample[:10_000].replace(" ", ""), allowed)
     return getattr(dialect, "delimiter", "") or (" " if " " in sample else "\t")
 
@@ -109,6 +111,8 @@ def sheet_table(sheets: Sheets, wanted: str | None, decimal: str | None) -> pd.D
 
 
 def xls_sheets(path: Path) -> Sheets:
+    import xlrd
+
     def values(row: list[Any]) -> dict[int, Any]:
         cells = {k: cell for k, cell in enumerate(row) if cell.ctype != xlrd.XL_CELL_ERROR}
         return {
@@ -143,6 +147,8 @@ def xlsx_sheets(path: Path) -> Sheets:
 
 
 def _cells(path: Path, stored: bool) -> Iterator[tuple[Any, Any]]:
+    import openpyxl
+
     with contextlib.closing(openpyxl.load_workbook(path, read_only=True, data_only=stored)) as book:
         # Times stay numbers of days, which openpyxl would round to milliseconds.
         book._date_formats = set()

@@ -1,10 +1,7 @@
 """`fewest_shots`: how many random experiments it takes to identify a system."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import PyTree
@@ -13,9 +10,8 @@ from jid.montecarlo.inputs import Inputs
 from jid.montecarlo.samplers import Sampler
 from jid.ode.experiment import more_accurate
 from jid.runtime.arrays import require_key, require_x64, whole_number
+from jid.runtime.backend import on_host
 from jid.runtime.batches import rows_of
-from jid.runtime.compiling import fast_compile_jit
-from jid.solver.certificate import Certificate
 from jid.solver.experiment import Experiment, run_each
 from jid.solver.gap import has_gap
 from jid.solver.recover import recover
@@ -76,11 +72,11 @@ def fewest_shots(
     source = _Source(experiment, sampler, key, trials)
     ranks: list[int] = []
     for count in range(1, max_shots + 1):
-        # Unused shots get zero weight, so that one compilation serves a range of counts.
-        capacity = min(4 ** max(1, int(np.ceil(np.log2(count) / 2))), max_shots)
-        sets = source.sets(count, capacity)
-        certificate = jax.device_get(_certify(sets, np.arange(capacity) < count))
-        spare, needed = int(bool(sets.homogeneous)), sets.full_rank
+        # Each count has its own shape, so these few systems are solved in NumPy, with no compiling.
+        stacks = [stack(shots) for shots in source.sets(count)]
+        found = on_host([recover(system).certificate for system in stacks])
+        certificate = jax.tree.map(lambda *leaves: np.stack(leaves), *found)
+        spare, needed = int(bool(stacks[0].homogeneous)), stacks[0].full_rank
         ranks.append(min(int(np.quantile(certificate.rank, 0.5, method="higher")), needed))
         if ranks[-1] == needed:
             return Shots(count, tuple(ranks), needed, stalled=False)
@@ -101,8 +97,8 @@ class _Source:
         self.shots: list[LinearSystem] = []
         self.rounds = 0
 
-    def sets(self, count: int, capacity: int) -> LinearSystem:
-        """A batch of shape (trials, capacity), whose first `count` shots are distinct."""
+    def sets(self, count: int) -> list[list[LinearSystem]]:
+        """So many shots for each trial."""
         while len(self.shots) < count * self.trials:
             if self.rounds >= _MOST_ATTEMPTS * count:
                 raise RuntimeError(
@@ -113,19 +109,4 @@ class _Source:
             systems = jax.device_get(run_each(self.experiment, inputs))
             self.shots += [rows_of(systems, int(lane)) for lane in np.flatnonzero(systems.valid)]
             self.rounds += 1
-        pool = jax.tree.map(lambda *leaves: np.stack(leaves), *self.shots)
-        slots = np.minimum(np.arange(capacity), count - 1)
-        return rows_of(pool, np.arange(self.trials)[:, None] + self.trials * slots)
-
-
-@fast_compile_jit
-def _certify(sets: LinearSystem, used: np.ndarray) -> Certificate:
-    def muted(shot: LinearSystem, on: Any) -> LinearSystem:
-        errors = shot.uncertainty
-        return eqx.tree_at(
-            lambda s: (s.uncertainty.weights, s.uncertainty.jacobian),
-            shot,
-            (jnp.where(on, errors.weights, 0.0), jnp.where(on, errors.jacobian, 0.0)),
-        )
-
-    return jax.vmap(lambda shots: recover(stack(jax.vmap(muted)(shots, used))).certificate)(sets)
+        return [self.shots[trial :: self.trials][:count] for trial in range(self.trials)]

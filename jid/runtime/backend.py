@@ -35,13 +35,9 @@ def on_host(tree: Tree) -> Tree:
 
 def on_device(tree: Tree) -> Tree:
     """With JAX's arrays for NumPy's. Known values stay known, even under `jit`."""
+    hosted, rest = eqx.partition(tree, lambda leaf: isinstance(leaf, np.ndarray | np.generic))
     with jax.ensure_compile_time_eval():
-        return jax.tree.map(
-            lambda leaf: (
-                jax.device_put(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf
-            ),
-            tree,
-        )
+        return eqx.combine(jax.device_put(hosted), rest)
 
 
 def host_or_jit(function: Function) -> Function:

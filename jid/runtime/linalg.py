@@ -71,7 +71,7 @@ def singular_values(matrix: Float[Array, "n n"]) -> Float[Array, " n"]:
     if xp is np and len(matrix) > _LARGE:
         squares = np.linalg.eigvalsh(matrix.T @ matrix)[::-1]
         if squares[-1] > _LEAST_SQUARE * squares[0]:
-            return np.sqrt(squares)
+            return xp.sqrt(squares)
     return xp.linalg.svdvals(matrix)
 
 
