@@ -10,7 +10,7 @@ from jid.experiment_design.rig.merit import Criterion
 from jid.experiment_design.rig.problem import Problem
 from jid.experiment_design.rig.space import Space
 
-_MOST_SUBSETS, _CANDIDATE_TIMES, _LEAST_GROUPS, _PASSES = 300, 128, 16, 2
+_MOST_SUBSETS, _CANDIDATE_TIMES, _LEAST_GROUPS = 300, 128, 16
 _NEIGHBOURS, _MOST_FLIPS = 128, 4
 
 
@@ -101,7 +101,7 @@ def retimed(
         rows = np.nan_to_num(rows, posinf=0.0, neginf=0.0) * vector[space.sensors, None]
         places = nearest(nodes, own)
         groups = np.array_split(np.argsort(own), count)
-        for group in (groups[k] for _ in range(_PASSES) for k in random.permutation(count)):
+        for group in (groups[k] for k in random.permutation(count)):
             now, others = (
                 np.einsum("tsp,tsq->pq", rows[at], rows[at])
                 for at in (places, np.delete(places, group))

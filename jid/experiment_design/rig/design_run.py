@@ -89,10 +89,8 @@ def design_run(
         raise TypeError("design_run drives its own loop, so call it outside jit, vmap and grad.")
     if not isinstance(rig, Rig):
         raise TypeError("rig must be a jid.Rig, such as jid.Rig(10.0, {'u': (-1, 1)}).")
-    starts, steps = (
-        whole_number(starts, "starts", 1, 65_536),
-        whole_number(steps, "steps", 0, 1_000_000),
-    )
+    starts = whole_number(starts, "starts", 1, 65_536)
+    steps = whole_number(steps, "steps", 0, 1_000_000)
     subject = subject_of(model, rig, values, known, spread, formula)
     limits, noise = Limits.of(rig, subject), noise_of(subject, rig)
     aims = aims_of(subject, aim, criterion)
