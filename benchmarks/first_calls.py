@@ -6,8 +6,11 @@ python benchmarks/first_calls.py
 import time
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from processes import in_fresh_processes
 from scipy.integrate import solve_ivp
+from systems import NOISE, NOISY, SAMPLES, SYSTEMS
 from tables import show
 
 import jid
@@ -29,7 +32,7 @@ def record(count: int, noise: float = 0.0) -> jid.Samples:
     return jid.Samples({"t": t}, dict(zip("xyz", states, strict=True)))
 
 
-def twice(name: str, call, data: jid.Samples) -> dict:
+def twice(name: str, call, data) -> dict:
     row = {"call": name}
     for column in ("first, s", "again, s"):
         start = time.perf_counter()
@@ -46,6 +49,31 @@ def known(data: jid.Samples) -> jid.Fit:
     return jid.identify(data, FORMULA)
 
 
+def first_study(name: str) -> dict:
+    system = NOISY if name == "noisy" else SYSTEMS["lorenz"]
+    experiment = system.experiment(samples=SAMPLES if name == "noisy" else None)
+    sampler, trials, noise = system.sampler, 1_000, NOISE if name == "noisy" else None
+    if name == "Kuramoto":
+        experiment, sampler, trials = kuramoto(20), jid.Gaussian(np.zeros(20)), 8
+
+    def study(key) -> np.ndarray:
+        return jid.monte_carlo(experiment, sampler, trials, key=key, noise=noise).coefficients
+
+    return twice(f"`monte_carlo`, {name}, just after import", study, jax.random.key(0))
+
+
+def kuramoto(count: int) -> jid.ODEExperiment:
+    random = np.random.default_rng(0)
+    coupling, rates = random.uniform(size=(count, count)) / count, random.normal(size=count)
+
+    def field(t, angles, args):
+        return rates + (coupling * jnp.sin(angles[None] - angles[:, None])).sum(1)
+
+    names = [f"s{k}" for k in range(count)]
+    formula = "dt(s0) ~ 1 + " + " + ".join(f"sin({name} - s0)" for name in names[1:])
+    return jid.ODEExperiment(field, formula, names, (0.0, 20.0))
+
+
 if __name__ == "__main__":
     data = record(2_001)
     rows = [
@@ -55,4 +83,5 @@ if __name__ == "__main__":
         twice("`jit`, 2,001 samples, with a plan", traced(jid.plan(data, FORMULA)), data),
         twice("`jit`, 2,001 samples, without", traced(None), data),
     ]
-    show("Lorenz, quadratic dictionary", rows)
+    rows += in_fresh_processes(first_study, [("exact",), ("noisy",), ("Kuramoto",)])
+    show("First calls", rows)

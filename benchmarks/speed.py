@@ -85,11 +85,10 @@ def accurate_enough(system: System, make: Callable) -> Callable:
 def exact(name: str) -> Iterator[Result]:
     system = SYSTEMS[name]
     share = 8 if name == "lorenz96" else 1
-    yield study("jid", system, 32_768 // share)
-    yield study("jid, rtol=1e-11", system, 32_768 // share, rtol=1e-11)
+    yield study("jid", system, 16_384 // share)
     for how in ("heyoka", "Numba"):
         run = accurate_enough(system, getattr(compiled_peers, f"exact_{how.lower()}"))
-        yield on_one_core(how, system, run, 2_048 // share)
+        yield on_one_core(how, system, run, 1_024 // share)
     yield on_one_core("SciPy loop", system, peers.tuned_scipy(system, floats=True), 10)
     if name == "lorenz":
         experiment = system.experiment()
@@ -103,10 +102,10 @@ def exact(name: str) -> Iterator[Result]:
 
 
 def noisy() -> Iterator[Result]:
-    yield study("jid", NOISY, 32_768, NOISE, samples=SAMPLES)
-    yield study("jid, 50 sines", NOISY, 32_768, NOISE, samples=SAMPLES, test_functions=50)
-    yield study("jid, no noise", NOISY, 32_768, samples=SAMPLES)
-    yield on_one_core("heyoka", NOISY, compiled_peers.noisy_heyoka(NOISY, SAMPLES, NOISE), 2_048)
+    yield study("jid", NOISY, 16_384, NOISE, samples=SAMPLES)
+    yield study("jid, 50 sines", NOISY, 16_384, NOISE, samples=SAMPLES, test_functions=50)
+    yield study("jid, no noise", NOISY, 16_384, samples=SAMPLES)
+    yield on_one_core("heyoka", NOISY, compiled_peers.noisy_heyoka(NOISY, SAMPLES, NOISE), 1_024)
 
 
 def on_own_steps(system: System, solver: diffrax.AbstractSolver, trials: int) -> Iterator[Result]:
