@@ -249,3 +249,24 @@ def test_bad_studies_get_a_clear_error(options, message):
     usual = {"experiment": probe, "sampler": jid.Gaussian(np.zeros(5)), "key": KEY}
     with pytest.raises((ValueError, TypeError), match=message):
         jid.monte_carlo(**usual | options)
+
+
+def test_a_run_that_only_settles_early_is_no_exact_dependency():
+    def spring(t, state, args):
+        return [state[1], -4 * (state[0] - 1) - 3 * state[1]]
+
+    experiment = jid.ODEExperiment(spring, "dt(v) ~ 1 + x + v", ("x", "v"), (0, 10_000))
+    study = jid.monte_carlo(experiment, jid.Gaussian([2.0, 0.0], 0.3), 8, key=KEY)
+    assert study.verdict == "ill_conditioned" and "Shorten the span" in study.reason
+
+
+def test_noise_passes_through_a_derivative_inside_a_term():
+    def drag(t, state, args):
+        return [state[1], -4 * state[0] - 0.3 * state[1] * abs(state[1])]
+
+    formula = "dt(x, 2) ~ x + dt(x)*abs(dt(x))"
+    experiment = jid.ODEExperiment(drag, formula, ("x", "v"), (0, 10), samples=200)
+    study = jid.monte_carlo(experiment, jid.Gaussian([2.0, 0.0], 0.3), 64, key=KEY, noise=0.003)
+    assert study.certified.all()
+    bounds = study.certificate.error_bounds
+    assert (abs(study.coefficients - [[-4], [-0.3]]) < bounds).all() and bounds.max() < 0.3

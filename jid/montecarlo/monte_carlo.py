@@ -14,11 +14,12 @@ from jid.montecarlo.attempt import Attempt
 from jid.montecarlo.checkpoint import Checkpoint
 from jid.montecarlo.inputs import Inputs
 from jid.montecarlo.noise import checked_noise
+from jid.montecarlo.planning import shortened
 from jid.montecarlo.results import merged
 from jid.montecarlo.samplers import Sampler
 from jid.montecarlo.study import Study
 from jid.montecarlo.trials import PILOT_TRIALS, Trials
-from jid.montecarlo.verdict import Verdict, inexact_verdict_of, status_counts, verdict_of
+from jid.montecarlo.verdict import SETTLES, Verdict, inexact_verdict_of, status_counts, verdict_of
 from jid.ode.experiment import more_accurate
 from jid.runtime.arrays import changed, is_traced, require_key, require_x64, whole_number
 from jid.runtime.batches import rows_of
@@ -132,13 +133,17 @@ def _conclusion(runner: Trials, counts: np.ndarray) -> tuple[Verdict, str]:
 
     finer, noisy = more_accurate(first.experiment), first.noise is not None
     if noisy:
-        verdict = again(
-            changed(first, noise=jax.tree.map(lambda v: 0 * v, first.noise)), PILOT_TRIALS
-        )
+        first = changed(first, noise=jax.tree.map(lambda v: 0 * v, first.noise))
+        verdict = again(first, PILOT_TRIALS)
     # An exact dependency stays when the error shrinks. One that the error only hides does not.
     doubtful = verdict[0] != Verdict.ALMOST_EVERY_INPUT if noisy else verdict[0] == Verdict.NO_INPUT
     if doubtful and finer:
         verdict = again(
             Attempt(finer, None, first.method), PILOT_TRIALS if noisy else _RERUN_TRIALS
         )
+    # It also holds on any part of a run. One that is only the rest after a transient does not.
+    if verdict[0] == Verdict.NO_INPUT:
+        openings = (again(own, _RERUN_TRIALS)[0] for own in shortened(first))
+        if Verdict.ALMOST_EVERY_INPUT in openings:
+            return SETTLES
     return inexact_verdict_of(counts, verdict)

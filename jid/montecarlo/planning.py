@@ -1,7 +1,7 @@
 """How a Monte Carlo study of an ODE is stepped: chosen on a pilot, then checked on every trial."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ _DEFECT = 10.0
 # The first attempt is sized to accept this share. The others take these multiples of its steps.
 _SHARE = 0.9
 _RETRIES = (1.5, 4.0)
+_OPENINGS = (1 / 30, 1 / 1_000)
 _FIRST_STEPS, _PATIENCE_STEPS = 256, 32_768
 _SAMPLES_PER_WAVENUMBER, _MOST_NOISY_ROWS = 16, 1_024
 
@@ -57,6 +58,19 @@ def plan(plain: Attempt, on_pilot: Callable[[Attempt], Outcome]) -> list[Attempt
     counts = (math.ceil(blocks * factor) for factor in (1, *_RETRIES))
     allowed = (count for count in counts if count * unit <= experiment.max_steps)
     return [*(on_shared_steps(count, sweep) for count in allowed), on_own_steps(sweep)]
+
+
+def shortened(attempt: Attempt) -> Iterator[Attempt]:
+    """The same on ever less of an ODE's span, which compiles nothing."""
+    experiment, steps = attempt.experiment, attempt.steps
+    for share in _OPENINGS if isinstance(experiment, ODEExperiment) else ():
+        start, end = np.asarray(experiment.span)
+        length = share * float(end - start)
+        if isinstance(steps, lockstep.Grid):
+            shape = experiment.rows, experiment.form.order, int(steps.blocks)
+            steps = lockstep.grid_of(length, *shape, lockstep.block_steps(), 0.0)
+        brief = changed(experiment, span=np.array([start, start + length]))
+        yield changed(attempt, experiment=brief, steps=steps)
 
 
 def _typical(sweeps: Any) -> float:

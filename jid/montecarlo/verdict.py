@@ -32,6 +32,12 @@ class Verdict(enum.StrEnum):
     INCONCLUSIVE = "inconclusive"
 
 
+SETTLES = (
+    Verdict.ILL_CONDITIONED,
+    "The start of a run identifies the system, but the rest of it drowns that. Shorten the span.",
+)
+
+
 def _as_bytes(conclusion: Any) -> np.ndarray:
     if not isinstance(conclusion, tuple):
         return conclusion
@@ -79,7 +85,8 @@ def verdict_of(counts: np.ndarray) -> tuple[Verdict, str]:
     if certified and degenerate > _RARE:
         return Verdict.INCONCLUSIVE, (
             f"Some inputs identify the system, yet {degenerate:.0%} are degenerate. The law needs "
-            "analytic terms and dynamics, and a sampler with a density; one of those may fail."
+            "analytic terms and dynamics, and a sampler with a density; one of those may fail. "
+            "If the runs settle early, shorten them."
         )
     if certified >= 0.5:
         return Verdict.ALMOST_EVERY_INPUT, "Almost every input identifies the system."

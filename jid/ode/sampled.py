@@ -186,13 +186,14 @@ def _responses(readings: SimulatedReadings) -> tuple[Array, Array]:
     pieces = formula.pieces
     if _differenced(pieces) or any(may_have_kinks(piece.integrand) for piece in pieces):
         places = np.arange(count)
-    rule = readings.rule(places if len(places) < count else None)
     values = {name: own[places] for name, own in readings.values.items()}
     levels = {name: own[places] if own.ndim else own for name, own in readings.stated.items()}
     bits = hashed(jnp.arange(len(levels) * len(places))).reshape(len(levels), -1)
-    before = rule.fields(values)
 
     def change(bit: Array, sign: Any, which: Sequence[Piece]) -> Array:
+        # A rule keeps what it has worked out, so each loop needs its own.
+        rule = readings.rule(places if len(places) < count else None)
+        before = rule.fields(values)
         noise = {n: sign * own * signs(bits[k], bit) for k, (n, own) in enumerate(levels.items())}
         after = readings.unbiased(rule, values | {n: values[n] + noise[n] for n in noise}, levels)
 
