@@ -9,11 +9,12 @@ Samples are in units of each variable's noise, as arrays `(segments, residuals, 
 """
 
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from scipy.fft import dct, idct
-from scipy.linalg import block_diag
+from scipy.linalg import block_diag, qr
 from scipy.ndimage import uniform_filter1d
 from scipy.special import chdtrc, chdtri
 
@@ -136,10 +137,17 @@ class Sources:
 
     def system(self) -> LinearSystem:
         """The samples' equations for the unknowns, where those and a drift would show."""
-        count, both = len(self.point), np.dstack([self.slopes, self._drifts()])
-        gaps = np.pad(self.gaps, ((0, 0), (0, 0), (0, both.shape[2] - count)))
-        basis, upper = np.linalg.qr(np.hstack([both, gaps]).reshape(-1, both.shape[2]))
-        tests, at_gaps = np.split(basis.reshape(len(both), -1, len(upper)), [both.shape[1]], axis=1)
+        (segments, rows, count), shapes = self.slopes.shape, 3 * (len(self.seen) + len(self.bends))
+        # The columns are written once and factorised in place, since a long record has many rows.
+        columns = np.zeros((count + shapes, segments, rows + self.gaps.shape[1]))
+        both = np.moveaxis(columns, 0, 2)
+        both[:, :rows, :count], both[:, rows:, :count] = self.slopes, self.gaps
+        for place, drift in enumerate(self._drifts()):
+            both[:, :rows, count + 3 * place :][..., :3] = drift
+        flat = columns.reshape(len(columns), -1).T
+        basis, upper = qr(flat, overwrite_a=True, mode="economic", check_finite=False)
+        both = np.moveaxis(basis.T.reshape(len(upper), segments, -1), 0, 2)
+        tests, at_gaps = both[:, :rows], both[:, rows:]
         G, drifts = upper[:, :count], upper[:, count:]
         # The solver sizes each shape apart, so no mixture of them may hide better than they do.
         drifts = drifts @ np.linalg.svd(drifts[count:])[2].T
@@ -172,16 +180,16 @@ class Sources:
             noise[:] = (noise.reshape(-1, len(self.seen)) @ self.mixing).reshape(noise.shape)
         return _triangle(tests, pushed, bias, at_gaps).T
 
-    def _drifts(self) -> np.ndarray:
+    def _drifts(self) -> Iterator[np.ndarray]:
         """The trace of an offset, a ramp and a parabola of its noise's size, in each variable."""
         progress = (self.times - self.times.min()) / np.ptp(self.times) - 0.5
         shapes = np.dstack([np.full_like(progress, 0.5), progress, 4 * progress**2 - 1 / 3])
         every = shapes.repeat(len(self.seen), axis=1)
-        found = [self.chain.settle(own[..., None] * every)[2] for own in self.seen]
+        for own in self.seen:
+            yield self.chain.settle(own[..., None] * every)[2]
         for push in self.pushes[: len(self.bends)] * np.sqrt(shapes.shape[1]):
             gaps = push[..., None] * shapes.mean(axis=1, keepdims=True)
-            found.append(self.chain.settle(0 * every, gaps)[2])
-        return np.dstack(found)
+            yield self.chain.settle(0 * every, gaps)[2]
 
     def _explained(self, stated: np.ndarray) -> tuple[float, Variances, Variances]:
         """`stated` is the share of each forcing's apparent noise that the user vouches for."""
@@ -292,7 +300,7 @@ def _triangle(*parts: np.ndarray) -> np.ndarray:
     """The square R of a QR factorisation of all their rows, a block at a time."""
     width = parts[0].shape[-1]
     upper = np.zeros((width, width))
-    for rows in (part.reshape(-1, width) for part in parts):
-        for first in range(0, len(rows), _MOST_AT_ONCE):
-            upper = triangle(np.vstack([upper, rows[first : first + _MOST_AT_ONCE]]))
+    for part in parts:
+        for block in np.array_split(part, part.size // width // _MOST_AT_ONCE + 1):
+            upper = triangle(np.vstack([upper, block.reshape(-1, width)]))
     return upper
