@@ -128,6 +128,11 @@ FUNCTIONS = {
         *(jnp.maximum(y := jnp.log(x), 0.0), y.max(0), y.argmin(1), jnp.sort(y, 1), y.astype(int)),
         *(jnp.nan_to_num(y), jnp.isfinite(1 / jnp.floor(x)), jnp.exp(y), jnp.sin(y)),
     ),
+    "searches": lambda x: (
+        jnp.interp(x, np.sort(TABLE[:, 0]), TABLE[:, 1]),
+        jnp.searchsorted(jnp.sort(jnp.log(x[:, 0])), jnp.log(x[0]), "left"),
+        jnp.searchsorted(jnp.sort(jnp.log(x[:, 0])), jnp.log(x[0]), "right"),
+    ),
     "complex": lambda x: (z := jnp.exp(1j * x) * (x + 2j) ** 2, jnp.exp(0.1 * z).imag),
     "branches": lambda x: (
         lax.switch(index(x), [jnp.sin, lambda x: x, lambda x: x @ x.T @ x], x),

@@ -257,6 +257,9 @@ _PLAIN: dict[str, Callable[..., Any]] = {
             ),
         )
     },
+    # In the order of a search, NaN comes last.
+    "lt_to": lambda a, b: (a < b) | ((a == a) & (b != b)),
+    "le_to": lambda a, b: (a <= b) | (b != b),
     "add_any": operator.add,
     "and": operator.and_,
     "or": operator.or_,
