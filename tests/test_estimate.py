@@ -180,6 +180,16 @@ def test_a_flat_profile_into_stiffness_gives_no_bound():
     assert np.isinf([found.error_bounds["k1"], found.error_bounds["km"]]).all()
 
 
+@pytest.mark.parametrize("seed", [0, 3, 9])
+def test_a_record_at_rest_bounds_neither_the_rate_nor_the_level(seed):
+    """Any rate fits if the level is one, and any level if the rate is zero."""
+    x = 1 + 0.02 * np.random.default_rng(seed).normal(size=10)
+    data = jid.Samples({"t": np.arange(10.0)}, {"x": x})
+    found = jid.estimate(jid.Mechanism("dt(x) = -k*(x - B)"), data)
+    assert np.isinf([found.error_bounds["k"], found.error_bounds["B"]]).all()
+    assert holds(found, {"x(0)": 1})
+
+
 def test_a_delay_between_samples_of_a_stepped_input():
     t, random = np.linspace(0, 30, 151), np.random.default_rng(0)
     jumps = {2.0: 1.0, 10.0: -1.5, 19.0: 2.0}

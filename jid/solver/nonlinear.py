@@ -24,6 +24,8 @@ MISFIT = 1e-4
 _BEYOND, _DOUBLINGS = 1.4, 4
 # A fit is as good as linear if no unknown may change by more than this share of its size.
 _SMALL = 0.02
+# A profile that seems to close only this many sizes away shows that a fit failed, and no more.
+_FARTHEST = 100.0
 
 
 class Linearised(NamedTuple):
@@ -49,6 +51,11 @@ class Linearised(NamedTuple):
     def level(self) -> float:
         """The rise in χ² that rules a point out."""
         return float(stdtrit(self.freedom, _CHANCE) ** 2)
+
+    @property
+    def weak(self) -> np.ndarray:
+        """Which unknowns may change by more than their size, where the linear theory is void."""
+        return np.asarray(np.sqrt(self.level) * self.errors > self.sizes)
 
 
 class Verdict(NamedTuple):
@@ -78,7 +85,7 @@ def certify(fit: Linearised, rise: Callable[[int, float], float]) -> Verdict:
     bounds = np.asarray(found.certificate.error_bounds) * np.sqrt(fit.level) / -ndtri(_CHANCE)
     bounds = bounds + abs(np.asarray(found.coefficients) - fit.point)
     bounded = np.isfinite(bounds + first)
-    if np.any(first[bounded] > _SMALL * fit.sizes[bounded]):
+    if np.any(first > _SMALL * fit.sizes):
         reach = first.copy()
         for place in np.flatnonzero(bounded).tolist():
             reach[place] = _reach(fit, place, first[place], rise)
@@ -90,8 +97,9 @@ def certify(fit: Linearised, rise: Callable[[int, float], float]) -> Verdict:
 
 def _reach(fit: Linearised, place: int, first: float, rise: Callable[[int, float], float]) -> float:
     here, found = fit.point[place], first
+    distances = first * 2.0 ** np.arange(_DOUBLINGS)
     for side, room in ((1, fit.high[place] - here), (-1, here - fit.low[place])):
-        for distance in first * 2.0 ** np.arange(_DOUBLINGS):
+        for distance in distances[distances <= _FARTHEST * fit.sizes[place]]:
             if distance >= room or rise(place, here + side * distance) >= fit.level:
                 found = max(found, min(distance, room))
                 break

@@ -150,19 +150,30 @@ def solve(problem: Problem, random: np.random.Generator) -> Solved:
 class _Profiles:
     """The rise in χ² with one unknown held. Each fit starts from the last on its side."""
 
-    def __init__(self, best: MultipleShooting, level: float) -> None:
-        self.best, self.level = best, level
+    def __init__(self, best: MultipleShooting, fit: Linearised) -> None:
+        self.best, self.level, self.weak = best, fit.level, fit.weak
         self.latest: dict[tuple[int, bool], MultipleShooting] = {}
 
     def __call__(self, place: int, value: float) -> float:
         best, side = self.best, (place, value > self.best.point[place])
+        level, fits = best.left + self.level, []
         try:
-            found = self.latest.get(side, best).profiled(place, value, best.left + self.level)
+            fits.append(self.latest.get(side, best).profiled(place, value, level))
         except OutOfSteps:
             return 0.0
         except FAILURES:
+            pass
+        # A weak unknown can be flung far off, or be stuck on a plateau, so it also starts afresh.
+        if self.weak.any() and not any(0 <= own.left < level for own in fits):
+            with contextlib.suppress(*FAILURES):
+                fits.append(best.profiled(place, value, level, afresh=self.weak))
+        if not fits:
             # A value at which the model blows up is ruled out.
             return np.inf
+        # A sum of squares that is lost in rounding rules nothing out.
+        if not (sound := [own for own in fits if own.left >= 0]):
+            return 0.0
+        found = min(sound, key=lambda own: own.left)
         found.unknowns, self.latest[side] = best.unknowns, found
         return found.left - best.left
 
@@ -247,5 +258,5 @@ def _judged(best: MultipleShooting) -> Solved:
         np.inf if believed.all() else max(spare, 0.5),
         1.0 if np.all(best.noise == best.assumed.least) else surprise,
     )
-    verdict = certify(linearised, _Profiles(best, linearised.level))
+    verdict = certify(linearised, _Profiles(best, linearised))
     return Solved(best, sources, ties, linearised, verdict, [])

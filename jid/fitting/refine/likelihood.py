@@ -157,10 +157,13 @@ class MultipleShooting:
         other._improve(np.inf)
         return other
 
-    def profiled(self, place: int, value: float, level: float | None = None) -> Self:
+    def profiled(
+        self, place: int, value: float, level: float | None = None, afresh: np.ndarray | None = None
+    ) -> Self:
         """A copy, fitted anew under the same noise with one unknown held at `value`.
 
         With a `level`, it stops once it is plain on which side of that its `left` will end.
+        The unknowns that are marked `afresh` start small, and the rest where they are.
         """
         other = copy.copy(self)
         other.damping = _LEAST_DAMPING
@@ -171,8 +174,10 @@ class MultipleShooting:
         change = np.where(own, move, move * ratio(inverse[place], inverse[place, place]))
         other.unknowns = self.unknowns.pinned(place, value)
         # The others follow as the linear theory says, or less if that leads nowhere.
-        for share in (1.0, 0.25, 0.0):
-            other.point = other.unknowns.moved(self.point, share * change)
+        small = np.copysign(self.unknowns.units, self.point)
+        start = self.point if afresh is None else np.where(afresh, small, self.point)
+        for share in (1.0, 0.25, 0.0) if afresh is None else (0.0,):
+            other.point = other.unknowns.moved(start, share * change)
             nodes = self.nodes + self.chain.step(share * change).nodes
             other.nodes = self._anchored(nodes, other.point)
             try:
