@@ -13,7 +13,10 @@ jax.config.update("jax_enable_x64", True)
 # Tracing and compiling take most of the time: collect garbage less often, and optimise less.
 gc.set_threshold(100_000, 20, 100)
 flags = (f"--{name}={value}".lower() for name, value in fast_compile_options(0).items())
-os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+os.environ.setdefault("XLA_FLAGS", " ".join([*flags, "--xla_cpu_parallel_codegen_split_count=1"]))
+# Recording where each operation came from is a good part of tracing and lowering.
+os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "false")
+jax.config.update("jax_include_full_tracebacks_in_locations", False)
 # On a GPU, the first worker would take most of the memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

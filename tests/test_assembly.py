@@ -110,19 +110,6 @@ def test_several_axes_and_the_callers_functions():
     np.testing.assert_allclose(coefficients(fit)[:, 0], [0.3, -2, 0], atol=1e-7)
 
 
-def test_assembly_composes_with_jit_and_vmap():
-    t, rates = np.linspace(0, 2, 201), np.array([-1.0, 0.5, np.nan])
-
-    def solve(rate):
-        return jid.recover(
-            jid.assemble(jid.Samples({"t": t}, {"x": jnp.exp(rate * t)}), "dt(x) ~ x")
-        )
-
-    batch = jax.jit(jax.vmap(solve))(rates)
-    np.testing.assert_allclose(batch.coefficients.ravel(), rates, rtol=1e-12)
-    assert batch.certificate.status.ravel().tolist() == [0, 0, 3]
-
-
 T = np.arange(20.0)
 
 

@@ -67,7 +67,7 @@ def forced(t, state, push):
 def own_simulation(input):
     t = jnp.linspace(0, 3, 101)
     x = input[0] * jnp.exp(-t) + jnp.sin(input[1] * t)
-    return jid.assemble(jid.Samples({"t": t}, {"x": x}), "x^3 ~ dt(x) + x + t")
+    return jid.assemble(jid.Samples({"t": t}, {"x": x}), "x^3 ~ dt(x) + x + t", test_functions=20)
 
 
 EXPERIMENTS = {
@@ -94,16 +94,17 @@ def test_every_mode_of_differentiation_agrees_with_differences(name):
     assert_close(jax.jit(jax.hessian(value))(points[0]), differences(gradient, points[0]))
 
 
-@pytest.mark.parametrize("method", ["qr", "svd"])
-def test_coefficients_are_differentiable_in_the_data_and_inside_terms(method):
+def test_coefficients_are_differentiable_in_the_data_and_inside_terms():
     t = np.linspace(0, 3, 101)
 
     @jax.jit
     def coefficients(input):
         data = jid.Samples({"t": t}, {"x": jnp.exp(-t) + input[0] * jnp.sin(t)})
         functions = {"bend": lambda x: jnp.tanh(input[1] * x)}
-        system = jid.assemble(data, "dt(x) ~ x + bend(x) + 1", functions=functions)
-        return jid.recover(system, method).coefficients
+        system = jid.assemble(
+            data, "dt(x) ~ x + bend(x) + 1", functions=functions, test_functions=20
+        )
+        return jnp.stack([jid.recover(system, method).coefficients for method in ("qr", "svd")])
 
     point = np.array([0.3, 2.0])
     assert_close(jax.jacrev(coefficients)(point), differences(coefficients, point))

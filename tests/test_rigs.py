@@ -153,6 +153,14 @@ def test_held_levels_are_the_best_of_all_corners_and_go_in_chunks(monkeypatch):
     np.testing.assert_allclose(best.run["u"][:-1], np.repeat(best.inputs["u"].levels, 4))
 
 
+def test_the_table_holds_every_change_of_level_however_few_the_samples():
+    rig = jid.Rig(2, {"u": (0, 1)}, start={"x": 0}, hold=0.3, samples=5, noise=0.01)
+    best, middles = plan(LAG, rig, LAGGED), 0.005 + 0.01 * np.arange(200)
+    played = best.run["u"][np.searchsorted(best.run["t"], middles) - 1]
+    np.testing.assert_allclose(played, best.inputs["u"](middles))
+    assert len(best.sample_times) == 5 and np.ptp(played) > 0
+
+
 def test_limits_hold_for_every_plausible_model_or_are_named():
     def rig(low):
         return jid.Rig(8, {"u": (low, 1), "x": (None, 1)}, start={"x": 0}, hold=1, samples=33)

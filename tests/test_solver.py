@@ -168,3 +168,9 @@ def test_systems_with_other_terms_do_not_stack():
     )
     with pytest.raises(ValueError, match="share their terms"):
         jid.stack([first, second])
+
+
+def test_a_status_equals_its_name_and_its_number():
+    status = jid.Status.MISFIT
+    assert status == "misfit" and status != "certified" and status == 2 and {2: "a"}[status] == "a"
+    assert (status == np.array([0, 2])).tolist() == [False, True]

@@ -11,7 +11,7 @@ from jid.runtime.serialisation import exportable
 
 
 class Status(enum.IntEnum):
-    """The verdict on one equation. Arrays hold the integer; `str` gives the name.
+    """The verdict on one equation. Arrays hold the integer. It prints as its name, and equals that.
 
     Attributes:
         CERTIFIED: The rank is full, and each true coefficient lies within its bound.
@@ -30,6 +30,14 @@ class Status(enum.IntEnum):
 
     def __str__(self) -> str:
         return self.name.lower()
+
+    def __eq__(self, other: object) -> bool:
+        return str(self) == other if isinstance(other, str) else super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return str(self) != other if isinstance(other, str) else super().__ne__(other)
+
+    __hash__ = int.__hash__
 
 
 # What `recover` can give, from best to worst. Stored studies count their trials in this order.

@@ -59,7 +59,12 @@ def protocol_of(
     comparison: dict[str, float],
     notes: list[str],
 ) -> Protocol:
-    space, times, field = problem.space, problem.scales.times, subject.field
+    space, samples, field = problem.space, problem.scales.times, subject.field
+    # The table must hold each change of level, or playing it would be another run.
+    switches = [own.switches for own in space.waveforms]
+    changes = np.unique(np.concatenate([samples[:0], *switches]))
+    between = ~np.isclose(changes, samples[nearest(samples, changes)], 1e-9, 0)
+    times = np.union1d(samples, changes[between & (changes < samples[-1])])
     vectors, waveforms = best.vector[None], dict(zip(field.forcings, space.waveforms, strict=True))
     swept = problem.sweep(vectors, subject.values[None], FINER)
     states, sensors = (own[0, 0, nearest(swept.nodes, times)].T for own in swept.course[:2])
@@ -80,7 +85,7 @@ def protocol_of(
             for (name, waveform), own in zip(waveforms.items(), space.inputs, strict=True)
         },
         start=dict(zip(field.states, states[:, 0].tolist(), strict=True)),
-        sample_times=chosen if chosen.size else times,
+        sample_times=chosen if chosen.size else samples,
         sensors=tuple(np.array(field.sensors)[best.vector[space.sensors] > 0].tolist()),
         run={"t": times, **applied, **predicted} | applied,
         band=None if all(own.bounded for own in space.waveforms) else (low, high),

@@ -26,7 +26,8 @@ class Protocol(Picklable):
         start: Where each state starts.
         sample_times: When to read the sensors. Times that nearly coincide are repeated readings.
         sensors: Which to read.
-        run: The even times `"t"`, and at those the inputs and the predicted states and sensors.
+        run: The times `"t"`, and at those the inputs and the predicted states and sensors. They are
+            the even samples, and any change of a held level between them.
         band: The inputs' lowest and highest frequency, or None if there is no multisine.
         values: Each aim's present value.
         standard_errors: Each aim's after the run; infinite if it is undetermined. None unless the
@@ -88,7 +89,7 @@ class Protocol(Picklable):
             f"{self.certificate.rank} of {len(self.certificate.clearance)}",
         )
         when = f"{len(times):,} even samples"
-        if not np.array_equal(times, self.run["t"]):
+        if len(times) < 3 or not np.allclose(times, np.linspace(0, self.run["t"][-1], len(times))):
             when = ", ".join(f"{t:.4g}" for t in times[:_MOST_TIMES_SHOWN])
             when = f"t = {when}{', …' * (len(times) > _MOST_TIMES_SHOWN)}"
         ratios = [
