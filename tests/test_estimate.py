@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import scipy.special
 from mechanisms import CASES
+from scipy.integrate import solve_ivp
 from scipy.optimize import brentq, least_squares
 from scipy.signal import lfilter
 from scipy.stats import t as student
@@ -127,6 +128,20 @@ def test_proportional_noise_is_found_and_matches_scipy():
     best, covariance = by_scipy(lambda p: np.log(level(*p)[1:] / noisy[1:]), [*TRUTH.values()])
     assert [*found.values.values()] == pytest.approx(best.x, rel=2e-3)
     np.testing.assert_allclose(found.covariance, covariance, rtol=0.02)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_gains_that_absorb_the_mean_of_the_logarithms_are_no_misfit(seed):
+    def rates(_, y):
+        return [-5e-9 * y[0] * y[1], 5e-9 * y[0] * y[1] - 0.2 * y[1]]
+
+    t, random, runs = np.linspace(0, 60, 25), np.random.default_rng(seed), []
+    for gain, first in [(0.1, 100), (0.3, 1000), (0.05, 20)]:
+        ill = solve_ivp(rates, (0, 60), [1e8, first], t_eval=t, rtol=1e-9).y[1]
+        runs.append(jid.Samples({"t": t}, {"y": gain * ill * random.lognormal(0, 0.05, 25)}))
+    model = jid.Mechanism(["dt(S) = -b*S*I", "dt(I) = b*S*I - g*I"], observe={"y": "r*I"})
+    found = jid.estimate(model, runs, per_run=["r"], known={"S(0)": 1e8})
+    assert found.certified and abs(found.values["g"] - 0.2) < 4 * found.standard_errors["g"] < 0.06
 
 
 def test_intervals_cover():

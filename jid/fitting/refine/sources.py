@@ -61,6 +61,7 @@ class Sources:
     Attributes:
         point: The unknowns, after the search's last and negligible step.
         tied: Those changes, as rows.
+        settled: The residuals, less what further steps would take up.
         sizes: How far a unit change of each unknown moves the samples, in units of their noise.
         surprise: The chance of so odd a residual, under white noise on the sensors and the inputs.
         likeliest: The `Variances` behind the standard errors.
@@ -100,6 +101,11 @@ class Sources:
         )
         self.tied, self.root = directions[~real], directions[real].T / strengths[real]
         self.inverse = self.root @ self.root.T
+        self.settled = self.residuals
+        if search.unknowns.anchored:
+            self.settled = self._settled(
+                upper, search.unknowns.held(self.point, self.chain.gradient)
+            )
 
         self.floors = (search.assumed.least / search.noise) ** 2
         stated = ratio(search.assumed.stated_inputs, levels) ** 2
@@ -162,6 +168,18 @@ class Sources:
         )
         return changed(system, uncertainty=changed(system.uncertainty, draws=draws, slow=slow))
 
+    def _settled(self, upper: np.ndarray, held: np.ndarray) -> np.ndarray:
+        """The residuals at the exact optimum.
+
+        A fit can absorb a band wholly, as a gain does the mean of logarithms. No noise shows there,
+        so the least trace of an unfinished descent would pass for an enormous source.
+        """
+        shares = ratio(1.0 * ~held, self.sizes)
+        root = shares[:, None] * np.linalg.pinv(upper * shares, self.resolution)
+        gradient = (self.residuals.mT @ self.slopes).sum(axis=(0, 1))
+        gradient += np.einsum("ks,ksc", self._open, self.gaps)
+        return np.asarray(self.residuals - self.slopes @ (root @ (gradient @ root))[:, None])
+
     def _factor(self, tests: np.ndarray, at_gaps: np.ndarray, variances: Variances) -> np.ndarray:
         """F such that F Fᵀ is the covariance of the samples' errors, summed against `tests`.
 
@@ -194,7 +212,7 @@ class Sources:
     def _explained(self, stated: np.ndarray) -> tuple[float, Variances, Variances]:
         """`stated` is the share of each forcing's apparent noise that the user vouches for."""
         counts, expected = np.concatenate([own.sizes for own in self.bands]), self._expected()
-        fitted = functools.partial(likeliest_mixture, self._power(self.residuals), counts, expected)
+        fitted = functools.partial(likeliest_mixture, self._power(self.settled), counts, expected)
         *firsts, noises = np.cumsum([0, *(own.shapes.shape[1] for own in self.bands)])
         places = np.arange(expected.shape[1])
         white, pushes = np.isin(places, firsts), places >= noises
