@@ -90,6 +90,7 @@ def test_two_rates_that_can_change_places_are_not_certified(seed, noise, guess):
     found = jid.estimate(DOSE, data, known=KNOWN, guess=guess, key=key)
     assert found.status == jid.Status.NOT_IDENTIFIABLE and holds(found, TRUTH)
     (other,) = found.other_solutions
+    assert holds(found, other)
     assert other["ka"] == pytest.approx(found.values["ke"], rel=0.01)
     assert "Another solution fits as well" in str(found)
     with pytest.warns(RuntimeWarning, match="Another solution"):
@@ -203,6 +204,18 @@ def test_a_record_at_rest_bounds_neither_the_rate_nor_the_level(seed):
     found = jid.estimate(jid.Mechanism("dt(x) = -k*(x - B)"), data)
     assert np.isinf([found.error_bounds["k"], found.error_bounds["B"]]).all()
     assert holds(found, {"x(0)": 1})
+
+
+@pytest.mark.parametrize(
+    ("rate", "ends", "certified"),
+    [(7.0, (0, None), False), (7.0, (20, 60), False), (7.0, (40, 60), True), (0.7, (0, 9), True)],
+)
+def test_an_alias_is_certified_only_if_limits_exclude_the_others(rate, ends, certified):
+    t, model = np.arange(20.0), jid.Mechanism("dt(x, 2) = -k*x - c*dt(x)")
+    x = np.exp(-0.05 * t) * np.cos(rate * t) + 0.01 * np.random.default_rng(1).normal(size=20)
+    found = jid.estimate(model, jid.Samples({"t": t}, {"x": x}), limits={"k": ends})
+    assert found.certified == certified and holds(found, {"k": rate**2 + 0.05**2, "c": 0.1})
+    assert "resolve the motion" in " ".join(jid.Estimate.from_dict(found.to_dict()).advice)
 
 
 def test_a_delay_between_samples_of_a_stepped_input():

@@ -3,7 +3,7 @@
 A bound of the linearised problem holds only if the likelihood rises as that problem says. So each
 unknown's profile is followed until it rules out what lies beyond, and its bound is stretched by
 as much as that took. An unknown whose profile stays flat has none, and neither has one in which
-a second solution differs.
+a second solution lies beyond that reach.
 """
 
 from collections.abc import Callable

@@ -92,4 +92,5 @@ def _summary(problem: Problem, solved: Solved) -> Summary:
         combinations=tuple(found),
         sensors=sensors,
         disturbed=bool(best.stage),
+        coarse=solved.coarse,
     )

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jid.fitting.mechanism.aliases import speedups
 from jid.fitting.mechanism.problem import Problem
 from jid.fitting.mechanism.search import Search, Starts
 from jid.fitting.mechanism.ties import RESOLUTION, Ties
@@ -32,7 +33,10 @@ FAILURES = NotConverged, np.linalg.LinAlgError
 
 
 class Solved(NamedTuple):
-    """`rivals` are other solutions that fit about as well, with their rise in χ²."""
+    """`rivals` are other solutions that fit about as well, with their rise in χ².
+
+    A fit is `coarse` if it oscillates with few, even samples to a cycle.
+    """
 
     best: MultipleShooting
     sources: Sources
@@ -40,6 +44,7 @@ class Solved(NamedTuple):
     linearised: Linearised
     verdict: Verdict
     rivals: list[tuple[MultipleShooting, float]]
+    coarse: bool = False
 
 
 @contextlib.contextmanager
@@ -112,18 +117,36 @@ def simulated(problem: Problem, random: np.random.Generator) -> np.ndarray:
 def solve(problem: Problem, random: np.random.Generator) -> Solved:
     search, best, others = likeliest(problem, random)
     solved = _judged(best)
-    tried: list[np.ndarray] = []
     if not best.stage:
         pull = search.pull * search.is_touchy(best.point)
         mirrors = [(point, pull) for point in search.mirrored(best.point, pull)]
         # A misfit has no bounds to lose, so only a better solution matters.
         misfit = solved.verdict.status == Status.MISFIT
         others = [*mirrors[:1], *others[1:_MOST_RIVALS]] if misfit else [*mirrors, *others]
+    solved = _challenged(search, solved, others)
+    factors = speedups(solved.best)
+    if len(factors) and not solved.best.stage and solved.verdict.status != Status.MISFIT:
+        aliases = search.aliased(solved.best.point, factors)
+        solved = _challenged(search, solved, [(point, 0.0) for point in aliases])
+    rivals = [
+        (other, rise)
+        for other, rise in solved.rivals
+        if rise < solved.linearised.level and not _same(solved, other.point, solved.best.point)
+        if solved.verdict.status != Status.MISFIT
+    ]
+    verdict = solved.verdict
+    for other, _ in rivals:
+        verdict = verdict.despite(other.point - solved.best.point)
+    return solved._replace(verdict=verdict, rivals=rivals, coarse=bool(len(factors)))
+
+
+def _challenged(search: Search, solved: Solved, others: list[tuple[np.ndarray, float]]) -> Solved:
+    """After a fit from each of the `others`, with its pull. It becomes a rival, or the best."""
+    tried = [other.point for other, _ in solved.rivals]
+    most = len(tried) + 4 * _MOST_RIVALS
     for point, pull in others:
         known = [solved.best.point, *tried]
-        if len(tried) >= 4 * _MOST_RIVALS or any(
-            _same(solved, point, own, _ROUGH) for own in known
-        ):
+        if len(tried) >= most or any(_same(solved, point, own, _ROUGH) for own in known):
             continue
         tried.append(point)
         with contextlib.suppress(*FAILURES):
@@ -135,16 +158,7 @@ def solve(problem: Problem, random: np.random.Generator) -> Solved:
                 solved = _judged(other)._replace(rivals=rivals)
             elif fresh:
                 solved.rivals.append((other, rise))
-    rivals = [
-        (other, rise)
-        for other, rise in solved.rivals
-        if rise < solved.linearised.level and not _same(solved, other.point, solved.best.point)
-        if solved.verdict.status != Status.MISFIT
-    ]
-    verdict = solved.verdict
-    for other, _ in rivals:
-        verdict = verdict.despite(other.point - solved.best.point)
-    return solved._replace(verdict=verdict, rivals=rivals)
+    return solved
 
 
 class _Profiles:

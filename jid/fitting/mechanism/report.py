@@ -62,6 +62,12 @@ def advice(own: Summary) -> list[str]:
                 f"Another solution fits as well, with {listed(values)}. If you know which is "
                 "right, rule the other out with limits."
             )
+    if own.coarse:
+        notes.append(
+            "The fit oscillates with few, evenly spaced samples to a cycle, and a faster "
+            "oscillation can pass through the same samples. Any bounds assume that the samples "
+            "resolve the motion. Give limits that rule out other rates, or sample at uneven times."
+        )
     if own.disturbed:
         notes.append(
             "No single run follows the record, so it was fitted in short pieces, as if a "

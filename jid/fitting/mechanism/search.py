@@ -113,6 +113,12 @@ class Search:
         points = np.vstack([best, flips[np.argsort(costs)[: LANES // 2 - 1]], swaps[:LANES]])
         return self.near(self._descend(points, pull, trial=_MIRROR_STEPS, agreeing=1), 100.0)
 
+    def aliased(self, best: np.ndarray, speedups: np.ndarray) -> np.ndarray:
+        """Other points that fit nearly as well as the `best`, and move so many times as fast."""
+        points = np.vstack([best, self.sampler.hastened(best, speedups)])
+        points = points[np.argsort(self._linearized(points, 0.0)[0][:, -1, -1])[: 2 * LANES]]
+        return self.near(self._descend(points, 0.0, trial=_MIRROR_STEPS), 100.0)
+
     def start(self, point: np.ndarray, pull: float) -> tuple[Track, Noise]:
         """The whole track with this point's states as its guess, and the noise to assume."""
         states = self._solve(point[None], pull).states

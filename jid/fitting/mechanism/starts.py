@@ -64,6 +64,21 @@ class StartSampler:
         flips[rows, pairs], swaps[rows, pairs] = -best[pairs], best[pairs[:, ::-1]]
         return self._allowed(flips), self._allowed(swaps[pairs[:, 0] != pairs[:, 1]])
 
+    def hastened(self, best: np.ndarray, speedups: np.ndarray) -> np.ndarray:
+        """Points whose motion may be so many times as fast.
+
+        Dimensions say how all unknowns would change. But a damping keeps its value in an alias,
+        and one stiffness or mass may set the rate alone.
+        """
+        problem = self.problem._replace(guess=np.full(len(best), np.nan))
+        slow, fast = (_magnitudes(problem, rate).typical for rate in (1.0, np.e))
+        every = np.round(2 * np.log(fast / slow)[self.slots]) / 2
+        starts = self.slots < self.size
+        each = self.slots == np.unique(self.slots[~starts])[:, None]
+        alone = [every * starts + power * each for power in (-2, -1, 1, 2)]
+        powers = np.unique(np.vstack([every, every * ~each, *alone]), axis=0)
+        return self._allowed((best * speedups[:, None, None] ** powers).reshape(-1, len(best)))
+
     def _allowed(self, points: np.ndarray) -> np.ndarray:
         return points[((points >= self.unknowns.low) & (points <= self.unknowns.high)).all(axis=1)]
 

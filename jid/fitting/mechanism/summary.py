@@ -36,6 +36,7 @@ class Summary(NamedTuple):
         ties, scales: As in `Ties`.
         rivals: Other solutions that fit as well.
         disturbed: Whether the fit follows the record in short pieces, since no one run does.
+        coarse: Whether it oscillates with few, even samples to a cycle.
     """
 
     unknowns: tuple[str, ...]
@@ -54,6 +55,7 @@ class Summary(NamedTuple):
     combinations: tuple[str, ...]
     sensors: dict[str, Sensor]
     disturbed: bool
+    coarse: bool
 
     def named(self, values: np.ndarray) -> dict[str, float]:
         return dict(zip(self.unknowns, values.tolist(), strict=True))
@@ -91,6 +93,7 @@ def to_dict(model: Mechanism, summary: Summary) -> dict[str, Any]:
         "other_solutions": list(map(named, summary.rivals)),
         "sensors": {name: own._asdict() for name, own in summary.sensors.items()},
         "disturbed": summary.disturbed,
+        "coarse": summary.coarse,
     }
 
 
@@ -156,4 +159,5 @@ def _summary(content: dict[str, Any], model: Mechanism) -> Summary:
             for name, own in stored
         },
         disturbed=bool(content["disturbed"]),
+        coarse=bool(content.get("coarse")),
     )
