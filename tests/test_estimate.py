@@ -218,6 +218,17 @@ def test_an_alias_is_certified_only_if_limits_exclude_the_others(rate, ends, cer
     assert "resolve the motion" in " ".join(jid.Estimate.from_dict(found.to_dict()).advice)
 
 
+def test_a_nonlinear_cycle_has_aliases_too():
+    def rates(_, y):
+        return [6 * y[0] - 0.3 * y[0] * y[1], 0.27 * y[0] * y[1] - 9 * y[1]]
+
+    t, noise = np.arange(30.0), np.random.default_rng(0).normal(size=(2, 30))
+    x, y = solve_ivp(rates, (0, 29), [33, 6], t_eval=t, rtol=1e-9).y + noise
+    model = jid.Mechanism(["dt(x) = a*x - b*x*y", "dt(y) = c*x*y - d*y"])
+    found = jid.estimate(model, jid.Samples({"t": t}, {"x": x, "y": y}))
+    assert found.other_solutions and holds(found, {"a": 6, "b": 0.3, "c": 0.27, "d": 9})
+
+
 def test_a_delay_between_samples_of_a_stepped_input():
     t, random = np.linspace(0, 30, 151), np.random.default_rng(0)
     jumps = {2.0: 1.0, 10.0: -1.5, 19.0: 2.0}

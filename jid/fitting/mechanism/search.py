@@ -38,6 +38,8 @@ _PREFERRED = 4.0
 _AGREEING = 3
 # A swap may need a third unknown to change by decades, so it gets a longer trial.
 _MIRROR_STEPS = 18
+# An alias makes whole cycles between samples, so it may take this many steps for each.
+_ALIAS_PACE = 100.0
 
 
 class Starts(NamedTuple):
@@ -57,7 +59,7 @@ class Search:
         self.duration = series.change_time(track)
         self.sampler = StartSampler(problem, 1 / (2 * self.duration), random)
         self.typical, self.unknowns = self.sampler.magnitudes.typical, self.sampler.unknowns
-        self.measured = self.field.measured
+        self.measured, self.pace = self.field.measured, _PACE
         # The residual rides along as one more unknown.
         self.select = np.pad(problem.unknowns.select, ((0, 0), (0, 1), (0, 1)))
         self.select[:, -1, -1] = 1.0
@@ -116,8 +118,10 @@ class Search:
     def aliased(self, best: np.ndarray, speedups: np.ndarray) -> np.ndarray:
         """Other points that fit nearly as well as the `best`, and move so many times as fast."""
         points = np.vstack([best, self.sampler.hastened(best, speedups)])
-        points = points[np.argsort(self._linearized(points, 0.0)[0][:, -1, -1])[: 2 * LANES]]
-        return self.near(self._descend(points, 0.0, trial=_MIRROR_STEPS), 100.0)
+        other = copy.copy(self)
+        other.pace = _ALIAS_PACE
+        points = points[np.argsort(other._linearized(points, 0.0)[0][:, -1, -1])[: 2 * LANES]]
+        return self.near(other._descend(points, 0.0, trial=_MIRROR_STEPS), 100.0)
 
     def start(self, point: np.ndarray, pull: float) -> tuple[Track, Noise]:
         """The whole track with this point's states as its guess, and the noise to assume."""
@@ -195,7 +199,7 @@ class Search:
     def _solve(self, points: np.ndarray, pull: float) -> Solution:
         slots = self.unknowns.of_runs(points).reshape(-1, len(self.typical))
         floor = FLOOR * _RTOL * self.typical[: self.size]
-        control = Control(_RTOL, floor, self.method, _SPARE_STEPS, _PACE)
+        control = Control(_RTOL, floor, self.method, _SPARE_STEPS, self.pace)
         gain = pull * ratio(self.measured, self.measured.sum(axis=1, keepdims=True))
         gains = np.broadcast_to(gain, (len(slots), *gain.shape))
         return self.segments.solve(

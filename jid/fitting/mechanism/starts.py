@@ -77,6 +77,8 @@ class StartSampler:
         each = self.slots == np.unique(self.slots[~starts])[:, None]
         alone = [every * starts + power * each for power in (-2, -1, 1, 2)]
         powers = np.unique(np.vstack([every, every * ~each, *alone]), axis=0)
+        # An alias may run through its cycle backwards.
+        speedups = np.r_[speedups, -speedups]
         return self._allowed((best * speedups[:, None, None] ** powers).reshape(-1, len(best)))
 
     def _allowed(self, points: np.ndarray) -> np.ndarray:
