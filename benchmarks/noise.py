@@ -7,7 +7,6 @@ import argparse
 import contextlib
 import io
 import itertools
-import time
 import warnings
 
 import jax
@@ -77,12 +76,11 @@ def accuracy(name: str, system: System, draws: int):
     for level in LEVELS:
         noise, random = level * np.sqrt(np.mean(clean**2)), np.random.default_rng(0)
         records = clean + noise * random.normal(size=(draws + TUNING_DRAWS, *clean.shape))
-        weak, fits, seconds = [], [], []
+        weak, fits = [], []
         for record in records[:draws]:
-            started, data = time.perf_counter(), samples(system, record)
+            data = samples(system, record)
             weak.append(jid.identify(data, system.formulas))
             fits.append(jid.refine(weak[-1], data))
-            seconds.append(time.perf_counter() - started)
         # Maximum likelihood to first order, on the same draws.
         ideal = (
             truth
@@ -115,7 +113,6 @@ def accuracy(name: str, system: System, draws: int):
             "bounds broken": sum(
                 np.any(np.abs(joined(f) - truth) > joined(f, "error_bounds")) for f in fits
             ),
-            "seconds": f"{np.median(seconds):.2f}",
         }
 
 
