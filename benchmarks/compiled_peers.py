@@ -21,14 +21,14 @@ BATCH = 16
 
 
 def _compiled(lines: list[str]):
-    scope = {"sin": math.sin, "cos": math.cos}
+    scope = {"sin": math.sin, "cos": math.cos, "empty": np.empty}
     exec("\n".join(lines), scope)
     return numba.njit(scope["run"], fastmath=True, error_model="numpy")
 
 
 @functools.cache
 def _dictionary(system: System):
-    """It fills `(nodes, terms, batch)` from the times and the `(nodes, states, batch)` path."""
+    """It makes `(nodes, terms, batch)` from the times and the `(nodes, states, batch)` path."""
     terms = [
         "*".join(np.repeat(system.names, powers)) or "1.0"
         for powers in exponents(len(system.names), system.degree)
@@ -36,27 +36,28 @@ def _dictionary(system: System):
     terms += [text for text, _ in system.extra]
     return len(terms), _compiled(
         [
-            "def run(times, path, out):",
-            " for node, t in enumerate(times):",
+            "def run(times, path):",
+            f" out = empty((len(times), {len(terms)}, path.shape[2]))",
+            " for node in range(len(times)):",
+            "  t = times[node]",
             "  for j in range(path.shape[2]):",
             *(f"   {name} = path[node, {k}, j]" for k, name in enumerate(system.names)),
             *(f"   out[node, {k}, j] = {term}" for k, term in enumerate(terms)),
+            " return out",
         ]
     )
 
 
 def _least_squares(system: System, simulate, times: np.ndarray, weights: np.ndarray):
-    (terms, fill), states = _dictionary(system), len(system.names)
+    (terms, library), states = _dictionary(system), len(system.names)
     rates = np.arange(1, max(50, 2 * terms + 10) + 1)[:, None] * np.pi / system.end
     values, slopes = weights * np.sin(rates * times), -weights * rates * np.cos(rates * times)
-    library = np.empty((len(times), terms, BATCH))
 
     def run(starts: np.ndarray) -> np.ndarray:
         tested = np.empty((len(starts) // BATCH, len(rates), (terms + states) * BATCH))
         for rows, batch in zip(tested, starts.reshape(-1, BATCH, states), strict=True):
             path = simulate(batch.T.copy())
-            fill(times, path, library)
-            rows[:, : terms * BATCH] = values @ library.reshape(len(times), -1)
+            rows[:, : terms * BATCH] = values @ library(times, path).reshape(len(times), -1)
             rows[:, terms * BATCH :] = slopes @ path.reshape(len(times), -1)
         matrices = np.moveaxis(tested.reshape(*tested.shape[:2], -1, BATCH), 3, 1)
         upper = np.linalg.qr(matrices.reshape(len(starts), len(rates), -1), mode="r")[:, :terms]

@@ -84,7 +84,7 @@ def accurate_enough(system: System, make: Callable) -> Callable:
 
 def exact(name: str) -> Iterator[Result]:
     system = SYSTEMS[name]
-    share = 8 if name == "lorenz96" else 1
+    share = 4 if name == "lorenz96" else 1
     yield study("jid", system, 16_384 // share)
     for how in ("heyoka", "Numba"):
         run = accurate_enough(system, getattr(compiled_peers, f"exact_{how.lower()}"))

@@ -101,7 +101,7 @@ def stiff(xp, t, state):
 def switched(xp, t, state):
     """A damped spring under a square wave."""
     u, v = state
-    return [v, xp.sign(xp.sin(t)) - 0.2 * v - 3 * u - u**3]
+    return [v, 2.0 * (xp.sin(t) > 0) - 1 - 0.2 * v - 3 * u - u**3]
 
 
 _SQUARE_WAVE = (("sign(sin(t))", lambda xp, t, x: xp.sign(xp.sin(t))),)
