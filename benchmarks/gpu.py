@@ -126,8 +126,8 @@ def stages(name: str) -> list[dict]:
         systems = timed("add noise, and test again", on_each(noisy), keyed)
         seconds["add noise, and test again"] -= seconds["step and test"]
     recovery = timed("solve and certify", on_each(lambda _, own: jid.recover(own)), systems)
-    summarise = jax.jit(lambda own: results_of((False, 10), (indices, indices >= 0, own)))
-    timed("summarise, with keep", summarise, recovery)
+    summarise = jax.jit(lambda chunk: results_of((False, 10), chunk))
+    timed("summarise, with keep", summarise, (indices, indices >= 0, recovery))
     timed("fetch all, without keep", lambda: jax.device_get(jax.tree.map(jnp.copy, recovery)))
     return [
         {"stage": stage, f"ms for {len(indices):,}": f"{1e3 * own:,.1f}"}

@@ -114,8 +114,11 @@ def log(x: Scalar) -> tuple[Scalar, Scalar]:
     mantissa = (x.bits(INT) - (twos << 52)).bits(FLOAT)
     ratio, count = (mantissa - 1.0) / (mantissa + 1.0), twos.astype(FLOAT)
     series = ratio * _polynomial(ratio * ratio, [2 / k for k in range(1, 23, 2)])
-    normal = (x >= np.finfo(float).tiny) & (x < math.inf)
-    return count * _LN2[0] + (series + count * _LN2[1]), ~normal
+    value, bits = count * _LN2[0] + (series + count * _LN2[1]), x.bits(INT)
+    # XLA's threads read a subnormal number as zero, so its bits stand in for it.
+    shift = math.log(np.finfo(float).smallest_subnormal)
+    value = _unless(bits < 1 << 52, value, lambda: library("log", bits.astype(FLOAT)) + shift)
+    return value, (bits <= 0) | ~(x < math.inf)
 
 
 @functools.cache
