@@ -84,6 +84,23 @@ def test_a_noisy_study_is_calibrated_and_a_sweep_compiles_once(compilations):
         assert study.certified.all() and used.max() < 1 and np.median(used) > 0.02
 
 
+@pytest.mark.parametrize("end", [5.0, 60.0], ids=["throughout", "in a brief transient"])
+def test_the_draws_of_a_noisy_trial_scatter_as_fresh_noise_does(end):
+    def logistic(t, x, _):
+        return x - x**2
+
+    experiment = jid.ODEExperiment(logistic, "dt(x) ~ x + x^2", ("x",), (0, end), samples=1_001)
+    clean = experiment(jnp.array([0.05]))
+    noisy = jax.jit(jax.vmap(lambda key: jid.add_noise(clean, 1e-4, key).with_readings(())))
+    systems, truth = noisy(jax.random.split(KEY, 400)), np.array([1.0, -1.0, -1.0])
+    real = np.concatenate([systems.G, systems.b], axis=-1) @ truth
+    drawn = np.asarray(systems.uncertainty.draws[0]) @ truth
+    assert np.mean(drawn**2) == pytest.approx(np.mean(real**2), rel=0.15)
+    # Sixteen draws give a standard error to about 18 %.
+    moves = [np.linalg.norm(own @ np.linalg.pinv(clean.G).T, axis=0) for own in (drawn, real)]
+    np.testing.assert_allclose(moves[0] / np.sqrt(len(drawn)), moves[1] / np.sqrt(400), rtol=0.5)
+
+
 def test_a_sampled_trial_has_the_columns_of_its_record():
     experiment = jid.ODEExperiment(predator_prey, QUADRATIC, ("x", "y"), (0, 5), samples=401)
     study = jid.monte_carlo(experiment, jid.Gaussian([1.0, 1.0], 0.1), 2, key=KEY)

@@ -182,6 +182,15 @@ def test_polynomial_functions_are_right_to_rounding(function, exact, points, rou
     np.testing.assert_allclose(run(function, points)[0], expected, roundings * np.finfo(float).eps)
 
 
+@pytest.mark.parametrize("shape", [(30, 17), (9, 22), (12, 12)])
+def test_a_triangle_keeps_the_products_of_columns_even_if_some_repeat_or_vanish(shape):
+    matrices = np.random.default_rng(0).normal(size=(TRIALS, *shape))
+    matrices[1, :, 5], matrices[2, :, 6] = 0.0, matrices[2, :, 1]
+    (upper,) = run(lambda x: jnp.linalg.qr(x, mode="r"), matrices)
+    assert not np.tril(upper, -1).any()
+    np.testing.assert_allclose(upper.mT @ upper, matrices.mT @ matrices, atol=1e-12)
+
+
 @pytest.mark.parametrize("size", [1, 10, 40])
 def test_singular_values_span_many_decades_and_a_bad_lane_harms_no_other(size):
     random = np.random.default_rng(size)

@@ -47,4 +47,5 @@ def merged(parts: Sequence[Results], keep: int | None) -> Results:
     if keep is not None and len(order) > 2 * keep:
         ranked = best_first(rows_of(trials.certificate, order))
         order = order[np.sort(np.r_[ranked[:keep], ranked[-keep:]])]
-    return Results(sum(part.done for part in parts), summary, *rows_of((indices, trials), order))
+    rows = slice(None) if np.array_equal(order, np.arange(len(indices))) else order
+    return Results(sum(part.done for part in parts), summary, *rows_of((indices, trials), rows))

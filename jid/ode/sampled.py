@@ -133,13 +133,15 @@ class SimulatedReadings(Readings):
             changed(self, variables=self.variables | dict(values), stated=self.stated | more)
         )
 
-    def rule(self, places: np.ndarray | None = None) -> Rule:
-        """On all samples, or on the sampling's `places`."""
-        fractions, (whole, few) = (
-            np.linspace(0.0, 1.0, self.sampling.samples),
+    def rule(self, chosen: Array | None = None) -> Rule:
+        """On all samples, or on the `chosen` set of the sampling's places."""
+        fractions, (tests, few) = (
+            np.linspace(0, 1, self.sampling.samples),
             self.sampling.operators(),
         )
-        tests, fractions = (whole, fractions) if places is None else (few, fractions[places])
+        if chosen is not None:
+            each = few, fractions[self.sampling.places]
+            tests, fractions = jax.tree.map(lambda own: jnp.asarray(own)[chosen], each)
         line = line_of(self.span[0] + (self.span[1] - self.span[0]) * fractions)
         return Rule([line], self.formula.axes, [tests], {}, {}, self.functions.by_name, {})
 
@@ -185,29 +187,31 @@ def _responses(readings: SimulatedReadings) -> tuple[Array, Array]:
     formula, count, places = readings.formula, readings.sampling.samples, readings.sampling.places
     pieces = formula.pieces
     if _differenced(pieces) or any(may_have_kinks(piece.integrand) for piece in pieces):
-        places = np.arange(count)
-    values = {name: own[places] for name, own in readings.values.items()}
-    levels = {name: own[places] if own.ndim else own for name, own in readings.stated.items()}
-    bits = hashed(jnp.arange(len(levels) * len(places))).reshape(len(levels), -1)
+        places = np.arange(count)[None]
+    sets, arrays = len(places), (readings.values, readings.stated)
+    bits = hashed(jnp.arange(len(readings.stated) * places.size)).reshape(-1, *places.shape)
 
-    def change(bit: Array, sign: Any, which: Sequence[Piece]) -> Array:
+    def change(draw: Array, turns: Sequence[float], which: Sequence[Piece]) -> Array:
+        """The mean for this draw's noise times each of the `turns`."""
         # A rule keeps what it has worked out, so each loop needs its own.
-        rule = readings.rule(places if len(places) < count else None)
+        rule = readings.rule(draw % sets if sets > 1 else None)
+        values, levels = jax.tree.map(lambda x: x[places][draw % sets] if x.ndim else x, arrays)
+        noise = {n: levels[n] * signs(bits[k, draw % sets], draw) for k, n in enumerate(levels)}
+        moved = ({n: values[n] + turn * noise[n] for n in noise} for turn in turns)
         before = rule.fields(values)
-        noise = {n: sign * own * signs(bits[k], bit) for k, (n, own) in enumerate(levels.items())}
-        after = readings.unbiased(rule, values | {n: values[n] + noise[n] for n in noise}, levels)
+        afters = [readings.unbiased(rule, values | own, levels) for own in moved]
 
         def field(integrand: Expression) -> Array:
             if isinstance(integrand, Name):
                 return noise[integrand.name]
-            moved = after(integrand) - before(integrand)
+            moves = (after(integrand) - before(integrand) for after in afters)
             # Noise may step outside a function's domain.
-            return jnp.where(jnp.isfinite(moved), moved, 0.0)
+            return sum(jnp.where(jnp.isfinite(own), own, 0.0) for own in moves) / len(turns)
 
         return readings.tested(rule, field, which)
 
     # A variable's own change is the same in every trial of a study, and so is worked out once.
-    noisy = [p for p in pieces if not set(map(Name, levels)).isdisjoint(nodes(p.integrand))]
+    noisy = [p for p in pieces if not {*map(Name, readings.stated)}.isdisjoint(nodes(p.integrand))]
     plain = [piece for piece in noisy if isinstance(piece.integrand, Name)]
     rest = [piece for piece in noisy if piece not in plain]
     order = np.array([[*plain, *rest].index(p) + 1 if p in noisy else 0 for p in pieces])
@@ -216,12 +220,12 @@ def _responses(readings: SimulatedReadings) -> tuple[Array, Array]:
     def columns(*parts: Array) -> Array:
         return formula.mix(jnp.hstack([blank, *parts])[:, order])
 
-    shared = [jax.lax.map(lambda bit: change(bit, 1.0, plain), every)] if plain else []
-    opposite = np.array([1.0, -1.0])
-    bias = [jax.lax.map(lambda s: change(every[0], s, rest), opposite).mean(0)] if rest else []
+    shared = [jax.lax.map(lambda draw: change(draw, [1], plain), every)] if plain else []
+    bias = [jax.lax.map(lambda draw: change(draw, [1, -1], rest), every[:sets])] if rest else []
 
-    def draw(given: tuple[Array, list[Array]]) -> Array:
-        own = [change(given[0], 1.0, rest) - mean for mean in bias]
-        return math.sqrt(len(places) / count) * columns(*given[1], *own)
+    def drawn(given: tuple[Array, list[Array]]) -> Array:
+        own = [change(given[0], [1], rest) - mean[given[0] % sets] for mean in bias]
+        return math.sqrt(sets * places.size / count) * columns(*given[1], *own)
 
-    return jax.lax.map(draw, (every, shared)), columns(*(0 * own[0] for own in shared), *bias)
+    whole = (*(0 * own[0] for own in shared), *(own.sum(axis=0) for own in bias))
+    return jax.lax.map(drawn, (every, shared)), columns(*whole)

@@ -17,6 +17,9 @@ from jid.samples.quadrature import QUADRATURES
 
 # Noise is drawn at this many places for each sine, which is twice what tells the sines apart.
 _PLACES_PER_ROW = 2
+# The places are dealt out to this many sets, and a draw has noise on one set alone. Nothing that
+# the sines can see is much narrower than one round, so the draws are nearly as good as full ones.
+_SETS = 4
 
 
 class Sampling(eqx.Module):
@@ -34,15 +37,16 @@ class Sampling(eqx.Module):
 
     @property
     def places(self) -> np.ndarray:
-        """The samples that stand for all when noise is drawn. They mirror each other."""
-        count = _PLACES_PER_ROW * self.rows
+        """Sets of samples that stand for all when noise is drawn. Each is its own mirror image."""
+        count = 2 * _SETS * -(-_PLACES_PER_ROW * self.rows // (2 * _SETS))
         if self.sweep is not None or self.samples < 2 * count:
-            return np.arange(self.samples)
+            return np.arange(self.samples)[None]
         half = ((np.arange(count // 2) + 0.5) * self.samples / count).astype(int)
-        return np.r_[half, self.samples - 1 - half[::-1]]
+        half = half.reshape(-1, _SETS).T
+        return np.hstack([half, self.samples - 1 - half[:, ::-1]])
 
     def operators(self, xp: Any = jnp) -> tuple[dict[int, Operator], dict[int, Operator]]:
-        """On all samples; and on the `places`, where each stands for those around it."""
+        """On all samples; and on each set of `places`, where one stands for those around it."""
         if self.tables is not None:
             return self.tables
         line = line_of(xp.linspace(0.0, 1.0, self.samples))
@@ -50,11 +54,11 @@ class Sampling(eqx.Module):
         scale, orders = Scale(1.0, None, sweep, self.rows, self.samples), range(self.order + 1)
         tests = SineTests(line, scale, self.order, self.rows, plain=True)
         whole, places = tests.matrices(QUADRATURES["high-order"], orders), self.places
-        if len(places) == self.samples:
-            return whole, whole
-        weight = 1 / len(places) * self.samples / (self.samples - 1)
-        few = tests.sines.tested(line.times[places])
-        return whole, {k: weight * few[k] for k in orders}
+        if len(places) == 1:
+            return whole, {}
+        weight = 1 / places.size * self.samples / (self.samples - 1)
+        few = tests.sines.tested(line.times[places.ravel()])
+        return whole, {k: weight * few[k].reshape(-1, *places.shape).swapaxes(0, 1) for k in orders}
 
 
 @functools.lru_cache(8)
@@ -76,10 +80,11 @@ class Mirrored(eqx.Module):
 
     @classmethod
     def of(cls, matrix: np.ndarray, order: int) -> "Mirrored":
-        left = matrix[:, : (matrix.shape[1] + 1) // 2].copy()
+        """It may be a stack of them, from which one is to be picked."""
+        left = matrix[..., : (matrix.shape[-1] + 1) // 2].copy()
         # A middle sample meets itself.
-        left[:, matrix.shape[1] // 2 :] /= 2
-        return cls((left[::2].copy(), left[1::2].copy()), (-1) ** order)
+        left[..., matrix.shape[-1] // 2 :] /= 2
+        return cls((left[..., ::2, :].copy(), left[..., 1::2, :].copy()), (-1) ** order)
 
     def __matmul__(self, values: Array) -> Array:
         half, (first, second) = self.halves[0].shape[1], self.halves

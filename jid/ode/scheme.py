@@ -132,8 +132,9 @@ def explicit_step(
     ]
     weights, fractions = np.vstack([*rows, results[:, :count]]), np.r_[0.0, tableau.c[: count - 1]]
 
-    def moved(total: PyTree) -> PyTree:
-        return jax.tree.map(lambda start, rate: start + length * rate, y, total)
+    def moved(total: PyTree, origin: PyTree = y, share: float = 1.0) -> PyTree:
+        step = length if share == 1 else float(share) * length
+        return jax.tree.map(lambda start, rate: start + step * rate, origin, total)
 
     def stage(sums: Array, this: tuple[Any, ...]) -> tuple[Array, None]:
         """The sums move up by one, so that the next stage's is always the first."""
@@ -150,8 +151,10 @@ def explicit_step(
 
     if unrolled:
         rates = [velocity(t, y)]
-        for row, fraction in zip(weights[1:], fractions[1:].tolist(), strict=False):
-            rates.append(velocity(t + fraction * length, moved(weighed(row))))
+        for last, (row, fraction) in enumerate(zip(weights[1:], fractions[1:], strict=False)):
+            # Only one operation waits for the newest rate.
+            state = moved(rates[last], moved(weighed(row[:last])) if last else y, row[last])
+            rates.append(velocity(t + float(fraction) * length, state))
         change, error = map(weighed, weights[count:])
     else:
         used = weights[: count + 1 + estimate].T

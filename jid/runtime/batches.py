@@ -24,4 +24,4 @@ def joined(batches: Sequence[PyTree]) -> PyTree:
     def join(*leaves: Any) -> Any:
         return (jnp if is_key(leaves[0]) else np).concatenate(leaves)
 
-    return jax.tree.map(join, *batches)
+    return jax.tree.map(join, *batches) if len(batches) > 1 else batches[0]

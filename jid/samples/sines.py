@@ -102,7 +102,7 @@ class Sines(eqx.Module):
     def weights(self, wavenumber: Any, terms: int) -> Float[Array, " count"]:
         """Noise in a differentiated column grows with the wavenumber, once past the signal's."""
         corner = namespace(wavenumber).maximum(wavenumber, terms)
-        return (1 + (self.wavenumbers / corner) ** 2) ** (-self.order / 2)
+        return 1 / namespace(corner).sqrt(1 + (self.wavenumbers / corner) ** 2) ** self.order
 
     @property
     def rounding(self) -> Float[Array, " count"]:

@@ -38,9 +38,9 @@ def term_jacobian(
     """
     orders = np.array([piece.orders for piece in formula.pieces])
     scaled = changes * (rates**orders).prod(axis=1) * volume / np.sqrt(2 * len(changes))
-    mixing = formula.mixing[:, : len(formula.terms)]
+    terms, scaled = len(formula.terms), scaled.reshape(-1, len(orders))
     blocks = [
-        (scaled * (orders == order).all(axis=1)).reshape(-1, len(orders)) @ mixing
-        for order in np.unique(orders[mixing.any(axis=1)], axis=0)
+        formula.mix(scaled * (orders == order).all(axis=1))[:, :terms]
+        for order in np.unique(orders[formula.mixing[:, :terms].any(axis=1)], axis=0)
     ]
-    return namespace(scaled).concatenate([np.zeros((1, len(formula.terms))), *blocks])
+    return namespace(scaled).concatenate([np.zeros((1, terms)), *blocks])

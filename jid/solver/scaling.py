@@ -50,8 +50,8 @@ class Scaled(eqx.Module):
 def scale(system: LinearSystem) -> Scaled:
     terms, xp = system.G.shape[1], namespace(system.G)
     columns = xp.column_stack([system.G, system.b])
-    finite = [xp.isfinite(leaf).all() for leaf in jax.tree.leaves((columns, system.uncertainty))]
-    valid = system.valid & xp.stack(finite).all()
+    sums = [xp.sum(leaf) for leaf in jax.tree.leaves((columns, system.uncertainty))]
+    valid = system.valid & xp.isfinite(xp.stack(sums)).all()
     # LAPACK iterates long on NaN, and a NaN in one lane would reach every gradient.
     columns, errors = jax.tree.map(
         lambda leaf: xp.where(valid, leaf, 0.0), (columns, system.uncertainty)

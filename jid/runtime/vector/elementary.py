@@ -58,7 +58,7 @@ def _vectorised(function: Callable[[Scalar], tuple[Scalar, Scalar]]) -> Callable
 
     def apply(x: Scalar) -> Scalar:
         exact = functools.partial(library, function.__name__, x)
-        if not x.varying or x.dtype != FLOAT:
+        if x.dtype != FLOAT:
             return exact()
         value, outside = function(x)
         return _unless(outside, value, exact)

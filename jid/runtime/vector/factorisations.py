@@ -7,7 +7,7 @@ from jid.runtime.vector.arrays import Buffer, Kind, Lazy
 from jid.runtime.vector.code import FLOAT, INT, Code, Untranslatable, Variable, where
 from jid.runtime.vector.reflections import (
     TILE,
-    eliminate,
+    eliminate_panel,
     reflect,
     sums,
     tiles,
@@ -19,10 +19,11 @@ from jid.runtime.vector.reflections import (
 
 def geqrf(code: Code, outs: list[Kind], x: Lazy) -> list[Lazy]:
     work = working(x, x.kind.varying)
-    taus = Buffer(code, Kind((min(x.shape),), FLOAT, x.kind.varying))
-    for pivot in code.range(0, min(x.shape)):
-        taus[pivot] = eliminate(work, pivot, pivot, x.shape)
-    return [work.moved(x.shape, upright), taus]
+    taus = Buffer(code, Kind((min(x.shape) + TILE - 1,), FLOAT, x.kind.varying))
+    for panel in tiles(code, 0, min(x.shape)):
+        for pivot, tau in zip(panel, eliminate_panel(work, panel, x.shape), strict=True):
+            taus[pivot] = tau
+    return [work.moved(x.shape, upright), taus.moved((min(x.shape),), lambda k: (k,))]
 
 
 def qr(code: Code, outs: list[Kind], x: Lazy, *, pivoting: bool, **_: Any) -> list[Lazy]:

@@ -236,7 +236,8 @@ def _hashed(finish: Callable[..., Any]) -> Callable[..., Lazy]:
         def entry(*index: Any) -> Any:
             return finish(*threefry(keys[index[:rank]], flat(index[rank:], shape)), out.dtype)
 
-        return Lazy(code, out, entry, 80)
+        # A loop of its own runs faster than one long chain with what uses the bits.
+        return Lazy(code, out, entry).stored()
 
     return draw
 

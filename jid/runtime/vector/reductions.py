@@ -13,7 +13,7 @@ from jid.runtime.vector.arrays import Buffer, Kind, Lazy, others, placed
 from jid.runtime.vector.code import INT, Code, Scalar, Untranslatable, Variable, where
 from jid.runtime.vector.elementary import maximum, minimum
 
-_LONGEST_SORT = 256
+_LONGEST_SORT, _LONG_FOLD, _WAYS = 256, 32, 4
 # A product with fewer multiplications than this is not worth the code for a tile.
 _SMALL_PRODUCT = 1_500
 
@@ -38,13 +38,19 @@ def _reduce(name: str, code: Code, out: Kind, x: Lazy, *, axes: Sequence[int], *
     (combine, neutral), kept = _FOLDS[name], others(axes, len(x.shape))
     if x.kind.size == out.size:
         return x.moved(out.shape, lambda *index: placed((kept, index), (axes, [0] * len(axes))))
-    result = Buffer(code, out)
+    result, axes = Buffer(code, out), sorted(axes, key=x.shape.__getitem__, reverse=True)
+    length, *rest = (x.shape[axis] for axis in axes)
+    # Each step of a fold waits for the last, so a long one runs as several that overlap.
+    ways = _WAYS if length >= _LONG_FOLD and x.kind.size >= _SMALL_PRODUCT else 1
+    whole = length - length % ways
     for index in code.indices(out.shape, unroll=False):
-        total = Variable(code, neutral(out.dtype), out.dtype, out.varying)
-        for inner in code.indices([x.shape[axis] for axis in axes]):
-            entry = x[placed((kept, index), (axes, inner))]
-            total.value = combine(total.value, entry)
-        result[index] = total.value
+        totals = [Variable(code, neutral(out.dtype), out.dtype, out.varying) for _ in range(ways)]
+        for first, turns, own in ((0, whole // ways, totals), (whole, length - whole, totals[:1])):
+            for turn, *inner in code.indices([turns, *rest], unroll=ways == 1):
+                for k, total in enumerate(own):
+                    place = placed((kept, index), (axes, [first + turn * len(own) + k, *inner]))
+                    total.value = combine(total.value, x[place])
+        result[index] = functools.reduce(combine, (total.value for total in totals))
     return result
 
 

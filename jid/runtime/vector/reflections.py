@@ -3,6 +3,7 @@
 Sums of squares are not rescaled as LAPACK's are, so entries must lie within about 1e±150.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -76,7 +77,7 @@ def reflect(
         entry = vector(step)
         return [entry * work[place(step, own)] for own in tile]
 
-    totals = sums(work, start + 1, stop, products, TILE)
+    totals = sums(work, start + 1, stop, products, len(tile))
     shares = [tau * (total + work[place(start, c)]) for total, c in zip(totals, tile, strict=True)]
     for own, share in zip(tile, shares, strict=True):
         work[place(start, own)] -= share
@@ -98,3 +99,57 @@ def eliminate(
     for tile in tiles(work.code, column + 1, shape[1]):
         reflect(work, lambda row: work[place(row, column)], tau, top, shape[0], place, tile)
     return tau
+
+
+def eliminate_panel(work: Buffer, panel: list[Any], shape: tuple[int, ...]) -> list[Any]:
+    """Clear a tile of columns below the diagonal, and return their τ.
+
+    The other columns take all these reflections at once, and so pass through the cache only once.
+    """
+    code, rows, below, taus = work.code, shape[0], panel[-1] + 1, []
+    for k, pivot in enumerate(panel):
+        taus.append(reflector(work, lambda row, j=pivot: (row, j), pivot, rows))
+        if rest := panel[k + 1 :]:
+            reflect(work, lambda row, j=pivot: work[row, j], taus[-1], pivot, rows, upright, rest)
+    if shape[1] <= TILE:
+        return taus
+    pairs = list(itertools.combinations(range(TILE), 2))
+    grid = list(itertools.product(range(TILE), repeat=2))
+
+    def across(row: Any, tile: list[Any]) -> list[Any]:
+        return [work[row, column] for column in tile]
+
+    def totals(tile: list[Any], heads: list[list[Any]], which: list[Any]) -> dict[Any, Any]:
+        """Products of the vectors with a tile, whose rows beside the panel are the `heads`."""
+
+        def products(row: Any) -> list[Any]:
+            vectors, columns = across(row, panel), across(row, tile)
+            return [vectors[k] * columns[c] for k, c in which]
+
+        found = zip(which, sums(work, below, rows, products, len(which)), strict=True)
+        return {
+            (k, c): sum((tops[i][k] * heads[i][c] for i in range(k, TILE)), total)
+            for (k, c), total in found
+        }
+
+    tops = [
+        [work[row, j] if k < i else code.constant(k == i, FLOAT) for k, j in enumerate(panel)]
+        for i, row in enumerate(panel)
+    ]
+    overlaps = totals(panel, tops, pairs)
+    for tile in tiles(code, below, shape[1]):
+        shares = totals(tile, [across(row, tile) for row in panel], grid)
+        for k, c in grid:
+            earlier = (-overlaps[j, k] * shares[j, c] for j in range(k))
+            shares[k, c] = taus[k] * sum(earlier, shares[k, c])
+
+        def update(row: Any, vectors: list[Any], tile: Any = tile, shares: Any = shares) -> None:
+            for c, column in enumerate(tile):
+                moves = (-own * shares[k, c] for k, own in enumerate(vectors))
+                work[row, column] = sum(moves, work[row, column])
+
+        for i, row in enumerate(panel):
+            update(row, tops[i][: i + 1])
+        for row in code.range(below, rows):
+            update(row, across(row, panel))
+    return taus
