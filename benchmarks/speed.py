@@ -82,10 +82,23 @@ def accurate_enough(system: System, make: Callable) -> Callable:
     return run
 
 
+def loosest_tolerance(system: System) -> float:
+    """The same rule for jid, whose default is often far more accurate than is wanted."""
+    for rtol in (1e-8, 1e-9, 1e-10, 1e-11, 1e-12):
+        found = jid.monte_carlo(
+            system.experiment(rtol=rtol), system.sampler, 256, key=jax.random.key(1)
+        )
+        if error_of(system, found.coefficients) <= WANTED_ERROR:
+            break
+    return rtol
+
+
 def exact(name: str) -> Iterator[Result]:
     system = SYSTEMS[name]
     share = 4 if name == "lorenz96" else 1
     yield study("jid", system, 16_384 // share)
+    if (rtol := loosest_tolerance(system)) > system.experiment().scheme.rtol:
+        yield study(f"jid, rtol={rtol:g}", system, 16_384 // share, rtol=rtol)
     for how in ("heyoka", "Numba"):
         run = accurate_enough(system, getattr(compiled_peers, f"exact_{how.lower()}"))
         yield on_one_core(how, system, run, 1_024 // share)
