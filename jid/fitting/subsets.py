@@ -1,7 +1,8 @@
 """Least squares on subsets of a dictionary, and a search for the best subsets."""
 
+import functools
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -58,13 +59,15 @@ class SubsetFits:
         sizes = norm(columns)
         self.columns = ratio(columns, sizes)
         self.triangle = triangle(self.columns)
-        self.draws = ratio(weights * errors.draws[..., own], sizes)
+        self.draws = ratio(weights * errors.draws.take(own, -1), sizes)
         self.count = max(len(self.draws), 1)
         self.bound = ratio(norm(weights * errors.bound[:, own]), sizes) + 64 * EPS
         signed = np.zeros_like(errors.bound) if errors.deviation is None else errors.deviation
         self.deviation = ratio(weights * signed[:, own], sizes)
 
         self.costs: dict[Subset, float] = {}
+        # The search meets the same subsets many times.
+        self._vector, self._grown = functools.cache(self._fitted), functools.cache(self._best_with)
         everything = tuple(range(self.terms))
         self.least_residual, vector = self.residual(everything), self._vector(everything)
         power = np.sum((self.draws @ vector) ** 2) / self.count
@@ -83,14 +86,15 @@ class SubsetFits:
 
     def _estimates(self, mixes: np.ndarray) -> _Estimates:
         """For a fit to these combinations of the columns."""
+        mixed = self.columns @ mixes
         # The ridge gives dependent terms a vast gain.
-        q, r = np.linalg.qr(np.r_[self.columns @ mixes, 16 * EPS * np.eye(mixes.shape[1])])
+        q, r = np.linalg.qr(np.vstack([mixed, 16 * EPS * np.eye(mixes.shape[1])]))
         inverse = np.linalg.solve(r, q[: len(self.columns)].T)
         coefficients = np.linalg.lstsq(self.triangle @ mixes, self.triangle[:, -1], 64 * EPS)[0]
         vector = np.eye(self.terms + 1)[-1] - mixes @ coefficients
         errors, gains = self.draws @ vector, norm(inverse, axis=1)
         # Noise in the terms biases least squares by (GᵀG)⁻¹ δGᵀe.
-        outside = errors - errors @ inverse.T @ (self.columns @ mixes).T
+        outside = errors - errors @ inverse.T @ mixed.T
         attenuations = (outside[:, None] @ self.draws)[:, 0] @ mixes @ inverse @ inverse.T
         attenuation = attenuations.sum(axis=0) / self.count
         variance = (
@@ -122,7 +126,7 @@ class SubsetFits:
         added = [term for term in subset if term not in base]
         mixes = np.eye(self.terms + 1)[:, [*base, -1]]
         mixes[:, -1] = 0.0
-        mixes[added, -1] = self._vector(sorted({*subset, *base}))[added]
+        mixes[added, -1] = self._vector(tuple(sorted({*subset, *base})))[added]
         score = max(self._estimates(ratio(mixes, norm(self.triangle @ mixes))).scores[-1], 0.0)
         return float(np.sqrt(max(score**2 - _TUNING * (len(added) - 1), 0.0)))
 
@@ -145,11 +149,11 @@ class SubsetFits:
             tried = (own for own in self.costs if len(own) == len(subset))
             yield heapq.nsmallest(_MOST_PROPOSALS, tried, key=self._cost)
 
-    def _vector(self, subset: Sequence[int]) -> np.ndarray:
+    def _fitted(self, subset: Subset) -> np.ndarray:
         """v with [G | b] v the residual of least squares on these terms."""
-        vector = np.r_[np.zeros(self.terms), 1.0]
+        vector = np.zeros(self.terms + 1)
         fitted = np.linalg.lstsq(self.triangle[:, subset], self.triangle[:, -1], 64 * EPS)[0]
-        vector[list(subset)] = -fitted
+        vector[list(subset)], vector[-1] = -fitted, 1.0
         return vector
 
     def _cost(self, subset: Subset) -> float:
@@ -159,7 +163,8 @@ class SubsetFits:
             self.costs[subset] = self.residual(subset) ** 2 / self.variance + self.penalty(subset)
         return self.costs[subset]
 
-    def _grown(self, subset: Subset) -> Subset:
+    def _best_with(self, subset: Subset) -> Subset:
+        """The cheapest subset with one more term."""
         basis = np.linalg.qr(self.triangle[:, subset])[0]
         outside = self.triangle - basis @ (basis.T @ self.triangle)
         sizes = np.linalg.norm(outside[:, :-1], axis=0)
