@@ -18,6 +18,8 @@ from jid.samples.line import MIN_SAMPLES
 
 # A spreadsheet's errors, such as #REF!, are no comments.
 _COMMENT = re.compile(r'^[ \t"]*(?:#(?!N/A|[A-Z/0]+[!?])|//|%)(.*)', re.MULTILINE)
+# A title may open a quotation that nothing closes, which would swallow the table.
+_STRAY_QUOTE = re.compile(r'^"(?=[^"\n]+$)(?![^"]*"[\s,;|"])', re.MULTILINE)
 # A unit in brackets belongs to the name before it.
 _BEFORE_UNIT = re.compile(r"[ \t]+(?=[(\[])")
 _NO_TEXT = "This is neither text nor a kind of file that jid knows by its suffix."
@@ -30,7 +32,7 @@ def text_table(content: bytes, decimal: str | None) -> pd.DataFrame:
     if (decoded := charset_normalizer.from_bytes(content).best()) is None:
         raise ValueError(_NO_TEXT)
     whole = io.StringIO(str(decoded), newline=None).read()
-    text = _COMMENT.sub("", whole)
+    text = _STRAY_QUOTE.sub("", _COMMENT.sub("", whole) + "\n")
     lines = [line for line in text[:1_000_000].split("\n")[:EXAMINED_ROWS] if line.strip()]
     separator = _separator(lines)
     if separator == " ":
@@ -43,7 +45,7 @@ def text_table(content: bytes, decimal: str | None) -> pd.DataFrame:
 
     def rows(first: int = 1, **options: Any) -> pd.DataFrame:
         grid = pd.read_csv(
-            io.BytesIO(text.encode() + b"\n"),
+            io.BytesIO(text.encode()),
             sep=gaps,
             names=range(width),
             skiprows=first - 1,
