@@ -188,14 +188,15 @@ def _responses(readings: SimulatedReadings) -> tuple[Array, Array]:
     pieces = formula.pieces
     if _differenced(pieces) or any(may_have_kinks(piece.integrand) for piece in pieces):
         places = np.arange(count)[None]
-    sets, arrays = len(places), (readings.values, readings.stated)
+    sets = len(places)
+    arrays = jax.tree.map(lambda x: x[places] if x.ndim else x, (readings.values, readings.stated))
     bits = hashed(jnp.arange(len(readings.stated) * places.size)).reshape(-1, *places.shape)
 
     def change(draw: Array, turns: Sequence[float], which: Sequence[Piece]) -> Array:
         """The mean for this draw's noise times each of the `turns`."""
         # A rule keeps what it has worked out, so each loop needs its own.
         rule = readings.rule(draw % sets if sets > 1 else None)
-        values, levels = jax.tree.map(lambda x: x[places][draw % sets] if x.ndim else x, arrays)
+        values, levels = jax.tree.map(lambda x: x[draw % sets] if x.ndim else x, arrays)
         noise = {n: levels[n] * signs(bits[k, draw % sets], draw) for k, n in enumerate(levels)}
         moved = ({n: values[n] + turn * noise[n] for n in noise} for turn in turns)
         before = rule.fields(values)
