@@ -44,6 +44,9 @@ SAME = {
     "title with an open quote": '"Run 3, tank A\n' + table(),
     "the same above a quoted header": '"Run 3\n' + table('"t","x","speed"'),
     "a line break in the header": table('"time\n(s)",x,speed'),
+    "minutes and seconds": table(
+        "t (mm:ss),x,speed", times=[f"{t // 60:.0f}:{t % 60:02.0f}" for t in T]
+    ),
     "decimal commas": table("time;x;speed", ";").replace(".", ","),
     "thousands": table("t;x;speed", ";", "{t}|{x}|{v:,}").translate(str.maketrans(",.", ".,")),
     "quoted": table('"time, s","x","speed"', row='"{t}"|"{x}"|"{v:,}"'),
@@ -85,6 +88,10 @@ REFUSED = {
     table().replace(".", ","): "more values than the header",
     table(times=[f"00:{5 * k:02}" for k in range(12)]): "may be h:m or m:s",
     table(row="{t}|{x} V|{v}").replace("0.894 V", "894 mV"): "'0.0 V' is not a number",
+    table("time my x speed", " "): "4 words, but the rows have 3",
+    table("t x speed", " ").replace(" 0.894", ""): "Line 3 lacks a value",
+    table("t;N", ";", "{t:.0f}|{t:.0f}").replace(";990", ";1.204"): "decimal point or thousands",
+    table() + "".join(f"{2000 + k},<LOQ,1\n" for k in range(20)): "'<LOQ' is not a number",
     table("a,b,c"): "Name one of a, b, c with --time",
     table("t\tx", "\t", "{t:.0f}|1,{t:03.0f}"): "decimal comma or thousands",
     table("date,x,v", times=[f"01/{k + 1:02}/2024" for k in range(12)]): "the day or the month",
@@ -95,6 +102,21 @@ REFUSED = {
 def test_what_cannot_be_read_names_its_cause(content, tmp_path):
     with pytest.raises(ValueError, match=REFUSED[content]):
         read(tmp_path, content)
+
+
+def test_columns_that_line_up_may_have_blanks_and_names_of_several_words(tmp_path):
+    text = table("Time (s)  Sample A  Sample B", " ", "{t:8}|{x:9}|{v:9}").replace("0.894", " " * 5)
+    data = read(tmp_path, text)
+    np.testing.assert_array_equal(data.variables["Sample_A"], np.r_[0, np.nan, X[2:]])
+    np.testing.assert_array_equal(data.variables["Sample_B"], SPEED)
+
+
+def test_sodium_is_no_missing_value_and_sensors_that_agree_stay_apart(tmp_path):
+    assert read(tmp_path, table("time,Na,K")).variable_names == ("Na", "K")
+    long = pd.DataFrame(
+        {"time": np.arange(20.0), "sensor": ["a", "b"] * 10, "reading": np.arange(20.0)}
+    )
+    assert jid.read(long).variable_names == ("a", "b")
 
 
 def test_options_settle_the_time(tmp_path):

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jid.samples.line import MIN_SAMPLES
+
 MOST_COLUMNS, EXAMINED_ROWS = 2_000, 300
 _TRUE, _FALSE = "true t on yes wahr vrai", "false f off no falsch faux"
 _TRUTHS = dict.fromkeys(_TRUE.split(), 1.0) | dict.fromkeys(_FALSE.split(), 0.0)
 _MISSING = ("", "nan", "-nan", "na", "n/a", "n.a.", "#n/a", "null", "none", "nat", *"-—?", "--")
 _UNITS = re.compile(
-    r"[(\[].*[)\]]|.*[/^°%].*|[-1]?|[mµunkM]?(s|m|V|A|N|g|W|J|Hz|Pa|K|C|T|[lL]|mol)"
+    r"[(\[].*[)\]]|.*[/^°%:].*|[-1]?|[mµunkM]?(s|m|V|A|N|g|W|J|Hz|Pa|K|C|T|M|[lL]|mol)"
     r"|sec|min|h|d|days?|years?|deg|rad|rpm|bar|cm|Nm|a\.?u\.?"
 )
 
@@ -30,7 +32,9 @@ def table_in(
     """
     top = grid[:EXAMINED_ROWS].map(_plain).dropna(how="all")
     start, width = _first_data_row(top)
-    header, first = _header(top[:start], width, remarks), top.index[start]
+    # Above the data, Na is sodium.
+    above = top[:start].mask(grid.loc[top.index[:start]] == "Na", "Na")
+    header, first = _header(above, width, remarks), top.index[start]
     mark = decimal or _decimal_mark(top[start:], separator)
     body = (rows_from(first, mark) if rows_from else grid.loc[first:]).dropna(axis=1, how="all")
     values = body.apply(_values, mark=mark)
@@ -40,8 +44,10 @@ def table_in(
     for place in values:
         cells, known = body[place], values[place].notna()
         unread = cells[known.index[~known]].map(_plain).dropna()
+        # Many readings beside a few kinds of mark, such as <LOQ, are still readings.
         if (
             len(unread) > known.sum()
+            and not unread.nunique() < MIN_SAMPLES <= values[place].nunique()
             and not unread[:20].astype(str).str.match(r"[^\s:]*\d \D+$").all()
         ):
             values[place] = cells.map(_plain).astype(object)
@@ -57,6 +63,11 @@ def table_in(
     if numbered and separator == " " and values.columns[-1] == len(header):
         # R gives its row numbers no cell in the header.
         header.index += 1
+    if separator == " " and len(header) > body.columns[-1] + 1:
+        raise ValueError(
+            f"The header has {len(header)} words, but the rows have {body.columns[-1] + 1} values: "
+            "join the words of each name, as in Sample_A."
+        )
     beyond = values.loc[:, header.index[-1] + 1 :].select_dtypes(float).dropna(how="all")
     if separator and len(beyond):
         raise ValueError(
@@ -110,10 +121,17 @@ def _decimal_mark(rows: pd.DataFrame, separator: str) -> str:
         return ".,"[int(commas.count() > points.count())]
     doubtful = cells[(points - commas).abs() > 0]
     grouped = doubtful[doubtful.str.contains(",")]
-    if len(grouped) and (separator != ";" or len(grouped) < len(doubtful)):
+    unsure = len(grouped) and (separator != ";" or len(grouped) < len(doubtful))
+    # Fixed decimals would give 497.000 beside 1.204, so these points may group thousands.
+    dotted, bare = (
+        own.to_numpy().reshape(rows.shape).any(axis=0)
+        for own in (cells.isin(doubtful), cells.str.fullmatch(r"[1-9]\d\d"))
+    )
+    if unsure or (separator not in ("", ",") and not len(grouped) and (dotted & bare).any()):
+        cell = (grouped if unsure else doubtful).iloc[0]
         raise ValueError(
-            f"{grouped.iloc[0]!r} may hold a decimal comma or thousands: say which mark is the "
-            "decimal one, with --decimal."
+            f"{cell!r} may hold a decimal {'comma' if unsure else 'point'} or thousands: say which "
+            "mark is the decimal one, with --decimal."
         )
     return "," if len(grouped) else "."
 

@@ -14,7 +14,10 @@ RUN = re.compile(
 )
 # These may also change in the course of one run.
 _GROUP = re.compile(r"(?i)(condition|treatment|group|series|sample|strain)_?(id|no|nr|num|number)?")
-_NAMES = re.compile(r"(?i)(var|variable|channel|signal|tag|parameter|quantity|analyte|species)s?")
+_NAMES = re.compile(
+    r"(?i)(var|variable|channel|signal|tag|parameter|quantity|analyte|species|metric|sensor|probe"
+    r"|detector|thermocouple|instrument)s?_?(id|name)?"
+)
 _VALUES = re.compile(r"(?i)_?(value|val|reading)s?")
 
 

@@ -153,7 +153,8 @@ def _times(
     both = [column, *filter(timestamps.holds_times, others)]
     paired = len(both) == 2 and not all(":" in str(own.dropna().iloc[0]) for own in both)
     paired |= len(both) == 2 and any(own.dtype.kind in "mM" for own in both)
-    parts = [timestamps.elapsed(own, day_first, paired) for own in (both if paired else [column])]
+    used = both if paired else [column]
+    parts = [timestamps.elapsed(own, day_first, paired, headers[own.name]) for own in used]
     # A date holds whole days, and the clock beside it less than one.
     dates = [own for own in parts if not (own % timestamps.DAY).any()]
     clocks = [own for own in parts if (own % timestamps.DAY).any() and own.max() < timestamps.DAY]

@@ -13,6 +13,7 @@ from typing import Any
 import charset_normalizer
 import pandas as pd
 
+from jid.io.aligned import with_whole_rows
 from jid.io.cells import EXAMINED_ROWS, MOST_COLUMNS, table_in
 from jid.samples.line import MIN_SAMPLES
 
@@ -36,7 +37,7 @@ def text_table(content: bytes, decimal: str | None) -> pd.DataFrame:
     lines = [line for line in text[:1_000_000].split("\n")[:EXAMINED_ROWS] if line.strip()]
     separator = _separator(lines)
     if separator == " ":
-        text = _BEFORE_UNIT.sub("", text)
+        text = with_whole_rows(_BEFORE_UNIT.sub("", text))
     gaps = r"\s+" if separator == " " else separator
     gap = separator.strip(" ") or None
     width = max(map(len, (line.split(gap) for line in text.split("\n")))) or 1

@@ -34,17 +34,21 @@ def holds_times(column: pd.Series) -> bool:
     return isinstance(dated, pd.Timestamp) or bool(re.match(r"(\d+ days?,? )?\d+:\d\d", first))
 
 
-def elapsed(column: pd.Series, day_first: bool | None, dated: bool = False) -> pd.Series:
+def elapsed(
+    column: pd.Series, day_first: bool | None, dated: bool = False, header: str = ""
+) -> pd.Series:
     """NaT where a cell cannot be read. A `dated` clock has a column of dates beside it."""
     if column.dtype.kind in "mM":
         return column if column.dtype.kind == "m" else column - column.min().floor("D")
     column = column.astype("string").str.replace(r"(?<=:\d\d),", ".", regex=True)
     first = column.dropna().iloc[0]
     if re.fullmatch(r"\d+:\d\d(\.\d+)?", first):
-        in_minutes = column.str.contains(".", regex=False).any()
-        if not (in_minutes or dated) and re.match("0+:", first):
+        unit = re.search(r"\b([hm])[a-z]*:[ms]", header.lower())
+        in_minutes = unit[1] == "m" if unit else column.str.contains(".", regex=False).any()
+        if not (unit or in_minutes or dated) and re.match("0+:", first):
             raise ValueError(
-                f"A time such as {first!r} may be h:m or m:s: write h:m:s, or use --dt."
+                f"A time such as {first!r} may be h:m or m:s: say which in the header, as in "
+                "'time (mm:ss)', or use --dt."
             )
         column = "0:" + column if in_minutes else column + ":00"
     if re.fullmatch(r"(\d+ days?,? )?[\d:.]+", first) and ":" in first:
