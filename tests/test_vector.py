@@ -76,6 +76,10 @@ def draws(x):
 
 
 FUNCTIONS = {
+    "loops by row": jax.vmap(lambda x: lax.while_loop(lambda y: y @ y < 9, lambda y: 1.5 * y, x)),
+    "fourier": lambda x: (jnp.fft.rfft(x.ravel()).real, jnp.fft.rfft(x, axis=0).imag),
+    "ties": lambda x: (jnp.argsort(x.round().ravel()), jnp.sort(jnp.where(x > 1, np.nan, x), 0)),
+    "window": lambda x: lax.reduce_window(x, 0.0, lax.add, (2, 2), (1, 1), "VALID"),
     "moves": lambda x: (
         x.T,
         x[::-1, 1::2],
@@ -214,7 +218,7 @@ def test_shared_arguments_have_no_batch_axis():
 @pytest.mark.parametrize(
     "function",
     [
-        jnp.fft.rfft,
+        jnp.fft.fft,
         lambda x: jnp.linalg.svd(jnp.outer(x, x))[0],
         lambda x: jax.debug.print("{}", x),
     ],

@@ -207,7 +207,8 @@ def _responses(readings: SimulatedReadings) -> tuple[Array, Array]:
                 return noise[integrand.name]
             moves = (after(integrand) - before(integrand) for after in afters)
             # Noise may step outside a function's domain.
-            return sum(jnp.where(jnp.isfinite(own), own, 0.0) for own in moves) / len(turns)
+            finite = (jnp.where(jnp.isfinite(own), own, 0.0) for own in moves)
+            return sum(finite, jnp.zeros(())) / len(turns)
 
         return readings.tested(rule, field, which)
 

@@ -73,4 +73,5 @@ def _power(values: Any, line: Line, axis: int) -> Any:
     even = xp.linspace(0, 1, line.size) * (line.usable.sum() - 1)
     lines = xp.apply_along_axis(lambda own: xp.interp(even, position, own), 1, lines)
     mirrored = xp.concatenate([lines, lines[:, -2:0:-1]], axis=1)
-    return xp.sum(xp.abs(xp.fft.rfft(mirrored)[:, 1:]) ** 2, axis=0)
+    # The transform of an even series is real.
+    return xp.sum(xp.fft.rfft(mirrored).real[:, 1:] ** 2, axis=0)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jid.runtime.arrays import changed, mean_where
 from jid.runtime.backend import if_any, stop_gradient
+from jid.runtime.vector.primitive import vectorised
 from jid.samples.channels import Run
 from jid.samples.integrators import TRENDS
 from jid.samples.plan import Plan
@@ -20,6 +21,7 @@ from jid.solver.system import LinearSystem
 
 
 @eqx.filter_jit
+@vectorised
 def traced_system(record: Record) -> tuple[LinearSystem, list[Plan]]:
     """Second comes the plan of each batch, if the values did not have to choose a branch."""
     plan, free = record.plan, record.plan.family is None

@@ -13,6 +13,7 @@ from jax.extend import core
 from jid.runtime.arrays import is_key
 from jid.runtime.vector.arrays import Kind
 from jid.runtime.vector.code import Untranslatable
+from jid.runtime.vector.fourier import fft
 
 # The parameter that holds what each kind of call runs.
 _CALLS = {
@@ -20,8 +21,9 @@ _CALLS = {
     **dict.fromkeys(["closed_call", "custom_jvp_call", "custom_vjp_call"], "call_jaxpr"),
     "custom_vmap_call": "call",
 }
-# Operations that are written in terms of others, with the attribute that holds that function.
-_COMPOSITES = {
+# Operations that are written in terms of others, with that function or the attribute for it.
+_COMPOSITES: dict[str, Any] = {
+    "fft": fft,
     "vectorised": "plain",
     "call_hi_primitive": "to_lojax",
     "linear_solve": "impl",
@@ -136,7 +138,8 @@ def as_numbers(array: Any) -> np.ndarray:
 def _expanded(equation: Any) -> Any:
     if equation.primitive.name == "vectorised" and not equation.params["size"]:
         return equation.params["jaxpr"]
-    function = getattr(equation.primitive, _COMPOSITES[equation.primitive.name])
+    own = _COMPOSITES[equation.primitive.name]
+    function = getattr(equation.primitive, own) if isinstance(own, str) else own
     shapes = (variable.aval for variable in equation.invars)
     return jax.make_jaxpr(functools.partial(function, **equation.params))(*shapes)
 

@@ -1,8 +1,8 @@
 """`vectorised`: a function that runs as vector code when a CPU meets it under `vmap`.
 
-Called alone, it is translated too if it is a long loop of small steps, where XLA would spend its
-time between operations. Otherwise it is the same function as before: on a GPU, on several devices,
-when it is differentiated or exported, and when it holds something that has no translation.
+Called alone, it is translated too where XLA would spend its time compiling, or between operations.
+Otherwise it is the same function as before: on a GPU, on several devices, when it is differentiated
+or exported, and when it holds something that has no translation.
 """
 
 import functools
@@ -27,6 +27,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _SMALL_STEP = 512
 # Blocks, their steps, and a step's stages.
 _NESTED = 3
+# XLA takes seconds to compile so many operations, and gains little below so many entries.
+_LONG, _LARGE = 2_000, 1 << 23
 
 
 def vectorised(function: Function) -> Function:
@@ -109,15 +111,16 @@ def _batch(operands: Any, axes: Any, *, jaxpr: Any, batched: Sequence[bool], siz
     return [own.reshape(*outer, *own.shape[1:]) for own in results], [0] * len(results)
 
 
-def _takes_small_steps(jaxpr: Any) -> bool:
-    """Whether its loops nest as an integrator's do, with only small arrays in the innermost."""
+def _gains_alone(jaxpr: Any) -> bool:
+    """Whether it nests loops of small steps, as an integrator does, or is long and not large."""
     largest: dict[int, int] = {}
-    for equation, depth in nested_equations(jaxpr):
+    for equation, depth in (equations := list(nested_equations(jaxpr))):
         if not any(core.jaxprs_in_params(equation.params)):
             sizes = (getattr(own.aval, "size", 1) for own in (*equation.invars, *equation.outvars))
             largest[depth] = max([largest.get(depth, 0), *sizes])
     deepest = max(largest, default=0)
-    return deepest >= _NESTED and largest[deepest] <= _SMALL_STEP
+    long = len(equations) > _LONG and max(largest.values()) <= _LARGE
+    return long or (deepest >= _NESTED and largest[deepest] <= _SMALL_STEP)
 
 
 _lower_plainly = mlir.lower_fun(_Call.plain, multiple_results=True)
@@ -127,7 +130,7 @@ def _lower_for_cpu(context: Any, *operands: Any, **params: Any) -> Any:
     module, avals = context.module_context, [*context.avals_in, *context.avals_out]
     size = params["size"]
     suited = (
-        (size or _takes_small_steps(params["jaxpr"].jaxpr))
+        (size or _gains_alone(params["jaxpr"].jaxpr))
         and getattr(module.axis_context, "num_devices", None) == 1
         and not module.lowering_parameters.for_export
         and not any(map(is_key, avals))

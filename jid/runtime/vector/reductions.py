@@ -13,7 +13,7 @@ from jid.runtime.vector.arrays import Buffer, Kind, Lazy, others, placed
 from jid.runtime.vector.code import INT, Code, Scalar, Untranslatable, Variable, where
 from jid.runtime.vector.elementary import maximum, minimum
 
-_LONGEST_SORT, _LONG_FOLD, _WAYS = 256, 32, 4
+_LONG_FOLD, _WAYS = 32, 4
 # A product with fewer multiplications than this is not worth the code for a tile.
 _SMALL_PRODUCT = 1_500
 
@@ -54,6 +54,15 @@ def _reduce(name: str, code: Code, out: Kind, x: Lazy, *, axes: Sequence[int], *
     return result
 
 
+def reduce_window_sum(code: Code, out: Kind, x: Lazy, **params: Any) -> Lazy:
+    steps = (*params["window_strides"], *params["base_dilation"], *params["window_dilation"])
+    if np.any(params["padding"]) or set(steps) != {1}:
+        raise Untranslatable("a window with padding or strides")
+    window, rank = params["window_dimensions"], len(out.shape)
+    views = x.moved((*out.shape, *window), lambda *i: [*map(operator.add, i[:rank], i[rank:])])
+    return _reduce("sum", code, out, views, axes=range(rank, 2 * rank))
+
+
 def _accumulate(name: str, code: Code, out: Kind, x: Lazy, *, axis: int, reverse: bool) -> Lazy:
     (combine, neutral), kept = _FOLDS[name], others([axis], len(x.shape))
     result, length = Buffer(code, out), x.shape[axis]
@@ -79,23 +88,37 @@ def _position(sign: int, code: Code, out: Kind, x: Lazy, *, axes: Sequence[int],
     return result
 
 
-def insertion_sort(
-    code: Code, length: int, rows: Callable[[Any], list[tuple[Buffer, Any]]]
-) -> None:
-    """Stable, rising, with NaN last. `rows(k)` lists what moves together; the first is the key."""
-    for last in code.range(1, length):
-        for back in code.range(0, last):
-            early, late = rows(last - back - 1), rows(last - back)
-            first, second = ([array[index] for array, index in own] for own in (early, late))
-            swap = (second[0] < first[0]) | ((first[0] != first[0]) & (second[0] == second[0]))
-            for (array, one), (_, other), a, b in zip(early, late, first, second, strict=True):
-                array[one], array[other] = where(swap, b, a), where(swap, a, b)
+def merge_sort(code: Code, length: int, rows: Callable[[Any], list[tuple[Buffer, Any]]]) -> None:
+    """Stable, rising, with NaN last. `rows(k)` lists what moves together; the first is the key.
+
+    This is Batcher's merge exchange, whose comparisons are the same in every lane.
+    """
+    origins = Buffer(code, Kind((length,), INT, rows(0)[0][0].kind.varying))
+    for place in code.range(0, length):
+        origins[place] = place
+    levels, one = (length - 1).bit_length(), code.constant(1, INT)
+    for level in code.range(0, levels):
+        bit = one << (levels - 1 - level)
+        for turn in code.range(0, level + 1):
+            distance = where(turn == 0, bit, (one << (levels - turn)) - bit)
+            for place in code.range(0, length - distance):
+                with code.when((place & bit) == where(turn == 0, 0 * bit, bit)):
+                    early, late = ([*rows(k), (origins, k)] for k in (place, place + distance))
+                    first, second = ([array[k] for array, k in own] for own in (early, late))
+                    ahead, behind = _precedes(second[0], first[0]), _precedes(first[0], second[0])
+                    swap = ahead | (~behind & (second[-1] < first[-1]))
+                    for (array, i), (_, j), a, b in zip(early, late, first, second, strict=True):
+                        array[i], array[j] = where(swap, b, a), where(swap, a, b)
+
+
+def _precedes(a: Scalar, b: Scalar) -> Scalar:
+    return (a < b) | ((a == a) & (b != b))
 
 
 def sort(code: Code, outs: list[Kind], *xs: Lazy, dimension: int, **params: Any) -> list[Lazy]:
     shape = xs[0].shape
-    if params["num_keys"] > 1 or shape[dimension] > _LONGEST_SORT:
-        raise Untranslatable("a long sort")
+    if params["num_keys"] > 1:
+        raise Untranslatable("a sort by several keys")
     varying = any(x.kind.varying for x in xs)
     results = [Buffer(code, x.kind._replace(varying=varying)).filled(x) for x in xs]
     kept = others([dimension], len(shape))
@@ -104,7 +127,7 @@ def sort(code: Code, outs: list[Kind], *xs: Lazy, dimension: int, **params: Any)
         def rows(step: Any, index: Any = index) -> list[tuple[Buffer, Any]]:
             return [(own, placed((kept, index), ([dimension], [step]))) for own in results]
 
-        insertion_sort(code, shape[dimension], rows)
+        merge_sort(code, shape[dimension], rows)
     return list(results)
 
 
@@ -190,6 +213,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "argmax": functools.partial(_position, 1),
     "argmin": functools.partial(_position, -1),
     "sort": sort,
+    "reduce_window_sum": reduce_window_sum,
     "dot_general": dot_general,
     "unvmap_any": _across(Scalar.any, "or"),
     "unvmap_all": _across(lambda x: ~(~x).any(), "and"),

@@ -3,6 +3,7 @@
 Sums of squares are not rescaled as LAPACK's are, so entries must lie within about 1e±150.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -108,7 +109,7 @@ def eliminate_panel(work: Buffer, panel: list[Any], shape: tuple[int, ...]) -> l
     """
     code, rows, below, taus = work.code, shape[0], panel[-1] + 1, []
     for k, pivot in enumerate(panel):
-        taus.append(reflector(work, lambda row, j=pivot: (row, j), pivot, rows))
+        taus.append(reflector(work, functools.partial(upright, column=pivot), pivot, rows))
         if rest := panel[k + 1 :]:
             reflect(work, lambda row, j=pivot: work[row, j], taus[-1], pivot, rows, upright, rest)
     if shape[1] <= TILE:

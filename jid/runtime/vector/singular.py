@@ -6,7 +6,7 @@ from typing import Any
 from jid.runtime.arrays import EPS
 from jid.runtime.vector.arrays import Buffer, Kind, Lazy
 from jid.runtime.vector.code import BOOL, FLOAT, INT, Code, Untranslatable, Variable, where
-from jid.runtime.vector.reductions import insertion_sort
+from jid.runtime.vector.reductions import merge_sort
 from jid.runtime.vector.reflections import (
     NEGLIGIBLE_SQUARE,
     TILE,
@@ -103,7 +103,7 @@ def _with_vectors(code: Code, x: Lazy) -> list[Any]:
     for row in code.range(0, size):
         (square,) = sums(work, 0, size, lambda k, row=row: [(y := work[row, k]) * y], 1)
         lengths[row], order[row] = -square.intrinsic("sqrt"), row
-    insertion_sort(code, size, lambda step: [(lengths, step), (order, step)])
+    merge_sort(code, size, lambda step: [(lengths, step), (order, step)])
     values = Lazy(code, lengths.kind, lambda k: -lengths[k], 1)
     return [values, None, Lazy(code, x.kind, lambda i, j: turns[order[i], j], 4)]
 

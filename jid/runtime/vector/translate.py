@@ -184,7 +184,8 @@ class _Writer:
         for number, branch in enumerate(node.blocks):
             with self.code.when(taken := which == number):
                 found = self.run(branch, arrays.new_child())
-                self._update(results, found, taken if which.varying and number else True)
+                mask = Lazy(self.code, operands[0].kind, lambda taken=taken: taken)
+                self._update(results, found, mask if which.varying and number else None)
         return results
 
     def _scan(self, node: Node, operands: list[Any], arrays: Arrays) -> list[Any]:
@@ -214,15 +215,16 @@ class _Writer:
         return carries + [None] * (len(node.outputs) - count)
 
     def _while(self, node: Node, operands: list[Any], arrays: Arrays) -> list[Any]:
-        """It goes on while any lane does. The others keep their values."""
+        """It goes on while any lane does, or any row under `vmap`. The rest keep their values."""
         test, body = node.blocks
         carries = self._buffers(body.inputs)
         self._update(carries, operands)
         with self.code.repeat() as require:
-            going = self.run(test, self._entered(arrays, test, carries))[0][()]
-            require(going)
+            going = self.run(test, self._entered(arrays, test, carries))[0].stored()
+            whole, axes = going.kind._replace(shape=()), range(len(going.shape))
+            require(_RULES["reduce_or"](self.code, whole, going, axes=axes)[()])
             found = self.run(body, self._entered(arrays, body, carries))
-            self._update(carries, found, going if going.varying else True, overlapping=True)
+            self._update(carries, found, going if whole.varying or axes else None, overlapping=True)
         return carries
 
     def _buffers(self, values: Sequence[Value]) -> list[Any]:
@@ -233,7 +235,11 @@ class _Writer:
         return arrays.new_child({v: self.settled(_as(v, x), 1) for v, x in pairs if v.live})
 
     def _update(
-        self, targets: list[Any], sources: list[Any], mask: Any = True, overlapping: bool = False
+        self,
+        targets: list[Any],
+        sources: list[Any],
+        mask: Lazy | None = None,
+        overlapping: bool = False,
     ) -> None:
         """Copy in the lanes of the `mask`. Sources that may read the targets are stored first."""
         copies = []
@@ -249,7 +255,9 @@ class _Writer:
         for target, source, corner in copies:
             for index in self.code.indices(source.shape):
                 entry, place = source[index], list(map(operator.add, corner, index))
-                target[place] = entry if mask is True else where(mask, entry, target[place])
+                if mask is not None:
+                    entry = where(mask[place[: len(mask.shape)]], entry, target[place])
+                target[place] = entry
 
 
 def _as(value: Value, array: Lazy) -> Lazy:
