@@ -21,6 +21,7 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.integrate import odeint
 
 import jid
 
@@ -234,3 +235,13 @@ def test_a_homogeneous_formula_finds_the_invariant():
     expected = np.array([4, 0, 0, -1, 0, -1]) / np.sqrt(18)
     assert (np.abs(equation.coefficients - expected) <= equation.error_bounds).all()
     assert equation.error_bounds.max() < 1e-4
+
+
+@pytest.mark.parametrize("hertz", [50, 150])
+def test_bounds_cover_the_bias_that_hum_puts_into_a_nonlinear_term(hertz):
+    t = np.linspace(0, 20, 20_001)
+    x = odeint(lambda x, _: 0.15 - 0.6 * x / (0.3 + x), 3.0, t, rtol=1e-11, atol=1e-12)[:, 0]
+    x += 0.05 * np.sin(2 * np.pi * hertz * t) + 0.005 * np.random.default_rng(0).normal(size=t.size)
+    fit = jid.identify(jid.Samples({"t": t}, {"x": x}), "dt(x) ~ 1 + x/(0.3 + x)")["dt(x)"]
+    assert np.all(abs(fit.coefficients - [0.15, -0.6]) < fit.error_bounds)
+    assert fit.error_bounds.max() < 0.05

@@ -179,3 +179,12 @@ def test_a_map_with_a_longer_memory_and_an_input():
 def test_shifts_that_cannot_be_used_say_why(formula, message):
     with pytest.raises(ValueError, match=message):
         jid.Model(jid.identify(heated(1.0), formula))
+
+
+def test_a_shift_that_falls_short_of_the_next_row_is_refused():
+    dates = pd.date_range("1970-01-01", periods=48, freq="YS")
+    table = pd.DataFrame({"date": dates, "N": 100 * 1.05 ** np.arange(48)})
+    with pytest.raises(ValueError, match="a shift of 1 does not reach the next"):
+        jid.identify(table, "N(t + 1) ~ N")
+    fit = jid.identify(table, "N(t + 1) ~ N", dt=1)
+    assert fit.certified and fit.equations[0].coefficients == pytest.approx([1.05])

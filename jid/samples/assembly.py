@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jid.formula.expression import Functions, UserFunctions
-from jid.formula.formula import parse
+from jid.formula.expression import Functions, UserFunctions, shift_of
+from jid.formula.formula import Formula, parse
 from jid.formula.parsing import Vocabulary
 from jid.runtime.arrays import changed, is_traced, namespace, nonnegative, require_x64, whole_number
 from jid.runtime.backend import on_device, on_host, stop_gradient
@@ -121,6 +121,8 @@ def record_of(
                     f"Too few samples: {count} test functions need {count + 2} along {name!r}, "
                     f"which has {samples}."
                 )
+        if parsed.discrete and not is_traced(times):
+            _require_whole_steps(parsed, np.asarray(times))
         return Run(
             run.coordinates,
             {name: variables[name] for name in names},
@@ -131,6 +133,18 @@ def record_of(
     allowed = nonnegative(0.0 if tolerance is None else tolerance, "tolerance")
     own = UserFunctions(functions)
     return Record(tuple(map(checked, runs)), own, plan, allowed, parsed, tuple(inputs))
+
+
+def _require_whole_steps(formula: Formula, times: np.ndarray) -> None:
+    """Between two samples, any law in discrete time would be read off the interpolant."""
+    shifts, step = list(map(shift_of, formula.spelled)), np.median(np.diff(times))
+    longest = max(a.by - b.by for a in shifts for b in shifts if a.variable == b.variable)
+    if 0 < longest < step / 2:
+        raise ValueError(
+            f"The samples are {step:g} apart in time, so a shift of {longest:g} does not reach the "
+            "next. Shift by that much, or count the rows of a table with dt=1. Dates are read as "
+            "seconds."
+        )
 
 
 def requested(test_functions: Any, quadrature: str | None, axes: int) -> Plan:

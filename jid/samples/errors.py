@@ -42,7 +42,7 @@ def uncertainty(form: WeakForm, duration: Any) -> Uncertainty:
         responses(form, duration),
         form.rule.fields(form.fixed.values),
     )
-    bound = abs(remaining) + _rounding(form, fields)
+    bound = remaining + _rounding(form, fields)
     weights, shapes = form.weights, None
     if form.plan.family == "compact":
         sizes = xp.hypot(xp.hypot(bound, deviation), norm(random) / np.sqrt(len(random)))

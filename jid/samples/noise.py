@@ -11,6 +11,7 @@ import numpy as np
 from jid.formula.expression import Expression, may_have_kinks
 from jid.runtime.arrays import hashed, ratio
 from jid.runtime.backend import mapped, surely
+from jid.runtime.devices import on_cpu
 from jid.runtime.sparse import along
 from jid.samples.integrators import trends
 from jid.samples.line import line_of
@@ -28,7 +29,7 @@ _MOST_DOUBLED = 1 << 13
 
 
 def responses(form: WeakForm, duration: Any) -> tuple[Any, Any, Any]:
-    """Draws of the noise's error, the change under each shape of drift, and the uncorrected bias.
+    """Draws of the noise's error, the change under each shape of drift, and the size of the bias.
 
     A large field is drawn on blocks of samples: under tests that are smooth over a block, its one
     value with 1/√size of the noise does what all of its samples would.
@@ -61,7 +62,24 @@ def responses(form: WeakForm, duration: Any) -> tuple[Any, Any, Any]:
             - form.raw
         )
     slow = found[2 + count :] * shares.repeat(2)[:, None, None] / _NUDGE if drifts else None
-    return random, slow, xp.where(slight, 0.0, bias + form.unbiasing)
+    bias = abs(xp.where(slight, 0.0, bias + form.unbiasing))
+    return random, slow, bias + _correlated_bias(form)
+
+
+def _correlated_bias(form: WeakForm) -> Any:
+    """Hum or slow noise bends a nonlinear term's mean, even if no test function passes it."""
+    values, sizes = form.fixed.values, {name: own.correlated for name, own in form.errors.items()}
+    if all(surely(own == 0) for own in sizes.values()):
+        return 0.0
+    xp, rule = form.xp, form.rule
+    moved = ({n: values[n] + sign * sizes[n] for n in sizes} for sign in (0, 1, -1))
+    here, up, down = (rule.fields(values | own) for own in moved)
+
+    def bend(integrand: Expression) -> Any:
+        found = (up(integrand) + down(integrand)) / 2 - here(integrand)
+        return xp.where(xp.isfinite(found), found, 0.0)
+
+    return abs(form.formula.mix(rule.tested(bend, form.formula.pieces)))
 
 
 def _moved(
@@ -125,7 +143,9 @@ def _moved(
 
         return form.formula.mix(rule.tested(integrand, pieces, len(some)))
 
-    groups = -(-len(versions) // rule.capacity)
+    # A traced sparse product holds many copies of its operand, which must fit a CPU's cache.
+    singly = xp is not np and on_cpu() and form.plan.family != "sines"
+    groups = len(versions) if singly else -(-len(versions) // rule.capacity)
     found = mapped(
         columns, xp.asarray(np.resize(versions, (groups, -(-len(versions) // groups), 4)))
     )

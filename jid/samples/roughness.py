@@ -33,13 +33,15 @@ _MOST_STENCILS = 1 << 11
 
 
 class Roughness(NamedTuple):
-    """Each sample's white `noise`, and `colour` as in `Uncertainty`.
+    """Each sample's white `noise`, the size of any `correlated` noise, and `colour`, as in
+    `Uncertainty`.
 
     The rest are sizes against the variable's spread: the `white` noise, unless stated noise
     explains it; an integrator's `ripple`; and the noise that is left if the record was `filtered`.
     """
 
     noise: Any
+    correlated: Any
     colour: Any
     white: Any
     ripple: Any
@@ -122,7 +124,7 @@ def roughness(
         local.append(xp.moveaxis(near[..., kept[axis]], -1, axis))
         inner.append(typical)
         unwhite.append(_unwhite(*differences.by_stride(lines), differences.line.usable.sum()))
-    correlated, ripple, filtered = xp.stack(unwhite).T
+    harm, correlated, ripple, filtered = xp.stack(unwhite).T
     # White noise shows along every axis, and the signal least along the best resolved.
     seen, white = xp.stack(local)[xp.stack(inner).argmin()], xp.stack(inner).min()
     seen, stated = (
@@ -134,7 +136,7 @@ def roughness(
     power, allowed = (mean_where(own**2, known) for own in (seen, stated / unit))
     explained = power < ALIKE**2 * allowed
     noise = xp.maximum(xp.maximum(stated, ~explained * spread * seen), eps / 2 * abs(values[kept]))
-    colour = xp.sqrt(1 + ALIKE**2 * ratio(correlated.sum(), xp.where(explained, allowed, power)))
+    colour = xp.sqrt(1 + ALIKE**2 * ratio(harm.sum(), xp.where(explained, allowed, power)))
     # A state that rests between steps was rounded to the smallest. Differences show that error
     # only at the steps, but it is everywhere, and lasts a whole rest.
     moving, smallest = xp.stack(rests).T
@@ -142,7 +144,8 @@ def roughness(
     share = ratio(floor, xp.maximum(floor, power**0.5))
     colour = xp.maximum(colour, share * ratio(1.0, moving.prod()) ** 0.5)
     noise = xp.maximum(noise, unit * floor)
-    return Roughness(noise, colour, ~explained * white, ripple.max(), filtered.max())
+    slower = spread * correlated.max() ** 0.5
+    return Roughness(noise, slower, colour, ~explained * white, ripple.max(), filtered.max())
 
 
 def _rests(lines: Any) -> Any:
@@ -166,7 +169,7 @@ def _unwhite(sizes: Any, typical: Any, counts: Any, samples: Any) -> Any:
     - An integrator's ripple grows gently from the first stride.
     - What a low-pass filter left grows steeply at first, and then gently.
     - Correlated noise levels off in a shelf. What it adds by stride s may lie in 1/s of the band,
-      so it does the harm of white noise with s times its variance; that variance is returned.
+      so it does the harm of white noise with s times its variance. Both variances are returned.
 
     The last two stay far below the signal, and are alike all along the record.
     """
@@ -182,5 +185,5 @@ def _unwhite(sizes: Any, typical: Any, counts: Any, samples: Any) -> Any:
     # For white noise, the logarithm of the ratio of two sizes squared has this standard deviation.
     spread = 2 * math.comb(4 * ORDER, 2 * ORDER) ** 0.5 / math.comb(2 * ORDER, ORDER) / counts**0.5
     real = (added > sizes[0] ** 2 * xp.expm1(CHANCE * spread[:-1])).any()
-    correlated = SAFETY * strides * xp.maximum(real * added, filtered**2)
-    return xp.stack([correlated.max(), ripple, filtered.max()])
+    variances = xp.maximum(real * added, filtered**2)
+    return xp.stack([SAFETY * (strides * variances).max(), variances.max(), ripple, filtered.max()])

@@ -29,14 +29,18 @@ def estimates(
     return np.split(found, np.cumsum(lengths)[:-1]), stride
 
 
-def cubics(times: np.ndarray, values: np.ndarray, smooth: bool, hold: int = 1) -> np.ndarray:
+def cubics(
+    times: np.ndarray, values: np.ndarray, smooth: bool, hold: int | None = None
+) -> np.ndarray:
     """(times, 4): the Taylor coefficients from each time until the next.
 
-    A switched signal keeps its value if `hold` is 1, takes the next at once if it is −1, and moves
-    to it evenly if it is 0. One that is to be differentiated should be `smooth`.
+    The signal keeps its value if `hold` is 1, takes the next at once if it is −1, and moves to it
+    gradually if it is 0. By default only a switched one is held. One that is to be differentiated
+    should be `smooth`, and is never held.
     """
     values = np.broadcast_to(values, times.shape)
-    if is_switched(values, declared=True) and not smooth:
+    if (hold or is_switched(values, declared=True)) and not smooth:
+        hold = 1 if hold is None else hold
         latest = np.maximum.accumulate(np.arange(len(times)) * ~np.isnan(values))
         now, jumps = values[latest], np.diff(values[latest], append=values[latest[-1]])
         slopes = (hold == 0) * jumps / np.r_[np.diff(times), 1.0]
