@@ -287,3 +287,12 @@ def test_noise_passes_through_a_derivative_inside_a_term():
     assert study.certified.all()
     bounds = study.certificate.error_bounds
     assert (abs(study.coefficients - [[-4], [-0.3]]) < bounds).all() and bounds.max() < 0.3
+
+
+def test_a_study_whose_every_trial_noise_spoils_is_inconclusive():
+    def field(t, x, _):
+        return 0.1 - jnp.sqrt(x)
+
+    experiment = jid.ODEExperiment(field, "dt(x) ~ 1 + sqrt(x)", ("x",), (0, 5), samples=201)
+    study = jid.monte_carlo(experiment, jid.Gaussian([1.0], 0.05), 16, key=KEY, noise=0.2)
+    assert study.verdict == "inconclusive" and "domain" in study.reason

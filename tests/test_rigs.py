@@ -66,7 +66,9 @@ def test_the_three_best_times_for_a_drug_come_from_a_saved_estimate(tmp_path):
     found = json.loads(result.stdout)
     np.testing.assert_allclose(found["sample_times"], [0.229, 1.389, 18.42], rtol=2e-3)
     assert found["status"] == "certified" and result.stderr.startswith("Design: started")
-    assert (tmp_path / "run.csv").read_text().startswith('"t","g","c"\n')
+    table = np.genfromtxt(tmp_path / "run.csv", delimiter=",", names=True)
+    assert table.dtype.names == ("t", "g", "c", "readings")
+    assert table["t"][table["readings"] > 0].tolist() == found["sample_times"]
 
     # With the data in hand, the information of the new readings adds to the old.
     best = plan(fit, jid.Rig(48, sample_times=3), criterion="D", pooled=True)

@@ -108,6 +108,11 @@ def verdict_of(counts: np.ndarray) -> tuple[Verdict, str]:
 
 def inexact_verdict_of(counts: np.ndarray, clean: tuple[Verdict, str]) -> tuple[Verdict, str]:
     """The law speaks of exact data, so error can only turn its first alternative into trouble."""
+    if clean[0] == Verdict.ALMOST_EVERY_INPUT and not counts[: Status.INVALID].any():
+        return Verdict.INCONCLUSIVE, (
+            "Almost every input identifies the system from exact data, but every noisy trial "
+            "failed. Noise may take a sample outside a term's domain, as below zero in sqrt or log."
+        )
     few = counts[Status.CERTIFIED] < counts[: Status.INVALID].sum() / 2
     if clean[0] == Verdict.ALMOST_EVERY_INPUT and few:
         return Verdict.ILL_CONDITIONED, (

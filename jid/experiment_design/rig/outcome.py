@@ -64,10 +64,16 @@ def protocol_of(
     switches = [own.switches for own in space.waveforms]
     changes = np.unique(np.concatenate([samples[:0], *switches]))
     between = ~np.isclose(changes, samples[nearest(samples, changes)], 1e-9, 0)
-    times = np.union1d(samples, changes[between & (changes < samples[-1])])
     vectors, waveforms = best.vector[None], dict(zip(field.forcings, space.waveforms, strict=True))
+    chosen = space.times(vectors)[0][0]
+    times = np.unique(np.r_[samples, changes[between & (changes < samples[-1])], chosen])
     swept = problem.sweep(vectors, subject.values[None], FINER)
-    states, sensors = (own[0, 0, nearest(swept.nodes, times)].T for own in swept.course[:2])
+    # Only a chosen time may fall between two nodes.
+    at = np.where(np.isin(times, chosen), times, swept.nodes[nearest(swept.nodes, times)])
+    states, sensors = (
+        np.array([np.interp(at, swept.nodes, series) for series in own[0, 0].T])
+        for own in swept.course[:2]
+    )
     tables = zip(waveforms.items(), space.tables(vectors, dense=True), strict=True)
     applied = {name: waveform.at(table[0], times) for (name, waveform), table in tables}
     predicted = dict(zip([*field.states, *field.sensors], [*states, *sensors], strict=True))
@@ -78,7 +84,6 @@ def protocol_of(
     if tied := [name for name, error in zip(aims.names, errors, strict=True) if error == math.inf]:
         notes = [*notes, f"This run cannot determine {', '.join(tied)}. It serves the rest."]
     low, high = (problem.scales.harmonics[end] / float(times[-1]) for end in (0, -1))
-    chosen = space.times(vectors)[0][0]
     return Protocol(
         inputs={
             name: waveform.signal(best.vector[own])

@@ -27,7 +27,7 @@ class Protocol(Picklable):
         sample_times: When to read the sensors. Times that nearly coincide are repeated readings.
         sensors: Which to read.
         run: The times `"t"`, and at those the inputs and the predicted states and sensors. They are
-            the even samples, and any change of a held level between them.
+            even times, each change of a held level, and the `sample_times`.
         band: The inputs' lowest and highest frequency, or None if there is no multisine.
         values: Each aim's present value.
         standard_errors: Each aim's after the run; infinite if it is undetermined. None unless the
@@ -77,11 +77,22 @@ class Protocol(Picklable):
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the `run` as CSV to `path`. A failure leaves any file of that name as it was."""
-        text = io.StringIO()
-        csv.writer(text, quoting=csv.QUOTE_ALL, lineterminator="\n").writerow(self.run)
-        csv.writer(text, lineterminator="\n").writerows(np.array([*self.run.values()]).T.tolist())
+        """Write the `run` as CSV to `path`. A failure leaves any file of that name as it was.
+
+        If the sample times are uneven, a last column says how many readings to take in each row.
+        """
+        text, columns = io.StringIO(), list(self.run.items())
+        if not self._evenly_read:
+            columns.append(("readings", (self.run["t"][:, None] == self.sample_times).sum(axis=1)))
+        names, values = zip(*columns, strict=True)
+        csv.writer(text, quoting=csv.QUOTE_ALL, lineterminator="\n").writerow(names)
+        csv.writer(text, lineterminator="\n").writerows(np.array(values).T.tolist())
         write_atomically(path, lambda file: file.write(text.getvalue().encode()))
+
+    @property
+    def _evenly_read(self) -> bool:
+        even = np.linspace(0, self.run["t"][-1], len(self.sample_times))
+        return len(even) > 2 and bool(np.allclose(self.sample_times, even))
 
     def __str__(self) -> str:
         times, rank = (
@@ -89,7 +100,7 @@ class Protocol(Picklable):
             f"{self.certificate.rank} of {len(self.certificate.clearance)}",
         )
         when = f"{len(times):,} even samples"
-        if len(times) < 3 or not np.allclose(times, np.linspace(0, self.run["t"][-1], len(times))):
+        if not self._evenly_read:
             when = ", ".join(f"{t:.4g}" for t in times[:_MOST_TIMES_SHOWN])
             when = f"t = {when}{', …' * (len(times) > _MOST_TIMES_SHOWN)}"
         ratios = [
