@@ -327,3 +327,36 @@ def test_the_command(fit, tmp_path):
     assert found["profiles"]["V"][0] < fit.values["V"] < found["profiles"]["V"][1]
     refused = CliRunner().invoke(app, [*command, "--limit", "ka=1"])
     assert refused.exit_code == 1 and "NAME=LOW:HIGH" in refused.stderr
+
+
+def pumped(rates, k=0.8):
+    """A record of dt(c) = u/5 - k*c under a pump that holds each rate for one unit of time."""
+    c = lfilter([0, (1 - np.exp(-k)) / 5 / k], [1, -np.exp(-k)], rates)
+    noise = 0.002 * np.random.default_rng(0).normal(size=len(c))
+    return jid.Samples({"t": np.arange(1.0 * len(c))}, {"c": c + noise, "u": rates})
+
+
+PUMP = jid.Mechanism("dt(c) = u/V - k*c", inputs=["u"])
+
+
+@pytest.mark.parametrize("k", [0.2, 2.0])
+@pytest.mark.parametrize("rates", [10 * 0.8 ** np.arange(20), np.arange(1.0, 21)])
+def test_bounds_cover_a_hold_that_the_data_cannot_rule_out(rates, k):
+    fit = jid.estimate(PUMP, pumped(rates, k))
+    assert fit.certified and holds(fit, {"V": 5, "k": k})
+
+
+def test_a_hold_that_the_data_show_is_fitted_replayed_and_saved():
+    data = pumped(3 + np.sin(0.5 * np.arange(60)) + np.sin(0.9 * np.arange(60)))
+    fit = jid.Estimate.from_dict(jid.estimate(PUMP, data).to_dict())
+    assert fit.certified and "hold each value" in fit.advice[0]
+    assert [fit.values["V"], fit.values["k"]] == pytest.approx([5, 0.8], rel=0.01)
+    again = fit.simulate(data.axes["t"], {"u": data.variables["u"]})["c"]
+    assert np.abs(again - data.variables["c"]).max() < 0.01 and fit.score(data)["c"] < 0.02
+
+
+def test_a_known_start_of_a_late_record_is_questioned():
+    t = np.arange(1.0, 25)
+    data = jid.Samples({"t": t}, {"x": 10 * np.exp(-0.2 * t)})
+    fit = jid.estimate(jid.Mechanism("dt(x) = -k*x"), data, known={"x(0)": 10})
+    assert "first time, t = 1." in fit.advice[0]

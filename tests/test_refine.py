@@ -193,3 +193,27 @@ def test_a_traced_call_is_refused(transform):
     weak = jid.identify(samples(T, STATES), FORMULAS)
     with pytest.raises(TypeError, match="outside jit, vmap and grad"):
         transform(lambda gain: jid.refine(weak, samples(T, gain * STATES)))(np.ones(1))
+
+
+@pytest.mark.parametrize(("rate", "samples", "floor"), [(8, 101, 0), (20, 301, 1e-3), (1, 301, 0)])
+def test_noise_that_grows_with_the_reading_counts_in_a_brief_transient(rate, samples, floor):
+    t, truth, scores = np.linspace(0, 10, samples), np.array([-rate, -3.0]), []
+    x = rate / ((rate / 2 + 3) * np.exp(rate * t) - 3)
+    for noise in np.random.default_rng(0).normal(size=(12, samples)):
+        data = jid.Samples({"t": t}, {"x": x + (0.02 * x + floor) * noise})
+        fit = jid.refine(jid.identify(data, "dt(x) ~ x + x^2"), data)["dt(x)"]
+        assert np.all(abs(fit.coefficients - truth) <= fit.error_bounds)
+        scores.append((fit.coefficients - truth) / fit.standard_errors)
+    # The median size of a standard normal is 0.67.
+    assert 0.25 < np.median(np.abs(scores)) < 1.5
+
+
+@pytest.mark.parametrize("wave", [0.05, 0.9], ids=["cannot rule out", "show"])
+def test_bounds_cover_a_hold_of_a_smooth_input_that_the_data(wave):
+    t, decay = np.arange(200.0), np.exp(-0.3)
+    u = 3 + np.sin(wave * t) + np.sin(0.57 * wave * t)
+    x = lfilter([0, (1 - decay) / 0.3], [1, -decay], u, zi=[10.0])[0]
+    data = samples(t, [x + 0.002 * np.random.default_rng(0).normal(size=t.size), u], "xu")
+    fit = jid.refine(jid.identify(data, "dt(x) ~ x + u", inputs=["u"]), data)["dt(x)"]
+    assert fit.refined and np.all(abs(fit.coefficients - [-0.3, 1]) < fit.error_bounds)
+    assert fit.error_bounds.max() < 0.5

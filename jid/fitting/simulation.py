@@ -135,7 +135,9 @@ def increasing(times: Any, what: str) -> Array:
     return real_array(array if is_traced(array) else np.asarray(array, float), what)
 
 
-def signal(name: str, value: Any, times: Any, smooth: bool, by: float = 0.0) -> Any:
+def signal(
+    name: str, value: Any, times: Any, smooth: bool, by: float = 0.0, hold: int | None = None
+) -> Any:
     if callable(value):
         return value
     clock, values = value if isinstance(value, tuple) and np.ndim(value[0]) else (times, value)
@@ -149,5 +151,5 @@ def signal(name: str, value: Any, times: Any, smooth: bool, by: float = 0.0) -> 
     known = np.asarray(clock)[~np.isnan(values)] if values.shape == clock.shape else np.zeros(0)
     if len(known) < 2 or known[0] > np.asarray(times)[0] or known[-1] < np.asarray(times)[-1] + by:
         raise ValueError(f"Input {name!r} needs a value at each of its times, and must span all.")
-    pieces = cubics(np.asarray(clock), np.asarray(values, float), smooth)
+    pieces = cubics(np.asarray(clock), np.asarray(values, float), smooth, hold)
     return PiecewiseCubic(clock, jnp.asarray(pieces))

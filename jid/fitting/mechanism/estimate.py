@@ -7,12 +7,13 @@ import numpy as np
 from jax import Array
 
 from jid.fitting.mechanism.combinations import combinations
-from jid.fitting.mechanism.fitting import Solved, on_host, solve
+from jid.fitting.mechanism.fitting import Solved, on_host
 from jid.fitting.mechanism.mechanism import Mechanism
 from jid.fitting.mechanism.problem import Problem, runs_in
 from jid.fitting.mechanism.result import Estimate
 from jid.fitting.mechanism.summary import Sensor, Summary
 from jid.fitting.mechanism.ties import TIED
+from jid.fitting.mechanism.timing import solve_with_timing
 from jid.runtime.arrays import ratio
 
 
@@ -62,11 +63,24 @@ def estimate(
         problem = Problem.of(model, runs, known, guess, limits, per_run, noise)
         if not problem.names:
             raise ValueError("Everything is known, so there is nothing to estimate.")
-        solved = solve(problem, random)
-        return Estimate(model, _summary(problem, solved), solved)
+        problem, solved, notes = solve_with_timing(problem, random)
+        return Estimate(model, _summary(problem, solved, [*_late_starts(problem), *notes]), solved)
 
 
-def _summary(problem: Problem, solved: Solved) -> Summary:
+def _late_starts(problem: Problem) -> list[str]:
+    """An assay's first sample often comes after the dose that the user gave as its start."""
+    track, given = problem.track, {name.partition("[")[0] for name in problem.known}
+    firsts = track.times[np.cumsum(track.lengths) - track.lengths]
+    late = firsts[(firsts > 0) & (firsts < np.ptp(track.times))]
+    if not len(late) or given.isdisjoint(problem.model.starts):
+        return []
+    return [
+        f"The known starts were taken to hold at the first time, t = {late[0]:g}. If they hold at "
+        "t = 0, add a row for that time with the sensors left empty, and fit again."
+    ]
+
+
+def _summary(problem: Problem, solved: Solved, notes: list[str]) -> Summary:
     best, ties, logged = solved.best, solved.sources.tied, solved.best.track.logarithmic
     null = np.linalg.qr(ratio(ties, best.point).T)[0].T
     found = combinations(problem.names, best.point[None], null[None], TIED) if len(ties) else []
@@ -93,4 +107,6 @@ def _summary(problem: Problem, solved: Solved) -> Summary:
         sensors=sensors,
         disturbed=bool(best.stage),
         coarse=solved.coarse,
+        timing=problem.timing,
+        notes=tuple(notes),
     )

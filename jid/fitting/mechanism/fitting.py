@@ -94,7 +94,7 @@ def likeliest(
         raise NotConverged(reason)
     best = fits[0]
     for other in fits[1:]:
-        best = other if _rise(best, other) < -1 else best
+        best = other if rise_from(best, other) < -1 else best
     return search, best, others
 
 
@@ -153,7 +153,7 @@ def _challenged(search: Search, solved: Solved, others: list[tuple[np.ndarray, f
             other = _polished(search, point, pull)
             fresh = not any(_same(solved, other.point, own) for own in known)
             tried.append(other.point)
-            if (rise := _rise(solved.best, other)) < -1:
+            if (rise := rise_from(solved.best, other)) < -1:
                 rivals = [(p, r - rise) for p, r in [(solved.best, 0.0), *solved.rivals]]
                 solved = _judged(other)._replace(rivals=rivals)
             elif fresh:
@@ -236,7 +236,7 @@ def _disturbed(search: Search, starts: Starts) -> MultipleShooting | None:
     return None
 
 
-def _rise(best: MultipleShooting, other: MultipleShooting) -> float:
+def rise_from(best: MultipleShooting, other: MultipleShooting) -> float:
     """In χ², under the noise of the `best`."""
     squares = (np.nansum(own.residuals**2, axis=0) for own in (other, best))
     return float(np.sum(np.subtract(*squares) / best.noise**2))

@@ -114,13 +114,8 @@ class Mechanism(Picklable):
         max_steps = whole_number(max_steps, "max_steps", 1, 10**9)
         if set(inputs) != set(self.inputs):
             raise ValueError(f"inputs must give exactly: {', '.join(self.inputs) or 'none'}.")
-        times, pairs = (
-            simulation.increasing(times, "times"),
-            zip(field.forcings, field.sources, strict=True),
-        )
-        smooth = {name for own, (name, _) in pairs if own in field.differentiated_forcings}
-        signals = {n: simulation.signal(n, v, times, n in smooth) for n, v in inputs.items()}
-        forcings = as_forcings(field, numbers, signals)
+        times = simulation.increasing(times, "times")
+        forcings = as_forcings(field, numbers, signals_of(self, inputs, times))
         states = simulation.simulate(field, numbers[count:], times, forcings, scheme, max_steps)
         seen = jax.vmap(lambda t, y: field.observe(t, y, forcings))(times, list(states.values()))
         return states | dict(zip(field.sensors, seen, strict=True))
@@ -213,3 +208,13 @@ class Mechanism(Picklable):
             wrapped(", ".join(names) or "none", f"{kind}:".ljust(12))
             for kind, names in (kinds | {"Sensors": sensors}).items()
         )
+
+
+def signals_of(
+    model: Mechanism, inputs: Mapping[str, Any], times: Array, hold: int | None = None
+) -> dict[str, Any]:
+    """Each input as a function of time. Samples are joined as `hold` says in `cubics`."""
+    field = model.field
+    pairs = zip(field.forcings, field.sources, strict=True)
+    smooth = {name for own, (name, _) in pairs if own in field.differentiated_forcings}
+    return {n: simulation.signal(n, v, times, n in smooth, hold=hold) for n, v in inputs.items()}

@@ -26,6 +26,7 @@ class Problem(NamedTuple):
         guess: NaN where there is none.
         stated: The noise that was given for each sensor and then each input, or zero.
         kinds: `CONSTANT` or `PROPORTIONAL` for each sensor, or None to let the residuals decide.
+        timing: What the inputs do between samples, as `hold` in `cubics`.
         hints: Likely sizes, by plain name, where nothing else tells them.
     """
 
@@ -37,6 +38,8 @@ class Problem(NamedTuple):
     guess: np.ndarray
     stated: np.ndarray
     kinds: tuple[str | None, ...]
+    runs: Sequence[Any]
+    timing: int | None = None
     hints: Mapping[str, float] = {}
 
     @classmethod
@@ -88,9 +91,13 @@ class Problem(NamedTuple):
                 if any(value < least or value > most for value in source.get(name, ())):
                     raise ValueError(f"The {what} of {name} lies outside its limits.")
         stated, kinds = _noise(model, noise)
-        track = _track(model, runs, fixed, select.sum(axis=2) > 0)
         unknowns = Unknowns(select, fixed, low, high, np.ones(len(places)))
-        return cls(model, track, tuple(places), values, unknowns, first, stated, kinds)
+        track = _track(model, runs, unknowns, None)
+        return cls(model, track, tuple(places), values, unknowns, first, stated, kinds, runs)
+
+    def retimed(self, timing: int | None) -> Self:
+        track = _track(self.model, self.runs, self.unknowns, timing)
+        return self._replace(track=track, timing=timing)
 
     def in_logarithms(self, sensors: Sequence[int]) -> Track:
         """The track in which these sensors' proportional noise is constant."""
@@ -163,8 +170,8 @@ def _noise(model: Mechanism, noise: Any) -> tuple[np.ndarray, tuple[str | None, 
     return stated[list(map(names.index, columns))], tuple(kinds.values())
 
 
-def _track(model: Mechanism, runs: Sequence[Any], fixed: np.ndarray, free: np.ndarray) -> Track:
-    field, parts = model.field, []
+def _track(model: Mechanism, runs: Sequence[Any], unknowns: Unknowns, timing: int | None) -> Track:
+    field, parts, fixed, free = model.field, [], unknowns.fixed, unknowns.select.sum(axis=2) > 0
     held = {name for run in runs for name in getattr(run, "variables", ())}
     if missing := [name for name in field.sensors if name not in held]:
         raise ValueError(
@@ -186,7 +193,7 @@ def _track(model: Mechanism, runs: Sequence[Any], fixed: np.ndarray, free: np.nd
                     f"The input {name} needs a value at a run's first time, and later."
                 )
             smooth = field.forcings[column] in field.differentiated_forcings
-            forcings[:, column] = cubics(times, series[name], smooth)
+            forcings[:, column] = cubics(times, series[name], smooth, timing)
         parts.append((times, observed, forcings))
     times, observed, forcings = (np.concatenate(own) for own in zip(*parts, strict=True))
     counts = np.sum(~np.isnan(observed), axis=0)

@@ -46,7 +46,7 @@ def plus_minus(value: float, error: float) -> str:
 
 
 def advice(own: Summary) -> list[str]:
-    names, errors, notes = np.array(own.unknowns), own.errors(np.eye(len(own.point))), []
+    names, errors, notes = np.array(own.unknowns), own.errors(np.eye(len(own.point))), [*own.notes]
     explained = np.isinf(errors)
     if explained.any():
         only = f" Of those, they determine {listed(own.combinations)}." * bool(own.combinations)

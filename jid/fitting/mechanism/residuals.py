@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.special import chdtri
 
+from jid.fitting.refine.spectrum import independent
 from jid.fitting.refine.track import Track
 from jid.runtime.arrays import ratio
 
@@ -10,10 +11,6 @@ from jid.runtime.arrays import ratio
 _PRICE, _FALSE_ALARM = 8.0, 0.01
 # Thinning leaves at least this many samples in all, and this many while a signal changes by much.
 _LEAST_KEPT, _PER_CHANGE = 200, 3
-
-
-def columns(values: np.ndarray) -> list[np.ndarray]:
-    return [own[~np.isnan(own)] for own in values.T]
 
 
 def spreads(values: np.ndarray) -> np.ndarray:
@@ -62,17 +59,6 @@ def thinned(track: Track, duration: float) -> Track:
         forcings=forcings,
         lengths=np.add.reduceat(kept, ends - track.lengths),
     )
-
-
-def persistence(residuals: np.ndarray) -> np.ndarray:
-    """For each column, the correlation of neighbouring samples."""
-    return np.array([ratio(own[1:] @ own[:-1], own @ own) for own in columns(residuals)])
-
-
-def independent(residuals: np.ndarray) -> np.ndarray:
-    """How many independent samples each column is worth."""
-    share = persistence(residuals).clip(min=0.0)
-    return np.asarray(np.sum(~np.isnan(residuals), axis=0) * (1 - share) / (1 + share))
 
 
 def is_proportional(observed: np.ndarray, simulated: np.ndarray) -> np.ndarray:

@@ -15,9 +15,10 @@ from jid.fitting.mechanism import report
 from jid.fitting.mechanism import summary as saved
 from jid.fitting.mechanism.derived import expression_of
 from jid.fitting.mechanism.fitting import Solved, on_host, simulated
-from jid.fitting.mechanism.mechanism import Mechanism
+from jid.fitting.mechanism.mechanism import Mechanism, signals_of
 from jid.fitting.mechanism.problem import CONSTANT, PROPORTIONAL, Problem, runs_in
 from jid.fitting.mechanism.profile import Profile, profile
+from jid.fitting.simulation import increasing
 from jid.formula.expression import Functions
 from jid.runtime.arrays import whole_number
 from jid.runtime.serialisation import Picklable
@@ -153,6 +154,8 @@ class Estimate(Picklable):
             Each state and each sensor at `times`.
         """
         every = self.of_run(run) | self.model.by_name(values, "values")
+        if inputs:
+            inputs = signals_of(self.model, inputs, increasing(times, "times"), self.summary.timing)
         return self.model.simulate(
             every, times, inputs, solver=solver, rtol=rtol, max_steps=max_steps
         )
@@ -250,7 +253,7 @@ class Estimate(Picklable):
         apart = [name for name in model.parameters if name not in given]
         with on_host("replay") as random:
             problem = Problem.of(model, runs_in(model, data), given, None, limits, apart, noise)
-            problem = problem._replace(hints=self.of_run())
+            problem = problem.retimed(own.timing)._replace(hints=self.of_run())
             return problem, simulated(problem, random)
 
     def __str__(self) -> str:

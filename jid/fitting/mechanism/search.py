@@ -16,6 +16,7 @@ from jid.fitting.mechanism.starts import StartSampler
 from jid.fitting.refine.gauss_newton import damped_inverse
 from jid.fitting.refine.likelihood import Noise, NotConverged
 from jid.fitting.refine.shooting import Segments, Solution
+from jid.fitting.refine.spectrum import persistence
 from jid.fitting.refine.stepping import FLOOR, LANES, Control
 from jid.fitting.refine.track import Track
 from jid.runtime.arrays import norm, ratio
@@ -291,7 +292,7 @@ class Search:
             return False
         left = self._residuals(starts)
         exact = np.sqrt(np.nanmean(left**2, axis=0)) < _FIRST_NOISE * self.spreads
-        return bool(np.all(exact | (series.persistence(left) * np.sqrt(self.counts) < 2.5)))
+        return bool(np.all(exact | (persistence(left) * np.sqrt(self.counts) < 2.5)))
 
     def is_touchy(self, point: np.ndarray) -> bool:
         """One burst of growth, as of an epidemic, does not count: it takes many turns."""

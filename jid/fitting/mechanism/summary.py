@@ -37,6 +37,8 @@ class Summary(NamedTuple):
         rivals: Other solutions that fit as well.
         disturbed: Whether the fit follows the record in short pieces, since no one run does.
         coarse: Whether it oscillates with few, even samples to a cycle.
+        timing: What the inputs do between samples, if the data chose that.
+        notes: What else was assumed, in sentences.
     """
 
     unknowns: tuple[str, ...]
@@ -56,6 +58,8 @@ class Summary(NamedTuple):
     sensors: dict[str, Sensor]
     disturbed: bool
     coarse: bool
+    timing: int | None
+    notes: tuple[str, ...]
 
     def named(self, values: np.ndarray) -> dict[str, float]:
         return dict(zip(self.unknowns, values.tolist(), strict=True))
@@ -94,6 +98,8 @@ def to_dict(model: Mechanism, summary: Summary) -> dict[str, Any]:
         "sensors": {name: own._asdict() for name, own in summary.sensors.items()},
         "disturbed": summary.disturbed,
         "coarse": summary.coarse,
+        "timing": summary.timing,
+        "notes": list(summary.notes),
     }
 
 
@@ -159,5 +165,7 @@ def _summary(content: dict[str, Any], model: Mechanism) -> Summary:
             for name, own in stored
         },
         disturbed=bool(content["disturbed"]),
-        coarse=bool(content.get("coarse")),
+        coarse=bool(content["coarse"]),
+        timing={None: None, -1: -1, 0: 0, 1: 1}[content["timing"]],
+        notes=tuple(map(str, content["notes"])),
     )

@@ -141,6 +141,13 @@ class MultipleShooting:
                 break
         return self
 
+    def under(self, forcings: np.ndarray) -> "MultipleShooting":
+        """A new fit that starts from this finished one, with other `forcings` in its track."""
+        guess, dynamics = self.solution.states[self.segments.inside], self.segments.dynamics
+        own = self.track._replace(forcings=forcings, guess=guess), dynamics, self.unknowns
+        other = MultipleShooting(*own, self.point, self.assumed, self.method, self.rigid)
+        return other.run(STAGES[-1:] if self.rigid else STAGES)
+
     def in_segments(self) -> "MultipleShooting":
         """The same finished fit with links at which errors can enter, though none can give."""
         if not self.rigid:

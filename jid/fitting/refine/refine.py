@@ -1,5 +1,6 @@
 """`refine`: from a weak-form fit of an ODE to the maximum-likelihood fit, with standard errors."""
 
+import contextlib
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from jid.fitting.equation import with_factor
 from jid.fitting.fit import Equation, Fit
 from jid.fitting.refine.likelihood import MultipleShooting, Noise, NotConverged
 from jid.fitting.refine.sources import Sources
+from jid.fitting.refine.spectrum import independent
 from jid.fitting.refine.track import Track, track_of
 from jid.fitting.refine.unknowns import Unknowns
 from jid.fitting.replay import between_jumps, check
@@ -87,7 +89,7 @@ def refine(
     stated = stated_noise(noise, dict.fromkeys(runs[0].variables, np.zeros(())), governed)
     try:
         with np.errstate(all="ignore"):
-            search, timed = _likeliest(runs, dynamics, {n: float(v) for n, v in stated.items()})
+            search, moves = _likeliest(runs, dynamics, {n: float(v) for n, v in stated.items()})
             sources = Sources(search, 1 / _SINGULAR)
         if len(sources.tied):
             raise NotConverged("the trajectory does not determine every coefficient")
@@ -101,11 +103,12 @@ def refine(
 
     # A missing term also leaves a correlated residual, and may hide far more than it shows. A term
     # that was pruned may be real, and the trajectory's bounds do not allow for it.
-    trusted = timed and sources.white
+    trusted = bool(np.isfinite(moves).all()) and sources.white
     sure = trusted and found.certificate.certified and not any(e.pruned for e in fit.equations)
     ends = np.cumsum([len(each.terms) for each in fit.equations])[:-1]
     values, own_bounds = (
-        np.split(np.asarray(a), ends) for a in (sources.point, found.certificate.error_bounds)
+        np.split(np.asarray(a), ends)
+        for a in (sources.point, found.certificate.error_bounds + moves)
     )
     equations = []
     for weak, value, bounds in zip(fit.equations, values, own_bounds, strict=True):
@@ -131,18 +134,28 @@ def refine(
 
 def _likeliest(
     runs: Sequence[Run], dynamics: Dynamics, stated: dict[str, float]
-) -> tuple[MultipleShooting, bool]:
-    """The fit under the best timing of any switched forcing, and whether that timing is exact."""
-    tracks = [
-        track_of(runs, dynamics, hold) for hold in ((0, 1, -1) if dynamics.forcings else (1,))
-    ]
-    if np.array_equal(tracks[0].forcings, tracks[-1].forcings, equal_nan=True):
-        return _fitted(tracks[0], dynamics, stated), True
-    searches = [_fitted(track, dynamics, stated) for track in tracks]
-    deviances = np.array([s.counts @ np.log(np.nanmean(s.residuals**2, axis=0)) for s in searches])
-    best, second = np.argsort(deviances)[:2]
+) -> tuple[MultipleShooting, np.ndarray]:
+    """The fit under the best timing of the forcings, and how far another might move it."""
+    first = _fitted(track_of(runs, dynamics), dynamics, stated)
+    if not dynamics.forcings:
+        return first, np.zeros(len(first.point))
+    fits, holds = {}, {hold: track_of(runs, dynamics, hold).forcings for hold in (0, 1, -1)}
+    for hold, forcings in holds.items():
+        with contextlib.suppress(NotConverged, np.linalg.LinAlgError):
+            usual = np.array_equal(forcings, first.track.forcings, equal_nan=True)
+            fits[hold] = first if usual else first.under(forcings)
+
+    counts = independent(min([first, *fits.values()], key=lambda fit: fit.noise.prod()).residuals)
+
+    def deviance(fit: MultipleShooting) -> float:
+        return float(counts @ np.log(np.nanmean(fit.residuals**2, axis=0)))
+
+    best = min([first, *fits.values()], key=lambda fit: deviance(fit) - _DECISIVE * (fit is first))
+    allowed = [fit for fit in (first, *fits.values()) if deviance(fit) < deviance(best) + _DECISIVE]
+    moves = np.max([abs(fit.point - best.point) for fit in allowed], axis=0)
     # Switches that fall between samples each have a time of their own, which is not fitted.
-    return searches[best], best != 0 and deviances[second] - deviances[best] > _DECISIVE
+    between = 0 in fits and fits[0] is not first and fits[0] in allowed
+    return best, moves + (np.inf if between else 0.0)
 
 
 def _fitted(track: Track, dynamics: Dynamics, stated: dict[str, float]) -> MultipleShooting:

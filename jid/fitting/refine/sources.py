@@ -15,26 +15,20 @@ from typing import NamedTuple
 import numpy as np
 from scipy.fft import dct, idct
 from scipy.linalg import block_diag, qr
-from scipy.ndimage import uniform_filter1d
 from scipy.special import chdtrc, chdtri
 
 from jid.fitting.refine.likelihood import MultipleShooting
 from jid.fitting.refine.spectrum import Bands, Mixture, likeliest_mixture
 from jid.fitting.refine.track import input_noise
-from jid.runtime.arrays import EPS, changed, hashed, norm, ratio, rms, signs
+from jid.fitting.refine.unevenness import FALSE_ALARM, WINDOW, mixing, rough, unevenness
+from jid.runtime.arrays import EPS, changed, hashed, norm, ratio, signs
 from jid.runtime.linalg import triangle
 from jid.solver.nonlinear import MISFIT
 from jid.solver.rank import CLEAR
 from jid.solver.system import DRAWS, LinearSystem
 
-# How often white noise of one size may be taken for something else. That costs only tightness.
-_FALSE_ALARM = 0.01
-# A local variance needs about this many samples, and no spectrum can be judged from fewer.
-_WINDOW = 48
 # The fall in deviance that admits a source to the standard errors: by chance, one time in 25.
 _PRICE = 3.0
-# Where a sensor is quieter than this share of its usual noise, the fit's own error is what shows.
-_QUIETEST = 0.1
 # A record with more values than this takes its draws one by one, to save memory.
 _MOST_AT_ONCE = 1 << 16
 # A step that changes χ² by less than this needs no trial.
@@ -109,28 +103,31 @@ class Sources:
 
         self.floors = (search.assumed.least / search.noise) ** 2
         stated = ratio(search.assumed.stated_inputs, levels) ** 2
-        few = search.unknowns.anchored and seen.sum() < _WINDOW
+        few = search.unknowns.anchored and seen.sum() < WINDOW
         smooth = self._durbin_watson() if few else 1.0
         if few and smooth > MISFIT:
-            self.profile, self.mixing = np.ones_like(self.residuals), np.eye(len(self.seen))
+            self.profile = self.widest = np.ones_like(self.residuals)
+            self.mixing = np.eye(len(self.seen))
             pushes = np.pad(stated, (0, len(self.pushes) - len(stated)))
             self.likeliest = self.possible = Variances([np.ones(1)] * len(self.seen), pushes)
             self.surprise = smooth
         else:
-            self.profile, self.mixing = self._unevenness()
+            fitted = search.segments.steps.observed - search.solution.residuals
+            self.profile, self.widest, floors = self._unevenness(fitted.reshape(self.settled.shape))
+            self.floors, self.mixing = np.maximum(self.floors, floors), self._mixing()
             self.surprise, self.likeliest, self.possible = self._explained(stated)
             self.surprise = min(self.surprise, smooth)
 
     @property
     def white(self) -> bool:
         """Whether there are samples enough to say that white noise explains the residual."""
-        return bool(np.sum(self.seen) >= _WINDOW and self.surprise > _FALSE_ALARM)
+        return bool(np.sum(self.seen) >= WINDOW and self.surprise > FALSE_ALARM)
 
     def covariance_factor(self) -> np.ndarray:
         """F such that F Fᵀ is the covariance of the unknowns, but for the `tied` changes."""
         tests, at_gaps = self.slopes @ self.inverse, self.gaps @ self.inverse
         if not self.disturbed:
-            return self._factor(tests, at_gaps, self.likeliest)
+            return self._factor(tests, at_gaps, self.likeliest, self.profile)
         # A disturbance has no spectrum that is known, so long blocks vote by their scatter.
         votes = (self.residuals.mT @ tests)[:, 0] + np.einsum("ks,ksc->kc", self._open, at_gaps)
         blocks = np.array([own.sum(axis=0) for own in np.array_split(votes, _BLOCKS)])
@@ -161,7 +158,7 @@ class Sources:
         b += np.einsum("ks,ksc", self._open, at_gaps)
         error = self.gaps.any() * self.resolution * self.sizes / (CLEAR * np.sqrt(len(G)))
         system = LinearSystem(G, b, G_error=error, b_error=0.0)
-        factor = self._factor(tests, at_gaps, self.possible)
+        factor = self._factor(tests, at_gaps, self.possible, self.widest)
         draws, slow = (
             np.pad(errors.T[..., None], ((0, 0), (0, 0), (count, 0)))
             for errors in (factor * np.sqrt(len(factor)), drifts)
@@ -180,7 +177,9 @@ class Sources:
         gradient += np.einsum("ks,ksc", self._open, self.gaps)
         return np.asarray(self.residuals - self.slopes @ (root @ (gradient @ root))[:, None])
 
-    def _factor(self, tests: np.ndarray, at_gaps: np.ndarray, variances: Variances) -> np.ndarray:
+    def _factor(
+        self, tests: np.ndarray, at_gaps: np.ndarray, variances: Variances, profile: np.ndarray
+    ) -> np.ndarray:
         """F such that F Fᵀ is the covariance of the samples' errors, summed against `tests`.
 
         It overwrites them.
@@ -192,7 +191,7 @@ class Sources:
             "pks,ksc,p->pc", self.bends, by_gap, variances.pushes[: len(self.bends)].clip(max=1)
         )
         for noise in np.moveaxis(tests, 2, 0):
-            noise *= self.profile[..., 0]
+            noise *= profile[..., 0]
             for own, spectrum in zip(self.seen, variances.spectra, strict=True):
                 noise[own] = idct(dct(noise[own]) * np.sqrt(spectrum))
             noise[:] = (noise.reshape(-1, len(self.seen)) @ self.mixing).reshape(noise.shape)
@@ -222,7 +221,7 @@ class Sources:
         plain, exact = (
             fitted(white, np.pad(own, around)) for own in (np.ones_like(stated), stated)
         )
-        plain = exact if plain.deviance - exact.deviance > chdtri(1, _FALSE_ALARM) else plain
+        plain = exact if plain.deviance - exact.deviance > chdtri(1, FALSE_ALARM) else plain
         others = pushes, np.roll(white, 1), ~white
         pushed, pink, whole = (fitted(white | own, plain.variances * pushes) for own in others)
         plain.variances[white] = 1.0
@@ -266,52 +265,56 @@ class Sources:
 
     def _expected(self) -> np.ndarray:
         """`(bands, sources)`: what each source of unit variance leaves in the residual."""
-        bits = hashed(np.arange(self.residuals.size)).reshape(self.residuals.shape)
-
-        def left(errors: np.ndarray, gaps: np.ndarray | float = 0.0) -> np.ndarray:
-            errors = self.chain.settle(errors, gaps)[2]
-            return self._power(
-                errors - self.slopes @ (self.inverse @ (self.slopes.mT @ errors).sum(0))
-            )
+        bits = self._bits
 
         def drawn(places: np.ndarray) -> np.ndarray:
             flips, noise = signs(bits, places), np.zeros((*bits.shape[:2], len(places)))
-            pushed = [left(noise, own[..., None] * flips[:, :1]) for own in self.pushes]
+            pushed = [
+                self._power(self._left(noise, p[..., None] * flips[:, :1])) for p in self.pushes
+            ]
             # Noise with exactly the same power at every frequency shows only the fit's share.
             for own in self.seen:
                 noise[own] = idct(flips[own], axis=0, norm="ortho")
-            return np.column_stack([left(noise * self.profile), *pushed])
+            return np.column_stack([self._power(self._left(noise * self.profile)), *pushed])
 
         groups = np.arange(DRAWS).reshape(-1, DRAWS if bits.size < _MOST_AT_ONCE else 1)
         found = np.mean([drawn(own) for own in groups], axis=0)
         shapes = block_diag(*(own.shapes for own in self.bands))
         return np.hstack([found[:, :1] * shapes, found[:, 1:]])
 
-    def _unevenness(self) -> tuple[np.ndarray, np.ndarray]:
-        """The noise's local size, and a factor of its correlation between sensors, if they show.
-
-        Differences of the residual hold the noise, and little of what the fit absorbed.
-        """
-        rough, profile = np.zeros_like(self.residuals), np.ones_like(self.residuals)
+    def _unevenness(self, fitted: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each sample's likeliest and most possible noise, and the least usual variances."""
+        levels, sizes = np.zeros_like(fitted), np.ones((2, *fitted.shape))
         for own in self.seen:
-            steps = np.diff(self.residuals[own], axis=0)
-            rough[own] = ratio(np.r_[steps[:1], steps], rms(steps))
-            local = uniform_filter1d(rough[own] ** 2, _WINDOW, axis=0).clip(min=_QUIETEST**2)
+            levels[own] = ratio(abs(fitted[own]), abs(fitted[own]).max())
+        # Among very many samples, the fit absorbs little of any.
+        few = levels.size < _MOST_AT_ONCE
+        left = self._left(levels * signs(self._bits, np.arange(DRAWS))) if few else levels
+        floors = []
+        for own in self.seen:
+            shown = np.mean((rough(left[own]) if few else left[own]) ** 2, axis=1)
             weights = self.slopes[own] @ self.inverse
             weights = ratio(weights, norm(weights)) ** 2
-            # The square of a difference of white noise has a long-run variance of three.
-            excess = (np.sum(weights * (rough[own] ** 2 - 1), 0)) ** 2
-            limit = chdtri(1, _FALSE_ALARM / weights.shape[1] / len(self.seen))
-            if np.any(excess > limit * 3 * np.sum(weights**2, axis=0)):
-                profile[own] = np.sqrt(local)
-        columns = rough.reshape(-1, len(self.seen))
-        unit, alone = ratio(columns, norm(columns)), np.eye(len(self.seen))
-        shared = unit.T @ unit * (1 - alone)
-        # For independent sensors, each entry has the variance 1.5 / samples.
-        linked = len(unit) * np.sum(shared**2) / 3 > chdtri(
-            max(np.sum(1 - alone) / 2, 1), _FALSE_ALARM
-        )
-        return profile, triangle(unit).T if linked else alone
+            alarm = FALSE_ALARM / weights.shape[1] / len(self.seen)
+            found = unevenness(self.residuals[own][:, 0], levels[own][:, 0], shown, weights, alarm)
+            sizes[:, own, 0] = found.likeliest, found.possible
+            floors.append(found.floor)
+        return sizes[0], sizes[1], np.array(floors)
+
+    def _mixing(self) -> np.ndarray:
+        steps = np.zeros_like(self.residuals)
+        for own in self.seen:
+            steps[own] = rough(self.residuals[own])
+        return mixing(steps.reshape(-1, len(self.seen)))
+
+    @property
+    def _bits(self) -> np.ndarray:
+        return hashed(np.arange(self.residuals.size)).reshape(self.residuals.shape)
+
+    def _left(self, errors: np.ndarray, gaps: np.ndarray | float = 0.0) -> np.ndarray:
+        """What the fit leaves of some errors in the samples and between the segments."""
+        errors = self.chain.settle(errors, gaps)[2]
+        return errors - self.slopes @ (self.inverse @ (self.slopes.mT @ errors).sum(0))
 
 
 def _triangle(*parts: np.ndarray) -> np.ndarray:

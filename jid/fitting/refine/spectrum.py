@@ -66,3 +66,15 @@ def likeliest_mixture(
         model = known + expected @ found + EPS
     deviance = float(counts @ (observed / model + np.log(model)))
     return Mixture(least + found, found > 0, deviance)
+
+
+def persistence(residuals: np.ndarray) -> np.ndarray:
+    """For each column, the correlation of neighbouring samples."""
+    columns = (own[~np.isnan(own)] for own in residuals.T)
+    return np.array([ratio(own[1:] @ own[:-1], own @ own) for own in columns])
+
+
+def independent(residuals: np.ndarray) -> np.ndarray:
+    """How many independent samples each column is worth."""
+    share = persistence(residuals).clip(min=0.0)
+    return np.asarray(np.sum(~np.isnan(residuals), axis=0) * (1 - share) / (1 + share))

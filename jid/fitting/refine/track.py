@@ -39,8 +39,8 @@ class Track(NamedTuple):
     logarithmic: tuple[int, ...] = ()
 
 
-def track_of(data: Sequence[Any], dynamics: Dynamics, hold: int = 1) -> Track:
-    """`hold` is when a switched forcing acts, as in `cubics`."""
+def track_of(data: Sequence[Any], dynamics: Dynamics, hold: int | None = None) -> Track:
+    """`hold` is when a forcing acts, as in `cubics`."""
     governed = [name for name, _ in dynamics.orders]
     runs = [series_of(run, dynamics.axis, [*governed, *dynamics.forcings]) for run in data]
     runs = [(times, _fresh(times, series, governed)) for times, series in runs]

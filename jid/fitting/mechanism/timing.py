@@ -1,0 +1,67 @@
+"""What an input does between its samples, which only the fit can tell."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from jid.fitting.mechanism.fitting import FAILURES, Solved, rise_from, solve
+from jid.fitting.mechanism.problem import Problem
+from jid.fitting.refine.likelihood import MultipleShooting
+from jid.solver.certificate import Status
+
+# As in `cubics`.
+TIMINGS = {
+    1: "hold each value until the next sample",
+    -1: "have held each value since the sample before",
+    0: "move gradually from each sample to the next",
+}
+
+
+def solve_with_timing(
+    problem: Problem, random: np.random.Generator
+) -> tuple[Problem, Solved, list[str]]:
+    """Under the timing that the data prefer, with bounds that cover any other that they allow.
+
+    Third come notes on that.
+    """
+    solved, notes = solve(problem, random), []
+    others, level = list(_retimed(problem, solved.best)), solved.linearised.level
+    gains = [rise_from(fit, solved.best) for _, fit in others]
+    if max(gains, default=0.0) > level:
+        other = others[int(np.argmax(gains))][0]
+        with contextlib.suppress(*FAILURES):
+            # If no timing explains the record, the better one may only mimic what is missing.
+            if (better := solve(other, random)).verdict.status != Status.MISFIT:
+                problem, solved, others = other, better, list(_retimed(other, better.best))
+                notes.append(f"Inputs were taken to {_said(other)}, which fits clearly best.")
+    best, verdict = solved.best, solved.verdict
+    bounds, level = verdict.bounds, solved.linearised.level
+    for other, fit in others:
+        if rise_from(best, fit) < level:
+            moves = abs(fit.point - best.point)
+            bounds = np.maximum(bounds, verdict.bounds + moves)
+            if np.any((moves > verdict.reach) & np.isfinite(bounds)):
+                notes.append(
+                    f"Other values fit as well if inputs {_said(other)}. The bounds allow for "
+                    "that, but the standard errors do not. Sample the inputs more often."
+                )
+    return problem, solved._replace(verdict=verdict._replace(bounds=bounds)), notes
+
+
+def _said(problem: Problem) -> str:
+    return TIMINGS[problem.timing or 0]
+
+
+def _retimed(
+    problem: Problem, best: MultipleShooting
+) -> Iterator[tuple[Problem, MultipleShooting]]:
+    """The problem under each other timing, and the fit that it leads to from the `best`."""
+    tried = [problem.track.forcings]
+    for other in map(problem.retimed, TIMINGS if problem.model.inputs and not best.stage else ()):
+        forcings = other.track.forcings
+        if any(np.allclose(forcings, own, 0, 1e-12 * abs(own).max()) for own in tried):
+            continue
+        tried.append(forcings)
+        with contextlib.suppress(*FAILURES):
+            yield other, best.under(forcings)
