@@ -360,3 +360,27 @@ def test_a_known_start_of_a_late_record_is_questioned():
     data = jid.Samples({"t": t}, {"x": 10 * np.exp(-0.2 * t)})
     fit = jid.estimate(jid.Mechanism("dt(x) = -k*x"), data, known={"x(0)": 10})
     assert "first time, t = 1." in fit.advice[0]
+
+
+@pytest.mark.parametrize(("on", "off"), [(3.03, 3.97), (3.17, 4.23)])
+def test_bounds_cover_a_pulse_that_switches_between_samples(on, off):
+    t = np.linspace(0, 20, 101)
+    rises = 15 * (1 - np.exp(-0.1 * (t[:, None] - [on, off]).clip(min=0)))
+    x = rises @ [1, -1] + 0.02 * np.random.default_rng(0).normal(size=t.size)
+    data = jid.Samples({"t": t}, {"x": x, "u": 1.0 * ((t > on) & (t < off))})
+    fit = jid.estimate(jid.Mechanism("dt(x) = b*u - a*x", inputs=["u"]), data)
+    assert fit.certified and holds(fit, {"a": 0.1, "b": 1.5}) and fit.error_bounds["b"] < 0.75
+
+
+def test_a_fit_with_proportional_noise_scores_a_record_that_starts_at_zero():
+    c = level(**TRUTH) * (1 + 0.05 * np.random.default_rng(0).normal(size=T.size))
+    data = jid.Samples({"t": T}, {"c": c})
+    fit = jid.estimate(DOSE, data, known=KNOWN, limits=FAST, noise="proportional")
+    assert fit.score(data)["c"] < 0.2
+
+
+def test_standard_errors_of_a_short_record_allow_for_counting_noise():
+    t, model = np.linspace(0, 12, 30), jid.Mechanism("dt(x) = -k*x")
+    counts = np.random.default_rng(0).poisson(100 * np.exp(-0.5 * t), (20, 30))
+    fits = [jid.estimate(model, jid.Samples({"t": t}, {"x": 1.0 * x})) for x in counts]
+    assert sum(abs(f.values["x(0)"] - 100) < 1.96 * f.standard_errors["x(0)"] for f in fits) >= 16

@@ -4,8 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.io
+from hypothesis import given
+from hypothesis import strategies as st
 
 import jid
+from jid.io.tabular import text_table
 
 T = 90.0 * np.arange(12)
 X, SPEED = np.round(np.sin(T), 4), np.round(2500 * np.cos(T), 2)
@@ -47,6 +50,13 @@ SAME = {
     "minutes and seconds": table(
         "t (mm:ss),x,speed", times=[f"{t // 60:.0f}:{t % 60:02.0f}" for t in T]
     ),
+    "printed by pandas": pd.DataFrame({"t": T, "x": X, "speed": SPEED}).to_string(),
+    "a rule under the header": table("t x speed\n--- --- -----", " "),
+    "units in a second comment": table("# t x speed\n# s degC m/s", " "),
+    "a unit of two words": table("t x (deg C) speed", " "),
+    "notes between spaces": table("t x speed note", " ", "{t}|{x}|{v}|all is well"),
+    "timestamps between spaces": table("when x speed", " ", times=STAMPS.strftime("%F %T")),
+    "a count below the table": table("t;x;speed", ";") + "12 rows written\n",
     "decimal commas": table("time;x;speed", ";").replace(".", ","),
     "thousands": table("t;x;speed", ";", "{t}|{x}|{v:,}").translate(str.maketrans(",.", ".,")),
     "quoted": table('"time, s","x","speed"', row='"{t}"|"{x}"|"{v:,}"'),
@@ -109,6 +119,16 @@ def test_columns_that_line_up_may_have_blanks_and_names_of_several_words(tmp_pat
     data = read(tmp_path, text)
     np.testing.assert_array_equal(data.variables["Sample_A"], np.r_[0, np.nan, X[2:]])
     np.testing.assert_array_equal(data.variables["Sample_B"], SPEED)
+
+
+@given(st.sets(st.tuples(st.integers(0, 11), st.integers(1, 2)), max_size=9), st.booleans())
+def test_blank_cells_of_a_printed_table_stay_in_their_columns(blanks, labelled):
+    frame = pd.DataFrame({"t": T, "x": X, "speed": SPEED} | {"site": "north pond"})
+    for place in blanks:
+        frame.iloc[place] = np.nan
+    text = frame.iloc[:, : 3 + labelled].to_string(index=False, na_rep="")
+    found = text_table(text.encode(), None)
+    np.testing.assert_array_equal(found[["t", "x", "speed"]], frame[["t", "x", "speed"]])
 
 
 def test_sodium_is_no_missing_value_and_sensors_that_agree_stay_apart(tmp_path):

@@ -1,35 +1,62 @@
-"""Tables that are spaced out to line up. There, spaces alone do not say which cell is which."""
+"""Tables whose cells stand between spaces, which alone do not say which cell is which."""
 
-import collections
 import io
 import re
 
+import numpy as np
 import pandas as pd
 
 from jid.io.cells import EXAMINED_ROWS
 
-_NUMBERS = re.compile(r"\s*[-+.]?\d[-+.,:/\deE\s]*")
+_VALUE = re.compile(r"(?i)(?<!\S)(?:[-+−.\"]{0,2}\d|-?nan\b|n/?a\b|null\b|[-?](?!\S))")
+# A cell of several words: a date with a clock, or a number with AM or a unit.
+_JOINED = re.compile(r"(?<!\S)[-+.]?\d\S*(?: \d\d?:\d\d\S*)?(?: [°%]\S*| [^\W\d]{1,2}\b\S*)?")
 
 
 def with_whole_rows(text: str) -> str:
-    """With one word for each name that has several, and for each cell that is blank."""
+    """With one word for each cell, even if it is blank or has several."""
     lines = text.split("\n")
-    counts = {k: len(line.split()) for k, line in enumerate(lines) if _NUMBERS.fullmatch(line)}
-    shares = collections.Counter(counts.values())
-    width = max((n for n in shares if 10 * shares[n] >= len(counts)), default=0)
-    if not (full := [k for k in counts if counts[k] == width]):
+    counts = np.array([len(_VALUE.findall(own)) * bool(re.search(r"\d", own)) for own in lines])
+    filled = [k for k, line in enumerate(lines[:EXAMINED_ROWS]) if line.strip()]
+    top = [k for k in filled[: len(filled) // 2 + 1] if not counts[k]]
+    rows = [k for k in np.flatnonzero(counts).tolist() if k > max(top, default=-1)]
+    if not rows:
         return text
-    for k, line in enumerate(lines[: full[0]]):
-        if len(names := re.split(r"\s{2,}", line.strip())) == width:
+    words = np.array([len(lines[k].split()) for k in rows]) - counts[rows]
+    # A remark below the table has more words than its rows do.
+    while words[len(rows) - 1] > np.quantile(words, 0.9, method="lower"):
+        rows.pop()
+    if np.ptp(counts[rows]):
+        _fill_blanks(lines, rows, counts)
+    row = lines[rows[len(rows) // 2]]
+    width, joined = len(row.split()), len(_JOINED.sub("0", row).split())
+    for k in top:
+        names = re.split(r"\s{2,}", lines[k].strip())
+        if len(names) in (width, joined) and len(lines[k].split()) != width:
             lines[k] = " ".join(name.replace(" ", "_") for name in names)
-    if short := [k for k in counts if counts[k] < width and full[0] < k < full[-1]]:
-        chosen = "\n".join(lines[k] for k in short + full[:: len(full) // EXAMINED_ROWS + 1])
-        cells = pd.read_fwf(io.StringIO(chosen), header=None, dtype=str, infer_nrows=len(lines))
-        for k, row in zip(short, cells.fillna("NaN").to_numpy(), strict=False):
-            if len(row) != width or len(" ".join(row).split()) != width:
-                raise ValueError(
-                    f"Line {k + 1} lacks a value, and the columns do not line up to show which: "
-                    "write NaN in its place."
-                )
-            lines[k] = " ".join(row)
+    if joined < width and top and len(lines[top[-1]].split()) == joined:
+        for k in rows:
+            lines[k] = _JOINED.sub(r'"\g<0>"', lines[k])
     return "\n".join(lines)
+
+
+def _fill_blanks(lines: list[str], rows: list[int], counts: np.ndarray) -> None:
+    """Columns that line up show which cell is blank, and so do gaps that are all alike."""
+    table = io.StringIO("\n".join(lines[k].expandtabs() for k in rows))
+    cells = pd.read_fwf(table, header=None, dtype=str, infer_nrows=len(rows), na_filter=False)
+    if not any(" " in cell and _VALUE.search(cell) for cell in cells.to_numpy().flat):
+        for k, row in zip(rows, cells.to_numpy(), strict=True):
+            lines[k] = " ".join("_".join(cell.split()) or "NaN" for cell in row)
+        return
+    usual = np.quantile(counts[rows], 0.9, method="higher")
+    full = next(lines[k] for k in rows if counts[k] == usual)
+    gap = min(re.findall(r"\s+", full.strip()), key=len, default=" ")
+    for k in (k for k in rows if counts[k] < usual):
+        if len(own := lines[k].split(gap)) == len(full.split(gap)) == len(full.split()):
+            lines[k] = " ".join(cell or "NaN" for cell in own)
+        # A last line may just be cut short.
+        elif k != rows[-1]:
+            raise ValueError(
+                f"Line {k + 1} lacks a value, and the columns do not line up to show which: "
+                "write NaN in its place."
+            )

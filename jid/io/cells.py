@@ -15,7 +15,7 @@ _TRUTHS = dict.fromkeys(_TRUE.split(), 1.0) | dict.fromkeys(_FALSE.split(), 0.0)
 _MISSING = ("", "nan", "-nan", "na", "n/a", "n.a.", "#n/a", "null", "none", "nat", *"-—?", "--")
 _UNITS = re.compile(
     r"[(\[].*[)\]]|.*[/^°%:].*|[-1]?|[mµunkM]?(s|m|V|A|N|g|W|J|Hz|Pa|K|C|T|M|[lL]|mol)"
-    r"|sec|min|h|d|days?|years?|deg|rad|rpm|bar|cm|Nm|a\.?u\.?"
+    r"|sec|min|h|d|days?|years?|deg[CF]?|rad|rpm|bar|cm|Nm|a\.?u\.?"
 )
 
 
@@ -31,16 +31,21 @@ def table_in(
     Of a text, the `grid` is only the top: `rows_from` parses it all, from a line and by a mark.
     """
     top = grid[:EXAMINED_ROWS].map(_plain).dropna(how="all")
-    start, width = _first_data_row(top)
+    start, width, valued = _first_data_row(top)
     # Above the data, Na is sodium.
     above = top[:start].mask(grid.loc[top.index[:start]] == "Na", "Na")
-    header, first = _header(above, width, remarks), top.index[start]
+    # Between spaces, fewer words than values make a title. But row numbers may have no name.
+    firsts = list(top.iloc[start:, 0])
+    numbered = any(firsts == [str(k + n) for n in range(len(firsts))] for k in (0, 1))
+    least = (separator == " ") * (valued - numbered)
+    header, first = _header(above, width, least, remarks), top.index[start]
     mark = decimal or _decimal_mark(top[start:], separator)
     body = (rows_from(first, mark) if rows_from else grid.loc[first:]).dropna(axis=1, how="all")
     values = body.apply(_values, mark=mark)
     # A repeated header, or a remark below the table, holds no value at all.
     bare = body[values.isna().all(axis=1)]
-    values = values.drop(bare.index[~bare.map(_is_value).any(axis=1)])
+    footer = (bare.count(axis=1) == 1) & (bare.index > values.last_valid_index())
+    values = values.drop(bare.index[footer | ~bare.map(_is_value).any(axis=1)])
     for place in values:
         cells, known = body[place], values[place].notna()
         unread = cells[known.index[~known]].map(_plain).dropna()
@@ -59,9 +64,7 @@ def table_in(
     values = values.dropna(axis=1, how="all")
     if header.empty:
         return values
-    numbered = list(values.iloc[:300, 0]) == list(range(1, len(values[:300]) + 1))
     if numbered and separator == " " and values.columns[-1] == len(header):
-        # R gives its row numbers no cell in the header.
         header.index += 1
     if separator == " " and len(header) > body.columns[-1] + 1:
         raise ValueError(
@@ -86,8 +89,11 @@ def _is_value(cell: Any) -> bool:
     return bool(re.match(r"\W{0,3}\d", str(cell)))
 
 
-def _first_data_row(rows: pd.DataFrame) -> tuple[int, int]:
-    """Its place, and the table's width. Settings above the header may look like data, too."""
+def _first_data_row(rows: pd.DataFrame) -> tuple[int, int, int]:
+    """Its place, the table's width, and how many columns hold values.
+
+    Settings above the header may look like data, too.
+    """
     text = rows.notna() & ~rows.map(_is_value)
     values, lower = rows.notna() & ~text, slice(len(rows) // 2, None)
     valued = values[lower].sum() > text[lower].sum()
@@ -99,18 +105,20 @@ def _first_data_row(rows: pd.DataFrame) -> tuple[int, int]:
     # Rows just above that are mostly numbers are damaged data, which must not pass for a header.
     while start > 1 and 2 * found[start - 1] >= valued.sum() and wrong[: start - 1].max() > 0:
         start -= 1
-    return start, int(rows[found > 0][len(rows) // 3 :].notna().any().sum())
+    return start, int(rows[found > 0][len(rows) // 3 :].notna().any().sum()), int(valued.sum())
 
 
-def _header(above: pd.DataFrame, width: int, remarks: Sequence[list[str]]) -> pd.Series:
+def _header(above: pd.DataFrame, width: int, least: int, remarks: Sequence[list[str]]) -> pd.Series:
     """The last row of names, which may stand above a row of units."""
     rows = [row.dropna().astype(str).str.removesuffix(".0") for _, row in above.iterrows()]
     full = [row for row in rows if len(row) > 1 or (len(row) >= width - 1 <= row.index[0])]
+    full = full if any(len(row) >= least for row in full) else []
+    spoken = dict.fromkeys(tuple(row) for row in remarks if len(row) == width)
+    full = full or [pd.Series(row).str.strip(' "') for row in spoken]
     if len(full) > 1 and len(full[-2]) >= max(width, len(full[-1])):
         units = full[-1].reindex(full[-2].index, fill_value="").map(_UNITS.fullmatch)
         full = full[:-1] if units.notna().mean() >= 0.6 else full
-    spoken = [pd.Series(row).str.strip(' "') for row in remarks if len(row) == width]
-    return next(iter(full[-1:] + spoken), pd.Series())
+    return full[-1] if full else pd.Series()
 
 
 def _decimal_mark(rows: pd.DataFrame, separator: str) -> str:

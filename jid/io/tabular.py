@@ -22,7 +22,8 @@ _COMMENT = re.compile(r'^[ \t"]*(?:#(?!N/A|[A-Z/0]+[!?])|//|%)(.*)', re.MULTILIN
 # A title may open a quotation that nothing closes, which would swallow the table.
 _STRAY_QUOTE = re.compile(r'^"(?=[^"\n]+$)(?![^"]*"[\s,;|"])', re.MULTILINE)
 # A unit in brackets belongs to the name before it.
-_BEFORE_UNIT = re.compile(r"[ \t]+(?=[(\[])")
+_BEFORE_UNIT = re.compile(r"[ \t]+(?=[(\[])|(?<=[^\W\d]) (?=[^\W\d]+[)\]])")
+_RULE = re.compile(r"^[ \t+|]*[-=_]{3}[-=_ \t+|]*$", re.MULTILINE)
 _NO_TEXT = "This is neither text nor a kind of file that jid knows by its suffix."
 _TOO_WIDE = f"A table may have {MOST_COLUMNS:,} columns: put each sample in a row."
 # Whether a sheet is visible, and its rows by number.
@@ -33,7 +34,7 @@ def text_table(content: bytes, decimal: str | None) -> pd.DataFrame:
     if (decoded := charset_normalizer.from_bytes(content).best()) is None:
         raise ValueError(_NO_TEXT)
     whole = io.StringIO(str(decoded), newline=None).read()
-    text = _STRAY_QUOTE.sub("", _COMMENT.sub("", whole) + "\n")
+    text = _STRAY_QUOTE.sub("", _RULE.sub("", _COMMENT.sub("", whole)) + "\n")
     lines = [line for line in text[:1_000_000].split("\n")[:EXAMINED_ROWS] if line.strip()]
     separator = _separator(lines)
     if separator == " ":
@@ -61,7 +62,7 @@ def text_table(content: bytes, decimal: str | None) -> pd.DataFrame:
         return rows(first, dtype=object) if mark == separator else rows(first, decimal=mark)
 
     comments = (
-        _COMMENT.findall(whole[: whole.find(f"\n{lines[len(lines) // 2]}")])[-1:] if lines else []
+        _COMMENT.findall(whole[: whole.find(f"\n{lines[len(lines) // 2]}")])[-2:] if lines else []
     )
     remarks = [c.lstrip('#/% \t"').rstrip('",;| \t') for c in comments]
     headers = [remark.split(own) for remark in remarks for own in (separator, None)]

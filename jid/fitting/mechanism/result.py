@@ -253,7 +253,9 @@ class Estimate(Picklable):
         apart = [name for name in model.parameters if name not in given]
         with on_host("replay") as random:
             problem = Problem.of(model, runs_in(model, data), given, None, limits, apart, noise)
-            problem = problem.retimed(own.timing)._replace(hints=self.of_run())
+            positive = zip(problem.kinds, np.nanmin(problem.track.observed, 0) > 0, strict=True)
+            kinds = tuple(kind if allowed else CONSTANT for kind, allowed in positive)
+            problem = problem.retimed(own.timing)._replace(hints=self.of_run(), kinds=kinds)
             return problem, simulated(problem, random)
 
     def __str__(self) -> str:

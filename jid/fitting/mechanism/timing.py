@@ -1,6 +1,7 @@
 """What an input does between its samples, which only the fit can tell."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -34,23 +35,37 @@ def solve_with_timing(
             # If no timing explains the record, the better one may only mimic what is missing.
             if (better := solve(other, random)).verdict.status != Status.MISFIT:
                 problem, solved, others = other, better, list(_retimed(other, better.best))
-                notes.append(f"Inputs were taken to {_said(other)}, which fits clearly best.")
+                notes.append(f"Inputs were taken to {TIMINGS[other.timing or 0]}, which fits best.")
     best, verdict = solved.best, solved.verdict
     bounds, level = verdict.bounds, solved.linearised.level
-    for other, fit in others:
-        if rise_from(best, fit) < level:
-            moves = abs(fit.point - best.point)
-            bounds = np.maximum(bounds, verdict.bounds + moves)
-            if np.any((moves > verdict.reach) & np.isfinite(bounds)):
-                notes.append(
-                    f"Other values fit as well if inputs {_said(other)}. The bounds allow for "
-                    "that, but the standard errors do not. Sample the inputs more often."
-                )
-    return problem, solved._replace(verdict=verdict._replace(bounds=bounds)), notes
+    allowed = {own.timing or 0: fit for own, fit in others if rise_from(best, fit) < level}
+    rivals = [(TIMINGS[timing], fit) for timing, fit in allowed.items()]
+    if problem.timing == 0 or 0 in allowed:
+        rivals += [("switch anywhere between two samples", fit) for fit in _extremes(problem, best)]
+    for timing, fit in rivals:
+        moves = abs(fit.point - best.point)
+        bounds = np.maximum(bounds, verdict.bounds + moves)
+        if np.any((moves > verdict.reach) & np.isfinite(bounds)):
+            notes.append(
+                f"The values may differ if inputs {timing}. The bounds allow for that, but the "
+                "standard errors do not. Sample the inputs more often."
+            )
+    return (
+        problem,
+        solved._replace(verdict=verdict._replace(bounds=bounds)),
+        [*dict.fromkeys(notes)],
+    )
 
 
-def _said(problem: Problem) -> str:
-    return TIMINGS[problem.timing or 0]
+def _extremes(problem: Problem, best: MultipleShooting) -> Iterator[MultipleShooting]:
+    """The fits in which every pulse of a switched input is as long as it may be, or as short."""
+    usual, early, late = (problem.retimed(own).track.forcings for own in (None, -1, 1))
+    switched = (usual == late).all(axis=(0, 2)) & (early != late).any(axis=(0, 2))
+    for column, extreme in itertools.product(np.flatnonzero(switched), (np.minimum, np.maximum)):
+        forcings = problem.track.forcings.copy()
+        forcings[:, column] = extreme(early, late)[:, column]
+        with contextlib.suppress(*FAILURES):
+            yield best.under(forcings)
 
 
 def _retimed(

@@ -20,15 +20,13 @@ from scipy.special import chdtrc, chdtri
 from jid.fitting.refine.likelihood import MultipleShooting
 from jid.fitting.refine.spectrum import Bands, Mixture, likeliest_mixture
 from jid.fitting.refine.track import input_noise
-from jid.fitting.refine.unevenness import FALSE_ALARM, WINDOW, mixing, rough, unevenness
+from jid.fitting.refine.unevenness import FALSE_ALARM, PRICE, WINDOW, mixing, rough, unevenness
 from jid.runtime.arrays import EPS, changed, hashed, norm, ratio, signs
 from jid.runtime.linalg import triangle
 from jid.solver.nonlinear import MISFIT
 from jid.solver.rank import CLEAR
 from jid.solver.system import DRAWS, LinearSystem
 
-# The fall in deviance that admits a source to the standard errors: by chance, one time in 25.
-_PRICE = 3.0
 # A record with more values than this takes its draws one by one, to save memory.
 _MOST_AT_ONCE = 1 << 16
 # A step that changes χ² by less than this needs no trial.
@@ -104,16 +102,16 @@ class Sources:
         self.floors = (search.assumed.least / search.noise) ** 2
         stated = ratio(search.assumed.stated_inputs, levels) ** 2
         few = search.unknowns.anchored and seen.sum() < WINDOW
+        fitted = search.segments.steps.observed - search.solution.residuals
+        self.profile, self.widest, floors = self._unevenness(fitted.reshape(self.settled.shape))
         smooth = self._durbin_watson() if few else 1.0
         if few and smooth > MISFIT:
-            self.profile = self.widest = np.ones_like(self.residuals)
-            self.mixing = np.eye(len(self.seen))
+            # So few samples rule out little, and their bounds are checked by profiles.
+            self.widest, self.mixing = self.profile, np.eye(len(self.seen))
             pushes = np.pad(stated, (0, len(self.pushes) - len(stated)))
-            self.likeliest = self.possible = Variances([np.ones(1)] * len(self.seen), pushes)
+            self.likeliest = self.possible = Variances(list(floors.clip(min=1)[:, None]), pushes)
             self.surprise = smooth
         else:
-            fitted = search.segments.steps.observed - search.solution.residuals
-            self.profile, self.widest, floors = self._unevenness(fitted.reshape(self.settled.shape))
             self.floors, self.mixing = np.maximum(self.floors, floors), self._mixing()
             self.surprise, self.likeliest, self.possible = self._explained(stated)
             self.surprise = min(self.surprise, smooth)
@@ -232,7 +230,7 @@ class Sources:
 
         def cost(mixture: Mixture) -> float:
             # A free spectrum can mimic a source that hides better in the fit, so it pays extra.
-            return mixture.deviance + _PRICE * (mixture.used[~white].sum() + (mixture is whole))
+            return mixture.deviance + PRICE * (mixture.used[~white].sum() + (mixture is whole))
 
         best = min(plain, pushed, pink, whole, key=cost).variances
         parts = zip(self.bands, np.split(best[:noises], firsts[1:]), self.floors, strict=True)

@@ -16,6 +16,8 @@ from jid.solver.margins import CHANCE
 
 # How often white noise of one size may be taken for something else. That costs only tightness.
 FALSE_ALARM = 0.01
+# The fall in deviance that admits a source to the standard errors: by chance, one time in 25.
+PRICE = 3.0
 # A local variance needs about this many samples, and no spectrum can be judged from fewer.
 WINDOW = 48
 # Where a sensor is quieter than this share of its usual noise, the fit's own error is what shows.
@@ -54,7 +56,7 @@ def unevenness(
     squares, counts = ratio(steps, rms(steps)) ** 2, np.full(len(steps), 1 / _SHARED)
     sources, least = np.column_stack([np.ones(len(steps)), shown]), np.array([_QUIETEST**2, 0.0])
     found = likeliest_mixture(squares, counts, sources, np.ones(2, bool), least)
-    grows = counts @ squares - found.deviance > chdtri(1, FALSE_ALARM)
+    grows = counts @ squares - found.deviance > PRICE
     constant, share = found.variances if grows else (1.0, 0.0)
     expected, variances = constant + share * shown, constant + share * levels**2
     unsure = ratio(1.0, np.sqrt(counts @ (shown / expected) ** 2 / 2))
