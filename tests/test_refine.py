@@ -217,3 +217,23 @@ def test_bounds_cover_a_hold_of_a_smooth_input_that_the_data(wave):
     fit = jid.refine(jid.identify(data, "dt(x) ~ x + u", inputs=["u"]), data)["dt(x)"]
     assert fit.refined and np.all(abs(fit.coefficients - [-0.3, 1]) < fit.error_bounds)
     assert fit.error_bounds.max() < 0.5
+
+
+@pytest.mark.parametrize(
+    ("updates", "integral", "noise"),
+    [(20, 1, 1e-3), (20, 1, 1e-4), (2, 1, 1e-4), (1, 0, 1e-8)],
+    ids=["fast", "fast and precise", "twice a sample", "held and exact"],
+)
+def test_bounds_hold_under_a_controller_whose_setpoint_jumps(updates, integral, noise):
+    random, step = np.random.default_rng(3), 0.05 / updates
+    x, total, log = 0.0, 0.0, []
+    for setpoint in np.repeat(random.normal(size=6), 100 * updates):
+        reading = x + noise * random.normal()
+        total += step * (setpoint - reading)
+        log.append((reading, u := setpoint - reading + integral * total))
+        x += (1 - np.exp(-step)) * (2 * u - x)
+    data = samples(0.05 * np.arange(600), np.transpose(log[::updates]), "xu")
+    weak = jid.identify(data, "dt(x) ~ x + u", inputs=["u"])
+    for fit in (weak["dt(x)"], jid.refine(weak, data)["dt(x)"]):
+        assert np.all(abs(fit.coefficients - [-1, 2]) < fit.error_bounds)
+        assert fit.error_bounds.max() < 1

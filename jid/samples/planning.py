@@ -37,17 +37,16 @@ def planned(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> WeakForm:
         whole, rest = (abs(f.raw[:, : len(f.formula.terms)]).mean(axis=0) for f in (form, apart))
         return form if _forcings(form) and (rest < whole / 4).any() else apart
 
-    def better(apart: WeakForm, least: float) -> WeakForm:
-        limit = max(_CLEARLY_WORSE * _residual(apart, apart.raw), least)
+    def better(apart: WeakForm) -> WeakForm:
+        limit = max(_CLEARLY_WORSE * _residual(apart, apart.raw), _EXPLAINED)
         return form if _residual(form, form.raw) < limit else apart
 
     if states:
         # An input may explain the jumps.
-        form = better(cut_at(states), _EXPLAINED) if _forcings(form) else cut_at(states)
+        form = better(cut_at(states)) if _forcings(form) else cut_at(states)
     if forcings:
-        # Where in its step a measured forcing jumps is unknown; a set one may be held.
-        apart = cut_at((*form.plan.jumping, *forcings))
-        form = better(apart, 0.0) if dict(forcings).keys() <= {*form.inputs} else apart
+        # When a forcing jumps says nothing of whether it is held between its jumps.
+        form = cut_at((*form.plan.jumping, *forcings))
     return form
 
 
@@ -144,10 +143,15 @@ def _timed(form: WeakForm) -> WeakForm:
     if not held or not any(form.formula.orders):
         return form
     rules = [dataclasses.replace(form.rule, held=held, timing=timing) for timing in (1, 0, -1)]
-    residuals = np.array([_residual(form, form.columns_by(rule)) for rule in rules])
-    # Holding is itself exact only to second order in the step.
-    limit = _CLEARLY_WORSE * residuals.min() + form.scales[0].lag ** -2.0 / 6
-    allowed = [rules[k] for k in np.argsort(residuals) if residuals[k] <= limit]
+    columns = list(map(form.columns_by, rules))
+    residuals = np.array([_residual(form, own) for own in columns])
+    # Holding is itself exact only to second order in the angle by which a step turns the signals.
+    turn = ratio(norm(columns[0] - columns[2]), norm(columns[1])).max() * (not form.plan.switched)
+    # It also puts kinks into the response, which a higher derivative makes milder.
+    kinks = turn ** (form.formula.orders[0] + 1) * np.array([1, 0, 1])
+    slack = np.fmax(form.scales[0].lag ** -2.0 / 6, kinks)
+    limits = _CLEARLY_WORSE * residuals.min() + slack
+    allowed = [rules[k] for k in np.argsort(residuals) if residuals[k] <= limits[k]]
     if not form.plan.switched and any(rule.timing == 0 for rule in allowed):
         allowed = sorted(allowed, key=lambda rule: rule.timing != 0)[: None if declared else 1]
     form.rule = allowed[0]

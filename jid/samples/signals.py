@@ -3,7 +3,8 @@
 import numpy as np
 from scipy.interpolate import CubicSpline
 
-from jid.samples.line import cut
+from jid.samples.jumps import jump_steps
+from jid.samples.line import cut, line_of
 from jid.samples.smoothing import differentiator, smoothing_stride
 from jid.samples.switching import is_switched
 
@@ -47,6 +48,12 @@ def cubics(
         return np.pad(np.column_stack([now + (hold < 0) * jumps, slopes]), ((0, 0), (0, 2)))
     if smooth and cut(times, known=~np.isnan(values)).usable.any():
         values = estimates([(times, values)], 1)[0][0][:, 0]
-    known = ~np.isnan(values)
-    spline = CubicSpline(times[known], values[known])
-    return np.column_stack([spline(times, k) / factor for k, factor in enumerate((1, 1, 2, 6))])
+    known, found = np.flatnonzero(~np.isnan(values)), np.zeros((len(times), 4))
+    # A spline would ring around a jump, so each stretch has its own, up to the next.
+    jumps = jump_steps(line_of(times[known]), values[known], 1) & (not smooth)
+    parts = np.split(known, np.flatnonzero(jumps) + 1)
+    spans = np.split(np.arange(len(times)), [part[0] for part in parts[1:]])
+    for part, span in zip(parts, spans, strict=True):
+        spline = CubicSpline(times[part], values[part])
+        found[span] = np.column_stack([spline(times[span], k) for k in range(4)]) / [1, 1, 2, 6]
+    return found

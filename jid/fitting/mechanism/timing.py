@@ -8,6 +8,7 @@ import numpy as np
 
 from jid.fitting.mechanism.fitting import FAILURES, Solved, rise_from, solve
 from jid.fitting.mechanism.problem import Problem
+from jid.fitting.refine.blending import allowed_share
 from jid.fitting.refine.likelihood import MultipleShooting
 from jid.solver.certificate import Status
 
@@ -37,13 +38,13 @@ def solve_with_timing(
                 problem, solved, others = other, better, list(_retimed(other, better.best))
                 notes.append(f"Inputs were taken to {TIMINGS[other.timing or 0]}, which fits best.")
     best, verdict = solved.best, solved.verdict
-    bounds, level = verdict.bounds, solved.linearised.level
-    allowed = {own.timing or 0: fit for own, fit in others if rise_from(best, fit) < level}
-    rivals = [(TIMINGS[timing], fit) for timing, fit in allowed.items()]
-    if problem.timing == 0 or 0 in allowed:
-        rivals += [("switch anywhere between two samples", fit) for fit in _extremes(problem, best)]
-    for timing, fit in rivals:
-        moves = abs(fit.point - best.point)
+    rivals = [(TIMINGS[own.timing or 0], fit, allowed_share(best, fit)) for own, fit in others]
+    gradual = (share for timing, _, share in rivals if timing == TIMINGS[0])
+    if problem.timing == 0 or next(gradual, 0.0) > 1 / 2:
+        rivals += [("switch anywhere between samples", fit, 1) for fit in _extremes(problem, best)]
+    bounds = verdict.bounds
+    for timing, fit, share in rivals:
+        moves = share * abs(fit.point - best.point)
         bounds = np.maximum(bounds, verdict.bounds + moves)
         if np.any((moves > verdict.reach) & np.isfinite(bounds)):
             notes.append(

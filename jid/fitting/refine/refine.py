@@ -11,6 +11,7 @@ import numpy as np
 from jid.fitting.assemble import Run, assemble, runs_of
 from jid.fitting.equation import with_factor
 from jid.fitting.fit import Equation, Fit
+from jid.fitting.refine.blending import DECISIVE, allowed_share
 from jid.fitting.refine.likelihood import MultipleShooting, Noise, NotConverged
 from jid.fitting.refine.sources import Sources
 from jid.fitting.refine.spectrum import independent
@@ -27,8 +28,6 @@ from jid.solver.certificate import Status
 from jid.solver.recover import Recovery, recover
 from jid.solver.sensors import stated_noise
 
-# A fall in χ² of five standard deviations settles when an input switches.
-_DECISIVE = 25.0
 # The error of a trajectory is a χ with few degrees of freedom, which seldom exceeds this.
 _TRAJECTORY_MARGIN = 1.5
 # The least noise that is assumed, against a variable's spread: at first, and in the end.
@@ -150,11 +149,15 @@ def _likeliest(
     def deviance(fit: MultipleShooting) -> float:
         return float(counts @ np.log(np.nanmean(fit.residuals**2, axis=0)))
 
-    best = min([first, *fits.values()], key=lambda fit: deviance(fit) - _DECISIVE * (fit is first))
-    allowed = [fit for fit in (first, *fits.values()) if deviance(fit) < deviance(best) + _DECISIVE]
-    moves = np.max([abs(fit.point - best.point) for fit in allowed], axis=0)
+    best = min(
+        [first, *fits.values()], key=lambda fit: deviance(fit) - DECISIVE**2 * (fit is first)
+    )
+    moves = np.max(
+        [allowed_share(best, fit) * abs(fit.point - best.point) for fit in (first, *fits.values())],
+        axis=0,
+    )
     # Switches that fall between samples each have a time of their own, which is not fitted.
-    between = 0 in fits and fits[0] is not first and fits[0] in allowed
+    between = 0 in fits and fits[0] is not first and allowed_share(best, fits[0]) > 1 / 2
     return best, moves + (np.inf if between else 0.0)
 
 
