@@ -76,12 +76,15 @@ def kuramoto(count: int) -> jid.ODEExperiment:
 
 if __name__ == "__main__":
     data = record(2_001)
+    planned = traced(jid.plan(data, FORMULA))
+    batch = jax.tree.map(lambda leaf: np.stack([leaf] * 64), data)
     rows = [
         twice("`identify`, 2,001 samples, just after import", known, data),
         twice("`identify`, 1,777 samples", known, record(1_777)),
         twice("`identify`, 3,001 noisy samples", known, record(3_001, noise=0.1)),
-        twice("`jit`, 2,001 samples, with a plan", traced(jid.plan(data, FORMULA)), data),
+        twice("`jit`, 2,001 samples, with a plan", planned, data),
         twice("`jit`, 2,001 samples, without", traced(None), data),
+        twice("`vmap` over 64 such records, with a plan", jax.jit(jax.vmap(planned)), batch),
     ]
     rows += in_fresh_processes(first_study, [("exact",), ("noisy",), ("Kuramoto",)])
     show("First calls", rows)

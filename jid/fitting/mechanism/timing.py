@@ -51,11 +51,8 @@ def solve_with_timing(
                 f"The values may differ if inputs {timing}. The bounds allow for that, but the "
                 "standard errors do not. Sample the inputs more often."
             )
-    return (
-        problem,
-        solved._replace(verdict=verdict._replace(bounds=bounds)),
-        [*dict.fromkeys(notes)],
-    )
+    solved = solved._replace(verdict=verdict._replace(bounds=bounds))
+    return problem, solved, list(dict.fromkeys(notes))
 
 
 def _extremes(problem: Problem, best: MultipleShooting) -> Iterator[MultipleShooting]:

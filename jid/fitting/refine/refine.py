@@ -23,6 +23,7 @@ from jid.formula.expression import Functions, Number
 from jid.io.read import as_runs
 from jid.runtime.arrays import EPS, require_x64
 from jid.runtime.compiling import is_outermost
+from jid.runtime.devices import one_blas_thread
 from jid.runtime.linalg import least_squares
 from jid.solver.certificate import Status
 from jid.solver.recover import Recovery, recover
@@ -87,13 +88,12 @@ def refine(
     governed = [name for name, _ in dynamics.orders]
     stated = stated_noise(noise, dict.fromkeys(runs[0].variables, np.zeros(())), governed)
     try:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), one_blas_thread():
             search, moves = _likeliest(runs, dynamics, {n: float(v) for n, v in stated.items()})
             sources = Sources(search, 1 / _SINGULAR)
-        if len(sources.tied):
-            raise NotConverged("the trajectory does not determine every coefficient")
-        factor = sources.covariance_factor()
-        found = recover(sources.system())
+            if len(sources.tied):
+                raise NotConverged("the trajectory does not determine every coefficient")
+            factor, found = sources.covariance_factor(), recover(sources.system())
         _require_agreement(fit, found)
     except (NotConverged, np.linalg.LinAlgError) as failure:
         note = f"The refinement did not converge ({failure}), so this is still the weak fit."
@@ -143,19 +143,14 @@ def _likeliest(
         with contextlib.suppress(NotConverged, np.linalg.LinAlgError):
             usual = np.array_equal(forcings, first.track.forcings, equal_nan=True)
             fits[hold] = first if usual else first.under(forcings)
-
-    counts = independent(min([first, *fits.values()], key=lambda fit: fit.noise.prod()).residuals)
+    every = [first, *fits.values()]
+    counts = independent(min(every, key=lambda fit: fit.noise.prod()).residuals)
 
     def deviance(fit: MultipleShooting) -> float:
         return float(counts @ np.log(np.nanmean(fit.residuals**2, axis=0)))
 
-    best = min(
-        [first, *fits.values()], key=lambda fit: deviance(fit) - DECISIVE**2 * (fit is first)
-    )
-    moves = np.max(
-        [allowed_share(best, fit) * abs(fit.point - best.point) for fit in (first, *fits.values())],
-        axis=0,
-    )
+    best = min(every, key=lambda fit: deviance(fit) - DECISIVE**2 * (fit is first))
+    moves = np.max([allowed_share(best, fit) * abs(fit.point - best.point) for fit in every], 0)
     # Switches that fall between samples each have a time of their own, which is not fitted.
     between = 0 in fits and fits[0] is not first and allowed_share(best, fits[0]) > 1 / 2
     return best, moves + (np.inf if between else 0.0)
