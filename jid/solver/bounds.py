@@ -21,7 +21,7 @@ from jaxtyping import Float, Int
 from jid.runtime.arrays import EPS, namespace, norm, ratio
 from jid.runtime.backend import mapped
 from jid.runtime.linalg import left_inverse
-from jid.solver.margins import CHANCE, HIDDEN, MIMICRY, SAFETY, WELL_HIDDEN
+from jid.solver.margins import CHANCE, DRIFT, HIDDEN, MIMICRY, SAFETY, WELL_HIDDEN
 from jid.solver.scaling import Scaled
 
 STANDARD_ERRORS = CHANCE * SAFETY
@@ -68,7 +68,7 @@ def judge(
     if scaled.target_noise is not None:
         variance += inverse**2 @ scaled.target_noise**2 @ vectors[terms:] ** 2
     if scaled.slow is not None:
-        shapes = HIDDEN * louder * (scaled.slow @ vectors)
+        shapes = DRIFT * louder * (scaled.slow @ vectors)
         moves, steady = _drift(G, inverse, shapes, left, noise / scaled.rows**0.5 + EPS**2)
         slow = xp.maximum(slow, moves)
 

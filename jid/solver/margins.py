@@ -11,6 +11,8 @@ CHANCE = 3.0
 SAFETY = 2.0
 # A smooth error may be this many times the part of it that shows, or the noise that hides it.
 HIDDEN = 6.0
+# A sensor may drift by this many times its noise, where the residual cannot rule that out.
+DRIFT = 9.0
 # A missing term may be the first of these times its residual, where the terms are far from alike,
 # and at most the second.
 MIMICRY = 30.0
