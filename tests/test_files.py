@@ -131,6 +131,12 @@ def test_blank_cells_of_a_printed_table_stay_in_their_columns(blanks, labelled):
     np.testing.assert_array_equal(found[["t", "x", "speed"]], frame[["t", "x", "speed"]])
 
 
+@pytest.mark.parametrize("spelling", ["({t})", "{t}-"])
+def test_negative_numbers_as_a_spreadsheet_writes_them(spelling, tmp_path):
+    data = read(tmp_path, table(row=f"{{t}}|{spelling}|{{v}}"))
+    np.testing.assert_array_equal(data.variables["x"], -T)
+
+
 def test_sodium_is_no_missing_value_and_sensors_that_agree_stay_apart(tmp_path):
     assert read(tmp_path, table("time,Na,K")).variable_names == ("Na", "K")
     long = pd.DataFrame(

@@ -165,6 +165,8 @@ def _values(cells: pd.Series, mark: str) -> pd.Series:
 
 def _numbers(words: pd.Series, mark: str) -> pd.Series:
     other, words = ".,".replace(mark, ""), words.astype(object).str.normalize("NFKC")
+    # Spreadsheets may write a negative number as (1.5) or 1.5-.
+    words = words.str.replace(r"^\((\d[\d.,]*)\)$|^(\d[\d.,]*)-$", r"-\1\2", regex=True)
     groups = rf"[{other} '’]"
     grouped = words.str.fullmatch(rf"[-+−]?[1-9]\d?\d?(?:{groups}\d{{3}})+(?:[{mark}]\d*)?")
     words = words.mask(grouped, words[grouped].str.replace(groups, "", regex=True))
