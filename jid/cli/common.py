@@ -13,6 +13,21 @@ from jid.io.atomic import write_atomically
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The random seed.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 
+# The options of each command that reads records.
+FILES_PANEL = "Ambiguous files"
+TimeColumn = Annotated[str | None, typer.Option(metavar="COLUMN", help="The time column.")]
+TimeStep = Annotated[float | None, typer.Option(metavar="STEP", help="The time between rows.")]
+PlotFile = Annotated[Path | None, typer.Option(help="Plot the model against the data here.")]
+DecimalMark = Annotated[str | None, typer.Option(help="'.' or ','.", rich_help_panel=FILES_PANEL)]
+DayFirst = Annotated[
+    bool | None,
+    typer.Option("--day-first/--month-first", help="How dates start.", rich_help_panel=FILES_PANEL),
+]
+Sheet = Annotated[str | None, typer.Option(help="A workbook's sheet.", rich_help_panel=FILES_PANEL)]
+RunColumns = Annotated[
+    list[str] | None, typer.Option(help="A column that labels runs.", rich_help_panel=FILES_PANEL)
+]
+
 
 @contextlib.contextmanager
 def one_line_errors() -> Iterator[None]:

@@ -9,7 +9,15 @@ from typing import Annotated
 import typer
 
 from jid.cli.common import (
+    FILES_PANEL,
     AsJson,
+    DayFirst,
+    DecimalMark,
+    PlotFile,
+    RunColumns,
+    Sheet,
+    TimeColumn,
+    TimeStep,
     assignments,
     blank_figure,
     one_line_errors,
@@ -23,8 +31,6 @@ from jid.io.read import listed, read, respelled
 from jid.plots import plot_fit
 from jid.samples.samples import Samples
 from jid.solver.certificate import Status
-
-_FILES = "Ambiguous files"
 
 
 def identify(
@@ -41,8 +47,8 @@ def identify(
             "to quadratic polynomials.",
         ),
     ] = None,
-    time: Annotated[str | None, typer.Option(metavar="COLUMN", help="The time column.")] = None,
-    dt: Annotated[float | None, typer.Option(metavar="STEP", help="The time between rows.")] = None,
+    time: TimeColumn = None,
+    dt: TimeStep = None,
     inputs: Annotated[
         list[str] | None,
         typer.Option("--input", metavar="NAME", help="A variable that was set, not measured."),
@@ -56,27 +62,22 @@ def identify(
     ] = False,
     refine: Annotated[bool, typer.Option("--refine", help="Go on to maximum likelihood.")] = False,
     save: Annotated[Path | None, typer.Option(help="Save the model in this JSON file.")] = None,
-    plot: Annotated[Path | None, typer.Option(help="Plot the model against the data here.")] = None,
+    plot: PlotFile = None,
     as_json: AsJson = False,
-    decimal: Annotated[str | None, typer.Option(help="'.' or ','.", rich_help_panel=_FILES)] = None,
-    day_first: Annotated[
-        bool | None,
-        typer.Option("--day-first/--month-first", help="How dates start.", rich_help_panel=_FILES),
-    ] = None,
-    sheet: Annotated[
-        str | None, typer.Option(help="A workbook's sheet.", rich_help_panel=_FILES)
-    ] = None,
+    decimal: DecimalMark = None,
+    day_first: DayFirst = None,
+    sheet: Sheet = None,
     axes: Annotated[
-        str | None, typer.Option(help="A field's axes in order, as x,y,t.", rich_help_panel=_FILES)
+        str | None,
+        typer.Option(help="A field's axes in order, as x,y,t.", rich_help_panel=FILES_PANEL),
     ] = None,
-    run: Annotated[
-        list[str] | None, typer.Option(help="A column that labels runs.", rich_help_panel=_FILES)
-    ] = None,
+    run: RunColumns = None,
     names: Annotated[
-        str | None, typer.Option(help="The column of variables' names.", rich_help_panel=_FILES)
+        str | None,
+        typer.Option(help="The column of variables' names.", rich_help_panel=FILES_PANEL),
     ] = None,
     values: Annotated[
-        str | None, typer.Option(help="The column of their values.", rich_help_panel=_FILES)
+        str | None, typer.Option(help="The column of their values.", rich_help_panel=FILES_PANEL)
     ] = None,
 ) -> None:
     """Find the equations that measured records obey, and whether the records determine them."""

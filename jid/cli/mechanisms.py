@@ -11,7 +11,14 @@ import typer
 
 from jid.cli.common import (
     AsJson,
+    DayFirst,
+    DecimalMark,
+    PlotFile,
+    RunColumns,
     Seed,
+    Sheet,
+    TimeColumn,
+    TimeStep,
     assignments,
     blank_figure,
     one_line_errors,
@@ -25,8 +32,6 @@ from jid.fitting.mechanism.problem import CONSTANT, PROPORTIONAL
 from jid.fitting.mechanism.report import plus_minus
 from jid.io.read import listed, read, respelled
 from jid.plots import plot_fit
-
-_FILES = "Ambiguous files"
 
 
 def _many(flag: str, metavar: str, text: str) -> Any:
@@ -73,23 +78,16 @@ def estimate(
     ] = None,
     derive: Annotated[Texts, _many("--derive", "EXPRESSION", "Also estimate this.")] = None,
     profile: Annotated[Texts, _many("--profile", "NAME", "Give its 95 % profile interval.")] = None,
-    time: Annotated[str | None, typer.Option(metavar="COLUMN", help="The time column.")] = None,
-    dt: Annotated[float | None, typer.Option(metavar="STEP", help="The time between rows.")] = None,
+    time: TimeColumn = None,
+    dt: TimeStep = None,
     save: Annotated[Path | None, typer.Option(help="Save the estimate in this JSON file.")] = None,
-    plot: Annotated[Path | None, typer.Option(help="Plot the model against the data here.")] = None,
+    plot: PlotFile = None,
     seed: Seed = 0,
     as_json: AsJson = False,
-    decimal: Annotated[str | None, typer.Option(help="'.' or ','.", rich_help_panel=_FILES)] = None,
-    day_first: Annotated[
-        bool | None,
-        typer.Option("--day-first/--month-first", help="How dates start.", rich_help_panel=_FILES),
-    ] = None,
-    sheet: Annotated[
-        str | None, typer.Option(help="A workbook's sheet.", rich_help_panel=_FILES)
-    ] = None,
-    run: Annotated[
-        Texts, typer.Option(help="A column that labels runs.", rich_help_panel=_FILES)
-    ] = None,
+    decimal: DecimalMark = None,
+    day_first: DayFirst = None,
+    sheet: Sheet = None,
+    run: RunColumns = None,
 ) -> None:
     """Fit named parameters and hidden states to measured records, with no guess."""
     with one_line_errors():

@@ -33,8 +33,7 @@ _MOST_STENCILS = 1 << 11
 
 
 class Roughness(NamedTuple):
-    """Each sample's white `noise`, the size of any `correlated` noise, and `colour`, as in
-    `Uncertainty`.
+    """Each sample's white `noise`, the size of `correlated` noise, and `Uncertainty`'s `colour`.
 
     The rest are sizes against the variable's spread: the `white` noise, unless stated noise
     explains it; an integrator's `ripple`; and the noise that is left if the record was `filtered`.

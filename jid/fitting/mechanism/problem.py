@@ -96,6 +96,8 @@ class Problem(NamedTuple):
         return cls(model, track, tuple(places), values, unknowns, first, stated, kinds, runs)
 
     def retimed(self, timing: int | None) -> Self:
+        if timing == self.timing:
+            return self
         track = _track(self.model, self.runs, self.unknowns, timing)
         return self._replace(track=track, timing=timing)
 

@@ -174,6 +174,11 @@ def minimum(a: Scalar, b: Scalar) -> Scalar:
     return where((a < b) | (a != a), a, b)
 
 
+def precedes(a: Scalar, b: Scalar) -> Scalar:
+    """In the order of a sort, where NaN comes last."""
+    return (a < b) | ((a == a) & (b != b))
+
+
 def _convert(x: Any, new_dtype: Any, **_: Any) -> Any:
     dtype = np.dtype(new_dtype)
     if isinstance(x, Complex) or dtype.kind == "c":
@@ -261,7 +266,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
         )
     },
     # In the order of a search, NaN comes last.
-    "lt_to": lambda a, b: (a < b) | ((a == a) & (b != b)),
+    "lt_to": precedes,
     "le_to": lambda a, b: (a <= b) | (b != b),
     "add_any": operator.add,
     "and": operator.and_,

@@ -11,7 +11,7 @@ import numpy as np
 
 from jid.runtime.vector.arrays import Buffer, Kind, Lazy, others, placed
 from jid.runtime.vector.code import INT, Code, Scalar, Untranslatable, Variable, where
-from jid.runtime.vector.elementary import maximum, minimum
+from jid.runtime.vector.elementary import maximum, minimum, precedes
 
 _LONG_FOLD, _WAYS = 32, 4
 # A product with fewer multiplications than this is not worth the code for a tile.
@@ -105,14 +105,10 @@ def merge_sort(code: Code, length: int, rows: Callable[[Any], list[tuple[Buffer,
                 with code.when((place & bit) == where(turn == 0, 0 * bit, bit)):
                     early, late = ([*rows(k), (origins, k)] for k in (place, place + distance))
                     first, second = ([array[k] for array, k in own] for own in (early, late))
-                    ahead, behind = _precedes(second[0], first[0]), _precedes(first[0], second[0])
+                    ahead, behind = precedes(second[0], first[0]), precedes(first[0], second[0])
                     swap = ahead | (~behind & (second[-1] < first[-1]))
                     for (array, i), (_, j), a, b in zip(early, late, first, second, strict=True):
                         array[i], array[j] = where(swap, b, a), where(swap, a, b)
-
-
-def _precedes(a: Scalar, b: Scalar) -> Scalar:
-    return (a < b) | ((a == a) & (b != b))
 
 
 def sort(code: Code, outs: list[Kind], *xs: Lazy, dimension: int, **params: Any) -> list[Lazy]:
