@@ -171,7 +171,7 @@ def test_chunks_follow_the_device_its_memory_and_the_study():
 
     member = np.ones(100)
     assert [lanes(trial, member, size) for size in (80, 8)] == [65_536, 8_192]
-    assert lanes(trial, member, trials=100) == 1_024
+    assert [lanes(trial, member, trials=n) for n in (100, 1_000, 1_025)] == [128, 1_024, 4_096]
     assert lanes(trial, member, trials=10**5, count=8) == 16_384
 
 
@@ -181,6 +181,74 @@ def test_chunks_follow_the_device_its_memory_and_the_study():
 )
 def test_each_kind_of_study_fills_a_large_gpu(kind, least):
     assert lanes(attempts(3)[kind], (np.ones(3), np.zeros(2, np.uint32))) >= least
+
+
+@pytest.fixture
+def compiled():
+    """The names of the programs that are compiled, or read from the persistent cache."""
+    names = []
+
+    def listen(event, seconds, fun_name=None, **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def chunks(monkeypatch):
+    """Studies are cut up as for an accelerator. This lists the sizes of their chunks."""
+    sizes, run = [], devices.Devices.run
+
+    def counted(self, function, shared, batch, options=None):
+        if function is each:
+            sizes.append(len(batch[1]))
+        return run(self, function, shared, batch, options)
+
+    monkeypatch.setattr(devices.Devices, "cpu", False)
+    monkeypatch.setattr(devices.Devices, "run", counted)
+    jax.clear_caches()
+    return sizes
+
+
+def line(points):
+    return jid.LinearSystem(jnp.vander(points, 2), 3 * points + 1)
+
+
+DECAY = jid.ODEExperiment(lambda t, x, _: -x, "dt(x) ~ x", ("x",), (0.0, 1.0), test_functions=4)
+
+
+@pytest.mark.parametrize(
+    ("experiment", "size", "trials", "widths"),
+    [
+        (line, 4, 1_500, {4_096}),
+        (DECAY, 1, 100, {128}),
+        (DECAY, 1, 1_500, {1_024, 4_096}),
+    ],
+)
+def test_a_study_compiles_only_what_it_runs_and_only_once(
+    experiment, size, trials, widths, chunks, compiled
+):
+    sampler = jid.Gaussian(np.ones(size), 0.1)
+    jid.monte_carlo(experiment, sampler, trials, key=jax.random.key(0))
+    assert set(chunks) == widths
+    # The sampler has two programs: one for the pilot, and one for the chunks.
+    assert sum("_on_each" in name for name in compiled) == len(widths) + 2
+    compiled.clear()
+    study = jid.monte_carlo(experiment, sampler, trials, key=jax.random.key(0))
+    assert not compiled
+    assert study.certified.all()
+
+
+def test_a_study_too_large_for_the_memory_measures_its_pilots_program(compiled, monkeypatch):
+    monkeypatch.setattr(devices.Devices, "cpu", False)
+    here, pilot = devices.Devices.chosen(jax.devices()[:1]), np.ones((1_024, 1_000))
+    here.run(each, jnp.sort, pilot)
+    compiled.clear()
+    assert 1_024 < chunk_size(each, jnp.sort, pilot[0], here, 10**6) < 2**18
+    assert not compiled
 
 
 def graded(rows, columns, decades):

@@ -14,7 +14,7 @@ from jid.montecarlo.planning import plan, with_samples
 from jid.montecarlo.results import Results, merged, results_of
 from jid.ode.experiment import ODEExperiment, wavenumber_of
 from jid.runtime.arrays import changed
-from jid.runtime.batched import Batched, vector_lanes
+from jid.runtime.batched import NARROW_LANES, Batched, vector_lanes
 from jid.runtime.batches import batch_size, joined, rows_of
 from jid.runtime.devices import Devices, busy_pool, worker_pool
 
@@ -32,6 +32,9 @@ class Trials:
         self, plain: Attempt, inputs: Inputs, devices: Devices, lanes: int | None, count: int
     ) -> None:
         self.inputs, self.devices, self.lanes = inputs, devices, lanes
+        # The pilot and the retries take one narrow chunk, and a small study shares its program.
+        count = max(count, PILOT_TRIALS)
+        self._narrow = min(count, NARROW_LANES * devices.size)
         experiment, self._member = plain.experiment, jax.eval_shape(inputs.__call__, 0)
         # The sampler compiles beside the trial, and where it can, only once for pilot and chunks.
         small = devices.lone_cpu and sum(x.size for x in jax.tree.leaves(self._member)) <= _SMALL
@@ -66,7 +69,7 @@ class Trials:
         count = batch_size(keyed := keyed or self.pilot)
         if batched.kernel:
             return batched(keyed)
-        width = (self.lanes or batched.lanes(count)) * batched.devices.size
+        width = (self.lanes or batched.lanes(self._narrow)) * batched.devices.size
         chunks = np.resize(np.arange(count), (-(-count // width), width))
         parts = [batched.devices.gather(batched(rows_of(keyed, own))) for own in chunks]
         return rows_of(joined(parts), slice(count))
@@ -77,7 +80,8 @@ class Trials:
         for attempt in self.attempts:
             first = attempt is self.attempts[0]
             batched = self._first if first else Batched(attempt, self._member, self.devices)
-            lanes = self.width if first or batched.kernel else self.lanes or batched.lanes(1)
+            wide = first or batched.kernel
+            lanes = self.width if wide else self.lanes or batched.lanes(self._narrow)
             width, refused = lanes * batched.devices.size, []
             chunks = np.split(indices, range(width, len(indices), width))
             with busy_pool(batched.workers) as pool:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,7 +24,9 @@ _PER_CORE, _CHUNK_BYTES = 512, 64 << 20
 # XLA on a CPU: the most trials in a chunk, and the bytes of its largest array.
 _CPU_LANES, _CPU_BYTES = 64, 32 << 20
 # An accelerator: enough trials to fill a large one several times over, and few enough to be quick.
-_MOST_LANES, _LEAST_LANES = 1 << 18, 1 << 10
+_MOST_LANES = 1 << 18
+# A chunk that costs it little, and is wide enough to show the memory that a trial takes.
+NARROW_LANES = 1 << 10
 # Two chunks are in flight at a time, and the allocator needs room.
 _MEMORY_SHARE = 0.3
 # Before anything is compiled, this many arrays like the largest are taken to live at once.
@@ -108,19 +109,26 @@ def chunk_size(function: OnBatch, shared: Any, member: PyTree, devices: Devices,
     def batch(lanes: int) -> PyTree:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct((lanes, *x.shape), x.dtype), member)
 
-    lanes = _CPU_LANES if devices.cpu else _LEAST_LANES
+    lanes = _CPU_LANES if devices.cpu else NARROW_LANES
     traced = eqx.filter_make_jaxpr(function)(shared, batch(lanes))[0]
     sizes = (own.aval.size for one in equations(traced.jaxpr) for own in one.outvars)
     # An array that all members share does not grow with the chunk.
     largest = 8 * max((size for size in sizes if size and size % lanes == 0), default=1)
     room = _CPU_BYTES * _COPIES if devices.cpu else _MEMORY_SHARE * devices.memory
-    lanes = power_within(lanes * min(room / (_COPIES * largest), 1.0))
-    if devices.cpu or count <= lanes * devices.size:
-        return lanes
-    fitting = power_within(lanes * room / devices.footprint(function, shared, batch(lanes)))
-    # Powers of four, so that studies of like size share compiled code.
-    needed = 4 ** math.ceil(math.log(max(count / devices.size, _LEAST_LANES), 4) - 1e-9)
-    return min(fitting, needed, _MOST_LANES)
+    guess = power_within(lanes * room / (_COPIES * largest))
+    narrow = min(lanes, guess)
+    if devices.cpu:
+        return narrow
+    # Powers of two, and past a narrow chunk of four, so that like studies share compiled code.
+    needed = 1
+    while needed * devices.size < count and needed < _MOST_LANES:
+        needed *= 2 if needed < NARROW_LANES else 4
+    if needed <= narrow:
+        return needed
+    # Measure a program that runs anyway: the study's own if it is likely to fit, or its pilot's.
+    measured = needed if needed <= guess else narrow
+    footprint = devices.footprint(function, shared, batch(measured))
+    return min(power_within(measured * room / footprint), needed)
 
 
 def _apart(function: PyTree) -> tuple[list[Any], Any]:

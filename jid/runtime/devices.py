@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
+
+from jid.runtime.arrays import is_key
 
 _ASSUMED_MEMORY = 8 << 30
 _SPREAD = PartitionSpec("trials")
@@ -118,12 +121,23 @@ class Devices(NamedTuple):
         return (own.memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)
 
     def footprint(self, function: Callable[..., PyTree], shared: Any, part: PyTree) -> int:
-        """The bytes that `run` takes on one device, for a `part` of this shape."""
-        arrays, code = eqx.partition(shared, eqx.is_array)
-        alone = jax.jit(lambda arrays, part: function(eqx.combine(arrays, code), part))
-        found: Any = alone.lower(arrays, part).compile().memory_analysis()
-        own = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(part))
-        return found.temp_size_in_bytes + found.output_size_in_bytes + own
+        """The bytes that `run` takes on one device, for a `part` of this shape.
+
+        They are read from the very program that `run` calls, so the two compile it once.
+        """
+        several = self.members[0] != self.members[-1]
+
+        def blank(leaf: Any) -> Any:
+            shape = (leaf.shape[0] * (self.size if several else 1), *leaf.shape[1:])
+            zeros = jnp.zeros if is_key(leaf) else np.zeros
+            return zeros(shape, leaf.dtype)
+
+        batch = jax.tree.map(blank, part)
+        mesh, batch = self._spread(batch) if several else (None, batch)
+        lowered = _compiled(()).lower(function, mesh, shared, batch).lowered
+        found = lowered.compile().memory_analysis()
+        inputs = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(part))
+        return found.temp_size_in_bytes + found.output_size_in_bytes + inputs
 
     def run(
         self,
@@ -133,9 +147,10 @@ class Devices(NamedTuple):
         options: Mapping[str, Any] | None = None,
     ) -> PyTree:
         """`function(shared, part)` on each device's part of the batch, compiled with `options`."""
-        compiled = _compiled(tuple((options or {}).items()))
-        if self.members == (default_device(),):
-            return compiled(function, None, shared, batch)
+        mesh, batch = (None, batch) if self.members == (default_device(),) else self._spread(batch)
+        return _compiled(tuple((options or {}).items()))(function, mesh, shared, batch)
+
+    def _spread(self, batch: PyTree) -> tuple[Mesh, PyTree]:
         mesh = Mesh(np.array(self.members), ("trials",))
 
         def placed(leaf: Any) -> Any:
@@ -145,7 +160,7 @@ class Devices(NamedTuple):
                 leaf.shape, NamedSharding(mesh, _SPREAD), leaf.__getitem__
             )
 
-        return compiled(function, mesh, shared, jax.tree.map(placed, batch))
+        return mesh, jax.tree.map(placed, batch)
 
     def gather(self, results: PyTree) -> PyTree:
         """All of a batch's results, in NumPy, on every host."""
@@ -155,7 +170,7 @@ class Devices(NamedTuple):
 
 
 @functools.cache
-def _compiled(options: tuple[tuple[str, Any], ...]) -> Callable[..., PyTree]:
+def _compiled(options: tuple[tuple[str, Any], ...]) -> Any:
     return eqx.filter_jit(_on_each, compiler_options=dict(options) or None)  # type: ignore[call-overload]
 
 
