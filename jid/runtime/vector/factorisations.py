@@ -1,15 +1,18 @@
 """Factorisations of small matrices. Every lane takes the same steps, and none affects another."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from jid.runtime.vector.arrays import Buffer, Kind, Lazy
-from jid.runtime.vector.code import FLOAT, INT, Code, Untranslatable, Variable, where
+from jid.runtime.vector.code import BOOL, FLOAT, INT, Code, Untranslatable, where
+from jid.runtime.vector.loops import Loops, Writable, batched, converted
+from jid.runtime.vector.products import overlapping
 from jid.runtime.vector.reflections import (
     TILE,
     eliminate_panel,
     reflect,
-    sums,
+    require_small,
     tiles,
     transposed,
     upright,
@@ -17,99 +20,160 @@ from jid.runtime.vector.reflections import (
 )
 
 
+@batched(2)
 def geqrf(code: Code, outs: list[Kind], x: Lazy) -> list[Lazy]:
-    work = working(x, x.kind.varying)
+    return [converted(array, x.kind.dtype) for array in _reflections(x)]
+
+
+def _reflections(x: Lazy) -> tuple[Lazy, Lazy]:
+    """R with Householder's vectors below it, and their τ."""
+    code, work = x.code, working(x, x.kind.varying)
     taus = Buffer(code, Kind((min(x.shape) + TILE - 1,), FLOAT, x.kind.varying))
     for panel in tiles(code, 0, min(x.shape)):
         for pivot, tau in zip(panel, eliminate_panel(work, panel, x.shape), strict=True):
             taus[pivot] = tau
-    return [work.moved(x.shape, upright), taus.moved((min(x.shape),), lambda k: (k,))]
+    return work.moved(x.shape, upright), taus.moved((min(x.shape),), lambda k: (k,))
 
 
-def qr(code: Code, outs: list[Kind], x: Lazy, *, pivoting: bool, **_: Any) -> list[Lazy]:
+@batched(2)
+def qr(
+    code: Code,
+    outs: list[Kind],
+    x: Lazy,
+    *,
+    pivoting: bool,
+    full_matrices: bool,
+    use_magma: bool | None = None,
+) -> list[Lazy]:
+    """The shapes of the results say whether they are full, and MAGMA is for a GPU."""
     if pivoting:
         raise Untranslatable("a QR with pivots")
-    (packed, taus), (rows, columns) = geqrf(code, outs, x), outs[0].shape
-    unit = Lazy(code, outs[0], lambda i, j: where(i == j, 1.0, 0.0))
+    (packed, taus), (rows, columns) = _reflections(x), outs[0].shape
+    unit = Lazy(code, outs[0]._replace(dtype=FLOAT), lambda i, j: _identity(code, i, j))
     basis = working(unit, x.kind.varying)
     for back in code.range(0, min(x.shape)):
         pivot = min(x.shape) - 1 - back
         for tile in tiles(code, pivot, columns):
             reflect(basis, lambda i, j=pivot: packed[i, j], taus[pivot], pivot, rows, upright, tile)
-    zero = code.constant(0.0, FLOAT)
-    upper = Lazy(code, outs[1], lambda i, j: where(i <= j, packed[i, j], zero), 1)
-    return [basis.moved(outs[0].shape, upright), upper]
+    zero, kind = code.constant(0.0, FLOAT), outs[1]._replace(dtype=FLOAT)
+    upper = Lazy(code, kind, lambda i, j: where(i <= j, packed[i, j], zero), 1)
+    return [converted(array, x.kind.dtype) for array in (basis.moved(unit.shape, upright), upper)]
 
 
-def triangular_solve(code: Code, out: Kind, a: Lazy, b: Lazy, **params: Any) -> Lazy:
-    if len(a.shape) != 2:
-        raise Untranslatable("a batch of triangular systems")
-    right = not params["left_side"]
-    flipped = params["transpose_a"] != right
-    a, b = transposed(a.cheap(), flipped), transposed(b, right)
-    work, size = working(b, out.varying), a.shape[0]
+def _identity(code: Code, row: Any, column: Any) -> Any:
+    return code.alike([where(row == column, 1.0, 0.0)], FLOAT)[0]
+
+
+@batched(2)
+def triangular_solve(
+    code: Code,
+    out: Kind,
+    a: Lazy,
+    b: Lazy,
+    *,
+    left_side: bool,
+    lower: bool,
+    transpose_a: bool,
+    conjugate_a: bool,
+    unit_diagonal: bool,
+) -> Lazy:
+    """By substitution, for a tile of columns at a time. A real matrix is its own conjugate."""
+    require_small(a)
+    flipped = transpose_a == left_side
+    a, b = transposed(a.cheap(), flipped), transposed(b, not left_side)
+    size, columns = b.shape
+    loops = Loops(code, size * size * columns // 2)
+    solved = loops.array(out._replace(shape=b.shape))
+    reciprocals = loops.array(a.kind._replace(shape=(size,)))
+    for row in () if unit_diagonal else loops.range(0, size):
+        reciprocals[row] = 1.0 / a[row, row]
 
     def order(step: Any) -> Any:
-        return step if params["lower"] != flipped else size - 1 - step
+        return step if lower != flipped else size - 1 - step
 
-    for tile in tiles(code, 0, b.shape[1]):
-        for step in code.range(0, size):
+    for tile in overlapping(loops, columns, 1 if loops.written_out else min(columns, TILE)):
+        for step in loops.range(0, size):
             row = order(step)
+            rests = [loops.variable(b[row, column], out) for column in tile]
+            for earlier in map(order, loops.range(0, step)):
+                entry = a[row, earlier]
+                for column, rest in zip(tile, rests, strict=True):
+                    rest.value -= entry * solved[earlier, column]
+            for column, rest in zip(tile, rests, strict=True):
+                solved[row, column] = rest.value if unit_diagonal else rest.value * reciprocals[row]
+    return transposed(loops.finished(solved), not left_side)
 
-            def products(k: Any, row: Any = row, tile: Any = tile) -> list[Any]:
-                entry = a[row, order(k)]
-                return [entry * work[order(k), own] for own in tile]
 
-            for own, total in zip(tile, sums(work, 0, step, products, TILE), strict=True):
-                rest = work[row, own] - total
-                work[row, own] = rest if params["unit_diagonal"] else rest / a[row, row]
-    return transposed(work.moved(b.shape, upright), right)
+@batched(2)
+def cholesky(code: Code, out: Kind, x: Lazy) -> Lazy:
+    """From the lower triangle. As in XLA, all is NaN unless the matrix is positive definite."""
+    require_small(x)
+    size = x.shape[0]
+    loops = Loops(code, size**3 // 3)
+    work, failed = loops.copy(x, out), loops.variable(False, out._replace(dtype=BOOL))
+    for step in loops.range(0, size):
+        failed.value |= work[step, step] <= 0
+        work[step, step] = work[step, step].intrinsic("sqrt")
+        reciprocal = 1.0 / work[step, step]
+        for row in loops.range(step + 1, size):
+            factor = work[row, step] = work[row, step] * reciprocal
+            for column in loops.range(step + 1, row + 1):
+                work[row, column] -= factor * work[column, step]
+    for index in loops.indices(out.shape):
+        work[index] = where(failed.value, math.nan, work[index])
+    return loops.finished(work)
 
 
+@batched(2)
 def lu(code: Code, outs: list[Kind], x: Lazy) -> list[Lazy]:
     """With partial pivoting. Rows change places by selection, which needs no address per lane."""
-    varying, work = x.kind.varying, working(x, x.kind.varying)
-    (rows, columns), (pivots, order) = x.shape, (Buffer(code, out) for out in outs[1:])
-    for row in code.range(0, rows):
-        order[row] = code.alike([row], INT)[0].astype(outs[2].dtype)
-    for step in code.range(0, min(x.shape)):
-        best = Variable(code, abs(work[step, step]), FLOAT, varying)
-        found = Variable(code, step, INT, varying)
-        for row in code.range(step + 1, rows):
+    require_small(x)
+    (rows, columns), steps = x.shape, min(x.shape)
+    loops = Loops(code, rows * columns * steps // 2)
+    work, pivots, order = loops.copy(x, outs[0]), loops.array(outs[1]), _counting(loops, outs[2])
+    for step in loops.range(0, steps):
+        best = loops.variable(abs(work[step, step]), outs[0])
+        found = loops.variable(step, outs[0]._replace(dtype=INT))
+        for row in loops.range(step + 1, rows):
             better = abs(work[row, step]) > best.value
             best.value = where(better, abs(work[row, step]), best.value)
             found.value = where(better, row, found.value)
         pivots[step] = found.value.astype(outs[1].dtype)
-        for row in code.range(step + 1, rows):
+        for row in loops.range(step + 1, rows):
             swap = found.value == row
             _exchange(swap, order, step, row)
-            for column in code.range(0, columns):
+            for column in loops.range(0, columns):
                 _exchange(swap, work, (step, column), (row, column))
-        for row in code.range(step + 1, rows):
-            head = work[step, step]
-            factor = work[row, step] = work[row, step] / where(head == 0, 1.0, head)
-            for column in code.range(step + 1, columns):
+        head = work[step, step]
+        reciprocal = where(head == 0, 1.0, 1.0 / head)
+        for row in loops.range(step + 1, rows):
+            factor = work[row, step] = work[row, step] * reciprocal
+            for column in loops.range(step + 1, columns):
                 work[row, column] -= factor * work[step, column]
-    return [work.moved(x.shape, upright), pivots, order]
+    return list(map(loops.finished, (work, pivots, order)))
 
 
-def _exchange(swap: Any, array: Buffer, one: Any, other: Any) -> None:
+def _counting(loops: Loops, kind: Kind) -> Writable:
+    return loops.copy(Lazy(loops.code, kind, lambda k: loops.code.alike([k], INT)[0]), kind)
+
+
+def _exchange(swap: Any, array: Writable, one: Any, other: Any) -> None:
     first, second = array[one], array[other]
     array[one], array[other] = where(swap, second, first), where(swap, first, second)
 
 
-def lu_pivots_to_permutation(code: Code, out: Kind, pivots: Lazy, **_: Any) -> Lazy:
-    if len(out.shape) != 1:
-        raise Untranslatable("a batch of permutations")
-    order = Buffer(code, out)
-    for row in code.range(0, out.size):
-        order[row] = code.alike([row], INT)[0].astype(out.dtype)
-    for step in code.range(0, pivots.shape[0]):
-        for row in code.range(step + 1, out.size):
-            _exchange(pivots[step].astype(INT) == row, order, step, row)
-    return order
+@batched(1)
+def lu_pivots_to_permutation(code: Code, out: Kind, pivots: Lazy, *, permutation_size: int) -> Lazy:
+    loops = Loops(code, 2 * permutation_size**2)
+    order = _counting(loops, out)
+    for step in loops.range(0, pivots.shape[0]):
+        pivot = pivots[step].astype(INT)
+        for row in loops.range(0, permutation_size):
+            _exchange(pivot == row, order, step, row)
+    return loops.finished(order)
 
 
 RULES: dict[str, Callable[..., Any]] = {
-    rule.__name__: rule for rule in (geqrf, qr, triangular_solve, lu, lu_pivots_to_permutation)
+    rule.__name__: rule
+    for rule in (geqrf, qr, triangular_solve, cholesky, lu, lu_pivots_to_permutation)
 }

@@ -1,36 +1,43 @@
-"""Householder's reflections on a working copy of a matrix, a tile of columns at a time.
-
-Sums of squares are not rescaled as LAPACK's are, so entries must lie within about 1e±150.
-"""
+"""Householder's reflections on a working copy of a matrix, a tile of columns at a time."""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from jid.runtime.vector.arrays import Buffer, Kind, Lazy
-from jid.runtime.vector.code import FLOAT, Code, Untranslatable, Variable, where
+from jid.runtime.vector.code import BOOL, FLOAT, Code, Untranslatable, Variable, where
+from jid.runtime.vector.elementary import maximum
 
 # Past this many columns, LAPACK on one matrix at a time is faster.
 _WIDEST = 128
 # Columns are worked on this many at a time, so that their sums overlap.
 TILE = 4
-NEGLIGIBLE_SQUARE = 1e-290
+# A sum of squares between these has lost nothing to underflow or overflow.
+LEAST_SQUARE, _LARGEST_SQUARE = 1e-290, 1e290
+# XLA reads a smaller number as zero.
+TINY = float(np.finfo(float).tiny)
 
 
 def transposed(x: Lazy, wanted: bool = True) -> Lazy:
     return x.moved(x.shape[::-1], lambda i, j: (j, i)) if wanted else x
 
 
+def require_small(x: Lazy) -> None:
+    if x.kind.dtype.kind != "f" or min(x.shape) > _WIDEST:
+        raise Untranslatable(f"a factorisation of {x.kind.dtype} in the shape {x.shape}")
+
+
 def working(x: Lazy, varying: bool) -> Buffer:
-    """A copy to write in, with rows and columns of zeros that fill the last tiles."""
-    if x.kind.dtype != FLOAT or len(x.shape) != 2 or min(x.shape) > _WIDEST:
-        raise Untranslatable(f"a factorisation of shape {x.shape}")
+    """A copy in doubles to write in, with rows and columns of zeros that fill the last tiles."""
+    require_small(x)
     (rows, columns), code = x.shape, x.code
     work = Buffer(code, Kind((rows + TILE - 1, columns + TILE - 1), FLOAT, varying))
     for row in code.range(0, rows):
         for column in code.range(0, columns):
-            work[row, column] = x[row, column]
+            work[row, column] = x[row, column].astype(FLOAT)
         for column in range(columns, work.shape[1]):
             work[row, column] = 0.0
     for row, column in code.indices((TILE - 1, work.shape[1])):
@@ -53,9 +60,21 @@ def sums(work: Buffer, start: Any, stop: Any, terms: Any, count: int) -> Any:
 
 def reflector(work: Buffer, place: Callable[[Any], Any], start: Any, stop: int) -> Any:
     """Householder's τ for the entries from `start` on, which become β and the rest of v."""
+    code, head = work.code, work[place(start)]
     (square,) = sums(work, start + 1, stop, lambda k: [(x := work[place(k)]) * x], 1)
-    head, needed = work[place(start)], ~(square <= NEGLIGIBLE_SQUARE)
-    length = -(head * head + square).intrinsic("sqrt").intrinsic("copysign", head)
+    total = head * head + square
+    size = Variable(code, total.intrinsic("sqrt"), FLOAT, work.kind.varying)
+    nonzero = Variable(code, True, BOOL, work.kind.varying)
+    with code.when(unsafe := (square < LEAST_SQUARE) | (total > _LARGEST_SQUARE)):
+        peak = Variable(code, 0.0, FLOAT, work.kind.varying)
+        for step in code.range(start + 1, stop):
+            peak.value = maximum(abs(work[place(step)]), peak.value)
+        nonzero.value = ~(peak.value < TINY)
+        with code.when(unsafe & nonzero.value):
+            unit = maximum(abs(head), peak.value)
+            (square,) = sums(work, start, stop, lambda k: [(x := work[place(k)] / unit) * x], 1)
+            size.value = where(unsafe, unit * square.intrinsic("sqrt"), size.value)
+    length, needed = -size.value.intrinsic("copysign", head), nonzero.value
     scale = where(needed, 1.0 / (head - length), 0.0)
     for step in work.code.range(start + 1, stop):
         work[place(step)] *= scale
