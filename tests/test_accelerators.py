@@ -3,7 +3,10 @@
 import functools
 import math
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import equinox as eqx
@@ -20,7 +23,7 @@ from jid.montecarlo.results import results_of
 from jid.ode.lockstep import block_steps, grid_of
 from jid.ode.sampling import tabulated
 from jid.paper.allen_cahn import allen_cahn
-from jid.runtime import accelerated, devices, linalg
+from jid.runtime import accelerated, devices, linalg, serial
 from jid.runtime.batched import chunk_size, each
 
 RANDOM = np.random.default_rng(0)
@@ -249,6 +252,21 @@ def test_a_study_too_large_for_the_memory_measures_its_pilots_program(compiled, 
     compiled.clear()
     assert 1_024 < chunk_size(each, jnp.sort, pilot[0], here, 10**6) < 2**18
     assert not compiled
+
+
+def test_serial_work_runs_on_the_hosts_cpu():
+    subprocess.run([sys.executable, Path(__file__).with_name("serial_process.py")], check=True)
+
+
+def test_serial_work_runs_where_it_can_if_jax_has_no_cpu(monkeypatch):
+    def without_cpu(backend=None):
+        if backend == "cpu":
+            raise RuntimeError("Unknown backend cpu.")
+        return jax.devices()
+
+    monkeypatch.setattr(jax, "local_devices", without_cpu)
+    monkeypatch.setattr(serial, "_host_cpu", serial._host_cpu.__wrapped__)
+    assert serial.serial(jnp.negative)(jax.device_put(2.0, jax.devices()[0])) == -2
 
 
 def graded(rows, columns, decades):

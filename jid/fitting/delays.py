@@ -22,6 +22,7 @@ from jid.ode.forcing import PiecewiseCubic
 from jid.ode.scheme import explicit_step
 from jid.runtime.arrays import is_traced
 from jid.runtime.compiling import is_outermost
+from jid.runtime.serial import serial
 
 Signals = Mapping[str, Callable[[Array], Array]]
 
@@ -76,6 +77,7 @@ def march(
         substeps = min(math.ceil(substeps * factor), _MOST_SUBSTEPS)
 
 
+@serial
 @eqx.filter_jit
 def _march(field: Dynamics, start: Array, grid: Array, forcings: Signals) -> tuple[Array, Array]:
     """Second comes the largest error in a step, relative to each state's size."""

@@ -13,6 +13,7 @@ from jax import Array
 from jid.formula.expression import Expression, Functions, Name, evaluate, shift_of
 from jid.formula.parsing import vocabulary_of
 from jid.ode.forcing import PiecewiseCubic
+from jid.runtime.serial import serial
 
 Signals = Mapping[str, Callable[[Array], Array]]
 
@@ -142,6 +143,7 @@ def _given(law: Map, read: Callable[[str, float], Any]) -> list[dict[str, Any]]:
     ]
 
 
+@serial
 @eqx.filter_jit
 def _scan(law: Map, step: float, *arrays: Any) -> Array:
     times, given, restarts, windows, starts = arrays

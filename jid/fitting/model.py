@@ -23,6 +23,7 @@ from jid.io.read import as_runs
 from jid.ode.experiment import MAX_STEPS, ODEExperiment
 from jid.ode.scheme import Scheme
 from jid.runtime.arrays import require_key, require_x64, whole_number
+from jid.runtime.serial import serially
 from jid.runtime.serialisation import Picklable
 from jid.solver.certificate import Status
 from jid.solver.ensemble import Ensemble
@@ -173,6 +174,7 @@ class Model(Picklable):
         """
         return self._replayed(data, horizon)[1]
 
+    @serially()
     def _replayed(self, data: Any, horizon: float | None) -> tuple[Any, dict[str, float]]:
         runs = as_runs(data, self.fit.variables)
         replay.check(self.field, runs, horizon)

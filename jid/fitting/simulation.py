@@ -18,6 +18,7 @@ from jid.ode.forcing import PiecewiseCubic
 from jid.ode.lobatto import STEPS
 from jid.ode.scheme import Scheme
 from jid.runtime.arrays import is_traced, real_array, require_finite
+from jid.runtime.serial import serial, serially
 from jid.runtime.vector.primitive import vectorised
 from jid.samples.signals import cubics
 
@@ -26,6 +27,7 @@ from jid.samples.signals import cubics
 _FINEST, _LONGEST = 5e-6, 0.05
 
 
+@serially()
 def simulate(
     field: Dynamics | Map,
     start: Any,
@@ -98,6 +100,7 @@ def _with_a_past(
     return found
 
 
+@serial
 @eqx.filter_jit
 @vectorised
 def _solve(

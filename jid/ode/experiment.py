@@ -24,6 +24,7 @@ from jid.ode.scheme import Scheme
 from jid.ode.statistics import Statistics
 from jid.ode.weak_form import WeakForm
 from jid.runtime.arrays import changed, interval, is_traced, require_x64, whole_number
+from jid.runtime.serial import serial, serially
 from jid.runtime.vector.primitive import vectorised
 from jid.samples import sines
 from jid.samples.line import MIN_SAMPLES
@@ -122,11 +123,15 @@ class ODEExperiment(eqx.Module):
         if self.samples and self.rows > self.samples - 2:
             raise ValueError(f"Too few samples: {self.rows} test functions need {self.rows + 2}.")
 
+    @serially()
     def __call__(self, input: PyTree) -> LinearSystem:
         """Returns the `LinearSystem` of this `input`. A run that fails makes it invalid."""
         flow = self.flow(input)
-        return _sampled(self, flow, self.samples) if self.samples else _integrated(self, flow)
+        if self.samples:
+            return serial(_sampled)(self, flow, self.samples)
+        return serial(_integrated)(self, flow)
 
+    @serially()
     def simulate(self, input: PyTree, samples: int | None = None) -> Samples:
         """Record one trajectory.
 
@@ -139,7 +144,7 @@ class ODEExperiment(eqx.Module):
         """
         count = _optional(samples, "samples", MIN_SAMPLES, MAX_SAMPLES)
         count = count or self.samples or DEFAULT_SAMPLES
-        times, variables, failed = _simulated(self, self.flow(input), count)
+        times, variables, failed = serial(_simulated)(self, self.flow(input), count)
         require_success(failed, self.max_steps)
         return Samples({"t": times}, {name: variables[name] for name in self._names})
 

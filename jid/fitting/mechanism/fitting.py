@@ -18,6 +18,7 @@ from jid.fitting.refine.sources import Sources
 from jid.runtime.arrays import norm, require_key, require_x64
 from jid.runtime.compiling import is_outermost
 from jid.runtime.devices import one_blas_thread
+from jid.runtime.serial import serially
 from jid.solver.certificate import Status
 from jid.solver.nonlinear import Linearised, Verdict, certify
 
@@ -57,7 +58,7 @@ def on_host(call: str, key: Array | None = None) -> Iterator[np.random.Generator
         require_key(key)
     seed = [0, 0] if key is None else np.asarray(jax.random.key_data(key))
     try:
-        with np.errstate(all="ignore"), one_blas_thread():
+        with np.errstate(all="ignore"), one_blas_thread(), serially():
             yield np.random.default_rng(seed)
     except FAILURES as failure:
         raise RuntimeError(

@@ -18,6 +18,7 @@ from jid.formula.parametric import ParametricDynamics
 from jid.ode.experiment import MAX_STEPS
 from jid.ode.scheme import Scheme
 from jid.runtime.arrays import real_array, require_finite, require_x64, whole_number
+from jid.runtime.serial import serially
 from jid.runtime.serialisation import Picklable
 
 
@@ -89,6 +90,7 @@ class Mechanism(Picklable):
         """The parameters, and then the starts."""
         return (*self.parameters, *self.starts)
 
+    @serially()
     def simulate(
         self,
         values: Mapping[str, Any],

@@ -21,6 +21,7 @@ from jid.fitting.mechanism.profile import Profile, profile
 from jid.fitting.simulation import increasing
 from jid.formula.expression import Functions
 from jid.runtime.arrays import whole_number
+from jid.runtime.serial import serially
 from jid.runtime.serialisation import Picklable
 from jid.solver.certificate import Status
 
@@ -131,6 +132,7 @@ class Estimate(Picklable):
         run, every = whole_number(run, "run", 0, self.summary.runs - 1), self.known | self.values
         return {n: every[n if n in every else f"{n}[{run}]"] for n in self.model.unknowns}
 
+    @serially()
     def simulate(
         self,
         times: Any,
@@ -231,6 +233,7 @@ class Estimate(Picklable):
         """
         return cls.from_dict(storage.read_json(path), functions)
 
+    @serially()
     def _derived(self, expression: str) -> tuple[float, float, list[float]]:
         own, functions = self.summary, self.model.field.functions
         function = expression_of(expression, [*own.unknowns, *own.known], functions)

@@ -18,6 +18,7 @@ from jid.ode.flow import Flow
 from jid.ode.forcing import PiecewiseCubic
 from jid.ode.scheme import Scheme
 from jid.runtime.arrays import is_traced
+from jid.runtime.serial import serial, serially
 from jid.solver.system import LinearSystem
 
 # A column's error against the integrator's tolerance, which holds for each step and not for a run.
@@ -78,6 +79,7 @@ class SensitivityExperiment(eqx.Module):
 
     __hash__ = object.__hash__
 
+    @serially()
     def __call__(self, input: PyTree) -> LinearSystem:
         """Returns the `LinearSystem` of this `input`. A run that fails makes it invalid."""
         return _system(self, *self._settings(input))
@@ -102,6 +104,7 @@ def _ordered(times: Any) -> bool:
     return bool((np.diff(times) >= 0).all() and np.ptp(np.asarray(times)) > 0)
 
 
+@serial
 @eqx.filter_jit
 def _system(
     experiment: SensitivityExperiment, values: Array, times: Array, forcings: Forcings

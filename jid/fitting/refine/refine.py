@@ -25,6 +25,7 @@ from jid.runtime.arrays import EPS, require_x64
 from jid.runtime.compiling import is_outermost
 from jid.runtime.devices import one_blas_thread
 from jid.runtime.linalg import least_squares
+from jid.runtime.serial import serially
 from jid.solver.certificate import Status
 from jid.solver.recover import Recovery, recover
 from jid.solver.sensors import stated_noise
@@ -37,6 +38,7 @@ _FIRST_NOISE, _LEAST_NOISE = 1e-3, 1e-11
 _SINGULAR = 1e6
 
 
+@serially()
 def refine(
     fit: Fit,
     data: Any,
@@ -97,7 +99,7 @@ def refine(
         _require_agreement(fit, found)
     except (NotConverged, np.linalg.LinAlgError) as failure:
         note = f"The refinement did not converge ({failure}), so this is still the weak fit."
-        warnings.warn(note, RuntimeWarning, stacklevel=2)
+        warnings.warn(note, RuntimeWarning, stacklevel=3)
         return Fit(fit.equations, lambda: [note, *fit.advice])
 
     # A missing term also leaves a correlated residual, and may hide far more than it shows. A term
