@@ -23,6 +23,7 @@ from jid.formula.expression import (
     nodes,
 )
 from jid.formula.parsing import vocabulary_of
+from jid.formula.switches import levels_inside, levels_of
 from jid.runtime.arrays import changed, ratio
 
 Forcings = Mapping[str, Callable[[Array], Array]]
@@ -35,7 +36,7 @@ class Dynamics(eqx.Module):
 
     Each equation governs one variable. The state holds these, each followed by its derivatives
     below its highest. Every other variable is a forcing. If `blur` gives a small change for each
-    entry of the state, `sign` turns smoothly within it, so that a switch has a sensitivity.
+    entry of the state, and then for the time, `sign` and `floor` turn smoothly within it.
     """
 
     coefficients: tuple[Float[Array, " terms"], ...]
@@ -110,6 +111,11 @@ class Dynamics(eqx.Module):
         """The names of what `observe` returns."""
         return tuple(name for name, _ in self.orders)
 
+    @property
+    def movable_kinks(self) -> bool:
+        """Whether a parameter helps to set where a term or a sensor has a kink or a jump."""
+        return False
+
     def lags(self, values: Any) -> list[Any]:
         """How late each forcing acts under these `values`; empty if none does."""
         return []
@@ -136,6 +142,17 @@ class Dynamics(eqx.Module):
         """Expressions of the variables, with derivatives up to the highest in the equations."""
         jets = self._jets(t, state, forcings) if expressions else {}
         return [jnp.asarray(self._value(part, t, jets, forcings)) for part in expressions]
+
+    def levels(self, t: Array, state: Sequence[Array], forcings: Forcings | None) -> list[Array]:
+        """The rates may jump only where one of these passes zero."""
+        parts = [*self.targets, *(term for side in self.terms for term in side)]
+        levels = dict.fromkeys(level for part in parts for level in levels_of(part))
+        found = self.evaluate(list(levels), t, state, forcings)
+        for node in dict.fromkeys(node for part in parts for node in nodes(part)):
+            if isinstance(node, Call) and node.function in self.functions:
+                arguments = self.evaluate(node.arguments, t, state, forcings)
+                found += levels_inside(self.functions[node.function], arguments)
+        return found
 
     def _grouped(self, state: Sequence[Array]) -> Jets:
         entries = iter(state)
@@ -179,7 +196,7 @@ class Dynamics(eqx.Module):
             if isinstance(node, Name):
                 return self._named(node.name, t, jets, forcings)
             if isinstance(node, _Switch):
-                return self._switch(node.operand, t, jets, forcings)
+                return self._switch(node, t, jets, forcings)
             if isinstance(node.operand, Name) and node.order < len(jets.get(node.operand.name, ())):
                 return jets[node.operand.name][node.order]
             inner = node.operand if node.order == 1 else replace(node, order=node.order - 1)
@@ -200,15 +217,22 @@ class Dynamics(eqx.Module):
             return forcing(forcings, name, t)
         return jets[name][0] if name in jets else t
 
-    def _switch(self, operand: Expression, t: Array, jets: Jets, forcings: Any) -> Array:
-        steps = self._grouped(self.blur or ())
+    def _switch(self, switch: "_Switch", t: Array, jets: Jets, forcings: Any) -> Array:
+        *moves, lapse = self.blur or ()
+        steps = self._grouped(moves)
         moved = {
             name: [*map(jnp.add, jet, steps[name]), *jet[len(steps[name]) :]]
             for name, jet in jets.items()
         }
-        here, there = (self._value(operand, t, own, forcings) for own in (jets, moved))
+        here = self._value(switch.operand, t, jets, forcings)
+        there = self._value(switch.operand, t + lapse, moved, forcings)
         width = jax.lax.stop_gradient(jnp.abs(there - here))
-        return jnp.where(width > 0, jnp.tanh(ratio(here, width)), jnp.sign(here))
+        if switch.function == "sign":
+            return jnp.where(width > 0, jnp.tanh(ratio(here, width)), jnp.sign(here))
+        nearest = jnp.floor(here + 0.5)
+        # Scaled to reach its ends halfway to the next whole number, where the next turn begins.
+        turn = ratio(jnp.tanh(ratio(here - nearest, width)), jnp.tanh(ratio(0.5, width)))
+        return jnp.where(width > 0, nearest + (turn - 1) / 2, jnp.floor(here))
 
     def _label(self, name: str, order: int) -> str:
         return f"d{self.axis}({name}{f', {order}' * (order > 1)})" if order else name
@@ -216,13 +240,14 @@ class Dynamics(eqx.Module):
 
 @dataclass(frozen=True)
 class _Switch:
+    function: str
     operand: Expression
 
 
 def _with_switches(expression: Expression) -> Any:
     match expression:
-        case Call("sign", (operand,)):
-            return _Switch(operand)
+        case Call("sign" | "floor" as function, (operand,)):
+            return _Switch(function, operand)
         case Call(_, arguments):
             return replace(expression, arguments=tuple(map(_with_switches, arguments)))
     return expression

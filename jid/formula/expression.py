@@ -157,11 +157,12 @@ def leaves(expression: Expression) -> Iterator[Name | Derivative]:
         yield expression
 
 
+def may_kink(node: Expression) -> bool:
+    return isinstance(node, Call) and node.function not in (*OPERATORS, *ANALYTIC)
+
+
 def may_have_kinks(expression: Expression) -> bool:
-    return any(
-        isinstance(node, Call) and node.function not in (*OPERATORS, *ANALYTIC)
-        for node in nodes(expression)
-    )
+    return any(map(may_kink, nodes(expression)))
 
 
 def weak_pieces(expression: Expression, axes: int) -> list[tuple[float, Piece]]:

@@ -11,7 +11,16 @@ import numpy as np
 from jax import Array
 
 from jid.formula.dynamics import Dynamics, Forcings, Jets, forcing, governed_by
-from jid.formula.expression import Call, Derivative, Expression, Functions, Name, Number, nodes
+from jid.formula.expression import (
+    Call,
+    Derivative,
+    Expression,
+    Functions,
+    Name,
+    Number,
+    may_kink,
+    nodes,
+)
 from jid.formula.formula import MAX_LENGTH, check_names, parse_equation
 from jid.formula.parsing import Vocabulary, names_in, parse_term, shifted_names_in
 from jid.runtime.arrays import changed
@@ -142,6 +151,13 @@ class ParametricDynamics(Dynamics):
         seen = (part for node in self._derivatives(*self._observed) for part in nodes(node))
         names = {part.name for part in seen if isinstance(part, Name)}
         return super().differentiated_forcings | (names & set(self.forcings))
+
+    @property
+    def movable_kinks(self) -> bool:
+        parts = [*self.targets, *(side[0] for side in self.terms), *self._observed]
+        kinks = (node for part in parts for node in nodes(part) if may_kink(node))
+        inside = (node for kink in kinks for node in nodes(kink))
+        return any(isinstance(node, Name) and node.name in self.parameters for node in inside)
 
     def lags(self, values: Any) -> list[Any]:
         places = {name: place for place, name in enumerate(self.parameters)}

@@ -56,7 +56,7 @@ class Plant(eqx.Module):
     Attributes:
         seeds: The derivative of each parameter by each unknown.
         noise: Each sensor's constant noise, and then its share of the reading.
-        speeds: How fast each state changes at most. `sign` turns within what one step covers.
+        speeds: How fast each state changes at most. A switch turns within what one step covers.
         fade: The rate at which sensitivities are forgotten, as a fit of chaos has to.
     """
 
@@ -93,7 +93,7 @@ class Plant(eqx.Module):
 
     def _step(self, step: Steps, state: Scalars, values: Scalars) -> tuple[Any, Array]:
         t, length = step.times, step.lengths
-        field = self.field.with_values(values, list(length * self.speeds))
+        field = self.field.with_values(values, [*(length * self.speeds), length])
         forcings = {
             name: functools.partial(_quadratic, t, *own)
             for name, own in zip(field.forcings, step.inputs, strict=True)

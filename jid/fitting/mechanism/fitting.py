@@ -30,6 +30,8 @@ _CHAOTIC = 1e5
 # A disturbance shows if segments of this many samples come this many times closer than one run.
 # Noise would have to be correlated over a thousand samples to do the same.
 _SHORTEST, _CLOSER = 16, 30.0
+# A fit with kinks is taken to be far from linear this many times as far off as the data allow.
+_LINEAR_REACH = 10.0
 FAILURES = NotConverged, np.linalg.LinAlgError
 
 
@@ -273,5 +275,11 @@ def _judged(best: MultipleShooting) -> Solved:
         np.inf if believed.all() else max(spare, 0.5),
         1.0 if np.all(best.noise == best.assumed.least) else surprise,
     )
-    verdict = certify(linearised, _Profiles(best, linearised))
+    checked = linearised
+    if best.segments.dynamics.movable_kinks:
+        # However small its error, a switch may be about to leave the record, and all effect with
+        # it. Only the profiles can tell.
+        near = _LINEAR_REACH * np.sqrt(linearised.level) * errors
+        checked = linearised._replace(sizes=np.minimum(linearised.sizes, near))
+    verdict = certify(checked, _Profiles(best, linearised))
     return Solved(best, sources, ties, linearised, verdict, [])

@@ -108,14 +108,14 @@ class Magnitudes:
             case Call("^", (base, power)):
                 self._require(self._size(power), _USUAL_EXPONENT, _FIRM / 3)
                 return self._size(Call("^", (base, Number(_USUAL_EXPONENT))))
-            case Call("sin" | "cos", (operand,)):
+            case Call("sin" | "cos" | "floor", (operand,)):
                 # A wave turns at the signals' own rate, however long the record is.
                 waves = copy.copy(self)
                 waves.measured = {**self.measured, "t": 1 / self.rate}
                 self._require(waves._size(operand), 1.0, 1.0)
             case Call(name, arguments):
                 for size in map(self._size, arguments):
-                    self._require(size, name not in ("sign", "floor"), 1.0)
+                    self._require(size, name != "sign", 1.0)
         return self._constant(1.0)
 
 

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jid.formula.dynamics import Dynamics
+from jid.fitting.refine.crossing import Switches
+from jid.formula.dynamics import Dynamics, Forcings
 from jid.ode.forcing import PiecewiseCubic
 from jid.ode.scheme import explicit_step
 from jid.runtime.arrays import EPS, golden_fractions
@@ -29,8 +30,9 @@ ORDERS = {"explicit": 5, "accurate": 8, "stiff": 6}
 _TABLEAUS = {"explicit": diffrax.Tsit5.tableau, "accurate": diffrax.Dopri8.tableau}
 # Sensitivities may be this many times less accurate than the state.
 _LOOSER = 100.0
-# `sign` turns within this many tolerances, so that the steps resolve the turn.
-_BLUR = 300.0
+# Once a lane has stuck to a switch on its state, as by dry friction, such switches turn within this
+# many tolerances, so that the steps resolve the turn. Until then they are found to this many.
+_BLUR, _SHARP = 300.0, 1e-3
 # Beside a relative tolerance, the `floor` is this share of what a state's usual size would allow.
 FLOOR = 1e-3
 
@@ -84,6 +86,7 @@ class _Lane(NamedTuple):
     taken: Any
     allowed: Any
     failed: Any
+    stuck: Any
 
 
 def march(
@@ -122,7 +125,14 @@ def march(
         state = np.tile(np.eye(size, width, 1), (len(zeros), 1, 1))
         state[..., 0] = starts[own]
         here = _Lane(
-            state, zeros + np.inf, sizes, 0 * sizes, zeros, zeros + control.spare, zeros > 0
+            state,
+            zeros + np.inf,
+            sizes,
+            0 * sizes,
+            zeros,
+            zeros + control.spare,
+            zeros > 0,
+            zeros > 0,
         )
         program = None
         for start in range(0, samples, block):
@@ -193,17 +203,26 @@ def _block(
     seeds = np.eye(size + len(values))[size:, : width - 1]
     shares = 1 + golden_fractions(np.arange(1, size + 1))
 
+    def tolerances(lane: _Lane) -> Array:
+        return shares * (rtol * lane.size + floor * jnp.where(rtol > 0, 1 / FLOOR, 1.0))
+
+    def forcings_in(step: Steps) -> Forcings:
+        pieces = (PiecewiseCubic(step.times[None], cubic[None]) for cubic in step.forcings)
+        return dict(zip(dynamics.forcings, pieces, strict=True))
+
     # The stages share one trace.
     @functools.partial(jax.jit, static_argnums=0)
-    def extended(name: str, step: Steps, sizes: Array, t: Array, state: Array, seeds: Any) -> Array:
-        pieces = (PiecewiseCubic(step.times[None], cubic[None]) for cubic in step.forcings)
-        forcings = dict(zip(dynamics.forcings, pieces, strict=True))
-        blur = list(_BLUR * shares * (rtol * sizes + floor * jnp.where(rtol > 0, 1 / FLOOR, 1.0)))
+    def extended(name: str, step: Steps, lane: _Lane, t: Array, state: Array, seeds: Any) -> Array:
+        blur = [*(_BLUR * lane.stuck * tolerances(lane)), jnp.zeros(())]
 
         def function(y: Any, own: Any) -> Any:
-            return getattr(dynamics.with_values(own, blur), name)(t, y, forcings)
+            return getattr(dynamics.with_values(own, blur), name)(t, y, forcings_in(step))
 
         return _with_tangents(function, state, list(values), seeds)
+
+    first = forcings_in(Steps(*(part[0] for part in steps)))
+    field = dynamics.with_values(list(values))
+    jumps = bool(jax.eval_shape(lambda: field.levels(steps.times[0], list(lane.size), first)))
 
     def sample(lane: _Lane, step: Steps) -> tuple[_Lane, tuple[Array, Array]]:
         def attempt(carry: tuple[_Lane, Array]) -> tuple[_Lane, Array]:
@@ -213,10 +232,24 @@ def _block(
             length = jnp.where(left <= wanted, left, jnp.minimum(wanted, left / 2))
 
             def velocity(t: Array, state: Array, seeds: Any = seeds) -> Array:
-                return extended("rates", step, here.size, t, state, seeds)
+                return extended("rates", step, here, t, state, seeds)
 
-            t = step.times + (step.lengths - left)
+            def levels(t: Array, state: Array) -> Array:
+                return extended("levels", step, here, t, state, seeds)
+
+            t, stuck = step.times + (step.lengths - left), here.stuck
+            if jumps:
+                rates, sharp = velocity(t, here.state), _SHARP * tolerances(here)
+                switches = Switches.at(levels, t, here.state, rates, step.lengths, sharp, stuck)
+                length = jnp.minimum(length, switches.room)
             state, error = _step(method, velocity, t, length, here.state, len(values))
+            if jumps:
+                # Rounded as the next step's start will be, so that no zero is passed twice.
+                lapse, hops = step.times + (step.lengths - (left - length)) - t, switches.hop > 0
+                hopped, sticks = switches.hopped(levels, velocity, t, lapse, here.state, rates)
+                overrun = switches.overrun(levels(t + lapse, state[:, :1])[:, 0], length)
+                state, stuck = jnp.where(hops, hopped, state), stuck | sticks
+                error = jnp.where(hops, 0.0, jnp.where(overrun, jnp.inf, error))
             sizes = jnp.maximum(here.size, abs(state[:, 0]))
             excess = _excess(state, error, sizes, values, rtol, floor)
             accepted = excess <= 1
@@ -229,9 +262,10 @@ def _block(
                 here.taken + 1,
                 here.allowed,
                 (here.taken >= here.allowed) | (~accepted & (length < 64 * EPS * step.lengths)),
+                stuck,
             ), left - accepted * length
 
-        sensors = extended("observe", step, lane.size, step.times, lane.state, seeds)
+        sensors = extended("observe", step, lane, step.times, lane.state, seeds)
         seen = jnp.where(lane.failed, jnp.nan, sensors), lane.state[:, 0]
         misses = jnp.where(np.arange(width) == 0, step.observed[:, None], 0.0) - sensors
         drawn = (gain > 0) & ~jnp.isnan(step.observed)
