@@ -24,7 +24,7 @@ _RIDGE = 1e-14
 def sparse(blocks: Any, rows: Any, columns: Any, shape: tuple[int, int]) -> Operator:
     """The sum of the n blocks `(r, c, n)`, placed at the `rows` `(r, n)` and `columns` `(c, n)`."""
     if namespace(blocks, rows, columns) is jnp:
-        return _Blocks(blocks, rows, columns, shape)
+        return Blocks(blocks, rows, columns, shape)
     height, width, count = blocks.shape
     places = np.broadcast_to(columns.T[:, None], (count, height, width)).astype(np.int32, order="C")
     starts = np.arange(height * count + 1, dtype=np.int32)
@@ -42,15 +42,15 @@ def dense(blocks: Any, rows: Any, columns: Any, shape: tuple[int, int]) -> Any:
 
 
 @dataclass(frozen=True)
-class _Blocks:
+class Blocks:
     blocks: Array
     rows: Array
     columns: Array
     shape: tuple[int, int]
 
     @property
-    def T(self) -> "_Blocks":
-        return _Blocks(self.blocks.swapaxes(0, 1), self.columns, self.rows, self.shape[::-1])
+    def T(self) -> "Blocks":
+        return Blocks(self.blocks.swapaxes(0, 1), self.columns, self.rows, self.shape[::-1])
 
     def __matmul__(self, other: Array) -> Array:
         picked = other.reshape(len(other), -1).at[self.columns].get(mode="promise_in_bounds")

@@ -3,20 +3,30 @@
 import dataclasses
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jid.formula.expression import Expression, may_have_kinks
-from jid.runtime.arrays import hashed, ratio
-from jid.runtime.backend import mapped, surely
+from jid.formula.expression import (
+    Call,
+    Derivative,
+    Expression,
+    Name,
+    Number,
+    Piece,
+    may_have_kinks,
+    nodes,
+)
+from jid.runtime.arrays import hashed, ratio, signs
+from jid.runtime.backend import if_any, mapped, surely
 from jid.runtime.devices import on_cpu
 from jid.runtime.sparse import along
+from jid.samples.dealing import DEALS, Deal
 from jid.samples.integrators import trends
 from jid.samples.line import line_of
 from jid.samples.roughness import smoothed
-from jid.samples.rule import Rule
+from jid.samples.rule import Fields, Rule
 from jid.samples.weak_form import WeakForm
 from jid.solver.margins import DRAWS, KINK_ORDER
 
@@ -26,10 +36,120 @@ _LEAST_STRIDE = 3.0
 _NUDGE = 1e-6
 # Up to this many samples, twice the draws cost little and give steadier standard errors.
 _MOST_DOUBLED = 1 << 13
+# With fewer samples, a hand would hold too few.
+_FEWEST_DEALT = 256
 
 
 def responses(form: WeakForm, duration: Any) -> tuple[Any, Any, Any]:
-    """Draws of the noise's error, the change under each shape of drift, and the size of the bias.
+    """Draws of the noise's error, the change under each shape of drift, and the size of the bias."""
+    xp, names, samples = form.xp, list(form.data.measured), math.prod(form.data.shape)
+    count = 2 * DRAWS if samples <= _MOST_DOUBLED else DRAWS
+    # A law in discrete time has a row for each sample, and every draw should have every row.
+    dealt = len(form.data.lines) == 1 and samples >= _FEWEST_DEALT and not form.formula.discrete
+    deal = Deal(samples, count // DEALS) if dealt and names else None
+    thinned = tuple(slice(None, None, step) for step in form.thin)
+    spreads = xp.stack([values[thinned] for values in form.fixed.values.values()] or [xp.ones(1)])
+    spreads = spreads.reshape(len(spreads), -1).std(axis=1)
+    sizes = xp.stack([form.variances[name] ** 0.5 for name in names] or [1.0])
+    shares = ratio(sizes, spreads)
+    slight = (shares <= _SLIGHT).all()
+    if deal and _is_pointwise(form):
+        (random, bias), slow = _all_at_once(form, deal), _drifts(form, spreads, duration)
+    else:
+        random, bias, slow = _one_by_one(form, deal, count, spreads, duration, slight)
+    slow = slow * shares.repeat(2)[:, None, None] / _NUDGE if names else None
+    bias = abs(xp.where(slight, 0.0, bias + form.unbiasing))
+    return random, slow, bias + _correlated_bias(form)
+
+
+def _is_pointwise(form: WeakForm) -> bool:
+    """Whether a sample's noise changes the integrands at that sample alone, and has no spikes."""
+    integrands = [piece.integrand for piece in form.formula.pieces]
+    inner = any(isinstance(node, Derivative) for each in integrands for node in nodes(each))
+    spiky = form.plan.switched or any(map(may_have_kinks, integrands))
+    return not (inner or spiky or form.rule.interpolations or form.rule.timing)
+
+
+def _all_at_once(form: WeakForm, deal: Deal) -> tuple[Any, Any]:
+    """The draws and the bias, from two passes over the samples."""
+    values, directions = form.fixed.values, np.array([[1.0], [-1.0]])
+    noise = {n: _noise_at(form, n, [1]) * signs(_bits(form.rule, n)) for n in values}
+    change = _change(form, {name: values[name] + directions * noise[name] for name in values})
+    rule = dataclasses.replace(
+        form.rule, tests=[{order: deal.of(tests) for order, tests in form.rule.tests[0].items()}]
+    )
+    noisy = [p for p in form.formula.pieces if not _names(p.integrand).isdisjoint(values)]
+    tested = rule.tested(lambda integrand: change(integrand).ravel(), noisy, deal.hands)
+    draws = form.columns_of(tested, noisy).reshape(DEALS * deal.hands, -1, form.raw.shape[1])
+    mean = draws.mean(axis=0)
+    return math.sqrt(deal.hands) * (draws[deal.order] - mean), deal.hands * mean
+
+
+def _drifts(form: WeakForm, spreads: Any, duration: Any) -> Any:
+    """The change when each variable is nudged by each shape. Only its own terms feel that."""
+    values, pieces = form.fixed.values, form.formula.pieces
+    shapes = form.xp.stack(trends(form.fixed.elapsed / duration)[1:3]) * _NUDGE / 2
+    changes = {
+        name: _change(form, {name: values[name] + spreads[k] * shapes})
+        for k, name in enumerate(values)
+    }
+    felt = {name: [p for p in pieces if name in _names(p.integrand)] for name in values}
+    # The name that is nudged stands as a function of each integrand, so that one pass takes all.
+    marked = [Piece(p.orders, Call(name, (p.integrand,))) for name in felt for p in felt[name]]
+
+    def change(call: Expression) -> Any:
+        assert isinstance(call, Call)
+        return changes[call.function](*call.arguments)
+
+    ends = np.cumsum([len(some) for some in felt.values()])[:-1]
+    parts = form.xp.split(form.rule.tested(change, marked, len(shapes)), ends, axis=-1)
+    return form.xp.concatenate(list(map(form.columns_of, parts, felt.values())))
+
+
+def _change(form: WeakForm, moved: Mapping[str, Any]) -> Fields:
+    """That of each integrand when some variables take these values."""
+    xp, values = form.xp, form.fixed.values
+    before, after = form.rule.fields(values), form.rule.fields({**values, **moved})
+
+    def change(integrand: Expression) -> Any:
+        found = after(integrand) - before(integrand)
+        # Noise may step outside a function's domain.
+        return found if surely(xp.isfinite(found.sum())) else xp.where(xp.isfinite(found), found, 0)
+
+    return change
+
+
+def _names(integrand: Expression) -> set[str]:
+    return {node.name for node in nodes(integrand) if isinstance(node, Name)}
+
+
+def _bits(rule: Rule, key: object) -> Any:
+    """The signs follow the name, so that every formula on a record sees the same noise."""
+    places = rule.xp.arange(math.prod(rule.shape), dtype=np.uint32)
+    return hashed(places + np.uint32(zlib.crc32(str(key).encode()))).reshape(rule.shape)
+
+
+def _correlated_bias(form: WeakForm) -> Any:
+    """Hum or slow noise bends a nonlinear term's mean, even if no test function passes it."""
+    xp, values = form.xp, form.fixed.values
+    sizes = {name: errors.correlated for name, errors in form.errors.items()}
+    curved = [p for p in form.formula.pieces if not isinstance(p.integrand, Name | Number)]
+    if not sizes or not curved:
+        return 0.0
+
+    def bias() -> Any:
+        up, down = (_change(form, {n: values[n] + k * sizes[n] for n in sizes}) for k in (1, -1))
+        bends = form.rule.tested(lambda integrand: (up(integrand) + down(integrand)) / 2, curved)
+        return abs(form.columns_of(bends, curved))
+
+    present = (xp.stack(list(sizes.values())) != 0).any()
+    return if_any(present, bias, lambda: xp.zeros(form.raw.shape))
+
+
+def _one_by_one(
+    form: WeakForm, deal: Deal | None, count: int, spreads: Any, duration: Any, slight: Any
+) -> tuple[Any, Any, Any]:
+    """The draws, the bias and the drifts, each from a version of the whole record.
 
     A large field is drawn on blocks of samples: under tests that are smooth over a block, its one
     value with 1/√size of the noise does what all of its samples would.
@@ -39,51 +159,30 @@ def responses(form: WeakForm, duration: Any) -> tuple[Any, Any, Any]:
         scale.block if large and isinstance(next(iter(tests.values())), xp.ndarray) else 1
         for scale, tests in zip(form.scales, form.rule.tests, strict=True)
     ]
-    names = list(form.data.measured)
-    count = 2 * DRAWS if math.prod(form.data.shape) <= _MOST_DOUBLED else DRAWS
-    # Each version has a bit for its random signs, a factor for them, and a drift.
-    drifts = [(0, 0, k, power) for k in range(len(names)) for power in (1, 2)]
-    versions = [(0, 0, 0, 0), (0, -1, 0, 0), *((bit, 1, 0, 0) for bit in range(count)), *drifts]
-    thinned = tuple(slice(None, None, step) for step in form.thin)
-    spreads = xp.stack([own[thinned] for own in form.fixed.values.values()] or [xp.ones(1)])
-    spreads = spreads.reshape(len(spreads), -1).std(axis=1)
-    found = _moved(form, steps, np.array(versions), spreads, duration)
-    found = found - found[0]
-    random = found[2 : 2 + count]
+    # Each version has a bit for its random signs, a factor for them, a drift, and if it is dealt.
+    whole = [(0, -1, 0, 0, 0), (0, 1, 0, 0, 0)]
+    draws = [(bit, 1, 0, 0, 1) for bit in deal.order] if deal else whole[1:]
+    draws += [(bit, 1, 0, 0, 0) for bit in range(len(draws), count)]
+    drifts = [(0, 0, k, power, 0) for k in range(len(form.data.measured)) for power in (1, 2)]
+    versions = [(0, 0, 0, 0, 0), *dict.fromkeys([*whole, *draws]), *drifts]
+    found = _moved(form, steps, np.array(versions), deal, spreads, duration)
+    found, end = found - found[0], len(versions) - len(drifts)
+    random, bias = found[end - count : end], found[1:3].mean(axis=0)
     # Their mean is the second-order bias, which is counted apart.
-    random = (random - random.mean(axis=0)) * math.sqrt(count / (count - 1))
-    sizes = xp.stack([form.variances[name] ** 0.5 for name in names] or [1.0])
-    shares = ratio(sizes, spreads)
-    slight = (shares <= _SLIGHT).all()
-    bias = found[1:3].mean(axis=0)
+    random = (random - random.mean(axis=0)) * math.sqrt(deal.hands if deal else count / (count - 1))
     if max(steps) > 1 and not surely(slight):
-        bias = (
-            _moved(form, [1] * len(steps), np.array(versions[1:3]), spreads, duration).mean(axis=0)
-            - form.raw
-        )
-    slow = found[2 + count :] * shares.repeat(2)[:, None, None] / _NUDGE if drifts else None
-    bias = abs(xp.where(slight, 0.0, bias + form.unbiasing))
-    return random, slow, bias + _correlated_bias(form)
-
-
-def _correlated_bias(form: WeakForm) -> Any:
-    """Hum or slow noise bends a nonlinear term's mean, even if no test function passes it."""
-    values, sizes = form.fixed.values, {name: own.correlated for name, own in form.errors.items()}
-    if all(surely(own == 0) for own in sizes.values()):
-        return 0.0
-    xp, rule = form.xp, form.rule
-    moved = ({n: values[n] + sign * sizes[n] for n in sizes} for sign in (0, 1, -1))
-    here, up, down = (rule.fields(values | own) for own in moved)
-
-    def bend(integrand: Expression) -> Any:
-        found = (up(integrand) + down(integrand)) / 2 - here(integrand)
-        return xp.where(xp.isfinite(found), found, 0.0)
-
-    return abs(form.formula.mix(rule.tested(bend, form.formula.pieces)))
+        both = _moved(form, [1] * len(steps), np.array(whole), None, spreads, duration)
+        bias = both.mean(axis=0) - form.raw
+    return random, bias, found[end:]
 
 
 def _moved(
-    form: WeakForm, steps: list[int], versions: np.ndarray, spreads: Any, duration: Any
+    form: WeakForm,
+    steps: list[int],
+    versions: np.ndarray,
+    deal: Deal | None,
+    spreads: Any,
+    duration: Any,
 ) -> Any:
     """[G | b] for each version of the record."""
     xp, pieces, data = form.xp, form.formula.pieces, form.fixed
@@ -102,12 +201,8 @@ def _moved(
             for k, own in enumerate(rule.lines)
         )
         sizes[integrand] = sum(map(abs, rough))
-    # The signs follow the name, so that every formula on a record sees the same noise.
-    count, seeds = math.prod(rule.shape), {key: zlib.crc32(str(key).encode()) for key in sizes}
-    bits = {
-        key: hashed(xp.arange(count, dtype=np.uint32) + np.uint32(seed)).reshape(rule.shape)
-        for key, seed in seeds.items()
-    }
+    bits = {key: _bits(rule, key) for key in sizes}
+    holders = deal and deal.draws(xp.arange(deal.size))
     drifting = versions[:, 3].any()
 
     def progress_of(name: str) -> Any:
@@ -118,11 +213,19 @@ def _moved(
         return (times - times.min()) / xp.ptp(times)
 
     def columns(some: Any) -> Any:
-        bit, factor, owner, power = some.T.reshape(4, -1, *[1] * len(rule.shape))
+        bit, factor, owner, power, dealt = some.T.reshape(5, -1, *[1] * len(rule.shape))
 
         def noise(key: Any) -> Any:
-            odd = (bits[key] >> bit.astype(np.uint32)).astype(np.int8) & 1
-            return sizes[key] * ((2 * odd - 1) * factor.astype(np.int8))
+            place, gain = bit, factor.astype(np.int8)
+            if deal and key in form.errors:
+                # The same noise as in a formula that takes all draws at once.
+                held = 1 * (holders[0] == bit) - 1 * (holders[1] == bit)
+                place, gain = bit * (1 - dealt), xp.where(dealt, held, factor)
+            elif deal:
+                # Two lone spikes in one hand might cancel, so each is in every draw.
+                gain = factor * xp.where(dealt, deal.hands**-0.5, 1.0)
+            odd = (bits[key] >> place.astype(np.uint32)).astype(np.int8) & 1
+            return sizes[key] * ((2 * odd - 1) * gain)
 
         moved = {}
         for k, (name, array) in enumerate(values.items()):
@@ -147,7 +250,7 @@ def _moved(
     singly = xp is not np and on_cpu() and form.plan.family != "sines"
     groups = len(versions) if singly else -(-len(versions) // rule.capacity)
     found = mapped(
-        columns, xp.asarray(np.resize(versions, (groups, -(-len(versions) // groups), 4)))
+        columns, xp.asarray(np.resize(versions, (groups, -(-len(versions) // groups), 5)))
     )
     return found.reshape(-1, *found.shape[2:])[: len(versions)]
 

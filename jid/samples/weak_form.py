@@ -6,7 +6,7 @@ What a plan leaves open is chosen here, by rules that also run on traced values.
 import functools
 import math
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -220,6 +220,13 @@ class WeakForm:
     def columns_by(self, rule: Rule) -> Any:
         return self.formula.mix(rule.tested(rule.fields(self.data.values), self.formula.pieces))
 
+    def columns_of(self, tested: Any, pieces: Sequence[Piece]) -> Any:
+        """[G | b] from some `tested` pieces, with zero for the others."""
+        places = {piece: place for place, piece in enumerate(pieces, start=1)}
+        padded = self.xp.concatenate([self.xp.zeros((*tested.shape[:-1], 1)), tested], axis=-1)
+        every = np.array([places.get(piece, 0) for piece in self.formula.pieces])
+        return self.formula.mix(padded[..., every])
+
     @cached_property
     def raw(self) -> Any:
         """[G | b] of the samples as they are."""
@@ -238,14 +245,12 @@ class WeakForm:
                 sensors[name] = own.values, self.errors[variable].noise, own.stated[corner], exact
         variances = each(self._typical_variance, sensors)
         noisy = tuple(name for name, variance in variances.items() if not surely(variance == 0))
-        added = [(p.orders, correction(p.integrand, noisy)) for p in self.formula.pieces]
-        pieces = [Piece(orders, extra) for orders, extra in added if extra is not None]
-        if not pieces:
+        extras = {piece: correction(piece.integrand, noisy) for piece in self.formula.pieces}
+        added = {p: Piece(p.orders, extra) for p, extra in extras.items() if extra is not None}
+        if not added:
             return self.xp.zeros_like(self.raw)
         fields = self.rule.fields(self.data.values, {variance_of(n): variances[n] for n in noisy})
-        tested = self.xp.pad(self.rule.tested(fields, pieces), ((0, 0), (1, 0)))
-        biased = np.array([extra is not None for _, extra in added])
-        return self.formula.mix(tested[:, np.cumsum(biased) * biased])
+        return self.columns_of(self.rule.tested(fields, list(added.values())), list(added))
 
     def _typical_variance(self, values: Any, noise: Any, stated: Any, exact: Any) -> Any:
         """That of the noise which is everywhere: jumps and outliers do not count."""
