@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jid.fitting.advice import advise
@@ -17,6 +16,7 @@ from jid.formula.expression import Functions
 from jid.formula.parsing import Vocabulary
 from jid.io.read import as_runs
 from jid.runtime.arrays import is_traced, norm, ratio, require_x64
+from jid.runtime.backend import on_host
 from jid.samples.samples import Samples
 from jid.solver.certificate import Status
 from jid.solver.covariance import Solved, joint_factor
@@ -125,7 +125,7 @@ def _equations(regression: Regression, method: Method) -> list[Equation]:
     variables = tuple(sorted(parsed.names - set(parsed.axes)))
     functions = tuple(regression.options["functions"] or ())
     words = Vocabulary(parsed.axes, variables, functions, bool(parsed.shifts))
-    recovery = jax.device_get(recover(system, method))
+    recovery = on_host(recover(system, method))
     certificate, terms = recovery.certificate, len(system.terms)
     statuses = [Status(int(status)) for status in np.ravel(certificate.status)]
     # The answer to a homogeneous equation is a relation too, but no deficiency.
@@ -133,7 +133,7 @@ def _equations(regression: Regression, method: Method) -> list[Equation]:
         certificate.rank < terms - bool(system.homogeneous) and Status.INVALID not in statuses
     )
     found = relations(system) if deficient else np.zeros((0, terms))
-    G, b = jax.device_get(system).weighted()
+    G, b = system.weighted()
     return [
         Equation(
             target=target,

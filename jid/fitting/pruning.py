@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jid.fitting import report
 from jid.fitting.equation import Equation
 from jid.fitting.regression import Regression
 from jid.fitting.selection import select_terms, substitutes
+from jid.runtime.backend import on_host
 from jid.runtime.devices import one_blas_thread
 from jid.solver.certificate import Status
 from jid.solver.gap import has_gap
@@ -42,7 +42,7 @@ def pruned(regression: Regression) -> Iterator[Pruned]:
     system = regression.system
     if system.homogeneous:
         raise ValueError("To select terms for '0 ~ …', make one of them the target.")
-    whole = jax.device_get(recover(system))
+    whole = on_host(recover(system))
     certificate = whole.certificate
     if np.any(certificate.status == Status.INVALID):
         yield Pruned(regression, whole, 0, list(range(len(system.terms))), [])
@@ -52,7 +52,7 @@ def pruned(regression: Regression) -> Iterator[Pruned]:
     nearly_dependent = not exact and rank < len(system.terms)
     if exact:
         tied = np.flatnonzero(relations(system).any(axis=0))
-    G, b = jax.device_get(system).weighted()
+    G, b = map(np.asarray, system.weighted())
     for index, target in enumerate(system.targets):
         with one_blas_thread():
             selection = select_terms(regression, index)
@@ -61,9 +61,5 @@ def pruned(regression: Regression) -> Iterator[Pruned]:
         rivals = [pair for pair in selection.rivals if pair[1] not in kept]
         swaps = [f"{system.terms[other]} for {system.terms[term]}" for term, other in rivals]
         note = f"In {target}, the data would also allow {report.listed(swaps)}."
-        # Fewer terms may take finer tests, so the weak form is made afresh.
-        formula = f"{target} ~ {' + '.join(system.terms[term] for term in kept)}"
-        own = Regression.of(regression.runs, formula, regression.options)
-        yield Pruned(
-            own, whole, index, kept, [note] * bool(swaps), omitted_moves(G, b[:, index], kept)
-        )
+        narrowed, omitted = regression.narrowed(kept, index), omitted_moves(G, b[:, index], kept)
+        yield Pruned(narrowed, whole, index, kept, [note] * bool(swaps), omitted)

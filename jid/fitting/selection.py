@@ -9,7 +9,8 @@ import numpy as np
 from scipy.special import stdtrit
 
 from jid.fitting.regression import Regression
-from jid.fitting.subsets import Subset, SubsetFits
+from jid.fitting.search import Subset
+from jid.fitting.subsets import SubsetFits
 
 # The chance that noise alone adds a term to an equation.
 _FALSE_ALARM = 0.01
@@ -36,38 +37,64 @@ def select_terms(regression: Regression, target: int) -> Selection:
     """Where the data cannot choose between two terms at all, both are kept."""
     terms = len(regression.system.terms)
     fits = SubsetFits(regression, [*range(terms), terms + target])
-    threshold = stdtrit(len(fits.draws) or np.inf, 1 - _FALSE_ALARM / (2 * terms))
-    clear: list[Subset] = []
-    for subsets in fits.best_subsets():
-        clear += [subset for subset in subsets if fits.scores(subset).min() > threshold]
-        clear = clear or subsets[:1]
-        near_enough = fits.residual(subsets[0]) <= 2 * fits.least_residual
-        if near_enough and len(subsets[0]) >= len(clear[-1]) + _PATIENCE:
-            break
+    threshold = stdtrit(fits.draws or np.inf, 1 - _FALSE_ALARM / (2 * terms))
+    chosen = _chosen(fits, _clear(fits, threshold), threshold)
+    kept, others = set(chosen), [term for term in range(terms) if term not in chosen]
+    sizes = fits.estimates([chosen]).sizes[0]
+    if not others:
+        return Selection(sorted(kept), [])
+    beside = fits.estimates([(*chosen, other) for other in others])
+    doubted = np.argwhere(beside.scores[:, :-1] < _BEATEN).tolist()
+    swapped = [(*chosen[:place], *chosen[place + 1 :], others[k]) for k, place in doubted]
+    scores, rivals = fits.estimates(swapped).scores[:, -1] if swapped else np.zeros(0), []
+    for (k, place), score in zip(doubted, scores, strict=True):
+        if score <= threshold:
+            continue
+        if sizes[place] - beside.biases[k, place] < _INSEPARABLE * beside.errors[k, place]:
+            kept.add(others[k])
+        else:
+            rivals.append((chosen[place], others[k]))
+    return Selection(sorted(kept), [pair for pair in rivals if pair[1] not in kept])
 
-    def unbeaten(subset: Subset) -> bool:
-        others = (other for other in clear if not set(other) <= set(subset))
-        return all(fits.j_statistic(other, subset) <= threshold for other in others)
+
+def _clear(fits: SubsetFits, threshold: float) -> list[Subset]:
+    """The good subsets in which every term stands clear, smallest first."""
+    clear: list[Subset] = []
+    waiting: list[Subset] = []
+    for subsets in fits.best_subsets():
+        waiting += subsets
+        # The search cannot end before this size, so the subsets up to it are judged together.
+        size, earliest = len(subsets[0]), _PATIENCE + (len(clear[-1]) if clear else 1)
+        if size < min(earliest, fits.terms):
+            continue
+        stands = fits.least_scores(waiting) > threshold
+        if not clear:
+            stands[0] |= not stands[: sum(len(subset) == 1 for subset in waiting)].any()
+        clear, waiting = [*clear, *itertools.compress(waiting, stands)], []
+        patient = size >= len(clear[-1]) + _PATIENCE
+        if patient and fits.residuals(subsets[:1])[0] <= 2 * fits.least_residual:
+            break
+    return clear
+
+
+def _chosen(fits: SubsetFits, clear: list[Subset], threshold: float) -> Subset:
+    """The best of the smallest subsets that no other beats, or else that which fits best."""
+    closest = [clear[place] for place in np.argsort(fits.residuals(clear), kind="stable")]
+
+    def unbeaten(subsets: list[Subset], others: list[Subset]) -> list[Subset]:
+        pairs = [(b, a) for a in subsets for b in others if not set(b) <= set(a)]
+        won = fits.j_statistics(pairs) > threshold if pairs else np.zeros(0, bool)
+        beaten = {subset for _, subset in itertools.compress(pairs, won)}
+        return [subset for subset in subsets if subset not in beaten]
 
     def preferred(first: Subset, second: Subset) -> Subset:
-        gain = fits.j_statistic(second, first) ** 2 - fits.j_statistic(first, second) ** 2
-        return second if gain > fits.penalty(second) - fits.penalty(first) else first
+        ahead, behind = fits.j_statistics([(second, first), (first, second)]) ** 2
+        return second if ahead - behind > fits.penalty(second) - fits.penalty(first) else first
 
-    sizes_up = (list(filter(unbeaten, group)) for _, group in itertools.groupby(clear, len))
-    chosen = functools.reduce(
-        preferred, next(filter(None, sizes_up), [min(clear, key=fits.residual)])
-    )
-    kept, rivals, sizes = set(chosen), [], fits.estimates(chosen).sizes
-    for other in (term for term in range(terms) if term not in chosen):
-        beside = fits.estimates((*chosen, other))
-        for place in np.flatnonzero(beside.scores[:-1] < _BEATEN).tolist():
-            if fits.scores((*chosen[:place], *chosen[place + 1 :], other))[-1] <= threshold:
-                continue
-            if sizes[place] - beside.biases[place] < _INSEPARABLE * beside.errors[place]:
-                kept.add(other)
-            else:
-                rivals.append((chosen[place], other))
-    return Selection(sorted(kept), [pair for pair in rivals if pair[1] not in kept])
+    # The closest fit beats most subsets, which then need no other test.
+    groups = itertools.groupby(unbeaten(clear, closest[:1]), len)
+    sizes_up = (unbeaten(list(group), closest[1:]) for _, group in groups)
+    return functools.reduce(preferred, next(filter(None, sizes_up), closest[:1]))
 
 
 def substitutes(regression: Regression, kept: Sequence[int]) -> set[int]:
@@ -81,10 +108,12 @@ def substitutes(regression: Regression, kept: Sequence[int]) -> set[int]:
         others = [other for other in range(terms) if other != term]
         fits = SubsetFits(regression, [*others, term])
         sizes_up = itertools.islice(fits.best_subsets(), len(kept) - 1 + _MOST_SUBSTITUTES)
-        for subset in itertools.chain.from_iterable(sizes_up):
-            added = {others[place] for place in subset} - set(kept)
-            allowed = min(_AS_NOISE * fits.error(subset), _CLOSE if len(kept) > 1 else _CLOSE_ALONE)
-            if len(added) <= _MOST_SUBSTITUTES and fits.residual(subset) <= allowed:
-                found |= added
+        close = _CLOSE if len(kept) > 1 else _CLOSE_ALONE
+        for subsets in sizes_up:
+            exact = fits.residuals(subsets) <= np.minimum(_AS_NOISE * fits.errors(subsets), close)
+            each = ({others[k] for k in subset} - set(kept) for subset in subsets)
+            few = [new for new in itertools.compress(each, exact) if len(new) <= _MOST_SUBSTITUTES]
+            if few:
+                found |= few[0]
                 break
     return found

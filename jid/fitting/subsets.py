@@ -1,17 +1,14 @@
-"""Least squares on subsets of a dictionary, and a search for the best subsets."""
+"""Least squares on subsets of a dictionary, with the errors of their coefficients."""
 
-import functools
-import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jid.fitting.regression import Regression
+from jid.fitting.search import MOST_ENTRIES, Subset, best_subsets
 from jid.formula.expression import Call, Derivative, Expression, Name, Number
 from jid.runtime.arrays import EPS, norm, ratio
-from jid.runtime.linalg import triangle
 
 # The χ² that one more factor or derivative in a term must gain.
 _PENALTY = 4.0
@@ -29,10 +26,8 @@ _REDDEST = 2.0
 # explain: 30 r for an accurate integrator, whose error is nearly a sum of terms, 3 r for a coarse
 # one, and less than r for an approximate model of measured data.
 _ABSORBED = 0.3
-# How many sets of each size the search keeps; its time grows in proportion.
-_MOST_PROPOSALS = 12
-
-Subset = tuple[int, ...]
+# Past this gain, terms may differ by rounding alone.
+_DEPENDENT = 1e12
 
 
 class _Estimates(NamedTuple):
@@ -48,138 +43,136 @@ class _Estimates(NamedTuple):
 
 
 class SubsetFits:
-    """Some weighted columns and their errors, in units of their sizes. The last is to be fitted."""
+    """Some weighted columns and their errors, in units of their sizes. The last is to be fitted.
 
-    def __init__(self, regression: Regression, own: list[int]) -> None:
-        system = jax.device_get(regression.system)
-        self.terms, errors = len(own) - 1, system.uncertainty
+    All is kept in a basis of the columns' span, so that a fit costs the same for any number of
+    rows. The methods take many subsets at once, and fill up the results for the shorter ones.
+    """
+
+    def __init__(self, regression: Regression, places: list[int]) -> None:
+        system = regression.system
+        self.terms, errors = len(places) - 1, system.uncertainty
         parsed, weights = regression.parsed.columns, errors.weights[:, None]
-        self.complexities = np.array([_complexity(parsed[term]) for term in own[:-1]])
-        columns = np.column_stack(system.weighted())[:, own]
+        self.complexities = np.array([_complexity(parsed[term]) for term in places[:-1]])
+        columns = np.column_stack(system.weighted())[:, places]
         sizes = norm(columns)
-        self.columns = ratio(columns, sizes)
-        self.triangle = triangle(self.columns)
-        self.draws = ratio(weights * errors.draws.take(own, -1), sizes)
-        self.count = max(len(self.draws), 1)
-        self.bound = ratio(norm(weights * errors.bound[:, own]), sizes) + 64 * EPS
+        basis, self.triangle = np.linalg.qr(ratio(columns, sizes))
+        draws = errors.draws.take(places, -1) * ratio(weights, sizes)
+        self.draws, self.count = len(draws), max(len(draws), 1)
+        self.bound = ratio(norm(weights * errors.bound[:, places]), sizes) + 64 * EPS
         signed = np.zeros_like(errors.bound) if errors.deviation is None else errors.deviation
-        self.deviation = ratio(weights * signed[:, own], sizes)
+        self._deviation = ratio(weights * signed[:, places], sizes)
 
-        self.costs: dict[Subset, float] = {}
-        # The search meets the same subsets many times.
-        self._vector, self._grown = functools.cache(self._fitted), functools.cache(self._best_with)
-        everything = tuple(range(self.terms))
-        self.least_residual, vector = self.residual(everything), self._vector(everything)
-        power = np.sum((self.draws @ vector) ** 2) / self.count
+        vector = self._vectors([tuple(range(self.terms))])[0]
+        self.least_residual = float(np.linalg.norm(self.triangle @ vector))
+        power = np.sum((draws @ vector) ** 2) / self.count
         colour = 1.0 if errors.colour is None else max(errors.colour, 1.0)
         # What correlated noise adds is strongest in the slow rows, where the terms are.
         louder = 1 + _REDDEST * (np.clip(ratio(self.least_residual, power**0.5), 1, colour) - 1)
-        self.draws = louder * self.draws
+        self._draws = louder * draws
+        self._draws_inside, self._deviation_inside = (
+            basis.T @ self._draws,
+            basis.T @ self._deviation,
+        )
+        self._grams = self._draws.mT @ self._draws
         unexplained = np.sqrt(max(self.least_residual**2 - (_LOUDER * louder) ** 2 * power, 0))
         unexplained = max(unexplained, min(self.least_residual, _FAINTEST_NOISE))
         self.systematic = _ABSORBED * unexplained ** (2 / 3)
-        along = np.sum((self.draws @ vector @ self.columns[:, :-1]) ** 2) / self.count / self.terms
-        self.variance = along + self.systematic**2 + (64 * EPS) ** 2
+        along = np.sum((self._draws_inside @ vector @ self.triangle[:, :-1]) ** 2)
+        self.variance = along / self.count / self.terms + self.systematic**2 + (64 * EPS) ** 2
 
-    def estimates(self, subset: Subset) -> _Estimates:
-        return self._estimates(np.eye(self.terms + 1)[:, subset])
+    def estimates(self, subsets: Sequence[Subset]) -> _Estimates:
+        return self._estimates(self._mixes(subsets))
 
-    def _estimates(self, mixes: np.ndarray) -> _Estimates:
-        """For a fit to these combinations of the columns."""
-        mixed = self.columns @ mixes
-        # The ridge gives dependent terms a vast gain.
-        q, r = np.linalg.qr(np.vstack([mixed, 16 * EPS * np.eye(mixes.shape[1])]))
-        inverse = np.linalg.solve(r, q[: len(self.columns)].T)
-        coefficients = np.linalg.lstsq(self.triangle @ mixes, self.triangle[:, -1], 64 * EPS)[0]
-        vector = np.eye(self.terms + 1)[-1] - mixes @ coefficients
-        errors, gains = self.draws @ vector, norm(inverse, axis=1)
-        # Noise in the terms biases least squares by (GᵀG)⁻¹ δGᵀe.
-        outside = errors - errors @ inverse.T @ mixed.T
-        attenuations = (outside[:, None] @ self.draws)[:, 0] @ mixes @ inverse @ inverse.T
-        attenuation = attenuations.sum(axis=0) / self.count
-        variance = (
-            np.sum((errors @ inverse.T) ** 2, axis=0) / self.count
-            + np.sum((attenuations - attenuation) ** 2, axis=0) / self.count**2
-            + (inverse @ self.deviation @ vector) ** 2
-            + (_ALIGNED * gains * (self.bound @ np.abs(vector))) ** 2
-        )
-        biases = gains * self.systematic + _NOISE_ERROR * np.abs(attenuation)
-        return _Estimates(np.abs(coefficients - attenuation), biases, np.sqrt(variance))
+    def least_scores(self, subsets: Sequence[Subset]) -> np.ndarray:
+        mixes = self._mixes(subsets)
+        return self._estimates(mixes).scores.min(axis=1, where=mixes.any(axis=1), initial=np.inf)
 
-    def scores(self, subset: Subset) -> np.ndarray:
-        return self.estimates(subset).scores
+    def residuals(self, subsets: Sequence[Subset]) -> np.ndarray:
+        return np.linalg.norm(self._vectors(subsets) @ self.triangle.T, axis=1)
 
-    def residual(self, subset: Subset) -> float:
-        return float(np.linalg.norm(self.triangle @ self._vector(subset)))
+    def errors(self, subsets: Sequence[Subset]) -> np.ndarray:
+        """The residual that the data's error would leave, were each fit exact."""
+        vectors = self._vectors(subsets).T
+        noise = np.sqrt(np.sum((self._draws @ vectors) ** 2, axis=(0, 1)) / self.count)
+        return noise + self.bound @ np.abs(vectors) + norm(self._deviation @ vectors)
 
-    def error(self, subset: Subset) -> float:
-        """The residual that the data's error would leave, were this fit exact."""
-        vector = self._vector(subset)
-        noise = np.sqrt(np.sum((self.draws @ vector) ** 2) / self.count)
-        return float(noise + self.bound @ np.abs(vector) + norm(self.deviation @ vector))
-
-    def j_statistic(self, subset: Subset, base: Subset) -> float:
+    def j_statistics(self, pairs: Sequence[tuple[Subset, Subset]]) -> np.ndarray:
         """The score of one subset's fit as a further term of another, less what tuning it gains.
 
         This is Davidson and MacKinnon's J test, which also compares sets that are not nested.
         """
-        added = [term for term in subset if term not in base]
-        mixes = np.eye(self.terms + 1)[:, [*base, -1]]
-        mixes[:, -1] = 0.0
-        mixes[added, -1] = self._vector(tuple(sorted({*subset, *base})))[added]
-        score = max(self._estimates(ratio(mixes, norm(self.triangle @ mixes))).scores[-1], 0.0)
-        return float(np.sqrt(max(score**2 - _TUNING * (len(added) - 1), 0.0)))
+        if len(pairs) > 1 and len(pairs) * (self.terms + 1) ** 2 > MOST_ENTRIES:
+            halves = pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :]
+            return np.concatenate(list(map(self.j_statistics, halves)))
+        unions = [tuple(sorted({*subset, *base})) for subset, base in pairs]
+        bases = self._mixes([base for _, base in pairs])
+        added = self._mixes(unions).any(axis=2) & ~bases.any(axis=2)
+        mixes = np.concatenate([bases, (added * self._vectors(unions))[..., None]], axis=2)
+        sizes = np.linalg.norm(self.triangle @ mixes, axis=1, keepdims=True)
+        scores = self._estimates(ratio(mixes, sizes)).scores[:, -1].clip(min=0.0)
+        return np.sqrt((scores**2 - _TUNING * (added.sum(axis=1) - 1)).clip(min=0.0))
 
     def penalty(self, subset: Subset) -> float:
         return _PENALTY * float(self.complexities[list(subset)].sum())
 
     def best_subsets(self) -> Iterator[list[Subset]]:
-        """The cheapest few of each size, from growing by one, shrinking from all, and swapping."""
-        shrunk = [tuple(range(self.terms))]
-        while len(shrunk[-1]) > 1:
-            inverse = np.linalg.pinv(self.triangle[:, shrunk[-1]], rtol=0.0)
-            losses = np.abs(ratio(inverse @ self.triangle[:, -1], norm(inverse, axis=1)))
-            shrunk.append(tuple(np.delete(shrunk[-1], losses.argmin()).tolist()))
-        subset: Subset = ()
-        for other in reversed(shrunk):
-            # Two terms that cancel in part fit well together, though neither does alone.
-            bases = [(term,) for term in range(self.terms)] if len(other) == 2 else [subset]
-            grown = min(map(self._grown, bases), key=self._cost)
-            subset = min(map(self._swapped, (grown, other)), key=self._cost)
-            tried = (own for own in self.costs if len(own) == len(subset))
-            yield heapq.nsmallest(_MOST_PROPOSALS, tried, key=self._cost)
+        """The cheapest few of each size, by their χ² and the penalty of their complexity."""
+        return best_subsets(self.triangle, self.variance, _PENALTY * self.complexities)
 
-    def _fitted(self, subset: Subset) -> np.ndarray:
-        """v with [G | b] v the residual of least squares on these terms."""
-        vector = np.zeros(self.terms + 1)
-        fitted = np.linalg.lstsq(self.triangle[:, subset], self.triangle[:, -1], 64 * EPS)[0]
-        vector[list(subset)], vector[-1] = -fitted, 1.0
-        return vector
+    def _mixes(self, subsets: Sequence[Subset]) -> np.ndarray:
+        """`(subsets, columns, terms)`: the matrix that picks the terms of each from the columns."""
+        longest = max(map(len, subsets))
+        places = np.array([subset + (-1,) * (longest - len(subset)) for subset in subsets])
+        return 1.0 * (places[:, None] == np.arange(self.terms + 1)[:, None])
 
-    def _cost(self, subset: Subset) -> float:
-        """χ², and the penalty of complexity."""
-        subset = tuple(sorted(subset))
-        if subset not in self.costs:
-            self.costs[subset] = self.residual(subset) ** 2 / self.variance + self.penalty(subset)
-        return self.costs[subset]
+    def _vectors(self, subsets: Sequence[Subset]) -> np.ndarray:
+        return self._fits(self._mixes(subsets))[0]
 
-    def _best_with(self, subset: Subset) -> Subset:
-        """The cheapest subset with one more term."""
-        basis = np.linalg.qr(self.triangle[:, subset])[0]
-        outside = self.triangle - basis @ (basis.T @ self.triangle)
-        sizes = np.linalg.norm(outside[:, :-1], axis=0)
-        unit = ratio(outside[:, :-1], sizes * (sizes > 64 * EPS))
-        left = np.linalg.norm(outside[:, -1:] - unit * (outside[:, -1] @ unit), axis=0)
-        proposals = [term for term in np.argsort(left).tolist() if term not in subset]
-        return min(((*subset, term) for term in proposals[:_MOST_PROPOSALS]), key=self._cost)
+    def _fits(self, mixes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Least squares on these combinations X of the columns.
 
-    def _swapped(self, subset: Subset) -> Subset:
-        while True:
-            others = (self._grown(subset[:k] + subset[k + 1 :]) for k in range(len(subset)))
-            best, cost = min(others, key=self._cost), self._cost(subset)
-            if self._cost(best) >= cost - 1e-3 - 1e-9 * abs(cost):
-                return tuple(sorted(subset))
-            subset = best
+        First come the v with [G | b] v the residual, then the coefficients, then R⁻¹ for X = QR.
+        """
+        (count, _, width), (rows, target) = mixes.shape, (len(self.triangle), self.triangle[:, -1])
+        stacked = np.zeros((count, rows + width, width + 1))
+        stacked[:, :rows, :-1], stacked[:, :rows, -1] = self.triangle @ mixes, target
+        # The ridge gives dependent terms a vast gain.
+        ridge = np.where(mixes.any(axis=1), 16 * EPS, 1.0)
+        stacked[:, rows + np.arange(width), np.arange(width)] = ridge
+        upper = np.asarray(np.linalg.qr(stacked, mode="r"))[:, :width]
+        roots = np.linalg.inv(upper[..., :-1])
+        coefficients = (roots @ upper[..., -1:])[..., 0]
+        for place in np.flatnonzero(abs(roots).max(axis=(1, 2)) > _DEPENDENT):
+            coefficients[place] = np.linalg.lstsq(stacked[place, :rows, :-1], target, 64 * EPS)[0]
+        vectors = -(mixes @ coefficients[..., None])[..., 0]
+        vectors[:, -1] = 1.0
+        return vectors, coefficients, roots
+
+    def _estimates(self, mixes: np.ndarray) -> _Estimates:
+        """For fits to these combinations of the columns."""
+        vectors, coefficients, roots = self._fits(mixes)
+        mixed, width = self.triangle @ mixes, self.terms + 1
+        inverses, gains = roots @ (mixed @ roots).mT, np.linalg.norm(roots, axis=2)
+
+        def each_draw(matrices: np.ndarray) -> np.ndarray:
+            products = vectors @ matrices.reshape(-1, width).T
+            return products.reshape(len(vectors), *matrices.shape[:2])
+
+        moves = each_draw(self._draws_inside) @ inverses.mT
+        # Noise in the terms biases least squares by (GᵀG)⁻¹ δGᵀe, for the e outside their span.
+        absorbed = ((moves @ mixed.mT).swapaxes(0, 1) @ self._draws_inside).swapaxes(0, 1)
+        attenuations = (each_draw(self._grams) - absorbed) @ (mixes @ inverses @ inverses.mT)
+        attenuation = attenuations.sum(axis=1) / self.count
+        deviations = inverses @ (vectors @ self._deviation_inside.T)[..., None]
+        variance = (
+            np.sum(moves**2, axis=1) / self.count
+            + np.sum((attenuations - attenuation[:, None]) ** 2, axis=1) / self.count**2
+            + deviations[..., 0] ** 2
+            + (_ALIGNED * gains * (np.abs(vectors) @ self.bound)[:, None]) ** 2
+        )
+        biases = gains * self.systematic + _NOISE_ERROR * np.abs(attenuation)
+        return _Estimates(np.abs(coefficients - attenuation), biases, np.sqrt(variance))
 
 
 def _complexity(expression: Expression) -> float:

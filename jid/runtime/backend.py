@@ -30,14 +30,18 @@ _THREADED_ENTRIES = 1_000_000
 
 
 def on_host(tree: Tree) -> Tree:
+    if namespace(*jax.tree.leaves(tree)) is np:
+        return tree
     return jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, Array) else leaf, tree)
 
 
 def on_device(tree: Tree) -> Tree:
     """With JAX's arrays for NumPy's. Known values stay known, even under `jit`."""
-    hosted, rest = eqx.partition(tree, lambda leaf: isinstance(leaf, np.ndarray | np.generic))
+    leaves, structure = jax.tree.flatten(tree)
+    hosted = {k: leaf for k, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray | np.generic)}
     with jax.ensure_compile_time_eval():
-        return eqx.combine(jax.device_put(hosted), rest)
+        moved = jax.device_put(hosted) if hosted else {}
+    return jax.tree.unflatten(structure, [moved.get(k, leaf) for k, leaf in enumerate(leaves)])
 
 
 def host_or_jit(function: Function) -> Function:
@@ -57,6 +61,8 @@ def host_or_jit(function: Function) -> Function:
 
 
 def stop_gradient(tree: Tree) -> Tree:
+    if not is_traced(tree):
+        return tree
     return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
 
 

@@ -75,7 +75,7 @@ class Deal:
 
 @dataclass(frozen=True)
 class _Gathered:
-    """For each draw, the `columns` `(draws, samples, rows)` that meet the values at its `places`."""
+    """The `columns` `(draws, samples, rows)` meet the values at each draw's `places`."""
 
     columns: Any
     places: Any

@@ -12,7 +12,13 @@ from jax import Array
 from jid.runtime.arrays import EPS, mean_where, namespace, ratio
 from jid.runtime.backend import stop_gradient, surely, totals, while_loop
 from jid.runtime.sparse import Operator, sparse
-from jid.samples.quadrature import WIDEST, Quadrature, difference_weights, lagrange
+from jid.samples.quadrature import (
+    WIDEST,
+    Quadrature,
+    difference_weights,
+    even_difference_weights,
+    lagrange,
+)
 
 # Weights for each stencil, from its nodes and from which of them are used.
 Weigh = Callable[[Any, Any], Any]
@@ -115,14 +121,21 @@ class Line(NamedTuple):
         """Divided differences around each sample, scaled to pass white noise at its own size."""
         return self.operator(*self.stencils(Quadrature(order + 1, spare=1), difference_weights))
 
-    def spaced_differences(self, starts: Any, lags: Any, order: int) -> tuple[Any, Any, Any]:
-        """The same on samples `lags` apart, and which of those stencils lie within a stretch."""
-        xp, places = namespace(self.times), np.arange(order + 1)[:, None]
-        samples = xp.asarray(starts + lags * places)
-        inside, samples = samples[-1] <= self.last[starts], samples.clip(max=self.size - 1)
-        nodes = places if surely(self.even) else xp.where(inside, self.position[samples], places)
-        weights = difference_weights(1.0 * nodes, places >= 0)
-        return samples, xp.broadcast_to(weights, samples.shape), inside
+    def spaced(self, starts: Any, lags: Any, order: int) -> tuple[Any, Any]:
+        """`order` + 1 samples `lags` apart from each start, and whether they share a stretch."""
+        places = np.arange(order + 1).reshape(-1, *[1] * np.ndim(starts + lags))
+        samples = namespace(self.times).asarray(starts + lags * places)
+        return samples.clip(max=self.size - 1), samples[-1] <= self.last[starts]
+
+    def spaced_weights(self, samples: Any, inside: Any) -> Any:
+        """Those of `differences` on such samples."""
+        xp, flat = namespace(self.times), samples.reshape(len(samples), -1)
+        places = np.arange(len(samples))[:, None]
+        if surely(self.even):
+            weights = even_difference_weights(len(samples) - 1)
+            return weights.reshape(-1, *[1] * (samples.ndim - 1))
+        nodes = xp.where(inside.ravel(), self.position[flat], places)
+        return difference_weights(nodes, places >= 0).reshape(samples.shape)
 
     def integrals(self, rule: Quadrature, places: np.ndarray, weights: np.ndarray) -> Any:
         """`stencils` for a Gauss rule in each step: each sample's weight at each of its places."""

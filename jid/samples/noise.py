@@ -41,7 +41,7 @@ _FEWEST_DEALT = 256
 
 
 def responses(form: WeakForm, duration: Any) -> tuple[Any, Any, Any]:
-    """Draws of the noise's error, the change under each shape of drift, and the size of the bias."""
+    """Draws of the noise's error, the change under each shape of drift, and the bias's size."""
     xp, names, samples = form.xp, list(form.data.measured), math.prod(form.data.shape)
     count = 2 * DRAWS if samples <= _MOST_DOUBLED else DRAWS
     # A law in discrete time has a row for each sample, and every draw should have every row.
@@ -202,7 +202,7 @@ def _moved(
         )
         sizes[integrand] = sum(map(abs, rough))
     bits = {key: _bits(rule, key) for key in sizes}
-    holders = deal and deal.draws(xp.arange(deal.size))
+    holders = deal.draws(xp.arange(deal.size)) if deal else np.zeros(0)
     drifting = versions[:, 3].any()
 
     def progress_of(name: str) -> Any:

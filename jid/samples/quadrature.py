@@ -1,5 +1,6 @@
 """Weights of local polynomials, for `nodes` `(width, n)` of which only the `used` ones count."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.polynomial.legendre import leggauss
 from jid.runtime.arrays import namespace, ratio
 
 WIDEST = 10
+_FEW_NODES = 1_000
 
 
 class Quadrature(NamedTuple):
@@ -29,6 +31,7 @@ class Quadrature(NamedTuple):
 QUADRATURES = {"high-order": Quadrature(8), "simpson": Quadrature(3, paired=True)}
 
 
+@functools.cache
 def gauss(points: int) -> tuple[np.ndarray, np.ndarray]:
     """Places and weights on [0, 1], as columns."""
     places, weights = leggauss(points)
@@ -38,7 +41,7 @@ def gauss(points: int) -> tuple[np.ndarray, np.ndarray]:
 def _barycentric(nodes: Any, used: Any) -> Any:
     xp, places = namespace(nodes, used), np.arange(len(nodes))[:, None]
     product: Any = 1.0
-    if xp is not np:
+    if xp is not np or nodes.size <= _FEW_NODES:
         others = used[:, None] & (places[:, None] != places)
         product = xp.where(others & used, nodes - nodes[:, None], 1.0).prod(axis=0)
     else:
@@ -67,3 +70,10 @@ def difference_weights(nodes: Any, used: Any) -> Any:
     """The divided difference, scaled to pass white noise at its own size."""
     weights = _barycentric(ratio(nodes - nodes[0], nodes[-1] - nodes[0]), used)
     return weights / (weights**2).sum(axis=0) ** 0.5
+
+
+@functools.cache
+def even_difference_weights(order: int) -> np.ndarray:
+    """The same for equal steps."""
+    places = np.arange(order + 1.0)[:, None]
+    return difference_weights(places, places >= 0)[:, 0]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jid.runtime.arrays import EPS, mean_where, namespace, norm, ratio
-from jid.runtime.backend import correlate, surely, totals
+from jid.runtime.backend import correlate, surely
 from jid.runtime.sparse import along
 from jid.samples.line import Line
 from jid.solver.bounds import beyond
@@ -57,11 +57,14 @@ class Differences:
         # Stencils overlap widely, and a few thousand of them fix a size well enough.
         room = np.maximum(line.size - ORDER * self.strides, 1)
         hops = int(parallel**0.75) * room // _MOST_STENCILS | 1
-        starts = [np.arange(0, end, hop) for end, hop in zip(room, hops, strict=True)]
-        self.members = np.repeat(np.arange(len(starts)), list(map(len, starts)))
-        lags = self.strides[self.members]
-        *stencils, self.inside = line.spaced_differences(np.concatenate(starts), lags, ORDER)
-        self.strided = line.operator(*stencils)
+        starts = hops[:, None] * np.arange((-(-room // hops)).max())
+        wanted, starts = starts < room[:, None], np.minimum(starts, room[:, None] - 1)
+        samples, inside = line.spaced(starts, self.strides[:, None], ORDER)
+        weights = namespace(samples).broadcast_to(
+            line.spaced_weights(samples, inside), samples.shape
+        )
+        self.inside = inside & wanted
+        self.strided = line.operator(*(each.reshape(ORDER + 1, -1) for each in (samples, weights)))
 
     def by_stride(self, lines: Any) -> tuple[Any, Any, Any]:
         """The size of the differences on every sample, every second, and so on; NaN without room.
@@ -70,10 +73,10 @@ class Differences:
         little, and last how many there are.
         """
         xp, squares = namespace(lines), along(self.strided, lines, -1) ** 2
-        squares = squares.reshape(-1, len(self.members)) + EPS**2
+        squares = squares.reshape(-1, *self.inside.shape) + EPS**2
         counted = self.inside & ~xp.isnan(squares)
         total, logs, count = (
-            totals(xp.where(counted, each, 0.0).sum(axis=0), self.members, len(self.strides))
+            xp.where(counted, each, 0.0).sum(axis=(0, 2))
             for each in (squares, xp.log(squares), 1.0)
         )
         longest = (self.line.last - self.line.first).max() + 1

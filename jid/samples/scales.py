@@ -1,5 +1,6 @@
 """The size of the splines along each axis, from how fast the data vary there."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from jid.formula.expression import Derivative, Name, nodes, shift_of
 from jid.formula.formula import Formula
-from jid.runtime.arrays import changed, mean_where, namespace, ratio, stepped
+from jid.runtime.arrays import changed, namespace, ratio, stepped
 from jid.runtime.backend import each, surely, while_loop
 from jid.samples import sines
 from jid.samples.channels import Channels
@@ -124,28 +125,46 @@ def pace(data: Channels, formula: Formula, noise: Mapping[str, Any], axis: int) 
 
 
 def _pace(lines: Any, line: Line, order: int, noise: Any) -> tuple[Any, Any]:
-    xp, most = namespace(lines), max((line.size - 1) / (order + 1), 1)
-    lags = xp.asarray(np.unique(np.geomspace(1, most, 4 * line.size.bit_length()).astype(int)))
+    """At the first lag at which one more difference outgrows those of this `order`."""
+    xp = namespace(lines)
     # An odd hop does not beat with a period of two or four samples.
     starts = xp.arange(0, line.size, lines.size // _MOST_PAIRS | 1)
+    at_once = max(_MOST_PAIRS // (len(starts) * lines.shape[1]), 1) if xp is np else 1
+    lags = _lags(line.size, order)
+    groups = xp.asarray(np.pad(lags, (0, -len(lags) % at_once), "edge").reshape(-1, at_once))
     # White noise passes differences of these orders with these gains in power.
-    lower, upper = (noise * math.comb(2 * k, k) for k in (order, order + 1))
+    gains = [math.comb(2 * k, k) for k in (order, order + 1)]
+    lower, upper = (noise * gain for gain in gains)
 
     def tried(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        lag, squares = lags[state[0]], []
-        for k in (order, order + 1):
-            # Divided differences do not take uneven steps for a rough signal.
-            samples, weights, inside = line.spaced_differences(starts, lag, k)
-            rough = xp.einsum("kn,knm->nm", weights, lines[samples])
-            squares.append(rough**2 * math.comb(2 * k, k))
-        counted = inside[:, None] & ~xp.isnan(squares[1])
-        slope, bend = (mean_where(squares[k], counted) - (lower, upper)[k] for k in (0, 1))
-        chance = 10 / xp.sqrt(counted.sum().clip(min=1))
-        found = (slope > 0) & (bend >= xp.maximum(slope, upper * chance.clip(min=_SIGNIFICANT)))
-        angle = xp.arccos(1 - ratio(bend, slope).clip(max=2.0) / 2)
-        return state[0] + 1, found, lag / angle, xp.sqrt(lower / slope / lag)
+        lags = groups[state[0]]
+        samples, inside = line.spaced(starts, lags[:, None], order + 1)
+        values = lines.take(samples, axis=0)
+        # Divided differences do not take uneven steps for a rough signal.
+        low, high = (
+            (line.spaced_weights(samples[:k], inside)[..., None] * values[:k]).sum(axis=0)
+            for k in (order + 1, order + 2)
+        )
+        counted = inside[..., None] & ~xp.isnan(high)
+        count = xp.maximum(counted.sum(axis=(1, 2)), 1)
+        slope, bend = (
+            gain * (xp.where(counted, rough**2, 0.0).sum(axis=(1, 2)) / count - noise)
+            for gain, rough in zip(gains, (low, high), strict=True)
+        )
+        chance = xp.maximum(10 / xp.sqrt(count), _SIGNIFICANT)
+        found = (slope > 0) & (bend >= xp.maximum(slope, upper * chance))
+        first = found.argmax()
+        return state[0] + 1, found[first], lags[first], slope[first], bend[first]
 
-    start = xp.asarray(0), xp.asarray(False), xp.zeros(()), xp.zeros(())
-    _, found, lag, noisiness = while_loop(lambda s: ~s[1] & (s[0] < len(lags)), tried, start)
+    start = xp.asarray(0), xp.asarray(False), groups[0, 0], xp.zeros(()), xp.zeros(())
+    _, found, lag, slope, bend = while_loop(lambda s: ~s[1] & (s[0] < len(groups)), tried, start)
+    angle = xp.arccos(1 - ratio(bend, slope).clip(max=2.0) / 2)
+    lag, noisiness = lag / angle, xp.sqrt(lower / slope / lag)
     slowest = ((line.last - line.first).max() + 1) / 2 / _ANGLE
     return xp.where(found, lag, slowest), xp.where(found, noisiness, 1.0)
+
+
+@functools.lru_cache(64)
+def _lags(size: int, order: int) -> np.ndarray:
+    most = max((size - 1) / (order + 1), 1)
+    return np.unique(np.geomspace(1, most, 4 * size.bit_length()).astype(int))

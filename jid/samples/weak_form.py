@@ -222,10 +222,9 @@ class WeakForm:
 
     def columns_of(self, tested: Any, pieces: Sequence[Piece]) -> Any:
         """[G | b] from some `tested` pieces, with zero for the others."""
-        places = {piece: place for place, piece in enumerate(pieces, start=1)}
-        padded = self.xp.concatenate([self.xp.zeros((*tested.shape[:-1], 1)), tested], axis=-1)
-        every = np.array([places.get(piece, 0) for piece in self.formula.pieces])
-        return self.formula.mix(padded[..., every])
+        places = {piece: place for place, piece in enumerate(pieces)}
+        every = np.array([places.get(piece, -1) for piece in self.formula.pieces])
+        return self.formula.mix(self.xp.where(every < 0, 0.0, tested.take(every.clip(min=0), -1)))
 
     @cached_property
     def raw(self) -> Any:
