@@ -225,7 +225,7 @@ def _moved(
                 # Two lone spikes in one hand might cancel, so each is in every draw.
                 gain = factor * xp.where(dealt, deal.hands**-0.5, 1.0)
             odd = (bits[key] >> place.astype(np.uint32)).astype(np.int8) & 1
-            return sizes[key] * ((2 * odd - 1) * gain)
+            return sizes[key] * ((1 - 2 * odd) * gain)
 
         moved = {}
         for k, (name, array) in enumerate(values.items()):
