@@ -95,6 +95,16 @@ def test_each_spelling_of_a_jump_has_its_sensitivity(term, method):
     np.testing.assert_allclose(slopes / sizes, expected / sizes, atol=1e-5)
 
 
+@pytest.mark.parametrize("term", ["sign(sin(w*t))", "(0 - k)*x*(1 + sign(x - c))/2"])
+def test_an_experiment_holds_the_derivatives_by_a_switch(term):
+    model, (exact, point) = mechanism(term), SPELLINGS[term]
+    values = dict(zip(model.unknowns, [*point, 1.0], strict=True))
+    system = model.experiment(values, T, known=["x(0)"])({})
+    expected = differences(exact, np.array(point))[1:]
+    assert system.valid
+    assert np.all(abs(system.G - expected) < 1e-5 * abs(expected).max(axis=0))
+
+
 PULSE = mechanism("(sign(t - a) - sign(t - a - w))/2")
 
 

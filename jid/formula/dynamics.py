@@ -30,6 +30,9 @@ Forcings = Mapping[str, Callable[[Array], Array]]
 # Each variable's value, and its derivatives so far.
 Jets = dict[str, list[Array]]
 
+# From here on, tanh rounds to one.
+_TAIL = 19.0
+
 
 class Dynamics(eqx.Module):
     """`field(t, state, forcings)` for equations target = Σ coefficients · terms.
@@ -228,10 +231,10 @@ class Dynamics(eqx.Module):
         there = self._value(switch.operand, t + lapse, moved, forcings)
         width = jax.lax.stop_gradient(jnp.abs(there - here))
         if switch.function == "sign":
-            return jnp.where(width > 0, jnp.tanh(ratio(here, width)), jnp.sign(here))
+            return jnp.where(width > 0, _tanh(ratio(here, width)), jnp.sign(here))
         nearest = jnp.floor(here + 0.5)
         # Scaled to reach its ends halfway to the next whole number, where the next turn begins.
-        turn = ratio(jnp.tanh(ratio(here - nearest, width)), jnp.tanh(ratio(0.5, width)))
+        turn = ratio(_tanh(ratio(here - nearest, width)), _tanh(ratio(0.5, width)))
         return jnp.where(width > 0, nearest + (turn - 1) / 2, jnp.floor(here))
 
     def _label(self, name: str, order: int) -> str:
@@ -242,6 +245,13 @@ class Dynamics(eqx.Module):
 class _Switch:
     function: str
     operand: Expression
+
+
+def _tanh(x: Array) -> Array:
+    """With a slope that keeps its digits in the tails, where a sensitivity grows from nothing."""
+    side = jnp.where(x > 0, 1.0, -1.0)
+    tail = jnp.where(side * x < _TAIL, jnp.exp(-2 * side * x), 0.0)
+    return side * (1 - 2 * tail / (1 + tail))
 
 
 def _with_switches(expression: Expression) -> Any:

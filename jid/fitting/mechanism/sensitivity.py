@@ -25,6 +25,8 @@ from jid.solver.system import LinearSystem
 _ACCUMULATED = 10.0
 # No block is longer than this share of the span, so that no pulse of an input is missed.
 _LONGEST = 0.05
+# A switch turns within this share of the span, which is also about the error that it leaves.
+_TURN = 1e-6
 
 
 def as_forcings(field: ParametricDynamics, values: Any, inputs: Mapping[str, Any]) -> Forcings:
@@ -49,14 +51,22 @@ def _late(signal: Callable[[Array], Array], lag: Array, t: Array) -> Array:
 
 
 class _Variational(eqx.Module):
-    """The state, with a column beside it for its derivative by each unknown."""
+    """The state, with a column beside it for its derivative by each unknown.
+
+    A switch turns smoothly within the `lapse` of time, so that its own moment has a derivative.
+    """
 
     field: ParametricDynamics
     seeds: Float[Array, "parameters terms"]
+    lapse: Float[Array, ""] | None
 
     def __call__(self, t: Array, state: Array, forcings: Forcings, name: str = "rates") -> Array:
+        blur = None
+        if self.lapse is not None and name == "rates":
+            blur = [*(self.lapse * self.field(t, state[:, 0], forcings)), self.lapse]
+
         def function(y: Array, values: Any) -> Array:
-            field = self.field.with_values(values, self.field.blur)
+            field = self.field.with_values(values, blur)
             return jnp.stack(getattr(field, name)(t, list(y), forcings))
 
         point = state[:, 0], list(self.field.values)
@@ -111,9 +121,10 @@ def _system(
 ) -> LinearSystem:
     count, names = len(experiment.field.parameters), experiment.names
     seeds = np.eye(len(names))[:, [names.index(term) for term in experiment.terms]]
-    field = _Variational(
-        experiment.field.with_values(list(values[:count])), jnp.array(seeds[:count])
-    )
+    dynamics = experiment.field.with_values(list(values[:count]))
+    jumps = bool(dynamics.levels(times[0], list(values[count:]), forcings))
+    lapse = _TURN * (times[-1] - times[0]) if jumps else None
+    field = _Variational(dynamics, jnp.array(seeds[:count]), lapse)
     start = jnp.column_stack([values[count:], seeds[count:]])
     flow = Flow(field, start, forcings, {}, {}, tuple(map(str, range(start.size))))
     integrator = Integrator(flow, experiment.scheme, times[np.array([0, -1])], experiment.max_steps)
@@ -121,6 +132,6 @@ def _system(
     states = jnp.where((times > times[0])[:, None, None], states.reshape(-1, *start.shape), start)
     seen = jax.vmap(lambda t, y: field(t, y, forcings, "observe"))(times[1:], states[1:])
     G = (seen[..., 1:] / experiment.noise[:, None]).reshape(-1, len(experiment.terms))
-    error = _ACCUMULATED * experiment.scheme.rtol * jnp.abs(G).max(axis=0)
+    error = _ACCUMULATED * (experiment.scheme.rtol + jumps * _TURN) * jnp.abs(G).max(axis=0)
     b = G @ (values @ seeds)
     return LinearSystem(G, b, terms=experiment.terms, G_error=error, valid=~failed)
