@@ -193,6 +193,13 @@ def test_a_time_outside_the_record_is_not_determined(term, time, noise):
         assert abs(found.values["k"] - 0.7) < found.error_bounds["k"] < np.inf
 
 
+@pytest.mark.parametrize("origin", [-10.0, 2_000.0])
+def test_a_switching_time_is_found_wherever_the_clock_began(origin):
+    data = jid.Samples({"t": origin + T}, {"x": noisy(step(0.7, 1.53), 0)})
+    found = jid.estimate(mechanism("b*step(t - a)"), data)
+    assert found.certified and abs(found.values["a"] - origin - 1.53) < found.error_bounds["a"] < 1
+
+
 def test_exact_data_give_the_exact_time():
     found = fitted("step(t - a)", step(0.7, 1.53))
     assert found.certified and abs(found.values["a"] - 1.53) < found.error_bounds["a"] < 1e-4

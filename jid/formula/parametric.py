@@ -154,10 +154,18 @@ class ParametricDynamics(Dynamics):
 
     @property
     def movable_kinks(self) -> bool:
-        parts = [*self.targets, *(side[0] for side in self.terms), *self._observed]
-        kinks = (node for part in parts for node in nodes(part) if may_kink(node))
-        inside = (node for kink in kinks for node in nodes(kink))
+        inside = (node for kink in filter(may_kink, self._nodes) for node in nodes(kink))
         return any(isinstance(node, Name) and node.name in self.parameters for node in inside)
+
+    @property
+    def moments(self) -> list[str]:
+        """The parameters that are readings of the clock, as in `sign(t - onset)`."""
+        found = set(self._nodes)
+        return [
+            name
+            for name in self.parameters
+            if found & {Call("-", (Name("t"), Name(name))), Call("-", (Name(name), Name("t")))}
+        ]
 
     def lags(self, values: Any) -> list[Any]:
         places = {name: place for place, name in enumerate(self.parameters)}
@@ -176,6 +184,11 @@ class ParametricDynamics(Dynamics):
     @property
     def _observed(self) -> list[Expression]:
         return [expression for _, expression in self.outputs]
+
+    @property
+    def _nodes(self) -> list[Expression]:
+        parts = [*self.targets, *(side[0] for side in self.terms), *self._observed]
+        return [node for part in parts for node in nodes(part)]
 
     @staticmethod
     def _derivatives(*expressions: Expression) -> list[Derivative]:

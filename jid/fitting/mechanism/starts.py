@@ -36,7 +36,12 @@ class StartSampler:
         negative = np.full(sizes.shape, 0.25) * mixed[:, None]
         negative[:, :size] = 0.5 * self.signed
         sizes[:, :size] *= np.exp(-abs(random.normal(size=(count, size))) * spreads[:, None])
-        points = np.where(random.random(sizes.shape) < negative, -sizes, sizes)[:, self.slots]
+        points = np.where(random.random(sizes.shape) < negative, -sizes, sizes)
+        # A moment is best sought within the record, wherever its clock began.
+        field, times, dated = problem.model.field, problem.track.times, np.arange(count) % 3 > 0
+        for name in field.moments:
+            points[dated, size + field.parameters.index(name)] = random.choice(times, dated.sum())
+        points = points[:, self.slots]
         firsts = problem.track.observed[np.cumsum(problem.track.lengths) - problem.track.lengths]
         runs, measured = (
             self.unknowns.select.any(axis=1).argmax(axis=0),
