@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jid.runtime.vector import factorisations, reductions, singular
+from jid.runtime.vector import factorisations, reductions, singular, tiles
 from jid.runtime.vector.code import Untranslatable
 from jid.runtime.vector.kernel import Kernel
 
@@ -123,6 +123,24 @@ def orders(x):
 )
 def test_algebra_agrees_with_xla_in_registers_and_in_memory(function, size):
     compare(function, normal(size, size))
+
+
+@pytest.mark.parametrize("processor", [(16, 2), (32, 1), (32, 4)], ids=["AVX2", "AVX-512", "Arm"])
+def test_large_products_are_right_in_the_tiles_of_every_processor(processor, monkeypatch):
+    monkeypatch.setattr(tiles, "registers", lambda: processor)
+    table = normal(301, 13)[0]
+
+    def large(x):
+        return (
+            *(x[0].T @ x[1, :, :5], x[0] @ x[1, :7].T, table.T @ jnp.sin(x[0]), x[1].T @ table),
+            *(
+                jnp.einsum("dri,drj->ij", x, x[..., :3] ** 2),
+                jnp.cos(x).mT @ x,
+                x[0].T @ x[1, :, 0],
+            ),
+        )
+
+    compare(large, normal(3, 301, 17))
 
 
 def test_float32_keeps_its_type():

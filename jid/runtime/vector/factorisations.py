@@ -7,7 +7,6 @@ from typing import Any
 from jid.runtime.vector.arrays import Buffer, Kind, Lazy
 from jid.runtime.vector.code import BOOL, FLOAT, INT, Code, Untranslatable, where
 from jid.runtime.vector.loops import Loops, Writable, batched, converted
-from jid.runtime.vector.products import overlapping
 from jid.runtime.vector.reflections import (
     TILE,
     eliminate_panel,
@@ -18,6 +17,7 @@ from jid.runtime.vector.reflections import (
     upright,
     working,
 )
+from jid.runtime.vector.tiles import overlapping
 
 
 @batched(2)

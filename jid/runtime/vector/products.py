@@ -1,26 +1,17 @@
 """Sums of products: of matrices, and convolutions."""
 
-import functools
 import itertools
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from jax.lax import Precision
 
 from jid.runtime.vector import moves
-from jid.runtime.vector.arrays import Kind, Lazy, others, placed
-from jid.runtime.vector.code import FLOAT, Code, Complex, Untranslatable, where
-from jid.runtime.vector.loops import Loops, converted
-
-# A product with fewer multiplications than this is not worth the code for a tile.
-_SMALL_PRODUCT = 1_500
-
-
-def nothing(terms: int) -> float:
-    """What a sum of so many `terms` starts from. As in XLA, a lone −0 keeps its sign."""
-    return -0.0 if terms == 1 else 0.0
+from jid.runtime.vector.arrays import Kind, Lazy, placed
+from jid.runtime.vector.code import FLOAT, Code, Complex, Untranslatable
+from jid.runtime.vector.loops import converted
+from jid.runtime.vector.tiles import tiled_product
 
 
 def parts(x: Lazy) -> list[Lazy]:
@@ -54,86 +45,20 @@ def dot_general(
     if not all(np.can_cast(x.kind.dtype, out.dtype) for x in (left, right)):
         raise Untranslatable(f"a product that narrows to {out.dtype}")
     if out.dtype.kind != "c":
-        return _product(out, *(converted(x, out.dtype) for x in (left, right)), *dimension_numbers)
+        return tiled_product(
+            out, *(converted(x, out.dtype) for x in (left, right)), *dimension_numbers
+        )
     if out.dtype != np.complex128:
         raise Untranslatable(f"numbers of type {out.dtype}")
     pairs = itertools.product(enumerate(parts(left)), enumerate(parts(right)))
     real = out._replace(dtype=FLOAT)
-    terms = [(i + j, _product(real, a, b, *dimension_numbers)) for (i, a), (j, b) in pairs]
+    terms = [(i + j, tiled_product(real, a, b, *dimension_numbers)) for (i, a), (j, b) in pairs]
 
     def entry(*index: Any) -> Complex:
         powers = [sum((x[index] for k, x in terms if k == power), 0.0) for power in range(3)]
         return Complex(powers[0] - powers[2], powers[1])
 
     return Lazy(code, out, entry, 2)
-
-
-def _product(out: Kind, left: Lazy, right: Lazy, summed: Any, batches: Any) -> Lazy:
-    """In tiles, whose sums stay in registers. The last tile may overlap the one before it."""
-    sides = left.cheap(), right.cheap()
-    free = [others([*summed[k], *batches[k]], len(sides[k].shape)) for k in (0, 1)]
-    shapes = [[sides[k].shape[axis] for axis in free[k]] for k in (0, 1)]
-    inner = [left.shape[axis] for axis in summed[0]]
-    lengths = [shape[-1] if shape else 1 for shape in shapes]
-    loops = Loops(left.code, out.size * max(math.prod(inner), 1))
-    tile, result = _tile(lengths[0], lengths[1], out.size * math.prod(inner)), loops.array(out)
-
-    def tiles(side: int) -> Iterator[list[Any]]:
-        """The free indices of one operand in each tile."""
-        for outer in loops.indices(shapes[side][:-1]):
-            for places in overlapping(loops, lengths[side], tile[side]):
-                yield [(*outer, place)[: len(free[side])] for place in places]
-
-    # The operand that varies is the larger in memory, so its tile is the one that stays.
-    first, start = int(right.kind.varying and not left.kind.varying), nothing(math.prod(inner))
-    for batch in loops.indices(out.shape[: len(batches[0])]):
-        for staying in tiles(first):
-            for passing in tiles(1 - first):
-                rows, columns = (passing, staying) if first else (staying, passing)
-                totals = [loops.variable(start, out) for _ in range(math.prod(tile))]
-                for step in loops.indices(inner, unroll=math.prod(tile) == 1):
-                    entries = [
-                        [
-                            sides[k][placed((batches[k], batch), (free[k], i), (summed[k], step))]
-                            for i in places
-                        ]
-                        for k, places in enumerate((rows, columns))
-                    ]
-                    for total, (a, b) in zip(totals, itertools.product(*entries), strict=True):
-                        total.value += a * b
-                for total, (i, j) in zip(totals, itertools.product(rows, columns), strict=True):
-                    result[(*batch, *i, *j)] = total.value
-    return loops.finished(result)
-
-
-def overlapping(loops: Loops, length: int, size: int) -> Iterator[list[Any]]:
-    """The places in each tile of this `size`. The last one moves back to end at `length`."""
-    for start in loops.range(0, length, size):
-        if length % size:
-            start = where(start > length - size, length - size, start)
-        yield [start + k for k in range(size)]
-
-
-def _tile(rows: int, columns: int, products: int) -> tuple[int, int]:
-    """The tile that takes the fewest cycles: two products or loads each, and four for a sum."""
-    if products < _SMALL_PRODUCT:
-        return 1, 1
-    room = _registers() - 2
-    sizes = itertools.product(range(1, min(rows, 10) + 1), range(1, min(columns, 10) + 1))
-
-    def cycles(tile: tuple[int, int]) -> float:
-        a, b = tile
-        return -(-rows // a) * -(-columns // b) * (max(a * b, a + b, 8) + (a + b) / 2)
-
-    return min((size for size in sizes if math.prod(size) + min(size) <= room), key=cycles)
-
-
-@functools.cache
-def _registers() -> int:
-    """How many vectors of doubles the processor's registers hold."""
-    from llvmlite import binding  # type: ignore[import-untyped]
-
-    return 32 if binding.get_host_cpu_features().get("avx512f") else 8
 
 
 def padded(x: Lazy, fill: Any, padding: Sequence[Any], dilation: Sequence[int]) -> Lazy:

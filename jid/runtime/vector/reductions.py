@@ -14,6 +14,7 @@ from jid.runtime.vector.code import FLOAT, INT, Code, Complex, Scalar, Untransla
 from jid.runtime.vector.elementary import maximum, minimum
 from jid.runtime.vector.loops import Loops
 from jid.runtime.vector.sorting import sort
+from jid.runtime.vector.tiles import nothing
 
 _LONG_FOLD, _WAYS = 32, 4
 # A fold of fewer entries than this is not worth the code for several ways.
@@ -33,7 +34,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 def _neutral(name: str, dtype: np.dtype, terms: int) -> Any:
     """What a fold of so many `terms` starts from."""
     if name == "sum":
-        return products.nothing(terms)
+        return nothing(terms)
     if name == "and":
         return ~dtype.type(0)
     if name not in ("max", "min"):
