@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jid.runtime.vector import factorisations, reductions, singular, tiles
+from jid.runtime.vector import bidiagonal, factorisations, reductions, reflections, singular, tiles
 from jid.runtime.vector.code import Untranslatable
 from jid.runtime.vector.kernel import Kernel
 
@@ -126,12 +126,15 @@ def test_algebra_agrees_with_xla_in_registers_and_in_memory(function, size):
 
 
 @pytest.mark.parametrize("processor", [(16, 2), (32, 1), (32, 4)], ids=["AVX2", "AVX-512", "Arm"])
-def test_large_products_are_right_in_the_tiles_of_every_processor(processor, monkeypatch):
-    monkeypatch.setattr(tiles, "registers", lambda: processor)
+def test_large_matrices_are_right_in_the_tiles_of_every_processor(processor, monkeypatch):
+    for module in (tiles, reflections, bidiagonal):
+        monkeypatch.setattr(module, "registers", lambda: processor)
     table = normal(301, 13)[0]
 
     def large(x):
+        ridged = jnp.vstack([x[2], jnp.eye(17), jnp.zeros((2, 17))])
         return (
+            *(*jnp.linalg.qr(ridged), *jnp.linalg.qr(x[0].T), jnp.linalg.svdvals(x[1])),
             *(x[0].T @ x[1, :, :5], x[0] @ x[1, :7].T, table.T @ jnp.sin(x[0]), x[1].T @ table),
             *(
                 jnp.einsum("dri,drj->ij", x, x[..., :3] ** 2),
@@ -182,6 +185,34 @@ def test_an_svd_is_right_at_every_scale(scale):
     alone, values, vectors = run(spectrum, scale * matrices)
     np.testing.assert_allclose([alone / scale, values / scale], [np.linalg.svdvals(matrices)] * 2)
     np.testing.assert_allclose(abs(vectors), abs(np.linalg.svd(matrices)[2]), atol=1e-12)
+
+
+@pytest.mark.parametrize("size", [2, 7, 33])
+def test_singular_values_are_found_in_clusters_and_across_splits(size):
+    random, shape = np.random.default_rng(size), (40, size)
+    turns, unit, beside = np.linalg.qr(normal(size, size)[:2])[0], np.eye(size), np.eye(size, k=1)
+
+    def decades(least, *shape):
+        return 10 ** random.uniform(least, 0, shape)
+
+    spectra = [
+        1 + decades(-16, 40, 1) * random.normal(size=shape),
+        random.choice([0, 1e-8, 2], shape),
+    ]
+    matrices = [
+        *(turns[0] * spectrum[:, None] @ turns[1] for spectrum in spectra),
+        random.integers(-1, 2, (*shape, size)) * (random.random((*shape, size)) < 2 / size),
+        random.normal(size=(*shape, size)) * decades(-300, *shape, size),
+        unit * decades(-12, *shape, 1) + beside * decades(-12, *shape, 1),
+        unit * (np.arange(size) % 3 + 1)
+        + beside * np.where(np.arange(size) % 3, 1, decades(-17, 40, 1, 1)),
+        unit * (abs(np.arange(size) - size // 2) + 1) + beside * decades(-3, 40, 1, 1),
+    ]
+    matrices = random.permutation(np.concatenate(matrices))
+    (found,), expected = run(jnp.linalg.svdvals, matrices), np.linalg.svdvals(matrices)
+    # LAPACK itself stops at a hundred roundings.
+    assert (abs(found - expected) <= 150 * np.finfo(float).eps * expected[:, :1]).all()
+    np.testing.assert_array_equal(run(jnp.linalg.svdvals, matrices[3:])[0], found[3:])
 
 
 def test_small_singular_values_of_graded_columns_keep_their_digits():

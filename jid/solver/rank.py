@@ -68,11 +68,12 @@ def spectrum(scaled: Scaled) -> Spectrum:
         drifts = HIDDEN * level > noise.min()
         signal = linalg.triangle(scaled.columns[:, :terms] - drifts * scaled.drift)
 
+    # With the triangles last, a factorisation can pass over their zeros.
     sources = [
-        xp.diag(scaled.bound[:terms]),
         level * scaled.jacobian,
         scaled.deviation[:, :terms],
         random,
+        xp.diag(scaled.bound[:terms]),
     ]
     stacked = xp.concatenate(sources)
     error = stacked if len(stacked) == terms else linalg.triangle(stacked)

@@ -4,35 +4,20 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from jid.runtime.vector.arrays import Buffer, Kind, Lazy
+from jid.runtime.vector.arrays import Kind, Lazy
 from jid.runtime.vector.code import BOOL, FLOAT, INT, Code, Untranslatable, where
 from jid.runtime.vector.loops import Loops, Writable, batched, converted
-from jid.runtime.vector.reflections import (
-    TILE,
-    eliminate_panel,
-    reflect,
-    require_small,
-    tiles,
-    transposed,
-    upright,
-    working,
-)
+from jid.runtime.vector.reflections import Reflections, require_small, transposed
 from jid.runtime.vector.tiles import overlapping
+
+# Substitution takes this many columns at a time, so that their sums overlap.
+_TILE = 4
 
 
 @batched(2)
 def geqrf(code: Code, outs: list[Kind], x: Lazy) -> list[Lazy]:
-    return [converted(array, x.kind.dtype) for array in _reflections(x)]
-
-
-def _reflections(x: Lazy) -> tuple[Lazy, Lazy]:
-    """R with Householder's vectors below it, and their τ."""
-    code, work = x.code, working(x, x.kind.varying)
-    taus = Buffer(code, Kind((min(x.shape) + TILE - 1,), FLOAT, x.kind.varying))
-    for panel in tiles(code, 0, min(x.shape)):
-        for pivot, tau in zip(panel, eliminate_panel(work, panel, x.shape), strict=True):
-            taus[pivot] = tau
-    return work.moved(x.shape, upright), taus.moved((min(x.shape),), lambda k: (k,))
+    found = Reflections(x)
+    return [converted(array, x.kind.dtype) for array in (found.packed, found.taus)]
 
 
 @batched(2)
@@ -48,20 +33,10 @@ def qr(
     """The shapes of the results say whether they are full, and MAGMA is for a GPU."""
     if pivoting:
         raise Untranslatable("a QR with pivots")
-    (packed, taus), (rows, columns) = _reflections(x), outs[0].shape
-    unit = Lazy(code, outs[0]._replace(dtype=FLOAT), lambda i, j: _identity(code, i, j))
-    basis = working(unit, x.kind.varying)
-    for back in code.range(0, min(x.shape)):
-        pivot = min(x.shape) - 1 - back
-        for tile in tiles(code, pivot, columns):
-            reflect(basis, lambda i, j=pivot: packed[i, j], taus[pivot], pivot, rows, upright, tile)
-    zero, kind = code.constant(0.0, FLOAT), outs[1]._replace(dtype=FLOAT)
+    found, zero = Reflections(x), code.constant(0.0, FLOAT)
+    packed, kind = found.packed, outs[1]._replace(dtype=FLOAT)
     upper = Lazy(code, kind, lambda i, j: where(i <= j, packed[i, j], zero), 1)
-    return [converted(array, x.kind.dtype) for array in (basis.moved(unit.shape, upright), upper)]
-
-
-def _identity(code: Code, row: Any, column: Any) -> Any:
-    return code.alike([where(row == column, 1.0, 0.0)], FLOAT)[0]
+    return [converted(array, x.kind.dtype) for array in (found.basis(outs[0].shape[1]), upper)]
 
 
 @batched(2)
@@ -91,7 +66,7 @@ def triangular_solve(
     def order(step: Any) -> Any:
         return step if lower != flipped else size - 1 - step
 
-    for tile in overlapping(loops, columns, 1 if loops.written_out else min(columns, TILE)):
+    for tile in overlapping(loops, columns, 1 if loops.written_out else min(columns, _TILE)):
         for step in loops.range(0, size):
             row = order(step)
             rests = [loops.variable(b[row, column], out) for column in tile]

@@ -1,20 +1,22 @@
-"""Householder's reflections on a working copy of a matrix, a tile of columns at a time."""
+"""Householder's reflections, at any scale, and the QR that they make."""
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jid.runtime.vector.arrays import Buffer, Kind, Lazy
-from jid.runtime.vector.code import BOOL, FLOAT, Code, Untranslatable, Variable, where
+from jid.runtime.vector.code import BOOL, FLOAT, INT, Index, Untranslatable, Variable, where
 from jid.runtime.vector.elementary import maximum
+from jid.runtime.vector.tiles import registers
 
 # Past this many columns, LAPACK on one matrix at a time is faster.
 _WIDEST = 128
-# Columns are worked on this many at a time, so that their sums overlap.
-TILE = 4
+# So many reflections are applied together, to so many rows at a time.
+_PANEL, _STRETCH = 4, 64
 # A sum of squares between these has lost nothing to underflow or overflow.
 LEAST_SQUARE, _LARGEST_SQUARE = 1e-290, 1e290
 # XLA reads a smaller number as zero.
@@ -30,26 +32,6 @@ def require_small(x: Lazy) -> None:
         raise Untranslatable(f"a factorisation of {x.kind.dtype} in the shape {x.shape}")
 
 
-def working(x: Lazy, varying: bool) -> Buffer:
-    """A copy in doubles to write in, with rows and columns of zeros that fill the last tiles."""
-    require_small(x)
-    (rows, columns), code = x.shape, x.code
-    work = Buffer(code, Kind((rows + TILE - 1, columns + TILE - 1), FLOAT, varying))
-    for row in code.range(0, rows):
-        for column in code.range(0, columns):
-            work[row, column] = x[row, column].astype(FLOAT)
-        for column in range(columns, work.shape[1]):
-            work[row, column] = 0.0
-    for row, column in code.indices((TILE - 1, work.shape[1])):
-        work[rows + row, column] = 0.0
-    return work
-
-
-def tiles(code: Code, start: Any, stop: int) -> Iterator[list[Any]]:
-    for first in code.range(start, stop, TILE):
-        yield [first + k for k in range(TILE)]
-
-
 def sums(work: Buffer, start: Any, stop: Any, terms: Any, count: int) -> Any:
     totals = [Variable(work.code, 0.0, FLOAT, work.kind.varying) for _ in range(count)]
     for step in work.code.range(start, stop):
@@ -58,118 +40,180 @@ def sums(work: Buffer, start: Any, stop: Any, terms: Any, count: int) -> Any:
     return [total.value for total in totals]
 
 
-def reflector(work: Buffer, place: Callable[[Any], Any], start: Any, stop: int) -> Any:
-    """Householder's τ for the entries from `start` on, which become β and the rest of v."""
-    code, head = work.code, work[place(start)]
-    (square,) = sums(work, start + 1, stop, lambda k: [(x := work[place(k)]) * x], 1)
+def reflector(work: Buffer, line: Index, start: Any, stop: Any) -> Any:
+    """Householder's τ for a `line`'s entries from `start` on, which become β and the rest of v."""
+    code, head = work.code, work[*line, start]
+    (square,) = sums(work, start + 1, stop, lambda k: [(x := work[*line, k]) * x], 1)
     total = head * head + square
     size = Variable(code, total.intrinsic("sqrt"), FLOAT, work.kind.varying)
     nonzero = Variable(code, True, BOOL, work.kind.varying)
     with code.when(unsafe := (square < LEAST_SQUARE) | (total > _LARGEST_SQUARE)):
         peak = Variable(code, 0.0, FLOAT, work.kind.varying)
         for step in code.range(start + 1, stop):
-            peak.value = maximum(abs(work[place(step)]), peak.value)
+            peak.value = maximum(abs(work[*line, step]), peak.value)
         nonzero.value = ~(peak.value < TINY)
         with code.when(unsafe & nonzero.value):
             unit = maximum(abs(head), peak.value)
-            (square,) = sums(work, start, stop, lambda k: [(x := work[place(k)] / unit) * x], 1)
+            (square,) = sums(work, start, stop, lambda k: [(x := work[*line, k] / unit) * x], 1)
             size.value = where(unsafe, unit * square.intrinsic("sqrt"), size.value)
     length, needed = -size.value.intrinsic("copysign", head), nonzero.value
     scale = where(needed, 1.0 / (head - length), 0.0)
     for step in work.code.range(start + 1, stop):
-        work[place(step)] *= scale
-    work[place(start)] = where(needed, length, head)
+        work[*line, step] *= scale
+    work[*line, start] = where(needed, length, head)
     return where(needed, (length - head) / length, 0.0)
 
 
-def reflect(
-    work: Buffer,
-    vector: Any,
-    tau: Any,
-    start: Any,
-    stop: int,
-    place: Any,
-    tile: Any,
-) -> None:
-    """Apply I − τvvᵀ to a tile of columns, whose entries are at `place(step, column)`."""
+class Reflections:
+    """Householder's QR, by panels of columns. `packed` holds R, and the vectors below it."""
 
-    def products(step: Any) -> list[Any]:
-        entry = vector(step)
-        return [entry * work[place(step, own)] for own in tile]
+    def __init__(self, x: Lazy) -> None:
+        self.code, self.shape, self.steps = x.code, x.shape, min(x.shape)
+        self._work = _by_columns(x, x.kind.varying)
+        self._taus = Buffer(x.code, self._work.kind._replace(shape=(self.steps + _PANEL,)))
+        for first in self.code.range(0, self.steps, _PANEL):
+            stop = self._end_of_panel(first)
+            for k in range(_PANEL):
+                self._eliminate(first + k, [first + later for later in range(k + 1, _PANEL)], stop)
+            if x.shape[1] > _PANEL:
+                self._apply(first, stop, self._work, first + _PANEL, x.shape[1], range(_PANEL))
 
-    totals = sums(work, start + 1, stop, products, len(tile))
-    shares = [tau * (total + work[place(start, c)]) for total, c in zip(totals, tile, strict=True)]
-    for own, share in zip(tile, shares, strict=True):
-        work[place(start, own)] -= share
-    for step in work.code.range(start + 1, stop):
-        entry = vector(step)
-        for own, share in zip(tile, shares, strict=True):
-            work[place(step, own)] -= share * entry
+    @property
+    def packed(self) -> Lazy:
+        return self._work.moved(self.shape, lambda row, column: (column, row))
 
+    @property
+    def taus(self) -> Lazy:
+        return self._taus.moved((self.steps,), lambda step: (step,))
 
-def upright(row: Any, column: Any) -> tuple[Any, Any]:
-    return row, column
+    def basis(self, columns: int) -> Lazy:
+        """The first `columns` of Q."""
+        code, kind = self.code, self._work.kind._replace(shape=(self.shape[0], columns))
+        unit = Lazy(code, kind, lambda i, j: code.alike([where(i == j, 1.0, 0.0)], FLOAT)[0])
+        basis = _by_columns(unit, kind.varying)
+        for back in code.range(0, self.steps, _PANEL):
+            first = (self.steps - 1) // _PANEL * _PANEL - back
+            order = range(_PANEL)[::-1]
+            self._apply(first, self._end_of_panel(first), basis, first, columns, order)
+        return basis.moved(kind.shape, lambda row, column: (column, row))
 
+    def _end_of_panel(self, first: Any) -> Any:
+        """Rows of zeros at its foot take no part, which saves the work on a ridge."""
+        stop = Variable(self.code, self.shape[0], INT, False)
+        with self.code.repeat() as require:
+            require(stop.value > first + _PANEL)
+            nonzero = (self._work[first + k, stop.value - 1] != 0 for k in range(_PANEL))
+            require(~functools.reduce(operator.or_, nonzero).any())
+            stop.value -= 1
+        return stop.value
 
-def eliminate(
-    work: Buffer, top: Any, column: Any, shape: tuple[int, ...], place: Any = upright
-) -> Any:
-    """Clear a column below the row `top`, and return its τ. `place` may turn the matrix over."""
-    tau = reflector(work, lambda row: place(row, column), top, shape[0])
-    for tile in tiles(work.code, column + 1, shape[1]):
-        reflect(work, lambda row: work[place(row, column)], tau, top, shape[0], place, tile)
-    return tau
-
-
-def eliminate_panel(work: Buffer, panel: list[Any], shape: tuple[int, ...]) -> list[Any]:
-    """Clear a tile of columns below the diagonal, and return their τ.
-
-    The other columns take all these reflections at once, and so pass through the cache only once.
-    """
-    code, rows, below, taus = work.code, shape[0], panel[-1] + 1, []
-    for k, pivot in enumerate(panel):
-        taus.append(reflector(work, functools.partial(upright, column=pivot), pivot, rows))
-        if rest := panel[k + 1 :]:
-            reflect(work, lambda row, j=pivot: work[row, j], taus[-1], pivot, rows, upright, rest)
-    if shape[1] <= TILE:
-        return taus
-    pairs = list(itertools.combinations(range(TILE), 2))
-    grid = list(itertools.product(range(TILE), repeat=2))
-
-    def across(row: Any, tile: list[Any]) -> list[Any]:
-        return [work[row, column] for column in tile]
-
-    def totals(tile: list[Any], heads: list[list[Any]], which: list[Any]) -> dict[Any, Any]:
-        """Products of the vectors with a tile, whose rows beside the panel are the `heads`."""
+    def _eliminate(self, pivot: Any, later: list[Any], stop: Any) -> None:
+        """Clear a column below the diagonal, and reflect the `later` columns of its panel."""
+        work = self._work
+        tau = self._taus[pivot] = reflector(work, (pivot,), pivot, stop)
+        if not later:
+            return
 
         def products(row: Any) -> list[Any]:
-            vectors, columns = across(row, panel), across(row, tile)
-            return [vectors[k] * columns[c] for k, c in which]
+            entry = work[pivot, row]
+            return [entry * work[column, row] for column in later]
 
-        found = zip(which, sums(work, below, rows, products, len(which)), strict=True)
-        return {
-            (k, c): sum((tops[i][k] * heads[i][c] for i in range(k, TILE)), total)
-            for (k, c), total in found
-        }
+        totals = zip(later, sums(work, pivot + 1, stop, products, len(later)), strict=True)
+        shares = [(column, tau * (total + work[column, pivot])) for column, total in totals]
+        for column, share in shares:
+            work[column, pivot] -= share
+        for row in self.code.range(pivot + 1, stop):
+            entry = work[pivot, row]
+            for column, share in shares:
+                work[column, row] -= share * entry
 
-    tops = [
-        [work[row, j] if k < i else code.constant(k == i, FLOAT) for k, j in enumerate(panel)]
-        for i, row in enumerate(panel)
-    ]
-    overlaps = totals(panel, tops, pairs)
-    for tile in tiles(code, below, shape[1]):
-        shares = totals(tile, [across(row, tile) for row in panel], grid)
-        for k, c in grid:
-            earlier = (-overlaps[j, k] * shares[j, c] for j in range(k))
-            shares[k, c] = taus[k] * sum(earlier, shares[k, c])
+    def _apply(
+        self, first: Any, stop: Any, target: Buffer, start: Any, end: int, order: Sequence[int]
+    ) -> None:
+        """Reflect the columns from `start` to `end` by a whole panel, in this `order`.
 
-        def update(row: Any, vectors: list[Any], tile: Any = tile, shares: Any = shares) -> None:
-            for c, column in enumerate(tile):
-                moves = (-own * shares[k, c] for k, own in enumerate(vectors))
-                work[row, column] = sum(moves, work[row, column])
+        An entry is then written once for all of those reflections.
+        """
+        code, below = self.code, first + _PANEL
+        count, per_vector = registers()
+        width = min(count // (2 * _PANEL * per_vector), _PANEL)
 
-        for i, row in enumerate(panel):
-            update(row, tops[i][: i + 1])
-        for row in code.range(below, rows):
-            update(row, across(row, panel))
-    return taus
+        def vectors(row: Any) -> list[Any]:
+            return [self._work[first + k, row] for k in range(_PANEL)]
+
+        def tops(row: int) -> list[Any]:
+            """The vectors' entries in a row of the panel's own triangle, without the zeros."""
+            return [*(self._work[first + k, first + row] for k in range(row)), 1.0]
+
+        def crossed(row: Any) -> list[Any]:
+            return [a * b for a, b in itertools.combinations(vectors(row), 2)]
+
+        pairs = list(itertools.combinations(range(_PANEL), 2))
+        overlaps = {}
+        for (j, k), total in zip(
+            pairs, sums(target, below, stop, crossed, len(pairs)), strict=True
+        ):
+            terms = (entries[j] * entries[k] for entries in map(tops, range(k, _PANEL)))
+            overlaps[j, k] = overlaps[k, j] = sum(terms, total)
+
+        def blocks() -> Iterator[tuple[list[Any], Any, Any]]:
+            """A tile of columns and a stretch of rows, whose vectors stay in the cache."""
+            for top in code.range(below, stop, _STRETCH):
+                bottom = where(top + _STRETCH < stop, top + _STRETCH, stop)
+                for left in code.range(start, end, width):
+                    yield [left + k for k in range(width)], top, bottom
+
+        shares = Buffer(code, target.kind._replace(shape=(target.shape[0], _PANEL)))
+        for column in code.range(start, target.shape[0]):
+            heads = [target[column, first + row] for row in range(_PANEL)]
+            for k in range(_PANEL):
+                terms = (tops(row)[k] * heads[row] for row in range(k + 1, _PANEL))
+                shares[column, k] = sum(terms, heads[k])
+        for tile, top, bottom in blocks():
+            places = list(itertools.product(tile, range(_PANEL)))
+            totals = [Variable(code, shares[place], FLOAT, shares.kind.varying) for place in places]
+            for row in code.range(top, bottom):
+                factors = itertools.product([target[column, row] for column in tile], vectors(row))
+                for total, (entry, weight) in zip(totals, factors, strict=True):
+                    total.value += entry * weight
+            for place, total in zip(places, totals, strict=True):
+                shares[place] = total.value
+        for column in code.range(start, end):
+            share: dict[int, Any] = {}
+            for k in order:
+                earlier = (-overlaps[j, k] * found for j, found in share.items())
+                share[k] = shares[column, k] = self._taus[first + k] * sum(
+                    earlier, shares[column, k]
+                )
+            for row in range(_PANEL):
+                _subtract(
+                    target, (column, first + row), tops(row), [share[k] for k in range(row + 1)]
+                )
+        for tile, top, bottom in blocks():
+            held = [[shares[column, k] for k in range(_PANEL)] for column in tile]
+            for row in code.range(top, bottom):
+                weights = vectors(row)
+                for column, amounts in zip(tile, held, strict=True):
+                    _subtract(target, (column, row), weights, amounts)
+
+
+def _subtract(target: Buffer, place: Any, weights: list[Any], shares: list[Any]) -> None:
+    target[place] = functools.reduce(
+        operator.sub, map(operator.mul, weights, shares), target[place]
+    )
+
+
+def _by_columns(x: Lazy, varying: bool) -> Buffer:
+    """A transposed copy in doubles to write in, with zeros around it that fill the last tiles."""
+    require_small(x)
+    (rows, columns), code = x.shape, x.code
+    # With an odd length, the columns of a panel fall on different parts of the cache.
+    work = Buffer(code, Kind((columns + _PANEL - 1, rows + _PANEL - 1 | 1), FLOAT, varying))
+    for row in code.range(0, rows):
+        for column in code.range(0, columns):
+            work[column, row] = x[row, column].astype(FLOAT)
+        for column in range(columns, work.shape[0]):
+            work[column, row] = 0.0
+    for column, row in code.indices((work.shape[0], _PANEL - 1)):
+        work[column, rows + row] = 0.0
+    return work

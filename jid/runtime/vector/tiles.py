@@ -158,12 +158,12 @@ def _with_tiles(staying: _Side, passing: _Side) -> tuple[_Side, _Side]:
     rows, columns = (side.shape[-1] if side.shape else 1 for side in (staying, passing))
     first, second = (per_vector if side.array.kind.varying else 1 for side in (staying, passing))
 
-    def fits(tile: tuple[int, int]) -> bool:
+    def fits(tile: Sequence[int]) -> bool:
         """Beside the sums, it holds one side's entries, one of the other's, and a spare."""
         a, b = tile
         return a * b * first + (first if a == 1 else b * second) + 2 <= count
 
-    def cycles(tile: tuple[int, int]) -> float:
+    def cycles(tile: Sequence[int]) -> float:
         """In halves: two products or loads go in a cycle, and a sum takes four."""
         a, b = tile
         loads = a * first + b * second
