@@ -6,10 +6,9 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jid.runtime.arrays import changed, interleaved
-from jid.runtime.sparse import Operator
+from jid.runtime.arrays import changed
+from jid.runtime.sparse import Mirrored, Operator
 from jid.samples.families import SineTests
 from jid.samples.line import line_of
 from jid.samples.plan import Scale
@@ -70,23 +69,3 @@ def tabulated(samples: int, rows: int, order: int, sweep: float) -> Sampling:
         return sampling
     whole, few = ({k: Mirrored.of(own[k], k) for k in own} for own in (whole, few))
     return changed(sampling, tables=(whole, few))
-
-
-class Mirrored(eqx.Module):
-    """A matrix whose rows are by turns even and odd about its middle, which halves a product."""
-
-    halves: tuple[Any, Any]
-    first_sign: int = eqx.field(static=True)
-
-    @classmethod
-    def of(cls, matrix: np.ndarray, order: int) -> "Mirrored":
-        """It may be a stack of them, from which one is to be picked."""
-        left = matrix[..., : (matrix.shape[-1] + 1) // 2].copy()
-        # A middle sample meets itself.
-        left[..., matrix.shape[-1] // 2 :] /= 2
-        return cls((left[..., ::2, :].copy(), left[..., 1::2, :].copy()), (-1) ** order)
-
-    def __matmul__(self, values: Array) -> Array:
-        half, (first, second) = self.halves[0].shape[1], self.halves
-        left, right = values[:half], self.first_sign * values[::-1][:half]
-        return interleaved(first @ (left + right), second @ (left - right))

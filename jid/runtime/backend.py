@@ -87,6 +87,14 @@ def while_loop(going: Callable[[Tree], Any], step: Callable[[Tree], Tree], state
     return state
 
 
+def repeated(step: Callable[[Tree], Tree], state: Tree, count: int) -> Tree:
+    if count > 1 and is_traced(state):
+        return jax.lax.fori_loop(0, count, lambda _, state: step(state), state)
+    for _ in range(count):
+        state = step(state)
+    return state
+
+
 def mapped(function: Callable[[Any], Any], items: Any) -> Any:
     """The stacked results for the rows of an array, one after another."""
     if isinstance(items, Array):

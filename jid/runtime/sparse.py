@@ -1,24 +1,26 @@
 """Sparse matrices made of small dense blocks: SciPy's if they are known, and JAX's if not."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 from jax import Array
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, issparse
 
 from jid.runtime.arrays import namespace
 from jid.runtime.backend import totals
 
-# Anything with `shape`, and `@` for a vector or a matrix on its right.
+# Anything with `@` for a vector or a matrix on its right.
 Operator = Any
 
 # Samples that nearly coincide could leave a function undetermined.
 _RIDGE = 1e-14
+# Rounding breaks a symmetry by less than this.
+_SYMMETRIC = 1e-12
 
 
 def sparse(blocks: Any, rows: Any, columns: Any, shape: tuple[int, int]) -> Operator:
@@ -41,12 +43,11 @@ def dense(blocks: Any, rows: Any, columns: Any, shape: tuple[int, int]) -> Any:
     return totals(blocks, rows[:, None] * shape[1] + columns, math.prod(shape)).reshape(shape)
 
 
-@dataclass(frozen=True)
-class Blocks:
+class Blocks(eqx.Module):
     blocks: Array
     rows: Array
     columns: Array
-    shape: tuple[int, int]
+    shape: tuple[int, int] = eqx.field(static=True)
 
     @property
     def T(self) -> "Blocks":
@@ -60,11 +61,79 @@ class Blocks:
         return sums.reshape(self.shape[0], *other.shape[1:])
 
 
+class Mirrored(eqx.Module):
+    """A matrix whose rows are by turns even and odd about its middle, which halves a product.
+
+    `halves` holds the left halves of the first, third, … rows, and then those of the others.
+    """
+
+    halves: Any
+    rows: int = eqx.field(static=True)
+    first_sign: int = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, matrix: np.ndarray, order: int) -> "Mirrored":
+        """It may be a stack of them, from which one is to be picked."""
+        *stacked, rows, size = matrix.shape
+        left = np.zeros((*stacked, rows + rows % 2, (size + 1) // 2))
+        left[..., :rows, :] = matrix[..., : (size + 1) // 2]
+        # A middle sample meets itself.
+        left[..., size // 2 :] /= 2
+        return cls(np.stack([left[..., ::2, :], left[..., 1::2, :]], -3), rows, (-1) ** order)
+
+    def __matmul__(self, values: Array) -> Array:
+        half, signs = self.halves.shape[-1], self.first_sign * np.array([1.0, -1.0])[:, None, None]
+        folded = values.T[:, :half] + signs * values.T[:, ::-1][:, :half]
+        both = jnp.einsum("prn,pkn->rpk", self.halves, folded)
+        return both.reshape(-1, values.shape[1])[: self.rows]
+
+
+class _Rows(NamedTuple):
+    """For traced values, a matrix with as many `weights` in each row, at its `columns`."""
+
+    weights: Any
+    columns: Any
+
+    def __matmul__(self, values: Array) -> Array:
+        picked = values.T.at[..., self.columns].get(mode="promise_in_bounds")
+        return (picked * self.weights).sum(axis=-1).T
+
+
+def by_rows(weights: Any, columns: Any, width: int) -> Operator:
+    """The matrix of this `width` with a row for each of the n stencils `(c, n)`."""
+    if namespace(weights, columns) is jnp:
+        return _Rows(weights.T, columns.T)
+    length, count = columns.shape
+    starts = length * np.arange(count + 1, dtype=np.int32)
+    return csr_array(
+        (weights.T.ravel(), columns.T.astype(np.int32).ravel(), starts), (count, width)
+    )
+
+
+def for_traced(matrix: Operator) -> Operator:
+    """A known matrix, in the form that multiplies traced values fastest."""
+    if issparse(matrix):
+        matrix = csr_array(matrix)
+        lengths = np.diff(matrix.indptr)[:, None]
+        places = np.arange(lengths.max())
+        entries = np.minimum(matrix.indptr[:-1, None] + places, matrix.nnz - 1)
+        return _Rows(matrix.data[entries] * (places < lengths), matrix.indices[entries])
+    if isinstance(matrix, np.ndarray):
+        turns = (-1.0) ** np.arange(len(matrix))[:, None]
+        for order in (0, 1):
+            odd = matrix - (-1) ** order * turns * matrix[:, ::-1]
+            if abs(odd).max() < _SYMMETRIC * abs(matrix).max():
+                return Mirrored.of(matrix, order)
+    return matrix
+
+
 def along(matrix: Operator, values: Any, axis: int) -> Any:
     """The matrix applied to one axis of an array."""
     xp, axis = namespace(values), axis % values.ndim
     before, size, after = values.shape[:axis], values.shape[axis], values.shape[axis + 1 :]
     if not isinstance(matrix, np.ndarray | Array):
+        if not after:
+            return (matrix @ values.reshape(-1, size).T).T.reshape(*before, -1)
         result = matrix @ xp.moveaxis(values, axis, 0).reshape(size, -1)
         return xp.moveaxis(result.reshape(-1, *before, *after), 0, axis)
     if after:

@@ -14,8 +14,9 @@ from jid.formula.formula import Formula, parse
 from jid.formula.parsing import Vocabulary
 from jid.runtime.arrays import changed, is_traced, namespace, nonnegative, require_x64, whole_number
 from jid.runtime.backend import on_device, on_host, stop_gradient
-from jid.samples.channels import Run
+from jid.samples.channels import Run, rounding_of
 from jid.samples.known import known_plan, known_system
+from jid.samples.line import line_of
 from jid.samples.plan import Plan
 from jid.samples.quadrature import QUADRATURES
 from jid.samples.record import Record
@@ -31,11 +32,21 @@ def system_of(record: Record) -> LinearSystem:
     if record.traced and not fixed.traced and not record.plan.scales:
         # Under `grad` alone the values are known, and so make their own choices.
         planned = changed(record, plan=known_plan(fixed))
-    system, plans = (traced_system if record.traced else known_system)(planned)
+    system, plans = traced_system(_timed(planned)) if record.traced else known_system(planned)
     # Other values keep the same sines, but noise calls for other splines.
     if len(plans) == 1 and plans[0].family == "sines":
-        record = changed(record, plan=on_device(plans[0]))
+        record = changed(record, plan=on_device(changed(plans[0], even=record.plan.even)))
     return on_device(system).with_readings([SampleReadings(record.inputs, record)])
+
+
+def _timed(record: Record) -> Record:
+    """Times that are known need no branch for whether they are even."""
+    axes, even = [run.axes[0] for run in record.runs], record.plan.even
+    if even is None or is_traced(axes):
+        return record
+    surely = all(line_of(x.astype(float), eps=rounding_of([x])).even for x in on_host(axes))
+    plan = changed(record.plan, even=even._replace(surely=True) if surely else None)
+    return changed(record, plan=plan)
 
 
 class SampleReadings(Readings):
@@ -58,7 +69,7 @@ class SampleReadings(Readings):
 
     def columns(self, values: Mapping[str, Array]) -> Any:
         if self.same_rows:
-            return traced_columns(self._with(values, {}))
+            return traced_columns(_timed(self._with(values, {})))
         system = self.system(values, {})
         return jnp.column_stack([system.G, system.b])
 

@@ -19,6 +19,10 @@ from jid.samples.jumps import jump_times
 from jid.samples.line import Line, cut, is_unbroken, line_of, long_enough
 from jid.samples.plan import Plan
 from jid.samples.switching import without_repeats
+from jid.samples.tables import unmoved
+
+# Tables are constants of the compiled program. These are the entries in one, and for each sample.
+_MOST_TABULATED, _WIDEST_ROW = 1 << 20, 16
 
 
 class Run(NamedTuple):
@@ -176,7 +180,7 @@ def _of_series(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
     values = {name: joined(parts) for name, parts in arrays.items()}
     shifting = {shift.variable for shift in formula.shifts.values()}
     varying = [n for n, parts in arrays.items() if n in shifting or any(p.ndim for p in parts)]
-    times, labels, eps = joined(axes), joined(range(len(runs))).astype(int), _eps(axes)
+    times, labels, eps = joined(axes), joined(range(len(runs))).astype(int), rounding_of(axes)
     elapsed = times - joined([run.start for run in runs])
     known = {name: (values[name] == values[name],) for name in varying}
     # What follows a jump counts as another run.
@@ -186,6 +190,9 @@ def _of_series(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
     readings: dict[str, Reading] = {}
     if regular:
         line = line_of(times, labels if len(runs) > 1 else None, eps=eps)
+        if plan.even and xp is jnp and len(runs) == 1 and _fits_tables(line, plan):
+            even = np.True_ if plan.even.surely else line.even & (unmoved(times) > 0)
+            line = line._replace(tabular=even)
     elif not shifting and all(surely(mask.all()) for (mask,) in known.values()):
         line = cut(times, labels, eps=eps)
     else:
@@ -205,7 +212,7 @@ def _of_series(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
         name: Channel(
             on_line(values[name], name),
             on_line(joined([run.stated.get(name, 0.0) for run in runs]), name),
-            _eps(arrays[name]),
+            rounding_of(arrays[name]),
             own.get(name),
             on_line(elapsed, name),
         )
@@ -215,17 +222,22 @@ def _of_series(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
     return Channels((line,), measured, exact, on_line(elapsed), readings)
 
 
+def _fits_tables(line: Line, plan: Plan) -> bool:
+    width = plan.scales[0].rows if plan.scales and plan.family == "sines" else _WIDEST_ROW
+    return line.size * max(width, _WIDEST_ROW) <= _MOST_TABULATED
+
+
 def _of_field(run: Run, regular: bool) -> Channels:
     xp = namespace(*run.axes)
 
     def line(place: int, axis: Any) -> Line:
         if regular:
-            return line_of(axis.astype(float), eps=_eps([axis]))
+            return line_of(axis.astype(float), eps=rounding_of([axis]))
         # A lost frame or a dead row is a longer step along its axis.
         others = tuple(k for k in range(len(run.axes)) if k != place)
         each = [(own == own).any(axis=others) for own in run.variables.values() if own.ndim]
         known = functools.reduce(operator.and_, each, axis == axis)
-        return cut(axis.astype(float), known=known, eps=_eps([axis]))
+        return cut(axis.astype(float), known=known, eps=rounding_of([axis]))
 
     lines = tuple(itertools.starmap(line, enumerate(run.axes)))
 
@@ -246,7 +258,7 @@ def _of_field(run: Run, regular: bool) -> Channels:
         name: Channel(
             values,
             xp.broadcast_to(on_lines(run.stated.get(name, 0.0)), run.shape),
-            _eps([run.variables[name]]),
+            rounding_of([run.variables[name]]),
         )
         for name, values in fields.items()
     }
@@ -254,5 +266,5 @@ def _of_field(run: Run, regular: bool) -> Channels:
     return Channels(lines, measured, exact, holes=holes, patches=patches, missing=missing)
 
 
-def _eps(arrays: Sequence[Any]) -> float:
+def rounding_of(arrays: Sequence[Any]) -> float:
     return max(float(jnp.finfo(dtype).eps) for dtype in {array.dtype for array in arrays})

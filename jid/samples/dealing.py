@@ -15,6 +15,7 @@ from scipy.sparse import csr_array
 
 from jid.runtime.arrays import hashed, namespace
 from jid.runtime.sparse import Blocks, Operator
+from jid.samples.tables import Tabulated
 
 DEALS = 2
 
@@ -42,6 +43,8 @@ class Deal:
 
     def of(self, matrix: Operator) -> Operator:
         """From the changes in the deals, end to end, to those in the rows of each draw."""
+        if isinstance(matrix, Tabulated):
+            return matrix.transformed(self.of)
         if isinstance(matrix, np.ndarray | Array):
             return self._of_dense(matrix)
         if not isinstance(matrix, csr_array | Blocks):
@@ -64,9 +67,9 @@ class Deal:
         xp, deals = namespace(matrix), np.arange(DEALS)[:, None, None]
         rounds, hands = xp.arange(-(-self.size // self.hands)), np.arange(self.hands)[:, None]
         samples = self.hands * rounds + (hands - self._start(deals, rounds)) % self.hands
-        dealt, samples = (samples < self.size)[..., None], samples.clip(max=self.size - 1)
-        places = (self.size * deals + samples).reshape(-1, len(rounds))
-        return _Gathered((matrix.T[samples] * dealt).reshape(*places.shape, -1), places)
+        dealt, samples = samples < self.size, samples.clip(max=self.size - 1)
+        columns = xp.moveaxis(matrix[:, samples] * dealt, 0, 2)
+        return _Gathered(columns, self.size * deals + samples)
 
     def _start(self, deals: Any, rounds: Any) -> Any:
         """Each round starts at a random hand, so that no hand beats with a periodic signal."""
@@ -75,13 +78,13 @@ class Deal:
 
 @dataclass(frozen=True)
 class _Gathered:
-    """The `columns` `(draws, samples, rows)` meet the values at each draw's `places`."""
+    """The `columns` `(deals, hands, rows, samples)` meet the values at each hand's `places`."""
 
     columns: Any
     places: Any
 
     def __matmul__(self, values: Any) -> Any:
-        return (self.columns.mT @ values[self.places]).reshape(-1, values.shape[1])
+        return (self.columns @ values[self.places]).reshape(-1, values.shape[1])
 
 
 @dataclass(frozen=True)

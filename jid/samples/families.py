@@ -9,20 +9,23 @@ Each family has `matrices` for a quadrature, and says of its rows what the error
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jid.runtime.arrays import EPS, hashed, namespace, norm, signs
 from jid.runtime.backend import mapped, stop_gradient, totals
 from jid.runtime.sparse import Operator, dense, sparse
-from jid.samples.line import Line
+from jid.samples.line import Line, even_line
 from jid.samples.plan import Scale
 from jid.samples.quadrature import WIDEST, Quadrature, gauss
 from jid.samples.sines import Sines
 from jid.samples.splines import Splines
+from jid.samples.tables import Tabulated, unless
 from jid.solver.margins import ROUNDINGS
 
 _DENSE_ENTRIES, _CHUNK_ENTRIES = 1 << 23, 1 << 17
@@ -179,4 +182,49 @@ class PointTests:
         return {0: self.line.operator(self.line.entries[None], self.weights[None])}
 
 
-Tests = SineTests | SplineTests | PointTests
+class TabulatedTests:
+    """Sines or splines on a line that has tables, under some `rules` and up to some `order`.
+
+    `family` makes them on a line. Their integrals scale as this `power` of its step.
+    """
+
+    def __init__(
+        self,
+        line: Line,
+        family: Callable[[Line], SineTests | SplineTests],
+        rules: Sequence[Quadrature],
+        order: int,
+        power: int,
+    ) -> None:
+        def parts(tests: SineTests | SplineTests) -> tuple[list[Any], list[dict[int, Operator]]]:
+            return tests.rounding, [tests.matrices(rule, range(order + 1)) for rule in rules]
+
+        self._known, even, step = family(even_line(line.size)), line.tabular, line.unit[0]
+        (rounding, tables), general = parts(self._known), unless(even, lambda: parts(family(line)))
+        factors = [step ** (power - k) for k in range(order + 1)]
+        self.weights, self._scale = self._known.weights, stop_gradient(factors[0])
+        self.top_rate = self._known.top_rate / stop_gradient(step)
+        self.rounding = [stop_gradient(f * size) for f, size in zip(factors, rounding, strict=True)]
+        if general:
+            pairs = zip(self.rounding, general[0], strict=True)
+            self.rounding = [jnp.where(even, *pair) for pair in pairs]
+
+        def made(place: int, k: int) -> Operator:
+            return general and general[1][place][k]
+
+        self._matrices = {
+            rule: {
+                k: Tabulated(even, table, factors[k], partial(made, place, k))
+                for k, table in tables[place].items()
+            }
+            for place, rule in enumerate(rules)
+        }
+
+    def volume(self, weights: Any) -> Any:
+        return self._scale * self._known.volume(weights)
+
+    def matrices(self, rule: Quadrature, orders: Collection[int]) -> dict[int, Operator]:
+        return {order: self._matrices[rule][order] for order in orders}
+
+
+Tests = SineTests | SplineTests | PointTests | TabulatedTests

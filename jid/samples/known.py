@@ -12,8 +12,9 @@ from jid.runtime.devices import busy_pool, cores, one_blas_thread
 from jid.samples.channels import Run
 from jid.samples.jumps import differentiated, jump_times
 from jid.samples.line import MIN_SAMPLES
-from jid.samples.plan import Plan
+from jid.samples.plan import Even, Plan
 from jid.samples.planning import lowest_sines, needs_splines, planned
+from jid.samples.quadrature import QUADRATURES
 from jid.samples.record import Part, Record
 from jid.samples.weak_form import WeakForm
 from jid.solver.compression import rotated
@@ -50,8 +51,14 @@ def known_system(record: Record) -> tuple[LinearSystem, list[Plan]]:
 def known_plan(record: Record) -> Plan:
     """That of the first batch that can be used."""
     record = on_host(record)
-    (plan, *_) = _on_forms(record, lambda form: form.plan, first=True)
-    return changed(plan, regular=bool(plan.regular and record.regular), formula=record.formula)
+    ((plan, lines), *_) = _on_forms(record, lambda form: (form.plan, form.data.lines), first=True)
+    plan = changed(plan, regular=bool(plan.regular and record.regular), formula=record.formula)
+    usual = plan.width is None or plan.width == QUADRATURES[plan.quadrature].width
+    if plan.scales and plan.regular and usual and len(lines) == 1 and lines[0].even:
+        numbers = plan.scales[0].stride, plan.scales[0].sweep
+        stride, sweep = (None if number is None else float(number) for number in numbers)
+        plan = changed(plan, even=Even(stride, sweep))
+    return plan
 
 
 def known_jumps(record: Record) -> list[dict[str, np.ndarray]]:

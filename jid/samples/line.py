@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 
 from jid.runtime.arrays import EPS, mean_where, namespace, ratio
-from jid.runtime.backend import stop_gradient, surely, totals, while_loop
-from jid.runtime.sparse import Operator, sparse
+from jid.runtime.backend import if_any, stop_gradient, surely, totals, while_loop
+from jid.runtime.sparse import Operator, by_rows
 from jid.samples.quadrature import (
     WIDEST,
     Quadrature,
@@ -19,6 +19,7 @@ from jid.samples.quadrature import (
     even_difference_weights,
     lagrange,
 )
+from jid.samples.tables import Tabulated
 
 # Weights for each stencil, from its nodes and from which of them are used.
 Weigh = Callable[[Any, Any], Any]
@@ -40,6 +41,7 @@ class Line(NamedTuple):
         position, unit: Its time since the start of the stretch, in the stretch's mean steps.
         even: Whether steps differ only by the rounding of the times. Then positions are whole.
         clock_error: That rounding, relative to the longest stretch.
+        tabular: For a traced line of one stretch that has tables, whether they serve it.
     """
 
     source: Any
@@ -50,6 +52,7 @@ class Line(NamedTuple):
     unit: Any
     even: Any
     clock_error: Any
+    tabular: Any = None
 
     @property
     def size(self) -> int:
@@ -113,13 +116,19 @@ class Line(NamedTuple):
 
     def operator(self, samples: Any, weights: Any) -> Operator:
         """The matrix with a row for each stencil."""
-        count = samples.shape[1]
-        rows = namespace(weights).arange(count)[None]
-        return sparse(weights[None], rows, samples, (count, self.size))
+        return by_rows(weights, samples, self.size)
+
+    def tabulated(self, make: Callable[["Line"], Operator], power: int = 0) -> Operator:
+        """What `make` gives for this line. On even times, that scales as this power of the step."""
+        if self.tabular is None:
+            return make(self)
+        table, factor = make(even_line(self.size)), self.unit[0] ** power
+        return Tabulated(self.tabular, table, factor, lambda: make(self._replace(tabular=None)))
 
     def differences(self, order: int) -> Operator:
         """Divided differences around each sample, scaled to pass white noise at its own size."""
-        return self.operator(*self.stencils(Quadrature(order + 1, spare=1), difference_weights))
+        rule = Quadrature(order + 1, spare=1)
+        return self.tabulated(lambda line: line.operator(*line.stencils(rule, difference_weights)))
 
     def spaced(self, starts: Any, lags: Any, order: int) -> tuple[Any, Any]:
         """`order` + 1 samples `lags` apart from each start, and whether they share a stretch."""
@@ -167,6 +176,11 @@ def line_of(times: Any, labels: Any = None, kept: Any = None, eps: float = EPS) 
     return Line(source, times, first, last, position - even * off, unit, even, clock_error)
 
 
+def even_line(size: int) -> Line:
+    """A known one, with steps of one."""
+    return line_of(np.arange(float(size)))
+
+
 def cut(times: Any, runs: Any = None, known: Any = None, eps: float = EPS) -> Line:
     """The `known` samples of each run, cut at gaps, without crowded ones and short stretches."""
     xp, size = namespace(times), len(times)
@@ -198,10 +212,15 @@ def long_enough(labels: Any, kept: Any) -> Any:
 
 def is_unbroken(times: Any) -> Any:
     """Whether `cut` would leave these times as they are."""
-    size = len(times)
-    steps, around = _steps_around(stop_gradient(times), *_packed(namespace(times), size)[1:])
-    crowded = _is_crowded(steps, around)[:-1].any() & (size >= 2 * MIN_SAMPLES)
-    return ~_is_gap(steps, around).any() & ~crowded
+    xp, size, times = namespace(times), len(times), stop_gradient(times)
+
+    def unbroken() -> Any:
+        steps, around = _steps_around(times, *_packed(xp, size)[1:])
+        crowded = _is_crowded(steps, around)[:-1].any() & (size >= 2 * MIN_SAMPLES)
+        return ~_is_gap(steps, around).any() & ~crowded
+
+    steps = xp.diff(times)
+    return if_any(~(steps.max() <= 2 * steps.min()), unbroken, lambda: xp.asarray(True))[()]
 
 
 def _packed(xp: Any, size: int, labels: Any = None, kept: Any = None) -> tuple[Any, Any, Any]:

@@ -1,6 +1,6 @@
 """`Plan`: every choice that assembly makes by looking at the values."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 
@@ -26,6 +26,17 @@ class Scale(eqx.Module):
     block: int = eqx.field(static=True, default=1)
 
 
+class Even(NamedTuple):
+    """The `stride` and `sweep` of a `Scale` as plain numbers, from which tables can be made.
+
+    Traced code takes a record's times to be even without a check only if they `surely` are.
+    """
+
+    stride: float | None
+    sweep: float | None
+    surely: bool = False
+
+
 class Plan(eqx.Module):
     """How a formula is tested on a record. `jid.plan` makes one, and `jid.assemble` follows it.
 
@@ -42,6 +53,7 @@ class Plan(eqx.Module):
         timings: When those may change, likeliest first: 1 is at a sample, −1 at the one before it,
             and 0 between the two.
         smoothing: The cell size for each inner derivative of noisy values.
+        even: For evenly spaced series, what traced code needs to make its tests ahead of time.
     """
 
     # Whatever is None is still to be chosen.
@@ -55,6 +67,7 @@ class Plan(eqx.Module):
     switched: tuple[str, ...] = eqx.field(static=True, default=())
     timings: tuple[int, ...] = eqx.field(static=True, default=(0,))
     smoothing: tuple[tuple[Derivative, float], ...] = eqx.field(static=True, default=())
+    even: Even | None = eqx.field(static=True, default=None, repr=False)
     # What the caller asked for.
     counts: tuple[int, ...] | None = eqx.field(static=True, default=None, repr=False)
     quadrature: str = eqx.field(static=True, default="high-order", repr=False)

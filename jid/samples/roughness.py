@@ -13,7 +13,7 @@ import numpy as np
 
 from jid.runtime.arrays import EPS, mean_where, namespace, norm, ratio
 from jid.runtime.backend import correlate, surely
-from jid.runtime.sparse import along
+from jid.runtime.sparse import Operator, along
 from jid.samples.line import Line
 from jid.solver.bounds import beyond
 from jid.solver.margins import (
@@ -30,6 +30,10 @@ from jid.solver.margins import (
 
 _SHARPER = 2 * ORDER
 _MOST_STENCILS = 1 << 11
+# Neighbouring differences are so alike that one in three of them fixes their size as well as all.
+_OVERLAP, _FEWEST_THINNED = 3, 256
+# So many squares share one logarithm.
+_FACTORS = 4
 
 
 class Roughness(NamedTuple):
@@ -55,35 +59,44 @@ class Differences:
         self.local = line.differences(self.order)
         self.strides = 2 ** np.arange(max((line.size // (ORDER + 4)).bit_length(), 2))
         # Stencils overlap widely, and a few thousand of them fix a size well enough.
-        room = np.maximum(line.size - ORDER * self.strides, 1)
-        hops = int(parallel**0.75) * room // _MOST_STENCILS | 1
-        starts = hops[:, None] * np.arange((-(-room // hops)).max())
-        wanted, starts = starts < room[:, None], np.minimum(starts, room[:, None] - 1)
-        samples, inside = line.spaced(starts, self.strides[:, None], ORDER)
-        weights = namespace(samples).broadcast_to(
-            line.spaced_weights(samples, inside), samples.shape
-        )
-        self.inside = inside & wanted
-        self.strided = line.operator(*(each.reshape(ORDER + 1, -1) for each in (samples, weights)))
+        room = np.maximum(line.size - ORDER * self.strides, 1)[:, None]
+        self._stands_for = np.where(room > _FEWEST_THINNED, _OVERLAP, 1)
+        hops = self._stands_for * (int(parallel**0.75) * room // _MOST_STENCILS | 1)
+        starts = hops * np.arange(_FACTORS * np.ceil(room / hops / _FACTORS).max().astype(int))
+        # They shift along the record, or they would meet a period of three at one phase alone.
+        starts += self._stands_for * starts // room
+        wanted, starts = starts < room, np.minimum(starts, room - 1)
+        self.inside = wanted & (starts + ORDER * self.strides[:, None] <= line.last[starts])
+
+        def strided(line: Line) -> Operator:
+            samples, inside = line.spaced(starts, self.strides[:, None], ORDER)
+            weights = line.spaced_weights(samples, inside)
+            both = namespace(samples).broadcast_arrays(samples, weights)
+            return line.operator(*(each.reshape(ORDER + 1, -1) for each in both))
+
+        self.strided = line.tabulated(strided)
 
     def by_stride(self, lines: Any) -> tuple[Any, Any, Any]:
         """The size of the differences on every sample, every second, and so on; NaN without room.
 
         First comes their RMS, then their geometric mean, in which spikes of the signal count for
-        little, and last how many there are.
+        little, and last how many they stand for.
         """
         xp, squares = namespace(lines), along(self.strided, lines, -1) ** 2
         squares = squares.reshape(-1, *self.inside.shape) + EPS**2
         counted = self.inside & ~xp.isnan(squares)
-        total, logs, count = (
-            xp.where(counted, each, 0.0).sum(axis=(0, 2))
-            for each in (squares, xp.log(squares), 1.0)
-        )
+        total, count = xp.where(counted, squares, 0.0).sum(axis=(0, 2)), counted.sum(axis=(0, 2))
+        factors = xp.where(counted, squares, 1.0).reshape(*squares.shape[:2], -1, _FACTORS)
+        logs = xp.log(factors.prod(axis=-1)).sum(axis=(0, 2))
         longest = (self.line.last - self.line.first).max() + 1
         count = xp.where(longest // self.strides >= ORDER + 4, count, np.nan)
         # This is the mean logarithm of a squared standard normal.
         normal = -np.euler_gamma - np.log(2)
-        return xp.sqrt(total / count), xp.exp((logs / count - normal) / 2), count
+        return (
+            xp.sqrt(total / count),
+            xp.exp((logs / count - normal) / 2),
+            count * self._stands_for[:, 0],
+        )
 
     def near(self, lines: Any) -> tuple[Any, Any]:
         """The size of the differences near each sample, and their RMS away from the ends."""

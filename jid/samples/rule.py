@@ -3,7 +3,6 @@
 Values may have leading axes, so that many versions of a record go through at once.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -105,17 +104,24 @@ class Rule:
         orders: dict[Expression, tuple[tuple[int, ...], ...]] = {}
         for piece in dict.fromkeys(pieces):
             orders[piece.integrand] = (*orders.get(piece.integrand, ()), piece.orders)
-        found: dict[Piece, Any] = {}
-        size = max(self.capacity // versions, 1)
-        for _, alike in itertools.groupby(sorted(orders, key=orders.__getitem__), orders.get):
-            integrands = list(alike)
+        alike: dict[tuple[tuple[int, ...], ...], list[Expression]] = {}
+        for integrand, wanted in orders.items():
+            # Along one axis the orders share no work, and each takes all its integrands at once.
+            for key in [wanted] if len(self.lines) > 1 else [(order,) for order in wanted]:
+                alike.setdefault(key, []).append(integrand)
+        found, places, size = [], dict[Piece, int](), max(self.capacity // versions, 1)
+        for wanted, integrands in alike.items():
             for group in (integrands[k : k + size] for k in range(0, len(integrands), size)):
                 arrays = list(map(fields, group))
                 block = self.xp.stack(arrays) if len(group) > 1 else arrays[0][None]
-                for order, columns in self.integrals(block, orders[group[0]]).items():
-                    found |= {Piece(order, i): c for i, c in zip(group, columns, strict=True)}
+                for order, columns in self.integrals(block, wanted).items():
+                    found.append(columns)
+                    places |= {Piece(order, i): k for k, i in enumerate(group, start=len(places))}
                 del arrays, block
-        return self.xp.stack([found[piece] for piece in pieces], axis=-1)
+        whole, picked = self.xp.concatenate(found), [places[piece] for piece in pieces]
+        return self.xp.moveaxis(
+            whole if picked == [*places.values()] else whole[np.array(picked)], 0, -1
+        )
 
     def integrals(self, values: Any, orders: Sequence[tuple[int, ...]]) -> dict[Any, Any]:
         """Fields against several derivatives of the tests, which share what work they can."""

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from jid.runtime.arrays import mean_where, namespace
-from jid.runtime.sparse import Projection, along, sparse
+from jid.runtime.backend import repeated
+from jid.runtime.sparse import Operator, Projection, along, sparse
 from jid.samples.line import MIN_SAMPLES, Line, line_of, long_enough
 from jid.samples.quadrature import Quadrature, slope_weights
 from jid.samples.splines import Splines
@@ -45,13 +46,17 @@ class Stencils:
     """The same interface for local polynomials, which pass through every value."""
 
     def __init__(self, line: Line, finer: bool = False) -> None:
-        samples, weights = line.stencils(_STENCILS.finer if finer else _STENCILS, slope_weights)
-        self._slopes = line.operator(samples, weights / (line.reach * line.unit))
+        def slopes(line: Line) -> Operator:
+            samples, weights = line.stencils(_STENCILS.finer if finer else _STENCILS, slope_weights)
+            return line.operator(samples, weights / (line.reach * line.unit))
+
+        self._slopes = line.tabulated(slopes, -1)
 
     def __call__(self, values: Any, axis: int, order: int) -> Any:
-        for _ in range(order):
-            values = along(self._slopes, values - values.mean(axis=axis, keepdims=True), axis)
-        return values
+        def slope(values: Any) -> Any:
+            return along(self._slopes, values - values.mean(axis=axis, keepdims=True), axis)
+
+        return repeated(slope, values, order)
 
 
 def differentiator(

@@ -15,6 +15,7 @@ import numpy as np
 from jid.formula.expression import Functions, Name, Piece, shift_of
 from jid.formula.formula import Formula
 from jid.runtime.arrays import (
+    changed,
     mean_where,
     namespace,
     quantile_where,
@@ -25,9 +26,9 @@ from jid.runtime.backend import each, if_any, mapped, stop_gradient, surely
 from jid.runtime.sparse import along
 from jid.samples.band import sine_scales
 from jid.samples.channels import Channels
-from jid.samples.families import PointTests, SineTests, SplineTests, Tests
+from jid.samples.families import PointTests, SineTests, SplineTests, TabulatedTests, Tests
 from jid.samples.line import Line
-from jid.samples.plan import Plan, Scale
+from jid.samples.plan import Even, Plan, Scale
 from jid.samples.pointwise import possible_share
 from jid.samples.quadrature import QUADRATURES, WIDEST, Quadrature, lagrange
 from jid.samples.roughness import Differences, Roughness, roughness
@@ -121,6 +122,8 @@ class WeakForm:
         own = zip(self.data.lines, self.scales, self.formula.orders, strict=True)
         if self.formula.discrete and self.plan.family == "compact":
             return [PointTests(self.data.lines[0])]
+        if self.plan.even and self.data.lines[0].tabular is not None:
+            return [self._tabulated(self.plan.even)]
         if self.plan.family == "sines":
             return [SineTests(*axis, terms, bool(self.plan.regular)) for axis in own]
         found = [SplineTests(*axis, of_field=axes > 1) for axis in own]
@@ -129,6 +132,18 @@ class WeakForm:
         for tests, rate in zip(found, self.rates, strict=True):
             tests.whiten(QUADRATURES["high-order"], rate, whole)
         return list(found)
+
+    def _tabulated(self, even: Even) -> TabulatedTests:
+        (order,), terms, sines = self.formula.orders, len(self.formula.terms), even.stride is None
+        scale = changed(self.scales[0], stride=even.stride, sweep=even.sweep)
+
+        def family(line: Line) -> SineTests | SplineTests:
+            if sines:
+                return SineTests(line, scale, order, terms, plain=True)
+            return SplineTests(line, scale, order, of_field=False)
+
+        rules = self.quadrature, self.quadrature.finer
+        return TabulatedTests(self.data.lines[0], family, rules, order, power=int(sines))
 
     @cached_property
     def weights(self) -> Any:
@@ -146,6 +161,8 @@ class WeakForm:
     def width(self) -> Any:
         """On erratic steps, the stencil width at which the tested variables change least."""
         usual, data = QUADRATURES[self.plan.quadrature].width, self.fixed
+        if self.plan.even:
+            return usual
         if self.plan.width is not None or self.plan.family == "sines" or not data.measured:
             return usual if self.plan.width is None else self.plan.width
         lines = [*data.lines, *(own.line for own in data.measured.values() if own.line)]
