@@ -237,6 +237,22 @@ def test_a_bad_matrix_fails_as_in_xla_and_harms_no_other(size):
         np.testing.assert_allclose(found[finite], expected[finite], atol=1e-12)
 
 
+def test_a_triangle_of_right_sides_is_solved_whatever_the_other_lanes_hold():
+    def inverses(x):
+        upper = jnp.triu(x) + 9 * jnp.eye(len(x))
+        return (
+            linalg.solve_triangular(upper, jnp.eye(len(x))),
+            linalg.solve_triangular(upper, jnp.triu(x).T ** 2, trans="T"),
+        )
+
+    matrices = normal(23, 23)
+    compare(inverses, matrices)
+    matrices[0, 5, 5], matrices[1, 2, 9] = -9.0, np.nan
+    for together, alone in zip(run(inverses, matrices), run(inverses, matrices[2:]), strict=True):
+        assert not np.isfinite(together[:2]).all(axis=(1, 2)).any()
+        np.testing.assert_array_equal(together[2:], alone)
+
+
 def test_no_rule_takes_a_parameter_that_it_does_not_name():
     for rule in (factorisations.RULES | reductions.RULES | singular.RULES).values():
         kinds = [parameter.kind for parameter in inspect.signature(rule).parameters.values()]

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from jid.montecarlo.summary import Summary, best_first
 from jid.runtime.arrays import namespace
-from jid.runtime.batches import joined, rows_of
+from jid.runtime.batches import batch_size, rows_of
 from jid.solver.recover import Recovery
 
 
@@ -42,10 +43,28 @@ def results_of(options: tuple[bool, int | None], chunk: tuple[Any, Any, Recovery
 
 def merged(parts: Sequence[Results], keep: int | None) -> Results:
     summary = functools.reduce(Summary.joined, (part.summary for part in parts))
-    indices, trials = joined([(part.indices, part.trials) for part in parts])
+    indices = np.concatenate([part.indices for part in parts])
     order = np.argsort(indices, kind="stable")[np.sum(indices < 0) :]
     if keep is not None and len(order) > 2 * keep:
-        ranked = best_first(rows_of(trials.certificate, order))
+        ranked = best_first(_picked([part.trials.certificate for part in parts], order))
         order = order[np.sort(np.r_[ranked[:keep], ranked[-keep:]])]
-    rows = slice(None) if np.array_equal(order, np.arange(len(indices))) else order
-    return Results(sum(part.done for part in parts), summary, *rows_of((indices, trials), rows))
+    trials = _picked([part.trials for part in parts], order)
+    return Results(sum(part.done for part in parts), summary, indices[order], trials)
+
+
+def _picked(batches: Sequence[PyTree], rows: np.ndarray) -> PyTree:
+    """These rows of the batches laid end to end. A study's are large, so each is copied once."""
+    ends = np.cumsum(list(map(batch_size, batches)))
+    if len(batches) == 1 and np.array_equal(rows, np.arange(ends[0])):
+        return rows_of(batches[0], slice(None))
+    # The rows that are not wanted all go to a spare one.
+    places = np.full(ends[-1], len(rows))
+    places[rows] = np.arange(len(rows))
+
+    def pick(*leaves: np.ndarray) -> np.ndarray:
+        whole = np.empty((len(rows) + 1, *leaves[0].shape[1:]), leaves[0].dtype)
+        for leaf, targets in zip(leaves, np.split(places, ends[:-1]), strict=True):
+            whole[targets] = leaf
+        return whole[:-1]
+
+    return jax.tree.map(pick, *batches)

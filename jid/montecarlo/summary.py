@@ -57,11 +57,12 @@ class Summary(NamedTuple):
         certificate, values = trials.certificate, trials.coefficients
         status, xp = trial_status(certificate), namespace(values)
         ran = counted & (status != Status.INVALID)
-        mean = xp.where(ran, values.T, 0.0).T.sum(axis=0) / xp.maximum(ran.sum(), 1)
+        rows = ran.reshape(-1, *[1] * (values.ndim - 1))
+        mean = values.sum(axis=0, where=rows) / xp.maximum(ran.sum(), 1)
         return cls(
             status_counts(certificate, homogeneous, counted),
             mean,
-            xp.where(ran, (values - mean).T ** 2, 0.0).T.sum(axis=0),
+            ((values - mean) ** 2).sum(axis=0, where=rows),
             Histogram.of(_largest_bounds(certificate), counted & (status == Status.CERTIFIED)),
             Histogram.of(certificate.condition, ran),
         )
@@ -92,5 +93,5 @@ def best_first(certificate: Certificate, counted: Any = None) -> Any:
 
 
 def _largest_bounds(certificate: Certificate) -> Any:
-    bounds, xp = certificate.error_bounds, namespace(certificate.error_bounds)
-    return xp.where(xp.isfinite(bounds), bounds, 0.0).reshape(len(bounds), -1).max(axis=1)
+    bounds = certificate.error_bounds.reshape(len(certificate.error_bounds), -1)
+    return bounds.max(axis=1, where=namespace(bounds).isfinite(bounds), initial=0.0)

@@ -61,8 +61,11 @@ def sampled_system(
     )
     # A piece without any derivative has only one form, and so no error to measure.
     twofold = [piece for piece in form.checked if piece.orders[0] or _differenced([piece])]
-    rule = readings.rule()
-    weak = readings.tested(rule, rule.fields(readings.values), twofold)
+    others = [piece for piece in twofold if piece not in form.derivatives]
+    rule, twofold = readings.rule(), [*form.derivatives, *others]
+    weak = _rates(sampling, states)
+    if others:
+        weak = jnp.hstack([weak, readings.tested(rule, rule.fields(readings.values), others)])
     exact = [strong_form(piece).integrand for piece in twofold]
     values = jax.vmap(lambda t, y: flow.values(exact, t, y))(times, states)
     strong = length * along(rule.tests[0][0], jnp.stack(values), -1).T
@@ -79,9 +82,14 @@ def sampled_system(
 
 def sweep_for(form: WeakForm, span: Array, states: Array, unswept: Sampling) -> Array:
     """The sweep that these samples need."""
-    rates, tests = unswept.operators()[0][1] @ states, form.tests(span, unswept.rows, 0.0)
+    rates, tests = _rates(unswept, states), form.tests(span, unswept.rows, 0.0)
     needed = form.sweep(rates, _statistics(form, span, states), tests)
     return stop_gradient(jnp.nan_to_num(jnp.minimum(needed, len(states) // 2)))
+
+
+def _rates(sampling: Sampling, states: Array) -> Float[Array, "rows states"]:
+    """The weak derivatives. A study needs them twice, and the same lines are compiled only once."""
+    return sampling.operators()[0][1] @ states
 
 
 def _statistics(form: WeakForm, span: Array, states: Array) -> Statistics:
@@ -216,18 +224,23 @@ def _responses(readings: SimulatedReadings) -> tuple[Array, Array]:
     noisy = [p for p in pieces if not {*map(Name, readings.stated)}.isdisjoint(nodes(p.integrand))]
     plain = [piece for piece in noisy if isinstance(piece.integrand, Name)]
     rest = [piece for piece in noisy if piece not in plain]
-    order = np.array([[*plain, *rest].index(p) + 1 if p in noisy else 0 for p in pieces])
-    every, blank = jnp.arange(DRAWS, dtype=np.uint32), jnp.zeros((readings.sampling.rows, 1))
+    every, rows = jnp.arange(DRAWS, dtype=np.uint32), readings.sampling.rows
+    draws, bias = jnp.zeros((DRAWS, rows, len(formula.columns))), jnp.zeros(())
 
-    def columns(*parts: Array) -> Array:
-        return formula.mix(jnp.hstack([blank, *parts])[:, order])
+    def columns(changes: Array, which: Sequence[Piece]) -> Array:
+        """The change in [G | b] if only these pieces change."""
+        order = np.array([which.index(piece) if piece in which else 0 for piece in pieces])
+        return formula.mix(changes[:, order] * np.array([piece in which for piece in pieces]))
 
-    shared = [jax.lax.map(lambda draw: change(draw, [1], plain), every)] if plain else []
-    bias = [jax.lax.map(lambda draw: change(draw, [1, -1], rest), every[:sets])] if rest else []
+    scale = math.sqrt(sets * places.size / count)
+    if plain:
+        draws = jax.lax.map(lambda draw: scale * columns(change(draw, [1], plain), plain), every)
+    if rest:
+        means = jax.lax.map(lambda draw: change(draw, [1, -1], rest), every[:sets])
 
-    def drawn(given: tuple[Array, list[Array]]) -> Array:
-        own = [change(given[0], [1], rest) - mean[given[0] % sets] for mean in bias]
-        return math.sqrt(sets * places.size / count) * columns(*given[1], *own)
+        def drawn(given: tuple[Array, Array]) -> Array:
+            draw, shared = given
+            return shared + scale * columns(change(draw, [1], rest) - means[draw % sets], rest)
 
-    whole = (*(0 * own[0] for own in shared), *(own.sum(axis=0) for own in bias))
-    return jax.lax.map(drawn, (every, shared)), columns(*whole)
+        draws, bias = jax.lax.map(drawn, (every, draws)), columns(means.sum(axis=0), rest)
+    return draws, bias

@@ -56,7 +56,7 @@ class WeakForm:
     @cached_property
     def checked(self) -> tuple[Piece, ...]:
         """The formula's own pieces, then any other derivatives of the states."""
-        return tuple(dict.fromkeys([*self.formula.pieces, *self._derivatives]))
+        return tuple(dict.fromkeys([*self.formula.pieces, *self.derivatives]))
 
     @cached_property
     def groups(self) -> list[tuple[Piece, ...]]:
@@ -117,7 +117,7 @@ class WeakForm:
 
     def rates(self, pieces: Float[Array, "... checked"]) -> Float[Array, "... states"]:
         """The states' derivatives among the `checked` pieces."""
-        return pieces[..., _places(self.checked, self._derivatives)]
+        return pieces[..., _places(self.checked, self.derivatives)]
 
     def initial_statistics(self, start: State) -> Statistics:
         start, blank = stop_gradient(start), jnp.zeros_like(start)
@@ -191,7 +191,7 @@ class WeakForm:
         )
 
     @property
-    def _derivatives(self) -> list[Piece]:
+    def derivatives(self) -> list[Piece]:
         return [Piece((1,), Name(name)) for name in self.states]
 
     def _state_errors(self, integrals: Integrals) -> tuple[Array, Array]:

@@ -38,18 +38,19 @@ class Judgement(NamedTuple):
 def judge(
     scaled: Scaled,
     vectors: Float[Array, "columns fits"],
+    left: Float[Array, "rows fits"],
     root: Float[Array, "terms terms"],
     count: Int[Array, ""],
     clearance: Float[Array, ""],
     answers: Any,
 ) -> Judgement:
-    """Bound the fits [G | b] v ≈ 0 by `count` columns, the weakest of them at this `clearance`.
+    """Bound the fits [G | b] v = `left` by `count` columns, the weakest at this `clearance`.
 
     For those columns (GᵀG)⁻¹ is `root` times its transpose. `answers` is each fitted column's size
     if an integrator's bias acts on it, and otherwise zero.
     """
-    terms, xp, errors = scaled.terms, namespace(vectors), scaled.draws @ vectors
-    G, left = scaled.columns[:, :terms], scaled.columns @ vectors
+    terms, xp, errors = scaled.terms, namespace(vectors), scaled.errors(vectors)
+    G = scaled.columns[:, :terms]
     residual, white = norm(left), scaled.noise(vectors, errors)
     gain, spare = norm(root, axis=1)[:, None], xp.maximum(scaled.rows - count, 1.0)
     louder = loudness(residual, white, scaled.colour)
@@ -58,13 +59,12 @@ def judge(
     # What correlated noise adds is spread over the rows, but is strongest in the slowest.
     variance = gain**2 * (noise**2 - white**2) / spare
     slow = gain * (xp.minimum(residual, white) + SAFETY * (noise - white))
-    attenuation, steady = 0.0, residual
+    attenuation, steady = xp.zeros(()), residual
     if len(errors) or scaled.target_noise is not None or scaled.slow is not None:
         inverse = root @ (G @ root).T
     if len(errors):
         variance += xp.mean((inverse @ errors) ** 2, axis=0)
-        cross = xp.tensordot(scaled.draws[..., :terms], errors, ((0, 1), (0, 1))) / len(errors)
-        attenuation = SAFETY * louder**2 * abs(root @ (root.T @ cross))
+        attenuation = SAFETY * louder**2 * abs(root @ (root.T @ scaled.with_terms(errors)))
     if scaled.target_noise is not None:
         variance += inverse**2 @ scaled.target_noise**2 @ vectors[terms:] ** 2
     if scaled.slow is not None:

@@ -45,7 +45,7 @@ def spectrum(scaled: Scaled) -> Spectrum:
 
     least_residual = norm(factor[terms:, terms:])
     random, vectors = xp.zeros((0, terms)), xp.eye(len(factor))[:, terms:]
-    if len(scaled.draws):
+    if len(scaled.unscaled_draws):
         # Pooled over the rows, a few draws are enough.
         enough = -(-POOLED_ROWS * terms // len(scaled.columns))
         draws = scaled.draws[: min(max(enough, DRAWS // 4), DRAWS), :, :terms]

@@ -110,40 +110,49 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
 
     # A null vector is the fit of one column by the others, so one column is always left out.
     count = xp.minimum(found.rank, terms - homogeneous)
-    upper = found.factor[:terms, :terms]
+    upper, width = found.factor[:terms, :terms], len(found.factor)
 
-    def reduced() -> tuple[Array, Array]:
+    def targets_for(kept: Array) -> tuple[Array, Any]:
+        """For G c = 0, the last column left out takes the place of every target."""
+        last, usual = terms - 1 - xp.argmax(~kept[::-1]), np.arange(terms, width)
+        return last, usual if surely(~homogeneous) else xp.where(homogeneous, last, usual)
+
+    def reduced() -> tuple[Array, Array, Array]:
         kept = independent_columns(found, count)
-        return kept, _pseudo_inverse(upper, kept)
+        root = _pseudo_inverse(upper, kept)
+        return kept, root, _refined(root, upper, found.factor[:terms, targets_for(kept)[1]])
 
-    kept, root = if_any(
-        count < terms, reduced, lambda: (xp.ones(terms, bool), solve_upper(upper, xp.eye(terms)))
-    )
+    def whole() -> tuple[Array, Array, Array]:
+        right = xp.column_stack([found.factor[:terms, terms:], scaled.valid * xp.eye(terms)])
+        solved = solve_upper(xp.where(scaled.valid, upper, xp.eye(terms)), right)
+        return xp.full(terms, scaled.valid), solved[:, -terms:], solved[:, :-terms]
+
+    # An invalid system has no rank, but must not take a whole batch along the slow branches.
+    kept, root, rough = if_any(scaled.valid & (count < terms), reduced, whole)
     weakest = xp.where(count > 0, found.clearance[count - 1], xp.inf)
 
-    def fitted(places: Any) -> tuple[Array, Array]:
-        """The fits to these columns, and the vectors v that make [G | b] v their residuals."""
-        G, first = scaled.columns[:, :terms], _refined(root, upper, found.factor[:terms, places])
+    def fitted(places: Any, first: Array) -> tuple[Array, Array, Array]:
+        """The fits to these columns, vectors v that give their residuals [G | b] v, and those."""
+        G, b = scaled.columns[:, :terms], scaled.columns[:, places]
         # A step on the rows themselves removes the triangle's rounding.
-        fits = first + root @ (root.T @ (G.T @ (scaled.columns[:, places] - G @ first)))
-        return fits, xp.eye(width)[:, places] - xp.pad(fits, ((0, width - terms), (0, 0)))
+        fits = first + root @ (root.T @ (G.T @ (b - G @ first)))
+        vectors = xp.eye(width)[:, places] - xp.pad(fits, ((0, width - terms), (0, 0)))
+        return fits, vectors, b - G @ fits
 
-    # For G c = 0, the last column left out takes the place of every target.
-    last, width = terms - 1 - xp.argmax(~kept[::-1]), len(found.factor)
-    targets = np.arange(terms, width)
-    targets = targets if surely(~homogeneous) else xp.where(homogeneous, last, targets)
-    fits, vectors = fitted(targets)
-    judgement = judge(scaled, vectors, root, count, weakest, norm(found.factor)[targets])
+    last, targets = targets_for(kept)
+    fits, vectors, left = fitted(targets, rough)
+    judgement = judge(scaled, vectors, left, root, count, weakest, norm(found.factor[:, targets]))
     pinned = homogeneous & (xp.arange(terms) == last)
-    deficient = found.rank < terms - homogeneous
+    deficient = scaled.valid & (found.rank < terms - homogeneous)
     settled = kept | (pinned & ~deficient)
 
     def with_relations() -> tuple[Array, Array]:
-        relations, vectors = fitted(np.arange(terms))
-        own = judge(changed(scaled, slow=None, stepping=None), vectors, root, count, weakest, 0.0)
+        relations, vectors, left = fitted(np.arange(terms), _refined(root, upper, upper))
+        steady = changed(scaled, slow=None, stepping=None)
+        margins, explained, _ = judge(steady, vectors, left, root, count, weakest, 0.0)
         # The error in a column that was left out could hide as much of the target as it is large.
-        hidden = SAFETY * norm(own.explained * ~kept)
-        return _determined_bounds(fits, judgement.bounds, relations, own.bounds, settled), hidden
+        hidden = SAFETY * norm(explained * ~kept)
+        return _determined_bounds(fits, judgement.bounds, relations, margins, settled), hidden
 
     bounds, hidden = if_any(deficient, with_relations, lambda: (judgement.bounds, xp.zeros(())))
     fits = with_derivative(fits, _least_squares, live.columns, kept, targets)

@@ -7,19 +7,23 @@ import jax
 from jax import Array
 from jaxtyping import Bool, Float
 
-from jid.runtime.arrays import EPS, namespace, norm
+from jid.runtime.arrays import EPS, changed, namespace, norm
 from jid.runtime.backend import stop_gradient
 from jid.solver.margins import MOST_ROWS, ROUNDINGS, SAFETY
 from jid.solver.system import LinearSystem
 
 
 class Scaled(eqx.Module):
-    """[G | b] and its `Uncertainty` in those units. An invalid system is all zeros."""
+    """[G | b] and its `Uncertainty` in those units. An invalid system is all zeros.
+
+    The draws are by far the largest array, so what meets them is scaled in their place.
+    """
 
     columns: Float[Array, "rows columns"]
     scales: Float[Array, " columns"]
     bound: Float[Array, " columns"]
-    draws: Float[Array, "draws rows columns"]
+    weights: Float[Array, "rows 1"]
+    unscaled_draws: Float[Array, "draws rows columns"]
     jacobian: Float[Array, "probes terms"]
     deviation: Float[Array, "some columns"]
     drift: Float[Array, "rows terms"] | None
@@ -38,10 +42,27 @@ class Scaled(eqx.Module):
     def terms(self) -> int:
         return self.jacobian.shape[1]
 
+    @property
+    def draws(self) -> Float[Array, "draws rows columns"]:
+        return self._if_valid(self.unscaled_draws * (self.weights / self.scales))
+
+    def errors(self, vectors: Float[Array, "columns n"]) -> Float[Array, "draws rows n"]:
+        """draws @ vectors."""
+        return self._if_valid(self.weights * (self.unscaled_draws @ (vectors.T / self.scales).T))
+
+    def with_terms(self, errors: Float[Array, "draws rows n"]) -> Float[Array, "terms n"]:
+        """The mean of δGᵀe over the draws."""
+        xp, terms = namespace(self.columns), self.terms
+        sums = xp.tensordot(self.unscaled_draws[..., :terms], self.weights * errors, ((0, 1),) * 2)
+        return self._if_valid(sums / self.scales[:terms, None] / len(errors))
+
+    def _if_valid(self, array: Array) -> Array:
+        return namespace(self.columns).where(self.valid, array, 0.0)
+
     def noise(self, vectors: Float[Array, "columns n"], errors: Any = None) -> Float[Array, " n"]:
         """The RMS norm of the random error in [G | b] v for each v, whose `errors` may be known."""
-        xp, errors = namespace(self.columns), self.draws @ vectors if errors is None else errors
-        power = xp.sum(errors**2, (0, 1)) / max(len(self.draws), 1)
+        xp, errors = namespace(self.columns), self.errors(vectors) if errors is None else errors
+        power = xp.sum(errors**2, (0, 1)) / max(len(errors), 1)
         if self.target_noise is not None:
             power += xp.sum(self.target_noise**2, axis=0) @ vectors[self.terms :] ** 2
         return xp.sqrt(power)
@@ -54,7 +75,7 @@ def scale(system: LinearSystem) -> Scaled:
     valid = system.valid & xp.isfinite(xp.stack(sums)).all()
     # LAPACK iterates long on NaN, and a NaN in one lane would reach every gradient.
     columns, errors = jax.tree.map(
-        lambda leaf: xp.where(valid, leaf, 0.0), (columns, system.uncertainty)
+        lambda leaf: xp.where(valid, leaf, 0.0), (columns, changed(system.uncertainty, draws=None))
     )
     weights = errors.weights[:, None]
     norms = norm(stop_gradient(weights * columns))
@@ -72,7 +93,8 @@ def scale(system: LinearSystem) -> Scaled:
         columns=weights * columns / scales,
         scales=scales,
         bound=bound / scales + factorisation,
-        draws=errors.draws * (weights / scales),
+        weights=weights,
+        unscaled_draws=system.uncertainty.draws,
         jacobian=errors.jacobian / scales[:terms],
         deviation=deviation / scales,
         drift=None if errors.drift is None else weights * errors.drift / scales[:terms],

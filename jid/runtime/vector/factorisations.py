@@ -1,17 +1,21 @@
 """Factorisations of small matrices. Every lane takes the same steps, and none affects another."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from jid.runtime.vector.arrays import Kind, Lazy
-from jid.runtime.vector.code import BOOL, FLOAT, INT, Code, Untranslatable, where
+from jid.runtime.vector.code import BOOL, FLOAT, INT, Code, Scalar, Untranslatable, Variable, where
 from jid.runtime.vector.loops import Loops, Writable, batched, converted
 from jid.runtime.vector.reflections import Reflections, require_small, transposed
 from jid.runtime.vector.tiles import overlapping
 
 # Substitution takes this many columns at a time, so that their sums overlap.
 _TILE = 4
+# With no more rows or columns than this, it is not worth looking for zeros.
+_FEW = 20
 
 
 @batched(2)
@@ -66,11 +70,32 @@ def triangular_solve(
     def order(step: Any) -> Any:
         return step if lower != flipped else size - 1 - step
 
+    def is_regular() -> Scalar:
+        """Whether zero times any entry or reciprocal is zero, in every lane."""
+        total = Variable(code, 0.0, out.dtype, a.kind.varying)
+        for step in code.range(0, size):
+            total.value += 0.0 if unit_diagonal else reciprocals[step]
+            for earlier in code.range(0, step):
+                total.value += a[order(step), order(earlier)]
+        return ~(~(abs(total.value) < math.inf)).any()
+
+    def zeros_ahead(tile: list[Any], regular: Scalar) -> Scalar:
+        """They stay zeros, which saves two thirds of the work if `b` is a triangle too."""
+        count = Variable(code, 0, INT, False)
+        with code.repeat() as require:
+            require(regular & (count.value < size))
+            nonzero = (b[order(count.value), column] != 0 for column in tile)
+            require(~functools.reduce(operator.or_, nonzero).any())
+            count.value += 1
+        return count.value
+
+    regular = is_regular() if min(b.shape) > _FEW else None
     for tile in overlapping(loops, columns, 1 if loops.written_out else min(columns, _TILE)):
+        first = 0 if regular is None else zeros_ahead(tile, regular)
         for step in loops.range(0, size):
             row = order(step)
             rests = [loops.variable(b[row, column], out) for column in tile]
-            for earlier in map(order, loops.range(0, step)):
+            for earlier in map(order, loops.range(first, step)):
                 entry = a[row, earlier]
                 for column, rest in zip(tile, rests, strict=True):
                     rest.value -= entry * solved[earlier, column]
