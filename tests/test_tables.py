@@ -6,6 +6,10 @@ import numpy as np
 import pytest
 
 import jid
+from jid.samples.families import SplineTests
+from jid.samples.line import line_of
+from jid.samples.plan import Scale
+from jid.samples.quadrature import QUADRATURES
 
 FORMULA = "dt(x) ~ x + y + x*y"
 
@@ -76,3 +80,19 @@ def test_even_times_keep_their_derivative():
     expected = (tested(1e-5) - tested(-1e-5)) / 2e-5
     assert plan.even and abs(expected) > 0.01
     np.testing.assert_allclose(jax.jit(jax.grad(tested))(0.0), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("stride", "order"), [(2.0, 0), (3.4, 1), (7.7, 2), (30.1, 1)])
+@pytest.mark.parametrize("rows", [15, 200])
+def test_splines_on_even_steps_are_those_of_any_steps(stride, order, rows):
+    times = np.r_[np.arange(211) / 8, 40 + np.arange(9) / 2, 50 + np.arange(95) / 4]
+    labels = np.repeat([0, 1, 2], [211, 9, 95])
+    line = line_of(times, labels, kept=np.arange(len(times)) < 310)
+    assert line.even
+    scale, rule = Scale(1.0, stride, None, rows, len(times)), QUADRATURES["high-order"]
+    fast, plain = (
+        SplineTests(each, scale, order, False) for each in (line, line._replace(even=False))
+    )
+    found, expected = (tests.matrices(rule, [order])[order].toarray() for tests in (fast, plain))
+    np.testing.assert_allclose(found, expected, atol=1e-12 * abs(expected).max())
+    np.testing.assert_allclose(fast.rounding, plain.rounding, rtol=1e-10)

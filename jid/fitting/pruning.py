@@ -10,6 +10,7 @@ from jid.fitting import report
 from jid.fitting.equation import Equation
 from jid.fitting.regression import Regression
 from jid.fitting.selection import select_terms, substitutes
+from jid.fitting.subsets import Reduced
 from jid.runtime.backend import on_host
 from jid.runtime.devices import one_blas_thread
 from jid.solver.certificate import Status
@@ -47,16 +48,18 @@ def pruned(regression: Regression) -> Iterator[Pruned]:
     if np.any(certificate.status == Status.INVALID):
         yield Pruned(regression, whole, 0, list(range(len(system.terms))), [])
         return
-    rank, tied = int(certificate.rank), np.zeros(0, int)
+    rank, tied = int(certificate.rank), list[int]()
     exact = has_gap(np.asarray(certificate.singular_values)[: rank + 1], rank)
     nearly_dependent = not exact and rank < len(system.terms)
     if exact:
-        tied = np.flatnonzero(relations(system).any(axis=0))
+        tied = np.flatnonzero(relations(system).any(axis=0)).tolist()
     G, b = map(np.asarray, system.weighted())
+    with one_blas_thread():
+        reduced, terms = Reduced.of(regression), len(system.terms)
     for index, target in enumerate(system.targets):
         with one_blas_thread():
-            selection = select_terms(regression, index)
-            others = substitutes(regression, selection.terms) if nearly_dependent else tied.tolist()
+            selection = select_terms(reduced, terms, index)
+            others = substitutes(reduced, terms, selection.terms) if nearly_dependent else tied
         kept = sorted({*selection.terms, *others})
         rivals = [pair for pair in selection.rivals if pair[1] not in kept]
         swaps = [f"{system.terms[other]} for {system.terms[term]}" for term, other in rivals]

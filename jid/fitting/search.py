@@ -3,6 +3,7 @@
 Within this file a subset is an integer, with a bit for each term.
 """
 
+import functools
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -52,14 +53,13 @@ def _of_all(columns: np.ndarray, variance: float, penalties: np.ndarray) -> Iter
 def _searched(columns: np.ndarray, variance: float, penalties: np.ndarray) -> Iterator[list[int]]:
     """By growing by one, shrinking from all, and swapping."""
     search, best = _Search(columns, variance, penalties), 0
-    for size, (shrunk, square) in enumerate(reversed(list(_shrunk(columns))), start=1):
-        costs = search.costs[size]
-        costs[shrunk] = square / variance + penalties[list(_terms(shrunk))].sum()
+    for size, shrunk in enumerate(reversed(list(_shrunk(columns))), start=1):
         # Two terms that cancel in part fit well together, though neither does alone.
         bases = [1 << term for term in range(len(penalties))] if size == 2 else [best]
-        # One pass serves the growth and the first swaps.
-        search.grow([*bases, *_one_fewer(shrunk)])
-        best = search.cheapest([search.swapped(search.grown(bases)), search.swapped(shrunk)])
+        starts, costs = (bases, _one_fewer(shrunk)), search.costs[size]
+        # One pass serves both starts.
+        search.grow([*starts[0], *starts[1]])
+        best = search.cheapest([search.swapped(search.grown(start)) for start in starts])
         yield heapq.nsmallest(_MOST_PROPOSALS, costs, key=costs.__getitem__)
 
 
@@ -120,18 +120,22 @@ def _squares_with_each(columns: np.ndarray, members: np.ndarray) -> np.ndarray:
     return np.einsum("srt,srt->st", left, left)
 
 
-def _shrunk(columns: np.ndarray) -> Iterator[tuple[int, float]]:
-    """From all terms down to one, by dropping that which is missed least; with each residual²."""
-    terms = list(range(columns.shape[1] - 1))
-    while terms:
-        ridge = _ROUNDING * np.eye(len(terms), len(terms) + 1)
-        upper = np.asarray(np.linalg.qr(np.vstack([columns[:, [*terms, -1]], ridge]), mode="r"))
-        yield sum(1 << term for term in terms), upper[-1, -1] ** 2
-        inverse = np.linalg.inv(upper[:-1, :-1])
-        losses = (inverse @ upper[:-1, -1]) ** 2 / np.einsum("ij,ij->i", inverse, inverse)
-        del terms[losses.argmin()]
+def _shrunk(columns: np.ndarray) -> Iterator[int]:
+    """From all terms down to one, by dropping that which is missed least."""
+    terms = columns.shape[1] - 1
+    ridge = _ROUNDING * np.eye(terms, terms + 1)
+    upper = np.asarray(np.linalg.qr(np.vstack([columns, ridge]), mode="r"))[:terms]
+    inverse, dropped, subset = np.linalg.inv(upper[:, :-1]), np.zeros(terms), (1 << terms) - 1
+    while subset:
+        yield subset
+        powers = np.einsum("ij,ij->i", inverse, inverse) + EPS**2
+        term = int(np.argmin((inverse @ upper[:, -1]) ** 2 / powers + dropped))
+        # The rows of the others' pseudo-inverse lose their part along this term's.
+        inverse -= (inverse @ inverse[term] / powers[term])[:, None] * inverse[term]
+        dropped[term], subset = np.inf, subset ^ 1 << term
 
 
+@functools.lru_cache(1 << 14)
 def _terms(subset: int) -> Subset:
     return tuple([term for term in range(subset.bit_length()) if subset >> term & 1])
 

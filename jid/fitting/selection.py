@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from jid.fitting.regression import Regression
 from jid.fitting.search import Subset
-from jid.fitting.subsets import SubsetFits
+from jid.fitting.subsets import Reduced, SubsetFits
 
 # The chance that noise alone adds a term to an equation.
 _FALSE_ALARM = 0.01
@@ -33,10 +32,9 @@ class Selection(NamedTuple):
     rivals: list[tuple[int, int]]
 
 
-def select_terms(regression: Regression, target: int) -> Selection:
+def select_terms(whole: Reduced, terms: int, target: int) -> Selection:
     """Where the data cannot choose between two terms at all, both are kept."""
-    terms = len(regression.system.terms)
-    fits = SubsetFits(regression, [*range(terms), terms + target])
+    fits = SubsetFits(whole, [*range(terms), terms + target])
     threshold = stdtrit(fits.draws or np.inf, 1 - _FALSE_ALARM / (2 * terms))
     chosen = _chosen(fits, _clear(fits, threshold), threshold)
     kept, others = set(chosen), [term for term in range(terms) if term not in chosen]
@@ -72,14 +70,16 @@ def _clear(fits: SubsetFits, threshold: float) -> list[Subset]:
             stands[0] |= not stands[: sum(len(subset) == 1 for subset in waiting)].any()
         clear, waiting = [*clear, *itertools.compress(waiting, stands)], []
         patient = size >= len(clear[-1]) + _PATIENCE
-        if patient and fits.residuals(subsets[:1])[0] <= 2 * fits.least_residual:
+        if patient and fits.residuals(subsets[:1])[0][0] <= 2 * fits.least_residual:
             break
     return clear
 
 
 def _chosen(fits: SubsetFits, clear: list[Subset], threshold: float) -> Subset:
     """The best of the smallest subsets that no other beats, or else that which fits best."""
-    closest = [clear[place] for place in np.argsort(fits.residuals(clear), kind="stable")]
+    residuals, errors = fits.residuals(clear)
+    ranks = np.argsort(residuals, kind="stable")
+    closest = [clear[place] for place in ranks]
 
     def unbeaten(subsets: list[Subset], others: list[Subset]) -> list[Subset]:
         pairs = [(b, a) for a in subsets for b in others if not set(b) <= set(a)]
@@ -91,26 +91,31 @@ def _chosen(fits: SubsetFits, clear: list[Subset], threshold: float) -> Subset:
         ahead, behind = fits.j_statistics([(second, first), (first, second)]) ** 2
         return second if ahead - behind > fits.penalty(second) - fits.penalty(first) else first
 
-    # The closest fit beats most subsets, which then need no other test.
-    groups = itertools.groupby(unbeaten(clear, closest[:1]), len)
+    # The closest fit beats most subsets, which then need no other test. It does so plainly if it
+    # would even with all of its error in the one direction that tells them apart.
+    doubt = threshold * max(errors[ranks[0]], residuals[ranks[0]]) + fits.systematic
+    near = list(itertools.compress(clear, residuals <= residuals[ranks[0]] + doubt))
+    groups = itertools.groupby(unbeaten(near, closest[:1]), len)
     sizes_up = (unbeaten(list(group), closest[1:]) for _, group in groups)
     return functools.reduce(preferred, next(filter(None, sizes_up), closest[:1]))
 
 
-def substitutes(regression: Regression, kept: Sequence[int]) -> set[int]:
+def substitutes(whole: Reduced, terms: int, kept: Sequence[int]) -> set[int]:
     """The few other terms that together equal a kept one, to within the noise.
 
     A travelling wave has them: its own equation makes up the one term that is enough to fit it.
     """
     found: set[int] = set()
-    terms = len(regression.system.terms)
+    close = _CLOSE if len(kept) > 1 else _CLOSE_ALONE
     for term in kept if terms > len(kept) else ():
         others = [other for other in range(terms) if other != term]
-        fits = SubsetFits(regression, [*others, term])
+        fits = SubsetFits(whole, [*others, term])
+        if fits.least_residual > close:
+            continue
         sizes_up = itertools.islice(fits.best_subsets(), len(kept) - 1 + _MOST_SUBSTITUTES)
-        close = _CLOSE if len(kept) > 1 else _CLOSE_ALONE
         for subsets in sizes_up:
-            exact = fits.residuals(subsets) <= np.minimum(_AS_NOISE * fits.errors(subsets), close)
+            residuals, errors = fits.residuals(subsets)
+            exact = residuals <= np.minimum(_AS_NOISE * errors, close)
             each = ({others[k] for k in subset} - set(kept) for subset in subsets)
             few = [new for new in itertools.compress(each, exact) if len(new) <= _MOST_SUBSTITUTES]
             if few:

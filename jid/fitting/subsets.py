@@ -42,43 +42,67 @@ class _Estimates(NamedTuple):
         return ratio(self.sizes - self.biases, self.errors)
 
 
-class SubsetFits:
-    """Some weighted columns and their errors, in units of their sizes. The last is to be fitted.
+class Reduced(NamedTuple):
+    """A regression's weighted columns and their errors, in units of the columns' sizes.
 
-    All is kept in a basis of the columns' span, so that a fit costs the same for any number of
-    rows. The methods take many subsets at once, and fill up the results for the shorter ones.
+    The `columns`, `draws` and `deviation` are in a basis of the columns' span, so that a fit costs
+    the same for any number of rows. The `grams` of the draws and of the deviation tell of the rest.
     """
 
-    def __init__(self, regression: Regression, places: list[int]) -> None:
-        system = regression.system
-        self.terms, errors = len(places) - 1, system.uncertainty
-        parsed, weights = regression.parsed.columns, errors.weights[:, None]
-        self.complexities = np.array([_complexity(parsed[term]) for term in places[:-1]])
-        columns = np.column_stack(system.weighted())[:, places]
-        sizes = norm(columns)
-        basis, self.triangle = np.linalg.qr(ratio(columns, sizes))
-        draws = errors.draws.take(places, -1) * ratio(weights, sizes)
-        self.draws, self.count = len(draws), max(len(draws), 1)
-        self.bound = ratio(norm(weights * errors.bound[:, places]), sizes) + 64 * EPS
+    columns: np.ndarray
+    draws: np.ndarray
+    deviation: np.ndarray
+    grams: np.ndarray
+    bound: np.ndarray
+    colour: float
+    complexities: np.ndarray
+
+    @classmethod
+    def of(cls, regression: Regression) -> "Reduced":
+        columns, errors = (
+            np.column_stack(regression.system.weighted()),
+            regression.system.uncertainty,
+        )
+        units = ratio(errors.weights[:, None], norm(columns))
+        basis, triangle = np.linalg.qr(ratio(columns, norm(columns)))
         signed = np.zeros_like(errors.bound) if errors.deviation is None else errors.deviation
-        self._deviation = ratio(weights * signed[:, places], sizes)
+        both = units * np.concatenate([errors.draws, signed[None]])
+        inside, bound = basis.T @ both, norm(units * errors.bound) + 64 * EPS
+        colour = 1.0 if errors.colour is None else max(errors.colour, 1.0)
+        complexities = np.array(list(map(_complexity, regression.parsed.columns)))
+        return cls(triangle, inside[:-1], inside[-1], both.mT @ both, bound, colour, complexities)
+
+
+class SubsetFits:
+    """Fits of the column at the last of these `places` by subsets of the others.
+
+    The methods take many subsets at once, and fill up the results for the shorter ones.
+    """
+
+    def __init__(self, whole: Reduced, places: list[int]) -> None:
+        self.terms, self.draws, self.count = (
+            len(places) - 1,
+            len(whole.draws),
+            len(whole.draws) or 1,
+        )
+        self.columns, self.bound = whole.columns[:, places], whole.bound[places]
+        self.complexities, grams = (
+            whole.complexities[places[:-1]],
+            whole.grams[:, places][..., places],
+        )
+        self._deviation, self._deviation_gram = whole.deviation[:, places], grams[-1]
 
         vector = self._vectors([tuple(range(self.terms))])[0]
-        self.least_residual = float(np.linalg.norm(self.triangle @ vector))
-        power = np.sum((draws @ vector) ** 2) / self.count
-        colour = 1.0 if errors.colour is None else max(errors.colour, 1.0)
+        self.least_residual = float(np.linalg.norm(self.columns @ vector))
+        power = max(vector @ grams[:-1].sum(axis=0) @ vector / self.count, 0.0)
         # What correlated noise adds is strongest in the slow rows, where the terms are.
-        louder = 1 + _REDDEST * (np.clip(ratio(self.least_residual, power**0.5), 1, colour) - 1)
-        self._draws = louder * draws
-        self._draws_inside, self._deviation_inside = (
-            basis.T @ self._draws,
-            basis.T @ self._deviation,
-        )
-        self._grams = self._draws.mT @ self._draws
+        shown = np.clip(ratio(self.least_residual, power**0.5), 1, whole.colour)
+        louder = 1 + _REDDEST * (shown - 1)
+        self._draws, self._grams = louder * whole.draws[..., places], louder**2 * grams[:-1]
         unexplained = np.sqrt(max(self.least_residual**2 - (_LOUDER * louder) ** 2 * power, 0))
         unexplained = max(unexplained, min(self.least_residual, _FAINTEST_NOISE))
         self.systematic = _ABSORBED * unexplained ** (2 / 3)
-        along = np.sum((self._draws_inside @ vector @ self.triangle[:, :-1]) ** 2)
+        along = np.sum((self._draws @ vector @ self.columns[:, :-1]) ** 2)
         self.variance = along / self.count / self.terms + self.systematic**2 + (64 * EPS) ** 2
 
     def estimates(self, subsets: Sequence[Subset]) -> _Estimates:
@@ -88,14 +112,13 @@ class SubsetFits:
         mixes = self._mixes(subsets)
         return self._estimates(mixes).scores.min(axis=1, where=mixes.any(axis=1), initial=np.inf)
 
-    def residuals(self, subsets: Sequence[Subset]) -> np.ndarray:
-        return np.linalg.norm(self._vectors(subsets) @ self.triangle.T, axis=1)
-
-    def errors(self, subsets: Sequence[Subset]) -> np.ndarray:
-        """The residual that the data's error would leave, were each fit exact."""
-        vectors = self._vectors(subsets).T
-        noise = np.sqrt(np.sum((self._draws @ vectors) ** 2, axis=(0, 1)) / self.count)
-        return noise + self.bound @ np.abs(vectors) + norm(self._deviation @ vectors)
+    def residuals(self, subsets: Sequence[Subset]) -> tuple[np.ndarray, np.ndarray]:
+        """Those of the fits, and those that the data's error would leave, were each fit exact."""
+        vectors = self._vectors(subsets)
+        grams = np.stack([self._grams.sum(axis=0) / self.count, self._deviation_gram])
+        sizes = np.sqrt(np.sum(vectors @ grams * vectors, axis=2).clip(min=0.0))
+        errors = sizes.sum(axis=0) + np.abs(vectors) @ self.bound
+        return np.linalg.norm(vectors @ self.columns.T, axis=1), errors
 
     def j_statistics(self, pairs: Sequence[tuple[Subset, Subset]]) -> np.ndarray:
         """The score of one subset's fit as a further term of another, less what tuning it gains.
@@ -109,7 +132,7 @@ class SubsetFits:
         bases = self._mixes([base for _, base in pairs])
         added = self._mixes(unions).any(axis=2) & ~bases.any(axis=2)
         mixes = np.concatenate([bases, (added * self._vectors(unions))[..., None]], axis=2)
-        sizes = np.linalg.norm(self.triangle @ mixes, axis=1, keepdims=True)
+        sizes = np.linalg.norm(self.columns @ mixes, axis=1, keepdims=True)
         scores = self._estimates(ratio(mixes, sizes)).scores[:, -1].clip(min=0.0)
         return np.sqrt((scores**2 - _TUNING * (added.sum(axis=1) - 1)).clip(min=0.0))
 
@@ -118,7 +141,7 @@ class SubsetFits:
 
     def best_subsets(self) -> Iterator[list[Subset]]:
         """The cheapest few of each size, by their χ² and the penalty of their complexity."""
-        return best_subsets(self.triangle, self.variance, _PENALTY * self.complexities)
+        return best_subsets(self.columns, self.variance, _PENALTY * self.complexities)
 
     def _mixes(self, subsets: Sequence[Subset]) -> np.ndarray:
         """`(subsets, columns, terms)`: the matrix that picks the terms of each from the columns."""
@@ -134,9 +157,9 @@ class SubsetFits:
 
         First come the v with [G | b] v the residual, then the coefficients, then R⁻¹ for X = QR.
         """
-        (count, _, width), (rows, target) = mixes.shape, (len(self.triangle), self.triangle[:, -1])
+        (count, _, width), (rows, target) = mixes.shape, (len(self.columns), self.columns[:, -1])
         stacked = np.zeros((count, rows + width, width + 1))
-        stacked[:, :rows, :-1], stacked[:, :rows, -1] = self.triangle @ mixes, target
+        stacked[:, :rows, :-1], stacked[:, :rows, -1] = self.columns @ mixes, target
         # The ridge gives dependent terms a vast gain.
         ridge = np.where(mixes.any(axis=1), 16 * EPS, 1.0)
         stacked[:, rows + np.arange(width), np.arange(width)] = ridge
@@ -152,19 +175,19 @@ class SubsetFits:
     def _estimates(self, mixes: np.ndarray) -> _Estimates:
         """For fits to these combinations of the columns."""
         vectors, coefficients, roots = self._fits(mixes)
-        mixed, width = self.triangle @ mixes, self.terms + 1
+        mixed, width = self.columns @ mixes, self.terms + 1
         inverses, gains = roots @ (mixed @ roots).mT, np.linalg.norm(roots, axis=2)
 
         def each_draw(matrices: np.ndarray) -> np.ndarray:
             products = vectors @ matrices.reshape(-1, width).T
             return products.reshape(len(vectors), *matrices.shape[:2])
 
-        moves = each_draw(self._draws_inside) @ inverses.mT
+        moves = each_draw(self._draws) @ inverses.mT
         # Noise in the terms biases least squares by (GᵀG)⁻¹ δGᵀe, for the e outside their span.
-        absorbed = ((moves @ mixed.mT).swapaxes(0, 1) @ self._draws_inside).swapaxes(0, 1)
+        absorbed = ((moves @ mixed.mT).swapaxes(0, 1) @ self._draws).swapaxes(0, 1)
         attenuations = (each_draw(self._grams) - absorbed) @ (mixes @ inverses @ inverses.mT)
         attenuation = attenuations.sum(axis=1) / self.count
-        deviations = inverses @ (vectors @ self._deviation_inside.T)[..., None]
+        deviations = inverses @ (vectors @ self._deviation.T)[..., None]
         variance = (
             np.sum(moves**2, axis=1) / self.count
             + np.sum((attenuations - attenuation[:, None]) ** 2, axis=1) / self.count**2

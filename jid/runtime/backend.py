@@ -50,9 +50,10 @@ def host_or_jit(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        if is_traced(arguments):
+        leaves = jax.tree.leaves(arguments)
+        if is_traced(leaves):
             return compiled(*arguments)
-        small = all(np.size(leaf) < _THREADED_ENTRIES for leaf in jax.tree.leaves(arguments))
+        small = all(getattr(leaf, "size", 1) < _THREADED_ENTRIES for leaf in leaves)
         # As under `jit`, what is not finite ends as a status.
         with np.errstate(all="ignore"), one_blas_thread() if small else contextlib.nullcontext():
             return function(*on_host(arguments))

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jid.runtime.arrays import EPS, hashed, namespace, norm, signs
-from jid.runtime.backend import mapped, stop_gradient, totals
+from jid.runtime.backend import mapped, stop_gradient, surely, totals
 from jid.runtime.sparse import Operator, dense, sparse
 from jid.samples.line import Line, even_line
 from jid.samples.plan import Scale
@@ -118,15 +118,16 @@ class SplineTests:
         splines = Splines(line, scale.stride, degree_for(order), order)
         self._gauss = gauss((WIDEST + splines.degree + 1) // 2)
         self._members, folds = splines.members % self.rows, splines.count / self.rows
-        flips = xp.where(folds > 1, signs(hashed(splines.members)) / xp.sqrt(folds), 1.0)
-        found = splines.at(self._gauss[0], range(order + 1), averaging=True)
-        self._values = [(-1) ** k * flips[:, None] * own for k, own in found.items()]
+        self._flips = xp.where(folds > 1, signs(hashed(splines.members)) / xp.sqrt(folds), 1.0)
+        self._folds, (self._chosen, self._kinds) = folds, splines.kinds()
+        found = splines.at(self._gauss[0], range(order + 1), averaging=True, chosen=self._chosen)
+        self._values = [(-1) ** k * values for k, values in found.items()]
         self._dense, self._mix = of_field and line.size <= _MOST_DENSE_SAMPLES, None
 
-        line, values = stop_gradient((line, self._values))
-        weights = ROUNDINGS * EPS * self._gauss[1] * line.steps * line.unit
-        sizes = ((abs(own) * weights).sum(axis=1) for own in values)
-        self.rounding = [totals(own, self._members, self.rows) for own in sizes]
+        line, values, flips = stop_gradient((line, self._values, abs(self._flips)))
+        weights = ROUNDINGS * EPS * self._gauss[1] * (line.steps * line.unit)[self._chosen]
+        sizes = (flips * (abs(each) * weights).sum(axis=1)[:, self._kinds] for each in values)
+        self.rounding = [totals(each, self._members, self.rows) for each in sizes]
         self.weights = 1.0 * (xp.arange(self.rows) < splines.count)
         self.top_rate = np.pi / (scale.stride * line.mean_step)
 
@@ -134,17 +135,21 @@ class SplineTests:
         return norm(weights)
 
     def matrices(self, rule: Quadrature, orders: Collection[int]) -> dict[int, Operator]:
-        samples, basis = self.line.integrals(rule, *self._gauss)
+        line, chosen, kinds = self.line, self._chosen, self._kinds
+        samples, basis = line.integrals(rule, *self._gauss, chosen)
+        samples = (samples - line.entries[chosen])[:, kinds] + line.entries
         make, shape, found = dense if self._dense else sparse, (self.rows, self.line.size), {}
         for order in orders:
-            matrix = make(_blocks(self._values[order], basis), self._members, samples, shape)
+            blocks = _blocks(self._values[order], basis)[..., kinds]
+            blocks = blocks if surely(self._folds <= 1) else blocks * self._flips[:, None]
+            matrix = make(blocks, self._members, samples, shape)
             found[order] = matrix if self._mix is None else self._mix @ matrix
         return found
 
     def supports(self) -> Operator:
         """Positive wherever a row reads a sample."""
         samples, _ = self.line.stencils(Quadrature(WIDEST, 0), lambda nodes, _: nodes)
-        used = 1.0 * (self._values[0][:, :1] != 0) + 0 * samples
+        used = 1.0 * (self._values[0][:, :1, self._kinds] != 0) + 0 * samples
         return sparse(used, self._members, samples, (self.rows, self.line.size))
 
     def whiten(self, rule: Quadrature, rate: Any, wanted: Any) -> None:

@@ -55,11 +55,11 @@ def _excess(line: Line, values: Any, floor: Any, span: int, block: int) -> tuple
     xp, entries = namespace(values), line.entries
 
     def later(array: Any, blocks: int) -> Any:
-        return xp.roll(array, -blocks * block)
+        return _rolled(array, -blocks * block)
 
     # Entry k is the mean up to sample k, and then the divided difference of the means from k on.
     times, rates = (
-        sum(xp.roll(own, k) for k in range(block)) / block for own in (line.position, values)
+        sum(_rolled(own, k) for k in range(block)) / block for own in (line.position, values)
     )
     for order in range(1, span + 1):
         lengths = (later(times, order) - times) * line.unit
@@ -88,6 +88,12 @@ def _excess(line: Line, values: Any, floor: Any, span: int, block: int) -> tuple
     return excess, clear & (excess > _CLEAR * span * _usual(squares))
 
 
+def _rolled(array: Any, shift: int) -> Any:
+    """NumPy's `roll` takes several times as long."""
+    shift %= len(array)
+    return namespace(array).concatenate([array[-shift:], array[:-shift]]) if shift else array
+
+
 def _usual(squares: Any) -> Any:
     """The RMS around each entry, as its geometric mean tells it, so that jumps count for little."""
     xp, wide = namespace(squares), np.ones(2 * _FAR + 1)
@@ -100,6 +106,8 @@ def _usual(squares: Any) -> Any:
 def _peaks(sizes: Any, taken: Any, reach: int) -> Any:
     """The largest within reach, unless a jump nearby is `taken` already."""
     xp = namespace(sizes)
+    if surely(~sizes.any()):
+        return sizes > 0
     found = correlate(1.0 * taken, np.ones(6 * reach + 1)) == 0
     for k in range(1, reach + 1):
         found &= (sizes > xp.roll(sizes, k)) & (sizes >= xp.roll(sizes, -k))

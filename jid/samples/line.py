@@ -146,12 +146,16 @@ class Line(NamedTuple):
         nodes = xp.where(inside.ravel(), self.position[flat], places)
         return difference_weights(nodes, places >= 0).reshape(samples.shape)
 
-    def integrals(self, rule: Quadrature, places: np.ndarray, weights: np.ndarray) -> Any:
+    def integrals(
+        self, rule: Quadrature, places: np.ndarray, weights: np.ndarray, chosen: Any = slice(None)
+    ) -> Any:
         """`stencils` for a Gauss rule in each step: each sample's weight at each of its places."""
-        samples, basis = self.stencils(
-            rule, lambda nodes, used: weights[:, None] * lagrange(nodes, used, places)
-        )
-        return samples, basis * (self.steps * self.unit)
+
+        def weigh(nodes: Any, used: Any) -> Any:
+            return weights[:, None] * lagrange(nodes, used, places)
+
+        samples, basis = self.stencils(rule, weigh, self.entries[chosen])
+        return samples, basis * (self.steps * self.unit)[chosen]
 
     def stretches(self) -> list[np.ndarray]:
         """For a known line, the places in the record of each stretch."""

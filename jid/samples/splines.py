@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 
 from jid.runtime.arrays import namespace, ratio
+from jid.runtime.backend import surely
 from jid.samples.line import Line
+from jid.samples.quadrature import WIDEST
 
 
 class Splines:
@@ -30,16 +32,22 @@ class Splines:
         self.members = (ends - counts + own) * self.present
         self._cells, self._steps = cells, steps
 
-    def at(self, fractions: np.ndarray, orders: range, averaging: bool = False) -> dict[int, Any]:
+    def at(
+        self,
+        fractions: np.ndarray,
+        orders: range,
+        averaging: bool = False,
+        chosen: Any = slice(None),
+    ) -> dict[int, Any]:
         """Derivatives `(degree + 1, fractions, samples)`, at a column of fractions of each step.
 
         `averaging` functions have an integral of one. This is the recursion of Cox and de Boor.
         """
         line, degree, xp = self.line, self.degree, namespace(self.line.times)
-        turns = (self._cell + np.arange(-degree, degree + 2)[:, None]).clip(0, self._cells)
-        places = xp.minimum(line.first + turns * self._steps // self._cells, line.last)
-        knots = ((line.position[places] - line.position) * line.unit)[:, None]
-        x = fractions * (line.steps * line.unit)
+        knots = ((line.position[self._knots(chosen)] - line.position[chosen]) * line.unit[chosen])[
+            :, None
+        ]
+        x = fractions * (line.steps * line.unit)[chosen]
         found = {0: xp.ones((1, *x.shape))}
         for level in range(1, degree + 1):
             left, right = knots[degree - level + 1 : degree + 1], knots[degree + 1 :][:level]
@@ -50,8 +58,36 @@ class Splines:
                 if order + 1 + degree - level in orders:
                     found[order + 1] = level * _raised(-share, share)
         widths = knots[degree + 1 :] - knots[: degree + 1]
-        scale = self.present[:, None] * (ratio(degree + 1.0, widths) if averaging else 1.0)
+        scale = self.present[:, None, chosen] * (ratio(degree + 1.0, widths) if averaging else 1.0)
         return {order: scale * found[order] for order in orders}
+
+    def kinds(self) -> tuple[Any, Any]:
+        """Some samples, and for every sample the one among them around which all looks the same.
+
+        Cells of even steps have two lengths, in a regular pattern, so there are few kinds.
+        """
+        line = self.line
+        if not surely(line.even):
+            return slice(None), slice(None)
+        # Far from the ends of its stretch, only the knots around a sample matter.
+        ends = np.minimum([line.entries - line.first, line.last - line.entries], 2 * WIDEST)
+        starts = np.flatnonzero(np.diff(line.first + self._cell, prepend=-1))
+        lengths = np.diff(self._knots(starts), axis=0)
+        cells = np.unique([*lengths, line.first[starts]], axis=1, return_inverse=True)[1].ravel()
+        counts = np.diff(starts, append=line.size)
+        within, cells = line.entries - starts.repeat(counts), cells.repeat(counts)
+        sizes = line.size, line.size, 2 * WIDEST + 1, 2 * WIDEST + 1
+        return np.unique(np.ravel_multi_index([cells, within, *ends], sizes), True, True)[1:]
+
+    def _knots(self, samples: Any) -> Any:
+        line, cells, offsets = (
+            self.line,
+            self._cells[samples],
+            np.arange(-self.degree, self.degree + 2),
+        )
+        turns = (self._cell[samples] + offsets[:, None]).clip(0, cells)
+        places = line.first[samples] + turns * self._steps[samples] // cells
+        return namespace(line.times).minimum(places, line.last[samples])
 
 
 def _raised(own: Any, next_: Any) -> Any:

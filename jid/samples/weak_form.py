@@ -238,10 +238,9 @@ class WeakForm:
         return self.formula.mix(rule.tested(rule.fields(self.data.values), self.formula.pieces))
 
     def columns_of(self, tested: Any, pieces: Sequence[Piece]) -> Any:
-        """[G | b] from some `tested` pieces, with zero for the others."""
-        places = {piece: place for place, piece in enumerate(pieces)}
-        every = np.array([places.get(piece, -1) for piece in self.formula.pieces])
-        return self.formula.mix(self.xp.where(every < 0, 0.0, tested.take(every.clip(min=0), -1)))
+        """[G | b] from some finite `tested` pieces, with zero for the others."""
+        places = {piece: place for place, piece in enumerate(self.formula.pieces)}
+        return tested @ self.formula.mixing[[places[piece] for piece in pieces]]
 
     @cached_property
     def raw(self) -> Any:
@@ -266,7 +265,9 @@ class WeakForm:
         if not added:
             return self.xp.zeros_like(self.raw)
         fields = self.rule.fields(self.data.values, {variance_of(n): variances[n] for n in noisy})
-        return self.columns_of(self.rule.tested(fields, list(added.values())), list(added))
+        tested = self.rule.tested(fields, list(added.values()))
+        # A term that is not finite spoils its own column of `raw`, and must spoil no other.
+        return self.columns_of(self.xp.where(self.xp.isfinite(tested), tested, 0.0), list(added))
 
     def _typical_variance(self, values: Any, noise: Any, stated: Any, exact: Any) -> Any:
         """That of the noise which is everywhere: jumps and outliers do not count."""
