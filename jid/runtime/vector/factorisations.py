@@ -130,8 +130,9 @@ def lu(code: Code, outs: list[Kind], x: Lazy) -> list[Lazy]:
     require_small(x)
     (rows, columns), steps = x.shape, min(x.shape)
     loops = Loops(code, rows * columns * steps // 2)
-    work, pivots, order = loops.copy(x, outs[0]), loops.array(outs[1]), _counting(loops, outs[2])
-    for step in loops.range(0, steps):
+    work, (pivots, order) = loops.copy(x, outs[0]), (_counting(loops, out) for out in outs[1:])
+
+    def pivot(step: Any) -> None:
         best = loops.variable(abs(work[step, step]), outs[0])
         found = loops.variable(step, outs[0]._replace(dtype=INT))
         for row in loops.range(step + 1, rows):
@@ -144,6 +145,14 @@ def lu(code: Code, outs: list[Kind], x: Lazy) -> list[Lazy]:
             _exchange(swap, order, step, row)
             for column in loops.range(0, columns):
                 _exchange(swap, work, (step, column), (row, column))
+
+    for step in loops.range(0, min(steps, rows - 1)):
+        # A mass matrix seldom needs a pivot, and the search would hold up all that follows.
+        larger = loops.variable(False, outs[0]._replace(dtype=BOOL))
+        for row in loops.range(step + 1, rows):
+            larger.value |= abs(work[row, step]) > abs(work[step, step])
+        with loops.when(larger.value, [work, pivots, order]):
+            pivot(step)
         head = work[step, step]
         reciprocal = where(head == 0, 1.0, 1.0 / head)
         for row in loops.range(step + 1, rows):

@@ -1,13 +1,14 @@
 """`Loops`: a rule is written once, and gives straight code if it is small and loops otherwise."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jid.runtime.vector.arrays import Buffer, Kind, Lazy, Registers, flat
-from jid.runtime.vector.code import Code, Index, Variable
+from jid.runtime.vector.code import Code, Index, Scalar, Variable
 
 # A job of up to this many multiplications, or the like, is written out.
 _WRITTEN_OUT = 256
@@ -60,6 +61,22 @@ class Loops:
         for index in self.indices(kind.shape, unroll=True):
             result[index] = source[index].astype(kind.dtype)
         return result
+
+    @contextlib.contextmanager
+    def when(self, condition: Scalar, changed: Sequence[Writable]) -> Iterator[None]:
+        """Lines that run if the condition holds in any lane, and write to the `changed` arrays."""
+        held = [
+            (array.written, place, Variable(self.code, entry, entry.dtype, array.kind.varying))
+            for array in changed
+            if isinstance(array, _Entries)
+            for place, entry in enumerate(array.written)
+        ]
+        with self.code.when(condition):
+            yield
+            for entries, place, variable in held:
+                variable.value = entries[place]
+        for entries, place, variable in held:
+            entries[place] = variable.value
 
     def finished(self, array: Writable) -> Lazy:
         """The same, to be read at any index."""
