@@ -15,7 +15,7 @@ from random_systems import exponents
 from scipy.integrate import DOP853
 from systems import System
 
-from jid.ode.lockstep import graded
+from jid.ode.grid import graded
 
 BATCH = 16
 

@@ -23,7 +23,7 @@ from systems import NOISE, NOISY, SAMPLES
 from tables import show
 
 from jid.experiment_design import search
-from jid.ode.lockstep import block_steps, grid_of
+from jid.ode.grid import block_steps, grid_of
 from jid.paper.odes import lorenz
 from jid.runtime import devices
 from jid.runtime.batched import chunk_size, each

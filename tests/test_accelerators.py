@@ -20,7 +20,7 @@ import jid
 from jid.experiment_design import search
 from jid.montecarlo.attempt import Attempt
 from jid.montecarlo.results import results_of
-from jid.ode.lockstep import block_steps, grid_of
+from jid.ode.grid import EvenSteps, block_steps, grid_of
 from jid.ode.sampling import tabulated
 from jid.paper.allen_cahn import allen_cahn
 from jid.runtime import accelerated, devices, linalg, serial
@@ -93,7 +93,7 @@ def attempts(states):
     )
     return {
         "exact": Attempt(exact, None, "svd", grid),
-        "noisy": Attempt(sampled, noise, "qr", np.asarray(2), sampling),
+        "noisy": Attempt(sampled, noise, "qr", EvenSteps(np.asarray(2), None), sampling),
         "own steps": Attempt(exact, None, "qr"),
         "noisy, own steps": Attempt(sampled, noise, "qr", None, sampling),
     }
@@ -120,7 +120,7 @@ def test_steps_in_a_gpus_layout_recover_the_equation(samples):
     options = {"samples": samples, "test_functions": 30}
     experiment = jid.ODEExperiment(predator_prey, QUADRATIC, ("x", "y"), (0.0, 2.0), **options)
     shared = (
-        (np.asarray(2), tabulated(samples, 30, 1, 0.0))
+        (EvenSteps(np.asarray(2), None), tabulated(samples, 30, 1, 0.0))
         if samples
         else [grid_of(2.0, 30, 1, 1, block_steps(), 0.0)]
     )

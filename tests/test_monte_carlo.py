@@ -272,7 +272,10 @@ def test_a_run_that_only_settles_early_is_no_exact_dependency():
     def spring(t, state, args):
         return [state[1], -4 * (state[0] - 1) - 3 * state[1]]
 
-    experiment = jid.ODEExperiment(spring, "dt(v) ~ 1 + x + v", ("x", "v"), (0, 10_000))
+    # Swept sines would see enough of the start.
+    experiment = jid.ODEExperiment(
+        spring, "dt(v) ~ 1 + x + v", ("x", "v"), (0, 10_000), test_functions=50
+    )
     study = jid.monte_carlo(experiment, jid.Gaussian([2.0, 0.0], 0.3), 8, key=KEY)
     assert study.verdict == "ill_conditioned" and "Shorten the span" in study.reason
 

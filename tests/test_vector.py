@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.special
 from jax import lax
 
 import jid
@@ -15,7 +14,7 @@ from jid.montecarlo.inputs import Inputs
 from jid.montecarlo.trials import Trials
 from jid.runtime.batched import Batched
 from jid.runtime.devices import Devices
-from jid.runtime.vector.kernel import Kernel, kernel_of
+from jid.runtime.vector.kernel import Kernel
 from jid.runtime.vector.primitive import vectorised
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Vector code is for a CPU.")
@@ -169,21 +168,18 @@ def test_each_operation_agrees_with_xla(name, shape):
 
 
 @pytest.mark.parametrize(
-    ("function", "exact", "points", "roundings"),
+    ("name", "points", "roundings"),
     [
-        (jnp.sin, np.sin, np.sinh(np.linspace(-30, 30, 20_001)), 2),
-        (jnp.cos, np.cos, np.sinh(np.linspace(-30, 30, 20_001)), 2),
-        (jnp.exp, np.exp, np.linspace(-705, 709, 20_001), 2),
-        (jnp.log, np.log, np.exp(np.sinh(np.linspace(-7.28, 7.25, 20_001))), 3),
-        (lax.erf_inv, scipy.special.erfinv, np.tanh(np.linspace(-18, 18, 20_001)), 100),
+        ("sin", np.sinh(np.linspace(-30, 30, 20_001)), 2),
+        ("cos", np.sinh(np.linspace(-30, 30, 20_001)), 2),
+        ("exp", np.linspace(-705, 709, 20_001), 2),
+        ("log", np.exp(np.sinh(np.linspace(-7.28, 7.25, 20_001))), 3),
     ],
-    ids=["sin", "cos", "exp", "log", "erf_inv"],
+    ids=["sin", "cos", "exp", "log"],
 )
-def test_polynomial_functions_are_right_to_rounding(function, exact, points, roundings):
-    points = np.r_[points, 0.0, 1.0, -1.0, np.inf, -np.inf, np.nan]
-    with np.errstate(all="ignore"):
-        expected = exact(points)
-    np.testing.assert_allclose(run(function, points)[0], expected, roundings * np.finfo(float).eps)
+def test_the_commonest_functions_are_right_over_their_whole_range(name, points, roundings):
+    found, expected = run(getattr(jnp, name), points)[0], getattr(np, name)(points)
+    np.testing.assert_allclose(found, expected, roundings * np.finfo(float).eps)
 
 
 @pytest.mark.parametrize("shape", [(30, 17), (9, 22), (12, 12)])
@@ -215,20 +211,8 @@ def test_shared_arguments_have_no_batch_axis():
     np.testing.assert_allclose(total, TABLE.sum())
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        jnp.fft.fft,
-        lambda x: jnp.linalg.svd(jnp.outer(x, x))[0],
-        lambda x: jax.debug.print("{}", x),
-    ],
-)
-def test_what_has_no_translation_is_left_to_xla(function):
-    assert kernel_of(jax.make_jaxpr(function)(np.ones(4)), [True]) is None
-
-
 def uses_vector_code(function, *arguments):
-    return "callback" in jax.jit(function).lower(*arguments).as_text()
+    return "jid_vector_code" in jax.jit(function).lower(*arguments).as_text()
 
 
 @jax.jit

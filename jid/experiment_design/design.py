@@ -160,7 +160,7 @@ def for_search(experiment: ODEExperiment, start: PyTree, measured: bool) -> ODEE
     if measured and experiment.samples is None:
         experiment = with_samples(experiment, wavenumber_of(experiment, start))
     rtol = max(experiment.scheme.rtol, _SEARCH_RTOL)
-    return changed(experiment, scheme=changed(experiment.scheme, rtol=rtol, reverse_only=True))
+    return changed(experiment, scheme=changed(experiment.scheme, rtol=rtol))
 
 
 def _conclude(objective: Objective, nominal: Experiment, iterates: Iterates) -> Design:

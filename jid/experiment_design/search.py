@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 import optax
@@ -10,7 +11,7 @@ from jax import Array
 
 from jid.experiment_design.lanes import in_chunks
 from jid.experiment_design.objective import Objective, Reference, Score
-from jid.runtime.batched import chunk_size
+from jid.runtime.batched import Batched, chunk_size, each
 from jid.runtime.compiling import fast_compile_jit, fast_compile_options
 from jid.runtime.devices import Devices
 
@@ -107,6 +108,8 @@ class Search:
     def _evaluate(self, vectors: np.ndarray, reference: Reference) -> tuple[Score, np.ndarray]:
         devices, shared = self.devices, (self.objective, self.scale, reference)
         count = len(vectors)
+        if (batched := Batched(eqx.Partial(_evaluate_one, shared), vectors[0], devices)).kernel:
+            return batched(vectors)
         if not self.lanes:
             self.lanes = -(-count // devices.size)
             if self.lanes > _FEW_STARTS:
@@ -183,9 +186,13 @@ def _project_each(objective: Objective, vectors: Any) -> Array:
     return jax.vmap(objective.projected)(vectors)
 
 
-def evaluate_each(shared: tuple[Objective, Any, Reference], vectors: Any) -> Any:
+def _evaluate_one(shared: tuple[Objective, Any, Reference], vector: Any) -> tuple[Score, Array]:
     objective, scale, reference = shared
-    return jax.vmap(lambda vector: objective.evaluate(vector, scale, reference))(vectors)
+    return objective.evaluate(vector, scale, reference)
+
+
+def evaluate_each(shared: tuple[Objective, Any, Reference], vectors: Any) -> Any:
+    return each(eqx.Partial(_evaluate_one, shared), vectors)
 
 
 @fast_compile_jit

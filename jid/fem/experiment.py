@@ -19,7 +19,9 @@ from jid.formula.expression import Functions, UserFunctions
 from jid.formula.formula import parse, parse_equation
 from jid.formula.parsing import Vocabulary
 from jid.runtime.arrays import is_traced, real_array, require_x64
+from jid.runtime.caching import jit
 from jid.runtime.compiling import fast_compile_jit
+from jid.runtime.vector.primitive import on_each_device
 from jid.solver.system import LinearSystem
 
 
@@ -132,7 +134,8 @@ class FiniteElementExperiment(eqx.Module):
         return values
 
 
-@eqx.filter_jit
+@jit
+@on_each_device
 def _solved(
     experiment: FiniteElementExperiment, values: Mapping[str, Array]
 ) -> tuple[NodalFields, Bool[Array, ""]]:

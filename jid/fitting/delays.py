@@ -21,8 +21,10 @@ from jid.formula.expression import shift_of
 from jid.ode.forcing import PiecewiseCubic
 from jid.ode.scheme import explicit_step
 from jid.runtime.arrays import is_traced
+from jid.runtime.caching import jit
 from jid.runtime.compiling import is_outermost
 from jid.runtime.serial import serial
+from jid.runtime.vector.primitive import on_each_device
 
 Signals = Mapping[str, Callable[[Array], Array]]
 
@@ -78,7 +80,8 @@ def march(
 
 
 @serial
-@eqx.filter_jit
+@jit
+@on_each_device
 def _march(field: Dynamics, start: Array, grid: Array, forcings: Signals) -> tuple[Array, Array]:
     """Second comes the largest error in a step, relative to each state's size."""
     ends = np.cumsum([0, *(order for _, order in field.orders)])

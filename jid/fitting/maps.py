@@ -13,7 +13,9 @@ from jax import Array
 from jid.formula.expression import Expression, Functions, Name, evaluate, shift_of
 from jid.formula.parsing import vocabulary_of
 from jid.ode.forcing import PiecewiseCubic
+from jid.runtime.caching import jit
 from jid.runtime.serial import serial
+from jid.runtime.vector.primitive import on_each_device
 
 Signals = Mapping[str, Callable[[Array], Array]]
 
@@ -144,7 +146,8 @@ def _given(law: Map, read: Callable[[str, float], Any]) -> list[dict[str, Any]]:
 
 
 @serial
-@eqx.filter_jit
+@jit
+@on_each_device
 def _scan(law: Map, step: float, *arrays: Any) -> Array:
     times, given, restarts, windows, starts = arrays
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -18,6 +17,7 @@ from jid.ode.forcing import PiecewiseCubic
 from jid.ode.lobatto import STEPS
 from jid.ode.scheme import Scheme
 from jid.runtime.arrays import is_traced, real_array, require_finite
+from jid.runtime.caching import jit
 from jid.runtime.serial import serial, serially
 from jid.runtime.vector.primitive import vectorised
 from jid.samples.signals import cubics
@@ -101,7 +101,7 @@ def _with_a_past(
 
 
 @serial
-@eqx.filter_jit
+@jit
 @vectorised
 def _solve(
     flow: Flow, scheme: Scheme, times: Array, max_steps: int, finest: float

@@ -15,11 +15,12 @@ from jid.ode import lockstep
 from jid.ode.experiment import recorded
 from jid.ode.sampled import sampled_system, sweep_for
 from jid.ode.sampling import Sampling
+from jid.runtime.caching import jit
 from jid.solver.experiment import run_once
 from jid.solver.recover import Method, Recovery, recover
 from jid.solver.system import LinearSystem
 
-run_traced = eqx.filter_jit(run_once)
+run_traced = jit(run_once)
 
 
 class Outcome(NamedTuple):
@@ -35,7 +36,7 @@ class Attempt(eqx.Module):
     """By default it calls the experiment. A study of an ODE may share more between its trials.
 
     Attributes:
-        steps: Shared steps: a `Grid`, or with a `sampling` their number between two samples.
+        steps: Shared steps: a `Grid`, or with a `sampling` the `EvenSteps`.
         limits: The largest defect and sweep of a trial that is accepted.
     """
 

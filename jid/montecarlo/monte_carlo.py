@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 
 from jid.montecarlo.attempt import Attempt
 from jid.montecarlo.checkpoint import Checkpoint
+from jid.montecarlo.failure import cause_of_failure
 from jid.montecarlo.inputs import Inputs
 from jid.montecarlo.noise import checked_noise
 from jid.montecarlo.planning import shortened
@@ -19,7 +20,14 @@ from jid.montecarlo.results import merged
 from jid.montecarlo.samplers import Sampler
 from jid.montecarlo.study import Study
 from jid.montecarlo.trials import PILOT_TRIALS, Trials
-from jid.montecarlo.verdict import SETTLES, Verdict, inexact_verdict_of, status_counts, verdict_of
+from jid.montecarlo.verdict import (
+    ALL_FAILED,
+    SETTLES,
+    Verdict,
+    inexact_verdict_of,
+    status_counts,
+    verdict_of,
+)
 from jid.ode.experiment import more_accurate
 from jid.runtime.arrays import changed, is_traced, require_key, require_x64, whole_number
 from jid.runtime.batches import rows_of
@@ -117,6 +125,7 @@ def monte_carlo(
         seconds=time.perf_counter() - started,
         resumed=resumed,
         device=runner.devices.name,
+        fallback=runner.fallback,
     )
 
 
@@ -125,6 +134,8 @@ def _conclusion(runner: Trials, counts: np.ndarray) -> tuple[Verdict, str]:
     verdict, first = verdict_of(counts), runner.attempts[0]
     if verdict[0] == Verdict.ALMOST_EVERY_INPUT:
         return verdict
+    if verdict == ALL_FAILED and first.noise is None:
+        return _all_failed(runner)
 
     def again(attempt: Attempt, count: int) -> tuple[Verdict, str]:
         found = runner.outcomes(attempt, rows_of(runner.pilot, slice(count)))
@@ -135,6 +146,8 @@ def _conclusion(runner: Trials, counts: np.ndarray) -> tuple[Verdict, str]:
     if noisy:
         first = changed(first, noise=jax.tree.map(lambda v: 0 * v, first.noise))
         verdict = again(first, PILOT_TRIALS)
+        if verdict == ALL_FAILED:
+            return _all_failed(runner)
     # An exact dependency stays when the error shrinks. One that the error only hides does not.
     doubtful = verdict[0] != Verdict.ALMOST_EVERY_INPUT if noisy else verdict[0] == Verdict.NO_INPUT
     if doubtful and finer:
@@ -147,3 +160,8 @@ def _conclusion(runner: Trials, counts: np.ndarray) -> tuple[Verdict, str]:
         if Verdict.ALMOST_EVERY_INPUT in openings:
             return SETTLES
     return inexact_verdict_of(counts, verdict)
+
+
+def _all_failed(runner: Trials) -> tuple[Verdict, str]:
+    cause = cause_of_failure(runner.attempts[0].experiment, rows_of(runner.pilot[0], 0))
+    return ALL_FAILED[0], f"{ALL_FAILED[1]} In the first, {cause}"

@@ -1,15 +1,20 @@
 """How a Monte Carlo study of an ODE is stepped: chosen on a pilot, then checked on every trial."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import equinox as eqx
 import numpy as np
+from jax import Array
 
 from jid.montecarlo.attempt import Attempt, Outcome
-from jid.ode import lockstep
+from jid.montecarlo.inputs import Keyed
 from jid.ode.experiment import DEFAULT_SAMPLES, ODEExperiment
+from jid.ode.grid import STEPS_PER_NODE, EvenSteps, Grid, Knots, block_steps, grid_of, padded
 from jid.ode.sampling import tabulated
+from jid.ode.switches import Switches
 from jid.runtime.arrays import changed
 from jid.samples import sines
 
@@ -20,37 +25,47 @@ _SHARE = 0.9
 _RETRIES = (1.5, 4.0)
 _OPENINGS = (1 / 30, 1 / 1_000)
 _FIRST_STEPS, _PATIENCE_STEPS = 256, 32_768
+# Between two switches of the field there are at least this many steps.
+_PIECE_STEPS, _MOST_KNOTS = 4 * STEPS_PER_NODE, 8_192
 _SAMPLES_PER_WAVENUMBER, _MOST_NOISY_ROWS = 16, 1_024
 
 
-def plan(plain: Attempt, on_pilot: Callable[[Attempt], Outcome]) -> list[Attempt]:
-    """Shared steps if they suit the problem, then more of them, and last a trial's own."""
+def plan(plain: Attempt, member: Keyed, on_pilot: Callable[[Any], Any]) -> list[Attempt]:
+    """Shared steps if they suit the problem, then more of them, and last a trial's own.
+
+    `on_pilot` runs a function of one trial, whose input has the shapes of the `member`.
+    """
     experiment = plain.experiment
     if not isinstance(experiment, ODEExperiment):
         return [plain]
     samples, rows, order = experiment.samples, experiment.rows, experiment.form.order
     unit, length = (
-        samples - 1 if samples else lockstep.block_steps(),
+        samples - 1 if samples else block_steps(),
         float(np.ptp(experiment.span)),
     )
+
+    switches, precision = eqx.filter_eval_shape(_traits, experiment, member)
+    tolerance = _DEFECT * max(experiment.scheme.rtol, precision)
+    stepped = experiment.scheme.tableau is not None
+    knots = _shared(on_pilot(eqx.Partial(_knots, experiment))) if switches and stepped else ()
 
     def on_own_steps(sweep: float) -> Attempt:
         return changed(plain, sampling=tabulated(samples, rows, order, sweep)) if samples else plain
 
     def on_shared_steps(blocks: int, sweep: float) -> Attempt:
-        grid = (
-            np.asarray(blocks)
-            if samples
-            else lockstep.grid_of(length, rows, order, blocks, unit, sweep)
-        )
+        grid: Grid | EvenSteps = EvenSteps(np.asarray(blocks), padded(knots))
+        if not samples:
+            grid = grid_of(length, rows, order, blocks, unit, sweep, knots)
         # A trial far faster than the pilot's needs test functions of its own.
         reach = math.inf if samples else 4 * max(sweep, 5 * rows)
-        limits = np.array([_DEFECT * experiment.scheme.rtol, reach])
+        limits = np.array([tolerance, reach])
         return changed(on_own_steps(sweep), steps=grid, limits=limits)
 
-    fitted = experiment.scheme.tableau and _fit(
-        lambda *own: on_pilot(on_shared_steps(*own)), experiment, unit
-    )
+    def probe(blocks: int, sweep: float) -> Outcome:
+        return on_pilot(on_shared_steps(blocks, sweep))
+
+    least = max(_FIRST_STEPS, 0 if samples else _PIECE_STEPS * (len(knots) + 1))
+    fitted = stepped and _fit(probe, experiment, tolerance, unit, least)
     if not fitted:
         free = samples and not experiment.test_functions
         return [on_own_steps(_typical(on_pilot(on_own_steps(0.0)).sweep) if free else 0.0)]
@@ -66,11 +81,28 @@ def shortened(attempt: Attempt) -> Iterator[Attempt]:
     for share in _OPENINGS if isinstance(experiment, ODEExperiment) else ():
         start, end = np.asarray(experiment.span)
         length = share * float(end - start)
-        if isinstance(steps, lockstep.Grid):
-            shape = experiment.rows, experiment.form.order, int(steps.blocks)
-            steps = lockstep.grid_of(length, *shape, lockstep.block_steps(), 0.0)
+        if isinstance(steps, Grid):
+            shape = experiment.rows, experiment.form.order, int(steps.blocks), block_steps()
+            knots = () if steps.knots is None else tuple(steps.knots[steps.knots < length])
+            steps = grid_of(length, *shape, 0.0, knots)
         brief = changed(experiment, span=np.array([start, start + length]))
         yield changed(attempt, experiment=brief, steps=steps)
+
+
+def _traits(experiment: ODEExperiment, keyed: Keyed) -> tuple[bool, float]:
+    flow = experiment.flow(keyed[0])
+    return Switches(flow).exist(), flow.precision
+
+
+def _knots(experiment: ODEExperiment, keyed: Keyed) -> Array:
+    span = experiment.span
+    return Switches(experiment.flow(keyed[0])).within(span, _MOST_KNOTS) - span[0]
+
+
+def _shared(knots: np.ndarray) -> Knots:
+    """Those that all trials have, unless there are too many to step onto."""
+    common = functools.reduce(np.intersect1d, knots)
+    return tuple(common[np.isfinite(common)].tolist()) if np.isinf(knots[:, -1]).all() else ()
 
 
 def _typical(sweeps: Any) -> float:
@@ -78,12 +110,16 @@ def _typical(sweeps: Any) -> float:
 
 
 def _fit(
-    probe: Callable[[int, float], Outcome], experiment: ODEExperiment, unit: int
+    probe: Callable[[int, float], Outcome],
+    experiment: ODEExperiment,
+    tolerance: float,
+    unit: int,
+    least: int,
 ) -> tuple[int, float] | None:
     """The blocks of `unit` steps and the sweep that most of the pilot needs, if any will do."""
-    tolerance, order = _DEFECT * experiment.scheme.rtol, experiment.scheme.order
+    order = experiment.scheme.order
     most, may_sweep = experiment.max_steps // unit, True
-    blocks, sweep, before = -(-_FIRST_STEPS // unit), 0.0, (0, math.inf, 0)
+    blocks, sweep, before = -(-least // unit), 0.0, (0, math.inf, 0)
     while blocks <= most:
         _, _, defects, sweeps = probe(blocks, sweep)
         finite = np.isfinite(defects)

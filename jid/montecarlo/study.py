@@ -64,6 +64,7 @@ class Study(Concluded):
         seconds: The wall time of this call, with any compilation that it needed.
         resumed: How many trials came from a checkpoint.
         device: What the trials ran on.
+        fallback: If they could not run as vector code on a CPU, the operation and the line why.
     """
 
     indices: np.ndarray
@@ -78,6 +79,7 @@ class Study(Concluded):
     seconds: float = eqx.field(static=True)
     resumed: int = eqx.field(static=True)
     device: str = eqx.field(static=True)
+    fallback: str = eqx.field(static=True, default="")
 
     @property
     def trials(self) -> int:
@@ -223,4 +225,5 @@ class Study(Concluded):
         lines += [f"Condition number: {summary.conditions}"] * bool(summary.ran)
         speed = (self.trials - self.resumed) / self.seconds
         lines.append(f"Speed: {speed:,.{0 if speed >= 10 else 2}f} trials/s on {self.device}")
+        lines += [f"XLA ran the trials, which is slower. {self.fallback}"] * bool(self.fallback)
         return "\n".join(lines)

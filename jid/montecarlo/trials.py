@@ -1,6 +1,5 @@
 """Running many trials in chunks, each by the first attempt that accepts it."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ from jid.ode.experiment import ODEExperiment, wavenumber_of
 from jid.runtime.arrays import changed
 from jid.runtime.batched import NARROW_LANES, Batched, vector_lanes
 from jid.runtime.batches import batch_size, joined, rows_of
-from jid.runtime.devices import Devices, busy_pool, worker_pool
+from jid.runtime.devices import Devices, awaited, busy_pool, worker_pool
 
 PILOT_TRIALS = 64
 # A whole chunk of inputs with this many entries is drawn in no time.
@@ -49,8 +48,9 @@ class Trials:
             if plain.noise is not None and not (experiment.samples and experiment.test_functions):
                 paces = self.outcomes(eqx.Partial(_wavenumber, experiment))
                 plain = changed(plain, experiment=with_samples(experiment, paces))
-        self.attempts = plan(plain, self.outcomes)
+        self.attempts = plan(plain, self._member, self.outcomes)
         self._first = Batched(self.attempts[0], self._member, devices)
+        self.fallback = self._first.refusal
         self.devices, self.width = self._first.devices, lanes or self._first.lanes(count)
         chunks = _CPU_CHUNKS_PER_BLOCK if devices.cpu else _ACCELERATOR_CHUNKS_PER_BLOCK
         self.block_size = chunks * self.width * self.devices.size
@@ -84,10 +84,10 @@ class Trials:
             lanes = self.width if wide else self.lanes or batched.lanes(self._narrow)
             width, refused = lanes * batched.devices.size, []
             chunks = np.split(indices, range(width, len(indices), width))
-            with busy_pool(batched.workers) as pool:
-                for found, rest in pool.map(
-                    functools.partial(self._chunk, batched, width, keep), chunks
-                ):
+            self.fallback = self.fallback or batched.refusal
+            with busy_pool(batched.workers) as pool, batched.interruption:
+                tasks = [pool.submit(self._chunk, batched, width, keep, rows) for rows in chunks]
+                for found, rest in map(awaited, tasks):
                     parts += found
                     refused.append(rest)
                     report(int(sum(part.done for part in found)))

@@ -32,6 +32,7 @@ class Verdict(enum.StrEnum):
     INCONCLUSIVE = "inconclusive"
 
 
+ALL_FAILED = Verdict.INCONCLUSIVE, "Every trial failed."
 SETTLES = (
     Verdict.ILL_CONDITIONED,
     "The start of a run identifies the system, but the rest of it drowns that. Shorten the span.",
@@ -77,7 +78,7 @@ def verdict_of(counts: np.ndarray) -> tuple[Verdict, str]:
     """The verdict on the `status_counts` of noise-free trials, and the reason for it."""
     ran = counts[: Status.INVALID].sum()
     if not ran:
-        return Verdict.INCONCLUSIVE, "Every trial failed."
+        return ALL_FAILED
     certified, misfit, degenerate = counts[[Status.CERTIFIED, Status.MISFIT, -1]] / ran
     if misfit > _RARE:
         reason = f"The dictionary cannot explain {misfit:.0%} of the trials: add a term."

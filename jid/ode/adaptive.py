@@ -1,11 +1,9 @@
 """One trajectory with its own steps: a pure function, differentiable in both modes."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,9 +15,11 @@ from jid.ode.flow import Flow, State
 from jid.ode.forcing import smooth_from
 from jid.ode.lobatto import FRACTIONS, STEPS, Block
 from jid.ode.scheme import Scheme
+from jid.ode.switches import Switches, inside
 from jid.runtime.arrays import EPS, golden_fractions, is_traced, ratio
+from jid.runtime.loops import Stages, run_stages
 
-Total = TypeVar("Total")
+Gathered = TypeVar("Gathered")
 
 _LARGEST_GROWTH, _LARGEST_CUT, _SAFETY = 3.0, 0.1, 0.85
 # Blocks too short to shrink are accepted, as at a jump in the field. This many mean a singularity.
@@ -27,41 +27,40 @@ _MOST_FORCED = 200
 _BLOCK_SHARE = 0.02
 # Samples are recorded this many at a time.
 SEGMENT = 64
-# Integrals take in this many blocks at a time, since their sums go through memory each time.
-_GROUP = 4
+# Blocks that end early at a switch may use up the budget only this many times more slowly than
+# the time passes, and a batch may wait for its members so many times as long as one may take.
+_SLACK = 4
 
 
 class Position(NamedTuple):
-    """Where an integration stands."""
+    """Where an integration stands. The `shift` is zero, and carries the derivative of `t`."""
 
     t: Float[Array, ""]
+    shift: Float[Array, ""]
     y: State
     length: Float[Array, ""]
     scale: State
     forced: Int[Array, ""]
     blocks: Int[Array, ""]
     failed: Bool[Array, ""]
+    refused: Bool[Array, ""]
 
     def short_of(self, end: Array) -> Array:
         return (self.t < end) & ~self.failed
 
 
-class Nodes(NamedTuple):
-    """Points of a trajectory, with their weights in an integral over time."""
-
-    times: Float[Array, " nodes"]
-    weights: Float[Array, " nodes"]
-    states: Float[Array, "nodes states"]
-    rates: Float[Array, "nodes states"]
+# The number of the stretch, where the integration stands, and what it has gathered.
+_Progress = tuple[Array, Position, Gathered]
 
 
 class Integrator(NamedTuple):
     """Advances in blocks of steps, each as long as the tolerance allows.
 
     The error of each state is held against the largest size that the state has had, so that no
-    absolute tolerance, and no choice of units, comes into it. No block passes a knot of a
-    sampled forcing. A field that may stick at a jump crosses it in blocks no shorter than `finest`,
-    a share of the span, whatever their error.
+    absolute tolerance, and no choice of units, comes into it. A block ends where the field
+    switches in time, and that end moves with the switch under differentiation. A field that may
+    stick at a jump in its state crosses it in blocks no shorter than `finest`, a share of the span,
+    whatever their error.
     """
 
     flow: Flow
@@ -70,72 +69,86 @@ class Integrator(NamedTuple):
     max_steps: int
     finest: float = 0.0
 
-    def start(self) -> Position:
-        y, count = self.flow.start, jnp.zeros((), int)
-        length = 1e-4 * (self.span[1] - self.span[0])
-        scale = stop_gradient(jnp.abs(y))
-        return Position(self.span[0], y, length, scale, count, count, ~jnp.isfinite(y).all())
+    def in_stretches(
+        self,
+        count: Any,
+        end_of: Callable[[Array], Array],
+        longest: Any,
+        gathered: Gathered,
+        take: Callable[[Gathered, Array, Block, Array], Gathered],
+        close: Callable[[Gathered, Array], tuple[Gathered, list[Array]]],
+        rows: int,
+    ) -> tuple[Position, Gathered, list[Array]]:
+        """Through `count` stretches of time. Returns where it ends, what it gathered, and totals.
 
-    def integrate(
-        self, end: Array, longest: Array, total: Total, add: Callable[[Total, Nodes], Total]
-    ) -> tuple[Position, Total]:
-        """From the start to `end`, folding the nodes of several blocks at a time into `total`."""
+        `take(gathered, stretch, block, accepted)` sees every block. After each stretch, `close`
+        gives arrays that are added to the totals' row of that number, or to the last of the `rows`.
+        """
 
-        def one(here: Position, _: None) -> tuple[Position, Nodes]:
-            after, block, accepted = self._attempt(here, end, longest)
-            # A refused block may not be finite, so it takes the place of its start.
-            states = jnp.where(accepted, block.states, block.states[0])
-            weights, rates = (jnp.where(accepted, own, 0.0) for own in (block.weights, block.rates))
-            return after, Nodes(jnp.where(accepted, block.times, here.t), weights, states, rates)
+        def unfinished(state: _Progress[Gathered]) -> Array:
+            return state[1].short_of(end_of(state[0])) & (state[0] < count)
 
-        def several(here: Position, total: Total) -> tuple[Position, Total]:
-            here, nodes = jax.lax.scan(one, here, length=_GROUP)
-            return here, add(total, Nodes(*(own.reshape(-1, *own.shape[2:]) for own in nodes)))
+        def step(state: _Progress[Gathered]) -> _Progress[Gathered]:
+            stretch, here, gathered = state
+            end = jnp.where(stretch < count, stop_gradient(end_of(stretch)), here.t)
+            here, block, accepted = self._attempt(here, end, stop_gradient(longest))
+            return stretch, here, take(gathered, stretch, block, accepted)
 
-        return self._until(end, several, (self.start(), total), self._max_blocks / _GROUP + 1)
+        def closed(state: _Progress[Gathered]) -> tuple[_Progress[Gathered], Array, list[Array]]:
+            stretch, here, gathered = state
+            gathered, terms = close(gathered, stretch)
+            return (stretch + 1, here, gathered), jnp.minimum(stretch, rows - 1), terms
+
+        stages = Stages(lambda state: state[0] < count, unfinished, step, closed)
+        start, most = (
+            (jnp.zeros((), int), self._start(), gathered),
+            _SLACK * self._max_blocks + rows,
+        )
+        (_, last, gathered), totals = run_stages(stages, start, rows, most)
+        failed = last.failed | ((count > 0) & (last.t < end_of(count - 1)))
+        return last._replace(failed=failed), gathered, totals
 
     def record(
         self, times: Float[Array, " samples"], longest: Any = jnp.inf
     ) -> tuple[Float[Array, "samples states"], Array]:
         """The states at increasing `times` from the start of the span, and whether it failed."""
-
-        def segment(here: Position, wanted: Array) -> tuple[Position, Array]:
-            def fill(here: Position, states: Array) -> tuple[Position, Array]:
-                here, block, accepted = self._attempt(here, wanted[-1], longest)
-                reached = accepted & (wanted > block.times[0])[:, None]
-                return here, jnp.where(reached, block.at(wanted, self.scheme.implicit), states)
-
-            states = jnp.zeros((len(wanted), len(here.y)))
-            return self._until(wanted[-1], fill, (here, states), self._max_blocks)
-
-        size = min(SEGMENT, len(times) - 1)
+        size, start = min(SEGMENT, len(times) - 1), self.flow.start
         segments = jnp.pad(times[1:], (0, (1 - len(times)) % size), "edge").reshape(-1, size)
-        first = self.start()
-        last, states = jax.lax.scan(jax.checkpoint(segment, prevent_cse=False), first, segments)
-        states = jnp.concatenate([first.y[None], states.reshape(-1, len(first.y))])
-        return states[: len(times)], last.failed
+        blank, count = jnp.zeros((size, len(start))), len(segments)
 
-    def _until(
-        self, end: Array, turn: Callable[..., Any], carry: tuple[Position, Total], most: float
-    ) -> tuple[Position, Total]:
-        """Repeat `turn(*carry)` up to `end`, but at `most` so many times."""
-        # Either way, the memory for a gradient is set by the checkpoints and not by the horizon.
-        base = math.ceil(most ** (1 / 3) - 1e-9)
-        loop: dict[str, Any] = {"kind": "bounded", "base": base, "max_steps": base**3 - 1}
-        if self.scheme.reverse_only:
-            loop = {"kind": "checkpointed", "checkpoints": base}
-        position, total = eqxi.while_loop(
-            lambda own: own[0].short_of(end), lambda own: turn(*own), carry, **loop
+        def take(states: Array, stretch: Array, block: Block, accepted: Array) -> Array:
+            wanted = segments[stretch]
+            reached = accepted & (wanted > block.times[0])[:, None]
+            return jnp.where(reached, block.at(wanted, self.scheme.implicit), states)
+
+        last, _, (states,) = self.in_stretches(
+            count, lambda k: segments[k, -1], longest, blank, take, lambda x, _: (blank, [x]), count
         )
-        return position._replace(failed=position.failed | (position.t < end)), total
+        return jnp.concatenate([start[None], states.reshape(-1, len(start))])[
+            : len(times)
+        ], last.failed
+
+    def _start(self) -> Position:
+        y, count, span = self.flow.start, jnp.zeros((), int), stop_gradient(self.span)
+        length, scale, no = (
+            1e-4 * (span[1] - span[0]),
+            stop_gradient(jnp.abs(y)),
+            jnp.asarray(False),
+        )
+        shift, failed = self.span[0] - span[0], ~jnp.isfinite(y).all()
+        return Position(span[0], shift, y, length, scale, count, count, failed, no)
 
     def _attempt(self, here: Position, end: Array, longest: Array) -> tuple[Position, Block, Array]:
         """One block, and whether it was accepted. At the `end`, nothing changes."""
         flow, knot = smooth_from(here.t, self.flow)
         smooth, going = self._replace(flow=flow), here.short_of(end)
-        block, error = smooth._block(here, jnp.minimum(end, knot), longest)
+        stop, shift = smooth._stop(here, stop_gradient(jnp.minimum(end, knot)), longest)
+        block, error = smooth._block(here, stop, shift)
         after, accepted = smooth._control(here, stop_gradient(block), error)
-        after = after._replace(y=jnp.where(accepted, block.states[-1], here.y))
+        after = after._replace(
+            y=jnp.where(accepted, block.states[-1], here.y),
+            shift=jnp.where(accepted, shift, here.shift),
+        )
         return jax.tree.map(partial(jnp.where, going), after, here), block, accepted & going
 
     @property
@@ -143,19 +156,43 @@ class Integrator(NamedTuple):
         return max(self.max_steps // STEPS, 8)
 
     def _shortest(self, t: Array) -> Array:
-        length = self.span[1] - self.span[0]
+        length = stop_gradient(self.span[1] - self.span[0])
         return jnp.maximum(64 * EPS * jnp.maximum(jnp.abs(t), 1e-6 * length), self.finest * length)
 
-    def _block(self, here: Position, end: Array, longest: Array) -> tuple[Block, State]:
+    def _stop(self, here: Position, end: Array, longest: Array) -> tuple[Array, Array]:
+        """Where the next block ends, and the shift of that time."""
         length, left = jnp.minimum(here.length, longest), end - here.t
         # Two even blocks are better than a long one and a sliver. A finished lane idles safely.
         length = jnp.where(left < 2 * length, left / 2, length)
         stop = jnp.where(left <= jnp.minimum(here.length, longest), end, here.t + length)
-        stop = jnp.where(left > 0, stop, here.t + self._shortest(here.t))
-        times = stop_gradient((here.t + (stop - here.t) * FRACTIONS).at[-1].set(stop))
-        # The nodes keep their places in the span, so that its ends can be differentiated.
+        stop = stop_gradient(jnp.where(left > 0, stop, here.t + self._shortest(here.t)))
+        # Other nodes keep their places in the span, so that its ends can be differentiated.
         moved, span = self.span - stop_gradient(self.span), stop_gradient(self.span)
-        times += moved[0] + (moved[1] - moved[0]) * (times - span[0]) / (span[1] - span[0])
+
+        def with_span(t: Array) -> Array:
+            return moved[0] + (moved[1] - moved[0]) * (t - span[0]) / (span[1] - span[0])
+
+        if not (switches := Switches(self.flow)).exist():
+            return stop, with_span(stop)
+        start = stop_gradient(here.t)
+        # A switch just past the stop ends this block, since the next would not see it.
+        beyond = 2 * stop - inside(stop, start, stop)
+        times = inside(start + (stop - start) * FRACTIONS, start, stop).at[-1].set(beyond)
+        switch, found = switches.first(times)
+        # Very many switches, as in a finely sampled forcing, count only where they spoil a block.
+        affordable = (switch - start) * self._max_blocks > _SLACK * (span[1] - span[0])
+        ends = found & (affordable | here.refused)
+        stop = jnp.where(ends, jnp.minimum(switch, stop), stop)
+        moves = ends & (stop < span[1])
+        return stop, jnp.where(moves, switches.shift(times[0], switch), with_span(stop))
+
+    def _block(self, here: Position, stop: Array, shift: Array) -> tuple[Block, State]:
+        start, velocity = stop_gradient(here.t), self.flow.velocity
+        times = (start + (stop - start) * FRACTIONS).at[-1].set(stop)
+        times += here.shift + (shift - here.shift) * FRACTIONS
+        clear = (
+            partial(inside, start=start, stop=stop) if Switches(self.flow).exist() else jnp.asarray
+        )
 
         # Newton's absolute tolerance needs states of order one. Powers of two scale exactly.
         unit = jnp.ones_like(here.scale)
@@ -163,10 +200,10 @@ class Integrator(NamedTuple):
             size = jnp.where(here.scale > 0, here.scale, here.scale.max())
             unit = jnp.ldexp(unit, jnp.frexp(size)[1])
         states, estimate = self.scheme.march(
-            lambda t, z: self.flow.velocity(t, z * unit) / unit, times, here.y / unit
+            lambda t, z: velocity(clear(t), z * unit) / unit, times, here.y / unit
         )
         states = states * unit
-        block = Block(times, states, jax.vmap(self.flow.velocity)(times, states))
+        block = Block(times, clear(times), states, jax.vmap(velocity)(clear(times), states))
         # In a stiff system the defect is the error times the stiffness, and says little.
         error = estimate * unit if self.scheme.implicit else jnp.abs(block.defect)
         return block, stop_gradient(error)
@@ -193,20 +230,22 @@ class Integrator(NamedTuple):
             jnp.where(accepted, block.times[-1], here.t),
             jnp.where(accepted, scale, here.scale),
         )
-        return Position(
-            t, here.y, jnp.maximum(length, shortest), scale, forced, blocks, failed
-        ), accepted
+        length = jnp.maximum(length, shortest)
+        after = Position(t, here.shift, here.y, length, scale, forced, blocks, failed, ~accepted)
+        return after, accepted
 
     def _rounding(self, block: Block) -> State:
         """The error that no step can remove: the field's answer to rounding in t and the state."""
-        t, y = block.times[-1], block.states[-1]
+        t, y = block.clear_times[-1], block.states[-1]
         # Unequal shares, so that the terms of a difference such as x − y do not cancel.
         shares = 1 + golden_fractions(np.arange(1, len(y) + 1))
         _, change = jax.jvp(self.flow.velocity, (t, y), (t, y * shares))
         change = jnp.nan_to_num(jnp.abs(stop_gradient(change)), nan=0.0, posinf=0.0)
         if self.scheme.implicit:
             change = jnp.minimum(change, ratio(jnp.abs(y).max(), block.length))
-        return 16 * EPS * (block.length * change + jnp.abs(t * block.rates[-1]))
+        rate, narrow = jnp.abs(block.rates[-1]), self.flow.precision - EPS
+        coarse = narrow * block.length * (change + rate) if narrow else 0.0
+        return 16 * EPS * (block.length * change + jnp.abs(t) * rate) + coarse
 
 
 def require_success(failed: Array, max_steps: int) -> None:

@@ -16,16 +16,20 @@ from jaxtyping import ArrayLike, Float, PyTree
 from jid.formula.expression import Functions
 from jid.formula.formula import check_names, parse
 from jid.formula.parsing import Vocabulary
-from jid.ode.adaptive import Integrator, Nodes, require_success
+from jid.ode import cells
+from jid.ode.adaptive import Integrator, Position, require_success
 from jid.ode.flow import Field, Flow, initial_state
+from jid.ode.lobatto import Block
 from jid.ode.sampled import sampled_system, sweep_for
 from jid.ode.sampling import Sampling
 from jid.ode.scheme import Scheme
 from jid.ode.statistics import Statistics
 from jid.ode.weak_form import WeakForm
 from jid.runtime.arrays import changed, interval, is_traced, require_x64, whole_number
+from jid.runtime.caching import jit
+from jid.runtime.compiling import is_outermost
 from jid.runtime.serial import serial, serially
-from jid.runtime.vector.primitive import vectorised
+from jid.runtime.vector.primitive import on_each_device, vectorised
 from jid.samples import sines
 from jid.samples.line import MIN_SAMPLES
 from jid.samples.samples import Samples
@@ -33,8 +37,6 @@ from jid.solver.system import LinearSystem
 
 MAX_STEPS, MAX_SAMPLES = 2**18, 10_000_000
 DEFAULT_SAMPLES = 1_025
-# The phase that the fastest test function may turn through in one block.
-_BLOCK_PHASE = 3.0
 _ROUGH_RTOL = 1e-6
 
 
@@ -155,7 +157,8 @@ class ODEExperiment(eqx.Module):
         if not isinstance(start, tuple | list) or len(start) != 2:
             raise TypeError("setup must return a pair: (initial_state, args).")
         state, args = initial_state(start[0]), start[1]
-        return Flow(self.field, state, args, self.signals, self.functions, self.form.states)
+        flow = Flow(self.field, state, args, self.signals, self.functions, self.form.states)
+        return flow if is_outermost() else flow.off_mesh()
 
     @property
     def terms(self) -> tuple[str, ...]:
@@ -188,65 +191,80 @@ def _optional(value: Any, what: str, least: int, most: int) -> int | None:
     return None if value is None else whole_number(value, what, least, most)
 
 
-@eqx.filter_jit
-@vectorised
+@jit
+@on_each_device
 def _integrated(experiment: ODEExperiment, flow: Flow) -> LinearSystem:
     """The system from integrals taken during the simulation."""
-    form, span = experiment.form, experiment.span
-    integrator = Integrator(flow, experiment.scheme, span, experiment.max_steps)
+    form = experiment.form
     blank = form.blank_sums(experiment.rows), form.initial_statistics(flow.start)
-
-    def sweep_once(carry: tuple[Any, ...], first: Array) -> tuple[tuple[Any, ...], None]:
-        before, failed, sweep = carry
-        if experiment.test_functions is None:
-            unswept = form.tests(span, experiment.rows, np.zeros(()))
-            found = form.integrals(*stop_gradient(before))
-            needed = form.sweep(form.rates(found.weak), found.statistics, unswept)
-            sweep = jnp.where(first | failed, 0.0, jnp.minimum(needed, experiment.max_steps / 32))
-        tests = form.tests(span, experiment.rows, sweep)
-
-        def add(totals: tuple[Any, Statistics], nodes: Nodes) -> tuple[Any, Statistics]:
-            values = form.values(flow, nodes.times, nodes.states)
-            columns = [nodes.weights[:, None] * own for own in values]
-            sums = form.added(totals[0], tests.tested(nodes.times - span[0]), columns)
-            nodes = stop_gradient(nodes)
-            statistics = totals[1].add(nodes.weights, nodes.states, nodes.rates)
-            return sums, statistics.with_snapshots(
-                form.snapshot_times(span), nodes.times, nodes.states
-            )
-
-        runs = first | (sweep > 0)
-        end, longest = jnp.where(runs, span[1], span[0]), _BLOCK_PHASE / tests.rates.max()
-        position, totals = integrator.integrate(end, longest, blank, add)
-        totals = jax.tree.map(lambda new, old: jnp.where(runs, new, old), totals, before)
-        return (totals, failed | position.failed, sweep), None
-
     # A signal that proves too fast for the lowest sines is integrated again, against swept ones.
     passes = jnp.array([True] if experiment.test_functions else [True, False])
-    (totals, failed, sweep), _ = jax.lax.scan(
-        sweep_once, (blank, jnp.asarray(False), jnp.zeros(())), passes
+    start = *blank, jnp.asarray(False), jnp.zeros(())
+    found, _ = jax.lax.scan(
+        lambda x, first: (_pass(experiment, flow, x, first), None), start, passes
     )
-    tests = form.tests(span, experiment.rows, sweep)
-    return form.system(form.integrals(*totals), flow, span, tests, ~failed)
+    return _system_of(experiment, flow, found)
 
 
-@eqx.filter_jit
+# The sums of each group, the statistics, whether the run failed, and the sweep of the tests.
+_Pass = tuple[list[Array], Statistics, Array, Array]
+
+
 @vectorised
+def _pass(experiment: ODEExperiment, flow: Flow, before: _Pass, first: Array) -> _Pass:
+    form, span, (*totals, failed, sweep) = experiment.form, experiment.span, before
+    if experiment.test_functions is None:
+        unswept = form.tests(stop_gradient(span), experiment.rows, np.zeros(()))
+        found = form.integrals(*stop_gradient(before[:2]))
+        needed = form.sweep(form.rates(found.weak), found.statistics, unswept)
+        sweep = jnp.where(first | failed, 0.0, jnp.minimum(needed, experiment.max_steps / 32))
+    sweep = stop_gradient(sweep)
+    runs, tests = first | (sweep > 0), form.tests(span, experiment.rows, sweep)
+    integrator = Integrator(flow, experiment.scheme, span, experiment.max_steps)
+    *new, fails = cells.integrate(integrator, form, tests, runs)
+    sums, statistics = jax.tree.map(lambda *pair: jnp.where(runs, *pair), new, totals)
+    return sums, statistics, failed | fails, sweep
+
+
+@vectorised
+def _system_of(experiment: ODEExperiment, flow: Flow, found: _Pass) -> LinearSystem:
+    form, span, (sums, statistics, failed, sweep) = experiment.form, experiment.span, found
+    tests = form.tests(span, experiment.rows, sweep)
+    return form.system(form.integrals(sums, statistics), flow, span, tests, ~failed)
+
+
+@jit
 def wavenumber_of(experiment: ODEExperiment, input: PyTree) -> Array:
     """Roughly how many half-waves the fastest state of one trajectory makes; NaN if it fails."""
-    flow, span, scheme = experiment.flow(input), experiment.span, experiment.scheme
-    rough = changed(scheme, rtol=max(scheme.rtol, _ROUGH_RTOL), reverse_only=True)
-    integrator = Integrator(flow, rough, span, experiment.max_steps)
-    position, statistics = integrator.integrate(
-        span[1],
-        (span[1] - span[0]) * _BLOCK_PHASE / (np.pi * experiment.rows),
+    last, statistics = survey(experiment, input, max(experiment.scheme.rtol, _ROUGH_RTOL))
+    length = experiment.span[1] - experiment.span[0]
+    return jnp.where(last.failed, jnp.nan, statistics.wavenumbers(length).max())
+
+
+@jit
+@vectorised
+def survey(experiment: ODEExperiment, input: PyTree, rtol: float) -> tuple[Position, Statistics]:
+    """Where one trajectory ends, and its sizes and speeds."""
+    flow, span = experiment.flow(input), experiment.span
+    integrator = Integrator(flow, changed(experiment.scheme, rtol=rtol), span, experiment.max_steps)
+
+    def take(statistics: Statistics, _: Array, block: Block, accepted: Array) -> Statistics:
+        block = block.or_start(accepted)
+        return statistics.add(block.weights, block.states, block.rates)
+
+    last, statistics, _ = integrator.in_stretches(
+        1,
+        lambda _: span[1],
+        (span[1] - span[0]) * cells.BLOCK_PHASE / (np.pi * experiment.rows),
         experiment.form.initial_statistics(flow.start),
-        lambda before, nodes: before.add(nodes.weights, nodes.states, nodes.rates),
+        take,
+        lambda statistics, _: (statistics, []),
+        rows=1,
     )
-    return jnp.where(position.failed, jnp.nan, statistics.wavenumbers(span[1] - span[0]).max())
+    return last, statistics
 
 
-@eqx.filter_jit
+@jit
 @vectorised
 def recorded(experiment: ODEExperiment, flow: Flow, samples: int) -> tuple[Array, Array, Array]:
     """Even times, the states there, and whether the simulation failed; then the states are NaN."""
@@ -256,13 +274,15 @@ def recorded(experiment: ODEExperiment, flow: Flow, samples: int) -> tuple[Array
     return times, jnp.where(failed, jnp.nan, states), failed
 
 
-@eqx.filter_jit
+@jit
+@on_each_device
 def _simulated(experiment: ODEExperiment, flow: Flow, samples: int) -> tuple[Any, ...]:
     times, states, failed = recorded(experiment, flow, samples)
     return times, flow.variables(times, states), failed
 
 
-@eqx.filter_jit
+@jit
+@on_each_device
 def _sampled(experiment: ODEExperiment, flow: Flow, samples: int) -> LinearSystem:
     form, span, rows = experiment.form, experiment.span, experiment.rows
     states, sampling = recorded(experiment, flow, samples)[1], Sampling(samples, rows, form.order)

@@ -7,12 +7,15 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float, PyTree
 
 from jid.formula.expression import Derivative, Expression, Functions, Name, evaluate
-from jid.runtime.arrays import is_vector, real_array, require_finite
+from jid.runtime.arrays import EPS, changed, is_vector, real_array, require_finite
+from jid.runtime.traces import equations, type_of
+from jid.runtime.user_functions import call, off_mesh
 
 State = Float[Array, " states"]
 Field = Callable[[Array, PyTree, PyTree], PyTree]
@@ -32,8 +35,28 @@ class Flow(eqx.Module):
     def start(self) -> State:
         return self._flat(self.initial, "The initial state")
 
+    @property
+    def precision(self) -> float:
+        """The relative rounding of the narrowest float that the field turns a double into."""
+        traced = equations(jax.make_jaxpr(self.velocity)(np.zeros(()), self.start).jaxpr)
+        precision = EPS
+        for cast in (each for each in traced if each.primitive.name == "convert_element_type"):
+            old, new = type_of(cast.invars[0]), type_of(cast.outvars[0])
+            if (
+                old.dtype == np.float64
+                and not old.weak_type
+                and jnp.issubdtype(new.dtype, np.floating)
+            ):
+                precision = max(precision, float(jnp.finfo(new.dtype).eps))
+        return precision
+
+    def off_mesh(self) -> "Flow":
+        example = np.zeros(()), self.initial, self.args
+        signals = {name: off_mesh(signal, *example) for name, signal in self.signals.items()}
+        return changed(self, field=off_mesh(self.field, *example), signals=signals)
+
     def velocity(self, t: Array, y: State) -> State:
-        return self._flat(self.field(t, self._structured(y), self.args), "The vector field")
+        return self._flat(call(self.field, t, self._structured(y), self.args), "The vector field")
 
     def value(self, expression: Expression, t: Array, y: State) -> Float[Array, ""]:
         """The expression at one point. Inner derivatives are exact, by the chain rule."""
@@ -45,7 +68,9 @@ class Flow(eqx.Module):
                 return y[self.states.index(node.name)]
             return self._signal(node.name, t, y) if node.name in self.signals else t
 
-        return evaluate(expression, leaf, self.functions)
+        return evaluate(
+            expression, leaf, {n: functools.partial(call, f) for n, f in self.functions.items()}
+        )
 
     def values(self, expressions: Sequence[Expression], t: Array, y: State) -> tuple[Array, ...]:
         rates = functools.cache(lambda: self.velocity(t, y))
@@ -67,7 +92,9 @@ class Flow(eqx.Module):
         return jax.jvp(lambda t, y: self.value(inner, t, y), (t, y), direction)[1]
 
     def _signal(self, name: str, t: Array, y: State) -> Array:
-        value = jnp.asarray(self.signals[name](t, self._structured(y), self.args), jnp.float64)
+        value = jnp.asarray(
+            call(self.signals[name], t, self._structured(y), self.args), jnp.float64
+        )
         if value.size != 1:
             raise ValueError(f"The signal {name!r} must be one number, not of shape {value.shape}.")
         return value.reshape(())

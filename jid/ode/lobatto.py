@@ -29,9 +29,13 @@ _HERMITE = np.linalg.inv(
 
 
 class Block(eqx.Module):
-    """The solution at the nodes. Sums against `weights` are integrals of order 16."""
+    """The solution at the nodes. Sums against `weights` are integrals of order 16.
+
+    The field is evaluated at the `clear_times`, which keep off a switch at either end.
+    """
 
     times: Float[Array, " nodes"]
+    clear_times: Float[Array, " nodes"]
     states: Float[Array, "nodes states"]
     rates: Float[Array, "nodes states"]
 
@@ -58,7 +62,18 @@ class Block(eqx.Module):
         x = 2 * (times - self.times[0]) / self.length - 1
         # A plain clip would halve the slope at the block's end.
         x = stop_gradient(x).clip(-1.0, 1.0) + (x - stop_gradient(x))
-        basis = [jnp.ones_like(x), x]
-        while len(basis) < len(series):
-            basis.append(2 * x * basis[-1] - basis[-2])
-        return self.states[0] + jnp.stack(basis, axis=1) @ series
+        return self.states[0] + chebyshev_basis(x, len(series), jnp.ones_like(x)) @ series
+
+    def or_start(self, accepted: Array) -> "Block":
+        """A refused block may not be finite, so it stays at its start and at rest."""
+        nodes = self.times, self.clear_times, self.states
+        times, clear_times, states = (jnp.where(accepted, x, x[0]) for x in nodes)
+        return Block(times, clear_times, states, jnp.where(accepted, self.rates, 0.0))
+
+
+def chebyshev_basis(x: Float[Array, " n"], count: int, scales: Array) -> Float[Array, "n count"]:
+    """The first polynomials at each point, times its scale."""
+    basis, twice = [scales, scales * x], 2 * x
+    while len(basis) < count:
+        basis.append(twice * basis[-1] - basis[-2])
+    return jnp.stack(basis, axis=-1)

@@ -16,9 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend import core
 
-from jid.runtime.vector.elementary import ELEMENTWISE
+from jid.runtime.traces import bind, interpret
+from jid.runtime.vector.elementwise import ELEMENTWISE
 
 # The fraction that tells a label from a value filled in out of bounds.
 _MARK = 0.5 + 2**-30
@@ -42,16 +42,7 @@ def scalarized(function: Callable[[Array], Any], entries: Sequence[Array]) -> li
 
 def _interpret(closed: Any, arguments: Sequence[Any]) -> list[Any]:
     """Evaluate a jaxpr whose values are arrays, or object arrays of scalars."""
-    jaxpr = closed.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=True))
-
-    def read(variable: Any) -> Any:
-        return variable.val if isinstance(variable, core.Literal) else values[variable]
-
-    for equation in jaxpr.eqns:
-        results = _apply(equation, [read(variable) for variable in equation.invars])
-        values.update(zip(equation.outvars, results, strict=True))
-    return [read(variable) for variable in jaxpr.outvars]
+    return interpret(closed.jaxpr, [*closed.consts, *arguments], _apply)
 
 
 def _apply(equation: Any, operands: list[Any]) -> list[Any]:
@@ -65,17 +56,17 @@ def _apply(equation: Any, operands: list[Any]) -> list[Any]:
             return results
     operands = [_together(operand) for operand in operands]
     if any(isinstance(operand, jax.core.Tracer) for operand in operands) or equation.effects:
-        return _bind(equation, operands)
+        return bind(equation, operands)
     # Indices must be known in order to be followed.
     with jax.ensure_compile_time_eval():
-        return _bind(equation, operands)
+        return bind(equation, operands)
 
 
 def _by_entry(equation: Any, operands: list[Any]) -> list[Any] | None:
     name, shape = equation.primitive.name, equation.outvars[0].aval.shape
     if name in ELEMENTWISE or name in ("copy", "stop_gradient"):
         columns = [np.broadcast_to(_apart(operand), shape).flat for operand in operands]
-        return [_boxed([_bind(equation, row)[0] for row in zip(*columns, strict=True)], shape)]
+        return [_boxed([bind(equation, row)[0] for row in zip(*columns, strict=True)], shape)]
     if name in _MOVES:
         return _move(equation, operands, range(len(operands))[: _MOVES[name]])
     if name == "scatter":
@@ -101,7 +92,7 @@ def _move(equation: Any, operands: list[Any], data: Sequence[int]) -> list[Any] 
     if equation.outvars[0].aval.dtype != np.float64:
         return None
     with jax.ensure_compile_time_eval():
-        moved = [np.asarray(labels) for labels in _bind(equation, labelled)]
+        moved = [np.asarray(labels) for labels in bind(equation, labelled)]
     if not all((labels % 1 == _MARK).all() for labels in moved):
         return None
     return [_boxed([pool[int(label)] for label in labels.flat], labels.shape) for labels in moved]
@@ -129,12 +120,6 @@ def _last(entries: np.ndarray, axes: Sequence[int]) -> np.ndarray:
 
 
 _total = functools.partial(functools.reduce, operator.add)
-
-
-def _bind(equation: Any, operands: Sequence[Any]) -> list[Any]:
-    primitive = equation.primitive
-    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-    return list(results) if primitive.multiple_results else [results]
 
 
 def _boxed(entries: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:

@@ -15,12 +15,14 @@ from jax import Array
 from jaxtyping import Float, PyTree
 
 from jid.ode.flow import State
+from jid.runtime.traces import equations
 
 Velocity = Callable[[Array, State], State]
 
 _TIGHTEST = 1e-12
 # Newton's method cannot get much closer than this when the Jacobian is ill-conditioned.
 _TIGHTEST_IMPLICIT = 1e-10
+_MOST_OPERATIONS = 250
 
 
 class Scheme(eqx.Module):
@@ -29,13 +31,11 @@ class Scheme(eqx.Module):
     solver: diffrax.AbstractSolver
     rtol: float = eqx.field(static=True)
     order: int = eqx.field(static=True)
-    # Giving up forward mode makes reverse mode cheaper.
-    reverse_only: bool = eqx.field(static=True)
 
     def __init__(self, solver: diffrax.AbstractSolver, rtol: float | None) -> None:
         if not isinstance(solver, diffrax.AbstractSolver):
             raise TypeError("solver must be a diffrax solver, such as diffrax.Kvaerno5().")
-        self.solver, self.reverse_only = solver, False
+        self.solver = solver
         self.order = int(solver.order(self._terms(lambda _, y: y)) or 1)
         if rtol is None:
             rtol = max(
@@ -71,10 +71,11 @@ class Scheme(eqx.Module):
             return (y, memory), (y, jnp.where(result == diffrax.RESULTS.successful, error, jnp.inf))
 
         def explicit(y: State, span: tuple[Array, Array]) -> tuple[State, Any]:
-            y, error = explicit_step(tableau, velocity, *span, y)
+            y, error = explicit_step(tableau, velocity, *span, y, unrolled=short)
             return y, (y, error)
 
         if (tableau := cast(Any, self.tableau)) is not None:
+            short = is_short(velocity, start)
             _, (states, errors) = jax.lax.scan(explicit, start, (times[:-1], jnp.diff(times)))
         else:
             times = (times - first) / length
@@ -108,6 +109,12 @@ class Scheme(eqx.Module):
                 lambda s: s.scan_kind, solver, "bounded", is_leaf=lambda node: node is None
             )
         return solver
+
+
+def is_short(velocity: Velocity, state: State) -> bool:
+    """Whether a field may be written out in every stage, with no long wait for the compiler."""
+    traced = jax.make_jaxpr(velocity)(jnp.zeros(()), state).jaxpr
+    return sum(1 for _ in equations(traced)) <= _MOST_OPERATIONS
 
 
 def explicit_step(

@@ -1,21 +1,20 @@
 """`Batched`: a function of one trial, run in the chunks and the code that suit a device."""
 
-import contextlib
 import functools
-import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
-import numpy as np
 from jaxtyping import PyTree
 
 from jid.runtime.arrays import is_key
 from jid.runtime.batches import batch_size
+from jid.runtime.caching import jit
 from jid.runtime.devices import Devices, cores, power_within
-from jid.runtime.traces import equations
-from jid.runtime.vector.kernel import kernel_of
+from jid.runtime.traces import equations, type_of, without_collecting
+from jid.runtime.vector.admission import admit
+from jid.runtime.vector.kernel import Interruption
 
 OnBatch = Callable[[Any, PyTree], PyTree]
 
@@ -36,33 +35,23 @@ _LAPACK = frozenset(
 )
 
 
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Tracing makes so many objects that the search for garbage takes a fifth of its time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
 class Batched:
     """`function(member)` for members like this one. Its arrays are arguments, not constants.
 
-    With a `kernel`, a chunk may have any size. Otherwise each size compiles.
+    With a `kernel`, a chunk may have any size. Otherwise each size compiles, and the `refusal` may
+    say why there is none.
     """
 
-    @_without_collecting()
+    @without_collecting()
     def __init__(self, function: PyTree, member: PyTree, devices: Devices) -> None:
         self.function, self.member = function, member
-        self._arrays, code = _apart(function)
-        traced = _called.trace(code, self._arrays, member)
-        self._results, self.kernel = traced.out_info, None
+        self._arrays = jax.tree.leaves(eqx.filter(function, eqx.is_array))
+        traced = _called.trace(function, member)
+        self._results, self.kernel, self.refusal = traced.out_info[0], None, ""
+        self.interruption = Interruption()
         if devices.lone_cpu and not any(map(is_key, jax.tree.leaves(self._results))):
             batched = [False] * len(self._arrays) + [True] * len(jax.tree.leaves(member))
-            self.kernel = kernel_of(traced.jaxpr, batched)
+            self.kernel, self.refusal = admit(traced.jaxpr, batched)
         # jaxlib 0.10 deadlocks if batches of the user's own factorisations overlap.
         names = (equation.primitive.name for equation in equations(traced.jaxpr.jaxpr))
         risky = not self.kernel and devices.cpu and jax.__version_info__ < (0, 11)
@@ -88,13 +77,13 @@ class Batched:
     def __call__(self, batch: PyTree) -> PyTree:
         if not self.kernel:
             return self.devices.run(each, self.function, batch)
-        results = self.kernel(batch_size(batch), *self._arrays, *jax.tree.leaves(batch))
+        arrays = *self._arrays, *jax.tree.leaves(batch)
+        results = self.kernel(batch_size(batch), *arrays, interruption=self.interruption)
         return jax.tree.unflatten(jax.tree.structure(self._results), results)
 
 
 def each(function: PyTree, batch: PyTree) -> PyTree:
-    arrays, code = _apart(function)
-    return jax.vmap(functools.partial(_called, code, arrays))(batch)
+    return jax.vmap(functools.partial(_called, function))(batch)
 
 
 def vector_lanes(arrays: PyTree) -> int:
@@ -111,7 +100,7 @@ def chunk_size(function: OnBatch, shared: Any, member: PyTree, devices: Devices,
 
     lanes = _CPU_LANES if devices.cpu else NARROW_LANES
     traced = eqx.filter_make_jaxpr(function)(shared, batch(lanes))[0]
-    sizes = (own.aval.size for one in equations(traced.jaxpr) for own in one.outvars)
+    sizes = (type_of(x).size for equation in equations(traced.jaxpr) for x in equation.outvars)
     # An array that all members share does not grow with the chunk.
     largest = 8 * max((size for size in sizes if size and size % lanes == 0), default=1)
     room = _CPU_BYTES * _COPIES if devices.cpu else _MEMORY_SHARE * devices.memory
@@ -131,14 +120,6 @@ def chunk_size(function: OnBatch, shared: Any, member: PyTree, devices: Devices,
     return min(power_within(measured * room / footprint), needed)
 
 
-def _apart(function: PyTree) -> tuple[list[Any], Any]:
-    """Its arrays, and all else in a form that can be hashed."""
-    leaves, structure = jax.tree.flatten(function)
-    rest = tuple(None if eqx.is_array(leaf) else (type(leaf), leaf) for leaf in leaves)
-    return [leaf for leaf in leaves if eqx.is_array(leaf)], (rest, structure)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _called(code: Any, arrays: list[np.ndarray], member: PyTree) -> PyTree:
-    given = iter(arrays)
-    return code[1].unflatten([own[1] if own else next(given) for own in code[0]])(member)
+@jit
+def _called(function: PyTree, member: PyTree) -> PyTree:
+    return function(member)

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import equinox as eqx
 import jax
 import jax.extend
 
+from jid.runtime.caching import jit
 from jid.runtime.devices import on_cpu
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -30,10 +30,10 @@ def fast_compile_options(level: int) -> dict[str, Any]:
 
 
 def fast_compile_jit(function: Function, level: int = 0) -> Function:
-    """`equinox.filter_jit`, with less optimisation for a small, outermost call on a CPU."""
+    """`jit`, with less optimisation for a small, outermost call on a CPU."""
     options = fast_compile_options(level)
-    careful = eqx.filter_jit(function)
-    fast = eqx.filter_jit(function, compiler_options=options)  # type: ignore[call-overload]
+    careful = jit(function)
+    fast = jit(function, options)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:

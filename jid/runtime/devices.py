@@ -5,8 +5,8 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -17,7 +17,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from jid.runtime.arrays import is_key
+from jid.runtime.caching import jit
 
+Result = TypeVar("Result")
+
+# The seconds between two looks for an interruption.
+_HEARING = 0.2
 _ASSUMED_MEMORY = 8 << 30
 _SPREAD = PartitionSpec("trials")
 
@@ -52,6 +57,13 @@ def worker_pool(workers: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(workers, initializer=adopt)
 
 
+def awaited(task: Future[Result]) -> Result:
+    """Its result. A wait with no end would not hear Ctrl-C on every system."""
+    while wait([task], _HEARING).not_done:
+        pass
+    return task.result()
+
+
 def one_blas_thread() -> Any:
     """A context for small matrices, or busy cores, where BLAS's own threads only get in the way."""
     return _thread_pools().limit(limits=1, user_api="blas")
@@ -71,7 +83,8 @@ def busy_pool(workers: int) -> Iterator[ThreadPoolExecutor]:
         with one_blas_thread() if workers > 1 and on_cpu() else contextlib.nullcontext():
             yield pool
     finally:
-        pool.shutdown(cancel_futures=True)
+        # After Ctrl-C, a chunk that XLA is still compiling or running is not waited for.
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 class Devices(NamedTuple):
@@ -134,8 +147,8 @@ class Devices(NamedTuple):
 
         batch = jax.tree.map(blank, part)
         mesh, batch = self._spread(batch) if several else (None, batch)
-        lowered = _compiled(()).lower(function, mesh, shared, batch).lowered
-        found = lowered.compile().memory_analysis()
+        lowered = _compiled(()).trace(function, mesh, shared, batch).lower()
+        found: Any = lowered.compile().memory_analysis()
         inputs = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(part))
         return found.temp_size_in_bytes + found.output_size_in_bytes + inputs
 
@@ -170,8 +183,8 @@ class Devices(NamedTuple):
 
 
 @functools.cache
-def _compiled(options: tuple[tuple[str, Any], ...]) -> Any:
-    return eqx.filter_jit(_on_each, compiler_options=dict(options) or None)  # type: ignore[call-overload]
+def _compiled(options: tuple[tuple[str, Any], ...]) -> jit[PyTree]:
+    return jit(_on_each, dict(options))
 
 
 def _on_each(

@@ -1,20 +1,90 @@
-"""Reading a traced function."""
+"""Making and reading traced functions."""
 
-from collections.abc import Iterator
-from typing import Any
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, TypeVar, cast
 
+from jax.core import ShapedArray
 from jax.extend import core
 
+Value = TypeVar("Value")
 
-def equations(jaxpr: Any) -> Iterator[Any]:
+# The parameter that holds what each kind of call runs.
+CALLS = {
+    **dict.fromkeys(["jit", "checkpoint", "remat2"], "jaxpr"),
+    **dict.fromkeys(["closed_call", "custom_jvp_call", "custom_vjp_call"], "call_jaxpr"),
+    "custom_vmap_call": "call",
+}
+# The parameters that say where an array lies, and nothing about its entries.
+PLACEMENTS = frozenset({"sharding", "out_sharding"})
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """Tracing makes so many objects that the search for garbage takes a fifth of its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def bind(equation: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """The equation's results for these operands."""
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def interpret(
+    jaxpr: core.Jaxpr,
+    arguments: Sequence[Value],
+    apply: Callable[[core.JaxprEqn, list[Value]], Sequence[Value]],
+    literal: Callable[[core.Literal], Value] = attrgetter("val"),
+) -> list[Value]:
+    """A jaxpr's results, in the caller's values and operations. Constants are arguments too."""
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], arguments, strict=True))
+
+    def read(variable: core.Var | core.Literal) -> Value:
+        return literal(variable) if isinstance(variable, core.Literal) else values[variable]
+
+    for equation in jaxpr.eqns:
+        results = apply(equation, list(map(read, equation.invars)))
+        values.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def type_of(variable: core.Var | core.Literal) -> ShapedArray:
+    return cast(ShapedArray, variable.aval)
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many operands of a scan are constants, and how many are carried."""
+    if "ft_in" not in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carried, _ = params["ft_in"].unpack()
+    return len(constants), len(carried)
+
+
+def inner_jaxprs(equation: core.JaxprEqn) -> list[core.Jaxpr]:
+    if equation.primitive.name == "vectorised":
+        return [equation.params["program"].jaxpr.jaxpr]
+    return list(core.jaxprs_in_params(equation.params))
+
+
+def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     """Every operation, at any depth, except those inside jid's own factorisations."""
     return (equation for equation, _ in nested_equations(jaxpr))
 
 
-def nested_equations(jaxpr: Any, depth: int = 0) -> Iterator[tuple[Any, int]]:
+def nested_equations(jaxpr: core.Jaxpr, depth: int = 0) -> Iterator[tuple[core.JaxprEqn, int]]:
     """The same, each with the number of loops around it."""
     for equation in jaxpr.eqns:
         yield equation, depth
         name = equation.primitive.name
-        for inner in core.jaxprs_in_params(equation.params) if name != "custom_vmap_call" else ():
+        for inner in inner_jaxprs(equation) if name != "custom_vmap_call" else ():
             yield from nested_equations(inner, depth + (name in ("scan", "while")))

@@ -11,6 +11,7 @@ from jaxtyping import Float
 
 from jid.runtime.arrays import EPS, norm, require_x64
 from jid.runtime.linalg import left_inverse, triangle
+from jid.runtime.vector.primitive import vectorised
 from jid.solver.system import LinearSystem, require_system
 
 
@@ -43,6 +44,7 @@ def log_phi(system: LinearSystem) -> Float[Array, ""]:
 
 
 @jax.jit
+@vectorised
 def _phi(G: Array, valid: Array) -> Array:
     if len(G) == G.shape[1]:
         return jnp.where(valid, jnp.linalg.det(jnp.where(valid, G, 0.0)), jnp.nan)
@@ -50,6 +52,7 @@ def _phi(G: Array, valid: Array) -> Array:
 
 
 @jax.jit
+@vectorised
 def _log_phi(G: Array, valid: Array) -> Array:
     rows, terms = G.shape
     valid = valid & jnp.isfinite(G).all()

@@ -18,7 +18,9 @@ from jid.ode.flow import Flow
 from jid.ode.forcing import PiecewiseCubic
 from jid.ode.scheme import Scheme
 from jid.runtime.arrays import is_traced
+from jid.runtime.caching import jit
 from jid.runtime.serial import serial, serially
+from jid.runtime.vector.primitive import on_each_device
 from jid.solver.system import LinearSystem
 
 # A column's error against the integrator's tolerance, which holds for each step and not for a run.
@@ -115,7 +117,8 @@ def _ordered(times: Any) -> bool:
 
 
 @serial
-@eqx.filter_jit
+@jit
+@on_each_device
 def _system(
     experiment: SensitivityExperiment, values: Array, times: Array, forcings: Forcings
 ) -> LinearSystem:

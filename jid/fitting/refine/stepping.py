@@ -20,7 +20,7 @@ from jid.formula.dynamics import Dynamics, Forcings
 from jid.ode.forcing import PiecewiseCubic
 from jid.ode.scheme import explicit_step
 from jid.runtime.arrays import EPS, golden_fractions
-from jid.runtime.vector.kernel import kernel_of
+from jid.runtime.vector.admission import admit
 
 LANES, _BLOCK = 16, 32
 # Lanes go through the program this many at a time, which keeps their results in the cache.
@@ -176,7 +176,7 @@ def _program(
         return jax.tree.leaves(_block(dynamics, method, limits, _Lane(*lane), values, gain, steps))
 
     closed = jax.make_jaxpr(flat)(*(jax.ShapeDtypeStruct(*kind) for kind in kinds))
-    if kernel := kernel_of(closed, [place >= shared for place in range(len(kinds))]):
+    if kernel := admit(closed, [place >= shared for place in range(len(kinds))]).kernel:
         return kernel
     batched = jax.jit(jax.vmap(flat, (None,) * shared + (0,) * (len(kinds) - shared)))
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from jid.runtime.vector.code import (
     BOOL,
-    FLOAT,
     INT,
     LANES,
     UNROLLED,
@@ -17,6 +16,7 @@ from jid.runtime.vector.code import (
     Complex,
     Index,
     Scalar,
+    plain,
     type_of,
 )
 
@@ -122,8 +122,8 @@ class Buffer(Lazy):
     ) -> None:
         self.code, self.kind, self.trials, self.cost = code, kind, trials, 4 * (trials is not None)
         # The two parts of a complex number are neighbours.
-        self._parts = 2 if kind.dtype == np.complex128 else 1
-        self._held = _BYTE if kind.dtype == BOOL else FLOAT if self._parts == 2 else kind.dtype
+        self._parts = 2 if kind.dtype.kind == "c" else 1
+        self._held = _BYTE if kind.dtype == BOOL else np.zeros((), kind.dtype).real.dtype
         self.pointer = pointer or f"%{code.name()}"
         if pointer:
             return
@@ -219,7 +219,7 @@ def lane_numbers(code: Code) -> Scalar:
 def flat(index: Any, shape: Sequence[int]) -> Any:
     place: Any = 0
     for own, size in zip(index if isinstance(index, tuple | list) else [index], shape, strict=True):
-        place = place if size == 1 else place * size + own
+        place = place if size == 1 else place * size + plain(own)
     return place
 
 

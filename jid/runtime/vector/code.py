@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import operator
 import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,6 +22,13 @@ _ARITHMETIC = {
     "i": {"div": "sdiv", "rem": "srem"},
     "u": {"div": "udiv", "rem": "urem"},
     "b": {"add": "or", "mul": "and"},
+}
+# Whole numbers that are known are combined at once, so that small arrays stay in registers.
+_FOLDED = {
+    **{"add": operator.add, "sub": operator.sub, "mul": operator.mul},
+    **{"and": operator.and_, "or": operator.or_, "xor": operator.xor},
+    **{f"icmp {name}": getattr(operator, name) for name in ("eq", "ne")},
+    **{f"icmp s{name}": getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
 }
 
 
@@ -58,13 +66,17 @@ def _comparison(name: str) -> Any:
 
 
 class Scalar:
-    """One number of a trial: a vector if it is `varying` between trials, and otherwise plain."""
+    """One number of a trial: a vector if it is `varying` between trials, and otherwise plain.
 
-    __slots__ = "code", "dtype", "text", "varying"
+    A constant has its value in `known`.
+    """
+
+    __slots__ = "code", "dtype", "known", "text", "varying"
     __array_ufunc__ = None
 
     def __init__(self, code: "Code", text: str, dtype: np.dtype, varying: bool) -> None:
         self.code, self.text, self.dtype, self.varying = code, text, dtype, varying
+        self.known: float | None = None
 
     __add__ = __radd__ = _operator("add")
     __mul__ = __rmul__ = _operator("mul")
@@ -95,6 +107,8 @@ class Scalar:
 
     def binary(self, operation: str, other: Any, dtype: np.dtype, swap: bool = False) -> "Scalar":
         left, right = self.code.alike([other, self] if swap else [self, other], self.dtype)
+        if operation in _FOLDED and left.known is not None and right.known is not None:
+            return self.code.constant(_FOLDED[operation](left.known, right.known), dtype)
         return self.code.pure(f"{operation} {left}, {right.text}", dtype, left.varying)
 
     def intrinsic(self, name: str, *others: Any) -> "Scalar":
@@ -140,6 +154,8 @@ class Scalar:
             return self
         if new == BOOL:
             return self != 0
+        if self.known is not None and old.kind != "f":
+            return self.code.constant(self.known, new)
         wider = new.itemsize > old.itemsize or old == BOOL
         if old.kind == "f":
             to_integer = "fptosi" if new.kind == "i" else "fptoui"
@@ -162,6 +178,8 @@ def where(condition: Any, chosen: Any, other: Any) -> Any:
     """Each of the three may be a Python number. Two such choices are integers or doubles."""
     if not isinstance(condition, Scalar):
         return chosen if condition else other
+    if condition.known is not None and isinstance(chosen, Scalar) and isinstance(other, Scalar):
+        return condition.code.alike([chosen, other], chosen.dtype)[not condition.known]
     if isinstance(chosen, Complex):
         pairs = zip(chosen.parts, other.parts, strict=True)
         return Complex(*(where(condition, *pair) for pair in pairs))
@@ -176,36 +194,29 @@ def clip(index: Any, low: Any, high: Any) -> Any:
     return where(index > high, high, index)
 
 
-class Complex:
-    """A pair of Scalars. A part that is known to be zero is the number 0.0, and costs nothing."""
+def plain(index: Any) -> Any:
+    """A Python number in place of a Scalar that is known."""
+    return index.known if isinstance(index, Scalar) and index.known is not None else index
 
-    def __init__(self, real: Any, imag: Any) -> None:
+
+class Complex:
+    """A pair of Scalars."""
+
+    def __init__(self, real: Scalar, imag: Scalar) -> None:
         self.parts = self.real, self.imag = real, imag
 
     def __add__(self, other: "Complex") -> "Complex":
-        return Complex(*map(_plus, self.parts, other.parts))
+        return Complex(self.real + other.real, self.imag + other.imag)
 
     def __neg__(self) -> "Complex":
         return Complex(-self.real, -self.imag)
 
     def __sub__(self, other: "Complex") -> "Complex":
-        return self + -other
+        return Complex(self.real - other.real, self.imag - other.imag)
 
     def __mul__(self, other: "Complex") -> "Complex":
         (a, b), (c, d) = self.parts, other.parts
-        return Complex(_plus(_times(a, c), -_times(b, d)), _plus(_times(a, d), _times(b, c)))
-
-
-def is_zero(part: Any) -> bool:
-    return isinstance(part, float) and part == 0
-
-
-def _plus(left: Any, right: Any) -> Any:
-    return right if is_zero(left) else left if is_zero(right) else left + right
-
-
-def _times(left: Any, right: Any) -> Any:
-    return 0.0 if is_zero(left) or is_zero(right) else left * right
+        return Complex(a * c - b * d, a * d + b * c)
 
 
 class Code:
@@ -243,12 +254,18 @@ class Code:
 
     def constant(self, value: Any, dtype: np.dtype) -> Any:
         if dtype.kind == "c":
-            return Complex(float(value.real), float(value.imag))
+            part = np.finfo(dtype).dtype
+            return Complex(self.constant(value.real, part), self.constant(value.imag, part))
         if dtype.kind == "f":
-            text = "0x" + struct.pack(">d", dtype.type(value)).hex()
+            known = float(dtype.type(value))
+            text = "0x" + struct.pack(">d", known).hex()
         else:
-            text = str(bool(value)).lower() if dtype == BOOL else str(int(value))
-        return Scalar(self, text, dtype, False)
+            # Whole numbers wrap around.
+            known = np.uint64(int(value) % 2**64).astype(dtype).item()
+            text = str(known).lower()
+        scalar = Scalar(self, text, dtype, False)
+        scalar.known = known
+        return scalar
 
     def alike(self, values: Sequence[Any], dtype: np.dtype, varying: bool = False) -> list[Scalar]:
         """As Scalars, of which all vary or none does."""
@@ -270,10 +287,10 @@ class Code:
         self.lines, self._known = saved
 
     @contextlib.contextmanager
-    def when(self, condition: Scalar) -> Iterator[None]:
-        """Lines that run if the condition holds in any lane."""
-        name = self.name()
-        self.lines.append(f"br {condition.any()}, label %{name}.then, label %{name}.end")
+    def when(self, condition: Scalar, rare: bool = False) -> Iterator[None]:
+        """Lines that run if the condition holds in any lane. `rare` ones get no registers."""
+        name, odds = self.name(), ', !prof !{!"branch_weights", i32 1, i32 9999}' * rare
+        self.lines.append(f"br {condition.any()}, label %{name}.then, label %{name}.end{odds}")
         self.lines.append(f"{name}.then:")
         with self.scope():
             yield
@@ -292,6 +309,10 @@ class Code:
         with self.scope():
             yield require
         self.lines += [f"br label %{name}", f"{name}.end:"]
+
+    def leave_if(self, condition: Scalar) -> None:
+        with self.when(condition, rare=True):
+            self.lines += ["ret void", f"{self.name()}:"]
 
     def range(self, start: Any, stop: Any, step: int = 1) -> Iterator[Any]:
         """A `for` over this writes its body once."""

@@ -1,33 +1,32 @@
-"""Operations on single entries. The common functions are polynomials, which fill every lane."""
+"""Elementary functions of real numbers, as polynomials that fill every lane.
+
+Each is right to a few roundings in the range that programs use. Outside it, C's library takes over.
+"""
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import scipy.special
-from numpy.polynomial import Chebyshev
+from numpy.polynomial import Chebyshev, Polynomial
 
-from jid.runtime.vector.code import (
-    FLOAT,
-    INT,
-    Complex,
-    Scalar,
-    Untranslatable,
-    Variable,
-    is_zero,
-    type_of,
-    where,
-)
+from jid.runtime.vector.code import FLOAT, INT, Code, Scalar, Variable, type_of, where
+
+# A function's value for doubles, and whether they lie outside its range.
+Ranged = tuple[Scalar, Scalar]
 
 # Constants in parts, the first so short that its product with a count of turns is exact.
 _PI_HEAD, _LN2_HEAD = (math.ldexp(round(math.ldexp(x, 28)), -28) for x in (math.pi, math.log(2)))
 _PI = _PI_HEAD, math.pi - _PI_HEAD, math.sin(math.pi)
 _LN2 = _LN2_HEAD, float(Decimal(2).ln() - Decimal(_LN2_HEAD))
-_MOST_TURNS, _LARGEST_EXPONENT = 2.0**20, 700.0
+_MOST_TURNS, _LARGEST_EXPONENT, _LARGEST_ROOT = 2.0**20, 700.0, 1e150
+# A sum with this holds the nearest whole number in its last bits.
+_ROUNDER = 1.5 * 2.0**52
+# Up to this known exponent, a power in halves is a product and a square root.
+_MOST_FACTORS = 16
 # Where erf⁻¹ passes from one polynomial to the other, in √−log(1 − x²), and where floats end.
 _TAIL, _LAST = 2.5, 6.01
 
@@ -35,33 +34,37 @@ _TAIL, _LAST = 2.5, 6.01
 def library(name: str, *operands: Scalar) -> Scalar:
     """C's function, one lane after another."""
     code = operands[0].code
-    first, *rest = code.alike([own.astype(FLOAT) for own in operands], FLOAT)
+    first, *rest = code.alike([operand.astype(FLOAT) for operand in operands], FLOAT)
     if not first.varying:
         return first.call(name, *rest).astype(operands[0].dtype)
-    result: Any = f"{type_of(FLOAT, True)} poison"
-    for lane, (one, *more) in enumerate(zip(*(x.lanes() for x in (first, *rest)), strict=True)):
-        result = code.pure(
-            f"insertelement {result}, {one.call(name, *more)}, i32 {lane}", FLOAT, True
-        )
-    return result.astype(operands[0].dtype)
+    # The lanes are written out once, in a function that all its uses share.
+    body, kind = Code(), type_of(FLOAT, True)
+    arguments = [Scalar(body, f"%x{place}", FLOAT, True) for place in range(len(operands))]
+    result = f"{kind} poison"
+    for lane, (one, *more) in enumerate(zip(*(x.lanes() for x in arguments), strict=True)):
+        found = body.write(f"insertelement {result}, {one.call(name, *more)}, i32 {lane}")
+        result = f"{kind} {found}"
+    head = f"define internal {kind} @lanes.{name}({', '.join(map(str, arguments))}) nounwind"
+    code.declarations |= body.declarations | {f"{head} {{\n{body.text()}\nret {result}\n}}": None}
+    call = f"call {kind} @lanes.{name}({', '.join(map(str, (first, *rest)))}) readnone"
+    return code.pure(call, FLOAT, True).astype(operands[0].dtype)
 
 
-def _unless(rare: Scalar, usual: Scalar, instead: Callable[[], Scalar]) -> Scalar:
-    result = Variable(usual.code, usual, usual.dtype, usual.varying)
-    with usual.code.when(rare):
+def unless(rare: Scalar, usual: Scalar, instead: Callable[[], Scalar]) -> Scalar:
+    result = Variable(usual.code, usual, usual.dtype, usual.varying or rare.varying)
+    with usual.code.when(rare, rare=True):
         result.value = where(rare, instead(), usual)
     return result.value
 
 
-def _vectorised(function: Callable[[Scalar], tuple[Scalar, Scalar]]) -> Callable[..., Scalar]:
-    """`function` gives its value for a double, and whether that lies outside its range."""
+def _else_library(function: Callable[..., Ranged]) -> Callable[..., Scalar]:
+    """C's function of the same name serves outside the range. Narrow floats go through doubles."""
 
-    def apply(x: Scalar) -> Scalar:
-        exact = functools.partial(library, function.__name__, x)
-        if x.dtype != FLOAT:
-            return exact()
-        value, outside = function(x)
-        return _unless(outside, value, exact)
+    def apply(*operands: Scalar) -> Scalar:
+        doubles = [operand.astype(FLOAT) for operand in operands]
+        value, outside = function(*doubles)
+        exact = functools.partial(library, function.__name__.lstrip("_"), *doubles)
+        return unless(outside, value, exact).astype(operands[0].dtype)
 
     return apply
 
@@ -69,56 +72,219 @@ def _vectorised(function: Callable[[Scalar], tuple[Scalar, Scalar]]) -> Callable
 def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Any:
     """Lowest power first. The even and the odd powers are summed apart, so the two overlap."""
     even, odd = (
-        functools.reduce(lambda total, own: total * (x * x) + own, list(half)[::-1])
+        functools.reduce(lambda total, term: total * (x * x) + term, list(half)[::-1])
         for half in (coefficients[::2], coefficients[1::2])
     )
     return even + x * odd
 
 
-def _signed_sine(x: Scalar, turns: Scalar, parity: Scalar) -> tuple[Scalar, Scalar]:
-    """(−1)^parity · sin(x − turns·π)."""
+@functools.cache
+def _series(term: Callable[[int], float], low: float, high: float, count: int) -> list[float]:
+    """So many coefficients that stand for a whole Taylor series between `low` and `high`."""
+    taylor = np.array([term(power) for power in range(count + 16)])
+    # Only the dropped terms pass through Chebyshev's basis, so its rounding does not matter.
+    dropped = Polynomial(taylor * (np.arange(len(taylor)) >= count))
+    folded = dropped.convert([low, high], Chebyshev).truncate(count).convert(kind=Polynomial)
+    return (taylor[:count] + folded.coef).tolist()
+
+
+def _sine_term(k: int) -> float:
+    return (-1) ** (k + 1) / math.factorial(2 * k + 3)
+
+
+def _exponential_term(k: int) -> float:
+    return 1 / math.factorial(k + 2)
+
+
+def _artanh_term(k: int) -> float:
+    return 1 / (2 * k + 3)
+
+
+def _signed(size: Scalar, sign: Any) -> Scalar:
+    return size.intrinsic("copysign", sign)
+
+
+def _sine(x: Scalar, turns: Scalar, rounded: Scalar) -> Ranged:
+    """sin(x − turns·π), negated where the last bit of `rounded` is set."""
     for part in _PI:
         x = x - turns * part
-    terms = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 11)]
-    value = x + x * (x * x) * _polynomial(x * x, terms)
-    # In this sum, the last bit is that of the whole number.
-    flip = (parity + 1.5 * 2.0**52).bits(INT) << 63
-    return (value.bits(INT) ^ flip).bits(FLOAT), abs(turns) > _MOST_TURNS
+    series = _polynomial(x * x, _series(_sine_term, 0.0, 2.5, 8))
+    value = x * (1.0 + (x * x) * series)
+    return (value.bits(INT) ^ (rounded.bits(INT) << 63)).bits(FLOAT), abs(turns) > _MOST_TURNS
 
 
-@_vectorised
-def sin(x: Scalar) -> tuple[Scalar, Scalar]:
-    turns = (x * (1 / math.pi)).intrinsic("rint")
-    return _signed_sine(x, turns, turns)
+def _sin(x: Scalar) -> Ranged:
+    rounded = x * (1 / math.pi) + _ROUNDER
+    value, outside = _sine(x, rounded - _ROUNDER, rounded)
+    return where(x == 0, x, value), outside
 
 
-@_vectorised
-def cos(x: Scalar) -> tuple[Scalar, Scalar]:
-    turns = (x * (1 / math.pi)).intrinsic("floor")
-    return _signed_sine(x, turns + 0.5, turns + 1.0)
+def _cos(x: Scalar) -> Ranged:
+    rounded = (x * (1 / math.pi) + 0.5) + _ROUNDER
+    return _sine(x, (rounded - _ROUNDER) - 0.5, rounded)
 
 
-@_vectorised
-def exp(x: Scalar) -> tuple[Scalar, Scalar]:
-    twos = (x * (1 / math.log(2))).intrinsic("rint")
-    rest = x - twos * _LN2[0] - twos * _LN2[1]
-    scale = ((twos + (1.5 * 2.0**52 + 1023)).bits(INT) << 52).bits(FLOAT)
-    value = 1.0 + rest * _polynomial(rest, [1 / math.factorial(k) for k in range(1, 14)])
-    return value * scale, abs(x) > _LARGEST_EXPONENT
+def _tan(x: Scalar) -> Ranged:
+    sine, outside = _sin(x)
+    return sine / _cos(x)[0], outside
 
 
-@_vectorised
-def log(x: Scalar) -> tuple[Scalar, Scalar]:
+def _exponential(x: Scalar, small: Scalar | None = None) -> tuple[Scalar, Scalar]:
+    """A power of two and a share, such that exp(x + small) = power · (1 + share)."""
+    rounded = (x if small is None else x + small) * (1 / math.log(2)) + (_ROUNDER + 1023)
+    twos = rounded - (_ROUNDER + 1023)
+    rest = x - twos * _LN2[0]
+    rest = (rest if small is None else rest + small) - twos * _LN2[1]
+    series = _polynomial(rest, _series(_exponential_term, -0.35, 0.35, 11))
+    return (rounded.bits(INT) << 52).bits(FLOAT), rest + (rest * rest) * series
+
+
+def _exp(x: Scalar) -> Ranged:
+    power, share = _exponential(x)
+    return power + power * share, abs(x) > _LARGEST_EXPONENT
+
+
+def _exp2(x: Scalar) -> Ranged:
+    whole = x.intrinsic("rint")
+    power, share = _exponential(whole * _LN2[0], whole * _LN2[1] + (x - whole) * math.log(2))
+    return power + power * share, abs(x) > _LARGEST_EXPONENT
+
+
+def _less_one(x: Scalar) -> Scalar:
+    power, share = _exponential(x)
+    return (power - 1.0) + power * share
+
+
+def _expm1(x: Scalar) -> Ranged:
+    return _signed(_less_one(x), x), abs(x) > _LARGEST_EXPONENT
+
+
+def tanh(argument: Scalar) -> Scalar:
+    x = argument.astype(FLOAT)
+    # Past this it is one to rounding.
+    grown = _less_one(where(abs(x) > 20.0, 20.0, abs(x)) * 2.0)
+    return _signed(grown / (grown + 2.0), x).astype(argument.dtype)
+
+
+def _sinh(x: Scalar) -> Ranged:
+    grown = _less_one(abs(x))
+    return _signed(0.5 * (grown + grown / (grown + 1.0)), x), abs(x) > _LARGEST_EXPONENT
+
+
+def _cosh(x: Scalar) -> Ranged:
+    grown, outside = _exp(x)
+    return 0.5 * grown + 0.5 / grown, outside
+
+
+def _logarithm(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+    """log x as an exact part and a small one, and whether x is no positive, normal number."""
     # With a mantissa m between 1/√2 and √2, log m = 2 artanh((m − 1)/(m + 1)).
-    twos = (x.bits(INT) - int(np.sqrt(0.5).view(np.int64))).binary("ashr", 52, INT)
-    mantissa = (x.bits(INT) - (twos << 52)).bits(FLOAT)
-    ratio, count = (mantissa - 1.0) / (mantissa + 1.0), twos.astype(FLOAT)
-    series = ratio * _polynomial(ratio * ratio, [2 / k for k in range(1, 23, 2)])
-    value, bits = count * _LN2[0] + (series + count * _LN2[1]), x.bits(INT)
-    # XLA's threads read a subnormal number as zero, so its bits stand in for it.
-    shift = math.log(np.finfo(float).smallest_subnormal)
-    value = _unless(bits < 1 << 52, value, lambda: library("log", bits.astype(FLOAT)) + shift)
-    return value, (bits <= 0) | ~(x < math.inf)
+    bits, root = x.bits(INT), int(np.sqrt(0.5).view(np.int64))
+    biased = (bits + ((1023 << 52) - root)) >> 52
+    mantissa = (bits - ((biased - 1023) << 52)).bits(FLOAT)
+    twos = (biased | int(np.float64(2.0**52).view(np.int64))).bits(FLOAT) - (2.0**52 + 1023)
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)
+    series = _polynomial(ratio * ratio, _series(_artanh_term, 0.0, 0.0295, 7))
+    small = 2.0 * (ratio + ratio * (ratio * ratio) * series) + twos * _LN2[1]
+    return twos * _LN2[0], small, ~((x >= np.finfo(float).tiny) & (x < math.inf))
+
+
+def log(argument: Scalar) -> Scalar:
+    x = argument.astype(FLOAT)
+    exact, small, outside = _logarithm(x)
+
+    def rare() -> Scalar:
+        # XLA's threads read a subnormal number as zero, so its bits stand in for it.
+        subnormal = (x.bits(INT) > 0) & (x.bits(INT) < 1 << 52)
+        value = library("log", where(subnormal, x.bits(INT).astype(FLOAT), x))
+        return where(subnormal, value + math.log(np.finfo(float).smallest_subnormal), value)
+
+    return unless(outside, exact + small, rare).astype(argument.dtype)
+
+
+def _log1p(x: Scalar) -> Ranged:
+    exact, small, outside = _logarithm(total := 1.0 + x)
+    return _signed(exact + (small + (x - (total - 1.0)) / total), x), outside
+
+
+def _asinh(x: Scalar) -> Ranged:
+    value, _ = _log1p(abs(x) + x * x / (1.0 + (1.0 + x * x).intrinsic("sqrt")))
+    return _signed(value, x), ~(abs(x) < _LARGEST_ROOT)
+
+
+def _atanh(x: Scalar) -> Ranged:
+    value, outside = _log1p(2.0 * abs(x) / (1.0 - abs(x)))
+    return _signed(0.5 * value, x), outside
+
+
+def _pow(x: Scalar, y: Scalar) -> Ranged:
+    """It errs by less than one rounding of x would move it."""
+    exact, small, outside = _logarithm(x)
+    product = y * exact
+    scale, share = _exponential(product, y.intrinsic("fma", exact, -product) + y * small)
+    outside |= ~(abs(product) + abs(y) < _LARGEST_EXPONENT)
+    # A clipped base stays at zero for long.
+    zero = (x.bits(INT) == 0) & (y > 0)
+    return where(zero, 0.0, scale + scale * share), outside & ~zero
+
+
+def whole_power(x: Any, count: int) -> Any:
+    """For a positive count."""
+    if count == 1:
+        return x
+    half = whole_power(x, count // 2)
+    return half * half * x if count % 2 else half * half
+
+
+def power(x: Scalar, exponent: Scalar) -> Scalar:
+    y = exponent.known
+    if y is None or not 0 < abs(y) <= _MOST_FACTORS or 2 * y % 1:
+        return _else_library(_pow)(x, exponent)
+    if y % 1:
+        root = where(x == -math.inf, math.inf, abs(x.intrinsic("sqrt")))
+        value = root * whole_power(abs(x), int(abs(y))) if abs(y) > 1 else root
+    else:
+        value = whole_power(x, int(abs(y)))
+    return value if y > 0 else 1.0 / value
+
+
+def _cbrt(x: Scalar) -> Ranged:
+    rough, outside = _pow(abs(x), x.code.constant(1 / 3, FLOAT))
+    # A step of Newton's method makes up for the rounding of a third.
+    return _signed(rough + (abs(x) / (rough * rough) - rough) / 3.0, x), outside | (x == 0)
+
+
+def _atan2(y: Scalar, x: Scalar) -> Ranged:
+    """From the angle within an eighth of a half-turn of the nearest axis or diagonal."""
+    steep = abs(y) > abs(x)
+    short, long = where(steep, abs(x), abs(y)), where(steep, abs(y), abs(x))
+    diagonal = short > math.tan(math.pi / 8) * long
+    slope = where(diagonal, short - long, short) / where(diagonal, short + long, long)
+    square = -(slope * slope)
+    angle = slope + slope * square * _polynomial(square, _series(_artanh_term, -0.172, 0.0, 11))
+    angle = where(diagonal, angle + math.pi / 4, angle)
+    angle = where(steep, math.pi / 2 - angle, angle)
+    angle = where(x < 0, math.pi - angle, angle)
+    return _signed(angle, y), ~((long > 0) & (long + short < _LARGEST_ROOT))
+
+
+def _fmod(x: Scalar, y: Scalar) -> Ranged:
+    count = (abs(x) / abs(y)).intrinsic("floor")
+    # This is exact, though the rounded quotient may be one too many.
+    rest = (-count).intrinsic("fma", abs(y), abs(x))
+    outside = ~((count < 2.0**52) & (abs(y) < math.inf))
+    return _signed(where(rest < 0, rest + abs(y), rest), x), outside
+
+
+def _hypot(x: Scalar, y: Scalar) -> Ranged:
+    value = (x * x + y * y).intrinsic("sqrt")
+    return value, ~((value < _LARGEST_ROOT) & ((value > 1 / _LARGEST_ROOT) | ((x == 0) & (y == 0))))
+
+
+sin, cos, tan, exp, exp2, expm1 = map(_else_library, (_sin, _cos, _tan, _exp, _exp2, _expm1))
+sinh, cosh, asinh, atanh, log1p = map(_else_library, (_sinh, _cosh, _asinh, _atanh, _log1p))
+atan2, fmod, hypot = map(_else_library, (_atan2, _fmod, _hypot))
+cbrt = _else_library(_cbrt)
 
 
 @functools.cache
@@ -132,7 +298,7 @@ def _inverse_error_series() -> tuple[list[float], list[float]]:
 
     centre = Chebyshev.interpolate(quotient, 22, [0.0, _TAIL**2])
     tail = Chebyshev.interpolate(lambda root: quotient(root**2), 28, [_TAIL, _LAST])
-    first, second = (np.polynomial.chebyshev.cheb2poly(own.coef) for own in (centre, tail))
+    first, second = (np.polynomial.chebyshev.cheb2poly(fit.coef) for fit in (centre, tail))
     return first.tolist(), second.tolist()
 
 
@@ -145,7 +311,7 @@ def erf_inv(argument: Scalar) -> Scalar:
         return where(w == math.inf, w, _polynomial(place, tail))
 
     near = _polynomial(w * (2 / _TAIL**2) - 1.0, centre)
-    return (x * _unless(w > _TAIL**2, near, far)).astype(argument.dtype)
+    return (x * unless(w > _TAIL**2, near, far)).astype(argument.dtype)
 
 
 def threefry(key: Scalar, count: Any) -> tuple[Scalar, Scalar]:
@@ -166,155 +332,14 @@ def joined(low: Scalar, high: Scalar) -> Scalar:
     return low.astype(np.uint64) | (high.astype(np.uint64) << 32)
 
 
-def maximum(a: Scalar, b: Scalar) -> Scalar:
-    return where((a > b) | (a != a), a, b)
+def maximum(a: Scalar, b: Any) -> Scalar:
+    return a.intrinsic("maximum", b) if a.dtype.kind == "f" else where(a > b, a, b)
 
 
-def minimum(a: Scalar, b: Scalar) -> Scalar:
-    return where((a < b) | (a != a), a, b)
+def minimum(a: Scalar, b: Any) -> Scalar:
+    return a.intrinsic("minimum", b) if a.dtype.kind == "f" else where(a < b, a, b)
 
 
 def precedes(a: Scalar, b: Scalar) -> Scalar:
     """In the order of a sort, where NaN comes last."""
     return (a < b) | ((a == a) & (b != b))
-
-
-def _convert(x: Any, new_dtype: Any, **_: Any) -> Any:
-    dtype = np.dtype(new_dtype)
-    if isinstance(x, Complex) or dtype.kind == "c":
-        if dtype != np.complex128:
-            raise Untranslatable(f"a conversion to {dtype}")
-        return x if isinstance(x, Complex) else Complex(x.astype(FLOAT), 0.0)
-    if x.dtype.kind == "f" and dtype.kind in "iu":
-        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-        inside = where((x > low) & (x < high), x, 0.0).astype(dtype)
-        return where(x >= high, high, where(x <= low, low, inside))
-    return x.astype(dtype)
-
-
-def _divide(a: Scalar, b: Scalar) -> Scalar:
-    if a.dtype.kind == "f":
-        return a / b
-    # The processor would stop the program at a zero, or at the one quotient that overflows.
-    minus_one = (b == -1) & (a.dtype.kind == "i")
-    return where(b == 0, -1, where(minus_one, -a, a // where((b == 0) | minus_one, 1, b)))
-
-
-def _remainder(a: Scalar, b: Scalar) -> Scalar:
-    return library("fmod", a, b) if a.dtype.kind == "f" else a - _divide(a, b) * b
-
-
-def _power(x: Any, y: int) -> Any:
-    if y < 0:
-        return 1.0 / _power(x, -y)
-    if y <= 1:
-        return (
-            x if y else Complex(1.0, 0.0) if isinstance(x, Complex) else x.code.constant(1, x.dtype)
-        )
-    half = _power(x, y // 2)
-    return half * half * x if y % 2 else half * half
-
-
-def _exponential(z: Any) -> Any:
-    if not isinstance(z, Complex):
-        return exp(z)
-    if not isinstance(z.imag, Scalar):
-        raise Untranslatable("a constant angle")
-    turn = Complex(cos(z.imag), sin(z.imag))
-    if is_zero(z.real):
-        return turn
-    return turn * Complex(exp(z.real) if isinstance(z.real, Scalar) else math.exp(z.real), 0.0)
-
-
-def _shift(operation: str) -> Callable[..., Scalar]:
-    def shift(x: Scalar, places: Scalar) -> Scalar:
-        last = 8 * x.dtype.itemsize - 1
-        inside = places.bits(f"u{x.dtype.itemsize}") <= last
-        moved = x.binary(operation, where(inside, places, last), x.dtype)
-        return moved if operation == "ashr" else where(inside, moved, 0)
-
-    return shift
-
-
-def _select(which: Scalar, *cases: Any) -> Any:
-    result = cases[0]
-    for number, case in enumerate(cases[1:], start=1):
-        result = where(which >= number, case, result)
-    return result
-
-
-_PLAIN: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "xor")},
-    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    **{name: operator.methodcaller("intrinsic", name) for name in ("sqrt", "floor", "ceil")},
-    **{
-        name: functools.partial(library, name)
-        for name in (
-            *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cosh", "erf"),
-            *(
-                "erfc",
-                "exp2",
-                "expm1",
-                "lgamma",
-                "log1p",
-                "nextafter",
-                "pow",
-                "sinh",
-                "tan",
-                "tanh",
-            ),
-        )
-    },
-    # In the order of a search, NaN comes last.
-    "lt_to": precedes,
-    "le_to": lambda a, b: (a <= b) | (b != b),
-    "add_any": operator.add,
-    "and": operator.and_,
-    "or": operator.or_,
-    "not": operator.invert,
-    "div": _divide,
-    "rem": _remainder,
-    "max": maximum,
-    "min": minimum,
-    "clamp": lambda low, x, high: minimum(maximum(x, low), high),
-    "square": lambda x: x * x,
-    "rsqrt": lambda x: 1.0 / x.intrinsic("sqrt"),
-    "sign": lambda x: where(x > 0, 1, where(x < 0, -1, x)),
-    "is_finite": lambda x: abs(x) < math.inf,
-    "logistic": lambda x: 1.0 / (1.0 + exp(-x)),
-    "sin": sin,
-    "cos": cos,
-    "exp": _exponential,
-    "log": log,
-    "log2": lambda x: log(x) / math.log(2),
-    "erf_inv": erf_inv,
-    "real": operator.attrgetter("real"),
-    "imag": operator.attrgetter("imag"),
-    "complex": Complex,
-    "select_n": _select,
-    "select_if_vmap": where,
-    "shift_left": _shift("shl"),
-    "shift_right_logical": _shift("lshr"),
-    "shift_right_arithmetic": _shift("ashr"),
-    "random_seed": lambda seed: joined(
-        seed.bits(f"u{seed.dtype.itemsize}").astype(np.uint64) >> 32, seed.astype(np.uint32)
-    ),
-    "random_fold_in": lambda key, data: joined(*threefry(key, data.astype(INT))),
-}
-# Each takes an entry of each operand, and then the operation's parameters by name.
-ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **{name: lambda *xs, _own=own, **_: _own(*xs) for name, own in _PLAIN.items()},
-    "convert_element_type": _convert,
-    "bitcast_convert_type": lambda x, new_dtype: x.bits(new_dtype),
-    "integer_pow": _power,
-    "round": lambda x, rounding_method: x.intrinsic("roundeven" if rounding_method else "round"),
-}
-ON_COMPLEX = frozenset(
-    {"add", "add_any", "convert_element_type", "exp", "imag", "integer_pow", "mul", "neg", "real"}
-    | {"select_n", "square", "sub"}
-)
-# Any other operation is too costly to be worked out twice.
-CHEAP = frozenset(
-    {"abs", "add", "add_any", "and", "convert_element_type", "eq", "ge", "gt", "imag", "le", "lt"}
-    | {"mul", "ne", "neg", "not", "or", "real", "select_n", "square", "sub"}
-)

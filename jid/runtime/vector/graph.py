@@ -1,5 +1,6 @@
 """A jaxpr as a plain graph: calls inlined, repeats merged, and invariants moved out of loops."""
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,16 +12,12 @@ import numpy as np
 from jax.extend import core
 
 from jid.runtime.arrays import is_key
+from jid.runtime.traces import CALLS, PLACEMENTS, interpret, scan_counts
 from jid.runtime.vector.arrays import Kind
 from jid.runtime.vector.code import Untranslatable
 from jid.runtime.vector.fourier import fft
+from jid.runtime.vector.origins import where_from
 
-# The parameter that holds what each kind of call runs.
-_CALLS = {
-    **dict.fromkeys(["jit", "checkpoint", "remat2"], "jaxpr"),
-    **dict.fromkeys(["closed_call", "custom_jvp_call", "custom_vjp_call"], "call_jaxpr"),
-    "custom_vmap_call": "call",
-}
 # Operations that are written in terms of others, with that function or the attribute for it.
 _COMPOSITES: dict[str, Any] = {
     "fft": fft,
@@ -33,7 +30,15 @@ _IDENTITIES = frozenset(
     {"copy", "copy_p", "device_put", "name", "nonbatchable", "nondifferentiable_backward"}
     | {"nontraceable", "optimization_barrier", "stop_gradient"}
 )
-_ACROSS_LANES = frozenset({"unvmap_all", "unvmap_any", "unvmap_max"})
+ACROSS_LANES = frozenset({"unvmap_all", "unvmap_any", "unvmap_max"})
+# The parameters that are understood for each kind of control flow.
+_CONTROL = {
+    "cond": {"branches", "branches_platforms"},
+    "scan": {"jaxpr", "length", "reverse", "unroll", "num_consts", "num_carry", "ft_in", "ft_out"},
+    "while": {"cond_jaxpr", "cond_nconsts", "body_jaxpr", "body_nconsts"},
+}
+# These parameters ask for nothing special at these values, and only there.
+_DEFAULTS = {"accuracy": None, "out_dtype": None, "num_streams": 1}
 
 
 @dataclass(eq=False)
@@ -74,6 +79,8 @@ class Node:
     inputs: list[Value]
     outputs: list[Value]
     blocks: Sequence[Block] = ()
+    # The equation that it comes from, after the calls around that.
+    origin: Sequence[core.JaxprEqn] = ()
 
     def reads(self) -> Iterator[Value]:
         """Its inputs, and all that its blocks read, at any depth."""
@@ -83,11 +90,31 @@ class Node:
             for node in block.nodes:
                 yield from node.reads()
 
+    def is_shared(self) -> bool:
+        return all(value.shared for value in (*self.reads(), *self.outputs) if value.live)
 
-def graph_of(jaxpr: Any, batched: Sequence[bool]) -> Block:
-    """Only what the results need, with each value marked by how it depends on the trial."""
+
+class Located(Untranslatable):
+    """Its text names the operation, and the line that made it."""
+
+
+@contextlib.contextmanager
+def locating(origin: Sequence[core.JaxprEqn]) -> Iterator[None]:
+    try:
+        yield
+    except Located:
+        raise
+    except Untranslatable as detail:
+        what = f"`{origin[-1].primitive.name}`" + f" with {detail}" * bool(detail.args)
+        raise Located(f"{what}, at {where_from(origin)}") from None
+
+
+def graph_of(jaxpr: Any, batched: Sequence[bool], kept: Sequence[int] | None = None) -> Block:
+    """Only what the `kept` results need, with each value marked by how it depends on the trial."""
     main = Block([_value(variable.aval, 0) for variable in jaxpr.invars])
     main.outputs = _Builder([main]).inline(jaxpr, main.inputs)
+    if kept is not None:
+        main.outputs = [main.outputs[place] for place in kept]
     users = defaultdict(list)
     for value in _reached(main.outputs, lambda value: value.sources):
         value.live = True
@@ -136,42 +163,50 @@ def as_numbers(array: Any) -> np.ndarray:
 
 
 def _expanded(equation: Any) -> Any:
-    if equation.primitive.name == "vectorised" and not equation.params["size"]:
-        return equation.params["jaxpr"]
     own = _COMPOSITES[equation.primitive.name]
     function = getattr(equation.primitive, own) if isinstance(own, str) else own
     shapes = (variable.aval for variable in equation.invars)
     return jax.make_jaxpr(functools.partial(function, **equation.params))(*shapes)
 
 
-def scan_counts(params: Any) -> tuple[int, int]:
-    """How many operands of a scan are constants, and how many are carried."""
-    if "ft_in" not in params:
-        return params["num_consts"], params["num_carry"]
-    constants, carried, _ = params["ft_in"].unpack()
-    return len(constants), len(carried)
+def is_alarm(equation: core.JaxprEqn) -> bool:
+    """Whether it is the callback by which `equinox.error_if` raises its error."""
+    function = getattr(equation.params.get("callback"), "callback_func", None)
+    return getattr(function, "__qualname__", "").startswith("_error.") and (
+        getattr(function, "__module__", "") == "equinox._errors"
+    )
+
+
+def _essential(params: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in params.items()
+        if name not in PLACEMENTS and not (name in _DEFAULTS and value is _DEFAULTS[name])
+    }
 
 
 class _Builder:
     def __init__(self, blocks: list[Block]) -> None:
         self.blocks = blocks
         self.constants: dict[Any, Value] = {}
+        self.origin: tuple[core.JaxprEqn, ...] = ()
 
     def inline(self, function: Any, arguments: Sequence[Value]) -> list[Value]:
         jaxpr = getattr(function, "jaxpr", function)
         known = zip(getattr(function, "consts", ()), jaxpr.constvars, strict=False)
         constants = [self.constant(array, variable.aval) for array, variable in known]
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
+        outer = self.origin
 
-        def read(variable: Any) -> Value:
-            if isinstance(variable, core.Literal):
-                return self.constant(variable.val, variable.aval)
-            return values[variable]
+        def apply(equation: core.JaxprEqn, operands: list[Value]) -> list[Value]:
+            self.origin = (*outer, equation)
+            with locating(self.origin):
+                results = self.apply(equation, operands)
+            self.origin = outer
+            return results
 
-        for equation in jaxpr.eqns:
-            results = self.apply(equation, list(map(read, equation.invars)))
-            values.update(zip(equation.outvars, results, strict=True))
-        return list(map(read, jaxpr.outvars))
+        return interpret(
+            jaxpr, [*constants, *arguments], apply, lambda x: self.constant(x.val, x.aval)
+        )
 
     def constant(self, array: Any, aval: Any) -> Value:
         value = _value(aval, 0)
@@ -179,15 +214,22 @@ class _Builder:
         return self.constants.setdefault((value.kind, value.constant.tobytes()), value)
 
     def apply(self, equation: Any, operands: list[Value]) -> list[Value]:
-        name, params = equation.primitive.name, equation.params
+        name, params = equation.primitive.name, _essential(equation.params)
+        if name == "vectorised" and not params["size"]:
+            results = self.inline(params["program"].jaxpr, operands)
+            return [results[place] for place in params["kept"]]
         if name in _COMPOSITES:
             return self.inline(_expanded(equation), operands)
-        if name in _CALLS:
-            return self.inline(params[_CALLS[name]], operands)
+        if name in CALLS:
+            return self.inline(params[CALLS[name]], operands)
         if name == "custom_linear_solve":
             lengths = params["const_lengths"]
             own = operands[lengths.matvec + lengths.vecmat :][: lengths.solve]
             return self.inline(params["jaxprs"].solve, own + operands[sum(lengths) :])
+        if equation.effects and not any(core.jaxprs_in_params(params)):
+            raise Untranslatable("a side effect")
+        if name in _CONTROL and not params.keys() <= _CONTROL[name]:
+            raise Untranslatable(f"the parameters {', '.join(params.keys() - _CONTROL[name])}")
         if name in _IDENTITIES:
             return operands
         if name == "platform_index":
@@ -195,20 +237,23 @@ class _Builder:
             return [self.constant(list(fits).index(True), equation.outvars[0].aval)]
         if name == "cond" and operands[0].constant is not None:
             return self.inline(params["branches"][int(operands[0].constant)], operands[1:])
-        if name in ("cond", "scan", "while"):
+        if name in _CONTROL:
             depth = len(self.blocks) - 1
             outputs = [_value(variable.aval, depth) for variable in equation.outvars]
             inputs, blocks = getattr(self, f"_{name}")(params, operands, outputs)
-            self.blocks[-1].nodes.append(Node(name, params, inputs, outputs, blocks))
+            self.blocks[-1].nodes.append(Node(name, params, inputs, outputs, blocks, self.origin))
             return outputs
+        if is_alarm(equation):
+            name, params = "alarm", {}
         depth = max([self.blocks[-1].floor, *(value.depth for value in operands)])
         key = name, repr(params), *operands
         for block in self.blocks:
             if key in block.known:
                 return block.known[key]
         outputs = [_value(variable.aval, depth, operands) for variable in equation.outvars]
-        outputs[0].across_lanes = name in _ACROSS_LANES
-        self.blocks[depth].nodes.append(Node(name, params, operands, outputs))
+        if name in ACROSS_LANES:
+            outputs[0].across_lanes = True
+        self.blocks[depth].nodes.append(Node(name, params, operands, outputs, (), self.origin))
         if not any(core.jaxprs_in_params(params)):
             self.blocks[depth].known[key] = outputs
         return outputs

@@ -1,12 +1,15 @@
 """Operations that move entries. Most only change the index at which another array is read."""
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from jax.lax import GatherScatterMode
+from jax.extend.core import Jaxpr
+from jax.lax import GatherDimensionNumbers, GatherScatterMode, ScatterDimensionNumbers
 
 from jid.runtime.vector.arrays import (
     Buffer,
@@ -19,22 +22,30 @@ from jid.runtime.vector.arrays import (
     others,
     placed,
 )
-from jid.runtime.vector.code import INT, UNROLLED, Code, Untranslatable, clip, where
-from jid.runtime.vector.elementary import joined, threefry
+from jid.runtime.vector.code import INT, UNROLLED, Code, Scalar, Untranslatable, clip, plain, where
+from jid.runtime.vector.elementary import joined, maximum, minimum, threefry
+from jid.runtime.vector.elementwise import on_entries
+
+Axes = Sequence[int]
 
 
-def broadcast_in_dim(_: Code, out: Kind, x: Lazy, *, broadcast_dimensions: Any, **__: Any) -> Lazy:
+def broadcast_in_dim(
+    _: Code, __: Kind, x: Lazy, *, shape: Axes, broadcast_dimensions: Axes
+) -> Lazy:
     pairs = list(zip(broadcast_dimensions, x.shape, strict=True))
-    return x.moved(out.shape, lambda *i: [i[axis] if size > 1 else 0 for axis, size in pairs])
+    return x.moved(shape, lambda *i: [i[axis] if size > 1 else 0 for axis, size in pairs])
 
 
 def broadcast(x: Lazy, shape: tuple[int, ...]) -> Lazy:
     axes = range(len(shape) - len(x.shape), len(shape))
-    out = x.kind._replace(shape=shape)
-    return x if x.shape == shape else broadcast_in_dim(x.code, out, x, broadcast_dimensions=axes)
+    if x.shape == shape:
+        return x
+    return broadcast_in_dim(x.code, x.kind, x, shape=shape, broadcast_dimensions=axes)
 
 
-def reshape(code: Code, out: Kind, x: Lazy, *, dimensions: Any = None, **_: Any) -> Lazy:
+def reshape(
+    code: Code, out: Kind, x: Lazy, *, new_sizes: Axes, dimensions: Axes | None = None
+) -> Lazy:
     if dimensions is not None:
         x = transpose(code, out, x, permutation=dimensions)
     if [n for n in x.shape if n != 1] == [n for n in out.shape if n != 1]:
@@ -53,8 +64,8 @@ def reshape(code: Code, out: Kind, x: Lazy, *, dimensions: Any = None, **_: Any)
     return Lazy(code, out, lambda *index: whole.at(flat(index, out.shape)), whole.cost)
 
 
-def squeeze(code: Code, out: Kind, x: Lazy, **_: Any) -> Lazy:
-    return reshape(code, out, x)
+def squeeze(code: Code, out: Kind, x: Lazy, *, dimensions: Axes) -> Lazy:
+    return reshape(code, out, x, new_sizes=out.shape)
 
 
 def transpose(_: Code, __: Kind, x: Lazy, *, permutation: Sequence[int]) -> Lazy:
@@ -69,12 +80,18 @@ def rev(_: Code, out: Kind, x: Lazy, *, dimensions: Sequence[int]) -> Lazy:
     return x.moved(out.shape, source)
 
 
-def tile(_: Code, out: Kind, x: Lazy, **__: Any) -> Lazy:
+def tile(_: Code, out: Kind, x: Lazy, *, reps: Axes) -> Lazy:
     return x.moved(out.shape, lambda *index: [i % n for i, n in zip(index, x.shape, strict=True)])
 
 
 def slice_(
-    _: Code, out: Kind, x: Lazy, *, start_indices: Any, strides: Any = None, **__: Any
+    _: Code,
+    out: Kind,
+    x: Lazy,
+    *,
+    start_indices: Sequence[Any],
+    limit_indices: Axes = (),
+    strides: Axes | None = None,
 ) -> Lazy:
     pairs = list(zip(start_indices, strides or [1] * len(x.shape), strict=True))
     return x.moved(out.shape, lambda *i: [a + s * i[k] for k, (a, s) in enumerate(pairs)])
@@ -134,15 +151,20 @@ def pad(_: Code, out: Kind, x: Lazy, fill: Lazy, *, padding_config: Any) -> Lazy
     return _overlaid(out, broadcast(fill, out.shape), x, starts, gaps)
 
 
+def _whole(index: Scalar) -> Scalar:
+    """As a signed 64-bit number, which the largest unsigned ones would overflow."""
+    return (minimum(index, 2**62) if index.dtype == np.uint64 else index).astype(INT)
+
+
 def _starts(starts: Sequence[Lazy], shape: Sequence[int], sizes: Sequence[int]) -> list[Any]:
     rooms = (whole - size for whole, size in zip(shape, sizes, strict=True))
     return [
-        room and clip(x[()].astype(INT), 0, room) for x, room in zip(starts, rooms, strict=True)
+        room and plain(clip(_whole(x[()]), 0, room)) for x, room in zip(starts, rooms, strict=True)
     ]
 
 
-def dynamic_slice(code: Code, out: Kind, x: Lazy, *starts: Lazy, **_: Any) -> Lazy:
-    return slice_(code, out, x, start_indices=_starts(starts, x.shape, out.shape))
+def dynamic_slice(code: Code, out: Kind, x: Lazy, *starts: Lazy, slice_sizes: Axes) -> Lazy:
+    return slice_(code, out, x, start_indices=_starts(starts, x.shape, slice_sizes))
 
 
 def dynamic_update_slice(_: Code, out: Kind, x: Lazy, update: Lazy, *starts: Lazy) -> Lazy:
@@ -163,8 +185,9 @@ def _window(
         batch = [index[axis] for axis in others(window, len(index))]
         place, inside = [0] * len(x.shape), True
         for column, axis in enumerate(mapped):
-            start, room = indices[(*batch, column)].astype(INT), x.shape[axis] - sizes[axis]
-            place[axis], inside = clip(start, 0, room), inside & (start >= 0) & (start <= room)
+            start, room = _whole(indices[(*batch, column)]), x.shape[axis] - sizes[axis]
+            place[axis] = room and clip(start, 0, room)
+            inside = inside & (start >= 0) & (start <= room)
         for axis, theirs in zip(own_batch, their_batch, strict=True):
             place[axis] = batch[theirs]
         for axis, own in zip(spanned, window, strict=True):
@@ -174,48 +197,79 @@ def _window(
     return locate
 
 
-def gather(code: Code, out: Kind, x: Lazy, indices: Lazy, **params: Any) -> Lazy:
+def _require_known(mode: GatherScatterMode) -> None:
+    if mode.name not in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS"):
+        raise Untranslatable(f"the mode {mode.name}")
+
+
+def gather(
+    code: Code,
+    out: Kind,
+    x: Lazy,
+    indices: Lazy,
+    *,
+    dimension_numbers: GatherDimensionNumbers,
+    slice_sizes: Axes,
+    mode: GatherScatterMode,
+    fill_value: complex | None,
+    unique_indices: bool,
+    indices_are_sorted: bool,
+) -> Lazy:
+    _require_known(mode)
     x = x.cheap() if out.size > x.kind.size else x
-    fill = params["mode"] == GatherScatterMode.FILL_OR_DROP
-    locate = _window(x, indices.cheap(), params["slice_sizes"], params["dimension_numbers"])
+    locate = _window(x, indices.cheap(), slice_sizes, dimension_numbers)
 
     def entry(*index: Any) -> Any:
         place, inside = locate(*index)
-        return (
-            where(inside, x[place], code.constant(params["fill_value"], out.dtype))
-            if fill
-            else x[place]
-        )
+        if mode != GatherScatterMode.FILL_OR_DROP:
+            return x[place]
+        return where(inside, x[place], code.constant(fill_value, out.dtype))
 
     return Lazy(code, out, entry, x.cost + 2)
 
 
-def _scatter(combine: Callable[[Any, Any], Any]) -> Callable[..., Lazy]:
-    def scatter(
-        code: Code, out: Kind, x: Lazy, indices: Lazy, updates: Lazy, **params: Any
-    ) -> Lazy:
-        axes, sizes = params["dimension_numbers"], [1] * len(x.shape)
-        for axis, own in zip(others([*axes[1], *axes[3]], len(sizes)), axes[0], strict=True):
-            sizes[axis] = updates.shape[own]
-        result, locate = Buffer(code, out).filled(x), _window(x, indices.cheap(), sizes, axes)
-        for index in code.indices(updates.shape):
-            place, inside = locate(*index)
-            kept = inside | (params["mode"] == GatherScatterMode.CLIP)
-            result[place] = where(kept, combine(result[place], updates[index]), result[place])
-        return result
+def scatter(
+    combine: Callable[[Any, Any], Any] | None,
+    code: Code,
+    out: Kind,
+    x: Lazy,
+    indices: Lazy,
+    updates: Lazy,
+    *,
+    dimension_numbers: ScatterDimensionNumbers,
+    mode: GatherScatterMode,
+    update_jaxpr: Jaxpr | None,
+    update_consts: Sequence[Any],
+    unique_indices: bool,
+    indices_are_sorted: bool,
+) -> Lazy:
+    """Without a way to `combine` entries, the `update_jaxpr` does it, or the new entry wins."""
+    _require_known(mode)
+    if update_consts:
+        raise Untranslatable("an update that closes over arrays")
+    if combine is None:
+        combine = on_entries(code, update_jaxpr) if update_jaxpr else lambda _, new: new
+    axes, sizes = dimension_numbers, [1] * len(x.shape)
+    for axis, source in zip(others([*axes[1], *axes[3]], len(sizes)), axes[0], strict=True):
+        sizes[axis] = updates.shape[source]
+    result, locate = Buffer(code, out).filled(x), _window(x, indices.cheap(), sizes, axes)
+    for index in code.indices(updates.shape):
+        place, inside = locate(*index)
+        kept, old = inside | (mode == GatherScatterMode.CLIP), result[place]
+        result[place] = where(kept, combine(old, updates[index]), old)
+    return result
 
-    return scatter
+
+def iota(code: Code, out: Kind, *, dimension: int, shape: Axes, dtype: np.dtype) -> Lazy:
+    return Lazy(code, out, lambda *i: code.alike([i[dimension]], INT)[0].astype(dtype))
 
 
-def iota(code: Code, out: Kind, *, dimension: int, **_: Any) -> Lazy:
-    return Lazy(code, out, lambda *i: code.alike([i[dimension]], INT)[0].astype(out.dtype))
-
-
-def empty(code: Code, out: Kind, **_: Any) -> Lazy:
+def empty(code: Code, out: Kind, *, shape: Axes, dtype: np.dtype) -> Lazy:
     return Unset(code, out, lambda *_: code.constant(0, out.dtype))
 
 
-def random_wrap(code: Code, out: Kind, x: Lazy, **_: Any) -> Lazy:
+def random_wrap(code: Code, out: Kind, x: Lazy, *, impl: object) -> Lazy:
+    """A key of another `impl` than Threefry has no type here, and so never gets this far."""
     return Lazy(code, out, lambda *i: joined(x[(*i, 0)], x[(*i, 1)]), x.cost + 2)
 
 
@@ -228,7 +282,7 @@ def random_unwrap(code: Code, out: Kind, x: Lazy) -> Lazy:
 
 
 def _hashed(finish: Callable[..., Any]) -> Callable[..., Lazy]:
-    def draw(code: Code, out: Kind, keys: Lazy, *, shape: Any, **_: Any) -> Lazy:
+    def draw(code: Code, out: Kind, keys: Lazy, *, shape: Axes, bit_width: int = 64) -> Lazy:
         keys, rank = keys.cheap(), len(keys.shape)
         if math.prod(shape) >= 2**32:
             raise Untranslatable("so many random numbers")
@@ -242,6 +296,11 @@ def _hashed(finish: Callable[..., Any]) -> Callable[..., Lazy]:
     return draw
 
 
+_SCATTERS: dict[str, Callable[[Any, Any], Any] | None] = {
+    "": None,
+    **{"-add": operator.add, "-sub": operator.sub, "-mul": operator.mul},
+    **{"-min": minimum, "-max": maximum},
+}
 RULES: dict[str, Callable[..., Any]] = {
     **{
         rule.__name__.rstrip("_"): rule
@@ -251,8 +310,7 @@ RULES: dict[str, Callable[..., Any]] = {
             *(empty, random_wrap, random_unwrap),
         )
     },
-    "scatter": _scatter(lambda _, new: new),
-    "scatter-add": _scatter(lambda old, new: old + new),
+    **{f"scatter{name}": functools.partial(scatter, how) for name, how in _SCATTERS.items()},
     "random_split": _hashed(lambda a, b, _: joined(a, b)),
     "random_bits": _hashed(
         lambda a, b, dtype: joined(b, a) if dtype.itemsize == 8 else (a ^ b).astype(dtype)

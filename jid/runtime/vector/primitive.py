@@ -1,11 +1,12 @@
 """`vectorised`: a function that runs as vector code when a CPU meets it under `vmap`.
 
-Called alone, it is translated too where XLA would spend its time compiling, or between operations.
-Otherwise it is the same function as before: on a GPU, on several devices, when it is differentiated
-or exported, and when it holds something that has no translation.
+So do its derivatives. Called alone, it is translated too where XLA would spend its time compiling,
+or between operations. Otherwise it is the same function as before: on a GPU, when XLA spreads it
+over devices, when it is exported, and when it holds something that has no translation.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -13,19 +14,24 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.core import ShapedArray
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
+from jid.runtime import meshes
 from jid.runtime.arrays import is_key, is_traced
 from jid.runtime.devices import on_cpu
-from jid.runtime.traces import nested_equations
-from jid.runtime.vector.kernel import kernel_of
+from jid.runtime.programs import Places, Program
+from jid.runtime.traces import inner_jaxprs, nested_equations
+from jid.runtime.vector import ffi
+from jid.runtime.vector.admission import admit
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # With no batch to fill a vector, XLA is faster on arrays of more entries than this.
 _SMALL_STEP = 512
-# Blocks, their steps, and a step's stages.
+# Stretches, their blocks, and a block's steps.
 _NESTED = 3
 # XLA takes seconds to compile so many operations, and gains little below so many entries.
 _LONG, _LARGE = 2_000, 1 << 23
@@ -36,25 +42,54 @@ def vectorised(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        if not (is_traced(arguments) and on_cpu() and jax.sharding.get_abstract_mesh().empty):
+        if not is_traced(arguments) or not (on_cpu() or meshes.involved(arguments)):
             return function(*arguments)
-        closed, shapes, static = eqx.filter_make_jaxpr(function)(*arguments)
-        arrays = jax.tree.leaves(eqx.filter(arguments, eqx.is_array))
+        given, rest = eqx.partition(arguments, eqx.is_array)
+        with meshes.without_mesh():
+            shapes = eqx.combine(jax.tree.map(meshes.local_shape, given), rest)
+            closed, results, static = eqx.filter_make_jaxpr(function)(*shapes)
+        arrays = jax.tree.leaves(given)
         if is_traced(closed.consts):
             # What the function closes over may be part of the batch, too.
-            opened = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))
-            closed, arrays = opened(closed.consts, *arrays), [*closed.consts, *arrays]
-        if closed.effects:
-            results = core.jaxpr_as_fun(closed)(*arrays)
-        else:
-            results = _call.bind(*arrays, jaxpr=closed, batched=(False,) * len(arrays), size=0)
-        return eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), results), static)
+            arrays = [*closed.consts, *arrays]
+            closed = _opened(closed)
+        found = run(Program.of(closed), arrays)
+        return eqx.combine(jax.tree.unflatten(jax.tree.structure(results), found), static)
 
     return cast(Function, call)
 
 
+def on_each_device(function: Function) -> Function:
+    """`vectorised` on a mesh alone, where JAX would refuse the loops and branches inside."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        return (vectorised(function) if meshes.involved(arguments) else function)(*arguments)
+
+    return cast(Function, call)
+
+
+def _opened(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """With its constants as its first arguments."""
+    function = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
+    with meshes.without_mesh():
+        return jax.make_jaxpr(function)([*map(meshes.local_type, closed.consts)], *closed.in_avals)
+
+
+def run(program: Program, arrays: Sequence[Any]) -> Sequence[Array]:
+    """As one operation, whose batches and derivatives are single operations too."""
+    if program.jaxpr.effects:
+        return program.smooth(*arrays)
+    every = tuple(range(len(program.outputs)))
+    return _bind(arrays, program=program, kept=every, batched=(False,) * len(arrays), size=0)
+
+
+def _bind(arrays: Sequence[Any], **params: Any) -> Sequence[Array]:
+    return _call.bind(*meshes.alike(arrays), **params)
+
+
 class _Call(core.Primitive):
-    """With a `size`, the `batched` operands and all results have that many rows."""
+    """A `program`'s `kept` results. With a `size`, they and the `batched` operands have rows."""
 
     multiple_results = True
 
@@ -63,38 +98,91 @@ class _Call(core.Primitive):
         return False
 
     @staticmethod
-    def plain(*operands: Any, jaxpr: Any, batched: Sequence[bool], size: int) -> Any:
-        function = core.jaxpr_as_fun(jaxpr)
-        axes = tuple(0 if own else None for own in batched)
+    def plain(
+        *operands: Array, program: Program, kept: Places, batched: Sequence[bool], size: int
+    ) -> list[Array]:
+        def function(*arrays: Array) -> list[Array]:
+            results = core.jaxpr_as_fun(program.jaxpr)(*arrays)
+            return [results[place] for place in kept]
+
+        axes = tuple(0 if rows else None for rows in batched)
         return (jax.vmap(function, axes) if size else function)(*operands)
 
 
-def _shapes(*_: Any, jaxpr: Any, batched: Sequence[bool], size: int) -> list[Any]:
-    if not size:
-        return list(jaxpr.out_avals)
-    return [
-        jax.core.ShapedArray((size, *own.shape), own.dtype, weak_type=own.weak_type)
-        for own in jaxpr.out_avals
+def _types(
+    *operands: ShapedArray, program: Program, kept: Places, batched: Sequence[bool], size: int
+) -> list[ShapedArray]:
+    rows, results = (size,) * bool(size), (program.outputs[place] for place in kept)
+    return [meshes.type_beside(operands, (*rows, *aval.shape), aval) for aval in results]
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+    program, kept, batched, size = (params[key] for key in ("program", "kept", "batched", "size"))
+    moving = tuple(k for k, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
+    inexact = tuple(k for k in kept if jnp.issubdtype(program.outputs[k].dtype, jnp.inexact))
+    results = _bind(primals, **params)
+    changes = _bind(
+        [*primals, *(tangents[k] for k in moving)],
+        program=program.tangent(moving, inexact),
+        kept=tuple(range(len(inexact))),
+        batched=(*batched, *(batched[k] for k in moving)),
+        size=size,
+    )
+    found = dict(zip(inexact, changes, strict=True))
+    zeros = (ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results)
+    return results, [found.get(place, zero) for place, zero in zip(kept, zeros, strict=True)]
+
+
+def _transpose(
+    cotangents: Sequence[Any],
+    *operands: Any,
+    program: Program,
+    kept: Places,
+    batched: Sequence[bool],
+    size: int,
+) -> list[Array | None]:
+    """A function that is linear in some operands has its pullback as its transpose, anywhere."""
+    seeds = {k: x for k, x in zip(kept, cotangents, strict=True) if not isinstance(x, ad.Zero)}
+    unknown = tuple(k for k, x in enumerate(operands) if ad.is_undefined_primal(x))
+    if not seeds:
+        return [None] * len(operands)
+    moving, seeded = unknown, tuple(seeds)
+    if program.base and min(unknown) >= (count := len(program.base[0].inputs)):
+        program, arguments, results = program.base
+        moving = tuple(arguments[place - count] for place in unknown)
+        seeded = tuple(results[place] for place in seeded)
+    point = [
+        jnp.zeros(x.aval.shape, x.aval.dtype) if ad.is_undefined_primal(x) else x
+        for x in operands[: len(program.inputs)]
     ]
+    found = _bind(
+        [*point, *seeds.values()],
+        program=program.pullback(moving, seeded),
+        kept=tuple(range(len(moving))),
+        batched=(*batched[: len(point)], *[bool(size)] * len(seeds)),
+        size=size,
+    )
+    pulled = {
+        place: x.sum(axis=0) if size and not batched[place] else x
+        for place, x in zip(unknown, found, strict=True)
+    }
+    return [pulled.get(place) for place in range(len(operands))]
 
 
-def _derivative(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    moving = {k: own for k, own in enumerate(tangents) if not isinstance(own, ad.Zero)}
-
-    def of(moved: dict[int, Any]) -> Any:
-        return _Call.plain(*(moved.get(k, own) for k, own in enumerate(primals)), **params)
-
-    results, changes = jax.jvp(of, ({k: primals[k] for k in moving},), (moving,))
-    whole = (own.dtype == jax.dtypes.float0 for own in changes)
-    return results, [ad.Zero(jax.typeof(own)) if next(whole) else own for own in changes]
+def _without_unused(used: Sequence[bool], equation: core.JaxprEqn) -> tuple[list[bool], Any]:
+    if not any(used):
+        return [False] * len(equation.invars), None
+    kept = tuple(itertools.compress(equation.params["kept"], used))
+    outvars = list(itertools.compress(equation.outvars, used))
+    pruned = equation.replace(outvars=outvars, params=equation.params | {"kept": kept})
+    return [True] * len(equation.invars), pruned
 
 
-def _batch(operands: Any, axes: Any, *, jaxpr: Any, batched: Sequence[bool], size: int) -> Any:
+def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
     """A batch of batches is one longer batch."""
-    count = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    outer = (count, size) if size else (count,)
+    size, batched = params["size"], params["batched"]
 
-    def merged(x: Any, axis: int | None, inner: bool) -> Any:
+    def merged(x: Array, axis: int | None, inner: bool, outer: tuple[int, ...]) -> Array:
         if axis is None and not inner:
             return x
         x = x[None] if axis is None else jnp.moveaxis(x, axis, 0)
@@ -102,57 +190,68 @@ def _batch(operands: Any, axes: Any, *, jaxpr: Any, batched: Sequence[bool], siz
         rest = x.shape[len(outer) :]
         return jnp.broadcast_to(x, outer + rest).reshape(np.prod(outer), *rest)
 
-    if not count:
-        plain = functools.partial(_Call.plain, jaxpr=jaxpr, batched=batched, size=size)
-        return jax.vmap(plain, tuple(axes))(*operands), [0] * len(jaxpr.out_avals)
-    flags = tuple(own or axis is not None for own, axis in zip(batched, axes, strict=True))
-    longer = map(merged, operands, axes, batched)
-    results = _call.bind(*longer, jaxpr=jaxpr, batched=flags, size=int(np.prod(outer)))
-    return [own.reshape(*outer, *own.shape[1:]) for own in results], [0] * len(results)
+    def on_rows(*arrays: Array) -> list[Array]:
+        count = next(
+            x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None
+        )
+        outer = (count, size) if size else (count,)
+        if not count:
+            return jax.vmap(functools.partial(_Call.plain, **params), tuple(axes))(*arrays)
+        flags = tuple(rows or axis is not None for rows, axis in zip(batched, axes, strict=True))
+        longer = [merged(*each, outer) for each in zip(arrays, axes, batched, strict=True)]
+        results = _bind(longer, **params | {"batched": flags, "size": int(np.prod(outer))})
+        return [result.reshape(*outer, *result.shape[1:]) for result in results]
+
+    return meshes.on_each_shard(on_rows, operands, axes), [0] * len(params["kept"])
 
 
-def _gains_alone(jaxpr: Any) -> bool:
+def _gains_alone(jaxpr: core.Jaxpr) -> bool:
     """Whether it nests loops of small steps, as an integrator does, or is long and not large."""
     largest: dict[int, int] = {}
     for equation, depth in (equations := list(nested_equations(jaxpr))):
-        if not any(core.jaxprs_in_params(equation.params)):
-            sizes = (getattr(own.aval, "size", 1) for own in (*equation.invars, *equation.outvars))
+        if not inner_jaxprs(equation):
+            sizes = (getattr(x.aval, "size", 1) for x in (*equation.invars, *equation.outvars))
             largest[depth] = max([largest.get(depth, 0), *sizes])
     deepest = max(largest, default=0)
     long = len(equations) > _LONG and max(largest.values()) <= _LARGE
     return long or (deepest >= _NESTED and largest[deepest] <= _SMALL_STEP)
 
 
-_lower_plainly = mlir.lower_fun(_Call.plain, multiple_results=True)
+def _lower(context: Any, function: Callable[..., Sequence[Array]], operands: Sequence[Any]) -> Any:
+    """Each device sees plain arrays, whatever mesh they belong to."""
+    inputs, outputs = ([*map(meshes.local_type, x)] for x in (context.avals_in, context.avals_out))
+    with meshes.without_mesh(), jax.enable_x64(True):
+        lower = mlir.lower_fun(function, multiple_results=True)
+        return lower(context.replace(avals_in=inputs, avals_out=outputs), *operands)
+
+
+def _lower_plainly(context: Any, *operands: Any, **params: Any) -> Any:
+    return _lower(context, functools.partial(_Call.plain, **params), operands)
 
 
 def _lower_for_cpu(context: Any, *operands: Any, **params: Any) -> Any:
-    module, avals = context.module_context, [*context.avals_in, *context.avals_out]
-    size = params["size"]
+    module, size, closed = context.module_context, params["size"], params["program"].jaxpr
     suited = (
-        (size or _gains_alone(params["jaxpr"].jaxpr))
-        and getattr(module.axis_context, "num_devices", None) == 1
+        (size or _gains_alone(closed.jaxpr))
+        and meshes.is_local(module.axis_context)
         and not module.lowering_parameters.for_export
-        and not any(map(is_key, avals))
+        and not any(map(is_key, context.avals_out))
     )
-    if not suited or not (kernel := kernel_of(params["jaxpr"], params["batched"])):
+    if not suited or not (kernel := admit(closed, params["batched"], params["kept"]).kernel):
         return _lower_plainly(context, *operands, **params)
-    return mlir.emit_python_callback(
-        context,
-        lambda *arrays: tuple(x if size else x[0, ...] for x in kernel(size or 1, *arrays)),
-        None,
-        operands,
-        context.avals_in,
-        context.avals_out,
-        has_side_effect=False,
-        returns_token=False,
-    )[0]
+
+    def by_kernel(*arrays: Array) -> list[Array]:
+        return [x if size else x[0] for x in ffi.call(kernel, size or 1, arrays)]
+
+    return _lower(context, by_kernel, operands)
 
 
 _call = _Call("vectorised")
-_call.def_impl(_Call.plain)
-_call.def_abstract_eval(_shapes)
-ad.primitive_jvps[_call] = _derivative
+_call.def_impl(lambda *arrays, **params: jax.jit(functools.partial(_call.bind, **params))(*arrays))
+_call.def_abstract_eval(_types)
+ad.primitive_jvps[_call] = _jvp
+ad.primitive_transposes[_call] = _transpose
+partial_eval.dce_rules[_call] = _without_unused
 batching.primitive_batchers[_call] = _batch
 mlir.register_lowering(_call, _lower_plainly)
-mlir.register_lowering(_call, _lower_for_cpu, platform="cpu", cacheable=False)
+mlir.register_lowering(_call, _lower_for_cpu, platform="cpu")

@@ -55,7 +55,8 @@ def dot_general(
     terms = [(i + j, tiled_product(real, a, b, *dimension_numbers)) for (i, a), (j, b) in pairs]
 
     def entry(*index: Any) -> Complex:
-        powers = [sum((x[index] for k, x in terms if k == power), 0.0) for power in range(3)]
+        zero = code.constant(0.0, FLOAT)
+        powers = [sum((x[index] for k, x in terms if k == power), zero) for power in range(3)]
         return Complex(powers[0] - powers[2], powers[1])
 
     return Lazy(code, out, entry, 2)

@@ -1,57 +1,72 @@
-"""From a graph to the text of one LLVM function, which runs the trials from `%start` to `%stop`."""
+"""From a graph to the text of one LLVM function, which any number of threads may run at once.
 
+They share a `%job` of three whole numbers: the next trial, the count of trials, and a status that
+ends the run unless it is zero.
+"""
+
+import contextlib
 import itertools
 import operator
 from collections import ChainMap, Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jid.runtime.vector import factorisations, moves, reductions, singular
+from jid.runtime.traces import scan_counts
+from jid.runtime.vector import factorisations, moves, reductions, singular, tape
 from jid.runtime.vector.arrays import Buffer, Lazy, Patched, Registers, Unset, lane_numbers
 from jid.runtime.vector.code import (
     INT,
     LANES,
     UNROLLED,
     Code,
-    Complex,
     Scalar,
     Untranslatable,
+    plain,
     where,
 )
-from jid.runtime.vector.elementary import CHEAP, ELEMENTWISE, ON_COMPLEX
-from jid.runtime.vector.graph import Block, Node, Value, scan_counts
+from jid.runtime.vector.elementwise import CHEAP, ELEMENTWISE, apply_rule, entry_of
+from jid.runtime.vector.graph import Block, Node, Value, locating
+from jid.runtime.vector.origins import where_from
 
-_RULES = moves.RULES | reductions.RULES | factorisations.RULES | singular.RULES
-_SEVERAL_RESULTS = frozenset({"geqrf", "lu", "qr", "sort", "split", "svd", "unstack"})
+RULES = moves.RULES | reductions.RULES | factorisations.RULES | singular.RULES
+NEXT, COUNT, STATUS = range(3)
+# The status after a check of `equinox.error_if` has failed.
+ALARM = 1
 # An entry that takes more operations than the first is stored if it is used twice. Past the
 # second it is stored anyway, which bounds the size of a loop's body.
 _REPEATABLE, _LONGEST_CHAIN = 2, 160
 # A loop is written out if it has at most so many turns, and so many entries in them all.
 _FEW_TURNS, _FEW_ENTRIES = 16, 8_000
+# A scan of more turns than this looks out for an interruption, as every `while` does.
+_LONG_SCAN = 256
 
 Arrays = ChainMap[Value, Lazy]
 
 
 class Translation(NamedTuple):
-    """The function takes pointers to its arguments, its results, and these `constants`."""
+    """The function takes pointers to its results, its arguments, and these `constants`.
+
+    The `alarms` are the lines of the checks that may stop it.
+    """
 
     text: str
     constants: list[np.ndarray]
     workspace: int
+    alarms: list[str]
 
 
 def translate(main: Block) -> Translation:
     writer = _Writer(len(main.inputs) + len(main.outputs))
     code, arrays = writer.code, ChainMap[Value, Lazy]()
-    for place, value in enumerate(main.inputs):
+    for place, value in enumerate(main.inputs, start=len(main.outputs)):
         if value.shared:
             arrays[value] = writer.settled(Buffer(code, value.kind, writer.pointer(place)), 1)
     # What all trials share is worked out once, before the loop over them.
     early, late, own = Block([]), Block([], outputs=main.outputs), set[Value]()
     for node in main.nodes:
-        if all(value.shared and value not in own for value in _used(node)):
+        if node.is_shared() and own.isdisjoint(node.reads()):
             early.nodes.append(node)
         else:
             late.nodes.append(node)
@@ -60,25 +75,28 @@ def translate(main: Block) -> Translation:
     early.outputs = [value for value in kept if value.shared and not (value.depth or value in own)]
     writer.run(early, arrays, repeated=True)
 
-    start, stop = (Scalar(code, name, INT, False) for name in ("%start", "%stop"))
-    for first in code.range(start, stop, LANES):
+    writer.in_step = True
+    stop = code.pure(f"load i64, ptr {writer.job(COUNT)}", INT, False)
+    with code.repeat() as require:
+        writer.leave_if_stopped()
+        claim = f"atomicrmw add ptr {writer.job(NEXT)}, i64 {LANES} monotonic"
+        require((first := Scalar(code, code.write(claim), INT, False)) < stop)
         # Spare lanes repeat the last trial.
         trials, given = first + lane_numbers(code), arrays.new_child()
         trials = where(trials < stop, trials, stop - 1)
-        for place, value in enumerate(main.inputs):
+        for place, value in enumerate(main.inputs, start=len(main.outputs)):
             if value.live and not value.shared:
                 given[value] = Buffer(code, value.kind, writer.pointer(place), trials).stored()
-        for place, result in enumerate(writer.run(late, given), start=len(main.inputs)):
-            Buffer(code, result.kind._replace(varying=True), writer.pointer(place), trials).filled(
-                result
-            )
-    arguments = "ptr noalias %arrays, ptr noalias %workspace, i64 %start, i64 %stop"
+        for place, result in enumerate(writer.run(late, given)):
+            kind = result.kind._replace(varying=True)
+            Buffer(code, kind, writer.pointer(place), trials).filled(result)
+        writer.tape.rewind()
+    code.entry.append(f"%tape = getelementptr i8, ptr %workspace, i64 {code.workspace}")
+    workspace = code.workspace + tape.LENGTH * writer.tape.used
+    arguments = "ptr noalias %arrays, ptr noalias %workspace, ptr %job"
     text = f"define void @run({arguments}) nounwind {{\n{code.text()}\nret void\n}}\n"
-    return Translation(text + "\n".join(code.declarations), writer.constants, code.workspace)
-
-
-def _used(node: Node) -> list[Value]:
-    return [value for value in (*node.reads(), *node.outputs) if value.live]
+    text += "\n".join(code.declarations)
+    return Translation(text, writer.constants, workspace, list(writer.alarms))
 
 
 class _Writer:
@@ -86,6 +104,23 @@ class _Writer:
         self.code, self.given = Code(), given
         self.constants: list[np.ndarray] = []
         self._tables: dict[Value, Buffer] = {}
+        self.alarms: dict[str, None] = {}
+        # Whether every vector of trials comes to the lines being written equally often.
+        self.tape, self.in_step = tape.Tape(self.code), False
+
+    @contextlib.contextmanager
+    def led_by(self, condition: Value | None) -> Iterator[None]:
+        before = self.in_step
+        self.in_step &= condition is not None and condition.shared
+        yield
+        self.in_step = before
+
+    def job(self, place: int) -> str:
+        return self.code.once(f"getelementptr i64, ptr %job, i64 {place}")
+
+    def leave_if_stopped(self) -> None:
+        status = self.code.write(f"load atomic i64, ptr {self.job(STATUS)} monotonic, align 8")
+        self.code.leave_if(Scalar(self.code, status, INT, False) != 0)
 
     def pointer(self, place: int) -> str:
         name = f"%{self.code.name()}"
@@ -98,7 +133,8 @@ class _Writer:
             return arrays[value]
 
         def entry(*index: Any) -> Any:
-            if not any(isinstance(own, Scalar) for own in index):
+            index = tuple(map(plain, index))
+            if not any(isinstance(place, Scalar) for place in index):
                 return self.code.constant(known[index], value.dtype)
             if value not in self._tables:
                 pointer = self.pointer(self.given + len(self.constants))
@@ -118,21 +154,31 @@ class _Writer:
 
     def run(self, block: Block, arrays: Arrays, repeated: bool = False) -> list[Any]:
         """Write a block's nodes, and return its live outputs. They may be read `repeated` times."""
-        reads = [set(node.reads()) for node in block.nodes]
+        nodes = self._after_tape(block, arrays) if self.in_step else block.nodes
+        reads = [set(node.reads()) for node in nodes]
         uses = Counter(itertools.chain(*reads, block.outputs))
         # A loop would work a lazy array out again in every turn.
-        looped = {
-            v for node, own in zip(block.nodes, reads, strict=True) if node.blocks for v in own
-        }
+        looped = {v for node, own in zip(nodes, reads, strict=True) if node.blocks for v in own}
         looped.update(block.outputs if repeated else ())
         waiting = uses.copy()
-        for node, own in zip(block.nodes, reads, strict=True):
-            self._define(node, arrays, uses, looped)
+        for node, own in zip(nodes, reads, strict=True):
+            with locating(node.origin):
+                self._define(node, arrays, uses, looped)
             for value in own:
                 waiting[value] -= 1
                 if not waiting[value]:
                     arrays.maps[0].pop(value, None)
         return [self.read(value, arrays) if value.live else None for value in block.outputs]
+
+    def _after_tape(self, block: Block, arrays: Arrays) -> list[Node]:
+        """Take what is worth it from the tape, and return the nodes that are left to write."""
+        early, rest = tape.split(block)
+        if early.outputs:
+            with self.tape.places(early.outputs) as buffers, self.led_by(None):
+                for buffer, array in zip(buffers, self.run(early, arrays.new_child()), strict=True):
+                    buffer.filled(array)
+            arrays.update(zip(early.outputs, buffers, strict=True))
+        return rest
 
     def _define(self, node: Node, arrays: Arrays, uses: Counter[Value], looped: set[Value]) -> None:
         for value, array in zip(node.outputs, self._apply(node, arrays), strict=True):
@@ -149,31 +195,34 @@ class _Writer:
         kinds: list[Any] = [value.kind._replace(varying=varying) for value in node.outputs]
         if name == "svd" and node.params["compute_uv"] and node.outputs[1].live:
             raise Untranslatable("left singular vectors")
+        if name == "alarm":
+            self.alarms[where_from(node.origin)] = None
+            code.lines.append(
+                f"store atomic i64 {ALARM}, ptr {self.job(STATUS)} monotonic, align 8"
+            )
+            self.leave_if_stopped()
+            return [moves.empty(code, kind, shape=kind.shape, dtype=kind.dtype) for kind in kinds]
         if not any(kind.size for kind in kinds):
             return [Registers(code, value.kind, []) for value in node.outputs]
         if name in ELEMENTWISE:
             return [self._elementwise(node, operands)]
-        if name not in _RULES:
-            raise Untranslatable(f"the operation {name}")
-        if name in _SEVERAL_RESULTS:
-            return _RULES[name](code, kinds, *operands, **node.params)
-        return [_RULES[name](code, kinds[0], *operands, **node.params)]
+        if name not in RULES:
+            raise Untranslatable
+        if node.origin[-1].primitive.multiple_results:
+            return apply_rule(RULES[name], node.params, code, kinds, *operands)
+        return [apply_rule(RULES[name], node.params, code, kinds[0], *operands)]
 
     def _elementwise(self, node: Node, operands: list[Any]) -> Lazy:
         name, out, code = node.name, node.outputs[0].kind, self.code
-        if name not in ON_COMPLEX and any(value.dtype.kind == "c" for value in node.inputs):
-            raise Untranslatable(f"{name} of complex numbers")
-        if name == "bitcast_convert_type" and node.inputs[0].shape != out.shape:
-            raise Untranslatable("a cast to another width")
+        if any(len(value.shape) not in (0, len(out.shape)) for value in node.inputs):
+            raise Untranslatable("another width")
         pairs = zip(node.inputs, operands, strict=True)
         distinct = {value: moves.broadcast(x, out.shape) for value, x in pairs}
 
         def entry(*index: Any) -> Any:
             found = {value: array[index] for value, array in distinct.items()}
-            result = ELEMENTWISE[name](*(found[value] for value in node.inputs), **node.params)
-            return (
-                result if isinstance(result, Scalar | Complex) else code.constant(result, out.dtype)
-            )
+            with locating(node.origin):
+                return entry_of(node, *(found[value] for value in node.inputs))
 
         cost = sum(array.cost for array in distinct.values()) + (1 if name in CHEAP else 8)
         return Lazy(code, out, entry, cost)
@@ -182,7 +231,7 @@ class _Writer:
         """Each branch that some lane takes is run, and each lane keeps the results of its own."""
         which, results = operands[0][()], self._buffers(node.outputs)
         for number, branch in enumerate(node.blocks):
-            with self.code.when(taken := which == number):
+            with self.code.when(taken := which == number), self.led_by(node.inputs[0]):
                 found = self.run(branch, arrays.new_child())
                 mask = Lazy(self.code, operands[0].kind, lambda taken=taken: taken)
                 self._update(results, found, mask if which.varying and number else None)
@@ -195,6 +244,8 @@ class _Writer:
         carries, stacks = self._buffers(body.inputs[:count]), self._buffers(node.outputs[count:])
         self._update(carries, operands[:count])
         for turn in self.code.range(0, length):
+            if length > _LONG_SCAN:
+                self.leave_if_stopped()
             step, rows = _rows(node, operands[count:], turn)
             found = self.run(body, self._entered(arrays, body, carries + rows))
             for stack, row in zip(stacks, found[count:], strict=True):
@@ -219,10 +270,11 @@ class _Writer:
         test, body = node.blocks
         carries = self._buffers(body.inputs)
         self._update(carries, operands)
-        with self.code.repeat() as require:
+        with self.code.repeat() as require, self.led_by(test.outputs[0]):
+            self.leave_if_stopped()
             going = self.run(test, self._entered(arrays, test, carries))[0].stored()
             whole, axes = going.kind._replace(shape=()), range(len(going.shape))
-            require(_RULES["reduce_or"](self.code, whole, going, axes=axes)[()])
+            require(RULES["reduce_or"](self.code, whole, going, axes=axes)[()])
             found = self.run(body, self._entered(arrays, body, carries))
             self._update(carries, found, going if whole.varying or axes else None, overlapping=True)
         return carries
