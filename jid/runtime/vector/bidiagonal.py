@@ -10,9 +10,8 @@ from typing import Any
 from jid.runtime.arrays import EPS
 from jid.runtime.vector.arrays import Buffer, Kind, Lazy
 from jid.runtime.vector.code import FLOAT, INT, Scalar, Variable, where
-from jid.runtime.vector.loops import Loops
 from jid.runtime.vector.reflections import reflector, sums
-from jid.runtime.vector.sorting import merge_sort
+from jid.runtime.vector.sorting import insertion_sort
 from jid.runtime.vector.tiles import registers
 
 SCALE = 2.0**200
@@ -39,16 +38,13 @@ def singular_values(x: Lazy) -> Lazy:
             stop.value -= 1
         sweeps.value += 1
         require((stop.value > 0) & (sweeps.value < _MOST_SWEEPS_EACH * size))
-    loops = Loops(code, 2 * size**2)
-    negated = loops.copy(diagonal, diagonal.kind._replace(shape=(size,)))
-    merge_sort(loops, size, lambda place: [(negated, place)])
-    squares = loops.finished(negated)
+    insertion_sort(size, diagonal)
 
     def value(place: Any) -> Scalar:
-        square = -squares[place]
+        square = -diagonal[place]
         return where((square > 0) & (square < _NEGLIGIBLE), 0.0, square.intrinsic("sqrt"))
 
-    return Lazy(code, squares.kind, value, 8)
+    return Lazy(code, Kind((size,), FLOAT, varying), value, 8)
 
 
 def _bidiagonalise(x: Lazy, diagonal: Buffer, beside: Buffer) -> None:

@@ -10,6 +10,7 @@ from jid.runtime.vector.arrays import Kind, Lazy
 from jid.runtime.vector.code import BOOL, FLOAT, INT, Code, Scalar, Untranslatable, Variable, where
 from jid.runtime.vector.loops import Loops, Writable, batched, converted
 from jid.runtime.vector.reflections import Reflections, require_small, transposed
+from jid.runtime.vector.sorting import exchange
 from jid.runtime.vector.tiles import overlapping
 
 # Substitution takes this many columns at a time, so that their sums overlap.
@@ -142,9 +143,9 @@ def lu(code: Code, outs: list[Kind], x: Lazy) -> list[Lazy]:
         pivots[step] = found.value.astype(outs[1].dtype)
         for row in loops.range(step + 1, rows):
             swap = found.value == row
-            _exchange(swap, order, step, row)
+            exchange(swap, order, step, row)
             for column in loops.range(0, columns):
-                _exchange(swap, work, (step, column), (row, column))
+                exchange(swap, work, (step, column), (row, column))
 
     for step in loops.range(0, min(steps, rows - 1)):
         # A mass matrix seldom needs a pivot, and the search would hold up all that follows.
@@ -166,11 +167,6 @@ def _counting(loops: Loops, kind: Kind) -> Writable:
     return loops.copy(Lazy(loops.code, kind, lambda k: loops.code.alike([k], INT)[0]), kind)
 
 
-def _exchange(swap: Any, array: Writable, one: Any, other: Any) -> None:
-    first, second = array[one], array[other]
-    array[one], array[other] = where(swap, second, first), where(swap, first, second)
-
-
 @batched(1)
 def lu_pivots_to_permutation(code: Code, out: Kind, pivots: Lazy, *, permutation_size: int) -> Lazy:
     loops = Loops(code, 2 * permutation_size**2)
@@ -178,7 +174,7 @@ def lu_pivots_to_permutation(code: Code, out: Kind, pivots: Lazy, *, permutation
     for step in loops.range(0, pivots.shape[0]):
         pivot = pivots[step].astype(INT)
         for row in loops.range(0, permutation_size):
-            _exchange(pivot == row, order, step, row)
+            exchange(pivot == row, order, step, row)
     return loops.finished(order)
 
 

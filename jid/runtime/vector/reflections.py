@@ -73,8 +73,11 @@ class Reflections:
         self._taus = Buffer(x.code, self._work.kind._replace(shape=(self.steps + _PANEL,)))
         for first in self.code.range(0, self.steps, _PANEL):
             stop = self._end_of_panel(first)
-            for k in range(_PANEL):
-                self._eliminate(first + k, [first + later for later in range(k + 1, _PANEL)], stop)
+            for k in self.code.range(0, _PANEL):
+                self._taus[first + k] = reflector(self._work, (first + k,), first + k, stop)
+                for count in range(1, _PANEL):
+                    with self.code.when(k == _PANEL - 1 - count):
+                        self._reflect_next(first + k, count, stop)
             if x.shape[1] > _PANEL:
                 self._apply(first, stop, self._work, first + _PANEL, x.shape[1], range(_PANEL))
 
@@ -107,12 +110,9 @@ class Reflections:
             stop.value -= 1
         return stop.value
 
-    def _eliminate(self, pivot: Any, later: list[Any], stop: Any) -> None:
-        """Clear a column below the diagonal, and reflect the `later` columns of its panel."""
-        work = self._work
-        tau = self._taus[pivot] = reflector(work, (pivot,), pivot, stop)
-        if not later:
-            return
+    def _reflect_next(self, pivot: Any, count: int, stop: Any) -> None:
+        """Apply one reflection to the `count` columns after it in its panel."""
+        work, tau, later = self._work, self._taus[pivot], [pivot + k + 1 for k in range(count)]
 
         def products(row: Any) -> list[Any]:
             entry = work[pivot, row]

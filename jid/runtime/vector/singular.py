@@ -9,7 +9,7 @@ from jid.runtime.vector.arrays import Buffer, Kind, Lazy
 from jid.runtime.vector.bidiagonal import SCALE, singular_values
 from jid.runtime.vector.code import BOOL, FLOAT, INT, Code, Scalar, Untranslatable, Variable, where
 from jid.runtime.vector.elementary import maximum
-from jid.runtime.vector.loops import Loops, batched, converted
+from jid.runtime.vector.loops import batched, converted
 from jid.runtime.vector.reflections import (
     LEAST_SQUARE,
     TINY,
@@ -17,7 +17,7 @@ from jid.runtime.vector.reflections import (
     sums,
     transposed,
 )
-from jid.runtime.vector.sorting import merge_sort
+from jid.runtime.vector.sorting import insertion_sort
 
 _MOST_SWEEPS = 40
 
@@ -86,16 +86,14 @@ def _with_vectors(code: Code, x: Lazy) -> tuple[Lazy, Lazy]:
                 moved.value |= _rotate(work, first, second, rows)
         sweeps.value += 1
         require(moved.value & (sweeps.value < _MOST_SWEEPS))
-    loops = Loops(code, 4 * size**2)
-    lengths, order = (loops.array(Kind((size,), dtype, varying)) for dtype in (FLOAT, INT))
-    for column in loops.range(0, size):
+    lengths, order = (Buffer(code, Kind((size,), dtype, varying)) for dtype in (FLOAT, INT))
+    for column in code.range(0, size):
         (square,) = sums(work, 0, rows, lambda k, j=column: [(y := work[j, k]) * y], 1)
         lengths[column], order[column] = -square.intrinsic("sqrt"), column
-    merge_sort(loops, size, lambda step: [(lengths, step), (order, step)])
-    negated, ranks = loops.finished(lengths), loops.finished(order)
+    insertion_sort(size, lengths, order)
     return (
-        Lazy(code, lengths.kind, lambda k: -negated[k], 1),
-        Lazy(code, x.kind._replace(shape=(size, size)), lambda i, j: work[ranks[i], rows + j], 4),
+        Lazy(code, lengths.kind, lambda k: -lengths[k], 1),
+        Lazy(code, x.kind._replace(shape=(size, size)), lambda i, j: work[order[i], rows + j], 4),
     )
 
 

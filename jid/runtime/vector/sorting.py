@@ -3,14 +3,33 @@
 from collections.abc import Callable
 from typing import Any
 
-from jid.runtime.vector.arrays import Kind, Lazy, others, placed
-from jid.runtime.vector.code import INT, Code, Untranslatable, where
+from jid.runtime.vector.arrays import Buffer, Kind, Lazy, others, placed
+from jid.runtime.vector.code import INT, Code, Scalar, Untranslatable, Variable, where
 from jid.runtime.vector.elementary import precedes
 from jid.runtime.vector.loops import Loops, Writable
 
 
-def merge_sort(
-    loops: Loops, length: int, rows: Callable[[Any], list[tuple[Writable, Any]]], keys: int = 1
+def insertion_sort(length: int, keys: Buffer, *companions: Buffer) -> None:
+    """Stable and rising, for keys without NaN. It is little code, and quick if few are astray."""
+    code = keys.code
+    for last in code.range(1, length):
+        place = Variable(code, last, INT, False)
+        with code.repeat() as require:
+            require((late := place.value) > 0)
+            require(swap := keys[late] < keys[late - 1])
+            for array in (keys, *companions):
+                exchange(swap, array, late - 1, late)
+            place.value = late - 1
+
+
+def exchange(swap: Scalar, array: Writable, one: Any, other: Any) -> None:
+    """Two entries change places in the lanes that `swap`."""
+    first, second = array[one], array[other]
+    array[one], array[other] = where(swap, second, first), where(swap, first, second)
+
+
+def _merge_sort(
+    loops: Loops, length: int, rows: Callable[[Any], list[tuple[Writable, Any]]], keys: int
 ) -> None:
     """Stable, rising, with NaN last. `rows(k)` lists what moves together, with the `keys` first.
 
@@ -20,7 +39,7 @@ def merge_sort(
     for place in loops.range(0, length):
         origins[place] = place
 
-    def exchange(one: Any, other: Any) -> None:
+    def order(one: Any, other: Any) -> None:
         early, late = ([*rows(k), (origins, k)] for k in (one, other))
         first, second = ([array[k] for array, k in row] for row in (early, late))
         swap = second[-1] < first[-1]
@@ -39,9 +58,9 @@ def merge_sort(
                 paired = (place & bit) == where(turn == 0, 0 * bit, bit)
                 if not loops.written_out:
                     with loops.code.when(paired):
-                        exchange(place, place + distance)
+                        order(place, place + distance)
                 elif paired:
-                    exchange(place, place + distance)
+                    order(place, place + distance)
 
 
 def sort(
@@ -61,5 +80,5 @@ def sort(
         def rows(step: Any, index: Any = index) -> list[tuple[Writable, Any]]:
             return [(result, placed((kept, index), ([dimension], [step]))) for result in results]
 
-        merge_sort(loops, shape[dimension], rows, num_keys)
+        _merge_sort(loops, shape[dimension], rows, num_keys)
     return list(map(loops.finished, results))

@@ -11,7 +11,7 @@ from jid.runtime.vector.code import LANES, Index, where
 from jid.runtime.vector.loops import Loops
 
 # A product with fewer multiplications than this is not worth the code for a tile.
-_SMALL_PRODUCT = 1_500
+_SMALL_PRODUCT = 2_500
 _LONGEST_SIDE = 12
 # The bytes that any processor's nearest cache holds with room to spare.
 _CACHE = 24 << 10
