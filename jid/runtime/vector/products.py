@@ -36,7 +36,6 @@ def dot_general(
     dimension_numbers: Any,
     precision: Any = None,
     preferred_element_type: Any = None,
-    out_sharding: None = None,
 ) -> Lazy:
     """Products are taken in the result's type, which meets every `Precision`."""
     wishes = precision if isinstance(precision, tuple) else [precision]
@@ -89,7 +88,6 @@ def conv_general_dilated(
     batch_group_count: int,
     precision: Any = None,
     preferred_element_type: Any = None,
-    out_sharding: None = None,
 ) -> Lazy:
     """For each group, the product of the taps with every window of the signal."""
     if batch_group_count != 1:

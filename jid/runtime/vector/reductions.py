@@ -63,9 +63,7 @@ def _by_parts(rule: Callable[..., Lazy]) -> Callable[..., Lazy]:
 
 
 @_by_parts
-def _reduce(
-    name: str, code: Code, out: Kind, x: Lazy, *, axes: Sequence[int], out_sharding: None = None
-) -> Lazy:
+def _reduce(name: str, code: Code, out: Kind, x: Lazy, *, axes: Sequence[int]) -> Lazy:
     combine, kept = _FOLDS[name], others(axes, len(x.shape))
     if x.kind.size == out.size:
         return x.moved(out.shape, lambda *index: placed((kept, index), (axes, [0] * len(axes))))
