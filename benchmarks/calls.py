@@ -56,10 +56,10 @@ def record(count: int) -> pd.DataFrame:
     return pd.DataFrame({"t": times, **dict(zip(system.names, states.T, strict=True))})
 
 
-def weak_sindy(table: pd.DataFrame, threshold: float) -> object:
+def weak_sindy(table: pd.DataFrame, threshold: float, degree: int) -> object:
     import pysindy
 
-    times, polynomials = table["t"].to_numpy(), pysindy.PolynomialLibrary(degree=2)
+    times, polynomials = table["t"].to_numpy(), pysindy.PolynomialLibrary(degree=degree)
     # Each test function spans 200 samples, and together they cover the record twice.
     options = {"K": max(len(times) // 100, 50), "H_xt": 100 * times[1]}
     library = pysindy.WeakPDELibrary(polynomials, spatiotemporal_grid=times, **options)
@@ -68,13 +68,14 @@ def weak_sindy(table: pd.DataFrame, threshold: float) -> object:
         return model.fit(table.iloc[:, 1:].to_numpy(), t=times)
 
 
-def identify(large: bool, select: bool = False) -> Case:
-    table, formula = record(100_000 if large else 1_500), SYSTEMS["rossler"].formula
+def identify(large: bool, select: bool = False, degree: int = 2) -> Case:
+    table = record(100_000 if large else 1_500)
+    formula = SYSTEMS["rossler"].formula.replace("degree=2", f"degree={degree}")
     return Case(
         f"{len(table):,} samples",
         lambda: jid.identify(table, formula, select=select),
         "PySINDy",
-        lambda: weak_sindy(table, 0.1 * select),
+        lambda: weak_sindy(table, 0.1 * select, degree),
     )
 
 
@@ -215,6 +216,7 @@ def reproduce_command(large: bool) -> Case:
 CALLS = {
     "identify": identify,
     "select": lambda large: identify(large, select=True),
+    "select, cubic": lambda large: identify(large, select=True, degree=3),
     "refine": refine,
     "design": design,
     "fewest_shots": fewest_shots,

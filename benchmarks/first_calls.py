@@ -25,8 +25,9 @@ def lorenz(t: float, state: np.ndarray) -> list[float]:
     return [10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z]
 
 
-def record(count: int, noise: float = 0.0) -> jid.Samples:
+def record(count: int, noise: float = 0.0, jitter: float = 0.0) -> jid.Samples:
     t = np.linspace(0, 10, count)
+    t[1:-1] += jitter * t[1] * np.random.default_rng(1).uniform(-1, 1, count - 2)
     states = solve_ivp(lorenz, (0, 10), [1, 1, 1], "DOP853", t, rtol=1e-11, atol=1e-11).y
     states += noise * np.random.default_rng(0).normal(size=states.shape)
     return jid.Samples({"t": t}, dict(zip("xyz", states, strict=True)))
@@ -47,6 +48,33 @@ def traced(plan: jid.Plan | None):
 
 def known(data: jid.Samples) -> jid.Fit:
     return jid.identify(data, FORMULA)
+
+
+def batch_rate(noise: float, size: int, times: str) -> dict:
+    """The `times` are "shared" by the batch, "stacked" with each record's values, or "uneven"."""
+    data = record(2_001, noise, jitter=0.2 * (times == "uneven"))
+    plan, t = jid.plan(data, FORMULA), np.asarray(data.axes["t"])
+
+    def recovered(t: np.ndarray, variables: dict) -> jid.Recovery:
+        return jid.recover(jid.assemble(jid.Samples({"t": t}, variables), FORMULA, plan=plan))
+
+    batch = jax.tree.map(lambda leaf: jnp.stack([leaf] * size), (t, data.variables))
+    if times == "shared":
+        call = jax.jit(jax.vmap(lambda _, variables: recovered(t, variables)))
+    else:
+        call = jax.jit(jax.vmap(recovered))
+    seconds = []
+    for _ in range(4):
+        start = time.perf_counter()
+        jax.block_until_ready(call(*batch))
+        seconds.append(time.perf_counter() - start)
+    return {
+        "noise": noise,
+        "records": f"{size:,}",
+        "times": times,
+        "first, s": f"{seconds[0]:.1f}",
+        "records a second": f"{size / min(seconds):,.0f}",
+    }
 
 
 def first_study(name: str) -> dict:
@@ -88,3 +116,6 @@ if __name__ == "__main__":
     ]
     rows += in_fresh_processes(first_study, [("exact",), ("noisy",), ("Kuramoto",)])
     show("First calls", rows)
+    batches = [(64, "stacked"), (1_024, "stacked"), (1_024, "shared"), (64, "uneven")]
+    cases = [(noise, *batch) for noise in (0.0, 0.1) for batch in batches]
+    show("`vmap` with a plan, on records of 2,001 samples", in_fresh_processes(batch_rate, cases))

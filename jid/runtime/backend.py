@@ -126,7 +126,9 @@ def correlate(values: Any, taps: np.ndarray) -> Any:
     """An odd number of taps, centred on each entry of the last axis, with zeros past its ends."""
     if namespace(values) is np:
         return correlate1d(values, taps, mode="constant")
-    padded = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(len(taps) // 2,) * 2])
+    # A pad would be checked anew at every tap.
+    margin = jnp.zeros((*values.shape[:-1], len(taps) // 2))
+    padded = jnp.concatenate([margin, values, margin], axis=-1)
     if np.ptp(taps) == 0:
         ones = [1] * values.ndim
         window = [*ones[1:], len(taps)]

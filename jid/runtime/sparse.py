@@ -73,7 +73,7 @@ class Mirrored(eqx.Module):
 
     @classmethod
     def of(cls, matrix: np.ndarray, order: int) -> "Mirrored":
-        """It may be a stack of them, from which one is to be picked."""
+        """It may be a stack of them."""
         *stacked, rows, size = matrix.shape
         left = np.zeros((*stacked, rows + rows % 2, (size + 1) // 2))
         left[..., :rows, :] = matrix[..., : (size + 1) // 2]
@@ -83,9 +83,10 @@ class Mirrored(eqx.Module):
 
     def __matmul__(self, values: Array) -> Array:
         half, signs = self.halves.shape[-1], self.first_sign * np.array([1.0, -1.0])[:, None, None]
-        folded = values.T[:, :half] + signs * values.T[:, ::-1][:, :half]
-        both = jnp.einsum("prn,pkn->rpk", self.halves, folded)
-        return both.reshape(-1, values.shape[1])[: self.rows]
+        rows = values.mT[..., None, :, :]
+        folded = rows[..., :half] + signs * rows[..., ::-1][..., :half]
+        both = jnp.einsum("...prn,...pkn->...rpk", self.halves, folded)
+        return both.reshape(*values.shape[:-2], -1, values.shape[-1])[..., : self.rows, :]
 
 
 class _Rows(NamedTuple):
@@ -111,7 +112,7 @@ def by_rows(weights: Any, columns: Any, width: int) -> Operator:
 
 
 def for_traced(matrix: Operator) -> Operator:
-    """A known matrix, in the form that multiplies traced values fastest."""
+    """A known matrix, or a stack of dense ones, in the form that is fastest on traced values."""
     if issparse(matrix):
         matrix = csr_array(matrix)
         lengths = np.diff(matrix.indptr)[:, None]
@@ -119,9 +120,9 @@ def for_traced(matrix: Operator) -> Operator:
         entries = np.minimum(matrix.indptr[:-1, None] + places, matrix.nnz - 1)
         return _Rows(matrix.data[entries] * (places < lengths), matrix.indices[entries])
     if isinstance(matrix, np.ndarray):
-        turns = (-1.0) ** np.arange(len(matrix))[:, None]
+        turns = (-1.0) ** np.arange(matrix.shape[-2])[:, None]
         for order in (0, 1):
-            odd = matrix - (-1) ** order * turns * matrix[:, ::-1]
+            odd = matrix - (-1) ** order * turns * matrix[..., ::-1]
             if abs(odd).max() < _SYMMETRIC * abs(matrix).max():
                 return Mirrored.of(matrix, order)
     return matrix

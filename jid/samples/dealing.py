@@ -14,7 +14,7 @@ from jax import Array
 from scipy.sparse import csr_array
 
 from jid.runtime.arrays import hashed, namespace
-from jid.runtime.sparse import Blocks, Operator
+from jid.runtime.sparse import Blocks, Operator, for_traced
 from jid.samples.tables import Tabulated
 
 DEALS = 2
@@ -22,7 +22,10 @@ DEALS = 2
 
 @dataclass(frozen=True)
 class Deal:
-    """Of `size` samples to `hands` hands, which is a power of two."""
+    """Of `size` samples to `hands` hands, which is a power of two.
+
+    It starts from both ends, so that each hand is its own mirror image, as the sines are.
+    """
 
     size: int
     hands: int
@@ -37,6 +40,7 @@ class Deal:
     def draws(self, samples: Any) -> Any:
         """`(deals, …)`: the draw that each of these samples is in."""
         deals = np.arange(DEALS).reshape(-1, *[1] * samples.ndim)
+        samples = namespace(samples).minimum(samples, self.size - 1 - samples)
         return (
             self.hands * deals + (samples + self._start(deals, samples // self.hands)) % self.hands
         )
@@ -64,12 +68,16 @@ class Deal:
         return csr_array((*entries, np.r_[0, ends.ravel()]), shape[::-1]).T
 
     def _of_dense(self, matrix: Any) -> Operator:
-        xp, deals = namespace(matrix), np.arange(DEALS)[:, None, None]
-        rounds, hands = xp.arange(-(-self.size // self.hands)), np.arange(self.hands)[:, None]
-        samples = self.hands * rounds + (hands - self._start(deals, rounds)) % self.hands
-        dealt, samples = samples < self.size, samples.clip(max=self.size - 1)
-        columns = xp.moveaxis(matrix[:, samples] * dealt, 0, 2)
-        return _Gathered(columns, self.size * deals + samples)
+        xp, deals, last = namespace(matrix), np.arange(DEALS)[:, None, None], self.size - 1
+        rounds, hands = xp.arange(last // 2 // self.hands + 1), np.arange(self.hands)[:, None]
+        left = self.hands * rounds + (hands - self._start(deals, rounds)) % self.hands
+        left = xp.concatenate([left, left[..., ::-1]], axis=-1)
+        # The last round may pass the middle, and a sample that is just there comes twice.
+        shares, mirrored = (xp.sign(last - 2 * left) + 1) / 2, np.repeat([0, 1], len(rounds))
+        samples = xp.where(mirrored, last - left, left).clip(0, last)
+        return _Gathered(
+            xp.moveaxis(matrix[:, samples] * shares, 0, 2), self.size * deals + samples
+        )
 
     def _start(self, deals: Any, rounds: Any) -> Any:
         """Each round starts at a random hand, so that no hand beats with a periodic signal."""
@@ -84,7 +92,8 @@ class _Gathered:
     places: Any
 
     def __matmul__(self, values: Any) -> Any:
-        return (self.columns @ values[self.places]).reshape(-1, values.shape[1])
+        columns = self.columns if namespace(values) is np else for_traced(self.columns)
+        return (columns @ values[self.places]).reshape(-1, values.shape[1])
 
 
 @dataclass(frozen=True)

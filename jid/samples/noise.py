@@ -94,15 +94,20 @@ def _drifts(form: WeakForm, spreads: Any, duration: Any) -> Any:
         for k, name in enumerate(values)
     }
     felt = {name: [p for p in pieces if name in _names(p.integrand)] for name in values}
-    # The name that is nudged stands as a function of each integrand, so that one pass takes all.
-    marked = [Piece(p.orders, Call(name, (p.integrand,))) for name in felt for p in felt[name]]
 
-    def change(call: Expression) -> Any:
-        assert isinstance(call, Call)
-        return changes[call.function](*call.arguments)
+    def marked(name: str, piece: Piece) -> Piece:
+        """One pass takes all, with the nudged name as a function. Bare variables move alike."""
+        bare = isinstance(piece.integrand, Name)
+        return Piece(piece.orders, Number(1.0) if bare else Call(name, (piece.integrand,)))
 
-    ends = np.cumsum([len(some) for some in felt.values()])[:-1]
-    parts = form.xp.split(form.rule.tested(change, marked, len(shapes)), ends, axis=-1)
+    def change(mark: Expression) -> Any:
+        return changes[mark.function](*mark.arguments) if isinstance(mark, Call) else shapes
+
+    marks = [marked(name, piece) for name in felt for piece in felt[name]]
+    counts, bare = list(map(len, felt.values())), [mark.integrand == Number(1.0) for mark in marks]
+    sizes = form.xp.where(np.array(bare), spreads[np.repeat(range(len(felt)), counts)], 1.0)
+    tested = sizes * form.rule.tested(change, marks, len(shapes))
+    parts = form.xp.split(tested, np.cumsum(counts)[:-1], axis=-1)
     return form.xp.concatenate(list(map(form.columns_of, parts, felt.values())))
 
 

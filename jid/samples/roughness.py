@@ -52,9 +52,13 @@ class Roughness(NamedTuple):
 
 
 class Differences:
-    """The differences along one line, for any variables on it, each with `parallel` lines."""
+    """The differences along one line, for any variables on it, each with `parallel` lines.
 
-    def __init__(self, line: Line, parallel: int = 1) -> None:
+    If those are `complete`, they hold no NaN.
+    """
+
+    def __init__(self, line: Line, parallel: int = 1, complete: bool = False) -> None:
+        self._complete = complete
         self.line, self.order = line, min(ORDER, line.size // FEWEST_STENCILS)
         self.local = line.differences(self.order)
         self.strides = 2 ** np.arange(max((line.size // (ORDER + 4)).bit_length(), 2))
@@ -102,14 +106,17 @@ class Differences:
         """The size of the differences near each sample, and their RMS away from the ends."""
         xp, order, line = namespace(lines), self.order, self.line
         rough, ends = along(self.local, lines, -1), line.near_ends(_SHARPER // 2)
-        power, roomy = smoothed(rough**2, order), ~line.near_ends(2 * _SHARPER - 1).all()
+        power = smoothed(rough**2, order, np.ones(line.size, bool) if self._complete else None)
+        roomy = ~line.near_ends(2 * _SHARPER - 1).all()
         if line.size > 4 * _SHARPER - 2:
             # Further differences let less of a coarsely sampled signal through, but need more room.
             gain = math.comb(2 * order, order) / math.comb(2 * (order + _SHARPER), order + _SHARPER)
             taps = np.array([(-1) ** k * math.comb(_SHARPER, k) for k in range(_SHARPER + 1)])
             sharp = xp.where(ends, np.nan, correlate(rough, taps * gain**0.5) ** 2)
             # The sharper estimate must be well below the other, for that not to be chance.
-            sharp = SAFETY**2 * smoothed(sharp, order + _SHARPER // 2)
+            sharp = SAFETY**2 * smoothed(
+                sharp, order + _SHARPER // 2, ~ends if self._complete else None
+            )
             power = xp.where(roomy & ~ends, xp.fmin(power, sharp), power)
         power = xp.where(xp.isnan(lines), np.nan, power)
         return xp.sqrt(power), xp.sqrt(mean_where(power, ~xp.isnan(power) & ~(roomy & ends)))
@@ -170,10 +177,10 @@ def _rests(lines: Any) -> Any:
     return xp.stack([mean_where(steps > 0, steps == steps), smallest])
 
 
-def smoothed(values: Any, reach: int) -> Any:
-    """The running mean along the last axis of what is not NaN."""
+def smoothed(values: Any, reach: int, known: Any = None) -> Any:
+    """The running mean along the last axis of what is `known`, by default all that is not NaN."""
     xp, taps = namespace(values), np.ones(2 * reach + 1)
-    known = ~xp.isnan(values)
+    known = ~xp.isnan(values) if known is None else known
     counted = np.ones(values.shape[-1]) if surely(known.all()) else 1.0 * known
     return correlate(xp.where(known, values, 0.0), taps) / correlate(counted, taps)
 

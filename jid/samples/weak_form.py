@@ -67,7 +67,8 @@ class WeakForm:
         apart = any(own.line is not None for own in channels.values())
         examined = [-(-size // step) for size, step in zip(data.shape, self.thin, strict=True)]
         parallel = [math.prod(examined) // size for size in examined]
-        shared = [] if apart else list(map(Differences, data.lines, parallel))
+        pairs, complete = zip(data.lines, parallel, strict=True), bool(self.plan.regular)
+        shared = [] if apart else [Differences(*pair, complete) for pair in pairs]
 
         def of(values: Any, stated: Any, eps: Any, line: Line | None, state: Any) -> Roughness:
             if not self.plan.regular:
