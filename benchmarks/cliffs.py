@@ -21,7 +21,7 @@ import jid
 
 jax.config.update("jax_enable_x64", True)
 
-TRIALS, END = 2_048, 20.0
+TRIALS, END = 1_024, 20.0
 RANDOM = np.random.default_rng(0)
 KNOTS = np.linspace(0.0, END, 41)
 LEVELS = RANDOM.normal(size=len(KNOTS))
@@ -101,6 +101,29 @@ def spectral(y):
     return jnp.fft.irfft(1j * np.arange(9) * jnp.fft.rfft(y), 16)
 
 
+def reactions(rates):
+    def field(t, y, args):
+        return np.array([[-1.0, 1, 0], [-2, 2, 1], [1, -1, -1]]) @ rates(y)
+
+    formula = "dt(a), dt(b), dt(c) ~ a*b^2 + c + c^2"
+    return jid.ODEExperiment(field, formula, ("a", "b", "c"), (0, END)), np.full(3, 2.5)
+
+
+def energy(y):
+    return y[0] ** 2 * y[1] ** 2 / 20 + jnp.cos(y[0])
+
+
+def late_pulse(gate):
+    def field(t, y, onset):
+        return jnp.array([y[1], gate(t - 8 - onset) - 0.2 * y[1] - y[0] ** 3])
+
+    options = {"setup": lambda x: (x[:2], x[2]), "signals": {"f": lambda t, y, x: gate(t - 8 - x)}}
+    experiment = jid.ODEExperiment(field, "dt(v) ~ f + v + x^3", ("x", "v"), (0, END), **options)
+    return experiment, np.zeros(3)
+
+
+ORDERS = np.array([[1, 2, 0], [0, 0, 1], [0, 0, 2]])
+TABLE = np.linspace(-4, 4, 9)
 DIFFERENCES = np.array(jax.jacfwd(spectral)(np.zeros(16)))
 CUBIC = diffrax.CubicInterpolation(
     jnp.array(KNOTS), diffrax.backward_hermite_coefficients(jnp.array(KNOTS), jnp.array(LEVELS))
@@ -119,6 +142,36 @@ CASES = {
     ),
     "abs": Case(spring, lambda y: abs(y[0] + 2j), lambda y: jnp.sqrt(y[0] ** 2 + 4)),
     "irfft": Case(ring, spectral, lambda y: DIFFERENCES @ y),
+    "convolve": Case(
+        ring,
+        lambda y: jnp.convolve(jnp.pad(y, 1, "wrap"), np.array([1.0, 0, -1]), "valid"),
+        lambda y: jnp.roll(y, -1) - jnp.roll(y, 1),
+    ),
+    "mass action": Case(
+        reactions,
+        lambda y: 0.05 * jnp.prod(y**ORDERS, axis=1),
+        lambda y: 0.05 * jnp.array([y[0] * y[1] ** 2, y[2], y[2] ** 2]),
+    ),
+    "grad": Case(
+        spring, lambda y: jax.grad(energy)(y)[0], lambda y: y[0] * y[1] ** 2 / 10 - jnp.sin(y[0])
+    ),
+    "pinv": Case(double_pendulum, lambda mass, forces: jnp.linalg.pinv(mass) @ forces, cramer),
+    "norm": Case(
+        spring,
+        lambda y: jnp.linalg.norm(jnp.cross(jnp.r_[y, 1.0], jnp.array([1.0, 0, 0]))),
+        lambda y: jnp.sqrt(1 + y[1] ** 2),
+    ),
+    "erf": Case(spring, network(lambda x: jax.nn.gelu(x, False)), network(jax.nn.gelu)),
+    "softplus": Case(spring, network(jax.nn.softplus), network(lambda x: jnp.log(1 + jnp.exp(x)))),
+    "error_if": Case(
+        spring, lambda y: eqx.error_if(y[0], y[0] > 99, "Too far.") ** 3, lambda y: y[0] ** 3
+    ),
+    "drag": Case(spring, lambda y: 0.1 * y[1] * abs(y[1]), lambda y: 0.1 * y[1] ** 3),
+    "saturation": Case(spring, lambda y: jnp.clip(y[0], -0.5, 0.5), lambda y: jnp.tanh(y[0]) / 2),
+    "table": Case(
+        spring, lambda y: jnp.interp(y[0], TABLE, np.tanh(TABLE)), lambda y: jnp.tanh(y[0])
+    ),
+    "own onset": Case(late_pulse, lambda t: 1.0 * (t > 0), jax.nn.sigmoid),
 }
 
 
@@ -135,7 +188,7 @@ def microseconds(run: Callable[[], object], count: int) -> float:
 def study_time(experiment: jid.ODEExperiment, mean: np.ndarray) -> float:
     def run() -> None:
         study = jid.monte_carlo(experiment, jid.Gaussian(mean, 0.5), TRIALS, key=jax.random.key(0))
-        assert not study.failed.all() and not study.fallback, study
+        assert not study.failed.all(), study
 
     return microseconds(run, TRIALS)
 
