@@ -10,6 +10,7 @@ import jid
 from jid.montecarlo.attempt import Attempt
 from jid.montecarlo.inputs import Inputs
 from jid.montecarlo.trials import Trials
+from jid.ode.experiment import survey
 from jid.ode.grid import block_steps, grid_of
 from jid.ode.switches import Switches
 from jid.runtime.devices import Devices
@@ -134,3 +135,37 @@ def test_more_knots_than_blocks_are_passed_over_where_they_hardly_matter():
     )
     found = experiment.simulate([0.0], 11).variables["x"]
     np.testing.assert_allclose(found, np.sin(times[::10_000]), atol=1e-6)
+
+
+def test_a_state_and_an_integral_move_with_a_threshold_on_the_state():
+    """The level falls at a rate of one down to the threshold, and then at three."""
+    experiment = jid.ODEExperiment(
+        lambda t, y, threshold: jnp.where(y > threshold, -1.0, -3.0),
+        "dt(x) ~ f",
+        ["x"],
+        (0, 2),
+        setup=lambda input: (input[:1], input[1]),
+        signals={"f": lambda t, y, threshold: y[0] > threshold},
+        test_functions=3,
+    )
+
+    def results(input):
+        return experiment.simulate(input, 11).variables["x"][-1], experiment(input).G[0, 0]
+
+    state, integral = jax.jacrev(results)(np.array([1.0, 0.27]))
+    np.testing.assert_allclose(state, [3, -2], rtol=1e-9)
+    np.testing.assert_allclose(integral, np.sin(np.pi * 0.73 / 2) * np.array([1, -1]), rtol=1e-9)
+
+
+@pytest.mark.parametrize("pull", [jnp.sign, lambda x: jnp.clip(9 * x, -1, 1)], ids=["jump", "kink"])
+def test_a_threshold_takes_few_blocks_and_keeps_the_energy(pull):
+    experiment = jid.ODEExperiment(
+        lambda t, y, _: [y[1], -pull(y[0])], "dt(x) ~ v", ["x", "v"], (0, 60)
+    )
+    last, _ = survey(experiment, np.array([1.0, 0.0]), 1e-12)
+    x, v = last.y
+    width = 0 if pull is jnp.sign else 1 / 9
+    energy = v**2 / 2 + (abs(x) - width / 2 if abs(x) > width else x**2 / 2 / width)
+    np.testing.assert_allclose(energy, 1 - width / 2, rtol=1e-10)
+    # It passes zero 21 times. Closing in by refusals alone takes over 40 blocks for each.
+    assert last.blocks < 100 + 21 * 16

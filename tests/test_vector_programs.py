@@ -145,6 +145,14 @@ def test_a_known_exponent_gives_the_same_power(exponent):
     same_to_the_sign(run(lambda x: x**exponent, points)[0], expected, 3 + abs(exponent) / 2)
 
 
+def test_whole_exponents_may_be_an_array():
+    x, counts = (
+        np.array(rows) for rows in zip(*itertools.product(EDGES, range(-5, 9)), strict=True)
+    )
+    with np.errstate(all="ignore"):
+        same_to_the_sign(run(lax.pow, x, counts)[0], x**counts, 8)
+
+
 def test_a_branch_cut_is_met_from_the_same_side():
     def angles(x):
         z = x.astype(complex)

@@ -15,8 +15,9 @@ from jid.ode.flow import Flow, State
 from jid.ode.forcing import smooth_from
 from jid.ode.lobatto import FRACTIONS, STEPS, Block
 from jid.ode.scheme import Scheme
-from jid.ode.switches import Switches, inside
-from jid.runtime.arrays import EPS, golden_fractions, is_traced, ratio
+from jid.ode.switches import Crossings, Switches, inside
+from jid.runtime.arrays import EPS, changed, golden_fractions, is_traced, ratio
+from jid.runtime.backend import if_any
 from jid.runtime.loops import Stages, run_stages
 
 Gathered = TypeVar("Gathered")
@@ -30,10 +31,17 @@ SEGMENT = 64
 # Blocks that end early at a switch may use up the budget only this many times more slowly than
 # the time passes, and a batch may wait for its members so many times as long as one may take.
 _SLACK = 4
+# A block that is refused at a threshold tells where that lies, to about this share of its length.
+_DOUBT = 1e-5
+# A block that crosses a jump is shorter than this share of the span.
+_BRIEF = 1e-4
 
 
 class Position(NamedTuple):
-    """Where an integration stands. The `shift` is zero, and carries the derivative of `t`."""
+    """Where an integration stands. The `shift` is zero, and carries the derivative of `t`.
+
+    A threshold lies between the two times of the `bracket`, so blocks end at both.
+    """
 
     t: Float[Array, ""]
     shift: Float[Array, ""]
@@ -44,6 +52,7 @@ class Position(NamedTuple):
     blocks: Int[Array, ""]
     failed: Bool[Array, ""]
     refused: Bool[Array, ""]
+    bracket: Float[Array, " 2"]
 
     def short_of(self, end: Array) -> Array:
         return (self.t < end) & ~self.failed
@@ -58,7 +67,8 @@ class Integrator(NamedTuple):
 
     The error of each state is held against the largest size that the state has had, so that no
     absolute tolerance, and no choice of units, comes into it. A block ends where the field
-    switches in time, and that end moves with the switch under differentiation. A field that may
+    switches in time, and that end moves with the switch under differentiation. So does a brief
+    block in which the state crosses a jump. A field that may
     stick at a jump in its state crosses it in blocks no shorter than `finest`, a share of the span,
     whatever their error.
     """
@@ -130,26 +140,57 @@ class Integrator(NamedTuple):
 
     def _start(self) -> Position:
         y, count, span = self.flow.start, jnp.zeros((), int), stop_gradient(self.span)
-        length, scale, no = (
-            1e-4 * (span[1] - span[0]),
-            stop_gradient(jnp.abs(y)),
-            jnp.asarray(False),
+        return Position(
+            t=span[0],
+            shift=self.span[0] - span[0],
+            y=y,
+            length=1e-4 * (span[1] - span[0]),
+            scale=stop_gradient(jnp.abs(y)),
+            forced=count,
+            blocks=count,
+            failed=~jnp.isfinite(y).all(),
+            refused=jnp.asarray(False),
+            bracket=jnp.full(2, -jnp.inf),
         )
-        shift, failed = self.span[0] - span[0], ~jnp.isfinite(y).all()
-        return Position(span[0], shift, y, length, scale, count, count, failed, no)
 
     def _attempt(self, here: Position, end: Array, longest: Array) -> tuple[Position, Block, Array]:
         """One block, and whether it was accepted. At the `end`, nothing changes."""
         flow, knot = smooth_from(here.t, self.flow)
         smooth, going = self._replace(flow=flow), here.short_of(end)
+        end = jnp.minimum(end, jnp.where(here.bracket > here.t, here.bracket, jnp.inf).min())
         stop, shift = smooth._stop(here, stop_gradient(jnp.minimum(end, knot)), longest)
         block, error = smooth._block(here, stop, shift)
         after, accepted = smooth._control(here, stop_gradient(block), error)
-        after = after._replace(
-            y=jnp.where(accepted, block.states[-1], here.y),
-            shift=jnp.where(accepted, shift, here.shift),
-        )
+        y = block.states[-1]
+        if Crossings(flow, kinks=True).exist():
+            after = smooth._bracketed(here, after, stop_gradient(block), going & ~accepted)
+        if (jumps := Crossings(flow, kinks=False)).exist():
+            brief = going & accepted & (block.length < _BRIEF * (self.span[1] - self.span[0]))
+            delay = if_any(
+                brief, lambda: jnp.where(brief, jumps.delay(block), 0.0), lambda: jnp.zeros(())
+            )
+            y += jnp.where(brief, stop_gradient(block.rates[0] - block.rates[-1]), 0.0) * delay
+            block = changed(block, delay=delay)
+        y, shift = jnp.where(accepted, y, here.y), jnp.where(accepted, shift, here.shift)
+        after = after._replace(y=y, shift=shift)
         return jax.tree.map(partial(jnp.where, going), after, here), block, accepted & going
+
+    def _bracketed(self, here: Position, after: Position, block: Block, refused: Array) -> Position:
+        """A threshold that spoils a block gets a brief one of its own, and the rest stay long."""
+        shortest = self._shortest(here.t)
+        doubt, sought = (
+            jnp.maximum(_DOUBT * block.length, shortest / 2),
+            refused & (block.length > 2 * shortest),
+        )
+        crossings = Crossings(self.flow, kinks=True)
+        nowhere = block.times[0], jnp.asarray(False)
+        t, found = if_any(sought, lambda: crossings.first(block, doubt / 8), lambda: nowhere)
+        found &= sought
+        passed = ~refused & (block.times[-1] == here.bracket).any()
+        return after._replace(
+            bracket=jnp.where(found, t + doubt * np.array([-1, 1]), here.bracket),
+            length=jnp.where(found | passed, here.length, after.length),
+        )
 
     @property
     def _max_blocks(self) -> int:
@@ -231,8 +272,8 @@ class Integrator(NamedTuple):
             jnp.where(accepted, scale, here.scale),
         )
         length = jnp.maximum(length, shortest)
-        after = Position(t, here.shift, here.y, length, scale, forced, blocks, failed, ~accepted)
-        return after, accepted
+        after = here._replace(t=t, length=length, scale=scale, forced=forced, blocks=blocks)
+        return after._replace(failed=failed, refused=~accepted), accepted
 
     def _rounding(self, block: Block) -> State:
         """The error that no step can remove: the field's answer to rounding in t and the state."""

@@ -16,6 +16,8 @@ _NODES = np.r_[-1.0, roots_jacobi(STEPS - 1, 1, 1)[0], 1.0]
 FRACTIONS = (_NODES + 1) / 2
 WEIGHTS = 1 / (STEPS * (STEPS + 1) * _LEGENDRE(_NODES) ** 2)
 
+_ENDS = np.r_[1.0, np.zeros(STEPS - 1), -1.0]
+
 _DEGREE = 2 * STEPS + 1
 _LAGRANGE = np.linalg.inv(chebyshev.chebvander(_NODES, STEPS))
 _HERMITE = np.linalg.inv(
@@ -31,13 +33,15 @@ _HERMITE = np.linalg.inv(
 class Block(eqx.Module):
     """The solution at the nodes. Sums against `weights` are integrals of order 16.
 
-    The field is evaluated at the `clear_times`, which keep off a switch at either end.
+    The field is evaluated at the `clear_times`, which keep off a switch at either end. The `delay`
+    is zero, and has the derivative of the time at which the rates jump inside the block.
     """
 
     times: Float[Array, " nodes"]
     clear_times: Float[Array, " nodes"]
     states: Float[Array, "nodes states"]
     rates: Float[Array, "nodes states"]
+    delay: Float[Array, ""] | float = 0.0
 
     @property
     def length(self) -> Float[Array, ""]:
@@ -45,7 +49,7 @@ class Block(eqx.Module):
 
     @property
     def weights(self) -> Float[Array, " nodes"]:
-        return self.length * WEIGHTS
+        return self.length * WEIGHTS + self.delay * _ENDS
 
     @property
     def defect(self) -> Float[Array, " states"]:
@@ -68,7 +72,7 @@ class Block(eqx.Module):
         """A refused block may not be finite, so it stays at its start and at rest."""
         nodes = self.times, self.clear_times, self.states
         times, clear_times, states = (jnp.where(accepted, x, x[0]) for x in nodes)
-        return Block(times, clear_times, states, jnp.where(accepted, self.rates, 0.0))
+        return Block(times, clear_times, states, jnp.where(accepted, self.rates, 0.0), self.delay)
 
 
 def chebyshev_basis(x: Float[Array, " n"], count: int, scales: Array) -> Float[Array, "n count"]:

@@ -236,8 +236,21 @@ def whole_power(x: Any, count: int) -> Any:
     return half * half * x if count % 2 else half * half
 
 
+def _by_squaring(x: Scalar, exponent: Scalar) -> Scalar:
+    code, varying = x.code, x.varying or exponent.varying
+    total, square = (Variable(code, start, x.dtype, varying) for start in (1.0, x))
+    left = Variable(code, abs(exponent), exponent.dtype, exponent.varying)
+    with code.repeat() as require:
+        total.value = where((left.value & 1) != 0, total.value * square.value, total.value)
+        left.value >>= 1
+        require(left.value != 0)
+        square.value *= square.value
+    return unless(exponent < 0, product := total.value, lambda: 1.0 / product)
+
+
 def power(x: Scalar, exponent: Scalar) -> Scalar:
-    y = exponent.known
+    if (y := exponent.known) is None and exponent.dtype.kind != "f":
+        return _by_squaring(x, exponent)
     if y is None or not 0 < abs(y) <= _MOST_FACTORS or 2 * y % 1:
         return _else_library(_pow)(x, exponent)
     if y % 1:
