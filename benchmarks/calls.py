@@ -56,7 +56,7 @@ def record(count: int) -> pd.DataFrame:
     return pd.DataFrame({"t": times, **dict(zip(system.names, states.T, strict=True))})
 
 
-def weak_sindy(table: pd.DataFrame, threshold: float, degree: int) -> object:
+def weak_sindy(table: pd.DataFrame, threshold: float, degree: int = 2) -> object:
     import pysindy
 
     times, polynomials = table["t"].to_numpy(), pysindy.PolynomialLibrary(degree=degree)
