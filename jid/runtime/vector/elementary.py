@@ -18,9 +18,8 @@ from jid.runtime.vector.code import FLOAT, INT, Code, Scalar, Variable, type_of,
 # A function's value for doubles, and whether they lie outside its range.
 Ranged = tuple[Scalar, Scalar]
 
-# Constants in parts, the first so short that its product with a count of turns is exact.
-_PI_HEAD, _LN2_HEAD = (math.ldexp(round(math.ldexp(x, 28)), -28) for x in (math.pi, math.log(2)))
-_PI = _PI_HEAD, math.pi - _PI_HEAD, math.sin(math.pi)
+# Constants in two parts. The first of log 2 is so short that its product with a count is exact.
+_PI, _LN2_HEAD = (math.pi, math.sin(math.pi)), math.ldexp(round(math.ldexp(math.log(2), 28)), -28)
 _LN2 = _LN2_HEAD, float(Decimal(2).ln() - Decimal(_LN2_HEAD))
 _MOST_TURNS, _LARGEST_EXPONENT, _LARGEST_ROOT = 2.0**20, 700.0, 1e150
 # A sum with this holds the nearest whole number in its last bits.
@@ -107,7 +106,7 @@ def _signed(size: Scalar, sign: Any) -> Scalar:
 def _sine(x: Scalar, turns: Scalar, rounded: Scalar) -> Ranged:
     """sin(x − turns·π), negated where the last bit of `rounded` is set."""
     for part in _PI:
-        x = x - turns * part
+        x = turns.intrinsic("fma", -part, x)
     series = _polynomial(x * x, _series(_sine_term, 0.0, 2.5, 8))
     value = x * (1.0 + (x * x) * series)
     return (value.bits(INT) ^ (rounded.bits(INT) << 63)).bits(FLOAT), abs(turns) > _MOST_TURNS
@@ -115,8 +114,7 @@ def _sine(x: Scalar, turns: Scalar, rounded: Scalar) -> Ranged:
 
 def _sin(x: Scalar) -> Ranged:
     rounded = x * (1 / math.pi) + _ROUNDER
-    value, outside = _sine(x, rounded - _ROUNDER, rounded)
-    return where(x == 0, x, value), outside
+    return _sine(x, rounded - _ROUNDER, rounded)
 
 
 def _cos(x: Scalar) -> Ranged:

@@ -169,7 +169,9 @@ def _transpose(
     return [pulled.get(place) for place in range(len(operands))]
 
 
-def _without_unused(used: Sequence[bool], equation: core.JaxprEqn) -> tuple[list[bool], Any]:
+def _without_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+    # From jax 0.12 on, another argument comes before the equation.
+    equation = rest[-1]
     if not any(used):
         return [False] * len(equation.invars), None
     kept = tuple(itertools.compress(equation.params["kept"], used))
