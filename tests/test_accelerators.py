@@ -49,6 +49,8 @@ def faults(function, *arguments):
     arrays, rest = eqx.partition(arguments, eqx.is_array)
     traced = jax.jit(lambda arrays: function(*eqx.combine(arrays, rest))).trace(arrays)
     calls = CALL.findall(traced.lower(lowering_platforms=("cuda",)).as_text())
+    # An array whose entries are not set yet is made on the device.
+    calls = [call for call in calls if call[0] != "AllocateBuffer"]
     assert calls
 
     def is_batched(name, shape):

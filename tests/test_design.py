@@ -217,7 +217,8 @@ def test_projections_hold_together_in_any_order(held):
     assert abs(np.diff(u)).max() / t[1] == pytest.approx(1.0, rel=2e-3)
 
 
-def test_many_starts_go_in_chunks(monkeypatch):
+def test_many_starts_go_in_chunks_under_xla(monkeypatch):
+    monkeypatch.setenv("JID_VECTOR_CODE", "0")
     options = {"project": BOX, "key": KEY, "criterion": "D", "starts": 40, "steps": 3}
     whole, sizes, run = jid.design(quadratic, np.zeros(3), **options), [], Devices.run
 

@@ -60,6 +60,7 @@ STEPS = [
     lambda x, y, k: jnp.cumsum(x, k % 2) + jnp.sort(y, k % 2),
     lambda x, y, k: x @ (y.T @ x) / len(x),
     lambda x, y, k: jnp.linalg.solve(x.T @ x + np.eye(x.shape[1]), y.T).T,
+    lambda x, y, k: jnp.linalg.pinv(jnp.vstack([x, np.eye(x.shape[1])]))[:, : len(x)].T * y,
     lambda x, y, k: jnp.interp(x, np.linspace(-2, 2, y.size), y.ravel()),
     lambda x, y, k: abs((x + 1j * y) / (2 + 1j * x)) + jnp.exp(1j * x - y).conj().imag,
     lambda x, y, k: jnp.fft.irfft(jnp.fft.rfft(x, axis=0) * (0.2 + 0.1j * k), len(x), 0) + y,
@@ -180,6 +181,20 @@ def test_every_fourier_transform_agrees_with_numpy(size):
         np.testing.assert_allclose(found, wanted, atol=1e-12)
 
 
+@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize("shape", [(2, 2), (7, 3), (4, 9)])
+def test_singular_vectors_are_orthonormal_even_at_a_zero_value(shape, full):
+    batch = np.random.default_rng(0).normal(size=(4, *shape))
+    batch[1], batch[2, 0], batch[3] = 0.0, 0.0, np.outer(batch[3, :, 0], batch[3, 0])
+    left, values, right = run(lambda x: jnp.linalg.svd(x, full), batch)
+    rank = min(shape)
+    np.testing.assert_allclose(
+        left[..., :rank] * values[:, None] @ right[:, :rank], batch, atol=1e-14
+    )
+    for gram in (left.mT @ left, right @ right.mT):
+        np.testing.assert_allclose(gram - np.eye(len(gram[0])), 0, atol=1e-14)
+
+
 def test_the_inverse_error_function_is_right_in_its_tails():
     points = np.r_[np.tanh(np.linspace(-18, 18, 20_001)), EDGES]
     found, expected = run(lax.erf_inv, points)[0], scipy.special.erfinv(points)
@@ -205,7 +220,7 @@ def this_line():
         (lambda x: lax.reduce_precision(x, 5, 10), this_line(), "reduce_precision"),
         (lambda x: jnp.linalg.eigvals(jnp.outer(x, x)), this_line(), "eig"),
         (lambda x: jnp.sin(x + 1j), this_line(), "sin"),
-        (lambda x: jnp.linalg.svd(jnp.outer(x, x))[0], this_line(), "svd"),
+        (lambda x: lax.linalg.qr(jnp.outer(x, x), pivoting=True), this_line(), "qr"),
         (lambda x: (jax.debug.print("{}", x), x), this_line(), "debug_"),
     ],
 )

@@ -15,6 +15,7 @@ from jid.ode import lockstep
 from jid.ode.experiment import recorded
 from jid.ode.sampled import sampled_system, sweep_for
 from jid.ode.sampling import Sampling
+from jid.runtime.arrays import changed
 from jid.runtime.caching import jit
 from jid.solver.experiment import run_once
 from jid.solver.recover import Method, Recovery, recover
@@ -54,6 +55,8 @@ class Attempt(eqx.Module):
             system = add_noise(system, self.noise, jax.random.wrap_key_data(seed))
         checks = jnp.array([defect, sweep], float)
         accepted = jnp.array(True) if self.steps is None else (checks <= self.limits).all()
+        # A refused trial may look rank-deficient, which would slow down its whole vector.
+        system = changed(system, valid=system.valid & accepted)
         return Outcome(recover(system, self.method), accepted, *checks)
 
     def system(self, input: Any) -> tuple[LinearSystem, Any, Any]:

@@ -33,7 +33,9 @@ from jid.ode.sampling import Sampling
 from jid.ode.statistics import Statistics
 from jid.ode.weak_form import Integrals, WeakForm, strong_form
 from jid.runtime.arrays import changed, hashed, signs
+from jid.runtime.caching import jit
 from jid.runtime.sparse import along
+from jid.runtime.vector.primitive import on_each_device
 from jid.samples import sines
 from jid.samples.line import line_of
 from jid.samples.rule import Fields, Rule
@@ -172,7 +174,8 @@ class SimulatedReadings(Readings):
         return corrected
 
 
-@eqx.filter_jit
+@jit
+@on_each_device
 def _system(readings: SimulatedReadings) -> LinearSystem:
     formula, rule, errors = readings.formula, readings.rule(), readings.errors
     assert errors is not None

@@ -179,7 +179,9 @@ class WeakForm:
             changes = ratio(moves, drifts[:, None]).mT @ changes
         typical = jnp.abs(jax.vmap(integrands)(times, statistics.snapshots)).mean(axis=0)
         rounding = jnp.stack([self._rounding(tests, p.orders[0]) for p in formula.pieces], axis=1)
-        rounding = rounding * jnp.nan_to_num(typical) + tests.rounding[:, None] * jnp.abs(weak)
+        # A field in narrow floats has rounded its own constants, too.
+        relative = tests.rounding[:, None] + (flow.precision - EPS)
+        rounding = rounding * jnp.nan_to_num(typical) + relative * jnp.abs(weak)
         return Uncertainty(
             weights=jnp.ones(tests.count),
             bound=formula.mix(_DEFECT_MARGIN * jnp.abs(weak - strong) + rounding, absolute=True),

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
+from jid.runtime.caching import jit
 from jid.solver.system import LinearSystem
 
 Experiment = Callable[[PyTree], LinearSystem]
@@ -20,6 +20,6 @@ def run_once(experiment: Experiment, input: PyTree) -> LinearSystem:
     return system
 
 
-@eqx.filter_jit
+@jit
 def run_each(experiment: Experiment, inputs: PyTree) -> LinearSystem:
     return jax.vmap(lambda input: run_once(experiment, input).with_readings(()))(inputs)

@@ -324,7 +324,8 @@ class Code:
         with self.repeat() as require:
             index = counter.value
             if not known:
-                require(index < stop)
+                # `freeze` keeps LLVM from working out the count, which takes it seconds in all.
+                require(self.pure(f"freeze {index < stop}", BOOL, False))
             yield index
             counter.value = index + step
             if known:

@@ -109,8 +109,7 @@ def batched(rank: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
                 members = (_member(x, place) for x in operands)
                 found = rule(code, inner if several else inner[0], *members, **params)
                 for result, array in zip(results, found if several else [found], strict=True):
-                    if array is not None:
-                        _put(array, result, place)
+                    _put(array, result, place)
             return results if several else results[0]
 
         return each

@@ -268,6 +268,11 @@ def empty(code: Code, out: Kind, *, shape: Axes, dtype: np.dtype) -> Lazy:
     return Unset(code, out, lambda *_: code.constant(0, out.dtype))
 
 
+def empty2(code: Code, out: Kind, *, dtype: np.dtype, memory_space: object) -> Lazy:
+    """What a differentiated branch keeps in place of another branch's values."""
+    return empty(code, out, shape=out.shape, dtype=dtype)
+
+
 def random_wrap(code: Code, out: Kind, x: Lazy, *, impl: object) -> Lazy:
     """A key of another `impl` than Threefry has no type here, and so never gets this far."""
     return Lazy(code, out, lambda *i: joined(x[(*i, 0)], x[(*i, 1)]), x.cost + 2)
@@ -307,7 +312,7 @@ RULES: dict[str, Callable[..., Any]] = {
         for rule in (
             *(broadcast_in_dim, reshape, squeeze, transpose, rev, tile, slice_, split, unstack),
             *(concatenate, stack, pad, dynamic_slice, dynamic_update_slice, gather, iota),
-            *(empty, random_wrap, random_unwrap),
+            *(empty, empty2, random_wrap, random_unwrap),
         )
     },
     **{f"scatter{name}": functools.partial(scatter, how) for name, how in _SCATTERS.items()},

@@ -1,4 +1,4 @@
-"""Singular values and right vectors of small matrices, by the same steps in every lane."""
+"""Singular values and vectors of small matrices, by the same steps in every lane."""
 
 import math
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from jid.runtime.vector.loops import batched, converted
 from jid.runtime.vector.reflections import (
     LEAST_SQUARE,
     TINY,
+    Reflections,
     require_small,
     sums,
     transposed,
@@ -32,16 +33,14 @@ def svd(
     compute_uv: bool,
     subset_by_index: tuple[int, int] | None,
     algorithm: Any = None,
-) -> list[Lazy | None]:
-    """The left vectors would be wrong at a zero value, so what needs them is left to XLA.
-
-    Every `algorithm` gives the same but for the vectors' signs, and `full_matrices` changes only
-    the left vectors of a matrix that is not wide.
+) -> list[Lazy]:
+    """Every `algorithm` gives the same but for the vectors' signs. The results' shapes say whether
+    they are full.
     """
     require_small(x)
     wide = x.shape[0] < x.shape[1]
-    if subset_by_index or (wide and compute_uv):
-        raise Untranslatable("this kind of SVD")
+    if subset_by_index:
+        raise Untranslatable("a subset of the values")
     x = transposed(converted(x, FLOAT).cheap(), wide)
     # In units of the largest entry, no square overflows.
     unit = _largest(x)
@@ -57,8 +56,22 @@ def svd(
 
     if not compute_uv:
         return [restored(singular_values(scaled), unit)]
-    values, vectors = _with_vectors(code, scaled)
-    return [restored(values, unit), None, restored(vectors, 1.0)]
+    values, columns, right = _with_vectors(code, scaled)
+    left = _orthonormal(columns, x.shape[0] if full_matrices else x.shape[1])
+    left, right = (transposed(right), transposed(left)) if wide else (left, right)
+    return [restored(values, unit), restored(left, 1.0), restored(right, 1.0)]
+
+
+def _orthonormal(columns: Lazy, count: int) -> Lazy:
+    """Orthogonal columns at unit length. Others stand in for any that are zero or missing."""
+    found, last = Reflections(columns), columns.shape[1] - 1
+    basis, packed = found.basis(count), found.packed
+
+    def entry(row: Any, column: Any) -> Scalar:
+        pivot = where(column < last, column, last)
+        return where(packed[pivot, pivot] < 0, -basis[row, column], basis[row, column])
+
+    return Lazy(columns.code, basis.kind, entry, 2)
 
 
 def _largest(x: Lazy) -> Scalar:
@@ -69,8 +82,11 @@ def _largest(x: Lazy) -> Scalar:
     return (peak.value.bits(INT) & (0x7FF << 52)).bits(FLOAT)
 
 
-def _with_vectors(code: Code, x: Lazy) -> tuple[Lazy, Lazy]:
-    """Hestenes' method: pairs of columns, and the identity's, turn until all are orthogonal."""
+def _with_vectors(code: Code, x: Lazy) -> tuple[Lazy, Lazy, Lazy]:
+    """Hestenes' method: pairs of columns, and the identity's, turn until all are orthogonal.
+
+    Returns the values, the left vectors times those, and the right vectors as rows.
+    """
     (rows, size), varying = x.shape, x.kind.varying
     work = Buffer(code, Kind((size, rows + size), FLOAT, varying))
     for column in code.range(0, size):
@@ -93,6 +109,7 @@ def _with_vectors(code: Code, x: Lazy) -> tuple[Lazy, Lazy]:
     insertion_sort(size, lengths, order)
     return (
         Lazy(code, lengths.kind, lambda k: -lengths[k], 1),
+        Lazy(code, x.kind, lambda i, j: work[order[j], i], 4),
         Lazy(code, x.kind._replace(shape=(size, size)), lambda i, j: work[order[i], rows + j], 4),
     )
 

@@ -193,8 +193,6 @@ class _Writer:
             return getattr(self, f"_{name}")(node, operands, arrays)
         varying = any(value.varying for value in node.outputs)
         kinds: list[Any] = [value.kind._replace(varying=varying) for value in node.outputs]
-        if name == "svd" and node.params["compute_uv"] and node.outputs[1].live:
-            raise Untranslatable("left singular vectors")
         if name == "alarm":
             self.alarms[where_from(node.origin)] = None
             code.lines.append(
