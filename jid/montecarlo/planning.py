@@ -16,6 +16,7 @@ from jid.ode.grid import STEPS_PER_NODE, EvenSteps, Grid, Knots, block_steps, gr
 from jid.ode.sampling import tabulated
 from jid.ode.switches import Switches
 from jid.runtime.arrays import changed
+from jid.runtime.devices import on_cpu
 from jid.samples import sines
 
 # The defect allowed in a whole trial, as a multiple of rtol.
@@ -23,6 +24,8 @@ _DEFECT = 10.0
 # The first attempt is sized to accept this share. The others take these multiples of its steps.
 _SHARE = 0.9
 _RETRIES = (1.5, 4.0)
+# With half the steps, an attempt takes this multiple of the nodes.
+_SPARE_NODES = 1.05
 _OPENINGS = (1 / 30, 1 / 1_000)
 _FIRST_STEPS, _PATIENCE_STEPS = 256, 32_768
 # Between two switches of the field there are at least this many steps.
@@ -52,17 +55,20 @@ def plan(plain: Attempt, member: Keyed, on_pilot: Callable[[Any], Any]) -> list[
     def on_own_steps(sweep: float) -> Attempt:
         return changed(plain, sampling=tabulated(samples, rows, order, sweep)) if samples else plain
 
-    def on_shared_steps(blocks: int, sweep: float) -> Attempt:
+    def on_shared_steps(blocks: int, sweep: float, long: bool = False) -> Attempt:
         grid: Grid | EvenSteps = EvenSteps(np.asarray(blocks), padded(knots))
         if not samples:
-            grid = grid_of(length, rows, order, blocks, unit, sweep, knots)
+            grid = grid_of(length, rows, order, blocks, unit, sweep, knots, long)
         # A trial far faster than the pilot's needs test functions of its own.
         reach = math.inf if samples else 4 * max(sweep, 5 * rows)
         limits = np.array([tolerance, reach])
         return changed(on_own_steps(sweep), steps=grid, limits=limits)
 
+    probed: list[Outcome] = []
+
     def probe(blocks: int, sweep: float) -> Outcome:
-        return on_pilot(on_shared_steps(blocks, sweep))
+        probed.append(on_pilot(on_shared_steps(blocks, sweep)))
+        return probed[-1]
 
     least = max(_FIRST_STEPS, 0 if samples else _PIECE_STEPS * (len(knots) + 1))
     fitted = stepped and _fit(probe, experiment, tolerance, unit, least)
@@ -72,7 +78,13 @@ def plan(plain: Attempt, member: Keyed, on_pilot: Callable[[Any], Any]) -> list[
     blocks, sweep = fitted
     counts = (math.ceil(blocks * factor) for factor in (1, *_RETRIES))
     allowed = (count for count in counts if count * unit <= experiment.max_steps)
-    return [*(on_shared_steps(count, sweep) for count in allowed), on_own_steps(sweep)]
+    attempts = [*(on_shared_steps(count, sweep) for count in allowed), on_own_steps(sweep)]
+    if on_cpu() and not samples:
+        # Where the integrals need more nodes than the solver needs steps, half the steps will do.
+        brisk = on_shared_steps(math.ceil(blocks * _SPARE_NODES), sweep, long=True)
+        if _as_good(on_pilot(brisk), probed[-1], tolerance / _DEFECT):
+            attempts[0] = brisk
+    return attempts
 
 
 def shortened(attempt: Attempt) -> Iterator[Attempt]:
@@ -87,6 +99,15 @@ def shortened(attempt: Attempt) -> Iterator[Attempt]:
             steps = grid_of(length, *shape, 0.0, knots)
         brief = changed(experiment, span=np.array([start, start + length]))
         yield changed(attempt, experiment=brief, steps=steps)
+
+
+def _as_good(outcome: Outcome, reference: Outcome, rtol: float) -> bool:
+    """Whether most trials are accepted, and their coefficients agree to this tolerance."""
+    found, wanted = (
+        x.recovery.coefficients.reshape(len(x.accepted), -1) for x in (outcome, reference)
+    )
+    agree = abs(found - wanted).max(axis=1) <= rtol * abs(wanted).max(axis=1)
+    return bool(outcome.accepted.mean() >= _SHARE and agree.mean() > 0.5)
 
 
 def _traits(experiment: ODEExperiment, keyed: Keyed) -> tuple[bool, float]:

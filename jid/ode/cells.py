@@ -22,9 +22,9 @@ from jid.ode.weak_form import WeakForm
 from jid.samples.sines import Sines
 
 # The phase that the fastest test may turn through in one block, and in one cell.
-BLOCK_PHASE, _CELL_PHASE = 3.0, 6.0
+BLOCK_PHASE, _CELL_PHASE = 3.0, 12.0
 # Past this many terms, the Chebyshev series of such a test is rounding.
-_POINTS = chebyshev.chebpts1(22)
+_POINTS = chebyshev.chebpts1(28)
 # From the moments of a function to weights at those points that have the same moments.
 _WEIGHTS = np.linalg.inv(chebyshev.chebvander(_POINTS, len(_POINTS) - 1)).T
 

@@ -65,9 +65,19 @@ def padded(knots: Knots) -> np.ndarray | None:
 
 @functools.lru_cache(16)
 def grid_of(
-    length: float, rows: int, order: int, blocks: int, steps: int, sweep: float, knots: Knots = ()
+    length: float,
+    rows: int,
+    order: int,
+    blocks: int,
+    steps: int,
+    sweep: float,
+    knots: Knots = (),
+    long: bool = False,
 ) -> Grid:
-    """With so many `steps` in each block."""
+    """With so many `steps` in each block. A `long` step reaches from one node to the next.
+
+    The other step then has no length, unless a knot lies between the two nodes.
+    """
     nodes = steps // STEPS_PER_NODE
     if knots:
         times, weights = _in_pieces(np.r_[0.0, knots, length], blocks * nodes)
@@ -75,6 +85,8 @@ def grid_of(
         places = np.arange(blocks * steps + 1) / STEPS_PER_NODE
         times, slopes = (length * part for part in graded(places, blocks * nodes - 1))
         weights = slopes[:-1:STEPS_PER_NODE]
+    if long:
+        times[1::2] = np.where(np.isin(times[1::2], knots), times[1::2], times[2::2])
     at_nodes = times[:-1:STEPS_PER_NODE]
     mirrored = bool(abs(at_nodes + at_nodes[::-1] - length).max() <= 8 * EPS * length)
     starts, lengths = (part.reshape(blocks, nodes, -1) for part in (times[:-1], np.diff(times)))

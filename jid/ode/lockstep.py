@@ -43,8 +43,16 @@ def integrate(flow: Flow, solver: Any, form: WeakForm, span: Array, grid: Grid) 
     room, _, rows, nodes = grid.tested.shape
 
     def to_next_node(y: PyTree, steps: tuple[Array, Array]) -> tuple[PyTree, PyTree]:
-        # Each turn of a loop costs a GPU its launches, and sends the state through memory.
-        after = jax.lax.scan(lambda y, own: (step(*own, y)[0], None), y, steps, unroll=True)[0]
+        starts, lengths = steps
+
+        def advance(k: Array, y: PyTree) -> PyTree:
+            return step(starts[k], lengths[k], y)[0]
+
+        if on_cpu():
+            after = jax.lax.fori_loop(0, 1 + (lengths[1] != 0), advance, y)
+        else:
+            # Each turn of a loop costs a GPU its launches, and sends the state through memory.
+            after = jax.lax.fori_loop(0, len(lengths), advance, y, unroll=True)
         return after, joined(y)
 
     def times_of(block: Array) -> Array:

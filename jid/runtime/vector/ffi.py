@@ -7,6 +7,7 @@ never enters Python. The places below count 64-bit words in the structures of `x
 
 import ctypes
 import functools
+import mmap
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -30,11 +31,15 @@ _RESULT_COUNT, _RESULTS, _FUTURE = 12, 14, 21
 # XLA_FFI_Api, XLA_FFI_Buffer, and the version of them both that this follows, 0.3.
 _CREATE_ERROR, _DESTROY_ERROR, _SCHEDULE, _CREATE_FUTURE, _FINISH, _FAIL = 6, 8, 17, 19, 20, 21
 _DATA, _VERSION, _FAILED_PRECONDITION = 3, 3 << 32, 9
-# The first operand, and the job at the start of the last result. Then come the arrays' addresses.
-_DIGEST, _TRIALS, _THREADS, _STRIDE, _FIRST_WORKSPACE = range(5)
+# The first operand, which ends with each result's bytes, and the job at the start of the last result,
+# which ends with the arrays' addresses.
+_DIGEST, _TRIALS, _THREADS, _STRIDE, _FIRST_WORKSPACE, _SIZES = range(6)
 _STARTED, _ENDED, _HEADER, _ENTRY, _ITS_API, _ITS_FUTURE, _ARRAYS = range(STATUS + 1, STATUS + 8)
 # An entry in the list of kernels, which goes on after its digest.
 _CODE, _ALARM, _EARLIER = range(1, 4)
+
+# An array of this many bytes holds a huge page.
+_HUGE = 4 << 20
 
 _MISSING = ctypes.create_string_buffer(
     b"This program holds vector code of jid that was compiled in another process. "
@@ -56,9 +61,10 @@ def call(kernel: Kernel, count: int, operands: Sequence[Array]) -> Sequence[Arra
     threads = threads_for(count)
     arrays = len(operands) + len(kernel.outputs) + len(kernel.constants)
     first = 8 * (_ARRAYS + arrays) + ALIGNMENT
-    header = np.array([code.digest, count, threads, kernel.workspace, first], np.int64)
     shapes = [jax.ShapeDtypeStruct((count, *kind.shape), kind.dtype) for kind in kernel.outputs]
     memory = jax.ShapeDtypeStruct((first + threads * kernel.workspace,), np.uint8)
+    sizes = (shape.size * shape.dtype.itemsize for shape in (*shapes, memory))
+    header = np.array([code.digest, count, threads, kernel.workspace, first, *sizes], np.int64)
     numbers = [jax.random.key_data(x) if is_key(x) else x for x in operands]
     return jax.ffi.ffi_call(TARGET, [*shapes, memory])(header, *numbers, *kernel.constants)[:-1]
 
@@ -82,7 +88,8 @@ class _Native(Code):
         self.argument = Scalar(self, "%argument", INT, False)
 
     def function(self, name: str) -> str:
-        return f"define i64 @{name}({self.argument}) nounwind {{\n{self.text()}\nret i64 0\n}}"
+        body = f"define i64 @{name}({self.argument}) nounwind {{\n{self.text()}\nret i64 0\n}}"
+        return "\n".join([body, *self.declarations])
 
     def number(self, instruction: str) -> Scalar:
         return Scalar(self, self.write(instruction), INT, False)
@@ -114,6 +121,14 @@ class _Native(Code):
             self.store(structure, word, value)
         return self.invoke(self.load(api, place), structure), self.load(structure, len(words) - 1)
 
+    def ask_for_huge_pages(self, address: Scalar, size: Scalar) -> None:
+        """XLA's large arrays are new memory each time. Small pages of it take long to map."""
+        if advice := getattr(mmap, "MADV_HUGEPAGE", 0):
+            self.declarations["declare i32 @madvise(i64, i64, i32)"] = None
+            with self.when(size >= _HUGE):
+                start = (address + mmap.PAGESIZE) & -mmap.PAGESIZE
+                self.write(f"call i32 @madvise({start}, {size - mmap.PAGESIZE}, i32 {advice})")
+
     def error(self, api: Scalar, message: Any) -> Scalar:
         return self.ask(api, _CREATE_ERROR, message, _FAILED_PRECONDITION)[0]
 
@@ -143,6 +158,8 @@ def _write_handler(code: _Native) -> None:
             code.finish(code.error(api, ctypes.addressof(_MISSING)))
         require(code.load(entry.value, _DIGEST) != code.load(header, _DIGEST))
         entry.value = code.load(entry.value, _EARLIER)
+    for index in code.range(0, results):
+        code.ask_for_huge_pages(data(_RESULTS, index), code.load(header, _SIZES + index))
     for index in code.range(0, results - 1):
         code.store(job, _ARRAYS + index, data(_RESULTS, index))
     for index in code.range(1, operands):
