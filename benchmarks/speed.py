@@ -84,13 +84,19 @@ def accurate_enough(system: System, make: Callable) -> Callable:
 
 def loosest_tolerance(system: System) -> float:
     """The same rule for jid, whose default is often far more accurate than is wanted."""
-    for rtol in (1e-8, 1e-9, 1e-10, 1e-11, 1e-12):
+    for rtol in (1e-7, 3e-8, 1e-8, 3e-9, 1e-9, 3e-10, 1e-10, 3e-11, 1e-11, 3e-12, 1e-12):
         found = jid.monte_carlo(
             system.experiment(rtol=rtol), system.sampler, 256, key=jax.random.key(1)
         )
         if error_of(system, found.coefficients) <= WANTED_ERROR:
             break
     return rtol
+
+
+def own_vmap(system: System, rtol: float) -> Callable:
+    experiment = system.experiment(rtol=rtol)
+    recoveries = jax.jit(jax.vmap(lambda start: jid.recover(experiment(start))))
+    return lambda starts: np.array(recoveries(starts).coefficients)
 
 
 def exact(name: str) -> Iterator[Result]:
@@ -104,11 +110,10 @@ def exact(name: str) -> Iterator[Result]:
         yield on_one_core(how, system, run, 1_024 // share)
     yield on_one_core("SciPy loop", system, peers.tuned_scipy(system, floats=True), 10)
     if name == "lorenz":
-        experiment = system.experiment()
-        own = jax.jit(jax.vmap(lambda start: jid.recover(experiment(start))))
-        yield batched(
-            "jid, in your own vmap", system, lambda x: np.array(own(x).coefficients), 2_048
-        )
+        for rtol in (1e-12, 1e-10):
+            yield batched(
+                f"jid, in your own vmap, rtol={rtol:g}", system, own_vmap(system, rtol), 2_048
+            )
         yield batched("vmap of diffeqsolve", system, vmapped_diffeqsolve(system), 128)
         yield on_one_core("PySINDy", system, peers.with_pysindy(system), 3)
         yield on_one_core("wias", system, peers.with_wias(system), 1)

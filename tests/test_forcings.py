@@ -29,6 +29,9 @@ FORCINGS = {
     "sawtooth": (lambda t: (t + 1.2) % 2, [0.8, 2.8, 4.8]),
     "pulse": (lambda t: 100.0 * ((t > 2) & (t < 2.001)), [2, 2.001]),
     "ramp": (lambda t: jax.lax.cond(t > 1, lambda: abs(t - 3), lambda: 0 * t), [1, 3]),
+    "phase": (lambda t: jnp.arctan2(jnp.sin(t), jnp.cos(t)), [0, np.pi]),
+    "choice": (lambda t: 1.0 * jnp.argmin(jnp.array([t, 1.0, 4 - t])), [1, 3]),
+    "copysign": (lambda t: jnp.copysign(1.0, t - 2), [2]),
     "smooth": (jnp.sin, []),
 }
 

@@ -108,6 +108,9 @@ def test_work_that_trials_share_is_the_same_from_the_tape(length, monkeypatch):
                 return 0.9 * x + jnp.cos(rates * (t + k)) @ x + jnp.interp(t, rates, rates**2), None
 
             x = jax.lax.scan(inner, x, np.linspace(0, 1, 20))[0] * jnp.exp(-0.1 * k)
+            # Only one of this loop's results is needed, though another loop is given both.
+            pair = jax.lax.fori_loop(0, k, lambda _, z: (jnp.cos(z[0]), z[1] + 1), (0.5, 0.0))
+            x = jax.lax.fori_loop(0, k, lambda _, z: (z[0] + pair[0], z[1] + 1), (x, pair[1]))[0]
             return jax.lax.cond(x[0] > 0, lambda: x * jnp.sin(1.0 * k), lambda: x)
 
         return jax.lax.fori_loop(0, count, outer, x)

@@ -251,6 +251,14 @@ def test_a_wrong_translation_of_a_users_line_is_noticed(monkeypatch):
     assert __file__ in study.fallback and study.fallback in str(study)
 
 
+def test_a_sound_translation_raises_no_alarm_at_points_that_the_program_never_meets():
+    def function(x):
+        branches = [jnp.sin, jnp.cos, lambda x: jnp.linalg.lstsq(jnp.vander(x, 2), x)[0][1] + x]
+        return jax.vmap(lambda y: lax.switch(jnp.sum(x > 0), branches, y))(jnp.outer(x, x))
+
+    assert admit(jax.make_jaxpr(jax.jacrev(function))(np.ones(3)), [True]).kernel
+
+
 def test_a_fault_in_the_translator_warns(monkeypatch):
     monkeypatch.setitem(elementwise.ELEMENTWISE, "tan", lambda x: 1 / 0)
     with pytest.warns(RuntimeWarning, match="ZeroDivisionError"):

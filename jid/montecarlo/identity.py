@@ -25,6 +25,7 @@ from jid.montecarlo.verdict import trial_status
 from jid.ode.experiment import ODEExperiment
 from jid.runtime.arrays import golden_fractions, is_key
 from jid.runtime.batches import rows_of
+from jid.runtime.programs import Program
 
 _COMPARED_TRIALS = 8
 # Another device rounds otherwise, and another version may take other steps.
@@ -131,6 +132,8 @@ def _constants(node: Any) -> list[Any]:
     """The values in a traced function, however deep: its text leaves out those of arrays."""
     if isinstance(node, list | tuple):
         return list(map(_constants, node))
+    if isinstance(node, Program):
+        return _constants(node.jaxpr)
     if isinstance(node, jax.extend.core.Literal):
         return [node.val]
     inner = getattr(node, "jaxpr", node)

@@ -83,7 +83,8 @@ def _apply(rules: Rules, equation: core.JaxprEqn, operands: Terms) -> tuple[Term
         return [_Term(value, True) for value in values], modes
     found = bind(equation, values)
     if moves and name in rules and jnp.issubdtype(type_of(equation.invars[0]).dtype, jnp.floating):
-        for mode, level in rules[name](found[0], *values):
+        axes = {"axis": params["axes"][0]} if "axes" in params else {}
+        for mode, level in rules[name](found[0], *values, **axes):
             modes.append(
                 Modes(*(x.astype(float).ravel() for x in jnp.broadcast_arrays(mode, level)))
             )
@@ -117,9 +118,21 @@ def _whole(mode: Array, x: Array) -> list[tuple[Array, Array]]:
     return [(mode, jnp.sin(math.pi * x))]
 
 
+def _leads(best: Array, x: Array, axis: int) -> list[tuple[Array, Array]]:
+    """Each entry's lead over the largest of the others."""
+    first = lax.broadcasted_iota(best.dtype, x.shape, axis) == jnp.expand_dims(best, axis)
+    second = jnp.where(first, -jnp.inf, x).max(axis, keepdims=True)
+    return [(first, x - jnp.where(first, second, x.max(axis, keepdims=True)))]
+
+
 _JUMPS: Rules = {
     **dict.fromkeys(["lt", "le", "gt", "ge", "lt_to", "le_to"], lambda mode, a, b: [(mode, a - b)]),
     "sign": lambda mode, x: [(mode, x)],
+    "atan2": lambda _, y, x: [(y > 0, y)],
+    "argmax": _leads,
+    "argmin": lambda best, x, axis: _leads(best, -x, axis),
+    # This is how `copysign` and `signbit` read a sign.
+    "bitcast_convert_type": lambda _, x: [(x > 0, x)],
     "floor": _whole,
     "ceil": _whole,
     "round": lambda mode, x: _whole(mode, x + 0.5),

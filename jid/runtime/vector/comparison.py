@@ -82,12 +82,14 @@ def _parts(
 
 
 def _can_be_tried(equation: core.JaxprEqn) -> bool:
-    """Whether it surely runs to its end at any point, and heeds no other point."""
+    """Whether it surely ends at any point, with one right result that heeds no other point."""
     inner = (each for jaxpr in inner_jaxprs(equation) for each, _ in nested_equations(jaxpr))
     return not any(
         each.primitive.name in ("while", "vectorised", *ACROSS_LANES)
         or each.params.get("length", 0) > _LONGEST_SCAN
         or is_alarm(each)
+        # The sign of a singular vector is anyone's choice.
+        or each.params.get("compute_uv")
         for each in (equation, *inner)
     )
 

@@ -31,8 +31,8 @@ _RESULT_COUNT, _RESULTS, _FUTURE = 12, 14, 21
 # XLA_FFI_Api, XLA_FFI_Buffer, and the version of them both that this follows, 0.3.
 _CREATE_ERROR, _DESTROY_ERROR, _SCHEDULE, _CREATE_FUTURE, _FINISH, _FAIL = 6, 8, 17, 19, 20, 21
 _DATA, _VERSION, _FAILED_PRECONDITION = 3, 3 << 32, 9
-# The first operand, which ends with each result's bytes, and the job at the start of the last result,
-# which ends with the arrays' addresses.
+# The first operand, which ends with each result's bytes. Then the job at the start of the last
+# result, which ends with the arrays' addresses.
 _DIGEST, _TRIALS, _THREADS, _STRIDE, _FIRST_WORKSPACE, _SIZES = range(6)
 _STARTED, _ENDED, _HEADER, _ENTRY, _ITS_API, _ITS_FUTURE, _ARRAYS = range(STATUS + 1, STATUS + 8)
 # An entry in the list of kernels, which goes on after its digest.

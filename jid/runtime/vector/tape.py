@@ -40,7 +40,7 @@ def split(block: Block) -> tuple[Block, list[Node]]:
     needed = dict.fromkeys(value for value in block.outputs if value.live)
     rest, kept = [], []
     for node in reversed(block.nodes):
-        wanted = [value for value in node.outputs if value in needed]
+        wanted = [value for value in node.outputs if value.live and value in needed]
         if node.outputs[0] in makers and all(map(worth_keeping, wanted)):
             kept += wanted
         else:

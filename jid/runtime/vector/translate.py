@@ -228,6 +228,9 @@ class _Writer:
     def _cond(self, node: Node, operands: list[Lazy], arrays: Arrays) -> list[Any]:
         """Each branch that some lane takes is run, and each lane keeps the results of its own."""
         which, results = operands[0][()], self._buffers(node.outputs)
+        last = len(node.blocks) - 1
+        # As in XLA, the last branch takes a number that has none.
+        which = where((which < 0) | (which > last), last, which)
         for number, branch in enumerate(node.blocks):
             with self.code.when(taken := which == number), self.led_by(node.inputs[0]):
                 found = self.run(branch, arrays.new_child())
