@@ -27,6 +27,8 @@ def on_card(value):
 def check_trace(device):
     assert traced_for == {device}, traced_for
     traced_for.clear()
+    # A field that has been traced once would not be called again.
+    jax.clear_caches()
 
 
 def check(result, expected):
