@@ -43,16 +43,14 @@ def integrate(flow: Flow, solver: Any, form: WeakForm, span: Array, grid: Grid) 
     room, _, rows, nodes = grid.tested.shape
 
     def to_next_node(y: PyTree, steps: tuple[Array, Array]) -> tuple[PyTree, PyTree]:
-        starts, lengths = steps
+        (start, middle), (first, second) = steps
+        between = step(start, first, y)[0]
 
-        def advance(k: Array, y: PyTree) -> PyTree:
-            return step(starts[k], lengths[k], y)[0]
+        def onward() -> PyTree:
+            return step(middle, second, between)[0]
 
-        if on_cpu():
-            after = jax.lax.fori_loop(0, 1 + (lengths[1] != 0), advance, y)
-        else:
-            # Each turn of a loop costs a GPU its launches, and sends the state through memory.
-            after = jax.lax.fori_loop(0, len(lengths), advance, y, unroll=True)
+        # A branch would cost a GPU a wait for the host.
+        after = jax.lax.cond(second != 0, onward, lambda: between) if on_cpu() else onward()
         return after, joined(y)
 
     def times_of(block: Array) -> Array:
