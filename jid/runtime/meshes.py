@@ -6,6 +6,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax._src.config import _check_vma
 from jax.core import ShapedArray
@@ -73,11 +74,21 @@ def on_each_shard(
     if not names:
         return function(*arrays)
     specs = [PartitionSpec() if k is None else PartitionSpec(*[None] * k, names) for k in axes]
+
+    def on_shard(filled: Sequence[Array | None]) -> list[Array]:
+        """An empty array that enters `shard_map` crashes jax 0.11, so those are made anew here."""
+        parts = []
+        for part, whole, spec in zip(filled, arrays, specs, strict=True):
+            shape = NamedSharding(mesh, spec).shard_shape(whole.shape)
+            parts.append(jnp.zeros(shape, whole.dtype) if part is None else part)
+        return function(*parts)
+
     with jax.sharding.use_abstract_mesh(mesh):
-        placed = jax.sharding.reshard(list(arrays), specs)
-        return jax.shard_map(function, in_specs=tuple(specs), out_specs=PartitionSpec(names))(
-            *placed
-        )
+        placed = [
+            jax.sharding.reshard(x, spec) if x.size else None
+            for x, spec in zip(arrays, specs, strict=True)
+        ]
+        return jax.shard_map(on_shard, in_specs=(specs,), out_specs=PartitionSpec(names))(placed)
 
 
 def is_local(context: mlir.AxisContext) -> bool:
