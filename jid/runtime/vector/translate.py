@@ -206,7 +206,8 @@ class _Writer:
             return [self._elementwise(node, operands)]
         if name not in RULES:
             raise Untranslatable
-        if node.origin[-1].primitive.multiple_results:
+        # From jax 0.12 on, random bits may come in several streams. Only one gets this far.
+        if node.origin[-1].primitive.multiple_results and name != "random_bits":
             return apply_rule(RULES[name], node.params, code, kinds, *operands)
         return [apply_rule(RULES[name], node.params, code, kinds[0], *operands)]
 
