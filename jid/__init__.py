@@ -17,21 +17,20 @@ from jid.experiment_design.signals import HeldLevels
 from jid.fem.experiment import FiniteElementExperiment
 from jid.fem.nodal import NodalFields
 from jid.fitting.assemble import assemble, plan
-from jid.fitting.equation import Equation
-from jid.fitting.fit import Fit
+from jid.fitting.estimate import estimate
+from jid.fitting.identifiability import Identifiability, identifiability
 from jid.fitting.identify import identify
-from jid.fitting.mechanism.estimate import estimate
-from jid.fitting.mechanism.identifiability import Identifiability, identifiability
-from jid.fitting.mechanism.mechanism import Mechanism
-from jid.fitting.mechanism.profile import Profile
-from jid.fitting.mechanism.result import Estimate
-from jid.fitting.model import Model
-from jid.fitting.refine.refine import refine
+from jid.fitting.refine import refine
 from jid.io.read import read
 from jid.matrices import families
 from jid.matrices.experiment import MatrixExperiment
 from jid.matrices.family import MatrixFamily
 from jid.matrices.recovery import recover_matrix
+from jid.models.equation import Equation
+from jid.models.estimate import Estimate
+from jid.models.fit import Fit
+from jid.models.mechanism import Mechanism
+from jid.models.model import Model
 from jid.montecarlo.monte_carlo import monte_carlo
 from jid.montecarlo.noise import add_noise
 from jid.montecarlo.samplers import FourierSeries, Gaussian, GaussianField, gaussian_process
@@ -42,6 +41,7 @@ from jid.ode.experiment import ODEExperiment
 from jid.plots import plot_design, plot_fit, plot_phi, plot_profile, plot_spectrum, plot_study
 from jid.samples.plan import Plan
 from jid.samples.samples import Samples
+from jid.shooting.profile import Profile
 from jid.solver.certificate import Certificate, Status
 from jid.solver.compression import compress
 from jid.solver.ensemble import Ensemble

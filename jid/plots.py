@@ -10,14 +10,14 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jid.experiment_design.result import Design
-from jid.fitting.mechanism.problem import runs_in
-from jid.fitting.mechanism.profile import Profile
-from jid.fitting.mechanism.result import Estimate
-from jid.fitting.model import Model
 from jid.io.read import as_runs
+from jid.models.estimate import Estimate
+from jid.models.model import Model
 from jid.montecarlo.study import Study
 from jid.runtime.arrays import interval, whole_number
 from jid.samples.line import cut
+from jid.shooting.problem import runs_in
+from jid.shooting.profile import Profile
 from jid.solver.certificate import Certificate, Status
 from jid.solver.experiment import Experiment, run_once
 from jid.solver.phi import log_phi, phi

@@ -12,9 +12,9 @@ from jid.cli.common import AsJson, Seed, assignments, one_line_errors, require_d
 from jid.experiment_design.rig.design_run import design_run
 from jid.experiment_design.rig.protocol import Protocol
 from jid.experiment_design.rig.rig import Rig
-from jid.fitting.fit import Fit
-from jid.fitting.mechanism.result import Estimate
-from jid.fitting.storage import read_json
+from jid.models.estimate import Estimate
+from jid.models.fit import Fit
+from jid.models.storage import read_json
 
 _RIG, _MEASURING, _GOAL = "What the rig allows", "What is measured", "What the run is for"
 

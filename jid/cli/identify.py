@@ -25,9 +25,9 @@ from jid.cli.common import (
     save_figure,
 )
 from jid.fitting.identify import identify as fit_formulas
-from jid.fitting.model import Model
-from jid.fitting.refine.refine import refine as refine_fit
+from jid.fitting.refine import refine as refine_fit
 from jid.io.read import listed, read, respelled
+from jid.models.model import Model
 from jid.plots import plot_fit
 from jid.samples.samples import Samples
 from jid.solver.certificate import Status

@@ -25,13 +25,13 @@ from jid.cli.common import (
     require_distinct,
     save_figure,
 )
-from jid.fitting.mechanism.estimate import estimate as fit_mechanism
-from jid.fitting.mechanism.identifiability import identifiability as analyse
-from jid.fitting.mechanism.mechanism import Mechanism
-from jid.fitting.mechanism.problem import CONSTANT, PROPORTIONAL
-from jid.fitting.mechanism.report import plus_minus
+from jid.fitting.estimate import estimate as fit_mechanism
+from jid.fitting.identifiability import identifiability as analyse
 from jid.io.read import listed, read, respelled
+from jid.models.mechanism import Mechanism
+from jid.models.report import plus_minus
 from jid.plots import plot_fit
+from jid.shooting.problem import CONSTANT, PROPORTIONAL
 
 
 def _many(flag: str, metavar: str, text: str) -> Any:

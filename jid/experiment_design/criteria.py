@@ -13,8 +13,8 @@ from jaxtyping import Float
 from jid.montecarlo.noise import target_noise
 from jid.runtime import linalg
 from jid.runtime.arrays import norm
+from jid.solver.noise import stated_noise
 from jid.solver.phi import log_phi
-from jid.solver.sensors import stated_noise
 from jid.solver.system import LinearSystem
 
 Criterion = Callable[[LinearSystem], Float[Array, ""]]

@@ -15,7 +15,7 @@ from jid.formula.expression import Functions, UserFunctions
 from jid.formula.formula import check_names, expand, parse
 from jid.formula.parsing import Vocabulary
 from jid.runtime.arrays import nonnegative, real_array, require_finite, require_x64
-from jid.solver.sensors import sensors_among, stated_noise
+from jid.solver.noise import sensors_among, stated_noise
 from jid.solver.system import LinearSystem
 
 Key = str | tuple[str, ...]

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
-from jid.fitting import report
 from jid.fitting.causes import causes
-from jid.fitting.equation import Equation
 from jid.fitting.regression import Regression
 from jid.formula.expression import Derivative, Name
 from jid.formula.formula import is_product
+from jid.models.equation import Equation
+from jid.models.text import listed, relation
 from jid.runtime.arrays import norm, ratio
 from jid.solver.certificate import Status
 from jid.solver.gap import has_gap
@@ -39,7 +39,7 @@ def advise(regression: Regression, equations: Sequence[Equation]) -> Iterator[st
     wide = {} if regression.system.homogeneous else _wide(regression, equations)
     if wide:
         yield (
-            f"The errors for {report.listed(list(wide))} may be large, up to "
+            f"The errors for {listed(list(wide))} may be large, up to "
             f"{100 * max(wide.values()):,.0f} % of the equation's size. Less noise, "
             "denser samples, a stronger input or fewer terms would narrow them."
         )
@@ -63,7 +63,7 @@ def _invalid(system: LinearSystem) -> str:
         name for name, ok in zip([*system.terms, *system.targets], finite, strict=True) if not ok
     ]
     return (
-        f"Check {report.listed(names) or 'the terms'}: something overflows, divides by zero or "
+        f"Check {listed(names) or 'the terms'}: something overflows, divides by zero or "
         "leaves a function's domain on these data."
     )
 
@@ -73,17 +73,17 @@ def _dependent(regression: Regression, equation: Equation) -> Iterator[str]:
     identity = _identities(regression.scrambled(), equation.relations)
     for vector in equation.relations[identity]:
         last = terms[np.flatnonzero(vector)[-1]]
-        yield f"Drop the term {last}: {report.relation(vector, terms)} holds whatever the data."
+        yield f"Drop the term {last}: {relation(vector, terms)} holds whatever the data."
     particular = equation.relations[~identity]
     missing = regression.system.full_rank - equation.rank - identity.sum()
     if missing <= 0:
         return
     shortest = sorted(particular, key=np.count_nonzero)[:_MOST_EXAMPLES]
-    examples = " and ".join(report.relation(vector, terms) for vector in shortest)
+    examples = " and ".join(relation(vector, terms) for vector in shortest)
     # No further run adds more rank than the runs in hand reach together.
     more = math.ceil(missing / equation.rank) if equation.rank else 1
     runs = f"at least {more} more experiment{'s' * (more > 1)}"
-    drops = report.listed(_droppable(particular, terms)) or "some terms"
+    drops = listed(_droppable(particular, terms)) or "some terms"
     certificate = recover(regression.system).certificate
     if examples and has_gap(np.asarray(certificate.singular_values), equation.rank):
         yield (

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
-from jid.fitting import report
-from jid.fitting.equation import Equation
 from jid.fitting.regression import Regression
 from jid.formula.expression import Derivative, Name, nodes
 from jid.formula.formula import expand
+from jid.models.equation import Equation
+from jid.models.text import listed
 from jid.runtime.arrays import EPS, norm, ratio
 from jid.runtime.linalg import least_squares
 from jid.samples.samples import Samples
@@ -74,7 +74,7 @@ def causes(regression: Regression, equations: Sequence[Equation]) -> Iterator[st
             unexplained.append(equation.target)
     if unexplained:
         yield (
-            f"The residual of {report.listed(unexplained)} is more than white noise leaves, and no "
+            f"The residual of {listed(unexplained)} is more than white noise leaves, and no "
             "simple term or jump explains it. The record may be filtered or its noise correlated: "
             "use the raw samples, or state noise=. Otherwise a sensor drifts, something disturbs "
             "the system, a variable is missing, the model is approximate, or the data come from a "

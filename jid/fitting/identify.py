@@ -7,14 +7,14 @@ import numpy as np
 
 from jid.fitting.advice import advise
 from jid.fitting.assemble import check_options, jumps, runs_of
-from jid.fitting.equation import Equation, with_factor
-from jid.fitting.fit import Fit
 from jid.fitting.pruning import pruned
 from jid.fitting.regression import Regression
-from jid.fitting.report import listed
 from jid.formula.expression import Functions
 from jid.formula.parsing import Vocabulary
 from jid.io.read import as_runs
+from jid.models.equation import Equation, with_factor
+from jid.models.fit import Fit
+from jid.models.text import listed
 from jid.runtime.arrays import is_traced, norm, ratio, require_x64
 from jid.runtime.backend import on_host
 from jid.samples.samples import Samples

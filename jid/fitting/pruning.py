@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jid.fitting import report
-from jid.fitting.equation import Equation
 from jid.fitting.regression import Regression
 from jid.fitting.selection import select_terms, substitutes
 from jid.fitting.subsets import Reduced
+from jid.models.equation import Equation
+from jid.models.text import listed
 from jid.runtime.backend import on_host
 from jid.runtime.devices import one_blas_thread
 from jid.solver.certificate import Status
@@ -63,6 +63,6 @@ def pruned(regression: Regression) -> Iterator[Pruned]:
         kept = sorted({*selection.terms, *others})
         rivals = [pair for pair in selection.rivals if pair[1] not in kept]
         swaps = [f"{system.terms[other]} for {system.terms[term]}" for term, other in rivals]
-        note = f"In {target}, the data would also allow {report.listed(swaps)}."
+        note = f"In {target}, the data would also allow {listed(swaps)}."
         narrowed, omitted = regression.narrowed(kept, index), omitted_moves(G, b[:, index], kept)
         yield Pruned(narrowed, whole, index, kept, [note] * bool(swaps), omitted)

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import PyTree
 
+from jid.integrate.lobatto import STEPS
 from jid.montecarlo.attempt import run_traced
 from jid.ode.experiment import ODEExperiment, survey
-from jid.ode.lobatto import STEPS
 
 _NAMED = 3
 

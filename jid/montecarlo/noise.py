@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jid.runtime.arrays import nonnegative
-from jid.solver.sensors import stated_noise
+from jid.solver.noise import stated_noise
 from jid.solver.system import LinearSystem, Readings, stack
 
 

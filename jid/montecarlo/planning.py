@@ -9,12 +9,12 @@ import equinox as eqx
 import numpy as np
 from jax import Array
 
+from jid.integrate.switches import Switches
 from jid.montecarlo.attempt import Attempt, Outcome
 from jid.montecarlo.inputs import Keyed
 from jid.ode.experiment import DEFAULT_SAMPLES, ODEExperiment
 from jid.ode.grid import STEPS_PER_NODE, EvenSteps, Grid, Knots, block_steps, grid_of, padded
 from jid.ode.sampling import tabulated
-from jid.ode.switches import Switches
 from jid.runtime.arrays import changed
 from jid.runtime.devices import on_cpu
 from jid.samples import sines

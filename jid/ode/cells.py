@@ -15,8 +15,8 @@ from jax.lax import stop_gradient
 from jaxtyping import Float
 from numpy.polynomial import chebyshev
 
-from jid.ode.adaptive import Integrator
-from jid.ode.lobatto import Block, chebyshev_basis
+from jid.integrate.adaptive import Integrator
+from jid.integrate.lobatto import Block, chebyshev_basis
 from jid.ode.statistics import Statistics
 from jid.ode.weak_form import WeakForm
 from jid.samples.sines import Sines

@@ -16,13 +16,13 @@ from jaxtyping import ArrayLike, Float, PyTree
 from jid.formula.expression import Functions
 from jid.formula.formula import check_names, parse
 from jid.formula.parsing import Vocabulary
+from jid.integrate.adaptive import Integrator, Position, require_success
+from jid.integrate.flow import Field, Flow, initial_state
+from jid.integrate.lobatto import Block
+from jid.integrate.scheme import Scheme
 from jid.ode import cells
-from jid.ode.adaptive import Integrator, Position, require_success
-from jid.ode.flow import Field, Flow, initial_state
-from jid.ode.lobatto import Block
 from jid.ode.sampled import sampled_system, sweep_for
 from jid.ode.sampling import Sampling
-from jid.ode.scheme import Scheme
 from jid.ode.statistics import Statistics
 from jid.ode.weak_form import WeakForm
 from jid.runtime.arrays import changed, interval, is_traced, require_x64, whole_number

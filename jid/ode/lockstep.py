@@ -15,12 +15,12 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from jid.ode.flow import Flow
+from jid.integrate.flow import Flow
+from jid.integrate.scalarize import scalarized
+from jid.integrate.scheme import explicit_step, is_short
+from jid.integrate.switches import inside
 from jid.ode.grid import EvenSteps, Grid
-from jid.ode.scalarize import scalarized
-from jid.ode.scheme import explicit_step, is_short
 from jid.ode.statistics import Statistics
-from jid.ode.switches import inside
 from jid.ode.weak_form import Integrals, WeakForm
 from jid.runtime.arrays import interleaved, ratio
 from jid.runtime.caching import jit

@@ -28,7 +28,7 @@ from jid.formula.expression import (
     nodes,
 )
 from jid.formula.formula import Formula
-from jid.ode.flow import Flow
+from jid.integrate.flow import Flow
 from jid.ode.sampling import Sampling
 from jid.ode.statistics import Statistics
 from jid.ode.weak_form import Integrals, WeakForm, strong_form

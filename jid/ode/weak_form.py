@@ -22,7 +22,7 @@ from jaxtyping import Float
 
 from jid.formula.expression import Derivative, Name, Piece, nodes
 from jid.formula.formula import Formula
-from jid.ode.flow import Flow, State
+from jid.integrate.flow import Flow, State
 from jid.ode.statistics import Statistics
 from jid.runtime.arrays import EPS, golden_fractions, norm, ratio
 from jid.runtime.linalg import left_inverse

@@ -11,6 +11,8 @@ import numpy as np
 from jax import Array
 
 Module = TypeVar("Module")
+# Known values are NumPy's arrays, and traced ones are JAX's. Most numerical code takes either.
+NumArray = np.ndarray | Array
 
 EPS = float(np.finfo(np.float64).eps)
 _NEGLIGIBLE = 1e-6

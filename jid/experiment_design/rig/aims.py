@@ -16,7 +16,7 @@ from jid.experiment_design.rig.rounding import switches
 from jid.experiment_design.rig.subject import Subject, places_of
 from jid.experiment_design.rig.survey import Survey
 from jid.experiment_design.rig.ties import determined
-from jid.fitting.mechanism.derived import expression_of
+from jid.models.derived import expression_of
 from jid.runtime.arrays import changed, norm, ratio
 
 Aim = str | Callable[[dict[str, Any]], Any]

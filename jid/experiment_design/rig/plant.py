@@ -18,7 +18,7 @@ from jaxtyping import Float
 
 from jid.formula.dynamics import Dynamics
 from jid.formula.expression import Expression
-from jid.ode.scheme import explicit_step
+from jid.integrate.scheme import explicit_step
 
 Scalars = tuple[Array, ...]
 

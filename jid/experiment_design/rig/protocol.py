@@ -10,8 +10,8 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from jid.fitting.report import wrapped
 from jid.io.atomic import write_atomically
+from jid.models.text import wrapped
 from jid.runtime.serialisation import Picklable
 from jid.solver.certificate import Certificate, Status
 

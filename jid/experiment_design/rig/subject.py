@@ -7,17 +7,17 @@ import numpy as np
 import scipy.linalg
 
 from jid.experiment_design.rig.rig import Noise, Rig, spelt
-from jid.fitting.equation import plausible_factor, shown_terms
-from jid.fitting.fit import Fit
-from jid.fitting.mechanism.mechanism import Mechanism
-from jid.fitting.mechanism.problem import number
-from jid.fitting.mechanism.result import Estimate
-from jid.fitting.model import Model
 from jid.formula.dynamics import Dynamics, governed_by
 from jid.formula.expression import shift_of
 from jid.formula.formula import parse
 from jid.formula.parsing import Vocabulary, vocabulary_of
+from jid.models.equation import plausible_factor, shown_terms
+from jid.models.estimate import Estimate
+from jid.models.fit import Fit
+from jid.models.mechanism import Mechanism
+from jid.models.model import Model
 from jid.runtime.arrays import changed, ratio
+from jid.shooting.problem import number
 
 MAX_UNKNOWNS = 100
 _MEMBERS = 8

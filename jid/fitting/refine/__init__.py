@@ -1,1 +1,0 @@
-"""`refine`: maximum likelihood by multiple shooting."""

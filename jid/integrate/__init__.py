@@ -1,0 +1,1 @@
+"""Integrating ODEs and laws in discrete time, with delays, jumps and sensitivities."""

@@ -1,0 +1,182 @@
+"""One step of any diffrax solver for ODEs, outside `diffeqsolve` and its host callbacks."""
+
+import functools
+import typing
+from collections.abc import Callable
+from typing import Any, cast
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optimistix
+from jax import Array
+from jaxtyping import Float, PyTree
+
+from jid.integrate.flow import State
+from jid.runtime.traces import equations
+
+Velocity = Callable[[Array, State], State]
+
+_TIGHTEST = 1e-12
+# Newton's method cannot get much closer than this when the Jacobian is ill-conditioned.
+_TIGHTEST_IMPLICIT = 1e-10
+_MOST_OPERATIONS = 250
+
+
+class Scheme(eqx.Module):
+    """A diffrax solver, with the accuracy that is asked of it."""
+
+    solver: diffrax.AbstractSolver
+    rtol: float = eqx.field(static=True)
+    order: int = eqx.field(static=True)
+
+    def __init__(self, solver: diffrax.AbstractSolver, rtol: float | None) -> None:
+        if not isinstance(solver, diffrax.AbstractSolver):
+            raise TypeError("solver must be a diffrax solver, such as diffrax.Kvaerno5().")
+        self.solver = solver
+        self.order = int(solver.order(self._terms(lambda _, y: y)) or 1)
+        if rtol is None:
+            rtol = max(
+                10.0 ** (-2 * self.order - 2), _TIGHTEST_IMPLICIT if self.implicit else _TIGHTEST
+            )
+        if not 1e-14 <= rtol <= 0.1:
+            raise ValueError(f"rtol must lie between 1e-14 and 0.1, not {rtol!r}.")
+        self.rtol = float(rtol)
+        self.solver = self._prepared(solver)
+
+    @property
+    def implicit(self) -> bool:
+        return isinstance(_unwrapped(self.solver), diffrax.AbstractImplicitSolver)
+
+    @property
+    def tableau(self) -> diffrax.ButcherTableau | None:
+        """That of an explicit Runge–Kutta method, which is all that such a method is."""
+        solver = self.solver
+        return solver.tableau if isinstance(solver, diffrax.AbstractERK) else None  # type: ignore[return-value]
+
+    def march(
+        self, velocity: Velocity, times: Float[Array, " nodes"], start: State
+    ) -> tuple[Float[Array, "nodes states"], State]:
+        """The states at `times`, and an implicit solver's error estimate (inf if it failed)."""
+        # Newton's tolerances apply to rates, so time is measured in units of the whole run.
+        first, length = times[0], times[-1] - times[0]
+        terms = self._terms(lambda s, y: length * velocity(first + length * s, y))
+
+        def general(carry: tuple[State, Any], span: tuple[Array, Array]) -> tuple[Any, Any]:
+            y, memory = carry
+            y, error, _, memory, result = self.solver.step(terms, *span, y, None, memory, False)
+            error = jnp.zeros_like(y) if error is None else jnp.abs(error)
+            return (y, memory), (y, jnp.where(result == diffrax.RESULTS.successful, error, jnp.inf))
+
+        def explicit(y: State, span: tuple[Array, Array]) -> tuple[State, Any]:
+            y, error = explicit_step(tableau, velocity, *span, y, unrolled=short)
+            return y, (y, error)
+
+        if (tableau := cast(Any, self.tableau)) is not None:
+            short = is_short(velocity, start)
+            _, (states, errors) = jax.lax.scan(explicit, start, (times[:-1], jnp.diff(times)))
+        else:
+            times = (times - first) / length
+            memory = self.solver.init(terms, times[0], times[1], start, None)
+            _, (states, errors) = jax.lax.scan(general, (start, memory), (times[:-1], times[1:]))
+        return jnp.concatenate([start[None], states]), errors.sum(axis=0)
+
+    def _terms(self, velocity: Velocity) -> Any:
+        term = diffrax.ODETerm(lambda t, y, _: velocity(jnp.asarray(t), y))
+        structure = self.solver.term_structure
+        if typing.get_origin(structure) is diffrax.MultiTerm and self.implicit:
+            # An IMEX method takes the whole field as its stiff part.
+            return diffrax.MultiTerm(diffrax.ODETerm(lambda _, y, __: jnp.zeros_like(y)), term)
+        if structure is not diffrax.AbstractTerm:
+            raise ValueError(
+                f"{type(self.solver).__name__} needs a split or stochastic equation; "
+                "choose a solver for one vector field."
+            )
+        return term
+
+    def _prepared(self, solver: Any) -> Any:
+        """Give Newton's method its tolerances, and let both modes of differentiation through."""
+        if isinstance(solver, diffrax.AbstractWrappedSolver):
+            return eqx.tree_at(lambda s: s.solver, solver, self._prepared(solver.solver))
+        if isinstance(solver, diffrax.AbstractImplicitSolver) and _has_no_tolerance(solver):
+            # diffrax's default gives up on easy steps when the tolerance is this tight.
+            chord: Any = optimistix.Chord(self.rtol, self.rtol, optimistix.max_norm)
+            solver = eqx.tree_at(lambda s: s.root_finder, solver, chord)
+        if isinstance(solver, diffrax.AbstractRungeKutta):
+            solver = eqx.tree_at(
+                lambda s: s.scan_kind, solver, "bounded", is_leaf=lambda node: node is None
+            )
+        return solver
+
+
+def is_short(velocity: Velocity, state: State) -> bool:
+    """Whether a field may be written out in every stage, with no long wait for the compiler."""
+    traced = jax.make_jaxpr(velocity)(jnp.zeros(()), state).jaxpr
+    return sum(1 for _ in equations(traced)) <= _MOST_OPERATIONS
+
+
+def explicit_step(
+    tableau: diffrax.ButcherTableau,
+    velocity: Callable[[Array, PyTree], PyTree],
+    t: Array,
+    length: Array,
+    y: PyTree,
+    estimate: bool = False,
+    unrolled: bool = False,
+) -> tuple[PyTree, PyTree]:
+    """The next state, and the embedded `estimate` of its error, or zero without the stages for it.
+
+    The stages are a loop, so that the field is compiled once. `unrolled`, they skip the tableau's
+    zeros and run faster, and the state may be a tuple of scalars.
+    """
+    results = np.array([tableau.b_sol, tableau.b_error * estimate])
+    count = np.flatnonzero(results.any(axis=0))[-1] + 1
+    # Each row weighs the stages' rates: for each stage, then for the step, then for its error.
+    rows = [
+        np.pad(row, (0, count - len(row))) for row in [np.zeros(0), *tableau.a_lower[: count - 1]]
+    ]
+    weights, fractions = np.vstack([*rows, results[:, :count]]), np.r_[0.0, tableau.c[: count - 1]]
+
+    def moved(total: PyTree, origin: PyTree = y, share: float = 1.0) -> PyTree:
+        step = length if share == 1 else float(share) * length
+        return jax.tree.map(lambda start, rate: start + step * rate, origin, total)
+
+    def stage(sums: Array, this: tuple[Any, ...]) -> tuple[Array, None]:
+        """The sums move up by one, so that the next stage's is always the first."""
+        fraction, shares = this
+        rate = velocity(t + fraction * length, moved(sums[0]))
+        return jnp.pad(sums[1:], ((0, 1), (0, 0))) + shares[:, None] * rate, None
+
+    def weighed(row: np.ndarray) -> PyTree:
+        used = [(float(weight), rate) for weight, rate in zip(row, rates, strict=False) if weight]
+        terms = [jax.tree.map(functools.partial(jax.lax.mul, w), rate) for w, rate in used]
+        return jax.tree.map(
+            lambda like, *own: functools.reduce(jax.lax.add, own or [0 * like]), y, *terms
+        )
+
+    if unrolled:
+        rates = [velocity(t, y)]
+        for last, (row, fraction) in enumerate(zip(weights[1:], fractions[1:], strict=False)):
+            # Only one operation waits for the newest rate.
+            state = moved(rates[last], moved(weighed(row[:last])) if last else y, row[last])
+            rates.append(velocity(t + float(fraction) * length, state))
+        change, error = map(weighed, weights[count:])
+    else:
+        used = weights[: count + 1 + estimate].T
+        shares = np.array([np.roll(row, -1 - index) for index, row in enumerate(used)])
+        sums, _ = jax.lax.scan(stage, jnp.zeros((used.shape[1], len(y))), (fractions, shares))
+        change, error = sums[0], sums[1]
+    return moved(change), jax.tree.map(lambda own: jnp.abs(length * own), error)
+
+
+def _unwrapped(solver: Any) -> Any:
+    return (
+        _unwrapped(solver.solver) if isinstance(solver, diffrax.AbstractWrappedSolver) else solver
+    )
+
+
+def _has_no_tolerance(solver: Any) -> bool:
+    """By default, a root finder leaves its tolerance to the controller of `diffeqsolve`."""
+    return not eqx.is_array_like(solver.root_finder.rtol)

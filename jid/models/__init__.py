@@ -1,0 +1,1 @@
+"""The one model: equations, unknowns and sensors, to simulate, score, export and save."""

@@ -1,0 +1,1 @@
+"""Fitting a trajectory to samples, by shooting."""

@@ -1,0 +1,89 @@
+"""The profile likelihood: how much worse the best fit is with one unknown held at a value."""
+
+import equinox as eqx
+import numpy as np
+from scipy.special import stdtrit
+
+from jid.shooting.likelihood import MultipleShooting, OutOfSteps
+from jid.shooting.solve import FAILURES, Solved
+
+_MOST_STEPS, _MOST_REFINEMENTS = 30, 8
+# The root of the rise in χ² grows by about the first in a step, and ends within the second.
+_STRIDE, _CLOSE = 0.5, 0.01
+# A profile that is still flat this many e-folds away is taken to stay so.
+_FARTHEST = 12.0
+
+
+class Profile(eqx.Module):
+    """The result of `Estimate.profile`.
+
+    Attributes:
+        name: The unknown.
+        values: Those at which it was held, in order.
+        rises: The rise in χ² at each, with the other unknowns fitted anew.
+        threshold: The rise at which the interval ends.
+        interval: Its ends. A side that the data leave open ends at the limit, or at infinity.
+        linear: The interval that the standard error gives.
+    """
+
+    name: str = eqx.field(static=True)
+    values: np.ndarray
+    rises: np.ndarray
+    threshold: float
+    interval: tuple[float, float]
+    linear: tuple[float, float]
+
+
+def profile(solved: Solved, name: str, place: int, error: float, level: float) -> Profile:
+    """Where the residuals widened the standard `error`, the threshold rises to match."""
+    best, fit = solved.best, solved.linearised
+    quantile, white = -stdtrit(fit.freedom, (1 - level) / 2), fit.errors[place]
+    root = quantile * (max(error / white, 1.0) if 0 < white < np.inf else 1.0)
+    here, found = float(best.point[place]), {float(best.point[place]): 0.0}
+    first = min(white / fit.sizes[place] * root / quantile, 1.0) * _STRIDE
+    ends = [_end(best, place, side * first, root, found) for side in (-1, 1)]
+    # The interval holds every second solution that passes the same test.
+    for other, rise in solved.rivals:
+        if rise < root**2 and not ends[0] <= (there := float(other.point[place])) <= ends[1]:
+            found[there], side = rise, np.sign(there - here)
+            ends[int(side > 0)] = _end(other, place, side * first, root, found, rise)
+    values, rises = np.array(sorted(found.items())).T
+    linear = float(here - quantile * error), float(here + quantile * error)
+    return Profile(name, values, rises, float(root**2), (ends[0], ends[1]), linear)
+
+
+def _end(
+    fit: MultipleShooting,
+    place: int,
+    step: float,
+    root: float,
+    found: dict[float, float],
+    rise: float = 0.0,
+) -> float:
+    """Walk out from the `fit`, each point starting from the last. `found` gains all the points."""
+    unknowns, base, unit = fit.unknowns, fit.left - rise, fit.unknowns.units[place]
+    limit = float((unknowns.high if step > 0 else unknowns.low)[place])
+    origin = at = np.arcsinh(fit.point[place] / unit)
+    height, beyond = np.sqrt(max(rise, 0.0)), None
+    for turn in range(_MOST_STEPS + _MOST_REFINEMENTS):
+        if beyond is None and (turn >= _MOST_STEPS or abs(at - origin) > _FARTHEST):
+            return limit
+        if beyond is not None:
+            step = (beyond[0] - at) * np.clip((root - height) / (beyond[1] - height), 0.1, 0.9)
+        value = float(np.clip(unit * np.sinh(at + step), unknowns.low[place], unknowns.high[place]))
+        try:
+            other = fit.profiled(place, value)
+            other.unknowns, found[value] = unknowns, other.left - base
+        except OutOfSteps:
+            return limit
+        except FAILURES:
+            found[value] = np.inf
+        there, reached = np.arcsinh(value / unit), np.sqrt(max(found[value], 0.0))
+        if abs(reached - root) < _CLOSE * root or (value == limit and reached < root):
+            return value
+        if reached > root:
+            beyond = there, min(reached, 4 * root)
+        else:
+            step *= np.clip(_STRIDE * root / 2 / max(reached - height, 1e-9), 0.5, 2.0)
+            fit, at, height, step = other, there, reached, np.clip(step, -1.0, 1.0)
+    return float(unit * np.sinh(beyond[0])) if beyond else limit

@@ -1,0 +1,112 @@
+"""Points from which to search: random ones at the likely sizes, and mirror images of a solution."""
+
+import numpy as np
+
+from jid.integrate.stepping import LANES
+from jid.shooting.magnitudes import Magnitudes
+from jid.shooting.problem import Problem
+from jid.shooting.residuals import spreads as spreads_of
+
+# An unknown moves by factors down to this share of its likely size.
+_UNIT = 0.03
+_MOST_PAIRS = 256
+
+
+class StartSampler:
+    """`unknowns` are the problem's, with units that suit signals that change at this `rate`."""
+
+    def __init__(self, problem: Problem, rate: float, random: np.random.Generator) -> None:
+        self.problem, self.random, self.size = problem, random, len(problem.model.states)
+        self.magnitudes, observed = _magnitudes(problem, rate), problem.track.observed
+        self.slots = problem.unknowns.select.any(axis=0).argmax(axis=0)
+        self.signed = np.nanmin(observed / spreads_of(observed)) < -0.5
+        # A start that may have either sign passes zero as easily as any other value.
+        units = np.full(len(self.magnitudes.typical), _UNIT)
+        units[: self.size][[self.signed or "(" in name for name in problem.model.states]] = 0.5
+        units *= self.magnitudes.typical
+        self.unknowns = problem.unknowns._replace(units=units[self.slots])
+
+    def drawn(self, turn: int, best: np.ndarray) -> np.ndarray:
+        """Later rounds spread wider, and also vary the best point so far."""
+        random, count, size, problem = self.random, 2 * LANES, self.size, self.problem
+        spreads = np.linspace(0.3, 2.5, count) * (1 + turn / 3)
+        sizes = self.magnitudes.drawn(random, spreads)
+        # Most models are written so that their parameters are positive.
+        mixed = np.arange(count) % 8 >= 6 - 2 * bool(turn)
+        negative = np.full(sizes.shape, 0.25) * mixed[:, None]
+        negative[:, :size] = 0.5 * self.signed
+        sizes[:, :size] *= np.exp(-abs(random.normal(size=(count, size))) * spreads[:, None])
+        points = np.where(random.random(sizes.shape) < negative, -sizes, sizes)
+        # A moment is best sought within the record, wherever its clock began.
+        field, times, dated = problem.model.field, problem.track.times, np.arange(count) % 3 > 0
+        for name in field.moments:
+            points[dated, size + field.parameters.index(name)] = random.choice(times, dated.sum())
+        points = points[:, self.slots]
+        firsts = problem.track.observed[np.cumsum(problem.track.lengths) - problem.track.lengths]
+        runs, measured = (
+            self.unknowns.select.any(axis=1).argmax(axis=0),
+            problem.model.field.measured,
+        )
+        for column, (slot, run) in enumerate(zip(self.slots, runs, strict=True)):
+            for sensor in np.flatnonzero(measured[slot]) if slot < size else ():
+                if not np.isnan(first := firsts[run, sensor]):
+                    least = self.unknowns.units[column] / 100
+                    points[:, column] = first if self.signed else max(abs(first), least)
+        near = np.exp(random.normal(size=points.shape) * spreads[:, None] / 2)
+        near[:2] = 1.0
+        points = np.where(np.isnan(problem.guess), points, problem.guess * near)
+        if len(best):
+            varied = np.where(random.random(points.shape) < 0.3, points, best * near)
+            points[2::3] = varied[2::3]
+        return self._within_limits(points)
+
+    def mirrored(self, best: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """With one or two signs changed; and with two unknowns swapped, the most alike first."""
+        pairs, units = np.transpose(np.triu_indices(len(best))), self.unknowns.units
+        starts = np.sum(self.slots[pairs] < self.size, axis=1)
+        pairs = pairs[np.lexsort([np.ptp(np.log(units[pairs]), axis=1), starts])][:_MOST_PAIRS]
+        rows, (flips, swaps) = np.arange(len(pairs))[:, None], np.tile(best, (2, len(pairs), 1))
+        flips[rows, pairs], swaps[rows, pairs] = -best[pairs], best[pairs[:, ::-1]]
+        return self._allowed(flips), self._allowed(swaps[pairs[:, 0] != pairs[:, 1]])
+
+    def hastened(self, best: np.ndarray, speedups: np.ndarray) -> np.ndarray:
+        """Points whose motion may be so many times as fast.
+
+        Dimensions say how all unknowns would change. But a damping keeps its value in an alias,
+        and one stiffness or mass may set the rate alone.
+        """
+        problem = self.problem._replace(guess=np.full(len(best), np.nan))
+        slow, fast = (_magnitudes(problem, rate).typical for rate in (1.0, np.e))
+        every = np.round(2 * np.log(fast / slow)[self.slots]) / 2
+        starts = self.slots < self.size
+        each = self.slots == np.unique(self.slots[~starts])[:, None]
+        alone = [every * starts + power * each for power in (-2, -1, 1, 2)]
+        powers = np.unique(np.vstack([every, every * ~each, *alone]), axis=0)
+        # An alias may run through its cycle backwards.
+        speedups = np.r_[speedups, -speedups]
+        return self._allowed((best * speedups[:, None, None] ** powers).reshape(-1, len(best)))
+
+    def _allowed(self, points: np.ndarray) -> np.ndarray:
+        return points[((points >= self.unknowns.low) & (points <= self.unknowns.high)).all(axis=1)]
+
+    def _within_limits(self, points: np.ndarray) -> np.ndarray:
+        """A point outside takes the other sign, or else a random place between the limits."""
+        low, high, units = self.unknowns.low, self.unknowns.high, self.unknowns.units
+        points = np.where((points < low) | (points > high), -points, points)
+        ends = (
+            np.where(np.isinf(low), high - abs(points) - abs(high), low),
+            np.where(np.isinf(high), low + abs(points) + abs(low), high),
+        )
+        left, right = (np.arcsinh(np.nan_to_num(own, posinf=0, neginf=0) / units) for own in ends)
+        inside = units * np.sinh(left + (right - left) * self.random.random(points.shape))
+        return np.where((points < low) | (points > high), inside, points)
+
+
+def _magnitudes(problem: Problem, rate: float) -> Magnitudes:
+    field, track = problem.model.field, problem.track
+    inputs = np.sqrt(np.mean(track.forcings[..., 0] ** 2, axis=0))
+    measured = dict(zip(field.forcings, inputs, strict=True)) | {"t": np.abs(track.times).mean()}
+    guessed = zip(problem.names, np.nan_to_num(problem.guess), strict=True)
+    pairs = [*problem.hints.items(), *problem.known.items(), *guessed]
+    given = {name.partition("[")[0]: value for name, value in pairs if value}
+    return Magnitudes(field, measured, np.sqrt(np.nanmean(track.observed**2, axis=0)), given, rate)
