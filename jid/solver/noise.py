@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jid.runtime.arrays import is_traced, namespace, nonnegative, real_array
+from jid.runtime.arrays import NumArray, is_traced, namespace, nonnegative, real_array
 
 CONSTANT, PROPORTIONAL = "constant", "proportional"
 
@@ -44,7 +44,7 @@ class Noise(eqx.Module):
         share = text.endswith("%")
         return cls(nonnegative(number / 100 if share else number, "noise"), share)
 
-    def deviation(self, readings: Array | np.ndarray) -> Array:
+    def deviation(self, readings: NumArray) -> Array:
         """The standard deviation of these `readings`: one number, or one for each."""
         if self.size is None:
             kind = PROPORTIONAL if self.proportional else CONSTANT
@@ -77,7 +77,7 @@ def noise_by_name(
 
 
 def stated_noise(
-    noise: NoiseOption, values: Mapping[str, Array], sensors: Sequence[str]
+    noise: NoiseOption, values: Mapping[str, NumArray], sensors: Sequence[str]
 ) -> dict[str, Array]:
     """The standard deviation of those `values` whose noise has a stated size."""
     return {
