@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jid.montecarlo.verdict import status_counts, trial_status
-from jid.runtime.arrays import namespace
+from jid.runtime.arrays import NumArray, namespace
 from jid.runtime.backend import totals
 from jid.solver.certificate import Certificate, Status
 from jid.solver.recover import Recovery
@@ -16,8 +16,8 @@ _DECADES, _BINS_PER_DECADE = 40, 100
 class Histogram(NamedTuple):
     """A histogram of logarithms, which gives quantiles to about 1 %, and the largest value."""
 
-    counts: np.ndarray
-    largest: np.ndarray
+    counts: NumArray
+    largest: NumArray
 
     @classmethod
     def of(cls, values: Any, counted: Any) -> "Histogram":

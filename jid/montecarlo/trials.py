@@ -14,7 +14,7 @@ from jid.montecarlo.results import Results, merged, results_of
 from jid.ode.experiment import ODEExperiment, wavenumber_of
 from jid.runtime.arrays import changed
 from jid.runtime.batched import NARROW_LANES, Batched, vector_lanes
-from jid.runtime.batches import batch_size, joined, rows_of
+from jid.runtime.batches import batch_size, in_chunks, rows_of
 from jid.runtime.devices import Devices, awaited, busy_pool, worker_pool
 
 PILOT_TRIALS = 64
@@ -66,13 +66,11 @@ class Trials:
     def outcomes(self, attempt: Callable[[Keyed], Any], keyed: Keyed | None = None) -> Any:
         """Those of one attempt on the pilot, or on a few other inputs, on the host."""
         batched = Batched(attempt, self._member, self.devices)
-        count = batch_size(keyed := keyed or self.pilot)
+        keyed = keyed or self.pilot
         if batched.kernel:
             return batched(keyed)
         width = (self.lanes or batched.lanes(self._narrow)) * batched.devices.size
-        chunks = np.resize(np.arange(count), (-(-count // width), width))
-        parts = [batched.devices.gather(batched(rows_of(keyed, own))) for own in chunks]
-        return rows_of(joined(parts), slice(count))
+        return in_chunks(lambda chunk: batched.devices.gather(batched(chunk)), keyed, width)
 
     def run(self, indices: np.ndarray, keep: int | None, report: Callable[[int], None]) -> Results:
         """`report` counts the trials as they end."""

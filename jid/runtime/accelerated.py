@@ -50,7 +50,7 @@ def solve_upper(upper: Float[Array, "n n"], right: Float[Array, "n k"], batch: i
         return solve_triangular(upper, right)
     solved: dict[int, Array] = {}
     for row in reversed(range(len(upper))):
-        known = sum(upper[row, column] * own for column, own in solved.items())
+        known = sum(upper[row, column] * entry for column, entry in solved.items())
         solved[row] = (right[row] - known) / upper[row, row]
     return jnp.stack([*solved.values()][::-1])
 
@@ -87,7 +87,8 @@ def _jacobi(matrix: Array, companions: Array) -> tuple[Array, Array]:
     seats[ring] = np.roll(ring, 1)
 
     def rotate(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        top, bottom = jnp.split(state[0], 2)
+        rows, moved = state
+        top, bottom = jnp.split(rows, 2)
         a, b, c = (
             jnp.sum(one[:, :size] * other[:, :size], axis=1, keepdims=True)
             for one, other in ((top, top), (bottom, bottom), (top, bottom))
@@ -97,9 +98,8 @@ def _jacobi(matrix: Array, companions: Array) -> tuple[Array, Array]:
         ratio = (b - a) / jnp.where(skewed, 2 * c, 1.0)
         tangent = skewed * jnp.copysign(1.0, ratio) / (jnp.abs(ratio) + jnp.hypot(1.0, ratio))
         turned = jnp.vstack([top - tangent * bottom, bottom + tangent * top])
-        return (turned * jnp.tile(jax.lax.rsqrt(1 + tangent**2), (2, 1)))[seats], state[
-            1
-        ] | skewed.any()
+        cosine = jax.lax.rsqrt(1 + tangent**2)
+        return (turned * jnp.tile(cosine, (2, 1)))[seats], moved | skewed.any()
 
     def sweep(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         rows, moved = jax.lax.fori_loop(0, 2 * half - 1, rotate, (state[0], jnp.asarray(False)))

@@ -3,16 +3,21 @@
 import contextlib
 import numbers
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 Module = TypeVar("Module")
 # Known values are NumPy's arrays, and traced ones are JAX's. Most numerical code takes either.
 NumArray = np.ndarray | Array
+# In a signature: NumPy's arrays give NumPy's, and JAX's give JAX's.
+SameArray = TypeVar("SameArray", bound=NumArray)
 
 EPS = float(np.finfo(np.float64).eps)
 _NEGLIGIBLE = 1e-6
@@ -26,7 +31,7 @@ def require_x64() -> None:
         )
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
@@ -38,14 +43,14 @@ def jax_function(what: str) -> Iterator[None]:
         raise TypeError(f"{what} must be written with jax.numpy, not NumPy or SciPy.") from error
 
 
-def is_vector(node: Any) -> bool:
+def is_vector(node: PyTree) -> bool:
     """A list or plain tuple of numbers, perhaps nested, stands for one array."""
     return type(node) in (list, tuple) and all(
         isinstance(item, numbers.Real) or (type(item) is list and is_vector(item)) for item in node
     )
 
 
-def real_array(value: Any, what: str) -> Array:
+def real_array(value: object, what: str) -> Array:
     """`value` as a float array. Narrow floats stay narrow, so that their rounding is known."""
     require_x64()
     traced = is_traced(value)
@@ -82,7 +87,7 @@ def _real_part(array: np.ndarray, what: str) -> np.ndarray:
     return array.real
 
 
-def require_finite(array: Any, what: str, missing: bool = False) -> None:
+def require_finite(array: ArrayLike, what: str, missing: bool = False) -> None:
     """Refuse infinity in known values, and NaN unless it may mark `missing` ones.
 
     Traced values end as the status `invalid`.
@@ -97,7 +102,7 @@ def require_finite(array: Any, what: str, missing: bool = False) -> None:
         raise ValueError(f"{what} must be finite, but holds {held}{place}.")
 
 
-def nonnegative(value: Any, what: str) -> Array:
+def nonnegative(value: object, what: str) -> Array:
     array = real_array(value, what)
     require_finite(array, what)
     if not is_traced(array) and (np.asarray(array) < 0).any():
@@ -105,31 +110,36 @@ def nonnegative(value: Any, what: str) -> Array:
     return array
 
 
-def whole_number(value: Any, what: str, least: int, most: int) -> int:
-    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not whole or not least <= value <= most:
-        raise ValueError(f"{what} must be a whole number from {least} to {most:,}, not {value!r}.")
-    return int(value)
+def whole_number(value: object, what: str, least: int, most: int) -> int:
+    truth = isinstance(value, bool)
+    if isinstance(value, numbers.Integral) and not truth and least <= int(value) <= most:
+        return int(value)
+    raise ValueError(f"{what} must be a whole number from {least} to {most:,}, not {value!r}.")
 
 
-def is_key(value: Any) -> bool:
+def is_key(value: object) -> bool:
     return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def require_key(key: Any) -> None:
+def key_data(array: SameArray) -> SameArray | Array:
+    """Random keys as the numbers behind them, and any other array as it is."""
+    return jax.random.key_data(array) if is_key(array) else array
+
+
+def require_key(key: object) -> None:
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     if not (shape == () if is_key(key) else (dtype, shape) == (np.uint32, (2,))):
         raise TypeError("key must be one JAX random key, such as jax.random.key(0).")
 
 
-def interval(span: Any) -> tuple[float, float]:
+def interval(span: object) -> tuple[float, float]:
     ends = np.asarray(span, dtype=float)
     if ends.shape != (2,) or not np.isfinite(ends).all() or ends[1] <= ends[0]:
         raise ValueError(f"span must be (start, end), finite and increasing, not {span!r}.")
     return float(ends[0]), float(ends[1])
 
 
-def changed(module: Module, **fields: Any) -> Module:
+def changed(module: Module, **fields: object) -> Module:
     """A copy of an equinox module with other fields, static ones too, and no checks."""
     copied = object.__new__(type(module))
     vars(copied).update(vars(module), **fields)
@@ -141,25 +151,25 @@ def golden_fractions(indices: np.ndarray) -> np.ndarray:
     return indices * ((5**0.5 - 1) / 2) % 1
 
 
-def hashed(indices: Any) -> Any:
+def hashed(indices: SameArray) -> SameArray:
     """32 well-mixed bits for each index, which are the same in NumPy and in JAX."""
-    bits = indices.astype(np.uint32) + np.uint32(1)
+    bits = namespace(indices).asarray(indices, np.uint32) + np.uint32(1)
     for shift, factor in ((17, 0x9E3779B1), (16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         bits = (bits ^ bits >> shift) * np.uint32(factor)
     return bits ^ bits >> 16
 
 
-def signs(bits: Any, place: Any = 0) -> Any:
+def signs(bits: NumArray, place: NumArray | int = 0) -> NumArray:
     """±1, by one of the bits."""
     return 1.0 - 2.0 * (bits >> place & 1)
 
 
-def namespace(*arrays: Any) -> Any:
+def namespace(*arrays: object) -> ModuleType:
     """NumPy for its own arrays, so that code which serves both compiles nothing for them."""
     return jnp if any(isinstance(array, Array) for array in arrays) else np
 
 
-def norm(array: Any, axis: int | tuple[int, ...] = 0) -> Any:
+def norm(array: SameArray, axis: int | tuple[int, ...] = 0) -> Any:
     """The 2-norm, free of overflow and underflow whatever the units, and smooth at zero."""
     xp = namespace(array)
     peak = xp.max(xp.abs(array), axis=axis, keepdims=True, initial=0.0)
@@ -167,27 +177,27 @@ def norm(array: Any, axis: int | tuple[int, ...] = 0) -> Any:
     return xp.squeeze(peak, axis) * xp.sqrt(xp.maximum(xp.sum(unit**2, axis=axis), 0.5))
 
 
-def ratio(numerator: Any, denominator: Any) -> Any:
+def ratio(numerator: ArrayLike, denominator: ArrayLike) -> Any:
     """The quotient, or zero where the denominator is zero."""
     xp, nonzero = namespace(numerator, denominator), denominator != 0
     return xp.where(nonzero, numerator / xp.where(nonzero, denominator, 1.0), 0.0)
 
 
-def mean_where(values: Any, counted: Any) -> Any:
+def mean_where(values: SameArray, counted: NumArray) -> SameArray:
     """The mean of the values that count; zero if none does."""
     xp = namespace(values, counted)
     count = counted.sum() * (values.size // max(counted.size, 1))
     return xp.where(counted, values, 0.0).sum() / xp.maximum(count, 1)
 
 
-def quantile_where(values: Any, counted: Any, share: float) -> Any:
+def quantile_where(values: SameArray, counted: NumArray, share: float) -> SameArray:
     """A quantile along the first axis, of the rows that count."""
     xp = namespace(values, counted)
     ordered = xp.sort(xp.where(counted, values.T, np.inf), axis=-1).T
     return ordered[(share * counted.sum()).astype(int)]
 
 
-def stepped(values: Any, steps: int) -> Any:
+def stepped(values: SameArray, steps: int) -> SameArray:
     """Rounded to this many steps in each octave.
 
     A choice that the data make in steps stays put as they move, so derivatives can ignore it.
@@ -196,11 +206,11 @@ def stepped(values: Any, steps: int) -> Any:
     return xp.exp2(xp.round(steps * xp.log2(values)) / steps)
 
 
-def rms(values: Any) -> Any:
-    return norm(values.ravel()) / np.sqrt(values.size)
+def rms(values: SameArray) -> SameArray:
+    return norm(namespace(values).ravel(values)) / np.sqrt(values.size)
 
 
-def interleaved(first: Any, second: Any) -> Any:
+def interleaved(first: SameArray, second: SameArray) -> SameArray:
     """The rows of two arrays by turns."""
     both = namespace(first, second).concatenate([first, second])
     rows = np.arange(len(both))

@@ -8,7 +8,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from operator import itemgetter
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import equinox as eqx
 import equinox.internal as eqxi
@@ -16,14 +16,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 from scipy.ndimage import correlate1d
 
-from jid.runtime.arrays import is_traced, namespace
+from jid.runtime.arrays import NumArray, SameArray, is_traced, namespace
 from jid.runtime.devices import one_blas_thread
 from jid.runtime.vector.primitive import vectorised
 
 Tree = TypeVar("Tree")
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 # Below this many entries, BLAS's threads only get in the way.
 _THREADED_ENTRIES = 1_000_000
@@ -49,7 +51,7 @@ def host_or_jit(function: Function) -> Function:
     compiled = eqx.filter_jit(vectorised(function))
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: PyTree) -> PyTree:
         leaves = jax.tree.leaves(arguments)
         if is_traced(leaves):
             return compiled(*arguments)
@@ -67,19 +69,21 @@ def stop_gradient(tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
 
 
-def surely(condition: Any) -> bool:
+def surely(condition: ArrayLike) -> bool:
     """Whether a condition is known to hold. It only ever skips work that would change nothing."""
     return not isinstance(condition, Array) and bool(condition)
 
 
-def if_any(condition: Any, then: Callable[[], Tree], otherwise: Callable[[], Tree]) -> Tree:
+def if_any(condition: ArrayLike, then: Callable[[], Tree], otherwise: Callable[[], Tree]) -> Tree:
     """A branch that stays one under `vmap`, where the whole batch takes it if any member does."""
     if isinstance(condition, Array):
         return jax.lax.cond(eqxi.unvmap_any(condition), then, otherwise)
     return then() if condition else otherwise()
 
 
-def while_loop(going: Callable[[Tree], Any], step: Callable[[Tree], Tree], state: Tree) -> Tree:
+def while_loop(
+    going: Callable[[Tree], ArrayLike], step: Callable[[Tree], Tree], state: Tree
+) -> Tree:
     """Traced if the first `state` holds any JAX array."""
     if namespace(*jax.tree.leaves(state)) is jnp:
         return jax.lax.while_loop(going, step, state)
@@ -96,33 +100,29 @@ def repeated(step: Callable[[Tree], Tree], state: Tree, count: int) -> Tree:
     return state
 
 
-def mapped(function: Callable[[Any], Any], items: Any) -> Any:
+def mapped(function: Callable[[SameArray], NumArray], items: SameArray) -> SameArray:
     """The stacked results for the rows of an array, one after another."""
-    if isinstance(items, Array):
-        return (
-            jax.lax.map(jax.checkpoint(function), items)
-            if len(items) > 1
-            else function(items[0])[None]
-        )
-    return np.stack([function(item) for item in items])
+    if isinstance(items, Array) and len(items) > 1:
+        return jax.lax.map(jax.checkpoint(function), items)
+    return namespace(items).stack(list(map(function, items)))
 
 
-def each(function: Callable[..., Tree], items: Mapping[str, tuple[Any, ...]]) -> dict[str, Tree]:
+def each(function: Callable[..., Tree], items: Mapping[str, tuple[PyTree, ...]]) -> dict[str, Tree]:
     """The result for each name's arguments, which have like shapes, so that JAX traces it once."""
     if len(items) < 2 or not is_traced(items):
         return {name: function(*arguments) for name, arguments in items.items()}
-    results = jax.vmap(function)(*jax.tree.map(lambda *own: jnp.stack(own), *items.values()))
+    results = jax.vmap(function)(*jax.tree.map(lambda *leaves: jnp.stack(leaves), *items.values()))
     return {name: jax.tree.map(itemgetter(k), results) for k, name in enumerate(items)}
 
 
-def totals(values: Any, places: Any, size: int) -> Any:
+def totals(values: NumArray, places: NumArray, size: int) -> NumArray:
     """The sum of the `values` that go to each of `size` places."""
     if namespace(values, places) is np:
         return np.bincount(places.ravel(), values.ravel(), size)
     return jax.ops.segment_sum(values.ravel().astype(float), places.ravel(), size)
 
 
-def correlate(values: Any, taps: np.ndarray) -> Any:
+def correlate(values: NumArray, taps: np.ndarray) -> NumArray:
     """An odd number of taps, centred on each entry of the last axis, with zeros past its ends."""
     if namespace(values) is np:
         return correlate1d(values, taps, mode="constant")
@@ -133,4 +133,5 @@ def correlate(values: Any, taps: np.ndarray) -> Any:
         ones = [1] * values.ndim
         window = [*ones[1:], len(taps)]
         return taps[0] * jax.lax.reduce_window(padded, 0.0, jax.lax.add, window, ones, "VALID")
-    return sum(tap * padded[..., k : k + values.shape[-1]] for k, tap in enumerate(taps.tolist()))
+    terms = (tap * padded[..., k : k + values.shape[-1]] for k, tap in enumerate(taps.tolist()))
+    return functools.reduce(jnp.add, terms)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -16,7 +15,7 @@ from jid.runtime.traces import equations, type_of, without_collecting
 from jid.runtime.vector.admission import admit
 from jid.runtime.vector.kernel import Interruption
 
-OnBatch = Callable[[Any, PyTree], PyTree]
+OnBatch = Callable[[PyTree, PyTree], PyTree]
 
 # Vector code: the trials in a chunk for each core, and the bytes of their inputs and results.
 _PER_CORE, _CHUNK_BYTES = 512, 64 << 20
@@ -92,7 +91,9 @@ def vector_lanes(arrays: PyTree) -> int:
     return power_within(min(_PER_CORE * cores(), _CHUNK_BYTES / (8 * entries)))
 
 
-def chunk_size(function: OnBatch, shared: Any, member: PyTree, devices: Devices, count: int) -> int:
+def chunk_size(
+    function: OnBatch, shared: PyTree, member: PyTree, devices: Devices, count: int
+) -> int:
     """For XLA. A CPU's chunk fits its cache, and an accelerator's its memory, once compiled."""
 
     def batch(lanes: int) -> PyTree:

@@ -2,14 +2,18 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import equinox as eqx
 import equinox.internal as eqxi
 import jax
+from jax import Array
+from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 
 Result = TypeVar("Result")
+# For each leaf of the arguments, its type and its value, or None for an array.
+Fixed = tuple[tuple[object, object] | None, ...]
 
 # JAX itself would keep thousands of traces, at megabytes each, and every new closure makes one.
 KEPT_TRACES = 16
@@ -22,13 +26,13 @@ class jit(Generic[Result]):
     """
 
     def __init__(
-        self, function: Callable[..., Result], options: Mapping[str, Any] | None = None
+        self, function: Callable[..., Result], options: Mapping[str, object] | None = None
     ) -> None:
         functools.update_wrapper(self, function, updated=())
 
         @functools.lru_cache(KEPT_TRACES)
-        def program(fixed: tuple[Any, ...], structure: Any) -> Any:
-            def call(*arrays: Any) -> tuple[PyTree, eqxi.Static]:
+        def program(fixed: Fixed, structure: PyTreeDef) -> jax.stages.Wrapped:
+            def call(*arrays: Array) -> tuple[PyTree, eqxi.Static]:
                 given = iter(arrays)
                 leaves = (next(given) if leaf is None else leaf[1] for leaf in fixed)
                 found, rest = eqx.partition(function(*structure.unflatten(leaves)), eqx.is_array)
@@ -39,7 +43,7 @@ class jit(Generic[Result]):
 
         self._program = program
 
-    def __call__(self, *arguments: Any) -> Result:
+    def __call__(self, *arguments: PyTree) -> Result:
         program, arrays = self._split(arguments)
         found, rest = program(*arrays)
         return eqx.combine(found, rest.value)
@@ -49,12 +53,12 @@ class jit(Generic[Result]):
         program, arrays = self._split(arguments)
         return program.trace(*arrays)
 
-    def _split(self, arguments: Sequence[PyTree]) -> tuple[Any, list[Any]]:
+    def _split(self, arguments: Sequence[PyTree]) -> tuple[jax.stages.Wrapped, list[Array]]:
         leaves, structure = jax.tree.flatten(arguments)
         # With its type, 1 is not mistaken for 1.0.
-        fixed: Any = tuple(None if _is_array(x) else (type(x), x) for x in leaves)
+        fixed: Fixed = tuple(None if _is_array(x) else (type(x), x) for x in leaves)
         return self._program(fixed, structure), list(filter(_is_array, leaves))
 
 
-def _is_array(leaf: Any) -> bool:
+def _is_array(leaf: object) -> bool:
     return eqx.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)

@@ -2,15 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import jax
 import jax.extend
+from jaxtyping import PyTree
 
 from jid.runtime.caching import jit
 from jid.runtime.devices import on_cpu
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 # Unoptimised code compiles three times as fast and runs half as fast: a gain up to about this size.
 _SMALL_ENTRIES = 1_000_000
@@ -25,7 +26,7 @@ def is_outermost() -> bool:
     return jax.extend.core.get_opaque_trace_state() == _UNTRANSFORMED
 
 
-def fast_compile_options(level: int) -> dict[str, Any]:
+def fast_compile_options(level: int) -> dict[str, int | bool]:
     return {"xla_backend_optimization_level": level, **_PLAIN_EMITTERS}
 
 
@@ -36,7 +37,7 @@ def fast_compile_jit(function: Function, level: int = 0) -> Function:
     fast = jit(function, options)
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: PyTree) -> PyTree:
         entries = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(arguments))
         small = is_outermost() and entries < _SMALL_ENTRIES and on_cpu()
         return (fast if small else careful)(*arguments)

@@ -6,18 +6,20 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
+from threadpoolctl import ThreadpoolController
 
-from jid.runtime.arrays import is_key
+from jid.runtime.arrays import NumArray, is_key
 from jid.runtime.caching import jit
+from jid.runtime.meshes import on_shards
 
 Result = TypeVar("Result")
 
@@ -25,10 +27,16 @@ Result = TypeVar("Result")
 _HEARING = 0.2
 _ASSUMED_MEMORY = 8 << 30
 _SPREAD = PartitionSpec("trials")
+_thread_pools = functools.cache(ThreadpoolController)
 
 
-def default_device() -> Any:
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+def _preference() -> jax.Device | str | None:
+    """What `jax.default_device` has been given: a device, the name of a platform, or nothing."""
+    return jax.config.jax_default_device  # type: ignore[attr-defined]
+
+
+def default_device() -> jax.Device:
+    chosen = _preference()
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
@@ -64,16 +72,9 @@ def awaited(task: Future[Result]) -> Result:
     return task.result()
 
 
-def one_blas_thread() -> Any:
+def one_blas_thread() -> contextlib.AbstractContextManager[object]:
     """A context for small matrices, or busy cores, where BLAS's own threads only get in the way."""
     return _thread_pools().limit(limits=1, user_api="blas")
-
-
-@functools.cache
-def _thread_pools() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()
 
 
 @contextlib.contextmanager
@@ -90,13 +91,13 @@ def busy_pool(workers: int) -> Iterator[ThreadPoolExecutor]:
 class Devices(NamedTuple):
     """Devices of one kind. A batch is cut evenly among them, and none talks to another."""
 
-    members: tuple[Any, ...]
+    members: tuple[jax.Device, ...]
 
     @classmethod
-    def chosen(cls, devices: Sequence[Any] | None = None) -> "Devices":
+    def chosen(cls, devices: Sequence[jax.Device] | None = None) -> "Devices":
         """By default all, on every host, unless `jax.default_device` has singled one out."""
         if devices is None:
-            chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+            chosen = _preference()
             devices = jax.devices(chosen) if isinstance(chosen, str | None) else [chosen]
         if not isinstance(devices, Sequence) or not all(isinstance(d, jax.Device) for d in devices):
             raise TypeError("devices must be a list, such as jax.devices().")
@@ -130,17 +131,17 @@ class Devices(NamedTuple):
     @property
     def memory(self) -> int:
         """The bytes that JAX may take on each."""
-        own = next(d for d in self.members if d.process_index == jax.process_index())
-        return (own.memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)
+        local = next(d for d in self.members if d.process_index == jax.process_index())
+        return (local.memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)
 
-    def footprint(self, function: Callable[..., PyTree], shared: Any, part: PyTree) -> int:
+    def footprint(self, function: Callable[..., PyTree], shared: PyTree, part: PyTree) -> int:
         """The bytes that `run` takes on one device, for a `part` of this shape.
 
         They are read from the very program that `run` calls, so the two compile it once.
         """
         several = self.members[0] != self.members[-1]
 
-        def blank(leaf: Any) -> Any:
+        def blank(leaf: jax.ShapeDtypeStruct) -> NumArray:
             shape = (leaf.shape[0] * (self.size if several else 1), *leaf.shape[1:])
             zeros = jnp.zeros if is_key(leaf) else np.zeros
             return zeros(shape, leaf.dtype)
@@ -148,16 +149,17 @@ class Devices(NamedTuple):
         batch = jax.tree.map(blank, part)
         mesh, batch = self._spread(batch) if several else (None, batch)
         lowered = _compiled(()).trace(function, mesh, shared, batch).lower()
-        found: Any = lowered.compile().memory_analysis()
+        found = lowered.compile().memory_analysis()
+        assert found is not None
         inputs = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(part))
         return found.temp_size_in_bytes + found.output_size_in_bytes + inputs
 
     def run(
         self,
-        function: Callable[[Any, PyTree], PyTree],
-        shared: Any,
+        function: Callable[[PyTree, PyTree], PyTree],
+        shared: PyTree,
         batch: PyTree,
-        options: Mapping[str, Any] | None = None,
+        options: Mapping[str, object] | None = None,
     ) -> PyTree:
         """`function(shared, part)` on each device's part of the batch, compiled with `options`."""
         mesh, batch = (None, batch) if self.members == (default_device(),) else self._spread(batch)
@@ -166,7 +168,7 @@ class Devices(NamedTuple):
     def _spread(self, batch: PyTree) -> tuple[Mesh, PyTree]:
         mesh = Mesh(np.array(self.members), ("trials",))
 
-        def placed(leaf: Any) -> Any:
+        def placed(leaf: NumArray) -> Array:
             if not isinstance(leaf, np.ndarray):
                 return leaf
             return jax.make_array_from_callback(
@@ -183,30 +185,15 @@ class Devices(NamedTuple):
 
 
 @functools.cache
-def _compiled(options: tuple[tuple[str, Any], ...]) -> jit[PyTree]:
+def _compiled(options: tuple[tuple[str, object], ...]) -> jit[PyTree]:
     return jit(_on_each, dict(options))
 
 
 def _on_each(
-    function: Callable[..., PyTree], mesh: Mesh | None, shared: Any, batch: PyTree
+    function: Callable[..., PyTree], mesh: Mesh | None, shared: PyTree, batch: PyTree
 ) -> PyTree:
     if mesh is None:
         return function(shared, batch)
-    # An empty array that enters `shard_map` crashes jax 0.11, so those are made anew inside it.
-    filled = jax.tree.map(lambda leaf: eqx.is_array(leaf) and leaf.size > 0, (shared, batch))
-    arrays, (code, empty) = eqx.partition((shared, batch), filled)
-
-    def blank(leaf: Any, parts: int = 0) -> Any:
-        if not eqx.is_array(leaf):
-            return leaf
-        return np.zeros((len(leaf) // parts, *leaf.shape[1:]) if parts else leaf.shape, leaf.dtype)
-
-    rest = jax.tree.map(blank, code), jax.tree.map(lambda leaf: blank(leaf, mesh.size), empty)
     # The loops in an experiment start from constants, which the check of varying axes refuses.
-    return jax.shard_map(
-        lambda *arrays: function(*eqx.combine(arrays, rest)),
-        mesh=mesh,
-        in_specs=(PartitionSpec(), _SPREAD),
-        out_specs=_SPREAD,
-        check_vma=False,
-    )(*arrays)
+    specs = PartitionSpec(), _SPREAD
+    return on_shards(function, mesh, (shared, batch), specs, _SPREAD, check_vma=False)

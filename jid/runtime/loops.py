@@ -7,12 +7,14 @@ The memory for that is set by the limit on the turns, and grows only as its squa
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, Jaxpr
+from jaxtyping import PyTree
 
 from jid.runtime.meshes import local_type
 from jid.runtime.programs import Places, Program
@@ -20,6 +22,8 @@ from jid.runtime.vector.primitive import run
 
 State = TypeVar("State")
 Leaves = list[Array]
+# By their places among a loop's arrays.
+Cotangents = dict[int, Array]
 
 # Up to this many turns are noted at once. A longer loop is reversed in laps of that length.
 _LAP = 1_024
@@ -44,12 +48,12 @@ def run_stages(stages: Stages[State], start: State, rows: int, most: int) -> tup
     leaves, structure = jax.tree.flatten(start)
     leaves = [jnp.asarray(leaf, jnp.result_type(leaf)) for leaf in leaves]
 
-    def traced(function: Callable[[State], Any]) -> Any:
+    def traced(function: Callable[[State], PyTree]) -> ClosedJaxpr:
         return jax.make_jaxpr(
             lambda *state: jax.tree.leaves(function(jax.tree.unflatten(structure, state)))
-        )
+        )(*leaves)
 
-    closed = [traced(function)(*leaves) for function in stages]
+    closed = list(map(traced, stages))
     constants = list({id(array): array for part in closed for array in part.consts}.values())
     places = {id(array): place for place, array in enumerate(constants)}
     parts = [(part.jaxpr, [places[id(array)] for array in part.consts]) for part in closed]
@@ -67,7 +71,7 @@ def run_stages(stages: Stages[State], start: State, rows: int, most: int) -> tup
 class _Loop(NamedTuple):
     """The traced `parts` of some `Stages`, each with the places of its own among the constants."""
 
-    parts: Sequence[tuple[Any, Sequence[int]]]
+    parts: Sequence[tuple[Jaxpr, Sequence[int]]]
     constants: int
     totals: Sequence[jax.core.ShapedArray]
     most: int
@@ -112,11 +116,17 @@ class _Loop(NamedTuple):
             stepped, closed = lambda: (stages.step(state), totals), lambda: _added(stages, *carry)
             return lax.cond(stages.unfinished(state), stepped, closed)
 
-        bounds: dict[str, Any] = {"kind": "bounded", "base": base, "max_steps": base**3 - 1}
-        found = eqxi.while_loop(lambda c: stages.going(c[0]), turn, self.start(arrays), **bounds)
-        return [*found[0], *found[1]]
+        state, totals = eqxi.while_loop(
+            lambda carry: stages.going(carry[0]),
+            turn,
+            self.start(arrays),
+            kind="bounded",
+            base=base,
+            max_steps=base**3 - 1,
+        )
+        return [*state, *totals]
 
-    def pull(self, arrays: Sequence[Array], moving: Places, seeds: dict[int, Array]) -> Leaves:
+    def pull(self, arrays: Sequence[Array], moving: Places, seeds: Cotangents) -> Leaves:
         stages, (start, _) = self.stages(arrays), self.start(arrays)
         lap = min(self.most, max(_LAP, math.isqrt(self.most)))
         laps = -(-self.most // lap)
@@ -128,7 +138,7 @@ class _Loop(NamedTuple):
             )
             return count + 1, after, _put(tape, count, state)
 
-        def run_lap(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        def run_lap(carry: PyTree) -> PyTree:
             """Laps go forward until the loop ends. That one and all before are then reversed."""
             number, reversing, starts, cotangents = carry
             count, end, tape = lax.while_loop(
@@ -138,7 +148,7 @@ class _Loop(NamedTuple):
             )
             onward = ~reversing & stages.going(end)
 
-            def backward(back: Array, cotangents: Any) -> Any:
+            def backward(back: Array, cotangents: Cotangents) -> Cotangents:
                 return self._reversed(arrays, seeds, _row(tape, count - 1 - back), cotangents)
 
             cotangents = lax.fori_loop(0, jnp.where(onward, 0, count), backward, cotangents)
@@ -157,17 +167,17 @@ class _Loop(NamedTuple):
     def _reversed(
         self,
         arrays: Sequence[Array],
-        seeds: dict[int, Array],
+        seeds: Cotangents,
         state: Leaves,
-        cotangents: dict[int, Array],
-    ) -> dict[int, Array]:
+        cotangents: Cotangents,
+    ) -> Cotangents:
         """The cotangents before the turn from this `state`, by their places among the arrays."""
         point = [*arrays[: self.constants], *state]
         carried = [place for place in cotangents if place >= self.constants]
         seeded = {place - len(state): seed for place, seed in seeds.items() if place >= len(state)}
 
-        def through(closing: bool) -> dict[int, Array]:
-            def turn(moved: dict[int, Array]) -> tuple[tuple[Leaves, Leaves], Array | None]:
+        def through(closing: bool) -> Cotangents:
+            def turn(moved: Cotangents) -> tuple[tuple[Leaves, Leaves], Array | None]:
                 given = [moved.get(place, array) for place, array in enumerate(point)]
                 stages, before = self.stages(given), given[self.constants :]
                 after, row, terms = (
@@ -179,7 +189,7 @@ class _Loop(NamedTuple):
             _, pull, row = jax.vjp(
                 turn, {place: point[place] for place in cotangents}, has_aux=True
             )
-            of_terms = _row([seeded[k] for k in sorted(seeded)], row) if closing else []
+            of_terms = _row([seeded[k] for k in sorted(seeded)], row) if row is not None else []
             (pulled,) = pull(([cotangents[place] for place in carried], of_terms))
             return {k: x if k in carried else cotangents[k] + x for k, x in pulled.items()}
 
@@ -196,10 +206,10 @@ def _blank(like: Leaves, rows: int) -> Leaves:
     return [lax.empty((rows, *leaf.shape), leaf.dtype) for leaf in like]
 
 
-def _row(stacks: Leaves, row: Any) -> Leaves:
+def _row(stacks: Leaves, row: Array | int) -> Leaves:
     return [lax.dynamic_index_in_dim(stack, row, keepdims=False) for stack in stacks]
 
 
-def _put(stacks: Leaves, row: Any, leaves: Leaves) -> Leaves:
+def _put(stacks: Leaves, row: Array | int, leaves: Leaves) -> Leaves:
     pairs = zip(stacks, leaves, strict=True)
     return [lax.dynamic_update_index_in_dim(stack, leaf, row, 0) for stack, leaf in pairs]

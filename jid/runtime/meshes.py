@@ -1,8 +1,8 @@
 """Arrays on a mesh of devices. jid's programs know of none: each device runs them on its part."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,7 +11,7 @@ from jax import Array
 from jax._src.config import _check_vma
 from jax.core import ShapedArray
 from jax.interpreters import mlir
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 
@@ -54,7 +54,9 @@ def alike(arrays: Sequence[Array]) -> list[Array]:
     return found
 
 
-def type_beside(operands: Sequence[ShapedArray], shape: Sequence[int], like: ShapedArray) -> Any:
+def type_beside(
+    operands: Sequence[ShapedArray], shape: Sequence[int], like: ShapedArray
+) -> ShapedArray:
     """The type of a result of operands that are `alike`."""
     found = ShapedArray(shape, like.dtype, weak_type=like.weak_type)
     for operand in operands:
@@ -64,7 +66,7 @@ def type_beside(operands: Sequence[ShapedArray], shape: Sequence[int], like: Sha
     return found
 
 
-def on_each_shard(
+def on_batch_shards(
     function: Callable[..., list[Array]], arrays: Sequence[Array], axes: Sequence[int | None]
 ) -> list[Array]:
     """`function` takes a batch along these `axes`, and returns one along the first."""
@@ -75,20 +77,36 @@ def on_each_shard(
         return function(*arrays)
     specs = [PartitionSpec() if k is None else PartitionSpec(*[None] * k, names) for k in axes]
 
-    def on_shard(filled: Sequence[Array | None]) -> list[Array]:
-        """An empty array that enters `shard_map` crashes jax 0.11, so those are made anew here."""
-        parts = []
-        for part, whole, spec in zip(filled, arrays, specs, strict=True):
-            shape = NamedSharding(mesh, spec).shard_shape(whole.shape)
-            parts.append(jnp.zeros(shape, whole.dtype) if part is None else part)
-        return function(*parts)
-
     with jax.sharding.use_abstract_mesh(mesh):
-        placed = [
-            jax.sharding.reshard(x, spec) if x.size else None
-            for x, spec in zip(arrays, specs, strict=True)
-        ]
-        return jax.shard_map(on_shard, in_specs=(specs,), out_specs=PartitionSpec(names))(placed)
+        pairs = zip(arrays, specs, strict=True)
+        placed = [jax.sharding.reshard(x, spec) if x.size else x for x, spec in pairs]
+        return on_shards(function, mesh, placed, specs, PartitionSpec(names))
+
+
+def on_shards(
+    function: Callable[..., PyTree],
+    mesh: Mesh | AbstractMesh,
+    arguments: Sequence[PyTree],
+    specs: Sequence[PartitionSpec],
+    result: PartitionSpec,
+    check_vma: bool = True,
+) -> PyTree:
+    """`shard_map` for any pytrees. An empty array would crash jax 0.11, so it is made inside."""
+    filled, rest = eqx.partition(tuple(arguments), lambda x: eqx.is_array(x) and x.size > 0)
+
+    def blank(spec: PartitionSpec, leaf: PyTree) -> PyTree:
+        if not eqx.is_array(leaf):
+            return leaf
+        return jnp.zeros(NamedSharding(mesh, spec).shard_shape(leaf.shape), leaf.dtype)
+
+    def on_shard(*parts: PyTree) -> PyTree:
+        pairs = zip(specs, rest, strict=True)
+        blanks = tuple(jax.tree.map(functools.partial(blank, spec), tree) for spec, tree in pairs)
+        return function(*eqx.combine(parts, blanks))
+
+    return jax.shard_map(
+        on_shard, mesh=mesh, in_specs=tuple(specs), out_specs=result, check_vma=check_vma
+    )(*filled)
 
 
 def is_local(context: mlir.AxisContext) -> bool:

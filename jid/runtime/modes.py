@@ -3,16 +3,16 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
-from jid.runtime.traces import CALLS, bind, interpret, scan_counts, type_of
+from jid.runtime.traces import CALLS, Params, bind, interpret, opened, scan_counts, type_of
 
 # From an operation's result and operands, its pairs of a mode and a level.
 Rules = dict[str, Callable[..., list[tuple[Array, Array]]]]
@@ -41,14 +41,16 @@ def modes_of(closed: core.ClosedJaxpr, arguments: Sequence[Array | None], kinks:
 class _Term(NamedTuple):
     """A value, and whether it moves with the given arguments. None stands for an unknown one."""
 
-    value: Any
+    value: Array
     moves: bool = False
 
 
 Terms = list[_Term | None]
 
 
-def _read(rules: Rules, function: Any, arguments: Terms) -> tuple[Terms, list[Modes]]:
+def _read(
+    rules: Rules, function: core.Jaxpr | core.ClosedJaxpr, arguments: Terms
+) -> tuple[Terms, list[Modes]]:
     modes: list[Modes] = []
 
     def apply(equation: core.JaxprEqn, operands: Terms) -> Terms:
@@ -56,8 +58,8 @@ def _read(rules: Rules, function: Any, arguments: Terms) -> tuple[Terms, list[Mo
         modes.extend(found)
         return results
 
-    terms = [*map(_Term, getattr(function, "consts", ())), *arguments]
-    jaxpr = getattr(function, "jaxpr", function)
+    jaxpr, constants = opened(function)
+    terms = [*map(_Term, constants), *arguments]
     return interpret(jaxpr, terms, apply, lambda literal: _Term(literal.val)), modes
 
 
@@ -92,12 +94,12 @@ def _apply(rules: Rules, equation: core.JaxprEqn, operands: Terms) -> tuple[Term
 
 
 def _scanned(
-    rules: Rules, params: Any, operands: Sequence[_Term]
+    rules: Rules, params: Params, operands: Sequence[_Term]
 ) -> tuple[list[Array], list[Modes]]:
     """Such as a binary search among knots."""
     fixed, count = scan_counts(params)
 
-    def turn(carry: list[Array], rows: list[Array]) -> tuple[list[Array], Any]:
+    def turn(carry: list[Array], rows: list[Array]) -> tuple[list[Array], PyTree]:
         moving = [_Term(value, True) for value in (*carry, *rows)]
         results, modes = _read(rules, params["jaxpr"], [*operands[:fixed], *moving])
         values = [term.value for term in results if term is not None]

@@ -2,16 +2,18 @@
 
 import dataclasses
 import pickle
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 import equinox as eqx
 import jax
+from jaxtyping import PyTree
 
 Class = TypeVar("Class", bound=type[eqx.Module])
 
 
-class _State(dict[str, Any]):
-    def __reduce__(self) -> tuple[Any, ...]:
+class _State(dict[str, object]):
+    def __reduce__(self) -> tuple[Callable[[bytes], object], tuple[bytes]]:
         try:
             return pickle.loads, (pickle.dumps(dict(self)),)
         except (pickle.PicklingError, AttributeError):
@@ -29,7 +31,7 @@ class Picklable(eqx.Module):
 
 def exportable(cls: Class) -> Class:
     """Register a module that has no static fields, so that its name tells its whole structure."""
-    structure: Any = jax.tree.structure(cls(*(0 for _ in dataclasses.fields(cls))))
+    structure: PyTree = jax.tree.structure(cls(*(0 for _ in dataclasses.fields(cls))))
     jax.export.register_pytree_node_serialization(
         cls,
         serialized_name=f"jid.{cls.__name__}",

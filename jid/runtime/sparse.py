@@ -11,7 +11,7 @@ import scipy.linalg
 from jax import Array
 from scipy.sparse import csr_array, issparse
 
-from jid.runtime.arrays import namespace
+from jid.runtime.arrays import NumArray, SameArray, namespace
 from jid.runtime.backend import totals
 
 # Anything with `@` for a vector or a matrix on its right.
@@ -23,7 +23,7 @@ _RIDGE = 1e-14
 _SYMMETRIC = 1e-12
 
 
-def sparse(blocks: Any, rows: Any, columns: Any, shape: tuple[int, int]) -> Operator:
+def sparse(blocks: NumArray, rows: NumArray, columns: NumArray, shape: tuple[int, int]) -> Operator:
     """The sum of the n blocks `(r, c, n)`, placed at the `rows` `(r, n)` and `columns` `(c, n)`."""
     if namespace(blocks, rows, columns) is jnp:
         return Blocks(blocks, rows, columns, shape)
@@ -38,15 +38,15 @@ def sparse(blocks: Any, rows: Any, columns: Any, shape: tuple[int, int]) -> Oper
     return csr_array(sums, (height * count, shape[0])).T.tocsr() @ apart
 
 
-def dense(blocks: Any, rows: Any, columns: Any, shape: tuple[int, int]) -> Any:
+def dense(blocks: NumArray, rows: NumArray, columns: NumArray, shape: tuple[int, int]) -> NumArray:
     """The same as an array."""
     return totals(blocks, rows[:, None] * shape[1] + columns, math.prod(shape)).reshape(shape)
 
 
 class Blocks(eqx.Module):
-    blocks: Array
-    rows: Array
-    columns: Array
+    blocks: NumArray
+    rows: NumArray
+    columns: NumArray
     shape: tuple[int, int] = eqx.field(static=True)
 
     @property
@@ -55,7 +55,7 @@ class Blocks(eqx.Module):
 
     def __matmul__(self, other: Array) -> Array:
         picked = other.reshape(len(other), -1).at[self.columns].get(mode="promise_in_bounds")
-        products = sum(self.blocks[:, k, :, None] * own for k, own in enumerate(picked))
+        products = sum(self.blocks[:, k, :, None] * row for k, row in enumerate(picked))
         flat = jnp.reshape(products, (self.rows.size, -1))
         sums = jax.ops.segment_sum(flat, self.rows.ravel(), self.shape[0])
         return sums.reshape(self.shape[0], *other.shape[1:])
@@ -67,7 +67,7 @@ class Mirrored(eqx.Module):
     `halves` holds the left halves of the first, third, … rows, and then those of the others.
     """
 
-    halves: Any
+    halves: NumArray
     rows: int = eqx.field(static=True)
     first_sign: int = eqx.field(static=True)
 
@@ -92,15 +92,15 @@ class Mirrored(eqx.Module):
 class _Rows(NamedTuple):
     """For traced values, a matrix with as many `weights` in each row, at its `columns`."""
 
-    weights: Any
-    columns: Any
+    weights: NumArray
+    columns: NumArray
 
     def __matmul__(self, values: Array) -> Array:
         picked = values.T.at[..., self.columns].get(mode="promise_in_bounds")
         return (picked * self.weights).sum(axis=-1).T
 
 
-def by_rows(weights: Any, columns: Any, width: int) -> Operator:
+def by_rows(weights: NumArray, columns: NumArray, width: int) -> Operator:
     """The matrix of this `width` with a row for each of the n stencils `(c, n)`."""
     if namespace(weights, columns) is jnp:
         return _Rows(weights.T, columns.T)
@@ -128,7 +128,7 @@ def for_traced(matrix: Operator) -> Operator:
     return matrix
 
 
-def along(matrix: Operator, values: Any, axis: int) -> Any:
+def along(matrix: Operator, values: SameArray, axis: int) -> SameArray:
     """The matrix applied to one axis of an array."""
     xp, axis = namespace(values), axis % values.ndim
     before, size, after = values.shape[:axis], values.shape[axis], values.shape[axis + 1 :]
@@ -138,8 +138,10 @@ def along(matrix: Operator, values: Any, axis: int) -> Any:
         result = matrix @ xp.moveaxis(values, axis, 0).reshape(size, -1)
         return xp.moveaxis(result.reshape(-1, *before, *after), 0, axis)
     if after:
-        return (matrix @ values.reshape(-1, size, math.prod(after))).reshape(*before, -1, *after)
-    return (values.reshape(-1, size) @ matrix.T).reshape(*before, -1)
+        return xp.reshape(
+            matrix @ values.reshape(-1, size, math.prod(after)), (*before, -1, *after)
+        )
+    return xp.reshape(values.reshape(-1, size) @ matrix.T, (*before, -1))
 
 
 class Projection:
@@ -153,7 +155,7 @@ class Projection:
             bands[-1] *= 1 + _RIDGE
             self.factor = scipy.linalg.cholesky_banded(bands), False
 
-    def __matmul__(self, values: Any) -> Any:
+    def __matmul__(self, values: SameArray) -> SameArray:
         basis, right = self.basis, self.basis.T @ values
         if isinstance(basis, csr_array):
             return scipy.linalg.cho_solve_banded(self.factor, right, check_finite=False)

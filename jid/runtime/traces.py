@@ -6,10 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
+from jax import Array
 from jax.core import ShapedArray
 from jax.extend import core
+from jax.typing import ArrayLike
 
 Value = TypeVar("Value")
+# An operation's parameters, whose types JAX states nowhere.
+Params = dict[str, Any]
 
 # The parameter that holds what each kind of call runs.
 CALLS = {
@@ -33,7 +37,7 @@ def without_collecting() -> Iterator[None]:
             gc.enable()
 
 
-def bind(equation: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+def bind(equation: core.JaxprEqn, operands: Sequence[ArrayLike]) -> list[Array]:
     """The equation's results for these operands."""
     primitive = equation.primitive
     results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
@@ -58,11 +62,20 @@ def interpret(
     return list(map(read, jaxpr.outvars))
 
 
+def opened(function: core.Jaxpr | core.ClosedJaxpr) -> tuple[core.Jaxpr, Sequence[Array]]:
+    """The jaxpr, and the values of its constants."""
+    return (
+        (function.jaxpr, function.consts)
+        if isinstance(function, core.ClosedJaxpr)
+        else (function, ())
+    )
+
+
 def type_of(variable: core.Var | core.Literal) -> ShapedArray:
     return cast(ShapedArray, variable.aval)
 
 
-def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+def scan_counts(params: Params) -> tuple[int, int]:
     """How many operands of a scan are constants, and how many are carried."""
     if "ft_in" not in params:
         return params["num_consts"], params["num_carry"]

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -31,7 +30,7 @@ def _call(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
         return function(*arguments)
 
     closed, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(arrays)
-    run: Callable[..., Any] = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
+    run: Callable[..., PyTree] = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
     if any(equation.primitive.name == "custom_vjp_call" for equation in equations(closed.jaxpr)):
         plain, run = run, jax.custom_jvp(run)
         run.defjvp(functools.partial(_call, functools.partial(_transposed_pullback, plain)))
@@ -39,7 +38,9 @@ def _call(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def _transposed_pullback(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+def _transposed_pullback(
+    function: Callable[..., PyTree], primals: PyTree, tangents: PyTree
+) -> tuple[PyTree, PyTree]:
     moving, fixed = eqx.partition(primals, eqx.is_inexact_array)
     results, pull = jax.vjp(lambda moved: function(*eqx.combine(moved, fixed)), moving)
     _, push = jax.vjp(pull, jax.tree.map(jnp.zeros_like, results))

@@ -204,7 +204,7 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any)
         results = _bind(longer, **params | {"batched": flags, "size": int(np.prod(outer))})
         return [result.reshape(*outer, *result.shape[1:]) for result in results]
 
-    return meshes.on_each_shard(on_rows, operands, axes), [0] * len(params["kept"])
+    return meshes.on_batch_shards(on_rows, operands, axes), [0] * len(params["kept"])
 
 
 def _gains_alone(jaxpr: core.Jaxpr) -> bool:
