@@ -30,7 +30,7 @@ from jid.models.equation import Equation
 from jid.models.estimate import Estimate
 from jid.models.fit import Fit
 from jid.models.mechanism import Mechanism
-from jid.models.model import Model
+from jid.models.model import Model, load
 from jid.montecarlo.monte_carlo import monte_carlo
 from jid.montecarlo.noise import add_noise
 from jid.montecarlo.samplers import FourierSeries, Gaussian, GaussianField, gaussian_process
@@ -98,6 +98,7 @@ __all__ = [
     "limit_box",
     "limit_rms",
     "limit_slew",
+    "load",
     "log_phi",
     "monte_carlo",
     "phi",

@@ -1,7 +1,8 @@
 """Pictures of φ, spectra, studies, designs and fits. Each function returns what it drew on."""
 
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax
@@ -12,16 +13,21 @@ from jaxtyping import PyTree
 from jid.experiment_design.result import Design
 from jid.io.read import as_runs
 from jid.models.estimate import Estimate
+from jid.models.fit import Fit
 from jid.models.model import Model
 from jid.montecarlo.study import Study
 from jid.runtime.arrays import interval, whole_number
 from jid.samples.line import cut
-from jid.shooting.problem import runs_in
 from jid.shooting.profile import Profile
 from jid.solver.certificate import Certificate, Status
 from jid.solver.experiment import Experiment, run_once
 from jid.solver.phi import log_phi, phi
 from jid.solver.rank import CLEAR
+from jid.solver.system import LinearSystem
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _COLOURS = {
     Status.CERTIFIED: "tab:blue",
@@ -39,8 +45,8 @@ def plot_phi(
     input_at: Callable[[Array, Array], PyTree] | None = None,
     *,
     resolution: int = 81,
-    ax: Any = None,
-) -> Any:
+    ax: "Axes | None" = None,
+) -> "Axes":
     """Draw φ over a plane of inputs, with its zero set, the inputs that fail, in black.
 
     A square G shows φ. A tall one shows log₁₀ φ, whose zeros are valleys with no change of sign.
@@ -77,7 +83,7 @@ def plot_phi(
     return ax
 
 
-def plot_spectrum(certificate: Certificate, *, ax: Any = None) -> Any:
+def plot_spectrum(certificate: Certificate, *, ax: "Axes | None" = None) -> "Axes":
     """Draw each singular value of G in units of the data's error. Those above a band make the rank.
 
     Args:
@@ -96,12 +102,12 @@ def plot_spectrum(certificate: Certificate, *, ax: Any = None) -> Any:
     ax.semilogy(place[~clear], shown[~clear], "x", color="tab:orange", label="not determined")
     ax.set(xlabel="direction", ylabel="singular value ÷ error level", ylim=(5e-4, None))
     ax.set_title(f"Rank {int(certificate.rank)} of {len(clearance)}")
-    ax.xaxis.get_major_locator().set_params(integer=True)
+    ax.locator_params(axis="x", integer=True)
     ax.legend()
     return ax
 
 
-def plot_study(study: Study, *, ax: Any = None) -> Any:
+def plot_study(study: Study, *, ax: "Axes | None" = None) -> "Axes":
     """Draw each trial's conditioning against the clearance of its weakest direction, by status.
 
     Args:
@@ -127,7 +133,7 @@ def plot_study(study: Study, *, ax: Any = None) -> Any:
     return ax
 
 
-def plot_design(design: Design, *, ax: Any = None) -> Any:
+def plot_design(design: Design, *, ax: "Axes | None" = None) -> "Axes":
     """Draw the criterion of every start, and the best so far, as multiples of the final one.
 
     Args:
@@ -150,27 +156,27 @@ def plot_design(design: Design, *, ax: Any = None) -> Any:
 
 
 def plot_fit(
-    model: Model | Estimate, data: Any, horizon: float | None = None, *, figure: Any = None
-) -> Any:
+    model: Model | Fit | Estimate,
+    data: object,
+    horizon: float | None = None,
+    *,
+    figure: "Figure | None" = None,
+) -> "Figure":
     """Draw each variable's samples and the model's run, with a column for each of up to four runs.
 
     Args:
-        model: A `Model` or an `Estimate`.
+        model: A `Model`, or any fit of ODEs.
         data: One run or a list of runs, as for `identify`.
-        horizon: A `Model` starts again from the samples after each stretch of this duration.
+        horizon: A fitted formula starts again from the samples after each stretch of this duration.
         figure: An empty Matplotlib figure to draw on; by default a new one.
 
     Returns:
         That figure.
     """
-    if isinstance(model, Estimate):
-        if horizon is not None:
-            raise ValueError("An Estimate finds its own starts, so it takes no horizon.")
-        runs: list[Any] = runs_in(model.model, data)[:_MOST_RUNS]
-        axis, replays = "t", model.replay(runs)
-    else:
-        runs = as_runs(data, model.fit.variables)[:_MOST_RUNS]
-        axis, replays = model.field.axis, model.replay(runs, horizon)
+    model = model if isinstance(model, Model) else Model(model)
+    field = model.field
+    runs = as_runs(data, [*field.sensors, *field.inputs])[:_MOST_RUNS]
+    axis, replays = field.axis, model.replay(runs, horizon)
     names = [name for name in replays[0] if name != axis]
     figure = figure or _pyplot().figure(layout="constrained")
     figure.set_size_inches(5 + 3 * len(runs), 1 + 1.8 * len(names))
@@ -199,7 +205,7 @@ def plot_fit(
     return figure
 
 
-def plot_profile(profile: Profile, *, ax: Any = None) -> Any:
+def plot_profile(profile: Profile, *, ax: "Axes | None" = None) -> "Axes":
     """Draw how much worse the fit is at each value of an unknown, beside the linear theory.
 
     Args:
@@ -222,11 +228,11 @@ def plot_profile(profile: Profile, *, ax: Any = None) -> Any:
     return ax
 
 
-def _axes() -> Any:
+def _axes() -> "Axes":
     return _pyplot().subplots(layout="constrained")[1]
 
 
-def _pyplot() -> Any:
+def _pyplot() -> ModuleType:
     # Matplotlib takes a third of a second to import, and most programs never plot.
     import matplotlib.pyplot as plt
 
@@ -234,8 +240,10 @@ def _pyplot() -> Any:
 
 
 @eqx.filter_jit
-def _phi_at(experiment: Experiment, input_at: Any, points: Any) -> tuple[Array, bool]:
-    def system_at(point: Array) -> Any:
+def _phi_at(
+    experiment: Experiment, input_at: Callable[[Array, Array], PyTree] | None, points: np.ndarray
+) -> tuple[Array, bool]:
+    def system_at(point: Array) -> LinearSystem:
         return run_once(experiment, point if input_at is None else input_at(*point))
 
     rows, terms = eqx.filter_eval_shape(system_at, points[0]).G.shape

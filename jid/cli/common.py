@@ -4,11 +4,14 @@ import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from jid.io.atomic import write_atomically
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The random seed.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
@@ -17,6 +20,14 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing el
 FILES_PANEL = "Ambiguous files"
 TimeColumn = Annotated[str | None, typer.Option(metavar="COLUMN", help="The time column.")]
 TimeStep = Annotated[float | None, typer.Option(metavar="STEP", help="The time between rows.")]
+NoiseTexts = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--noise",
+        metavar="[NAME=]NOISE",
+        help="Of all sensors or of one: a deviation, a share such as 2%, constant or proportional.",
+    ),
+]
 PlotFile = Annotated[Path | None, typer.Option(help="Plot the model against the data here.")]
 DecimalMark = Annotated[str | None, typer.Option(help="'.' or ','.", rich_help_panel=FILES_PANEL)]
 DayFirst = Annotated[
@@ -57,6 +68,15 @@ def assignments(options: Sequence[str], flag: str, *counts: int) -> dict[str, li
     return found
 
 
+def noise_of(options: Sequence[str] | None, sensors: Sequence[str]) -> dict[str, str] | None:
+    """`noise=` from each NOISE, which is for all the `sensors`, and NAME=NOISE."""
+    found: dict[str, str] = {}
+    for option in sorted(options or (), key=lambda text: "=" in text):
+        name, _, text = option.replace(" ", "").rpartition("=")
+        found |= dict.fromkeys([name] if name else sensors, text)
+    return found or None
+
+
 def require_distinct(sources: Sequence[Path], results: Sequence[Path | None]) -> None:
     """Before any work: no result may replace an input or another result, or lack its folder."""
     taken = [path.resolve() for path in sources]
@@ -68,13 +88,13 @@ def require_distinct(sources: Sequence[Path], results: Sequence[Path | None]) ->
         taken.append(path.resolve())
 
 
-def blank_figure() -> Any:
+def blank_figure() -> "Figure":
     """One that needs no display."""
     from matplotlib.figure import Figure
 
     return Figure(layout="constrained")
 
 
-def save_figure(figure: Any, path: Path) -> None:
+def save_figure(figure: "Figure", path: Path) -> None:
     kind = path.suffix[1:].lower() or "png"
     write_atomically(path, lambda file: figure.savefig(file, format=kind, dpi=150))

@@ -12,9 +12,7 @@ from jid.cli.common import AsJson, Seed, assignments, one_line_errors, require_d
 from jid.experiment_design.rig.design_run import design_run
 from jid.experiment_design.rig.protocol import Protocol
 from jid.experiment_design.rig.rig import Rig
-from jid.models.estimate import Estimate
-from jid.models.fit import Fit
-from jid.models.storage import read_json
+from jid.models.model import load
 
 _RIG, _MEASURING, _GOAL = "What the rig allows", "What is measured", "What the run is for"
 
@@ -129,7 +127,7 @@ def design(
             noise=_noise(noise or []),
         )
         best = design_run(
-            _loaded(model),
+            load(model),
             rig,
             key=jax.random.key(seed),
             criterion=criterion,
@@ -148,12 +146,6 @@ def design(
             typer.echo(best)
             if best.inputs and output is None:
                 typer.echo(f"Add --output FILE for the course of {', '.join(best.inputs)}.")
-
-
-def _loaded(path: Path) -> Estimate | Fit:
-    content = read_json(path)
-    named = isinstance(content, dict) and str(content.get("format")).startswith("mechanism")
-    return (Estimate if named else Fit).from_dict(content)
 
 
 def _band(text: str | None, harmonics: int | None, duration: float) -> Any:

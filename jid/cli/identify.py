@@ -13,13 +13,14 @@ from jid.cli.common import (
     AsJson,
     DayFirst,
     DecimalMark,
+    NoiseTexts,
     PlotFile,
     RunColumns,
     Sheet,
     TimeColumn,
     TimeStep,
-    assignments,
     blank_figure,
+    noise_of,
     one_line_errors,
     require_distinct,
     save_figure,
@@ -27,7 +28,6 @@ from jid.cli.common import (
 from jid.fitting.identify import identify as fit_formulas
 from jid.fitting.refine import refine as refine_fit
 from jid.io.read import listed, read, respelled
-from jid.models.model import Model
 from jid.plots import plot_fit
 from jid.samples.samples import Samples
 from jid.solver.certificate import Status
@@ -53,10 +53,7 @@ def identify(
         list[str] | None,
         typer.Option("--input", metavar="NAME", help="A variable that was set, not measured."),
     ] = None,
-    noise: Annotated[
-        list[str] | None,
-        typer.Option(metavar="[NAME=]STD", help="The noise, if known. By default it is estimated."),
-    ] = None,
+    noise: NoiseTexts = None,
     select: Annotated[
         bool, typer.Option("--select", help="Keep only the terms that the data support.")
     ] = False,
@@ -100,9 +97,7 @@ def identify(
             for file in files
         ]
         runs = respelled(listed(runs), [*(formulas or ()), *(inputs or ())])
-        levels = _levels(
-            noise or [], [name for name in runs[0].variables if name not in (inputs or ())]
-        )
+        levels = noise_of(noise, [name for name in runs[0].variables if name not in (inputs or ())])
         fit = fit_formulas(runs, formulas or None, inputs=inputs or (), noise=levels, select=select)
         if any(equation.status == Status.INVALID for equation in fit.equations):
             raise ValueError(" ".join(fit.advice))
@@ -112,17 +107,11 @@ def identify(
             if as_json and not fit.refined:
                 typer.echo(fit.advice[0], err=True)
         if plot is not None:
-            save_figure(plot_fit(Model(fit), runs, figure=blank_figure()), plot)
+            save_figure(plot_fit(fit, runs, figure=blank_figure()), plot)
         report = json.dumps(fit.to_dict(), indent=1) if as_json else f"{_summary(runs)}\n\n{fit}"
         if save is not None:
             fit.save(save)
         typer.echo(report)
-
-
-def _levels(options: Sequence[str], sensors: Sequence[str]) -> dict[str, float] | None:
-    named = [f"{name}={text}" for text in options if "=" not in text for name in sensors]
-    levels = assignments([*named, *(text for text in options if "=" in text)], "--noise", 1)
-    return {name: level for name, (level,) in levels.items()} or None
 
 
 def _summary(runs: Sequence[Samples]) -> str:

@@ -1,10 +1,8 @@
 """`jid estimate` and `jid identifiability`: equations with named parameters and hidden states."""
 
 import json
-import math
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 import typer
@@ -13,6 +11,7 @@ from jid.cli.common import (
     AsJson,
     DayFirst,
     DecimalMark,
+    NoiseTexts,
     PlotFile,
     RunColumns,
     Seed,
@@ -21,6 +20,7 @@ from jid.cli.common import (
     TimeStep,
     assignments,
     blank_figure,
+    noise_of,
     one_line_errors,
     require_distinct,
     save_figure,
@@ -28,17 +28,18 @@ from jid.cli.common import (
 from jid.fitting.estimate import estimate as fit_mechanism
 from jid.fitting.identifiability import identifiability as analyse
 from jid.io.read import listed, read, respelled
+from jid.models.estimate import Estimate
 from jid.models.mechanism import Mechanism
-from jid.models.report import plus_minus
+from jid.models.text import json_numbers, plus_minus
 from jid.plots import plot_fit
-from jid.shooting.problem import CONSTANT, PROPORTIONAL
 
 
-def _many(flag: str, metavar: str, text: str) -> Any:
+def _many(flag: str, metavar: str, text: str) -> typer.models.OptionInfo:
     return typer.Option(*flag.split(), metavar=metavar, help=text)
 
 
 Texts = list[str] | None
+Pairs = dict[str, tuple[float, float]]
 Equations = Annotated[
     list[str], _many("--equation -e", "EQUATION", "One for each state, such as 'dt(x) = -k*x'.")
 ]
@@ -73,9 +74,7 @@ def estimate(
     guess: Annotated[Texts, _many("--guess", "NAME=VALUE", "Search near this value.")] = None,
     limits: Annotated[Texts, _many("--limit", "NAME=LOW:HIGH", "Either end may be empty.")] = None,
     per_run: Annotated[Texts, _many("--per-run", "NAME", "A parameter of each run's own.")] = None,
-    noise: Annotated[
-        Texts, _many("--noise", "[NAME=]STD", "Or constant, or proportional. By default, as found.")
-    ] = None,
+    noise: NoiseTexts = None,
     derive: Annotated[Texts, _many("--derive", "EXPRESSION", "Also estimate this.")] = None,
     profile: Annotated[Texts, _many("--profile", "NAME", "Give its 95 % profile interval.")] = None,
     time: TimeColumn = None,
@@ -113,31 +112,30 @@ def estimate(
             guess=_values(guess, "--guess"),
             limits=dict(map(_limit, limits or ())),
             per_run=per_run or (),
-            noise=_noise(noise or (), list(model.observe)),
+            noise=noise_of(noise, list(model.observe)),
             key=jax.random.key(seed),
         )
-        extras = {
-            "derived": {text: fit.derive(text) for text in derive or ()},
-            "profiles": {name: fit.profile(name).interval for name in profile or ()},
-        }
+        derived = {text: fit.derive(text) for text in derive or ()}
+        profiles = {name: fit.profile(name).interval for name in profile or ()}
         if plot is not None:
             save_figure(plot_fit(fit, runs, figure=blank_figure()), plot)
         if save is not None:
             fit.save(save)
-        typer.echo(_json(fit.to_dict(), extras) if as_json else _text(str(fit), **extras))
+        typer.echo((_json if as_json else _text)(fit, derived, profiles))
 
 
-def _json(content: dict[str, Any], extras: dict[str, dict[str, Any]]) -> str:
-    for kind, found in extras.items():
-        pairs = {n: [v if math.isfinite(v) else None for v in own] for n, own in found.items()}
-        content |= {kind: pairs} if pairs else {}
+def _json(fit: Estimate, derived: Pairs, profiles: Pairs) -> str:
+    content = fit.to_dict()
+    for kind, found in (("derived", derived), ("profiles", profiles)):
+        if found:
+            content[kind] = {name: json_numbers(pair) for name, pair in found.items()}
     return json.dumps(content, indent=1)
 
 
-def _text(report: str, derived: dict[str, Any], profiles: dict[str, Any]) -> str:
-    lines = [f"{text} = {plus_minus(*own)}" for text, own in derived.items()]
+def _text(fit: Estimate, derived: Pairs, profiles: Pairs) -> str:
+    lines = [f"{text} = {plus_minus(*pair)}" for text, pair in derived.items()]
     lines += [f"{n} lies from {a:.4g} to {b:.4g} (95 %)" for n, (a, b) in profiles.items()]
-    return "\n".join([report, *([""] * bool(lines)), *lines])
+    return "\n".join([str(fit), "", *lines]).rstrip()
 
 
 def _mechanism(equations: list[str], observe: Texts, inputs: Texts) -> Mechanism:
@@ -157,13 +155,3 @@ def _limit(option: str) -> tuple[str, tuple[float | None, float | None]]:
     except ValueError:
         raise ValueError(f"--limit takes NAME=LOW:HIGH or NAME=LOW:, not {option!r}.") from None
     return name, (low, high)
-
-
-def _noise(options: Sequence[str], sensors: Sequence[str]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for option in sorted(options, key=lambda own: "=" in own):
-        name, _, text = option.replace(" ", "").rpartition("=")
-        kind = text in (CONSTANT, PROPORTIONAL)
-        level = text if kind else _values([f"{name}={text}"], "--noise")[name]
-        found |= dict.fromkeys([name] if name else sensors, level)
-    return found

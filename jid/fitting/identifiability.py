@@ -1,22 +1,23 @@
 """`identifiability`: what a mechanism's sensors can determine, before there are any data."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import numpy as np
 from jax import Array
 from scipy.interpolate import CubicSpline
 
+from jid.formula.dynamics import Dynamics
 from jid.formula.expression import may_have_kinks
 from jid.integrate.stepping import FLOOR, LANES, Control, Steps, march
 from jid.models.mechanism import Mechanism
-from jid.models.text import wrapped
+from jid.models.text import Json, wrapped
 from jid.runtime.arrays import changed, norm, ratio
 from jid.shooting.combinations import combinations
 from jid.shooting.magnitudes import Magnitudes
 from jid.shooting.problem import number
-from jid.shooting.solve import on_host
+from jid.shooting.rivals import on_host
 from jid.solver.generic import Directions, generic_rank, resolved
 
 _ROUNDS, _LEAST_SAMPLES = 4, 48
@@ -47,10 +48,10 @@ class Identifiability(eqx.Module):
     to_know: tuple[str, ...] = eqx.field(static=True)
     decided: bool
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Json:
         """Returns the attributes other than `model`, as plain JSON values."""
-        own = {name: value for name, value in vars(self).items() if name != "model"}
-        return {name: list(v) if isinstance(v, tuple) else v for name, v in own.items()}
+        facts = {name: value for name, value in vars(self).items() if name != "model"}
+        return {name: list(v) if isinstance(v, tuple) else v for name, v in facts.items()}
 
     def __str__(self) -> str:
         count, field = len(self.unknowns), self.model.field
@@ -73,8 +74,7 @@ class Identifiability(eqx.Module):
             lines.append(
                 "float64 cannot tell whether the rank is higher: more may be identifiable."
             )
-        parts = [*field.targets, *(side[0] for side in field.terms), *dict(field.outputs).values()]
-        if any(map(may_have_kinks, parts)):
+        if any(map(may_have_kinks, field.expressions)):
             lines.append("If a term switches, this holds only for runs that reach its branches.")
         lines.append("The answer is local: it does not rule out a few distant solutions.")
         return "\n".join([str(self.model), "", *(wrapped(line, "") for line in lines)])
@@ -112,7 +112,7 @@ def identifiability(
     """
     if not isinstance(model, Mechanism):
         raise TypeError("identifiability needs a jid.Mechanism.")
-    fixed = {name: number(v, name) for name, v in model.by_name(known, "known").items()}
+    fixed = {name: number(v, name) for name, v in model.field.by_name(known, "known").items()}
     names = tuple(name for name in model.unknowns if name not in fixed)
     if not names:
         raise ValueError("Everything is known, so there is nothing to determine.")
@@ -161,7 +161,7 @@ def _magnitudes(model: Mechanism, fixed: Mapping[str, float]) -> Magnitudes:
         Magnitudes(model.field, measured | {"t": 1 / rate}, unseen, given, rate)
         for rate in np.geomspace(1e-9, 1e9, 13)
     )
-    return min(found, key=lambda own: own.imbalance)
+    return min(found, key=lambda magnitudes: magnitudes.imbalance)
 
 
 def _draws(
@@ -189,13 +189,16 @@ def _draws(
     cubics = np.pad(levels[:, np.arange(samples) // 3], ((0, 0), (0, 0), (0, 0), (0, 2)))
     cubics[..., 1] /= durations[..., None]
     # Jumps would part a signal from its derivative, and so break ties that no real input does.
-    for place, name in enumerate(model.field.forcings):
-        if name in model.field.differentiated_forcings or model.field.sources[place][1]:
-            for lane, own in enumerate(times[:, :-1]):
-                spline = CubicSpline(own[::4], random.uniform(0.5, 1.5, len(own[::4])))
-                cubics[lane, :, place] = np.transpose(
-                    [spline(own, k) / (1, 1, 2, 6)[k] for k in range(4)]
-                )
+    for place, (name, lag) in enumerate(model.field.sources):
+        if lag or name in model.field.differentiated_inputs:
+            for lane, clock in enumerate(times[:, :-1]):
+                spline = CubicSpline(clock[::4], random.uniform(0.5, 1.5, len(clock[::4])))
+                cubics[lane, :, place] = np.transpose([spline(clock, k) for k in range(4)]) / [
+                    1,
+                    1,
+                    2,
+                    6,
+                ]
     every = _with_states(model)
     blank = np.full((LANES, samples, len(every.outputs)), np.nan)
     steps = Steps(times[:, :-1], np.diff(times), cubics, blank)
@@ -220,12 +223,12 @@ def _draws(
             # A sensor's rounding is that of its largest size so far, however it has decayed since.
             sizes = np.maximum.accumulate(norm(one, axis=2))[..., None]
             one, other = ratio(one, sizes), ratio(other, sizes)
-            G, rougher = (own[:, :count].reshape(-1, len(free)) for own in (one, other))
+            G, rougher = (slopes[:, :count].reshape(-1, len(free)) for slopes in (one, other))
             draws.append(_Draw(point, resolved(G, G - rougher), one[:, count:]))
     return draws
 
 
-def _with_states(model: Mechanism) -> Any:
+def _with_states(model: Mechanism) -> Dynamics:
     """The dynamics with a further sensor on each state."""
     field = model.field
     return changed(field, outputs=(*field.outputs, *zip(field.states, field.entries, strict=True)))

@@ -1,15 +1,17 @@
-"""Identified ODEs of any order, explicit or not, as a first-order vector field."""
+"""`Dynamics`: equations with parameters, of any order, explicit or not, and their sensors."""
 
-import math
+import difflib
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import replace
+from typing import NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 from jaxtyping import Float, PyTree
 
 from jid.formula.expression import (
@@ -18,79 +20,61 @@ from jid.formula.expression import (
     Expression,
     Functions,
     Name,
-    Number,
     evaluate,
+    may_kink,
     nodes,
 )
-from jid.formula.parsing import vocabulary_of
+from jid.formula.orders import degree, derivatives_in, highest_orders
 from jid.formula.switches import levels_inside, levels_of
-from jid.runtime.arrays import changed, ratio
+from jid.runtime.arrays import NumArray, changed, ratio
 
 Forcings = Mapping[str, Callable[[Array], Array]]
 # Each variable's value, and its derivatives so far.
 Jets = dict[str, list[Array]]
+Values = NumArray | Sequence[Array]
+Given = TypeVar("Given")
 
 # From here on, tanh rounds to one.
 _TAIL = 19.0
 
 
+class Source(NamedTuple):
+    """A forcing is this `variable`, late by the `lag`: a number, or the name of a parameter."""
+
+    variable: str
+    lag: str | float
+
+
 class Dynamics(eqx.Module):
-    """`field(t, state, forcings)` for equations target = Σ coefficients · terms.
+    """`field(t, state, forcings)` for equations target = Σ terms. `equations.py` makes one.
 
     Each equation governs one variable. The state holds these, each followed by its derivatives
-    below its highest. Every other variable is a forcing. If `blur` gives a small change for each
-    entry of the state, and then for the time, `sign` and `floor` turn smoothly within it.
+    below its highest. An input, and a variable with a delay, is a forcing. The caller supplies it
+    already late, and only the derivative by the delay is added here.
+
+    Attributes:
+        values: One for each of the `parameters`.
+        orders: Each governed variable, with its highest derivative.
+        sources: What each of the `forcings` stands for.
+        outputs: Each sensor's name and expression.
+        discrete: Whether it is a law in discrete time, whose terms read only forcings.
+        blur: A small change for each entry of the state, and then for the time. With it, `sign` and
+            `floor` turn smoothly within that change.
     """
 
-    coefficients: tuple[Float[Array, " terms"], ...]
+    values: Values
     functions: Functions
-    blur: Sequence[Array] | None
+    parameters: tuple[str, ...] = eqx.field(static=True)
     targets: tuple[Expression, ...] = eqx.field(static=True)
     terms: tuple[tuple[Expression, ...], ...] = eqx.field(static=True)
     orders: tuple[tuple[str, int], ...] = eqx.field(static=True)
+    inputs: tuple[str, ...] = eqx.field(static=True)
     forcings: tuple[str, ...] = eqx.field(static=True)
-    axis: str = eqx.field(static=True)
-
-    def __init__(
-        self,
-        equations: Sequence[Any],
-        functions: Functions | None = None,
-        variables: Sequence[str] | None = None,
-    ) -> None:
-        self.functions, self.blur = dict(functions or {}), None
-        words, sides = vocabulary_of(equations), [each.expressions for each in equations]
-        axes = dict.fromkeys(
-            each.vocabulary.axes[node.axis]
-            for each in equations
-            for part in each.expressions
-            for node in nodes(part)
-            if isinstance(node, Derivative)
-        )
-        if len(axes) != 1:
-            listed = " and ".join(f"d{axis}" for axis in axes) or "no derivative"
-            raise ValueError(f"Only an ODE can be simulated, but these equations have {listed}.")
-        if missing := [name for name in words.functions if name not in self.functions]:
-            raise ValueError(
-                f"Unknown function {missing[0]!r}: a fit holds no code, so give functions= again."
-            )
-        (self.axis,) = axes
-        names = [name for name in (*words.variables, *words.axes) if name != self.axis]
-        self.targets = tuple(side[0] for side in sides)
-        self.terms = tuple(tuple(side[1:]) for side in sides)
-        highest = _orders([part for side in sides for part in side])
-        governed = list(variables or governed_by(sides, names))
-        if len(set(governed)) != len(sides) or not all(highest.get(name) for name in governed):
-            raise ValueError(
-                "A model needs one equation for each differentiated variable, such as "
-                "dt(x) ~ … or f ~ dt(q, 2) + …, and no other."
-            )
-        self.orders = tuple((name, highest[name]) for name in governed)
-        self.forcings = tuple(name for name in names if name not in governed)
-        if any(_degree(part, dict(self.orders)) > 1 for side in sides for part in side):
-            raise ValueError(
-                "To be simulated, equations must be linear in the highest derivatives."
-            )
-        self.coefficients = tuple(jnp.asarray(each.coefficients) for each in equations)
+    sources: tuple[Source, ...] = eqx.field(static=True)
+    outputs: tuple[tuple[str, Expression], ...] = eqx.field(static=True)
+    axis: str = eqx.field(static=True, default="t")
+    discrete: bool = eqx.field(static=True, default=False)
+    blur: Sequence[Array] | None = None
 
     @property
     def states(self) -> tuple[str, ...]:
@@ -105,101 +89,172 @@ class Dynamics(eqx.Module):
         return tuple(re.sub(r"\W+", mark, label.rstrip(")")) for label in self.states)
 
     @property
-    def differentiated_forcings(self) -> set[str]:
-        highest = _orders([*self.targets, *(term for side in self.terms for term in side)])
-        return {name for name in self.forcings if highest[name]}
+    def entries(self) -> list[Expression]:
+        """The same as expressions."""
+        return [
+            Derivative(0, k, Name(name)) if k else Name(name)
+            for name, order in self.orders
+            for k in range(order)
+        ]
+
+    @property
+    def starts(self) -> tuple[str, ...]:
+        return tuple(f"{label}(0)" for label in self.states)
+
+    @property
+    def unknowns(self) -> tuple[str, ...]:
+        return (*self.parameters, *self.starts)
 
     @property
     def sensors(self) -> tuple[str, ...]:
-        """The names of what `observe` returns."""
-        return tuple(name for name, _ in self.orders)
+        return tuple(name for name, _ in self.outputs)
+
+    @property
+    def measured(self) -> np.ndarray:
+        """`(states, sensors)`: whether a sensor reads just that entry of the state."""
+        return np.array([[entry == part for _, part in self.outputs] for entry in self.entries])
+
+    @property
+    def expressions(self) -> list[Expression]:
+        """Every target, term and sensor."""
+        return [*self._sides, *(part for _, part in self.outputs)]
+
+    @property
+    def differentiated_inputs(self) -> set[str]:
+        """The variables behind those forcings of which a derivative is taken."""
+        highest, pairs = (
+            highest_orders(self.expressions),
+            zip(self.forcings, self.sources, strict=True),
+        )
+        return {source.variable for name, source in pairs if highest[name]}
+
+    @property
+    def state_delays(self) -> list[float]:
+        """Those with which the equations look back on a governed variable, shortest first."""
+        governed = dict(self.orders)
+        return sorted({float(lag) for variable, lag in self.sources if variable in governed})
+
+    @property
+    def shifted(self) -> bool:
+        """Whether anything is read at another time than the present."""
+        return self.discrete or any(lag for _, lag in self.sources)
 
     @property
     def movable_kinks(self) -> bool:
         """Whether a parameter helps to set where a term or a sensor has a kink or a jump."""
-        return False
+        kinks = (node for part in self.expressions for node in nodes(part) if may_kink(node))
+        return not set(self.parameters).isdisjoint(highest_orders(kinks))
 
-    def lags(self, values: Any) -> list[Any]:
+    def lags(self, values: Values) -> list[Array | float]:
         """How late each forcing acts under these `values`; empty if none does."""
-        return []
+        if not self.shifted:
+            return []
+        return [
+            values[self.parameters.index(lag)] if isinstance(lag, str) else lag
+            for _, lag in self.sources
+        ]
 
-    def with_values(self, values: Sequence[Array], blur: Sequence[Array] | None = None) -> Self:
-        """The same with other coefficients, those of all the equations in one list."""
-        rest = iter(values)
-        own = tuple([next(rest) for _ in side] for side in self.terms)
-        return changed(self, coefficients=own, blur=blur)
+    def with_values(self, values: Values, blur: Sequence[Array] | None = None) -> Self:
+        return changed(self, values=values, blur=blur)
 
-    def __call__(self, t: Any, state: PyTree, forcings: Forcings | None) -> Float[Array, " states"]:
+    def by_name(self, given: Mapping[str, Given] | None, what: str) -> dict[str, Given]:
+        """`given` with its keys spelt as in `unknowns`. An error names `what` it is."""
+        if not isinstance(given or {}, Mapping):
+            raise TypeError(f"{what} must be a dict by name, such as {{{self.unknowns[0]!r}: …}}.")
+        spelt, found = {name.replace(" ", ""): name for name in self.unknowns}, {}
+        for name, value in (given or {}).items():
+            if (key := str(name).replace(" ", "")) not in spelt:
+                close = [f"{key}(0)"] if f"{key}(0)" in spelt else []
+                close = close or difflib.get_close_matches(key, spelt, 1)
+                hint = f" Did you mean {close[0]!r}?" if close else ""
+                raise ValueError(
+                    f"{what} names {name!r}, but the unknowns are {', '.join(self.unknowns)}.{hint}"
+                )
+            found[spelt[key]] = value
+        return found
+
+    def __call__(
+        self, t: ArrayLike, state: PyTree, forcings: Forcings | None
+    ) -> Float[Array, " states"]:
         flat = [state[n] for n in self.names] if isinstance(state, Mapping) else jnp.ravel(state)
         return jnp.stack(self.rates(jnp.asarray(t, float), list(flat), forcings))
-
-    def observe(self, t: Array, state: Sequence[Array], forcings: Forcings | None) -> list[Array]:
-        return [own[0] for own in self._grouped(state).values()]
 
     def rates(self, t: Array, state: Sequence[Array], forcings: Forcings | None) -> list[Array]:
         return [rate for jet in self._jets(t, state, forcings).values() for rate in jet[1:]]
 
+    def successor(self, t: Array, forcings: Forcings) -> list[Array]:
+        """The state at `t` of a law in discrete time."""
+        return self._sums(t, {}, forcings)
+
+    def observe(self, t: Array, state: Sequence[Array], forcings: Forcings | None) -> list[Array]:
+        return self.evaluate([part for _, part in self.outputs], t, state, forcings)
+
     def evaluate(
-        self, expressions: Sequence[Expression], t: Array, state: Sequence[Array], forcings: Any
+        self,
+        expressions: Sequence[Expression],
+        t: Array,
+        state: Sequence[Array],
+        forcings: Forcings | None,
     ) -> list[Array]:
         """Expressions of the variables, with derivatives up to the highest in the equations."""
-        jets = self._jets(t, state, forcings) if expressions else {}
+        beyond_state = any(node not in self.entries for node in derivatives_in(expressions))
+        jets = self._jets(t, state, forcings) if beyond_state else self._grouped(state)
         return [jnp.asarray(self._value(part, t, jets, forcings)) for part in expressions]
 
     def levels(self, t: Array, state: Sequence[Array], forcings: Forcings | None) -> list[Array]:
         """The rates may jump only where one of these passes zero."""
-        parts = [*self.targets, *(term for side in self.terms for term in side)]
-        levels = dict.fromkeys(level for part in parts for level in levels_of(part))
+        levels = dict.fromkeys(level for part in self._sides for level in levels_of(part))
         found = self.evaluate(list(levels), t, state, forcings)
-        for node in dict.fromkeys(node for part in parts for node in nodes(part)):
+        for node in dict.fromkeys(node for part in self._sides for node in nodes(part)):
             if isinstance(node, Call) and node.function in self.functions:
                 arguments = self.evaluate(node.arguments, t, state, forcings)
                 found += levels_inside(self.functions[node.function], arguments)
         return found
 
-    def _grouped(self, state: Sequence[Array]) -> Jets:
-        entries = iter(state)
-        return {name: [next(entries) for _ in range(order)] for name, order in self.orders}
-
-    def _jets(self, t: Array, state: Sequence[Array], forcings: Forcings | None) -> Jets:
-        lower = self._grouped(state)
-
-        def jets(highest: Any) -> Jets:
-            return {
-                name: [*own, top] for (name, own), top in zip(lower.items(), highest, strict=True)
-            }
-
-        def sums(highest: Any) -> list[Array]:
-            values = [
-                [self._value(term, t, jets(highest), forcings) for term in side]
-                for side in self.terms
-            ]
-            pairs = zip(self.coefficients, values, strict=True)
-            return [jnp.asarray(sum(map(jnp.multiply, *pair))) for pair in pairs]
-
-        def residuals(highest: Array) -> Array:
-            targets = [self._value(target, t, jets(highest), forcings) for target in self.targets]
-            return jnp.stack(targets) - jnp.stack(sums(highest))
-
-        if self._explicit:
-            return jets(sums([jnp.zeros(())] * len(self.orders)))
-        zeros = jnp.zeros(len(self.orders))
-        mass, rest = jax.jacfwd(residuals)(zeros), -residuals(zeros)
-        return jets(rest / mass[0] if len(rest) == 1 else jnp.linalg.solve(mass, rest))
+    @property
+    def _sides(self) -> list[Expression]:
+        return [*self.targets, *(term for side in self.terms for term in side)]
 
     @property
     def _explicit(self) -> bool:
         found = [(t.operand, t.order) for t in self.targets if isinstance(t, Derivative)]
         wanted = [(Name(name), order) for name, order in self.orders]
-        others = (term for side in self.terms for term in side)
-        return found == wanted and not any(_degree(t, dict(self.orders)) for t in others)
+        terms = (term for side in self.terms for term in side)
+        return found == wanted and not any(degree(term, dict(self.orders)) for term in terms)
 
-    def _value(self, expression: Expression, t: Array, jets: Jets, forcings: Any) -> Array:
-        def leaf(node: Any) -> Array:
+    def _grouped(self, state: Sequence[Array]) -> Jets:
+        entries = iter(state)
+        return {name: [next(entries) for _ in range(order)] for name, order in self.orders}
+
+    def _sums(self, t: Array, jets: Jets, forcings: Forcings | None) -> list[Array]:
+        sides = ([self._value(term, t, jets, forcings) for term in side] for side in self.terms)
+        return [jnp.asarray(sum(terms[1:], terms[0])) for terms in sides]
+
+    def _jets(self, t: Array, state: Sequence[Array], forcings: Forcings | None) -> Jets:
+        lower = self._grouped(state)
+
+        def completed(highest: Values) -> Jets:
+            return {name: [*lower[name], top] for name, top in zip(lower, highest, strict=True)}
+
+        def residuals(highest: Array) -> Array:
+            jets = completed(highest)
+            targets = [self._value(target, t, jets, forcings) for target in self.targets]
+            return jnp.stack(targets) - jnp.stack(self._sums(t, jets, forcings))
+
+        if self._explicit:
+            return completed(self._sums(t, completed([jnp.zeros(())] * len(lower)), forcings))
+        zeros = jnp.zeros(len(lower))
+        mass, rest = jax.jacfwd(residuals)(zeros), -residuals(zeros)
+        return completed(rest / mass[0] if len(rest) == 1 else jnp.linalg.solve(mass, rest))
+
+    def _value(
+        self, expression: Expression, t: Array, jets: Jets, forcings: Forcings | None
+    ) -> Array:
+        def leaf(node: Name | Derivative) -> Array:
             if isinstance(node, Name):
                 return self._named(node.name, t, jets, forcings)
-            if isinstance(node, _Switch):
-                return self._switch(node, t, jets, forcings)
+            if node.order == 0:
+                return self._switch(node.operand, t, jets, forcings)
             if isinstance(node.operand, Name) and node.order < len(jets.get(node.operand.name, ())):
                 return jets[node.operand.name][node.order]
             inner = node.operand if node.order == 1 else replace(node, order=node.order - 1)
@@ -208,27 +263,28 @@ class Dynamics(eqx.Module):
             return jax.jvp(lambda t, jets: self._value(inner, t, jets, forcings), *along)[1]
 
         tree = expression if self.blur is None else _with_switches(expression)
-        return evaluate(tree, leaf, {"sqrt": self._root, **self.functions})
+        return evaluate(tree, leaf, {"sqrt": _root, **self.functions})
 
-    @staticmethod
-    def _root(x: Array) -> Array:
-        """With no slope at zero, where an infinite one would spoil every sensitivity of a tank."""
-        return jnp.where(x == 0, 0.0, jnp.sqrt(jnp.where(x == 0, 1.0, x)))
-
-    def _named(self, name: str, t: Array, jets: Jets, forcings: Any) -> Array:
+    def _named(self, name: str, t: Array, jets: Jets, forcings: Forcings | None) -> Array:
+        if name in self.parameters:
+            return self.values[self.parameters.index(name)]
         if name in self.forcings:
+            if isinstance(lag := self.sources[self.forcings.index(name)].lag, str):
+                late = self._named(lag, t, jets, forcings)
+                t = t - (late - jax.lax.stop_gradient(late))
             return forcing(forcings, name, t)
         return jets[name][0] if name in jets else t
 
-    def _switch(self, switch: "_Switch", t: Array, jets: Jets, forcings: Any) -> Array:
+    def _switch(self, switch: Expression, t: Array, jets: Jets, forcings: Forcings | None) -> Array:
+        assert isinstance(switch, Call)
         *moves, lapse = self.blur or ()
         steps = self._grouped(moves)
         moved = {
             name: [*map(jnp.add, jet, steps[name]), *jet[len(steps[name]) :]]
             for name, jet in jets.items()
         }
-        here = self._value(switch.operand, t, jets, forcings)
-        there = self._value(switch.operand, t + lapse, moved, forcings)
+        here = self._value(switch.arguments[0], t, jets, forcings)
+        there = self._value(switch.arguments[0], t + lapse, moved, forcings)
         width = jax.lax.stop_gradient(jnp.abs(there - here))
         if switch.function == "sign":
             return jnp.where(width > 0, _tanh(ratio(here, width)), jnp.sign(here))
@@ -238,13 +294,14 @@ class Dynamics(eqx.Module):
         return jnp.where(width > 0, nearest + (turn - 1) / 2, jnp.floor(here))
 
     def _label(self, name: str, order: int) -> str:
-        return f"d{self.axis}({name}{f', {order}' * (order > 1)})" if order else name
+        if order > 1:
+            return f"d{self.axis}({name}, {order})"
+        return f"d{self.axis}({name})" if order else name
 
 
-@dataclass(frozen=True)
-class _Switch:
-    function: str
-    operand: Expression
+def _root(x: Array) -> Array:
+    """Zero below zero, since a step overshoots when a tank runs empty; and with no slope there."""
+    return jnp.where(x <= 0, 0.0, jnp.sqrt(jnp.where(x <= 0, 1.0, x)))
 
 
 def _tanh(x: Array) -> Array:
@@ -254,10 +311,11 @@ def _tanh(x: Array) -> Array:
     return side * (1 - 2 * tail / (1 + tail))
 
 
-def _with_switches(expression: Expression) -> Any:
+def _with_switches(expression: Expression) -> Expression:
+    """With each switch inside a derivative of order zero, which `evaluate` takes for a leaf."""
     match expression:
-        case Call("sign" | "floor" as function, (operand,)):
-            return _Switch(function, operand)
+        case Call("sign" | "floor", (_,)):
+            return Derivative(0, 0, expression)
         case Call(_, arguments):
             return replace(expression, arguments=tuple(map(_with_switches, arguments)))
     return expression
@@ -270,48 +328,3 @@ def forcing(forcings: Forcings | None, name: str, t: Array) -> Array:
             f"(initial_state, {{{name!r}: a function of t}})."
         )
     return jnp.asarray(forcings[name](t), float)
-
-
-def _orders(expressions: Sequence[Expression], outer: int = 0) -> dict[str, int]:
-    """The highest derivative of each name."""
-    found: dict[str, int] = {}
-    for expression in expressions:
-        match expression:
-            case Name(name):
-                own = {name: outer}
-            case Derivative(_, order, operand):
-                own = _orders([operand], outer + order)
-            case _:
-                own = _orders(getattr(expression, "arguments", ()), outer)
-        found |= {name: max(order, found.get(name, 0)) for name, order in own.items()}
-    return found
-
-
-def governed_by(sides: Sequence[Sequence[Expression]], names: Sequence[str]) -> list[str]:
-    """For each equation, the variable differentiated most in its target, or else in its terms."""
-    chosen: dict[int, str] = {}
-    for count in (1, None):
-        for index, side in enumerate(sides):
-            orders = _orders(side[:count])
-            free = [n for n in orders if orders[n] and n in names and n not in chosen.values()]
-            if free and index not in chosen:
-                chosen[index] = max(free, key=orders.__getitem__)
-    return [chosen[index] for index in sorted(chosen)]
-
-
-def _degree(expression: Expression, highest: Mapping[str, int]) -> float:
-    """As a polynomial in the highest derivatives. By the chain rule, a derivative is linear."""
-    match expression:
-        case Derivative():
-            return any(order == highest.get(name) for name, order in _orders([expression]).items())
-        case Call("+" | "-", arguments):
-            return max(_degree(argument, highest) for argument in arguments)
-        case Call("*", arguments):
-            return sum(_degree(argument, highest) for argument in arguments)
-        case Call("/", (top, bottom)) if not _degree(bottom, highest):
-            return _degree(top, highest)
-        case Call("^", (base, Number(1.0))):
-            return _degree(base, highest)
-        case Call(_, arguments) if any(_degree(argument, highest) for argument in arguments):
-            return math.inf
-    return 0

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from jid.formula.dynamics import Dynamics
-from jid.formula.expression import shift_of
+from jid.integrate.delayed import ramped
 from jid.integrate.forcing import PiecewiseCubic
 from jid.integrate.scheme import explicit_step
 from jid.runtime.arrays import is_traced
@@ -35,9 +35,26 @@ _LONGEST, _LONGEST_TRACED = 1 / 128, 1 / 4_096
 _MOST_SUBSTEPS = 64
 
 
-def state_delays(field: Dynamics) -> list[float]:
-    shifts = map(shift_of, field.forcings)
-    return sorted({-shift.by for shift in shifts if shift.variable in dict(field.orders)})
+def forcings_of(field: Dynamics, signals: Signals) -> dict[str, Callable[[Array], Array]]:
+    """Each forcing, from the `signals` of the variables, as late as the field's values say."""
+    found = {}
+    for name, (variable, lag) in zip(field.forcings, field.sources, strict=True):
+        if isinstance(lag, str):
+            late = jax.lax.stop_gradient(field.values[field.parameters.index(lag)])
+            found[name] = _with_slopes(signals[variable], late)
+        else:
+            found[name] = shifted(signals[variable], -lag)
+    return found
+
+
+def _with_slopes(signal: Callable[[Array], Array], lag: Array) -> Callable[[Array], Array]:
+    """The signal at t − lag, with ramps for jumps, so that the lag has a derivative."""
+    if not isinstance(signal, PiecewiseCubic) or is_traced(signal):
+        return eqx.Partial(_later, eqx.Partial(signal), -lag)
+    if len(signal.knots) == 1:
+        return signal
+    knots, cubics = ramped(np.asarray(signal.knots), np.asarray(signal.cubics))
+    return PiecewiseCubic(lag + knots, jnp.array(cubics))
 
 
 def shifted(signal: Callable[[Array], Array], by: float) -> Callable[[Array], Array]:
@@ -57,7 +74,7 @@ def march(
     field: Dynamics, start: Array, times: np.ndarray, forcings: Signals, rtol: float, max_steps: int
 ) -> Array:
     """The states at known `times`. Among the `forcings`, a delayed state stands for its past."""
-    delays, span = state_delays(field), times[-1] - times[0]
+    delays, span = field.state_delays, times[-1] - times[0]
     sums = itertools.combinations_with_replacement([0.0, *delays[:_MOST_ECHOED]], _ECHOES)
     sampled = (own for own in forcings.values() if isinstance(own, PiecewiseCubic))
     knots = [np.asarray(own.knots) for own in sampled if not is_traced(own.knots)]
@@ -91,7 +108,7 @@ def _march(field: Dynamics, start: Array, grid: Array, forcings: Signals) -> tup
         (y, cubics), t, length = carry, grid[k], grid[k + 1] - grid[k]
 
         def signal(name: str) -> Callable[[Array], Array]:
-            variable, _, by = shift_of(name)
+            variable, lag = field.sources[field.forcings.index(name)]
             given = forcings[name]
             if isinstance(given, PiecewiseCubic):
                 # Both ends of a step take the piece that lies between them.
@@ -99,6 +116,8 @@ def _march(field: Dynamics, start: Array, grid: Array, forcings: Signals) -> tup
                 given = PiecewiseCubic(given.knots[index][None], given.cubics[index][None])
             if variable not in columns:
                 return given
+
+            by = -float(lag)
 
             def delayed(s: Array) -> Array:
                 piece = (jnp.searchsorted(grid, s + by) - 1).clip(0, jnp.maximum(k - 1, 0))

@@ -98,11 +98,11 @@ def march(
     control: Control,
     *,
     sensitive: bool = True,
-    pull: np.ndarray | None = None,
+    nudging: np.ndarray | None = None,
 ) -> Marched:
     """A lane for each of `runs`, which index the `steps`.
 
-    `pull`, of shape `(lanes, states, sensors)`, draws the state towards the samples at that rate.
+    `nudging`, of shape `(lanes, states, sensors)`, draws the state to the samples at that rate.
     """
     (count, size), samples = starts.shape, steps.times.shape[1]
     sensors, width = steps.observed.shape[2], 1 + sensitive * (size + values.shape[1])
@@ -118,7 +118,7 @@ def march(
     code = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
     limits = np.concatenate([[control.rtol, control.pace, control.substeps], control.floor])
     shared = [limits, *(np.asarray(leaf) for leaf in leaves if eqx.is_array(leaf))]
-    pull = np.zeros((count, size, sensors)) if pull is None else pull
+    nudging = np.zeros((count, size, sensors)) if nudging is None else nudging
     for first in range(0, count, _AT_ONCE):
         own = slice(first, first + _AT_ONCE)
         zeros, sizes = np.zeros(len(starts[own])), abs(starts[own])
@@ -137,7 +137,7 @@ def march(
         program = None
         for start in range(0, samples, block):
             left = samples - start
-            lanes = [*here, values[own], pull[own], *_rows(steps, runs[own], start, block)]
+            lanes = [*here, values[own], nudging[own], *_rows(steps, runs[own], start, block)]
             if program is None:
                 kinds = [(a.shape, a.dtype) for a in shared] + [
                     (a.shape[1:], a.dtype) for a in lanes

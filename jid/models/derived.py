@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
-from jid.formula.expression import Functions, evaluate
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jid.formula.expression import Expression, Functions, Name, evaluate
 from jid.formula.parsing import MAX_TERM_LENGTH, NAME, Vocabulary, parse_term
 
 # A start, such as S(0) or dt(q, 2)(0), or a parameter; then perhaps the number of a run.
@@ -13,7 +16,7 @@ _UNKNOWN = rf"(?<![\w.])((dt\({NAME}(,\d+)?\)|{NAME})\(0\)|{NAME}(?![\w(]))(\[\d
 
 def expression_of(
     text: str, names: Sequence[str], functions: Functions
-) -> Callable[[Mapping[str, Any]], Any]:
+) -> Callable[[Mapping[str, ArrayLike]], Array]:
     """The expression as a JAX function of a dict with these `names`."""
     if not isinstance(text, str) or len(text) > MAX_TERM_LENGTH:
         raise ValueError(f"An expression is text of at most {MAX_TERM_LENGTH:,} characters.")
@@ -33,7 +36,10 @@ def expression_of(
     source = re.sub(_UNKNOWN, renamed, re.sub(r"\s*([(),\[\]])\s*", r"\1", text))
     tree = parse_term(source, Vocabulary((), tuple(plain), tuple(functions)))
 
-    def value(values: Mapping[str, Any]) -> Any:
-        return evaluate(tree, lambda node: values[plain[node.name]], functions)  # type: ignore[union-attr]
+    def value(values: Mapping[str, ArrayLike]) -> Array:
+        leaves: dict[Expression, Array] = {
+            Name(alias): jnp.asarray(values[name], float) for alias, name in plain.items()
+        }
+        return evaluate(tree, leaves.__getitem__, functions)
 
     return value

@@ -3,14 +3,26 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import numpy as np
 
 from jid.formula.expression import Expression
 from jid.formula.parsing import Vocabulary
-from jid.models.text import MOST_LISTED, listed, product, summed, wrapped
+from jid.models.findings import held_in_check
+from jid.models.text import (
+    MOST_LISTED,
+    Json,
+    exponent,
+    json_numbers,
+    listed,
+    plus_minus,
+    product,
+    summed,
+    with_error,
+    wrapped,
+)
 from jid.runtime.arrays import norm, ratio
 from jid.solver.certificate import Status
 
@@ -76,24 +88,31 @@ class Equation(eqx.Module):
         """That of the coefficients, `(terms, terms)`."""
         return self.factor @ self.factor.T
 
-    def to_dict(self) -> dict[str, Any]:
+    @property
+    def formula(self) -> str:
+        """The text that would fit these terms again."""
+        return f"{self.target} ~ {' + '.join(self.terms)}"
+
+    def to_dict(self) -> Json:
         """Returns plain JSON values, in which a number that does not exist is None."""
-        uncertainty = {
-            "standard_errors": list(map(_number, self.standard_errors)),
-            "refined": self.refined,
-        }
-        return {
+        content = {
             "target": self.target,
             "terms": list(self.terms),
-            "coefficients": [_number(value) for value in self.coefficients],
-            "error_bounds": [_number(bound) for bound in self.error_bounds],
+            "coefficients": json_numbers(self.coefficients),
+            "error_bounds": json_numbers(self.error_bounds),
             "rank": self.rank,
             "status": str(self.status),
             "relations": self.relations.tolist(),
-            "residual": _number(self.residual),
-            **(uncertainty if np.isfinite(self.factor).any() else {}),
-            **({"pruned": True} if self.pruned else {}),
+            "residual": json_numbers([self.residual])[0],
         }
+        if np.isfinite(self.factor).any():
+            content |= {
+                "standard_errors": json_numbers(self.standard_errors),
+                "refined": self.refined,
+            }
+        if self.pruned:
+            content["pruned"] = True
+        return content
 
     def __str__(self) -> str:
         return _text(self)
@@ -102,7 +121,7 @@ class Equation(eqx.Module):
 def with_factor(equations: Sequence[Equation], factor: np.ndarray) -> list[Equation]:
     """The same equations, each with its rows of a factor of the joint covariance."""
     parts = np.split(factor, np.cumsum([len(each.terms) for each in equations])[:-1])
-    return [replace(each, factor=own) for each, own in zip(equations, parts, strict=True)]
+    return [replace(each, factor=rows) for each, rows in zip(equations, parts, strict=True)]
 
 
 def plausible_factor(equation: Equation) -> np.ndarray:
@@ -112,9 +131,7 @@ def plausible_factor(equation: Equation) -> np.ndarray:
         widest = _WIDEST * np.abs(equation.coefficients)
         bounds = equation.error_bounds
         return np.diag(np.where(np.isinf(bounds), widest, bounds / _ERRORS_IN_A_BOUND))
-    scales = equation.scales[:, None]
-    left, spreads, right = np.linalg.svd(ratio(equation.factor, scales), full_matrices=False)
-    return scales * left * (spreads / np.hypot(1, spreads / _WIDEST)) @ right
+    return held_in_check(equation.factor, equation.scales, _WIDEST)
 
 
 class Shown(NamedTuple):
@@ -150,23 +167,11 @@ def rounded(result: Equation, place: int) -> str:
     if math.isnan(error):
         error = min(result.error_bounds[place] / _ERRORS_IN_A_BOUND, abs(value) / 100)
     for digits in range(1, MOST_DIGITS):
-        text, unit = f"{value:.{digits}g}", 10.0 ** (_exponent(value) + 1 - digits)
+        text, unit = f"{value:.{digits}g}", 10.0 ** (exponent(value) + 1 - digits)
         near = abs(float(text) - value) <= _NEAR * error and unit >= _APART * error
         if near or (digits > 1 and unit <= error):
             return f"{float(text):.{MOST_DIGITS}g}"
     return f"{value:.{MOST_DIGITS}g}"
-
-
-def with_error(value: float, error: float) -> tuple[str, str, int]:
-    """Both to the second digit of the error, in units of a power of ten, and that power."""
-    power = _exponent(max(abs(value), error))
-    power = 0 if -4 <= power < 5 and error < 100 else power
-    decimals = min(max(power + 1 - _exponent(error), 0), 17)
-    return f"{value / 10.0**power:z.{decimals}f}", f"{error / 10.0**power:.{decimals}f}", power
-
-
-def _exponent(value: float) -> int:
-    return math.floor(math.log10(abs(value))) if value else 0
 
 
 def _text(result: Equation) -> str:
@@ -188,11 +193,11 @@ def _text(result: Equation) -> str:
     if unknown and result.status != Status.MISFIT:
         many = f"{len(unknown)} of the {count} terms"
         notes.append("undetermined: " + (many if len(unknown) > MOST_LISTED else listed(unknown)))
-        parts = parts * shown.found + ["(undetermined)"]
-    elif shown.found:
-        parts += ["…"] * shown.incomplete
-    else:
+        parts = [*parts, "(undetermined)"] if shown.found else ["(undetermined)"]
+    elif not shown.found:
         parts = ["(nothing clear of its error)"]
+    elif shown.incomplete:
+        parts.append("…")
     sign = "≈" if shown.approximate and shown.found else "="
     head = wrapped(f"{result.target} {sign} {summed(parts)}", "")
     return "\n".join([head, *_table(result, shown), *(wrapped(note, "    ") for note in notes)])
@@ -204,9 +209,9 @@ def _table(result: Equation, shown: Shown) -> list[str]:
         value, error = result.coefficients[k], result.standard_errors[k]
         text = printed = f"{value:.12g}"
         if error > 0:
-            digits, size, power = with_error(value, error)
+            digits, _, power = with_error(value, error)
             printed = f"{digits}e{power}" if power else digits
-            text = f"({digits} ± {size})e{power}" if power else f"{digits} ± {size}"
+            text = plus_minus(value, error)
             if error < abs(value) * 10.0**-MOST_DIGITS:
                 text = f"{printed} ± {error:.1e}"
         bound = result.error_bounds[k] + abs(float(printed) - value)
@@ -219,9 +224,5 @@ def _up(bound: float) -> str:
     """Two digits, rounded up: a printed bound must hold too."""
     if bound == 0:
         return "0"
-    unit = 10.0 ** (_exponent(bound) - 1)
+    unit = 10.0 ** (exponent(bound) - 1)
     return f"{math.ceil(bound / unit) * unit:.2g}"
-
-
-def _number(value: float) -> float | None:
-    return float(value) if math.isfinite(value) else None

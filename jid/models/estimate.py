@@ -1,28 +1,42 @@
 """`Estimate`: a fitted mechanism, to read, derive from, simulate, score, export and save."""
 
-import os
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import diffrax
 import jax
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
+from jid.formula.dynamics import Dynamics
 from jid.formula.expression import Functions
+from jid.io.read import as_runs
 from jid.models import report, storage
-from jid.models import summary as saved
 from jid.models.derived import expression_of
-from jid.models.mechanism import Mechanism, signals_of
-from jid.models.simulation import increasing
+from jid.models.findings import Findings, held_in_check
+from jid.models.mechanism import Mechanism
+from jid.models.replay import Replayed, columns_of, scores_of
+from jid.models.simulation import MOST_STEPS, RTOL, Numbers, Signal, simulate_values
+from jid.models.summary import EstimateSummary
+from jid.models.text import Json
 from jid.runtime.arrays import whole_number
 from jid.runtime.serial import serially
 from jid.runtime.serialisation import Picklable
-from jid.shooting.problem import CONSTANT, PROPORTIONAL, Problem, runs_in
+from jid.shooting.optimum import Optimum
+from jid.shooting.problem import ByRun, Problem
 from jid.shooting.profile import Profile, profile
-from jid.shooting.solve import Solved, on_host, simulated
+from jid.shooting.rivals import likeliest_readings, on_host
+from jid.shooting.track import whole_runs
 from jid.solver.certificate import Status
+from jid.solver.noise import Noise
+
+if TYPE_CHECKING:
+    import sympy
+
+# Plausible values spread by this share at most, in any direction.
+_WIDEST = 0.3
 
 
 class Estimate(Picklable):
@@ -36,8 +50,8 @@ class Estimate(Picklable):
     """
 
     model: Mechanism
-    summary: saved.Summary
-    _solved: Solved | None = None
+    summary: EstimateSummary
+    _optimum: Optimum | None = None
 
     @property
     def status(self) -> Status:
@@ -68,7 +82,7 @@ class Estimate(Picklable):
     @property
     def standard_errors(self) -> dict[str, float]:
         """Infinite for an unknown that cannot be separated from others."""
-        return self.summary.named(self.summary.errors(np.eye(len(self.unknowns))))
+        return self.summary.named(self.summary.standard_errors)
 
     @property
     def error_bounds(self) -> dict[str, float]:
@@ -78,7 +92,7 @@ class Estimate(Picklable):
     @property
     def covariance(self) -> np.ndarray:
         """An unknown that cannot be separated has an infinite variance, and no correlations."""
-        tied = np.isinf(list(self.standard_errors.values()))
+        tied = np.isinf(self.summary.standard_errors)
         factor = self.summary.factor * ~tied[:, None]
         return factor @ factor.T + np.diag(np.where(tied, np.inf, 0.0))
 
@@ -86,6 +100,10 @@ class Estimate(Picklable):
     def other_solutions(self) -> list[dict[str, float]]:
         """Those that were found to fit about as well."""
         return list(map(self.summary.named, self.summary.rivals))
+
+    @property
+    def timing(self) -> int | None:
+        return self.summary.timing
 
     @property
     def advice(self) -> list[str]:
@@ -100,7 +118,7 @@ class Estimate(Picklable):
             and a warning tells if another solution gives another value.
         """
         value, error, others = self._derived(expression)
-        if apart := [own for own in others if abs(own - value) > report.APART * error]:
+        if apart := [other for other in others if abs(other - value) > report.APART * error]:
             note = f"Another solution fits as well, and has {expression} = {apart[0]:.4g}."
             warnings.warn(note, RuntimeWarning, stacklevel=2)
         return value, error
@@ -115,33 +133,32 @@ class Estimate(Picklable):
         Returns:
             A `Profile`, with the `interval`. `jid.plot_profile` draws it.
         """
-        if self._solved is None:
+        if self._optimum is None:
             raise ValueError("A saved estimate holds no data, so call jid.estimate again first.")
-        spelt = [own.replace(" ", "") for own in self.unknowns]
+        spelt = [unknown.replace(" ", "") for unknown in self.unknowns]
         if str(name).replace(" ", "") not in spelt:
             raise ValueError(f"{name!r} is not among the unknowns, {', '.join(self.unknowns)}.")
         if not 0 < level < 1:
             raise ValueError(f"level is a chance between 0 and 1, not {level!r}.")
         name = self.unknowns[place := spelt.index(name.replace(" ", ""))]
         with on_host("profile"):
-            return profile(self._solved, name, place, self.standard_errors[name], level)
+            return profile(self._optimum, name, place, self.standard_errors[name], level)
 
     def of_run(self, run: int = 0) -> dict[str, float]:
         """Returns every parameter and start of one `run`, known or estimated, by its plain name."""
         run, every = whole_number(run, "run", 0, self.summary.runs - 1), self.known | self.values
         return {n: every[n if n in every else f"{n}[{run}]"] for n in self.model.unknowns}
 
-    @serially()
     def simulate(
         self,
-        times: Any,
-        inputs: Mapping[str, Any] | None = None,
+        times: Numbers,
+        inputs: Mapping[str, Signal] | None = None,
         *,
-        values: Mapping[str, Any] | None = None,
+        values: Mapping[str, ArrayLike] | None = None,
         run: int = 0,
         solver: diffrax.AbstractSolver | None = None,
-        rtol: float = 1e-10,
-        max_steps: int = 2**21,
+        rtol: float = RTOL,
+        max_steps: int = MOST_STEPS,
     ) -> dict[str, Array]:
         """Integrate the fitted mechanism.
 
@@ -154,15 +171,12 @@ class Estimate(Picklable):
         Returns:
             Each state and each sensor at `times`.
         """
-        every = self.of_run(run) | self.model.by_name(values, "values")
-        if inputs:
-            inputs = signals_of(self.model, inputs, increasing(times, "times"), self.summary.timing)
-        return self.model.simulate(
-            every, times, inputs, solver=solver, rtol=rtol, max_steps=max_steps
-        )
+        field = self.model.field
+        every = {**self.of_run(run), **field.by_name(values, "values")}
+        return simulate_values(field, every, times, inputs, solver, rtol, max_steps, self.timing)
 
     def replay(
-        self, data: Any, known: Mapping[str, Any] | None = None
+        self, data: object, known: Mapping[str, ByRun] | None = None
     ) -> list[dict[str, np.ndarray]]:
         """Run the fitted mechanism along a record, from the start that suits the record best.
 
@@ -173,12 +187,10 @@ class Estimate(Picklable):
         Returns:
             For each run, its times and the model's value of each sensor, by name.
         """
-        problem, found = self._replayed(data, known)
-        table = np.column_stack([problem.track.times, found])
-        runs = np.split(table, np.cumsum(problem.track.lengths)[:-1])
-        return [dict(zip(["t", *self.model.observe], own.T, strict=True)) for own in runs]
+        field = self._dynamics()
+        return columns_of(field, self._replayed(field, data, known=known))
 
-    def score(self, data: Any, known: Mapping[str, Any] | None = None) -> dict[str, float]:
+    def score(self, data: object, known: Mapping[str, ByRun] | None = None) -> dict[str, float]:
         """Say how well the fitted mechanism predicts a record.
 
         Args:
@@ -188,77 +200,108 @@ class Estimate(Picklable):
             Each sensor's RMS error over its standard deviation: 0 is perfect, 1 is the mean's.
             It is infinite if the mechanism blows up from every start.
         """
-        problem, found = self._replayed(data, known)
-        observed, found = problem.track.observed, np.nan_to_num(found, nan=np.inf, posinf=np.inf)
-        errors = np.sqrt(np.nanmean((found - observed) ** 2, axis=0) / np.nanvar(observed, 0))
-        return dict(zip(self.model.observe, errors.tolist(), strict=True))
+        field = self._dynamics()
+        return scores_of(field, self._replayed(field, data, known=known))
 
-    def to_sympy(self) -> list[Any]:
+    def to_sympy(self) -> list["sympy.Eq"]:
         """Returns a `sympy.Eq` for each equation, with the values that all runs share put in."""
         # SymPy takes half a second to import.
-        from jid.models import symbolic2 as symbolic
+        from jid.models import symbolic
 
-        return symbolic.to_sympy(self.model, self.known | self.values)
+        return symbolic.mechanism_to_sympy(self.model.field, self.known | self.values)
 
     def to_latex(self) -> str:
         """Returns an `aligned` environment with the equations, and then the estimates."""
-        from jid.models import symbolic2 as symbolic
+        from jid.models import symbolic
 
-        return symbolic.to_latex(self.model, self.values, self.standard_errors)
+        return symbolic.mechanism_to_latex(self.model.field, self.values, self.standard_errors)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Json:
         """Returns plain JSON values, in which a number that does not exist is None."""
-        return saved.to_dict(self.model, self.summary)
+        return storage.estimate_to_json(self.model, self.summary)
 
     @classmethod
-    def from_dict(cls, content: Any, functions: Functions | None = None) -> "Estimate":
-        """Returns the estimate whose `to_dict` is `content`. `functions` is as in `load`."""
-        return cls(*saved.from_dict(content, functions or {}))
+    def from_dict(cls, content: Json, functions: Functions | None = None) -> "Estimate":
+        """Returns the estimate whose `to_dict` is `content`. `functions` is as in `jid.load`."""
+        return cls(*storage.estimate_from_json(content, functions or {}))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: storage.FilePath) -> None:
         """Write `to_dict` as JSON to `path`. A failure leaves any file of that name as it was."""
-        storage.write_json(path, self.to_dict())
+        storage.write(path, self.to_dict())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], functions: Functions | None = None) -> "Estimate":
-        """Read a file that `save` wrote.
-
-        Args:
-            path: The JSON file.
-            functions: As for `Mechanism`. A file holds no code, so give them again.
-
-        Returns:
-            The estimate. It does all that the first did but `profile`, which needs the data.
-        """
-        return cls.from_dict(storage.read_json(path), functions)
+    def load(cls, path: storage.FilePath, functions: Functions | None = None) -> "Estimate":
+        """Returns the estimate that `save` wrote to `path`. `functions` is as in `jid.load`."""
+        return cls.from_dict(storage.read(path), functions)
 
     @serially()
     def _derived(self, expression: str) -> tuple[float, float, list[float]]:
-        own, functions = self.summary, self.model.field.functions
-        function = expression_of(expression, [*own.unknowns, *own.known], functions)
+        summary, functions = self.summary, self.model.field.functions
+        function = expression_of(expression, [*summary.unknowns, *summary.known], functions)
 
-        def at(point: Any) -> Any:
-            return function(own.known | dict(zip(own.unknowns, point, strict=True))) * 1.0
+        def at(point: list[float]) -> Array:
+            return function(summary.known | dict(zip(summary.unknowns, point, strict=True)))
 
-        value, gradient = jax.value_and_grad(at)(list(own.point))
-        error = own.errors(np.array([gradient]))[0]
-        return float(value), float(error), [float(at(rival)) for rival in own.rivals]
+        value, gradient = jax.value_and_grad(at)(list(summary.point))
+        error = summary.ties.errors(np.array([gradient]), summary.factor)[0]
+        return float(value), float(error), [float(at(rival)) for rival in summary.rivals]
 
-    def _replayed(self, data: Any, known: Mapping[str, Any] | None) -> tuple[Problem, np.ndarray]:
-        model, own = self.model, self.summary
-        shared = {n: v for n, v in (own.known | self.values).items() if n in model.parameters}
-        ends = zip(own.unknowns, own.low, own.high, strict=True)
-        given = shared | model.by_name(known, "known")
+    def _dynamics(self, functions: Functions | None = None, states: object = None) -> Dynamics:
+        if functions or states:
+            raise ValueError("An estimate's mechanism already has its functions and its states.")
+        values = self.of_run()
+        return self.model.field.with_values(np.array([values[n] for n in self.model.parameters]))
+
+    def _findings(self, field: Dynamics) -> Findings:
+        names, summary, first_run = (*field.starts, *field.parameters), self.summary, self.of_run()
+        values = np.array([first_run[name] for name in names])
+        shared, first = (
+            np.equal.outer([n + run for n in names], self.unknowns) for run in ("", "[0]")
+        )
+        errors = np.where(shared | first, summary.standard_errors, 0.0).sum(axis=1)
+        factor = (shared | first) @ summary.factor
+        # Only a parameter that all runs share carries its precision over to the next.
+        lasting = shared.any(axis=1) & np.isin(names, field.parameters) & (errors < np.inf)
+        carried = factor * lasting[:, None]
+        return Findings(
+            values=values,
+            estimated=np.any(shared | first, axis=1),
+            units=np.where(abs(values) > report.APART * errors, abs(values), 0.0),
+            plausible=held_in_check(factor, abs(values), _WIDEST),
+            covariance=carried @ carried.T + np.diag(np.where(lasting, 0.0, np.inf)),
+            sensors=summary.sensors,
+        )
+
+    def _replayed(
+        self,
+        field: Dynamics,
+        data: object,
+        horizon: float | None = None,
+        known: Mapping[str, ByRun] | None = None,
+    ) -> list[Replayed]:
+        if horizon is not None:
+            raise ValueError("An Estimate finds its own starts, so it takes no horizon.")
+        summary, fitted = self.summary, self.known | self.values
+        values = zip(field.parameters, np.asarray(field.values).tolist(), strict=True)
+        given = {n: value for n, value in values if n in fitted} | field.by_name(known, "known")
+        ends = zip(summary.unknowns, summary.low, summary.high, strict=True)
         limits = {name.partition("[")[0]: (low, high) for name, low, high in ends}
-        limits = {name: ends for name, ends in limits.items() if name not in given}
-        noise = {n: PROPORTIONAL if s.proportional else CONSTANT for n, s in own.sensors.items()}
-        apart = [name for name in model.parameters if name not in given]
         with on_host("replay") as random:
-            problem = Problem.of(model, runs_in(model, data), given, None, limits, apart, noise)
-            positive = zip(problem.kinds, np.nanmin(problem.track.observed, 0) > 0, strict=True)
-            kinds = tuple(kind if allowed else CONSTANT for kind, allowed in positive)
-            problem = problem.retimed(own.timing)._replace(hints=self.of_run(), kinds=kinds)
-            return problem, simulated(problem, random)
+            problem = Problem.of(
+                field,
+                whole_runs(as_runs(data, [*field.sensors, *field.inputs]), field),
+                known=given,
+                limits={name: ends for name, ends in limits.items() if name not in given},
+                per_run=[name for name in field.parameters if name not in given],
+                noise={name: Noise(None, s.proportional) for name, s in summary.sensors.items()},
+            )
+            problem = problem.retimed(self.timing)._replace(hints=self.of_run())
+            arrays = (
+                problem.track.times,
+                problem.track.observed,
+                likeliest_readings(problem, random),
+            )
+        return list(map(Replayed, *map(problem.track.by_run, arrays)))
 
     def __str__(self) -> str:
         return report.report(self.model, self.summary, lambda text: self._derived(text)[:2])

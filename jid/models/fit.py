@@ -1,43 +1,77 @@
 """`Fit`: identified equations, as values that can be read, printed and stored."""
 
+import dataclasses
 import functools
-import os
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import equinox as eqx
 import numpy as np
+import scipy.linalg
 
+from jid.formula.dynamics import Dynamics
+from jid.formula.equations import dynamics_of_formulas
+from jid.formula.expression import Functions
+from jid.io.read import as_runs
 from jid.models import storage
-from jid.models.equation import Equation
-from jid.models.text import relation, wrapped
+from jid.models.equation import Equation, plausible_factor, shown_terms
+from jid.models.findings import Findings, Sensor
+from jid.models.replay import Replayed, along_samples, between_jumps
+from jid.models.runnable import Runnable
+from jid.models.text import Json, relation, wrapped
+from jid.models.vocabulary import names_of
+from jid.runtime.arrays import require_x64
+from jid.shooting.rivals import on_host
 from jid.solver.certificate import Status
 
+if TYPE_CHECKING:
+    import sympy
+
 _MOST_RELATIONS = 6
+_BEST_FIRST = (
+    Status.CERTIFIED,
+    Status.SELECTED,
+    Status.NOT_IDENTIFIABLE,
+    Status.MISFIT,
+    Status.INVALID,
+)
 
 
-@dataclass(frozen=True)
-class _Advice:
-    """Advice may assemble further systems, so it waits until it is read or pickled."""
+@dataclasses.dataclass(eq=False)
+class _Circumstances:
+    """What a fit holds besides its numbers. All of these are equal, so fits share their structure.
 
-    equations: Sequence[Equation] = field(compare=False)
-    write: Callable[[], list[str]] = field(compare=False)
+    Advice may assemble further systems, so it waits until it is read or pickled.
+    """
+
+    equations: Sequence[Equation]
+    advisor: Callable[[], list[str]]
+    functions: Functions
+    sensors: dict[str, Sensor]
+    timing: int | None
 
     @functools.cached_property
-    def sentences(self) -> list[str]:
-        return self.write()
+    def advice(self) -> list[str]:
+        return self.advisor()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Advice, (self.equations, functools.partial(list, self.sentences))
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"advisor": functools.partial(list, self.advice)}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Circumstances)
+
+    def __hash__(self) -> int:
+        return 0
 
 
-class Fit(eqx.Module):
+class Fit(Runnable):
     """The result of `identify` and `refine`. Print it for a report.
 
     Args:
         equations: An `Equation` for each target. `fit["dt(x)"]` is the one for that target.
         advisor: A function that writes the `advice`. It is called once, when that is needed.
+        functions: Your own functions in the formulas, which `simulate` needs.
+        sensors, timing: What `refine` found of each variable's noise, and of the inputs.
 
     Example:
         >>> t = np.linspace(0, 5, 201)
@@ -47,18 +81,30 @@ class Fit(eqx.Module):
     """
 
     equations: tuple[Equation, ...]
-    _advice: _Advice = eqx.field(repr=False, static=True)
+    _circumstances: _Circumstances = eqx.field(repr=False, static=True)
 
     def __init__(
-        self, equations: Sequence[Equation], advisor: Callable[[], list[str]] = list
+        self,
+        equations: Sequence[Equation],
+        advisor: Callable[[], list[str]] = list,
+        functions: Functions | None = None,
+        sensors: Mapping[str, Sensor] | None = None,
+        timing: int | None = None,
     ) -> None:
         self.equations = tuple(equations)
-        self._advice = _Advice(self.equations, advisor)
+        self._circumstances = _Circumstances(
+            self.equations, advisor, dict(functions or {}), dict(sensors or {}), timing
+        )
+
+    @property
+    def status(self) -> Status:
+        """The worst among the equations."""
+        return max((equation.status for equation in self.equations), key=_BEST_FIRST.index)
 
     @property
     def certified(self) -> bool:
         """Whether every equation is certified. One that is only `selected` is not."""
-        return all(equation.status == Status.CERTIFIED for equation in self.equations)
+        return self.status == Status.CERTIFIED
 
     @property
     def refined(self) -> bool:
@@ -68,22 +114,24 @@ class Fit(eqx.Module):
     @property
     def covariance(self) -> np.ndarray:
         """That of all the equations' coefficients, in order. Shared data correlate them."""
-        width = max(each.factor.shape[1] for each in self.equations)
-        factors = (each.factor for each in self.equations)
-        factor = np.concatenate([np.pad(f, ((0, 0), (0, width - f.shape[1]))) for f in factors])
+        factor = _stacked([each.factor for each in self.equations])
         return factor @ factor.T
 
     @property
     def variables(self) -> list[str]:
         """The variables that the equations mention."""
-        return list(storage.names_of(self.equations)["variables"])
+        return list(names_of(self.equations)["variables"])
 
     @property
     def advice(self) -> list[str]:
         """What to do next, in sentences; empty if nothing needs doing."""
         # Advice is no leaf, so it stays when other numbers are put in, as by deserialising.
-        now, then = ([e.to_dict() for e in own.equations] for own in (self, self._advice))
-        return list(self._advice.sentences) if now == then else []
+        now, then = ([e.to_dict() for e in held.equations] for held in (self, self._circumstances))
+        return list(self._circumstances.advice) if now == then else []
+
+    @property
+    def timing(self) -> int | None:
+        return self._circumstances.timing
 
     def __getitem__(self, target: str) -> Equation:
         for equation in self.equations:
@@ -92,45 +140,72 @@ class Fit(eqx.Module):
         targets = ", ".join(equation.target for equation in self.equations)
         raise KeyError(f"No equation for {target!r}; the targets are {targets}.")
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Json:
         """Returns plain JSON values, in which a number that does not exist is None."""
-        return storage.to_dict(self.equations)
+        return storage.formulas_to_json(self.equations, self._circumstances.sensors, self.timing)
 
     @classmethod
-    def from_dict(cls, content: Any, functions: Collection[str] | None = None) -> "Fit":
+    def from_dict(
+        cls, content: Json, functions: Functions | Collection[str] | None = None
+    ) -> "Fit":
         """Returns the fit whose `to_dict` is `content`. `functions` is as in `load`."""
-        return cls(storage.from_dict(content, functions or ()))
+        equations, sensors, timing = storage.formulas_from_json(content, functions or ())
+        code = functions if isinstance(functions, Mapping) else None
+        return cls(equations, list, code, sensors, timing)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: storage.FilePath) -> None:
         """Write `to_dict` as JSON to `path`. A failure leaves any file of that name as it was."""
-        storage.write_json(path, self.to_dict())
+        storage.write(path, self.to_dict())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], functions: Collection[str] | None = None) -> "Fit":
-        """Read a file that `save` wrote.
+    def load(
+        cls, path: storage.FilePath, functions: Functions | Collection[str] | None = None
+    ) -> "Fit":
+        """Returns the fit that `save` wrote to `path`. `functions` is as in `jid.load`."""
+        return cls.from_dict(storage.read(path), functions)
 
-        Args:
-            path: The JSON file.
-            functions: The names of your own functions. Only a file from jid 0.2 needs them, and
-                only for a name that could be a derivative, such as `dv`.
-
-        Returns:
-            The fit, without its advice.
-        """
-        return cls.from_dict(storage.read_json(path), functions)
-
-    def to_sympy(self) -> list[Any]:
+    def to_sympy(self) -> list["sympy.Eq"]:
         """Returns a `sympy.Eq` for each equation, whose variables are functions of the axes."""
         # SymPy takes half a second to import.
         from jid.models import symbolic
 
-        return symbolic.to_sympy(self.equations)
+        return symbolic.formulas_to_sympy(self.equations)
 
     def to_latex(self) -> str:
         """Returns an `aligned` environment with the terms that the report shows."""
         from jid.models import symbolic
 
-        return symbolic.to_latex(self.equations)
+        return symbolic.formulas_to_latex(self.equations)
+
+    def _dynamics(
+        self, functions: Functions | None = None, states: Sequence[str] | None = None
+    ) -> Dynamics:
+        require_x64()
+        if any(each.status == Status.INVALID for each in self.equations):
+            raise ValueError("An invalid fit has no coefficients to simulate or refine.")
+        functions = {**self._circumstances.functions, **(functions or {})}
+        return dynamics_of_formulas(self.equations, functions, states)
+
+    def _findings(self, field: Dynamics) -> Findings:
+        starts, units, covariance = len(field.starts), [], self.covariance
+        for each in self.equations:
+            # A term that may be zero is measured against the size at which it would matter.
+            real = np.isin(np.arange(len(each.terms)), shown_terms(each).places)
+            units.append(np.where(real, abs(each.coefficients), each.scales))
+        carried = scipy.linalg.block_diag(np.diag([np.inf] * starts), covariance)
+        return Findings(
+            values=np.r_[[np.nan] * starts, np.asarray(field.values)],
+            estimated=np.arange(len(field.unknowns)) >= starts,
+            units=np.pad(np.nan_to_num(np.concatenate(units), posinf=0.0), (starts, 0)),
+            plausible=_stacked([np.zeros((starts, 0)), *map(plausible_factor, self.equations)]),
+            covariance=None if np.isnan(covariance).any() else carried,
+            sensors=self._circumstances.sensors,
+        )
+
+    def _replayed(self, field: Dynamics, data: object, horizon: float | None) -> list[Replayed]:
+        with on_host("replay"):
+            runs = between_jumps(as_runs(data, self.variables), self.equations, field)
+            return along_samples(field, runs, horizon, self.timing)
 
     def __str__(self) -> str:
         lines = [str(each) for each in self.equations]
@@ -138,7 +213,13 @@ class Fit(eqx.Module):
         if found := list(dict.fromkeys(found)):
             lines += ["", "Relations that hold on these data, to within their error:"]
             lines += [wrapped(text, "  ") for text in found[:_MOST_RELATIONS]]
-            lines += [f"  and {len(found) - _MOST_RELATIONS} more"] * (len(found) > _MOST_RELATIONS)
+            if len(found) > _MOST_RELATIONS:
+                lines.append(f"  and {len(found) - _MOST_RELATIONS} more")
         if advice := self.advice:
             lines += ["", "What to do next:", *(wrapped(text, "  - ") for text in advice)]
         return "\n".join(lines)
+
+
+def _stacked(factors: Sequence[np.ndarray]) -> np.ndarray:
+    width = max(factor.shape[1] for factor in factors)
+    return np.vstack([np.pad(factor, ((0, 0), (0, width - factor.shape[1]))) for factor in factors])

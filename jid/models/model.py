@@ -1,34 +1,46 @@
-"""`Model`: identified ODEs, as a system to simulate, score, export and design for."""
+"""`Model`: a fit's equations with their values, to simulate, score, export and design for."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import diffrax
 import equinox as eqx
 import jax
-import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
 from jid.formula.dynamics import Dynamics, Forcings, forcing
-from jid.formula.expression import Derivative, Functions, nodes, shift_of
-from jid.formula.parsing import vocabulary_of
-from jid.integrate.delays import state_delays
-from jid.integrate.discrete import Map
-from jid.integrate.scheme import Scheme
-from jid.io.read import as_runs
-from jid.models import replay, simulation
-from jid.models.equation import plausible_factor
+from jid.formula.expression import Functions
+from jid.models import storage
+from jid.models.estimate import Estimate
+from jid.models.findings import Findings
 from jid.models.fit import Fit
+from jid.models.replay import Replayed
+from jid.models.runnable import Runnable
 from jid.ode.experiment import MAX_STEPS, ODEExperiment
-from jid.runtime.arrays import require_key, require_x64, whole_number
-from jid.runtime.serial import serially
-from jid.runtime.serialisation import Picklable
+from jid.runtime.arrays import require_key, whole_number
 from jid.solver.certificate import Status
 from jid.solver.ensemble import Ensemble
 
+if TYPE_CHECKING:
+    import sympy
+
 Setup = Callable[[PyTree], tuple[PyTree, Forcings]]
+
+
+def load(path: storage.FilePath, functions: Functions | None = None) -> Fit | Estimate:
+    """Read any fit, model or estimate that was saved.
+
+    Args:
+        path: The JSON file.
+        functions: Your own functions in its equations. A file holds no code, so give them again.
+
+    Returns:
+        A `Fit`, without its advice; or an `Estimate`, which does all but `profile`.
+    """
+    content = storage.read(path)
+    kind = Estimate if content.get("format") == storage.MECHANISM else Fit
+    return kind.from_dict(content, functions)
 
 
 class _Forcing(eqx.Module):
@@ -38,15 +50,16 @@ class _Forcing(eqx.Module):
         return forcing(forcings, self.name, t)
 
 
-class Model(Picklable):
-    """The dynamics of a `Fit`, to simulate, score, export, save and design experiments for.
+class Model(Runnable):
+    """The dynamics of any fit, to simulate, score, export, save and design experiments for.
 
     Equations may be of any order, and implicit, if they are linear in the highest derivatives.
     They may have delays, or be laws in discrete time. All coefficients count, whatever the status.
 
     Args:
-        fit: From `identify` or `refine`, with one equation for each variable that it governs.
-        functions: Your own functions in the formulas, by name.
+        fit: From `identify` or `refine`, with one equation for each variable that it governs; or
+            from `estimate`, whose first run gives the values.
+        functions: Your own functions in the formulas, by name, if the fit was read from a file.
         states: The governed variables; the others are forcings. By default each equation governs
             the variable with the highest derivative in its target, or else in its terms.
 
@@ -58,58 +71,37 @@ class Model(Picklable):
         0.677
     """
 
-    fit: Fit
-    field: Any
+    fit: Fit | Estimate
+    field: Dynamics
 
     def __init__(
-        self, fit: Fit, functions: Functions | None = None, states: Sequence[str] | None = None
+        self,
+        fit: Fit | Estimate,
+        functions: Functions | None = None,
+        states: Sequence[str] | None = None,
     ) -> None:
-        require_x64()
-        if not isinstance(fit, Fit):
-            raise TypeError("A Model is made from the result of jid.identify.")
-        if any(each.status == Status.INVALID for each in fit.equations):
-            raise ValueError("An invalid fit has no coefficients to simulate.")
-        self.fit, found = (
-            fit,
-            [n for e in fit.equations for part in e.expressions for n in nodes(part)],
-        )
-        if self._shifted and not any(isinstance(node, Derivative) for node in found):
-            self.field = Map(fit.equations, functions)
-            return
-        self.field = Dynamics(fit.equations, functions, states)
-        ahead = any(shift_of(name).by for name, _ in self.field.orders)
-        if ahead or min(state_delays(self.field), default=1.0) <= 0:
-            raise ValueError(
-                "To be simulated, an equation must give a derivative at t itself, as "
-                "dt(x) ~ x(t - 1) does, and no state may be read later than that."
-            )
-
-    @property
-    def _shifted(self) -> bool:
-        return any(shift_of(name).by for name in vocabulary_of(self.fit.equations).variables)
+        if not isinstance(fit, Fit | Estimate):
+            raise TypeError("A Model is made from the result of jid.identify or jid.estimate.")
+        self.fit, self.field = fit, fit._dynamics(functions, states)
 
     @classmethod
     def load(
         cls,
-        path: str | os.PathLike[str],
+        path: storage.FilePath,
         *,
         functions: Functions | None = None,
         states: Sequence[str] | None = None,
     ) -> "Model":
-        """Read a file that `save` wrote.
+        """Returns the model saved at `path`. `Model` explains `functions` and `states`."""
+        return cls(load(path, functions), states=states)
 
-        Args:
-            path: The JSON file.
-            functions, states: As for `Model`. A file holds no code, so give them again.
-
-        Returns:
-            The model, with its certificate and covariance.
-        """
-        return cls(Fit.load(path, functions), functions, states)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: storage.FilePath) -> None:
         """Write the fit as JSON to `path`. A failure leaves any file of that name as it was."""
         self.fit.save(path)
+
+    @property
+    def status(self) -> Status:
+        return self.fit.status
 
     @property
     def states(self) -> tuple[str, ...]:
@@ -119,74 +111,30 @@ class Model(Picklable):
     @property
     def forcings(self) -> tuple[str, ...]:
         """The variables that no equation governs, which a simulation must be given."""
-        return simulation.forcings_of(self.field)
+        return self.field.inputs
 
-    def simulate(
-        self,
-        start: Any,
-        times: Any,
-        inputs: Mapping[str, Any] | None = None,
-        *,
-        solver: diffrax.AbstractSolver | None = None,
-        rtol: float = 1e-10,
-        max_steps: int = 2**21,
-    ) -> dict[str, Array]:
-        """Integrate the model. With functions as inputs, this works under `jit`, `vmap` and `grad`.
+    @property
+    def timing(self) -> int | None:
+        return self.fit.timing
 
-        Args:
-            start: The state at the first time: a dict, or a list in the order of `states`. Where
-                the model looks back on a state, a number is its whole past; a function of time or a
-                pair (times, values) gives another.
-            times: Two or more increasing times.
-            inputs: Each forcing by name: a JAX function of time, a number, its values at `times`,
-                or a pair (times, values). Samples are joined by a spline, or held if they jump.
-            solver: Any diffrax solver for ODEs; `diffrax.Tsit5()` by default.
-            rtol: The error to aim for, relative to the largest size that each state has had.
-            max_steps: The run fails if it needs more steps than this.
+    @property
+    def findings(self) -> Findings:
+        """Its values, their covariance and the sensors' noise, alike for every kind of fit."""
+        return self.fit._findings(self.field)
 
-        Returns:
-            Each of `states` at `times`. A failure raises an error or, if traced, gives NaN.
-        """
-        scheme = Scheme(diffrax.Tsit5() if solver is None else solver, rtol)
-        max_steps = whole_number(max_steps, "max_steps", 1, 10**9)
-        return simulation.simulate(self.field, start, times, inputs or {}, scheme, max_steps)
-
-    def replay(self, data: Any, horizon: float | None = None) -> list[dict[str, np.ndarray]]:
-        """Run the model along a record, from its smoothed samples and under its forcings.
-
-        Args:
-            data: As in `identify`. The model starts again after each gap and each jump.
-            horizon: Also start again after each stretch of this duration, as chaos requires.
-
-        Returns:
-            For each run, its times and the model's value of each governed variable, by name.
-        """
-        return self._replayed(data, horizon)[0]
-
-    def score(self, data: Any, horizon: float | None = None) -> dict[str, float]:
-        """Say how well the model predicts a record.
-
-        Args:
-            data, horizon: As in `replay`.
-
-        Returns:
-            Each variable's RMS error over its standard deviation: 0 is perfect, 1 is the mean's.
-        """
-        return self._replayed(data, horizon)[1]
-
-    @serially()
-    def _replayed(self, data: Any, horizon: float | None) -> tuple[Any, dict[str, float]]:
-        runs = as_runs(data, self.fit.variables)
-        replay.check(self.field, runs, horizon)
-        return replay.replay(self.fit, self.field, runs, horizon)
-
-    def to_sympy(self) -> list[Any]:
+    def to_sympy(self) -> list["sympy.Eq"]:
         """Returns a `sympy.Eq` for each equation, with every term."""
         return self.fit.to_sympy()
 
     def to_latex(self) -> str:
-        """Returns an `aligned` environment with the terms that the report shows."""
+        """Returns an `aligned` environment with what the report shows."""
         return self.fit.to_latex()
+
+    def _dynamics(self) -> Dynamics:
+        return self.field
+
+    def _replayed(self, field: Dynamics, data: object, horizon: float | None) -> list[Replayed]:
+        return self.fit._replayed(field, data, horizon)
 
     def experiment(
         self,
@@ -214,16 +162,19 @@ class Model(Picklable):
         Returns:
             An `ODEExperiment`, whose signals are the forcings.
         """
-        if self._shifted:
+        if self.field.shifted:
             raise ValueError("An experiment needs an ODE, but this model has shifts in time.")
         if self.field.axis != "t":
             raise ValueError(f"An experiment runs in time, t, but this model in {self.field.axis}.")
-        equations = self.fit.equations
-        terms = dict.fromkeys(term for each in equations for term in each.terms)
-        targets = ", ".join(each.target for each in equations)
+        if not formula:
+            if isinstance(self.fit, Estimate):
+                raise ValueError("An estimate has no terms: give a formula of some.")
+            terms = dict.fromkeys(term for each in self.fit.equations for term in each.terms)
+            targets = ", ".join(each.target for each in self.fit.equations)
+            formula = f"{targets} ~ {' + '.join(terms)}"
         return ODEExperiment(
             self.field,
-            formula or f"{targets} ~ {' + '.join(terms)}",
+            formula,
             self.field.names,
             span,
             setup=setup,
@@ -275,16 +226,11 @@ class Model(Picklable):
             samples=samples,
             test_functions=test_functions,
         )
-
-        factors = [plausible_factor(each) for each in self.fit.equations]
+        factor = self.findings.plausible[len(self.states) :]
 
         def member(key: Array) -> ODEExperiment:
-            errors = jax.random.normal(key, (max(own.shape[1] for own in factors),))
-            drawn = tuple(
-                each.coefficients + own @ errors[: own.shape[1]]
-                for each, own in zip(self.fit.equations, factors, strict=True)
-            )
-            return eqx.tree_at(lambda e: e.field.coefficients, nominal, drawn)
+            drawn = self.field.values + factor @ jax.random.normal(key, factor.shape[1:])
+            return eqx.tree_at(lambda experiment: experiment.field.values, nominal, drawn)
 
         keys = jax.random.split(key, whole_number(members, "members", 1, 4_096))
         return Ensemble([nominal, *map(member, keys[1:])])

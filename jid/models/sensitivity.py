@@ -10,17 +10,16 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, PyTree
 
-from jid.formula.dynamics import Forcings
-from jid.formula.parametric import ParametricDynamics
+from jid.formula.dynamics import Dynamics, Forcings
 from jid.integrate.adaptive import Integrator
-from jid.integrate.delayed import ramped
+from jid.integrate.delays import forcings_of
 from jid.integrate.flow import Flow
-from jid.integrate.forcing import PiecewiseCubic
 from jid.integrate.scheme import Scheme
-from jid.runtime.arrays import is_traced
+from jid.runtime.arrays import is_traced, ratio
 from jid.runtime.caching import jit
 from jid.runtime.serial import serial, serially
 from jid.runtime.vector.primitive import on_each_device
+from jid.solver.noise import Noise
 from jid.solver.system import LinearSystem
 
 # A column's error against the integrator's tolerance, which holds for each step and not for a run.
@@ -31,34 +30,13 @@ _LONGEST = 0.05
 _TURN = 1e-6
 
 
-def as_forcings(field: ParametricDynamics, values: Any, inputs: Mapping[str, Any]) -> Forcings:
-    """The field's forcings from its `inputs`, each as late as these parameters' `values` say."""
-    lags, found = field.lags(values), {}
-    for place, (name, delay) in enumerate(field.sources):
-        signal = inputs[name]
-        if delay and isinstance(signal, PiecewiseCubic) and not is_traced(signal):
-            if len(signal.knots) > 1:
-                knots, cubics = ramped(np.asarray(signal.knots), np.asarray(signal.cubics))
-                signal = PiecewiseCubic(
-                    knots + jax.lax.stop_gradient(lags[place]), jnp.array(cubics)
-                )
-        elif delay:
-            signal = eqx.Partial(_late, eqx.Partial(signal), jax.lax.stop_gradient(lags[place]))
-        found[field.forcings[place]] = signal
-    return found
-
-
-def _late(signal: Callable[[Array], Array], lag: Array, t: Array) -> Array:
-    return signal(t - lag)
-
-
 class _Variational(eqx.Module):
     """The state, with a column beside it for its derivative by each unknown.
 
     A switch turns smoothly within the `lapse` of time, so that its own moment has a derivative.
     """
 
-    field: ParametricDynamics
+    field: Dynamics
     seeds: Float[Array, "parameters terms"]
     lapse: Float[Array, ""] | None
 
@@ -79,10 +57,10 @@ class _Variational(eqx.Module):
 class SensitivityExperiment(eqx.Module):
     """What `Mechanism.experiment` returns. Rows run over the times, and then over the sensors."""
 
-    field: ParametricDynamics
+    field: Dynamics
     values: dict[str, Array]
     times: Float[Array, " times"]
-    noise: Float[Array, " sensors"]
+    noise: tuple[Noise, ...]
     setup: Callable[[PyTree], Mapping[str, Any]] | None
     scheme: Scheme
     names: tuple[str, ...] = eqx.field(static=True)
@@ -109,7 +87,7 @@ class SensitivityExperiment(eqx.Module):
         if times.ndim != 1 or len(times) < 2 or not (is_traced(times) or _ordered(times)):
             raise ValueError("times must hold the start and then later times, in order.")
         values = jnp.stack([jnp.asarray(every[name], float) for name in self.names])
-        return values, times, as_forcings(self.field, values, every)
+        return values, times, forcings_of(self.field.with_values(values), every)
 
 
 def _ordered(times: Any) -> bool:
@@ -134,7 +112,9 @@ def _system(
     states, failed = integrator.record(times, _LONGEST * (times[-1] - times[0]))
     states = jnp.where((times > times[0])[:, None, None], states.reshape(-1, *start.shape), start)
     seen = jax.vmap(lambda t, y: field(t, y, forcings, "observe"))(times[1:], states[1:])
-    G = (seen[..., 1:] / experiment.noise[:, None]).reshape(-1, len(experiment.terms))
+    pairs = zip(experiment.noise, seen[..., 0].T, strict=True)
+    deviations = jnp.column_stack([jnp.broadcast_to(n.deviation(y), y.shape) for n, y in pairs])
+    G = ratio(seen[..., 1:], deviations[..., None]).reshape(-1, len(experiment.terms))
     error = _ACCUMULATED * (experiment.scheme.rtol + jumps * _TURN) * jnp.abs(G).max(axis=0)
     b = G @ (values @ seeds)
     return LinearSystem(G, b, terms=experiment.terms, G_error=error, valid=~failed)

@@ -1,128 +1,174 @@
-"""Running a model from a state that the user gives."""
+"""Running any model from a state that the user gives."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
+import diffrax
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from jid.formula.dynamics import Dynamics
-from jid.formula.expression import may_have_kinks, shift_of
+from jid.formula.dynamics import Dynamics, Forcings
+from jid.formula.expression import Name, may_have_kinks
 from jid.integrate.adaptive import SEGMENT, Integrator, require_success
-from jid.integrate.delays import march, shifted, state_delays
-from jid.integrate.discrete import Map, iterate
+from jid.integrate.delays import forcings_of, march
+from jid.integrate.discrete import iterate
 from jid.integrate.flow import Flow
 from jid.integrate.forcing import PiecewiseCubic
 from jid.integrate.lobatto import STEPS
 from jid.integrate.scheme import Scheme
-from jid.runtime.arrays import is_traced, real_array, require_finite
+from jid.runtime.arrays import is_traced, real_array, require_finite, whole_number
 from jid.runtime.caching import jit
 from jid.runtime.serial import serial, serially
 from jid.runtime.vector.primitive import vectorised
 from jid.samples.signals import cubics
 
+RTOL, MOST_STEPS = 1e-10, 2**21
 # As shares of the span: the blocks in which a model crosses a jump at which it may stick, and the
 # longest, so that no pulse of an input is missed.
 _FINEST, _LONGEST = 5e-6, 0.05
 
+Numbers = ArrayLike | Sequence[float]
+# A function of time, a number, values at the times of the run, or a pair (times, values).
+Signal = Callable[[Array], Array] | Numbers | tuple[Numbers, Numbers]
+State = Mapping[str, Signal] | Sequence[Signal] | ArrayLike
+
 
 @serially()
 def simulate(
-    field: Dynamics | Map,
-    start: Any,
-    times: Any,
-    inputs: Mapping[str, Any],
-    scheme: Scheme,
+    field: Dynamics,
+    start: State,
+    times: Numbers,
+    inputs: Mapping[str, Signal] | None,
+    solver: diffrax.AbstractSolver | None,
+    rtol: float,
     max_steps: int,
+    timing: int | None = None,
 ) -> dict[str, Array]:
-    times = increasing(times, "times")
-    if set(inputs) != set(forcings_of(field)):
-        raise ValueError(
-            f"inputs must give exactly the forcings: {', '.join(forcings_of(field)) or 'none'}."
-        )
-    if isinstance(field, Map) or state_delays(field):
-        return _with_a_past(field, start, times, inputs, scheme, max_steps)
-    forcings = _forcings(field, inputs, times, {})
+    """Each state and sensor. Samples of an input are joined as `timing` says in `cubics`."""
+    scheme = Scheme(diffrax.Tsit5() if solver is None else solver, rtol)
+    max_steps = whole_number(max_steps, "max_steps", 1, 10**9)
+    clock, entries, inputs = _increasing(times, "times"), _entries(field, start), inputs or {}
+    if set(inputs) != set(field.inputs):
+        raise ValueError(f"inputs must give exactly: {', '.join(field.inputs) or 'none'}.")
+    signals = {}
+    for name, given in inputs.items():
+        lags = [0.0 if isinstance(lag, str) else lag for n, lag in field.sources if n == name]
+        smooth = name in field.differentiated_inputs
+        signals[name] = _signal(name, given, clock, smooth, -min(lags), timing)
+    if field.discrete or field.state_delays:
+        states = _with_a_past(field, entries, clock, signals, scheme.rtol, max_steps)
+        return dict(zip(field.states, states.T, strict=True))
+
+    forcings = forcings_of(field, signals)
     # Each knot of an input and each segment of the output ends a block, whatever the model needs.
-    knots = sum(len(own.knots) for own in forcings.values() if isinstance(own, PiecewiseCubic))
-    allowed = max_steps + 2 * STEPS * (knots + len(times) // SEGMENT)
-    kinked = any(may_have_kinks(term) for side in field.terms for term in side)
-    flow = Flow(field, _state(_entries(field, start)), forcings, {}, {}, field.names)
-    states, failed = _solve(flow, scheme, times, allowed, _FINEST * kinked)
+    knots = sum(len(f.knots) for f in forcings.values() if isinstance(f, PiecewiseCubic))
+    allowed = max_steps + 2 * STEPS * (knots + len(clock) // SEGMENT)
+    finest = _FINEST if any(map(may_have_kinks, field.expressions)) else 0.0
+    found, failed = _solve(field, _state(entries), forcings, scheme, clock, allowed, finest)
     require_success(failed, max_steps)
-    return dict(zip(field.states, states, strict=True))
+    return {name: found[name] for name in (*field.states, *field.sensors)}
 
 
-def forcings_of(field: Dynamics | Map) -> tuple[str, ...]:
-    names = dict.fromkeys(shift_of(name).variable for name in field.forcings)
-    return tuple(name for name in names if name not in dict(field.orders))
+@serially()
+def simulate_values(
+    field: Dynamics,
+    values: Mapping[str, ArrayLike],
+    times: Numbers,
+    inputs: Mapping[str, Signal] | None,
+    solver: diffrax.AbstractSolver | None,
+    rtol: float,
+    max_steps: int,
+    timing: int | None = None,
+) -> dict[str, Array]:
+    """The same, from the value of each parameter and start."""
+    given = values_by_name(field, values)
+    if missing := [name for name in field.unknowns if name not in given]:
+        raise ValueError(f"values lacks {', '.join(missing)}.")
+    valued = field.with_values([given[name] for name in field.parameters])
+    start = [given[name] for name in field.starts]
+    return simulate(valued, start, times, inputs, solver, rtol, max_steps, timing)
 
 
-def _forcings(
-    field: Dynamics, inputs: Mapping[str, Any], times: Array, past: Mapping[str, Any]
-) -> dict[str, Any]:
-    found, smooth = {}, field.differentiated_forcings
-    for name in field.forcings:
-        variable, _, by = shift_of(name)
-        own = past.get(variable) or signal(variable, inputs[variable], times, name in smooth, by)
-        found[name] = shifted(own, by)
+def values_by_name(field: Dynamics, values: Mapping[str, ArrayLike]) -> dict[str, Array]:
+    found = {n: real_array(v, n).astype(float) for n, v in field.by_name(values, "values").items()}
+    for name, value in found.items():
+        require_finite(value, name)
+        if value.shape:
+            raise ValueError(f"{name} must be one number; use jax.vmap for a batch.")
     return found
 
 
 def _with_a_past(
-    field: Dynamics | Map,
-    start: Any,
-    times: Any,
-    inputs: Mapping[str, Any],
-    scheme: Scheme,
+    field: Dynamics,
+    entries: list[Signal],
+    times: Array,
+    inputs: Forcings,
+    rtol: float,
     max_steps: int,
-) -> dict[str, Array]:
+) -> Array:
     if is_traced(times):
         raise TypeError("A model that looks back on its states needs known times, even under jit.")
-    times, past = np.asarray(times), {}
-    for name, value in zip(field.states, _entries(field, start), strict=True):
-        if not (callable(value) or isinstance(value, tuple) or np.size(value) == 1):
-            raise ValueError(f"Give the past of {name} as a number, a function or (times, values).")
-        own = value if callable(value) or isinstance(value, tuple) else _state([value])[0]
-        past[name] = signal(name, own, times[:1], False)
-    if isinstance(field, Map):
-        ahead = {name: -min(field.lags([name])) for name in inputs}
-        signals = {n: signal(n, inputs[n], times, False, by) for n, by in ahead.items()}
-        found = iterate(field, past, times, signals)
+    known, past = np.asarray(times), {}
+    for name, value in zip(field.states, entries, strict=True):
+        if not (callable(value) or isinstance(value, tuple)):
+            if np.size(value) != 1:
+                raise ValueError(
+                    f"Give the past of {name} as a number, a function or (times, values)."
+                )
+            value = _state([value])[0]
+        past[name] = _signal(name, value, known[:1])
+    if field.discrete:
+        states = iterate(field, known, {**inputs, **past})
     else:
-        first = _state([own(times[0]) for own in past.values()])
-        forcings = _forcings(field, inputs, times, past)
-        states = march(field, first, times, forcings, scheme.rtol, max_steps)
-        found = dict(zip(field.states, states.T, strict=True))
-    if not is_traced(found) and not np.isfinite(list(found.values())).all():
+        first = _state([signal(known[0]) for signal in past.values()])
+        states = march(field, first, known, forcings_of(field, {**inputs, **past}), rtol, max_steps)
+    if not is_traced(states) and not np.isfinite(states).all():
         raise RuntimeError("The run blew up, or left the domain of a term.")
-    return found
+    return states
 
 
 @serial
 @jit
 @vectorised
 def _solve(
-    flow: Flow, scheme: Scheme, times: Array, max_steps: int, finest: float
-) -> tuple[list[Array], Array]:
+    field: Dynamics,
+    start: Array,
+    forcings: Forcings,
+    scheme: Scheme,
+    times: Array,
+    max_steps: int,
+    finest: float,
+) -> tuple[dict[str, Array], Array]:
+    flow = Flow(field, start, forcings, {}, {}, field.names)
     integrator = Integrator(flow, scheme, times[np.array([0, -1])], max_steps, finest)
     states, failed = integrator.record(times, _LONGEST * (times[-1] - times[0]))
-    return list(jnp.where(failed, jnp.nan, states).T), failed
+    columns = list(jnp.where(failed, jnp.nan, states).T)
+    found = dict(zip(field.states, columns, strict=True))
+    if any(expression != Name(name) for name, expression in field.outputs):
+        readings = jax.vmap(lambda t, y: field.observe(t, y, forcings))(times, columns)
+        found |= dict(zip(field.sensors, readings, strict=True))
+    return found, failed
 
 
-def _entries(field: Dynamics | Map, start: Any) -> list[Any]:
+def _entries(field: Dynamics, start: State) -> list[Signal]:
+    entries: list[Signal] = []
     if isinstance(start, Mapping):
         given = {str(label).replace(" ", ""): value for label, value in start.items()}
         labels = [label.replace(" ", "") for label in field.states]
-        start = [given[label] for label in labels] if set(given) == set(labels) else []
-    entries = list(start) if isinstance(start, list | tuple) or np.ndim(start) else [start]
+        if set(given) == set(labels):
+            entries = [given[label] for label in labels]
+    elif isinstance(start, list | tuple):
+        entries = list(start)
+    else:
+        entries = [start] if callable(start) else list(jnp.atleast_1d(real_array(start, "start")))
     if len(entries) != len(field.states):
         raise ValueError(f"start must give one number for each of {', '.join(field.states)}.")
     return entries
 
 
-def _state(entries: list[Any]) -> Array:
+def _state(entries: Sequence[Signal]) -> Array:
     state = real_array(entries, "start").astype(float)
     if state.ndim != 1:
         raise ValueError("start must give one number for each state.")
@@ -130,7 +176,7 @@ def _state(entries: list[Any]) -> Array:
     return state
 
 
-def increasing(times: Any, what: str) -> Array:
+def _increasing(times: object, what: str) -> Array:
     array = real_array(times, what)
     require_finite(array, what)
     if array.ndim != 1 or len(array) < 2 or (not is_traced(array) and np.diff(array).min() <= 0):
@@ -138,21 +184,28 @@ def increasing(times: Any, what: str) -> Array:
     return real_array(array if is_traced(array) else np.asarray(array, float), what)
 
 
-def signal(
-    name: str, value: Any, times: Any, smooth: bool, by: float = 0.0, hold: int | None = None
-) -> Any:
-    if callable(value):
-        return value
-    clock, values = value if isinstance(value, tuple) and np.ndim(value[0]) else (times, value)
-    values = real_array(values, f"Input {name!r}")
+def _signal(
+    name: str,
+    given: Signal,
+    times: Array | np.ndarray,
+    smooth: bool = False,
+    ahead: float = 0.0,
+    timing: int | None = None,
+) -> Callable[[Array], Array]:
+    """Samples must reach so far `ahead` of the last of the `times`."""
+    if callable(given):
+        return given
+    pair = given if isinstance(given, tuple) and np.ndim(given[0]) else (times, given)
+    values = real_array(pair[1], f"Input {name!r}")
     require_finite(values, f"Input {name!r}", missing=values.ndim == 1)
     if not values.ndim:
-        return PiecewiseCubic(times[:1], jnp.r_[values, 0.0, 0.0, 0.0][None])
-    clock = increasing(clock, f"The times of {name!r}")
+        return PiecewiseCubic(jnp.asarray(times[:1]), jnp.r_[values, 0.0, 0.0, 0.0][None])
+    clock = _increasing(pair[0], f"The times of {name!r}")
     if is_traced((clock, values, times)):
         raise TypeError(f"Under jit or grad, give the input {name!r} as a function of time.")
     known = np.asarray(clock)[~np.isnan(values)] if values.shape == clock.shape else np.zeros(0)
-    if len(known) < 2 or known[0] > np.asarray(times)[0] or known[-1] < np.asarray(times)[-1] + by:
+    first, last = np.asarray(times)[[0, -1]]
+    if len(known) < 2 or known[0] > first or known[-1] < last + ahead:
         raise ValueError(f"Input {name!r} needs a value at each of its times, and must span all.")
-    pieces = cubics(np.asarray(clock), np.asarray(values, float), smooth, hold)
+    pieces = cubics(np.asarray(clock), np.asarray(values, float), smooth, timing)
     return PiecewiseCubic(clock, jnp.asarray(pieces))

@@ -1,160 +1,259 @@
-"""Saved fits: the JSON of `Fit.to_dict`, written atomically and checked when it is read."""
+"""Saved fits and estimates: JSON that is written atomically, and checked when it is read."""
 
+import contextlib
 import json
 import math
 import os
-import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from jid.formula.expression import BINARY, BUILT_IN, Call, Number, nodes, shift_of
+from jid.formula.expression import Functions
 from jid.formula.formula import check_names
-from jid.formula.parsing import MAX_ORDER, NAME, Vocabulary, names_in, parse_term, vocabulary_of
+from jid.formula.parsing import Vocabulary, parse_term
 from jid.io.atomic import write_atomically
 from jid.models.equation import Equation, with_factor
+from jid.models.findings import Sensor
+from jid.models.mechanism import Mechanism
+from jid.models.summary import EstimateSummary
+from jid.models.text import Json, json_numbers
+from jid.models.vocabulary import guessed, names_of
+from jid.shooting.problem import number
 from jid.solver.certificate import Status
+from jid.solver.nonlinear import Ties
 
-FORMAT = 1
+FORMULAS, MECHANISM = 1, "mechanism 1"
 MAX_BYTES = 100_000_000
-_USUAL_AXIS = r"[^\W\d]\d?|time|tau|eta|theta|phi|xi"
+
+FilePath = str | os.PathLike[str]
 
 
-def write_json(path: str | os.PathLike[str], content: Any) -> None:
+def write(path: FilePath, content: Json) -> None:
     text = json.dumps(content, indent=1, allow_nan=False) + "\n"
     write_atomically(path, lambda file: file.write(text.encode()))
 
 
-def read_json(path: str | os.PathLike[str]) -> Any:
+def read(path: FilePath) -> Json:
     if Path(path).stat().st_size > MAX_BYTES:
         raise ValueError(f"{path} is no saved model: it has over {MAX_BYTES:,} bytes.")
     try:
-        return json.loads(Path(path).read_bytes())
+        content = json.loads(Path(path).read_bytes())
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is no saved model: it is not valid JSON ({error}).") from None
+    return content if isinstance(content, dict) else {}
 
 
-def names_of(equations: Sequence[Equation]) -> dict[str, list[str]]:
-    """The axes, variables and functions that some equations use, without their shifts."""
-    words = vocabulary_of(equations)
-    shifts = list(map(shift_of, words.variables))
-    found = {
-        "axes": [*words.axes, *(shift.axis for shift in shifts if shift.by)],
-        "variables": [shift.variable for shift in shifts],
-        "functions": list(words.functions),
-    }
-    return {key: list(dict.fromkeys(names)) for key, names in found.items()}
-
-
-def to_dict(equations: Sequence[Equation]) -> dict[str, Any]:
-    """The vocabulary is written only where the text of the terms does not tell it."""
+def formulas_to_json(
+    equations: Sequence[Equation], sensors: Mapping[str, Sensor], timing: int | None
+) -> Json:
+    content: Json = {"format": FORMULAS}
+    # The vocabulary is written only where the text of the terms does not tell it.
     used = names_of(equations)
-    guess = _guessed([text for each in equations for text in (each.target, *each.terms)], ())
-    plain = all(set(names) == set(vars(guess)[key]) for key, names in used.items())
-    stated = {} if plain else used
-    return {"format": FORMAT, **stated, "equations": list(map(_stored, equations))}
+    guess = guessed([text for each in equations for text in (each.target, *each.terms)], ())
+    if any(set(names) != set(vars(guess)[key]) for key, names in used.items()):
+        content |= used
+    content["equations"] = [equation.to_dict() for equation in equations]
+    for stored, equation in zip(content["equations"], equations, strict=True):
+        if np.isfinite(equation.factor).all() and np.isfinite(equation.scales).all():
+            stored |= {
+                "covariance_factor": equation.factor.tolist(),
+                "scales": equation.scales.tolist(),
+            }
+    return content | _sampling_to_json(sensors, timing) if sensors else content
 
 
-def _stored(equation: Equation) -> dict[str, Any]:
-    arrays = {"covariance_factor": equation.factor, "scales": equation.scales}
-    known = all(np.isfinite(array).all() for array in arrays.values())
-    return equation.to_dict() | {name: array.tolist() for name, array in arrays.items() if known}
+def formulas_from_json(
+    content: Json, functions: Collection[str]
+) -> tuple[list[Equation], dict[str, Sensor], int | None]:
+    with _checked(content, FORMULAS, "model"):
+        if not (stored := content["equations"]):
+            raise ValueError("it has no equations")
+        texts = [text for each in stored for text in (each["target"], *_list(each, "terms"))]
+        if not all(isinstance(text, str) for text in texts):
+            raise ValueError("a target or a term is not text")
+        if "axes" in content:
+            axes, variables, called = (
+                _list(content, k) for k in ("axes", "variables", "functions")
+            )
+            for names in (axes, variables, called):
+                check_names(list(names))
+            words = Vocabulary(axes, variables, called, shifts=len(axes) == 1)
+        else:
+            words = guessed(texts, functions)
+        equations = [_equation(each, words) for each in stored]
+        # An older file has no correlations, and has standard errors only if it was refined.
+        errors = np.concatenate([each.standard_errors for each in equations])
+        if not any("covariance_factor" in each for each in stored) and not np.isnan(errors).all():
+            equations = with_factor(equations, np.diag(errors))
+        return equations, *_sampling({"sensors": {}, "timing": None} | content)
 
 
-def from_dict(content: Any, functions: Collection[str]) -> list[Equation]:
+def estimate_to_json(model: Mechanism, summary: EstimateSummary) -> Json:
+    def named(values: np.ndarray) -> Json:
+        return dict(zip(summary.unknowns, json_numbers(values), strict=True))
+
+    return {
+        "format": MECHANISM,
+        "equations": list(model.equations),
+        "observe": model.observe,
+        "inputs": list(model.inputs),
+        "functions": list(model.field.functions),
+        "status": str(summary.status),
+        "rank": summary.rank,
+        "runs": summary.runs,
+        "unknowns": list(summary.unknowns),
+        "values": named(summary.point),
+        "standard_errors": named(summary.standard_errors),
+        "error_bounds": named(summary.bounds),
+        "known": dict(summary.known),
+        "low": named(summary.low),
+        "high": named(summary.high),
+        "scales": named(summary.ties.scales),
+        "covariance_factor": summary.factor.T.tolist(),
+        "ties": summary.ties.changes.tolist(),
+        "combinations": list(summary.combinations),
+        "other_solutions": list(map(named, summary.rivals)),
+        **_sampling_to_json(summary.sensors, summary.timing),
+        "disturbed": summary.disturbed,
+        "coarse": summary.coarse,
+        "notes": list(summary.notes),
+    }
+
+
+def estimate_from_json(content: Json, functions: Functions) -> tuple[Mechanism, EstimateSummary]:
+    with _checked(content, MECHANISM, "estimate"):
+        missing = [name for name in content["functions"] if name not in functions]
+        if not missing:
+            model = Mechanism(
+                content["equations"], content["observe"], content["inputs"], functions
+            )
+            return model, _summary(content, model)
+    raise ValueError(f"A file holds no code, so give the function {missing[0]!r} in functions=.")
+
+
+@contextlib.contextmanager
+def _checked(content: Json, expected: int | str, kind: str) -> Iterator[None]:
     version = content.get("format") if isinstance(content, dict) else None
     if version is None:
-        raise ValueError('This is no saved model: it has no "format".')
-    if version != FORMAT:
-        raise ValueError(f"This model has format {version!r}, but this jid reads only {FORMAT}.")
+        raise ValueError(f'This is no saved {kind}: it has no "format".')
+    if version not in (FORMULAS, MECHANISM):
+        raise ValueError(
+            f"This {kind} has format {version!r}, but this jid reads only {FORMULAS} and "
+            f"{MECHANISM!r}."
+        )
+    if version != expected:
+        raise ValueError(f"This is no saved {kind}, but another kind of fit: use jid.load.")
     try:
-        if not (fields := [_fields(each) for each in content["equations"]]):
-            raise ValueError("it has no equations")
-        sides = [(own["target"], *own["terms"]) for own in fields]
-        if "axes" in content:
-            axes, variables, own = (_names(content, k) for k in ("axes", "variables", "functions"))
-            words = Vocabulary(axes, variables, own, shifts=len(axes) == 1)
-        else:
-            words = _guessed([text for side in sides for text in side], functions)
-        parsed = [tuple(parse_term(text, words) for text in side) for side in sides]
-        pairs = zip(fields, parsed, strict=True)
-        found = [Equation(**own, expressions=side, vocabulary=words) for own, side in pairs]
-        if any("covariance_factor" in each for each in content["equations"]):
-            return found
-        # An older file has no correlations, and has standard errors only if it was refined.
-        errors = np.concatenate([each.standard_errors for each in found])
-        return found if np.isnan(errors).all() else with_factor(found, np.diag(errors))
+        yield
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
-        raise ValueError(f"This saved model is damaged: {reason}.") from None
+        reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
+        raise ValueError(f"This saved {kind} is damaged: {reason.rstrip('.')}.") from None
 
 
-def _names(content: dict[str, Any], key: str) -> tuple[str, ...]:
+def _list(content: Json, key: str) -> tuple[str, ...]:
     if not isinstance(content[key], list):
-        raise ValueError(f"{key} is not a list of names")
-    check_names(content[key])
+        raise ValueError(f"{key} is not a list")
     return tuple(content[key])
 
 
-def _guessed(texts: Sequence[str], functions: Collection[str]) -> Vocabulary:
-    """A call such as dt(x) or dtime(x, 2) is a derivative, unless it is among the `functions`."""
-    whole = " + ".join(texts)
-    called = list(dict.fromkeys(re.findall(rf"({NAME})\s*\(", whole)))
-    # With every call read as a function, one with the wrong arguments shows as the user's own.
-    lenient, own = Vocabulary((), names_in(whole), called), set(functions)
-    for text in dict.fromkeys(texts):
-        for node in nodes(parse_term(re.sub(r"\border\s*=", "", text), lenient)):
-            match node:
-                case Call(name, arguments) if name in BUILT_IN:
-                    own |= {name} if len(arguments) != 1 + (name in BINARY) else set()
-                case Call(_, (_, Number(order))) if order in range(1, MAX_ORDER + 1):
-                    pass
-                case Call(name, arguments) if len(arguments) != 1:
-                    own.add(name)
-    possible = [name[1:] for name in called if name not in own and re.fullmatch(f"d{NAME}", name)]
-    axes = [axis for axis in possible if re.fullmatch(_USUAL_AXIS, axis)] or possible[:1]
-    known = {*BUILT_IN, *(f"d{axis}" for axis in axes)} - own
-    variables = tuple(name for name in lenient.variables if name not in (*axes, "pi"))
-    return Vocabulary(tuple(axes), variables, tuple(name for name in called if name not in known))
+def _numbers(
+    stored: Iterable[object], what: str, count: int, missing: float | None = None
+) -> np.ndarray:
+    """`missing` takes the place of null. Without it, each must be a finite number."""
+    values = [missing if value is None else value for value in stored]
+    whole = 0 < count == len(values) and all(type(value) in (int, float) for value in values)
+    if whole and (missing is not None or np.isfinite(np.array(values, float)).all()):
+        return np.array(values, float)
+    raise ValueError(f"{what} needs one number for each term or unknown")
 
 
-def _fields(stored: dict[str, Any]) -> dict[str, Any]:
-    target, terms = stored["target"], stored["terms"]
-    if not isinstance(terms, list) or not all(isinstance(text, str) for text in [target, *terms]):
-        raise ValueError("a target or a term is not text")
+def _sampling_to_json(sensors: Mapping[str, Sensor], timing: int | None) -> Json:
+    return {
+        "sensors": {name: sensor._asdict() for name, sensor in sensors.items()},
+        "timing": timing,
+    }
 
-    def numbers(name: str, values: list[Any], missing: float) -> np.ndarray:
-        plain = all(value is None or type(value) in (int, float) for value in values)
-        if not plain or len(values) != len(terms) or not terms:
-            raise ValueError(f"{target[:40]!r} needs {name} with one number for each term")
-        return np.array([missing if value is None else value for value in values], float)
+
+def _sampling(content: Json) -> tuple[dict[str, Sensor], int | None]:
+    sensors = {}
+    for name, stored in content["sensors"].items():
+        noise, residual, memory = (
+            number(({"memory": 0.0} | stored)[key], key) for key in ("noise", "residual", "memory")
+        )
+        proportional = bool(stored["proportional"])
+        sensors[name] = Sensor(int(stored["samples"]), noise, residual, proportional, memory)
+    return sensors, {None: None, -1: -1, 0: 0, 1: 1}[content["timing"]]
+
+
+def _equation(stored: Json, words: Vocabulary) -> Equation:
+    target, terms = stored["target"], tuple(stored["terms"])
+
+    def numbers(name: str, values: Iterable[object], missing: float = math.nan) -> np.ndarray:
+        return _numbers(values, f"{name} in {target[:40]!r}", len(terms), missing)
 
     status, residual = Status[stored["status"].upper()], stored["residual"]
-    coefficients = numbers("coefficients", stored["coefficients"], math.nan)
+    coefficients = numbers("coefficients", stored["coefficients"])
     bounds = numbers("error_bounds", stored["error_bounds"], math.inf)
     if status != Status.INVALID and not (np.isfinite(coefficients).all() and (bounds >= 0).all()):
         raise ValueError(f"{target[:40]!r} has a coefficient or a bound that is no number")
     errors = stored.get("standard_errors")
-    factor = numbers("standard_errors", errors or [None] * len(terms), math.nan)[:, None]
+    factor = numbers("standard_errors", errors or [None] * len(terms))[:, None]
     scales = np.abs(coefficients)
     if "covariance_factor" in stored:
         columns = zip(*stored["covariance_factor"], strict=True)
-        factor = np.column_stack([numbers("covariance_factor", [*c], math.nan) for c in columns])
-        scales = numbers("scales", stored["scales"], math.nan)
-    relations = [numbers("relations", row, math.nan) for row in stored["relations"]]
-    return {
-        "target": target,
-        "terms": tuple(terms),
-        "coefficients": coefficients,
-        "error_bounds": bounds,
-        "rank": int(stored["rank"]),
-        "status": status,
-        "relations": np.reshape(relations, (-1, len(terms))),
-        "residual": math.nan if residual is None else float(residual),
-        "factor": factor,
-        "scales": scales,
-        "pruned": bool(stored.get("pruned")),
-        "refined": bool(stored.get("refined", errors is not None)),
-    }
+        factor = np.column_stack([numbers("covariance_factor", column) for column in columns])
+        scales = numbers("scales", stored["scales"])
+    relations = [numbers("relations", row) for row in stored["relations"]]
+    return Equation(
+        target=target,
+        terms=terms,
+        expressions=tuple(parse_term(text, words) for text in (target, *terms)),
+        vocabulary=words,
+        coefficients=coefficients,
+        error_bounds=bounds,
+        rank=int(stored["rank"]),
+        status=status,
+        relations=np.reshape(relations, (-1, len(terms))),
+        residual=math.nan if residual is None else float(residual),
+        factor=factor,
+        scales=scales,
+        pruned=bool(stored.get("pruned")),
+        refined=bool(stored.get("refined", errors is not None)),
+    )
+
+
+def _summary(content: Json, model: Mechanism) -> EstimateSummary:
+    names, runs, known = tuple(content["unknowns"]), int(content["runs"]), content["known"]
+    stems = [name.partition("[")[0] for name in (*names, *known)]
+    if set(stems) != set(model.unknowns) or any(stems.count(n) not in (1, runs) for n in stems):
+        raise ValueError("its unknowns are not those of its equations")
+    sensors, timing = _sampling(content)
+
+    def entry(key: str, missing: float | None = None) -> np.ndarray:
+        return _numbers([content[key][name] for name in names], key, len(names), missing)
+
+    def rows(key: str, stored: Iterable[Iterable[object]]) -> np.ndarray:
+        return np.reshape([_numbers(row, key, len(names)) for row in stored], (-1, len(names)))
+
+    rivals = [[rival[name] for name in names] for rival in content["other_solutions"]]
+    return EstimateSummary(
+        unknowns=names,
+        known={name: number(value, name) for name, value in known.items()},
+        runs=runs,
+        status=Status[content["status"].upper()],
+        rank=int(content["rank"]),
+        point=entry("values"),
+        bounds=entry("error_bounds", math.inf),
+        factor=rows("covariance_factor", content["covariance_factor"]).T,
+        ties=Ties(rows("ties", content["ties"]), entry("scales")),
+        low=entry("low", -math.inf),
+        high=entry("high", math.inf),
+        rivals=rows("other_solutions", rivals),
+        combinations=tuple(map(str, content["combinations"])),
+        sensors={name: sensors[name] for name in model.observe},
+        disturbed=bool(content["disturbed"]),
+        coarse=bool(content["coarse"]),
+        timing=timing,
+        notes=tuple(map(str, content["notes"])),
+    )

@@ -2,16 +2,17 @@
 
 import math
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import sympy
 from sympy.printing.latex import greek_letters_set
 
+from jid.formula.dynamics import Dynamics
 from jid.formula.expression import OPERATORS, Call, Derivative, Expression, Name, Number, shift_of
 from jid.formula.parsing import Vocabulary
-from jid.models.equation import MOST_DIGITS, Equation, rounded, shown_terms, with_error
-from jid.models.storage import names_of
+from jid.models.equation import MOST_DIGITS, Equation, rounded, shown_terms
+from jid.models.text import with_error
+from jid.models.vocabulary import names_of
 from jid.solver.certificate import Status
 
 _SPECIAL = {
@@ -26,48 +27,78 @@ _SPECIAL = {
 }
 
 
-def to_sympy(equations: Sequence[Equation]) -> list[sympy.Eq]:
-    found = []
-    for equation, (target, *terms) in zip(equations, _sides(equations, True), strict=True):
+def formulas_to_sympy(equations: Sequence[Equation]) -> list[sympy.Eq]:
+    found, axes = [], list(map(sympy.Symbol, names_of(equations)["axes"]))
+    for equation in equations:
+        target, *terms = (_built(part, equation.vocabulary, axes) for part in equation.expressions)
         pairs = zip(equation.coefficients, terms, strict=True)
         total = sympy.Add(*(sympy.Float(float(value), 17) * term for value, term in pairs if value))
         found.append(sympy.Eq(target, total, evaluate=False))
     return found
 
 
-def to_latex(equations: Sequence[Equation]) -> str:
+def mechanism_to_sympy(field: Dynamics, values: Mapping[str, float]) -> list[sympy.Eq]:
+    numbers = {sympy.Symbol(name): sympy.Float(value, 17) for name, value in values.items()}
+    sides = (
+        [side.xreplace(numbers) for side in pair] for pair in _sides(field, [sympy.Symbol("t")])
+    )
+    return [sympy.Eq(*pair, evaluate=False) for pair in sides]
+
+
+def formulas_to_latex(equations: Sequence[Equation]) -> str:
     """What the report shows, with the standard errors that are large enough to read."""
     lines = []
-    for equation, (target, *terms) in zip(equations, _sides(equations, False), strict=True):
+    for equation in equations:
+        target, *terms = (_built(part, equation.vocabulary, []) for part in equation.expressions)
         shown = shown_terms(equation)
         parts = [_part(equation, place, terms[place]) for place in shown.places]
         if shown.incomplete or equation.status == Status.INVALID:
             parts.append(r"+ \cdots")
         right = " ".join(parts).removeprefix("+ ") or "0"
         sign = r"\approx" if shown.approximate else "="
-        lines.append(f"{latex(target)} &{sign} {right}")
+        lines.append(f"{_latex(target)} &{sign} {right}")
+    return _aligned(lines)
+
+
+def mechanism_to_latex(
+    field: Dynamics, values: Mapping[str, float], errors: Mapping[str, float]
+) -> str:
+    lines = [f"{_latex(left)} &= {_latex(right)}" for left, right in _sides(field, [])]
+    for name, value in values.items():
+        number = r"\text{undetermined}"
+        if math.isfinite(errors[name]):
+            digits, size, power = with_error(value, errors[name])
+            number = _scaled(rf"({digits} \pm {size})", power) if power else rf"{digits} \pm {size}"
+        lines.append(f"{_latex(sympy.Symbol(name))} &= {number}")
+    return _aligned(lines)
+
+
+def _aligned(lines: Sequence[str]) -> str:
     return "\\begin{aligned}\n" + " \\\\\n".join(lines) + "\n\\end{aligned}"
 
 
-def _part(equation: Equation, place: int, term: Any) -> str:
+def _scaled(number: str, power: int) -> str:
+    return rf"{number} \times 10^{{{power}}}" if power else number
+
+
+def _part(equation: Equation, place: int, term: sympy.Expr) -> str:
     value, error = equation.coefficients[place], equation.standard_errors[place]
-    sign, power = "-" if value < 0 else "+", 0
+    sign = "-" if value < 0 else "+"
     if error > abs(value) * 10.0**-MOST_DIGITS:
         digits, size, power = with_error(abs(value), error)
-        number = rf"({digits} \pm {size})"
+        number = _scaled(rf"({digits} \pm {size})", power)
     else:
-        number, _, exponent = rounded(equation, place).lstrip("-").partition("e")
-        power = int(exponent or 0)
-    number += rf" \times 10^{{{power}}}" * bool(power)
+        digits, _, exponent = rounded(equation, place).lstrip("-").partition("e")
+        number = _scaled(digits, int(exponent or 0))
     if term == 1:
         return f"{sign} {number}"
-    text = latex(term)
+    text = _latex(term)
     if term.is_Add or not (text[0].isalpha() or text[0] == "\\"):
         text = rf"\left({text}\right)"
     return f"{sign} {text}" if number == "1" else rf"{sign} {number}\, {text}"
 
 
-def latex(expression: Any) -> str:
+def _latex(expression: sympy.Expr) -> str:
     """A word is set upright and as it is written, unless it is a Greek letter."""
     names = {
         symbol: r"\mathrm{" + symbol.name.replace("_", r"\_") + "}"
@@ -77,39 +108,49 @@ def latex(expression: Any) -> str:
     return sympy.latex(expression, symbol_names=names, mul_symbol=r"\,")
 
 
-def _sides(equations: Sequence[Equation], as_functions: bool) -> list[list[Any]]:
-    axes = list(map(sympy.Symbol, names_of(equations)["axes"])) if as_functions else None
-    return [[built(part, e.vocabulary, axes) for part in e.expressions] for e in equations]
-
-
-def built(expression: Expression, words: Vocabulary, axes: list[Any] | None) -> Any:
-    """Variables are functions of the `axes`, or plain symbols for LaTeX if those are None."""
-    match expression:
-        case Number(value):
-            exact = value.is_integer() and abs(value) <= 1e6
-            return (
-                sympy.pi
-                if value == math.pi
-                else int(value) * sympy.S.One
-                if exact
-                else sympy.Float(value)
+def _sides(field: Dynamics, axes: list[sympy.Symbol]) -> list[list[sympy.Expr]]:
+    words, t = Vocabulary(("t",), (), tuple(field.functions)), Name("t")
+    meanings = {_built(Name(name), words, axes): sympy.Symbol(name) for name in field.parameters}
+    for name, (variable, lag) in zip(field.forcings, field.sources, strict=True):
+        if lag:
+            late = sympy.Symbol(lag) if isinstance(lag, str) else _built(Number(lag), words, axes)
+            meanings[_built(Name(name), words, axes)] = _called(variable, axes)(
+                _built(t, words, axes) - late
             )
+    pairs = zip(field.targets, field.terms, strict=True)
+    return [
+        [_built(side, words, axes).xreplace(meanings) for side in (left, *right)]
+        for left, right in pairs
+    ]
+
+
+def _called(name: str, axes: list[sympy.Symbol]) -> sympy.FunctionClass:
+    """In LaTeX, such a name would be set with subscripts, and badly."""
+    return sympy.Function(name if axes else name.replace("_", ""))
+
+
+def _built(expression: Expression, words: Vocabulary, axes: list[sympy.Symbol]) -> sympy.Expr:
+    """Variables are functions of the `axes`, or plain symbols for LaTeX if there are none."""
+    match expression:
+        case Number(math.pi):
+            return sympy.pi
+        case Number(value):
+            whole = value.is_integer() and abs(value) <= 1e6
+            return sympy.Integer(int(value)) if whole else sympy.Float(value)
         case Name(name) if (shift := shift_of(name)).by:
-            when = sympy.Symbol(shift.axis) + built(Number(shift.by), words, axes)
-            return sympy.Function(shift.variable if axes else shift.variable.replace("_", ""))(when)
+            when = sympy.Symbol(shift.axis) + _built(Number(shift.by), words, axes)
+            return _called(shift.variable, axes)(when)
         case Name(name):
             if axes and name not in words.axes:
                 return sympy.Function(name)(*axes)
             return sympy.Symbol(name)
         case Derivative(axis, order, operand):
             along = sympy.Symbol(words.axes[axis])
-            return sympy.Derivative(built(operand, words, axes), (along, order))
+            return sympy.Derivative(_built(operand, words, axes), (along, order))
         case Call(name, arguments):
             if name in words.functions:
-                # Outside SymPy's own, a name would be set with subscripts, and badly.
-                label = name.replace("_", "") if axes is None else name
-                function = sympy.Function(label)
+                function = _called(name, axes)
             else:
                 function = OPERATORS.get(name) or _SPECIAL.get(name)
                 function = function or getattr(sympy, name.replace("arc", "a"))
-            return function(*(built(argument, words, axes) for argument in arguments))
+            return function(*(_built(argument, words, axes) for argument in arguments))

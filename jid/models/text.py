@@ -1,7 +1,9 @@
-"""Sums, relations and lists as wrapped text."""
+"""Numbers, sums, relations and lists as text."""
 
+import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,34 @@ MOST_LISTED = 12
 _LONGEST_RELATION = 8
 # Lines break between terms only: this stands for the spaces inside one until they are wrapped.
 _GLUE = "\0"
+
+# What a JSON object holds is known only once it has been checked.
+Json = dict[str, Any]
+
+
+def json_numbers(values: Iterable[float]) -> list[float | None]:
+    return [float(value) if math.isfinite(value) else None for value in values]
+
+
+def exponent(value: float) -> int:
+    return math.floor(math.log10(abs(value))) if value else 0
+
+
+def with_error(value: float, error: float) -> tuple[str, str, int]:
+    """Both to the second digit of the error, in units of a power of ten, and that power."""
+    power = exponent(max(abs(value), error))
+    power = 0 if -4 <= power < 5 and error < 100 else power
+    decimals = min(max(power + 1 - exponent(error), 0), 17)
+    return f"{value / 10.0**power:z.{decimals}f}", f"{error / 10.0**power:.{decimals}f}", power
+
+
+def plus_minus(value: float, error: float) -> str:
+    if not np.isfinite(value + error):
+        return f"{value:.4g} (undetermined)"
+    if not error:
+        return f"{value:.4g}"
+    digits, size, power = with_error(value, error)
+    return f"({digits} ± {size})e{power}" if power else f"{digits} ± {size}"
 
 
 def relation(vector: np.ndarray, terms: Sequence[str]) -> str:
@@ -49,7 +79,7 @@ def wrapped(text: str, lead: str) -> str:
         text,
         _WIDTH,
         initial_indent=lead,
-        subsequent_indent=" " * (len(lead) + 2 * (not lead.strip())),
+        subsequent_indent=" " * (len(lead) if lead.strip() else len(lead) + 2),
         break_long_words=False,
         break_on_hyphens=False,
     )

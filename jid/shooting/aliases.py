@@ -3,7 +3,7 @@
 import numpy as np
 
 from jid.shooting.likelihood import MultipleShooting
-from jid.shooting.segments import Segments
+from jid.shooting.segments import readings_along
 
 # Sampling is coarse if a cycle has fewer samples than this.
 _COARSE = 15.0
@@ -19,7 +19,7 @@ def speedups(fit: MultipleShooting) -> np.ndarray:
     """How many times as fast the nearest aliases are, if the fit oscillates between few samples."""
     track = fit.track
     fitted = track.observed - fit.residuals
-    for run, rows in enumerate(np.split(np.arange(len(fitted)), np.cumsum(track.lengths)[:-1])):
+    for run, rows in enumerate(track.by_run(np.arange(len(fitted)))):
         for sensor, noise in enumerate(fit.noise):
             read = rows[~np.isnan(fitted[rows, sensor])]
             if len(read) < 2 or not (step := _even_step(track.times[read])):
@@ -67,9 +67,6 @@ def _between_samples(
         observed=np.zeros((len(times), len(fit.noise))),
         forcings=fit.track.forcings[rows[places.astype(int)]] * [1, 0, 0, 0],
         lengths=np.array([len(times)]),
-        runs=np.array([0]),
-        logarithmic=(),
     )
     start, values = np.hsplit(fit.unknowns.of_runs(fit.point)[[run]], [fit.nodes.shape[1]])
-    found = Segments(track, fit.segments.dynamics, len(times)).shoot(start, values)
-    return times, -found.residuals[0]
+    return times, readings_along(track, fit.field, start, values)

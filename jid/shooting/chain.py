@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import solve_banded
 
+from jid.shooting.descent import RIDGE
 from jid.shooting.segments import Segments, Solution
 from jid.shooting.unknowns import Unknowns
-
-RIDGE = 1e-13
 
 
 class Step(NamedTuple):
@@ -24,17 +23,6 @@ class Step(NamedTuple):
     multipliers: np.ndarray
     decrease: float
     left: float
-
-
-def damped_inverse(information: np.ndarray, damping: np.ndarray, held: np.ndarray) -> np.ndarray:
-    """That of `information` plus a diagonal, for one matrix or a batch, with `held` left out."""
-    identity = np.eye(information.shape[-1])
-    matrix = (information + information.mT) / 2 + identity * damping[..., None]
-    sizes = np.sqrt(np.maximum(np.diagonal(matrix, 0, -2, -1), np.finfo(float).tiny))
-    shares = ~held / sizes
-    strengths, directions = np.linalg.eigh(matrix * shares[..., None] * shares[..., None, :])
-    directions = directions * shares[..., None]
-    return np.asarray(directions / np.maximum(strengths, RIDGE)[..., None, :] @ directions.mT)
 
 
 class Chain:
@@ -70,14 +58,17 @@ class Chain:
         links = solution.links / np.roll(scales, -1, axis=0)[..., None] * linked[:, None, None]
         self.ends = links @ select
 
-        self.width, own = 2 * size - 1, np.arange(size)
+        self.width, entries = 2 * size - 1, np.arange(size)
         self.band = np.zeros((2 * self.width + 1, 2 * size * count))
 
         def put(rows: np.ndarray, columns: np.ndarray, values: np.ndarray | float) -> None:
             self.band[self.width + rows - columns, columns] = values
             self.band[self.width + columns - rows, rows] = values
 
-        x, self._gram = 2 * size * np.arange(count)[:, None] + own, self.by_node.mT @ self.by_node
+        x, self._gram = (
+            2 * size * np.arange(count)[:, None] + entries,
+            self.by_node.mT @ self.by_node,
+        )
         put(x[:, :, None], x[:, None], self._gram + RIDGE * np.eye(size))
         put(x[:, :, None] + size, x[:, None], links[..., :size] * units)
         put(x + size, x + size, -np.where(linked[:, None], slack**2, 1.0))
@@ -89,8 +80,8 @@ class Chain:
         self._squares = np.block([[one.T @ other for other in flat] for one in flat])
         self._cross = np.dstack([self.by_node.mT @ self.slopes, self.by_node.mT @ residuals])
         self.moves, self.multipliers = self._solved(self._cross, np.dstack([self.ends, gaps]))
-        own = self._cross[..., :-1].mT @ self.moves + self.ends.mT @ self.multipliers
-        both = self._squares[:-1] + own.sum(axis=0)
+        by_nodes = self._cross[..., :-1].mT @ self.moves + self.ends.mT @ self.multipliers
+        both = self._squares[:-1] + by_nodes.sum(axis=0)
         self.information, self.gradient = both[:, :-1], both[:, -1]
 
     def settle(self, residuals: np.ndarray, gaps: np.ndarray | float = 0.0) -> list[np.ndarray]:
@@ -108,15 +99,16 @@ class Chain:
         """With this `change` in the unknowns."""
         shares = np.r_[change, 1.0]
         moves, multipliers = self.moves @ shares, self.multipliers @ shares
-        own = np.einsum("ks,kst,kt", moves, self._gram, moves)
-        decrease = own + 2 * np.sum(moves * (self._cross[..., :-1] @ change))
+        of_nodes = np.einsum("ks,kst,kt", moves, self._gram, moves)
+        decrease = of_nodes + 2 * np.sum(moves * (self._cross[..., :-1] @ change))
         decrease += change @ self._squares[:-1, :-1] @ change
-        left = own + 2 * np.sum(moves * (self._cross @ shares)) + shares @ self._squares @ shares
+        left = of_nodes + 2 * np.sum(moves * (self._cross @ shares))
+        left += shares @ self._squares @ shares
         left += np.sum((self.slack * multipliers) ** 2)
         return Step(moves * self.scales, change, multipliers, max(decrease, 0.0), left)
 
-    def _solved(self, pull: np.ndarray, gaps: np.ndarray | float) -> list[np.ndarray]:
-        right = -np.concatenate([pull, np.broadcast_to(gaps, pull.shape)], axis=1)
+    def _solved(self, gradients: np.ndarray, gaps: np.ndarray | float) -> list[np.ndarray]:
+        right = -np.concatenate([gradients, np.broadcast_to(gaps, gradients.shape)], axis=1)
         flat = right.reshape(-1, right.shape[2])
         solved = solve_banded((self.width, self.width), self.band, flat, check_finite=False)
         return np.split(solved.reshape(right.shape), 2, axis=1)

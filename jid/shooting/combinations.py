@@ -6,6 +6,8 @@ from fractions import Fraction
 
 import numpy as np
 
+from jid.runtime.arrays import ratio
+
 _MOST_PARTS, _MOST_TRIES, _LARGEST_POWER = 4, 3_000, 4
 
 
@@ -29,9 +31,7 @@ def combinations(
         if len(found) >= len(free) - nulls.shape[1]:
             break
         for units, write in kinds:
-            scaled = units[:, subset] / np.abs(units[:, subset]).max(axis=1, keepdims=True).clip(
-                1e-300
-            )
+            scaled = ratio(units[:, subset], np.abs(units[:, subset]).max(axis=1, keepdims=True))
             matrix = (nulls[..., subset] * scaled[:, None]).reshape(-1, len(subset))
             weights = _whole(np.linalg.svd(matrix)[2][-1])
             if weights is None or np.any(
@@ -57,12 +57,16 @@ def _whole(vector: np.ndarray) -> np.ndarray | None:
 
 
 def _product(names: Sequence[str], powers: np.ndarray) -> str:
-    pairs = sorted(zip(names, powers, strict=True), key=lambda pair: pair[1] < 0)
-    return "".join("*/"[int(p < 0)] + n + f"^{abs(p)}" * int(abs(p) > 1) for n, p in pairs)[1:]
+    text = ""
+    for name, power in sorted(zip(names, powers, strict=True), key=lambda pair: pair[1] < 0):
+        text += "/" if power < 0 else "*"
+        text += f"{name}^{abs(power)}" if abs(power) > 1 else name
+    return text.removeprefix("*")
 
 
 def _sum(names: Sequence[str], weights: np.ndarray) -> str:
-    pairs = sorted(zip(names, weights, strict=True), key=lambda pair: pair[1] < 0)
-    return "".join(f" {'+-'[int(w < 0)]} " + f"{abs(w)}*" * int(abs(w) > 1) + n for n, w in pairs)[
-        3:
-    ]
+    text = ""
+    for name, weight in sorted(zip(names, weights, strict=True), key=lambda pair: pair[1] < 0):
+        text += " - " if weight < 0 else " + "
+        text += f"{abs(weight)}*{name}" if abs(weight) > 1 else name
+    return text.removeprefix(" + ")

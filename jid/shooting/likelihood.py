@@ -4,6 +4,7 @@ Segments start on a guess of the trajectory and may miss each other. They are dr
 stages, so that a poor start, or chaos, never sends the whole trajectory astray.
 """
 
+import contextlib
 import copy
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -13,7 +14,9 @@ import numpy as np
 from jid.formula.dynamics import Dynamics
 from jid.integrate.stepping import FLOOR, Control
 from jid.runtime.arrays import EPS, norm, ratio, rms
-from jid.shooting.chain import Chain, Step, damped_inverse
+from jid.shooting.chain import Chain, Step
+from jid.shooting.descent import damped_inverse, damped_step, next_damping
+from jid.shooting.levels import NoiseLevels
 from jid.shooting.segments import Segments, Solution
 from jid.shooting.track import Track
 from jid.shooting.unknowns import Unknowns
@@ -24,13 +27,16 @@ _LEAST_SEGMENTS = 128
 STAGES = (1.0, 0.1, 0.01, 0.0)
 # In the end, gaps and integration error stay this share of the error of the mean of all samples.
 _NEGLIGIBLE, _RIGID = 0.03, 1e-4
-# Falls in χ² at which a stage, and the whole search, has converged.
+# Falls in χ² at which a stage, and the whole search, has converged. The least damping charges the
+# second for changing an unknown by its own size.
 _SETTLED, _CONVERGED = 1.0, 1e-3
-# The rise in χ² that the least damping charges for changing an unknown by its own size.
-_LEAST_DAMPING = 1e-3
+# A fall that is this share of the misfit may be lost in the kinks of a model that switches.
 _TRIFLE = 3e-3
-# Anchored runs are integrated at least this well, since that decides which unknowns are tied.
-_RTOL = 1e-8
+# The tolerance that is fine enough while the gaps are still open.
+_OPEN_RTOL = 1e-7
+# A disturbance shows if segments of this many samples come this many times closer than one run.
+# Noise would have to be correlated over a thousand samples to do the same.
+_SHORTEST, _CLOSER = 16, 30.0
 
 
 class NotConverged(Exception):
@@ -41,99 +47,69 @@ class OutOfSteps(NotConverged):
     """The run may be sound, but even the stiff method could not follow it."""
 
 
-class Noise(NamedTuple):
-    """What is assumed of each sensor's noise.
+FAILURES = NotConverged, np.linalg.LinAlgError
 
-    Attributes:
-        spreads: The spread of the sensor's signal.
-        first, least: The least noise that is assumed, at first and in the end.
-        stated, stated_inputs: What the user gave for the sensors and the forcings, or zero.
-        groups: Sensors with one label share their noise or, if it is stated, its multiple.
+
+class Start(NamedTuple):
+    """Where a fit begins: at this `point`, and along the guess in the `track`.
+
+    `rtol` is the loosest tolerance that it may integrate to, however loud the noise.
     """
 
-    spreads: np.ndarray
-    first: np.ndarray
-    least: np.ndarray
-    stated: np.ndarray
-    stated_inputs: np.ndarray
-    groups: np.ndarray
-
-    def pooled(self, squares: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        units = np.where(self.stated > 0, self.stated, 1.0)
-        together = self.groups[:, None] == self.groups
-        return np.sqrt(together @ (squares / units**2) / (together @ counts)) * units
+    field: Dynamics
+    track: Track
+    unknowns: Unknowns
+    point: np.ndarray
+    levels: NoiseLevels
+    rtol: float
+    method: str = "explicit"
 
 
 class MultipleShooting:
-    """The search from `point` and the track's guess, and after `run` its result.
+    """The descent from a `Start`, and after `run` its result.
 
     With `whole` runs for segments it is single shooting, which is sturdier unless there is chaos.
     """
 
-    def __init__(
-        self,
-        track: Track,
-        dynamics: Dynamics,
-        unknowns: Unknowns,
-        point: np.ndarray,
-        assumed: Noise,
-        method: str = "explicit",
-        whole: bool = False,
-    ) -> None:
-        self.track, self.unknowns, self.point, self.assumed = track, unknowns, point, assumed
-        self.rigid, self.counts = whole, np.sum(~np.isnan(track.observed), axis=0)
-        self.fitted = len(point) + track.guess.shape[1] * len(track.lengths) * (
-            not unknowns.anchored
-        )
+    def __init__(self, start: Start, whole: bool = False) -> None:
+        self.field, self.track, self.unknowns, self.point, self.levels, _, self.method = start
+        self.start, self.rigid, track = start, whole, start.track
+        self.counts = np.sum(~np.isnan(track.observed), axis=0)
         size = min(track.stride, max(len(track.times) / _LEAST_SEGMENTS, 2), track.lengths.max())
-        self.size, self.disturbance = 2 ** int(np.log2(max(size, 2))), np.zeros(())
-        self.size = int(track.lengths.max()) if whole else self.size
-        self.segments = Segments(track, dynamics, self.size)
-        self.nodes = self._anchored(track.guess[self.segments.starts], point)
-        self.noise, self.method, self.damping = assumed.first, method, _LEAST_DAMPING
-
-        orders = [order for _, order in dynamics.orders]
-        self.owner = np.repeat(np.arange(len(orders)), orders)
+        self.size = int(track.lengths.max()) if whole else 2 ** int(np.log2(max(size, 2)))
+        self.segments = Segments(track, self.field, self.size)
+        self.nodes = self._anchored(track.guess[self.segments.starts], self.point)
+        self.noise, self.damping, self.disturbance = self.levels.first, _CONVERGED, np.zeros(())
+        # `(states, sensors)`: whether a sensor reads the variable to which an entry belongs.
+        orders = [order for _, order in self.field.orders]
+        self._read = self.field.measured[np.cumsum(orders) - orders].repeat(orders, axis=0)
+        self._read[:, list(track.logarithmic)] = False
         self._measure(track.guess)
-
-    def _measure(self, states: np.ndarray) -> None:
-        """Take the scale of each node from these states at all samples."""
-        anchored, sizes = self.unknowns.anchored, np.abs(states).max(axis=0)
-        spreads = np.maximum(states.std(axis=0), (0.1 if anchored else 1e-6) * sizes)
-        spreads = np.where(spreads > 0, spreads, 1.0)
-        self.rounding = 16 * EPS * np.maximum(sizes, spreads)
-        self.spreads = np.broadcast_to(spreads, self.nodes.shape)
-        if anchored:
-            # A gap that is small beside an epidemic's peak is not so beside its first case.
-            parts = np.split(np.abs(states), np.cumsum(self.track.lengths)[:-1])
-            reached = np.concatenate([np.maximum.accumulate(part) for part in parts])
-            shares = ratio(reached[self.segments.starts], sizes).clip(min=1e-6)
-            self.spreads = spreads * np.where(self.segments.first[:, None], 1.0, shares)
 
     def run(self, stages: Sequence[float] = STAGES) -> Self:
         self.stage = stages[0]
         self._solve()
         for self.stage in stages:
-            self.last = self.stage == stages[-1]
+            last = self.stage == stages[-1]
             for _ in range(_MOST_STEPS):
-                self._update_noise()
+                self._update_noise(last)
                 # A hidden state could otherwise shrink until its gaps cost nothing.
-                if self.unknowns.anchored:
-                    self._measure(self.solution.states[self.segments.inside])
+                if not self._read.any(axis=1).all():
+                    self._measure(self.states)
                 if (fall := self._improve(_SETTLED if self.stage else _CONVERGED)) is None:
                     break
             else:
-                if self.last and (fall or 0.0) >= max(_SETTLED, _TRIFLE * self.left):
+                if last and (fall or 0.0) >= max(_SETTLED, _TRIFLE * self.left):
                     raise NotConverged(f"it was still moving after {_MOST_STEPS} steps")
         return self
 
     def run_disturbed(self) -> Self:
         """Leave the gaps open, at the size that the samples show: that of a disturbance."""
-        self.stage, self.last, self.disturbance = STAGES[0], True, self.spreads.max(axis=0) / 10
+        self.stage, self.disturbance = STAGES[0], self.spreads.max(axis=0) / 10
         self._solve()
         for _ in range(_MOST_STEPS):
             before = np.r_[self.noise, self.disturbance]
-            self._update_noise()
+            self._update_noise(last=True)
             fall = self._improve(_SETTLED)
             gaps = self.solution.end - np.roll(self.nodes, -1, axis=0)
             self.disturbance = np.maximum(rms(gaps[self.segments.linked]), self.disturbance / 10)
@@ -141,22 +117,43 @@ class MultipleShooting:
                 break
         return self
 
+    @property
+    def disturbed(self) -> bool:
+        return bool(self.disturbance.any())
+
+    @property
+    def fitted_count(self) -> int:
+        """How many numbers the samples have to fix."""
+        starts = 0 if self.unknowns.anchored else self.nodes.shape[1] * len(self.track.lengths)
+        return len(self.point) + starts
+
+    @property
+    def states(self) -> np.ndarray:
+        return self.solution.states[self.segments.inside]
+
+    @property
+    def residuals(self) -> np.ndarray:
+        """A column for each sensor, with NaN where it was not read."""
+        return self.segments.by_sample(self.solution.residuals)
+
+    @property
+    def end(self) -> Start:
+        """For another fit that begins where this one stands."""
+        track = self.track._replace(guess=self.states)
+        return self.start._replace(
+            track=track, point=self.point, levels=self.levels, method=self.method
+        )
+
     def under(self, forcings: np.ndarray) -> "MultipleShooting":
         """A new fit that starts from this finished one, with other `forcings` in its track."""
-        guess, dynamics = self.solution.states[self.segments.inside], self.segments.dynamics
-        own = self.track._replace(forcings=forcings, guess=guess), dynamics, self.unknowns
-        other = MultipleShooting(*own, self.point, self.assumed, self.method, self.rigid)
-        return other.run(STAGES[-1:] if self.rigid else STAGES)
+        start = self.end._replace(track=self.end.track._replace(forcings=forcings))
+        return MultipleShooting(start, self.rigid).run(STAGES[-1:] if self.rigid else STAGES)
 
     def in_segments(self) -> "MultipleShooting":
         """The same finished fit with links at which errors can enter, though none can give."""
         if not self.rigid:
             return self
-        track = self.track._replace(guess=self.solution.states[self.segments.inside])
-        dynamics = self.segments.dynamics
-        other = MultipleShooting(
-            track, dynamics, self.unknowns, self.point, self.assumed, self.method
-        )
+        other = MultipleShooting(self.end)
         other.rigid, other.stage, other.noise = True, 0.0, self.noise
         other._solve()
         # What gaps there are come from rounding.
@@ -172,17 +169,18 @@ class MultipleShooting:
         With a `level`, it stops once it is plain on which side of that its `left` will end.
         The unknowns that are marked `afresh` start small, and the rest where they are.
         """
-        other = copy.copy(self)
-        other.damping = _LEAST_DAMPING
-        inverse = other._inverse(self.unknowns.held(self.point, self.chain.gradient))
-        sizes, own = self.unknowns.sizes(self.point), np.arange(len(self.point)) == place
-        units = self.unknowns.units[place]
-        move = np.diff(np.arcsinh(np.r_[self.point[place], value] / units))[0] * sizes[place]
-        change = np.where(own, move, move * ratio(inverse[place], inverse[place, place]))
-        other.unknowns = self.unknowns.pinned(place, value)
+        other, units = copy.copy(self), self.unknowns.units
+        other.damping, other.unknowns = _CONVERGED, self.unknowns.pinned(place, value)
+        information, _, held = self._quadratic()
+        coupling = damped_inverse(information, _CONVERGED, held)[place]
+        change = ratio(coupling, coupling[place])
+        change[place] = 1.0
+        change *= np.diff(np.arcsinh(np.r_[self.point[place], value] / units[place]))
+        change *= self.unknowns.sizes(self.point)
+        start = self.point
+        if afresh is not None:
+            start = np.where(afresh, np.copysign(units, self.point), self.point)
         # The others follow as the linear theory says, or less if that leads nowhere.
-        small = np.copysign(self.unknowns.units, self.point)
-        start = self.point if afresh is None else np.where(afresh, small, self.point)
         for share in (1.0, 0.25, 0.0) if afresh is None else (0.0,):
             other.point = other.unknowns.moved(start, share * change)
             nodes = self.nodes + self.chain.step(share * change).nodes
@@ -196,20 +194,13 @@ class MultipleShooting:
         for _ in range(_MOST_STEPS):
             if other._improve(10 * _CONVERGED, level) is None:
                 break
+        other.unknowns = self.unknowns
         return other
-
-    @property
-    def residuals(self) -> np.ndarray:
-        """A column for each sensor, with NaN where it was not read."""
-        found = self.solution.residuals[self.segments.inside]
-        return np.where(np.isnan(self.track.observed), np.nan, found)
 
     def simulated(self) -> np.ndarray:
         """A column for each sensor, whether it was read or not."""
-        blank = self.track._replace(observed=np.zeros_like(self.track.observed), logarithmic=())
-        segments = Segments(blank, self.segments.dynamics, self.size)
-        found = segments.solve(self.nodes, self._values(self.point), self._control)
-        return -found.residuals[segments.inside]
+        segments = Segments(self.track.blank(), self.field, self.size)
+        return -self._shoot(self.nodes, self.point, segments).residuals[segments.inside]
 
     def pushes(self, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`(sources, segments, states)`: the gaps that a standard normal push leaves.
@@ -219,31 +210,41 @@ class MultipleShooting:
         """
 
         def gaps(changes: np.ndarray) -> np.ndarray:
-            segments, values = self.segments.shifted(changes), self._values(self.point)
-            moved = segments.solve(self.nodes, values, self._control).end - self.solution.end
-            return np.nan_to_num(moved / np.roll(self._scales, -1, axis=0), posinf=0, neginf=0)
+            end = self._shoot(self.nodes, self.point, self.segments.shifted(changes)).end
+            moved = (end - self.solution.end) / np.roll(self._scales, -1, axis=0)
+            return np.nan_to_num(moved, posinf=0, neginf=0)
 
         shape = len(levels), *self.nodes.shape
-        up, down = (np.reshape([gaps(own) for own in np.diag(s * levels)], shape) for s in (1, -1))
-        highest = np.eye(len(self.owner))[np.diff(self.owner, append=-1) != 0]
+        up, down = (np.reshape(list(map(gaps, np.diag(s * levels))), shape) for s in (1, -1))
+        highest = np.eye(shape[2])[np.cumsum([order for _, order in self.field.orders]) - 1]
         durations = self.segments.steps.lengths.sum(axis=1, keepdims=True)
         disturbances = highest[:, None] * np.sqrt(durations / durations.max())
         pushes = np.concatenate([(up - down) / (2 * np.sqrt(self.size)), disturbances])
         return pushes * self.segments.linked[:, None], (up + down) / 2
 
+    def _measure(self, states: np.ndarray) -> None:
+        """Take the scale of each node from these states at all samples."""
+        read, sizes = self._read.any(axis=1), np.abs(states).max(axis=0)
+        spreads = np.maximum(states.std(axis=0), np.where(read, 1e-6, 0.1) * sizes)
+        spreads = np.where(spreads > 0, spreads, 1.0)
+        self.sizes = np.maximum(sizes, spreads)
+        # A gap that is small beside an epidemic's peak is not so beside its first case.
+        runs = self.track.by_run(np.abs(states))
+        reached = np.concatenate([np.maximum.accumulate(run) for run in runs])
+        shares = ratio(reached[self.segments.starts], sizes).clip(min=1e-6)
+        self.spreads = spreads * np.where(self.segments.first[:, None] | read.all(), 1.0, shares)
+
     @property
     def _scales(self) -> np.ndarray:
-        """The noise in each entry of each node, or what stands for it where none is measured."""
-        shares = self.noise / self.assumed.spreads
-        return self.spreads * (shares.min() if self.unknowns.anchored else shares[self.owner])
+        """The noise in each entry of each node. For a hidden one, the best sensor's stands in."""
+        usable = self._read | ~self._read.any(axis=1, keepdims=True)
+        return self.spreads * np.where(usable, self.noise / self.levels.spreads, np.inf).min(axis=1)
 
     @property
     def _control(self) -> Control:
         allowed = _NEGLIGIBLE * self._scales.max(axis=0) / np.sqrt(len(self.nodes)) / self.size
-        if not self.unknowns.anchored:
-            return Control(0.0, allowed + self.rounding, self.method)
-        rtol = np.clip(np.min(allowed / self.spreads.max(axis=0)), _RTOL / 1e4, _RTOL)
-        rtol = max(rtol, _RTOL * 10 * bool(self.stage))
+        rtol = min(np.min(allowed / self.sizes), self.start.rtol)
+        rtol = max(rtol, _OPEN_RTOL if self.stage else 16 * EPS)
         return Control(rtol, FLOOR * rtol * self.spreads.max(axis=0), self.method)
 
     def _values(self, point: np.ndarray) -> np.ndarray:
@@ -253,8 +254,8 @@ class MultipleShooting:
         starts = self.unknowns.of_runs(point)[self.segments.runs, : nodes.shape[1]]
         return np.where((self.segments.first & self.unknowns.anchored)[:, None], starts, nodes)
 
-    def _shoot(self, nodes: np.ndarray, point: np.ndarray) -> Solution:
-        return self.segments.solve(nodes, self._values(point), self._control)
+    def _shoot(self, nodes: np.ndarray, point: np.ndarray, segments: Segments) -> Solution:
+        return segments.solve(nodes, self._values(point), self._control)
 
     def _solve(self) -> None:
         values = self._values(self.point)
@@ -265,17 +266,14 @@ class MultipleShooting:
         if not self.solution.finite:
             raise NotConverged("the model, or its derivatives, blow up along the samples")
 
-    def _update_noise(self) -> None:
-        """Loose segments absorb some noise, so only in the last stage may the estimate fall."""
-        assumed = self.assumed
-        free = self.counts * max(1 - self.fitted / self.counts.sum(), 0.1)
-        found = assumed.pooled(np.sum(self.solution.residuals**2, axis=(0, 1)), free)
-        if not self.last:
-            self.noise = np.maximum(found, assumed.first)
-        else:
+    def _update_noise(self, last: bool) -> None:
+        """Loose segments absorb some noise, so only in the `last` stage may the estimate fall."""
+        levels, free = self.levels, max(1 - self.fitted_count / self.counts.sum(), 0.1)
+        found = levels.pooled(np.sum(self.solution.residuals**2, axis=(0, 1)), free * self.counts)
+        if last:
             # Stated noise replaces the estimate, unless the residuals plainly show more.
-            believed = np.where(found < 1.5 * assumed.stated, assumed.stated, found)
-            self.noise = np.maximum(believed, assumed.least)
+            found = np.where(found < 1.5 * levels.stated, levels.stated, found)
+        self.noise = np.maximum(found, levels.least if last else levels.first)
         if np.any(self.noise < self._solved_for / 4):
             self._solve()
 
@@ -283,65 +281,80 @@ class MultipleShooting:
         gaps = (solution.end - np.roll(nodes, -1, axis=0)) / np.roll(self._scales, -1, axis=0)
         return np.where(self.segments.linked[:, None], gaps, 0.0)
 
-    def _inverse(self, held: np.ndarray) -> np.ndarray:
-        damping = self.damping / self.unknowns.sizes(self.point) ** 2
-        return damped_inverse(self.chain.information, damping, held)
+    def _quadratic(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The information and the gradient for relative changes, and what a limit holds."""
+        sizes, gradient = self.unknowns.sizes(self.point), self.chain.gradient
+        held = self.unknowns.held(self.point, gradient)
+        return self.chain.information * np.outer(sizes, sizes), gradient * sizes, held
 
     def _merit(self, solution: Solution, nodes: np.ndarray, step: Step) -> tuple[float, float]:
         """An augmented Lagrangian, and the part of it that only says how far the gaps are off."""
         gaps = self._gaps(solution, nodes)
-        weights = 1 / self.chain.slack.max(axis=0) ** 2 if self.disturbance.any() else self.size
+        weights = 1 / self.chain.slack.max(axis=0) ** 2 if self.disturbed else self.size
         off = float(np.sum(weights * (gaps - self.chain.slack**2 * step.multipliers) ** 2))
         squares = np.sum(norm(solution.residuals, (0, 1)) ** 2 / self.noise**2)
         return float(squares + 2 * np.sum(step.multipliers * gaps) + off), off
 
-    def _improve(self, enough: float, level: float | None = None) -> float | None:
-        """Take a step that lowers the merit. Returns the fall that it promised, if not `enough`."""
+    def _link(self) -> None:
         scales, longest = self._scales, self.track.lengths.max()
-        rounding = np.roll(self.rounding / scales, -1, axis=0)
         least = _NEGLIGIBLE * self.size / longest * (_RIGID if self.rigid else 1.0)
-        slack = max(self.stage, least) / np.sqrt(self.size) + rounding
-        slack += self.disturbance / np.roll(scales, -1, axis=0)
+        slack = max(self.stage, least) / np.sqrt(self.size)
+        slack += (16 * EPS * self.sizes + self.disturbance) / np.roll(scales, -1, axis=0)
         gaps = self._gaps(self.solution, self.nodes)
-        self.chain = chain = Chain(
+        self.chain = Chain(
             self.segments, self.solution, self.unknowns, 1 / self.noise, scales, slack, gaps
         )
-        held = self.unknowns.held(self.point, chain.gradient)
+
+    def _improve(self, enough: float, level: float | None = None) -> float | None:
+        """Take a step that lowers the merit. Returns the fall that it promised, if not `enough`."""
+        self._link()
+        sizes, (information, gradient, held) = self.unknowns.sizes(self.point), self._quadratic()
+
+        def direction(damping: float) -> np.ndarray:
+            return damped_step(information, gradient, damping, held)
+
         # What is left is judged without damping, so that a descent that stalls rules nothing out.
-        damping, self.damping = self.damping, _LEAST_DAMPING
-        self.last_step = chain.step(-self._inverse(held) @ chain.gradient)
-        self.left, self.damping = self.last_step.left, damping
-        promised = (
-            self.last_step.decrease + self._merit(self.solution, self.nodes, self.last_step)[1]
-        )
+        step = self.chain.step(sizes * direction(_CONVERGED))
+        self.left = step.left
+        promised = step.decrease + self._merit(self.solution, self.nodes, step)[1]
         if promised < (enough if level is None else max(enough, 0.3 * abs(self.left - level))):
             return None
         # Damping that is left from earlier steps must not pass for convergence.
-        while (
-            self.damping > _LEAST_DAMPING
-            and chain.gradient @ self._inverse(held) @ chain.gradient < 10 * enough
-        ):
-            self.damping = max(self.damping / 10, _LEAST_DAMPING)
-        for halving in range(_MOST_HALVINGS):
-            step = chain.step(-self._inverse(held) @ chain.gradient)
+        while self.damping > _CONVERGED and -gradient @ direction(self.damping) < 10 * enough:
+            self.damping = max(self.damping / 10, _CONVERGED)
+        for length in 0.5 ** np.arange(_MOST_HALVINGS):
+            step = self.chain.step(sizes * (relative := direction(self.damping)))
             before, off = self._merit(self.solution, self.nodes, step)
-            fall, length = step.decrease + off, 0.5**halving
             point = self.unknowns.moved(self.point, length * step.unknowns)
             nodes = self._anchored(self.nodes + length * step.nodes, point)
-            tried = self._shoot(nodes, point)
-            if tried.finite and self._merit(tried, nodes, step)[0] <= before - 0.2 * length * fall:
+            tried, fall = self._shoot(nodes, point, self.segments), step.decrease + off
+            gain = (before - self._merit(tried, nodes, step)[0]) / fall if tried.finite else 0.0
+            damping = next_damping(self.damping, relative, step.decrease, gain)
+            self.damping = max(min(float(damping), np.trace(information)), _CONVERGED)
+            if gain >= 0.2 * length:
                 self.nodes, self.point, self.solution = nodes, point, tried
-                self.damping = max(self.damping / (1 + 9 * (not halving)), _LEAST_DAMPING)
                 return fall
-            # The next try changes no unknown by as large a share of itself as this one did.
-            relative = norm(step.unknowns / self.unknowns.sizes(self.point))
-            wanted = max(4 * self.damping, float(ratio(0.1 * step.decrease, relative**2)))
-            most = np.diag(chain.information) @ self.unknowns.sizes(self.point) ** 2
-            self.damping = min(wanted, most) if self.unknowns.anchored else _LEAST_DAMPING
             if fall < 10 * enough:
                 break
         # Rounding, or a jump in the model, hides a fall that is too small to matter.
-        # So do the kinks of a model that switches, once the fall is a trifle beside the misfit.
         if fall < max(_SETTLED, _TRIFLE * self.left) or self.stage or level is not None:
             return None
         raise NotConverged("no step makes the trajectory fit better")
+
+
+def in_pieces(start: Start) -> MultipleShooting | None:
+    """The fit with open gaps, if short segments come far closer than the start's first noise.
+
+    The error is then in the equations, as from an unmodelled force. One long run would add it up,
+    and bend the unknowns to undo the drift. This needs every variable measured.
+    """
+    field, track = start.field, start.track
+    if field.measured.any(axis=1).sum() < len(field.orders) or track.stride < _SHORTEST:
+        return None
+    fit = MultipleShooting(start._replace(track=track._replace(stride=_SHORTEST)))
+    with contextlib.suppress(*FAILURES):
+        if fit.size == _SHORTEST and np.all(
+            _CLOSER * fit.run_disturbed().noise < start.levels.first
+        ):
+            return fit
+    return None

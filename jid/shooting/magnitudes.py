@@ -10,8 +10,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from jid.formula.dynamics import Dynamics
 from jid.formula.expression import Call, Derivative, Expression, Name, Number
-from jid.formula.parametric import ParametricDynamics
 
 # The weights of a size that was measured or given, of a start as a hint of its state's size, and
 # of the fallback that settles what nothing else does. A balance between terms weighs one.
@@ -31,7 +31,7 @@ class Magnitudes:
 
     def __init__(
         self,
-        field: ParametricDynamics,
+        field: Dynamics,
         measured: Mapping[str, float],
         sensors: np.ndarray,
         given: Mapping[str, float],
@@ -41,20 +41,21 @@ class Magnitudes:
         self.names, self.measured, self.rate = [*variables, *field.parameters], measured, rate
         self.basis = np.eye(len(self.names) + 1)
         self.rows: list[np.ndarray] = []
-        for target, (right,) in zip(field.targets, field.terms, strict=True):
-            self._balanced([target, right])
+        for target, terms in zip(field.targets, field.terms, strict=True):
+            self._balanced([target, *terms])
         for (_, expression), size in zip(field.outputs, sensors, strict=True):
             self._require(self._size(expression), size, _FIRM)
         for _, lag in field.sources:
             if isinstance(lag, str):
                 self._require(self._size(Name(lag)), 1 / rate, 1.0)
         usual = np.exp(np.log(sensors[sensors > 0]).mean()) if sensors.any() else 1.0
-        for name, own in zip(self.names, self.basis, strict=False):
-            self._require(own, given.get(name, 0.0), _FIRM)
-            self._require(own, given.get(f"{name}(0)", 0.0), _HINT)
-            self._require(
-                own, usual if name in variables else 1.0, _FALLBACK * (1 + 9 * (name in variables))
-            )
+        for name, unit in zip(self.names, self.basis, strict=False):
+            self._require(unit, given.get(name, 0.0), _FIRM)
+            self._require(unit, given.get(f"{name}(0)", 0.0), _HINT)
+            if name in variables:
+                self._require(unit, usual, 10 * _FALLBACK)
+            else:
+                self._require(unit, 1.0, _FALLBACK)
         rows = np.array(self.rows)
         slots = [*field.entries, *map(Name, field.parameters)]
         of_slots = np.array([self._size(slot) for slot in slots])
@@ -126,4 +127,4 @@ def _summands(parts: list[Expression]) -> list[Expression]:
         else [part]
         for part in parts
     )
-    return [summand for own in nested for summand in own]
+    return [summand for summands in nested for summand in summands]

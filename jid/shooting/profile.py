@@ -4,8 +4,8 @@ import equinox as eqx
 import numpy as np
 from scipy.special import stdtrit
 
-from jid.shooting.likelihood import MultipleShooting, OutOfSteps
-from jid.shooting.solve import FAILURES, Solved
+from jid.shooting.likelihood import FAILURES, MultipleShooting, OutOfSteps
+from jid.shooting.optimum import Optimum
 
 _MOST_STEPS, _MOST_REFINEMENTS = 30, 8
 # The root of the rise in χ² grows by about the first in a step, and ends within the second.
@@ -34,16 +34,16 @@ class Profile(eqx.Module):
     linear: tuple[float, float]
 
 
-def profile(solved: Solved, name: str, place: int, error: float, level: float) -> Profile:
+def profile(optimum: Optimum, name: str, place: int, error: float, level: float) -> Profile:
     """Where the residuals widened the standard `error`, the threshold rises to match."""
-    best, fit = solved.best, solved.linearised
+    best, fit = optimum.best, optimum.linearised
     quantile, white = -stdtrit(fit.freedom, (1 - level) / 2), fit.errors[place]
     root = quantile * (max(error / white, 1.0) if 0 < white < np.inf else 1.0)
     here, found = float(best.point[place]), {float(best.point[place]): 0.0}
     first = min(white / fit.sizes[place] * root / quantile, 1.0) * _STRIDE
     ends = [_end(best, place, side * first, root, found) for side in (-1, 1)]
     # The interval holds every second solution that passes the same test.
-    for other, rise in solved.rivals:
+    for other, rise in optimum.rivals:
         if rise < root**2 and not ends[0] <= (there := float(other.point[place])) <= ends[1]:
             found[there], side = rise, np.sign(there - here)
             ends[int(side > 0)] = _end(other, place, side * first, root, found, rise)
@@ -73,7 +73,7 @@ def _end(
         value = float(np.clip(unit * np.sinh(at + step), unknowns.low[place], unknowns.high[place]))
         try:
             other = fit.profiled(place, value)
-            other.unknowns, found[value] = unknowns, other.left - base
+            found[value] = other.left - base
         except OutOfSteps:
             return limit
         except FAILURES:

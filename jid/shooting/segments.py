@@ -2,12 +2,11 @@
 
 import copy
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from jid.formula.dynamics import Dynamics
-from jid.formula.parametric import MAX_NAMES
 from jid.integrate.delayed import Pieces, ramped, with_knots
 from jid.integrate.stepping import FLOOR, Control, Marched, Steps, march
 from jid.runtime.arrays import EPS
@@ -17,14 +16,13 @@ _REPLAY_RTOL = 1e-8
 
 
 class Solution(NamedTuple):
-    """For each segment: observed less simulated values, its last state, and that one's error.
+    """For each segment: observed less simulated values, and its last state.
 
-    `slopes` and `links` are the derivatives of the first two by the node and by the parameters.
+    `slopes` and `links` are the derivatives of those two by the node and by the parameters.
     """
 
     residuals: np.ndarray
     end: np.ndarray
-    error: np.ndarray
     slopes: np.ndarray
     links: np.ndarray
     effort: np.ndarray
@@ -32,53 +30,41 @@ class Solution(NamedTuple):
 
     @property
     def finite(self) -> bool:
-        return all(np.isfinite(part.sum()) for part in self[:5])
+        return all(np.isfinite(part.sum()) for part in self[:4])
 
 
 class Segments:
     """A track cut into segments of `size` steps. `linked` ones go on in the next."""
 
-    def __init__(self, track: Track, dynamics: Dynamics, size: int) -> None:
-        counts = -(-track.lengths // size)
-        stretch = np.repeat(np.arange(len(counts)), counts)
-        turn = np.arange(len(stretch)) - (np.cumsum(counts) - counts)[stretch]
-        last = (np.cumsum(track.lengths) - 1)[stretch, None]
-        self.starts = last[:, 0] + 1 - track.lengths[stretch] + size * turn
-        self.linked, self.first = turn + 1 < counts[stretch], turn == 0
+    def __init__(self, track: Track, field: Dynamics, size: int) -> None:
+        self.track, self.field, counts = track, field, -(-track.lengths // size)
+        self.runs = np.repeat(np.arange(len(counts)), counts)
+        turn = np.arange(len(self.runs)) - (np.cumsum(counts) - counts)[self.runs]
+        self.starts = track.firsts[self.runs] + size * turn
+        self.linked, self.first = turn + 1 < counts[self.runs], turn == 0
+        last = (np.cumsum(track.lengths) - 1)[self.runs, None]
         samples = self.starts[:, None] + np.arange(size)
         self.inside, samples = samples <= last, np.minimum(samples, last)
         lengths = track.times[np.minimum(samples + 1, last)] - track.times[samples]
         observed = np.where(self.inside[..., None], track.observed[samples], np.nan)
         self.steps = Steps(track.times[samples], lengths, track.forcings[samples], observed)
-        self.dynamics, self.runs, self.logarithmic = (
-            dynamics,
-            track.runs[stretch],
-            track.logarithmic,
-        )
-        self.stretch, self.track, self.offsets = (
-            stretch,
-            track,
-            np.zeros((track.forcings.shape[1], 4)),
-        )
+        self.offsets = np.zeros((track.forcings.shape[1], 4))
 
-    def shifted(self, changes: np.ndarray) -> "Segments":
+    def shifted(self, changes: np.ndarray) -> Self:
         """The same with a constant added to each forcing."""
         other = copy.copy(self)
         other.offsets = np.outer(changes, [1, 0, 0, 0])
         return other
 
-    def beginnings(self, count: int) -> "Segments":
+    def beginnings(self, count: int) -> Self:
         """The first `count` samples of each."""
         other = copy.copy(self)
         other.steps = Steps(*(part[:, :count] for part in self.steps))
         return other
 
-    def shoot(self, nodes: np.ndarray, coefficients: np.ndarray, substeps: int = 1) -> Solution:
-        """Without derivatives, and to about eight digits."""
-        floor = FLOOR * _REPLAY_RTOL * np.abs(nodes).max(axis=0) + EPS**2
-        values = np.broadcast_to(coefficients, (len(nodes), coefficients.shape[-1]))
-        control = Control(_REPLAY_RTOL, floor, substeps=substeps)
-        return self.patiently(nodes, values, control, sensitive=False)[0]
+    def by_sample(self, residuals: np.ndarray) -> np.ndarray:
+        """A column for each sensor, with NaN where it was not read."""
+        return np.where(np.isnan(self.track.observed), np.nan, residuals[self.inside])
 
     def patiently(
         self, nodes: np.ndarray, values: np.ndarray, control: Control, sensitive: bool = True
@@ -96,61 +82,79 @@ class Segments:
         control: Control,
         *,
         sensitive: bool = True,
-        pull: np.ndarray | None = None,
+        nudging: np.ndarray | None = None,
     ) -> Solution:
         """There may be several times as many `nodes` as segments, for as many trials."""
-        which, steps = np.arange(len(nodes)) % len(self.starts), self.steps
-        if pull is not None and self.logarithmic:
-            linear = np.isin(np.arange(steps.observed.shape[2]), self.logarithmic, invert=True)
-            steps = steps._replace(
-                observed=np.where(linear, steps.observed, np.exp(steps.observed))
-            )
-        found = self._marched(steps, which, nodes, values, control, sensitive, pull)
-        both, observed = found.sensors, self.steps.observed[which]
-        for sensor in self.logarithmic:
+        lanes, steps = np.arange(len(nodes)) % len(self.starts), self.steps
+        observed, logged = steps.observed[lanes], list(self.track.logarithmic)
+        if nudging is not None and logged:
+            steps = steps._replace(observed=steps.observed.copy())
+            steps.observed[..., logged] = np.exp(steps.observed[..., logged])
+        found = self._marched(steps, lanes, nodes, values, control, sensitive, nudging)
+        # The last axis holds a value, and then its derivatives.
+        misses = found.sensors
+        for sensor in logged:
             # The logarithm goes on in a straight line where a value is lost in the tolerance.
-            own, least = both[:, :, sensor], np.exp(np.nanmin(observed[..., sensor])) / 100
-            kept = np.maximum(own[..., 0], least)
-            own /= kept[..., None]
-            own[..., 0] += np.log(kept) - 1
-        both *= -1
-        both[..., 0] += observed
-        both[np.isnan(observed)] = 0.0
+            readings, least = misses[:, :, sensor], np.exp(np.nanmin(observed[..., sensor])) / 100
+            kept = np.maximum(readings[..., 0], least)
+            readings /= kept[..., None]
+            readings[..., 0] += np.log(kept) - 1
+        misses *= -1
+        misses[..., 0] += observed
+        misses[np.isnan(observed)] = 0.0
+        values_and_end = misses[..., 0].copy(), found.end[..., 0]
         return Solution(
-            both[..., 0].copy(),
-            found.end[..., 0],
-            found.error,
-            both[..., 1:],
-            found.end[..., 1:],
-            found.effort,
-            found.states,
+            *values_and_end, misses[..., 1:], found.end[..., 1:], found.effort, found.states
         )
 
-    def _marched(self, steps: Steps, which: np.ndarray, *arguments: Any) -> Marched:
-        nodes, values, control, sensitive, pull = arguments
-        if lags := self._signals and self.dynamics.lags(values.T):
-            late = np.column_stack([np.broadcast_to(lag, len(which)) for lag in lags])
-            steps = Steps(*(part[which] for part in steps))
-            steps, samples = with_knots(steps, self.stretch[which], self._signals, late)
-            which = np.arange(len(which))
+    def _marched(
+        self,
+        steps: Steps,
+        lanes: np.ndarray,
+        nodes: np.ndarray,
+        values: np.ndarray,
+        control: Control,
+        sensitive: bool,
+        nudging: np.ndarray | None,
+    ) -> Marched:
+        if lags := self.field.lags(values.T):
+            late = np.column_stack([np.broadcast_to(lag, len(lanes)) for lag in lags])
+            steps = Steps(*(part[lanes] for part in steps))
+            steps, samples = with_knots(steps, self.runs[lanes], self._signals, late)
+            lanes = np.arange(len(lanes))
         if self.offsets.any():
             steps = steps._replace(forcings=steps.forcings + self.offsets)
         found = march(
-            self.dynamics, steps, which, nodes, values, control, sensitive=sensitive, pull=pull
+            self.field, steps, lanes, nodes, values, control, sensitive=sensitive, nudging=nudging
         )
         if not lags:
             return found
-        kept = which[:, None], samples
+        kept = lanes[:, None], samples
         return found._replace(sensors=found.sensors[kept], states=found.states[kept])
 
     @functools.cached_property
     def _signals(self) -> list[list[Pieces]]:
-        """Each stretch's forcings, with ramps in those that may be late."""
-        track, lags = self.track, self.dynamics.lags(np.ones(MAX_NAMES))
-        if not lags:
-            return []
-        parts = (np.split(a, np.cumsum(track.lengths)[:-1]) for a in (track.times, track.forcings))
+        """Each run's forcings, with ramps in those that may be late."""
+        track, lags = self.track, [lag for _, lag in self.field.sources]
         return [
-            [ramped(t, own[:, k]) if lag else (t, own[:, k]) for k, lag in enumerate(lags)]
-            for t, own in zip(*parts, strict=True)
+            [ramped(t, cubics[:, k]) if lag else (t, cubics[:, k]) for k, lag in enumerate(lags)]
+            for t, cubics in zip(
+                track.by_run(track.times), track.by_run(track.forcings), strict=True
+            )
         ]
+
+
+def readings_along(
+    track: Track, field: Dynamics, states: np.ndarray, values: np.ndarray, size: int | None = None
+) -> np.ndarray:
+    """What each sensor would read at every sample, to about eight digits.
+
+    The model starts from the next of the `states` in each run, or after every `size` samples.
+    `values` holds the parameters for all of those, or for each.
+    """
+    segments = Segments(track.blank(), field, size or track.lengths.max())
+    control = Control(_REPLAY_RTOL, FLOOR * _REPLAY_RTOL * np.abs(states).max(axis=0) + EPS**2)
+    nodes = states[segments.starts] if size else states
+    values = np.broadcast_to(values, (len(nodes), values.shape[-1]))
+    solution, _ = segments.patiently(nodes, values, control, sensitive=False)
+    return -solution.residuals[segments.inside]

@@ -5,321 +5,236 @@ on the state, from a disturbance or a noisy input, goes through the dynamics: it
 resonance, or as a wandering phase, just where it looks most like a change in the coefficients.
 Each source has a known spectrum in the residual, once the fit has absorbed its share.
 
-Samples are in units of each variable's noise, as arrays `(segments, residuals, cases)`.
+A wrong model leaves a correlated residual too. But that one is a function of the state and the
+inputs, so it stays within their band of frequencies, whereas noise goes on beyond it.
 """
 
-import functools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from scipy.fft import dct, idct
-from scipy.linalg import block_diag, qr
-from scipy.special import chdtrc, chdtri
+from scipy.linalg import block_diag
 
-from jid.runtime.arrays import EPS, changed, hashed, norm, ratio, signs
-from jid.runtime.linalg import triangle
+from jid.runtime.arrays import EPS, hashed, norm, ratio, signs
 from jid.shooting.likelihood import MultipleShooting
-from jid.shooting.spectrum import Bands, Mixture, likeliest_mixture
+from jid.shooting.linearisation import MOST_AT_ONCE, Linearisation, triangle_of
+from jid.shooting.spectrum import (
+    FALSE_ALARM,
+    PRICE,
+    WINDOW,
+    Bands,
+    Mixture,
+    Periodogram,
+    band_edge,
+    has_noisy_tail,
+    smoothness_chance,
+)
 from jid.shooting.track import input_noise
-from jid.shooting.unevenness import FALSE_ALARM, PRICE, WINDOW, mixing, rough, unevenness
-from jid.solver.nonlinear import MISFIT
-from jid.solver.rank import CLEAR
-from jid.solver.system import DRAWS, LinearSystem
+from jid.shooting.unevenness import mixing, rough, unevenness
+from jid.solver.nonlinear import MISFIT, Residual
+from jid.solver.system import DRAWS
 
-# A record with more values than this takes its draws one by one, to save memory.
-_MOST_AT_ONCE = 1 << 16
-# A step that changes χ² by less than this needs no trial.
-_NEGLIGIBLE_STEP = 0.01
 # The blocks whose scatter gives a disturbed fit its errors.
 _BLOCKS = 24
-# An unknown is unseen if doubling it does this share of what doubling another does.
-_UNSEEN = 1e-10
+# A band counts if the fit leaves at least this share of white noise in it.
+_ABSORBED = 0.01
 
 
 class Variances(NamedTuple):
-    """The spectrum of each variable's noise, and the variance of each push."""
+    """Each sensor's spectrum, each sample's noise against the usual, and each push's variance."""
 
     spectra: list[np.ndarray]
+    profile: np.ndarray
     pushes: np.ndarray
 
 
 class Sources:
-    """The errors behind a finished search.
-
-    A change of the unknowns that moves the samples by less than `resolution` of what its parts do
-    alone counts as none.
+    """The errors behind a finished fit, whose forcings have this `stated` noise.
 
     Attributes:
-        point: The unknowns, after the search's last and negligible step.
-        tied: Those changes, as rows.
-        settled: The residuals, less what further steps would take up.
-        sizes: How far a unit change of each unknown moves the samples, in units of their noise.
-        surprise: The chance of so odd a residual, under white noise on the sensors and the inputs.
+        residual: What the solver needs to know of it.
         likeliest: The `Variances` behind the standard errors.
-        possible: With as much more of each push as the residual cannot rule out.
+        possible: With as much more as the residual cannot rule out, for the bounds.
     """
 
-    def __init__(self, search: MultipleShooting, resolution: float) -> None:
-        self.chain, self.times = search.chain, search.segments.steps.times
-        self.disturbed = bool(search.stage)
-        self.fitted, self.resolution = search.point, resolution
-        self.point = search.unknowns.moved(search.point, search.last_step.unknowns)
-        if search.last_step.decrease > _NEGLIGIBLE_STEP or search.unknowns.anchored:
-            self.point = search.point
-        seen = ~np.isnan(search.segments.steps.observed)
-        variables = np.eye(seen.shape[2], dtype=bool)
-        self.seen = [(seen & own).reshape(len(seen), -1) for own in variables]
-        self.bands = [Bands(own.sum()) for own in self.seen]
-        self.residuals = (search.solution.residuals / search.noise).reshape(len(seen), -1, 1)
-        levels = np.maximum(search.assumed.stated_inputs, np.nan_to_num(input_noise(search.track)))
-        self.pushes, self.bends = search.pushes(levels)
+    def __init__(self, fit: MultipleShooting, linear: Linearisation, stated: np.ndarray) -> None:
+        self.linear, self.seen = linear, linear.seen
+        self.bands = [Bands(samples.sum()) for samples in self.seen]
+        levels = np.maximum(stated, np.nan_to_num(input_noise(fit.track)))
+        self.pushes, self.bends = fit.pushes(levels)
+        vouched = np.pad(ratio(stated, levels) ** 2, (0, len(self.pushes) - len(stated)))
+        fitted = fit.segments.steps.observed - fit.solution.residuals
+        fitted = fitted.reshape(linear.residuals.shape)
+        self.edges = [self._edge(fit, sensor) for sensor in range(len(self.seen))]
+        self.profile, widest, floors = self._unevenness(fitted)
 
-        _, multipliers, self.slopes = self.chain.settle(self.chain.slopes, self.chain.ends)
-        self.slopes *= -1
-        # Only their slack limits what the gaps tell of a chaotic run's start.
-        self.gaps = -self.chain.slack[..., None] * multipliers * search.unknowns.anchored
-        upper = _triangle(self.slopes, self.gaps)
-        if search.unknowns.anchored:
-            # Rounding in the chain gives even an unknown that no sensor sees a trace.
-            effects = norm(upper) * search.unknowns.sizes(search.point)
-            for part in (upper, self.slopes, self.gaps):
-                part[..., effects < _UNSEEN * min(effects.max(), 1e4)] = 0.0
-        self.sizes = norm(upper)
-        _, strengths, directions = np.linalg.svd(ratio(upper, self.sizes))
-        directions, real = (
-            directions / np.where(self.sizes > 0, self.sizes, 1),
-            strengths > resolution,
-        )
-        self.tied, self.root = directions[~real], directions[real].T / strengths[real]
-        self.inverse = self.root @ self.root.T
-        self.settled = self.residuals
-        if search.unknowns.anchored:
-            self.settled = self._settled(
-                upper, search.unknowns.held(self.point, self.chain.gradient)
-            )
+        smooth = 1.0
+        if np.sum(self.seen) < WINDOW:
+            slopes, left = (self._by_sensor(part) for part in (linear.slopes, linear.residuals))
+            smooth = smoothness_chance([each @ linear.root for each in slopes], left)
+            if smooth > MISFIT:
+                # So few samples rule out little, and their bounds are checked by profiles.
+                spectra = list(floors.clip(min=1)[:, None])
+                self.likeliest = self.possible = Variances(spectra, self.profile, vouched)
+                self.mixing, self.residual = np.eye(len(self.seen)), Residual(smooth)
+                return
+        steps = np.zeros_like(linear.residuals)
+        for samples in self.seen:
+            steps[samples] = rough(linear.residuals[samples])
+        self.mixing = mixing(steps.reshape(-1, len(self.seen)))
+        self._explain(vouched, np.maximum((fit.levels.least / fit.noise) ** 2, floors), widest)
+        self.residual = self.residual._replace(chance=min(self.residual.chance, smooth))
 
-        self.floors = (search.assumed.least / search.noise) ** 2
-        stated = ratio(search.assumed.stated_inputs, levels) ** 2
-        few = search.unknowns.anchored and seen.sum() < WINDOW
-        fitted = search.segments.steps.observed - search.solution.residuals
-        self.profile, self.widest, floors = self._unevenness(fitted.reshape(self.settled.shape))
-        smooth = self._durbin_watson() if few else 1.0
-        if few and smooth > MISFIT:
-            # So few samples rule out little, and their bounds are checked by profiles.
-            self.widest, self.mixing = self.profile, np.eye(len(self.seen))
-            pushes = np.pad(stated, (0, len(self.pushes) - len(stated)))
-            self.likeliest = self.possible = Variances(list(floors.clip(min=1)[:, None]), pushes)
-            self.surprise = smooth
-        else:
-            self.floors, self.mixing = np.maximum(self.floors, floors), self._mixing()
-            self.surprise, self.likeliest, self.possible = self._explained(stated)
-            self.surprise = min(self.surprise, smooth)
-
-    @property
-    def white(self) -> bool:
-        """Whether there are samples enough to say that white noise explains the residual."""
-        return bool(np.sum(self.seen) >= WINDOW and self.surprise > FALSE_ALARM)
-
-    def covariance_factor(self) -> np.ndarray:
-        """F such that F Fᵀ is the covariance of the unknowns, but for the `tied` changes."""
-        tests, at_gaps = self.slopes @ self.inverse, self.gaps @ self.inverse
-        if not self.disturbed:
-            return self._factor(tests, at_gaps, self.likeliest, self.profile)
-        # A disturbance has no spectrum that is known, so long blocks vote by their scatter.
-        votes = (self.residuals.mT @ tests)[:, 0] + np.einsum("ks,ksc->kc", self._open, at_gaps)
-        blocks = np.array([own.sum(axis=0) for own in np.array_split(votes, _BLOCKS)])
-        return np.hstack([blocks.T, self.root / np.sqrt(_BLOCKS)])
-
-    @property
-    def _open(self) -> np.ndarray:
-        """The gaps, in units of their slack."""
-        return self.chain.slack * self.chain.multipliers[..., -1]
-
-    def system(self) -> LinearSystem:
-        """The samples' equations for the unknowns, where those and a drift would show."""
-        (segments, rows, count), shapes = self.slopes.shape, 3 * (len(self.seen) + len(self.bends))
-        # The columns are written once and factorised in place, since a long record has many rows.
-        columns = np.zeros((count + shapes, segments, rows + self.gaps.shape[1]))
-        both = np.moveaxis(columns, 0, 2)
-        both[:, :rows, :count], both[:, rows:, :count] = self.slopes, self.gaps
-        for place, drift in enumerate(self._drifts()):
-            both[:, :rows, count + 3 * place :][..., :3] = drift
-        flat = columns.reshape(len(columns), -1).T
-        basis, upper = qr(flat, overwrite_a=True, mode="economic", check_finite=False)
-        both = np.moveaxis(basis.T.reshape(len(upper), segments, -1), 0, 2)
-        tests, at_gaps = both[:, :rows], both[:, rows:]
-        G, drifts = upper[:, :count], upper[:, count:]
-        # The solver sizes each shape apart, so no mixture of them may hide better than they do.
-        drifts = drifts @ np.linalg.svd(drifts[count:])[2].T
-        b = G @ self.fitted + (self.residuals.mT @ tests).sum(axis=(0, 1))
-        b += np.einsum("ks,ksc", self._open, at_gaps)
-        error = self.gaps.any() * self.resolution * self.sizes / (CLEAR * np.sqrt(len(G)))
-        system = LinearSystem(G, b, G_error=error, b_error=0.0)
-        factor = self._factor(tests, at_gaps, self.possible, self.widest)
-        draws, slow = (
-            np.pad(errors.T[..., None], ((0, 0), (0, 0), (count, 0)))
-            for errors in (factor * np.sqrt(len(factor)), drifts)
-        )
-        return changed(system, uncertainty=changed(system.uncertainty, draws=draws, slow=slow))
-
-    def _settled(self, upper: np.ndarray, held: np.ndarray) -> np.ndarray:
-        """The residuals at the exact optimum.
-
-        A fit can absorb a band wholly, as a gain does the mean of logarithms. No noise shows there,
-        so the least trace of an unfinished descent would pass for an enormous source.
-        """
-        shares = ratio(1.0 * ~held, self.sizes)
-        root = shares[:, None] * np.linalg.pinv(upper * shares, self.resolution)
-        gradient = (self.residuals.mT @ self.slopes).sum(axis=(0, 1))
-        gradient += np.einsum("ks,ksc", self._open, self.gaps)
-        return np.asarray(self.residuals - self.slopes @ (root @ (gradient @ root))[:, None])
-
-    def _factor(
-        self, tests: np.ndarray, at_gaps: np.ndarray, variances: Variances, profile: np.ndarray
-    ) -> np.ndarray:
+    def errors(self, tests: np.ndarray, at_gaps: np.ndarray, variances: Variances) -> np.ndarray:
         """F such that F Fᵀ is the covariance of the samples' errors, summed against `tests`.
 
         It overwrites them.
         """
         # The chain is symmetric, so the multipliers of a test are its response to each gap.
-        by_gap = self.chain.response(tests)[1]
+        by_gap, forcings = self.linear.chain.response(tests)[1], len(self.bends)
         pushed = np.einsum("pks,ksc,p->pkc", self.pushes, by_gap, np.sqrt(variances.pushes))
         bias = np.einsum(
-            "pks,ksc,p->pc", self.bends, by_gap, variances.pushes[: len(self.bends)].clip(max=1)
+            "pks,ksc,p->pc", self.bends, by_gap, variances.pushes[:forcings].clip(max=1)
         )
         for noise in np.moveaxis(tests, 2, 0):
-            noise *= profile[..., 0]
-            for own, spectrum in zip(self.seen, variances.spectra, strict=True):
-                noise[own] = idct(dct(noise[own]) * np.sqrt(spectrum))
+            noise *= variances.profile[..., 0]
+            for samples, spectrum in zip(self.seen, variances.spectra, strict=True):
+                noise[samples] = idct(dct(noise[samples]) * np.sqrt(spectrum))
             noise[:] = (noise.reshape(-1, len(self.seen)) @ self.mixing).reshape(noise.shape)
-        return _triangle(tests, pushed, bias, at_gaps).T
+        return triangle_of(tests, pushed, bias, at_gaps).T
 
-    def _drifts(self) -> Iterator[np.ndarray]:
-        """The trace of an offset, a ramp and a parabola of its noise's size, in each variable."""
-        progress = (self.times - self.times.min()) / np.ptp(self.times) - 0.5
-        shapes = np.dstack([np.full_like(progress, 0.5), progress, 4 * progress**2 - 1 / 3])
-        every = shapes.repeat(len(self.seen), axis=1)
-        for own in self.seen:
-            yield self.chain.settle(own[..., None] * every)[2]
-        for push in self.pushes[: len(self.bends)] * np.sqrt(shapes.shape[1]):
-            gaps = push[..., None] * shapes.mean(axis=1, keepdims=True)
-            yield self.chain.settle(0 * every, gaps)[2]
+    def scatter(self, tests: np.ndarray, at_gaps: np.ndarray) -> np.ndarray:
+        """The same for a disturbance of unknown spectrum, from the scatter of long blocks."""
+        blocks = np.array_split(self.linear.tested(tests, at_gaps), _BLOCKS)
+        sums = np.array([block.sum(axis=0) for block in blocks])
+        return np.hstack([sums.T, np.eye(sums.shape[1]) / np.sqrt(_BLOCKS)])
 
-    def _explained(self, stated: np.ndarray) -> tuple[float, Variances, Variances]:
-        """`stated` is the share of each forcing's apparent noise that the user vouches for."""
-        counts, expected = np.concatenate([own.sizes for own in self.bands]), self._expected()
-        fitted = functools.partial(likeliest_mixture, self._power(self.settled), counts, expected)
-        *firsts, noises = np.cumsum([0, *(own.shapes.shape[1] for own in self.bands)])
+    def correlations(self) -> list[float]:
+        """For each sensor, that of neighbouring samples in the AR(1) noise that would do as much
+        harm within the signal's band."""
+        pairs = zip(self.likeliest.spectra, self.edges, strict=True)
+        gains = [spectrum[: int(edge) + 1].mean() / spectrum.mean() for spectrum, edge in pairs]
+        return [float((gain - 1) / (gain + 1)) if gain > 1.01 else 0.0 for gain in gains]
+
+    def _explain(self, vouched: np.ndarray, floors: np.ndarray, widest: np.ndarray) -> None:
+        """`vouched` is the share of each push that the user stated as a forcing's noise."""
+        counts = np.concatenate([bands.sizes for bands in self.bands])
+        *firsts, noises = np.cumsum([0, *(bands.shapes.shape[1] for bands in self.bands)])
+        expected = self._expected()
         places = np.arange(expected.shape[1])
         white, pushes = np.isin(places, firsts), places >= noises
+        # A fit can absorb a band wholly, as a gain does the mean. What is left there says nothing.
+        counts = np.where(expected @ white > _ABSORBED, counts, 0)
+        periodogram = Periodogram(self._power(self.linear.residuals), counts, expected)
 
         # An input that looks rough is noisy, unless the states show that they felt the roughness.
-        around = noises, len(self.pushes) - len(stated)
-        plain, exact = (
-            fitted(white, np.pad(own, around)) for own in (np.ones_like(stated), stated)
-        )
-        plain = exact if plain.deviance - exact.deviance > chdtri(1, FALSE_ALARM) else plain
-        others = pushes, np.roll(white, 1), ~white
-        pushed, pink, whole = (fitted(white | own, plain.variances * pushes) for own in others)
-        plain.variances[white] = 1.0
-        surprise = min(
-            chdtrc(1 + other.used[~white].sum(), max(plain.deviance - other.deviance, 0.0))
-            for other in (pushed, whole)
-        )
+        plain = periodogram.likeliest(white, 1.0 * (pushes & (places < noises + len(self.bends))))
+        exact = periodogram.likeliest(white, np.pad(vouched, (noises, 0)))
+        if plain.chance_against(exact) < FALSE_ALARM:
+            plain = exact
+
+        def allowing(sources: np.ndarray) -> Mixture:
+            return periodogram.likeliest(white | sources, plain.variances * pushes)
+
+        pushed, pink, whole = map(allowing, (pushes, np.roll(white, 1), ~white))
+
+        def chance(mixture: Mixture) -> float:
+            return min(mixture.chance_against(other, ~white) for other in (pushed, whole))
+
+        self.residual = Residual(chance(plain))
+        if self.residual.chance < FALSE_ALARM:
+            brief, lasting = self._kinds_of_noise()
+            noise, correlated = allowing(brief), 0.0
+            if lasting.any():
+                noise_of_any_kind = allowing(lasting)
+                fits = min(chance(noise_of_any_kind), periodogram.chance(noise_of_any_kind))
+                self.residual = Residual(max(self.residual.chance, fits))
+                correlated = periodogram.excess(noise_of_any_kind.variances * white)
+            pairs = zip(self.bands, self.edges, strict=True)
+            within = np.concatenate([bands.starts < edge for bands, edge in pairs])
+            slow = 0.0
+            if chance(noise) < FALSE_ALARM:
+                slow = periodogram.excess(noise.variances, within)
+            self.residual = self.residual._replace(correlated=correlated, slow=slow)
 
         def cost(mixture: Mixture) -> float:
             # A free spectrum can mimic a source that hides better in the fit, so it pays extra.
             return mixture.deviance + PRICE * (mixture.used[~white].sum() + (mixture is whole))
 
-        best = min(plain, pushed, pink, whole, key=cost).variances
-        parts = zip(self.bands, np.split(best[:noises], firsts[1:]), self.floors, strict=True)
-        spectra = [
-            (own.shapes @ sizes).clip(floor).repeat(own.sizes) for own, sizes, floor in parts
-        ]
+        best = min(plain, pushed, pink, whole, key=cost)
+        variances = np.where(white, 1.0, best.variances) if best is plain else best.variances
+        parts = zip(self.bands, np.split(variances[:noises], firsts[1:]), floors, strict=True)
+        spectra = [(b.shapes @ sizes).clip(floor).repeat(b.sizes) for b, sizes, floor in parts]
+        # Beside that noise, there may be as much of each push as the residual cannot rule out.
+        pushed = allowing(best.used | pushes)
         relative = expected[:, pushes] / (expected @ pushed.variances + EPS)[:, None]
         unsure = ratio(1.0, np.sqrt(counts @ relative**2 / 2))
-        most = np.maximum(best, pushed.variances)[pushes] + unsure
-        return float(surprise), Variances(spectra, best[pushes]), Variances(spectra, most)
+        most = np.maximum(variances, pushed.variances)[pushes] + unsure
+        self.likeliest = Variances(spectra, self.profile, variances[pushes])
+        self.possible = Variances(spectra, widest, most)
 
-    def _durbin_watson(self) -> float:
-        """The chance that white noise leaves so smooth a residual, by Imhof's integral."""
-        slopes, left = (
-            np.vstack([a[own] for own in self.seen]) for a in (self.slopes, self.residuals)
-        )
-        steps = block_diag(*(np.diff(np.eye(own.sum()), axis=0) for own in self.seen))
-        spare = np.linalg.svd(slopes @ self.root)[0][:, self.root.shape[1] :]
-        if spare.shape[1] < 2 or not (left := spare.T @ left[:, 0]).any():
-            return 1.0
-        roughness = spare.T @ steps.T @ steps @ spare
-        shifted = np.linalg.eigvalsh(roughness) - left @ roughness @ left / (left @ left)
-        terms = np.geomspace(1e-8, 1e8, 400)[:, None] * shifted
-        waves = np.sin(np.arctan(terms).sum(axis=1) / 2) / np.prod((1 + terms**2) ** 0.25, axis=1)
-        return float(0.5 - waves.sum() * np.log(1e16) / 399 / np.pi)
+    def _kinds_of_noise(self) -> tuple[np.ndarray, np.ndarray]:
+        """The sources that the residual shows to be there beyond the signals' band.
+
+        First come those that are flat within that band, and then all of them.
+        """
+        brief, lasting = [], []
+        residuals = self._by_sensor(self.linear.residuals / self.profile)
+        for bands, edge, series in zip(self.bands, self.edges, residuals, strict=True):
+            lasting.append(bands.gentle & has_noisy_tail(series[:, 0], edge))
+            brief.append(lasting[-1] & (bands.corners >= edge))
+        pushes = np.full(len(self.pushes), np.concatenate(lasting).any())
+        return np.concatenate([*brief, np.zeros_like(pushes)]), np.concatenate([*lasting, pushes])
+
+    def _edge(self, fit: MultipleShooting, sensor: int) -> float:
+        read = ~np.isnan(fit.track.observed[:, sensor])
+        fitted = fit.track.observed[read, sensor] - fit.residuals[read, sensor]
+        return band_edge(np.column_stack([fitted, fit.track.forcings[read, :, 0]]))
+
+    def _by_sensor(self, values: np.ndarray) -> list[np.ndarray]:
+        return [values[samples] for samples in self.seen]
 
     def _power(self, residuals: np.ndarray) -> np.ndarray:
-        pairs, even = zip(self.bands, self.seen, strict=True), residuals / self.profile
-        return np.concatenate([bands.power(even[own]) for bands, own in pairs])
+        pairs = zip(self.bands, self._by_sensor(residuals / self.profile), strict=True)
+        return np.concatenate([bands.power(series) for bands, series in pairs])
 
     def _expected(self) -> np.ndarray:
         """`(bands, sources)`: what each source of unit variance leaves in the residual."""
-        bits = self._bits
+        bits, left = self._bits, self.linear.left
 
         def drawn(places: np.ndarray) -> np.ndarray:
             flips, noise = signs(bits, places), np.zeros((*bits.shape[:2], len(places)))
-            pushed = [
-                self._power(self._left(noise, p[..., None] * flips[:, :1])) for p in self.pushes
-            ]
+            pushed = [self._power(left(noise, p[..., None] * flips[:, :1])) for p in self.pushes]
             # Noise with exactly the same power at every frequency shows only the fit's share.
-            for own in self.seen:
-                noise[own] = idct(flips[own], axis=0, norm="ortho")
-            return np.column_stack([self._power(self._left(noise * self.profile)), *pushed])
+            for samples in self.seen:
+                noise[samples] = idct(flips[samples], axis=0, norm="ortho")
+            return np.column_stack([self._power(left(noise * self.profile)), *pushed])
 
-        groups = np.arange(DRAWS).reshape(-1, DRAWS if bits.size < _MOST_AT_ONCE else 1)
-        found = np.mean([drawn(own) for own in groups], axis=0)
-        shapes = block_diag(*(own.shapes for own in self.bands))
+        groups = np.arange(DRAWS).reshape(-1, DRAWS if bits.size < MOST_AT_ONCE else 1)
+        found = np.mean(list(map(drawn, groups)), axis=0)
+        shapes = block_diag(*(bands.shapes for bands in self.bands))
         return np.hstack([found[:, :1] * shapes, found[:, 1:]])
 
     def _unevenness(self, fitted: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each sample's likeliest and most possible noise, and the least usual variances."""
-        levels, sizes = np.zeros_like(fitted), np.ones((2, *fitted.shape))
-        for own in self.seen:
-            levels[own] = ratio(abs(fitted[own]), abs(fitted[own]).max())
+        linear, levels, sizes = self.linear, np.zeros_like(fitted), np.ones((2, *fitted.shape))
+        for samples in self.seen:
+            levels[samples] = ratio(abs(fitted[samples]), abs(fitted[samples]).max())
         # Among very many samples, the fit absorbs little of any.
-        few = levels.size < _MOST_AT_ONCE
-        left = self._left(levels * signs(self._bits, np.arange(DRAWS))) if few else levels
+        few = levels.size < MOST_AT_ONCE
+        left = linear.left(levels * signs(self._bits, np.arange(DRAWS))) if few else levels
         floors = []
-        for own in self.seen:
-            shown = np.mean((rough(left[own]) if few else left[own]) ** 2, axis=1)
-            weights = self.slopes[own] @ self.inverse
+        for samples in self.seen:
+            shown = np.mean((rough(left[samples]) if few else left[samples]) ** 2, axis=1)
+            weights = linear.slopes[samples] @ (linear.root @ linear.root.T)
             weights = ratio(weights, norm(weights)) ** 2
             alarm = FALSE_ALARM / weights.shape[1] / len(self.seen)
-            found = unevenness(self.residuals[own][:, 0], levels[own][:, 0], shown, weights, alarm)
-            sizes[:, own, 0] = found.likeliest, found.possible
+            series = linear.residuals[samples][:, 0], levels[samples][:, 0]
+            found = unevenness(*series, shown, weights, alarm)
+            sizes[:, samples, 0] = found.likeliest, found.possible
             floors.append(found.floor)
         return sizes[0], sizes[1], np.array(floors)
 
-    def _mixing(self) -> np.ndarray:
-        steps = np.zeros_like(self.residuals)
-        for own in self.seen:
-            steps[own] = rough(self.residuals[own])
-        return mixing(steps.reshape(-1, len(self.seen)))
-
     @property
     def _bits(self) -> np.ndarray:
-        return hashed(np.arange(self.residuals.size)).reshape(self.residuals.shape)
-
-    def _left(self, errors: np.ndarray, gaps: np.ndarray | float = 0.0) -> np.ndarray:
-        """What the fit leaves of some errors in the samples and between the segments."""
-        errors = self.chain.settle(errors, gaps)[2]
-        return errors - self.slopes @ (self.inverse @ (self.slopes.mT @ errors).sum(0))
-
-
-def _triangle(*parts: np.ndarray) -> np.ndarray:
-    """The square R of a QR factorisation of all their rows, a block at a time."""
-    width = parts[0].shape[-1]
-    upper = np.zeros((width, width))
-    for part in parts:
-        for block in np.array_split(part, part.size // width // _MOST_AT_ONCE + 1):
-            upper = triangle(np.vstack([upper, block.reshape(-1, width)]))
-    return upper
+        return hashed(np.arange(self.linear.residuals.size)).reshape(self.linear.residuals.shape)

@@ -1,13 +1,22 @@
-"""The variances of known sources that make a residual's spectrum likeliest, by Whittle's method."""
+"""The spectrum of a residual, and the mixture of known sources that explains it best."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy.fft import dct
+from scipy.linalg import block_diag
 from scipy.optimize import nnls
+from scipy.special import chdtrc, fdtrc
 
 from jid.runtime.arrays import EPS, norm, ratio
 
+# How often white noise of one size may be taken for something else.
+FALSE_ALARM = 0.01
+# The fall in deviance that admits a source to the standard errors: by chance, one time in 25.
+PRICE = 3.0
+# A local variance needs about this many samples, and no spectrum can be judged from fewer.
+WINDOW = 48
 # A band of frequencies spans this ratio, which resolves a resonance with a quality of ten.
 _BAND = 1.1
 _ITERATIONS = 8
@@ -20,6 +29,8 @@ class Bands:
         sizes: The frequencies in each band.
         shapes: `(bands, spectra)`: white, pink, rising, then gentle and steep low passes by
             octaves. A fit absorbs the lowest frequencies, so no shape lives there alone.
+        corners, gentle: For each shape, the frequency up to which it does not fall, and whether
+            it then falls as slowly as noise does that no filter has smoothed.
     """
 
     def __init__(self, count: int) -> None:
@@ -27,10 +38,12 @@ class Bands:
         self.sizes = np.diff(np.unique(ends.round().astype(int)), prepend=0)
         self.starts = np.cumsum(self.sizes) - self.sizes
         waves = (self.starts + (self.sizes - 1) / 2)[:, None]
-        relative = waves / 2 ** np.arange(1, np.log2(count))
-        low = 1 / (1 + np.hstack([relative**2, relative[:, 2:] ** 16]))
+        octaves = 2 ** np.arange(1, np.log2(count))
+        low = 1 / (1 + np.hstack([(waves / octaves) ** 2, (waves / octaves[2:]) ** 16]))
         rising = np.sin(np.pi / 2 * waves / count) ** 2
         self.shapes = np.hstack([waves >= 0, 1 / (1 + waves), rising, low])
+        self.corners = np.r_[np.inf, 0.0, np.inf, octaves, octaves[2:]]
+        self.gentle = np.arange(len(self.corners)) < 3 + len(octaves)
 
     def power(self, series: np.ndarray) -> np.ndarray:
         """The mean square in each band, over the columns of `series`."""
@@ -45,33 +58,97 @@ class Mixture(NamedTuple):
     used: np.ndarray
     deviance: float
 
+    def chance_against(self, other: "Mixture", counted: np.ndarray | bool = False) -> float:
+        """That of the `other` doing so much better by luck, with its further `counted` sources."""
+        further = np.sum(other.used & ~self.used & counted)
+        return float(chdtrc(1 + further, max(self.deviance - other.deviance, 0.0)))
 
-def likeliest_mixture(
-    observed: np.ndarray,
-    counts: np.ndarray,
-    expected: np.ndarray,
-    free: np.ndarray,
-    least: np.ndarray,
-) -> Mixture:
-    """observed ≈ expected @ variances, in which only the `free` ones may rise above `least`."""
-    known, found = expected @ least, np.zeros(len(least))
-    model = observed + known + np.median(observed) + EPS
-    for turn in range(_ITERATIONS):
-        weights = np.sqrt(counts) / model
-        matrix = expected * free * weights[:, None]
-        sizes = norm(matrix)
-        step = ratio(nnls(ratio(matrix, sizes), weights * (observed - known))[0], sizes) - found
-        # Fisher's scoring may swing between two answers, so its later steps are halved.
-        found += step / (1 + (turn > 1))
-        model = known + expected @ found + EPS
-    deviance = float(counts @ (observed / model + np.log(model)))
-    return Mixture(least + found, found > 0, deviance)
+
+class Periodogram(NamedTuple):
+    """Mean squares of `counts` values each, and what each source of unit variance adds to them."""
+
+    observed: np.ndarray
+    counts: np.ndarray
+    expected: np.ndarray
+
+    def likeliest(self, free: np.ndarray, least: np.ndarray) -> Mixture:
+        """By Whittle's likelihood. Only the `free` variances may rise above `least`."""
+        observed, counts, expected = self
+        known, found = expected @ least, np.zeros(len(least))
+        model = observed + known + np.median(observed) + EPS
+        for turn in range(_ITERATIONS):
+            weights = np.sqrt(counts) / model
+            matrix = expected * free * weights[:, None]
+            sizes = norm(matrix)
+            step = ratio(nnls(ratio(matrix, sizes), weights * (observed - known))[0], sizes) - found
+            # Fisher's scoring may swing between two answers, so its later steps are halved.
+            found += step / 2 if turn > 1 else step
+            model = known + expected @ found + EPS
+        deviance = float(counts @ (observed / model + np.log(model)))
+        return Mixture(least + found, found > 0, deviance)
+
+    def chance(self, mixture: Mixture) -> float:
+        """That of its leaving so ragged a spectrum, as one with a sharp line is."""
+        shares = (self.observed + EPS) / (self.expected @ mixture.variances + EPS)
+        # Bartlett's correction, for bands of few frequencies.
+        weights = self.counts**2 / (self.counts + 1 / 3)
+        return float(chdtrc(np.count_nonzero(weights), weights @ (shares - 1 - np.log(shares))))
+
+    def excess(self, variances: np.ndarray, bands: np.ndarray | bool = True) -> float:
+        """The size of what these sources leave unexplained in some bands."""
+        squares = (self.counts * bands) @ (self.observed - self.expected @ variances)
+        return float(np.sqrt(max(squares, 0.0)))
+
+
+def band_edge(signals: np.ndarray) -> float:
+    """The frequency below which these columns lie, with their second harmonics."""
+    held = np.cumsum(dct(signals, axis=0)[1:] ** 2, axis=0)
+    # A constant has only its rounding.
+    varies = np.ptp(signals, axis=0) > 1e-9 * abs(signals).max(axis=0)
+    return 2.0 * (1 + np.argmax(held >= 0.99 * held[-1], axis=0)[varies].max(initial=0))
+
+
+def has_noisy_tail(series: np.ndarray, edge: float) -> bool:
+    """Whether both halves of a series are correlated beyond the frequency `edge`, as noise may be.
+
+    Such a spectrum slopes there, and no faster than the inverse square of the frequency.
+    """
+    for half in np.array_split(series, 2):
+        first, last = int(edge / 2) + 1, len(half)
+        middle = int(np.sqrt(first * last))
+        if middle < 2 * first:
+            return False
+        squares = dct(half) ** 2
+        slope = ratio(squares[first:middle].mean(), squares[middle:].mean())
+        if fdtrc(middle - first, last - middle, slope) > FALSE_ALARM or slope > (last / first) ** 2:
+            return False
+    return True
+
+
+def smoothness_chance(bases: Sequence[np.ndarray], residuals: Sequence[np.ndarray]) -> float:
+    """The chance that white noise leaves such smooth residuals, beside the fit's orthonormal basis.
+
+    Both come by sensor. This is Durbin and Watson's test, by Imhof's integral.
+    """
+    steps, basis = (
+        block_diag(*(np.diff(np.eye(len(r)), axis=0) for r in residuals)),
+        np.vstack(bases),
+    )
+    spare = np.linalg.svd(basis)[0][:, basis.shape[1] :]
+    left = spare.T @ np.vstack(residuals)[:, 0]
+    if len(left) < 2 or not left.any():
+        return 1.0
+    roughness = spare.T @ steps.T @ steps @ spare
+    shifted = np.linalg.eigvalsh(roughness) - left @ roughness @ left / (left @ left)
+    terms = np.geomspace(1e-8, 1e8, 400)[:, None] * shifted
+    waves = np.sin(np.arctan(terms).sum(axis=1) / 2) / np.prod((1 + terms**2) ** 0.25, axis=1)
+    return float(0.5 - waves.sum() * np.log(1e16) / 399 / np.pi)
 
 
 def persistence(residuals: np.ndarray) -> np.ndarray:
     """For each column, the correlation of neighbouring samples."""
-    columns = (own[~np.isnan(own)] for own in residuals.T)
-    return np.array([ratio(own[1:] @ own[:-1], own @ own) for own in columns])
+    columns = (column[~np.isnan(column)] for column in residuals.T)
+    return np.array([ratio(series[1:] @ series[:-1], series @ series) for series in columns])
 
 
 def independent(residuals: np.ndarray) -> np.ndarray:

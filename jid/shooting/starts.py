@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from jid.formula.dynamics import Dynamics
+from jid.formula.expression import Call, Name, nodes
 from jid.integrate.stepping import LANES
+from jid.shooting.levels import spreads_of
 from jid.shooting.magnitudes import Magnitudes
 from jid.shooting.problem import Problem
-from jid.shooting.residuals import spreads as spreads_of
 
 # An unknown moves by factors down to this share of its likely size.
 _UNIT = 0.03
@@ -16,13 +18,13 @@ class StartSampler:
     """`unknowns` are the problem's, with units that suit signals that change at this `rate`."""
 
     def __init__(self, problem: Problem, rate: float, random: np.random.Generator) -> None:
-        self.problem, self.random, self.size = problem, random, len(problem.model.states)
+        self.problem, self.random, self.size = problem, random, len(problem.field.states)
         self.magnitudes, observed = _magnitudes(problem, rate), problem.track.observed
         self.slots = problem.unknowns.select.any(axis=0).argmax(axis=0)
         self.signed = np.nanmin(observed / spreads_of(observed)) < -0.5
         # A start that may have either sign passes zero as easily as any other value.
         units = np.full(len(self.magnitudes.typical), _UNIT)
-        units[: self.size][[self.signed or "(" in name for name in problem.model.states]] = 0.5
+        units[: self.size][[self.signed or "(" in name for name in problem.field.states]] = 0.5
         units *= self.magnitudes.typical
         self.unknowns = problem.unknowns._replace(units=units[self.slots])
 
@@ -32,20 +34,20 @@ class StartSampler:
         spreads = np.linspace(0.3, 2.5, count) * (1 + turn / 3)
         sizes = self.magnitudes.drawn(random, spreads)
         # Most models are written so that their parameters are positive.
-        mixed = np.arange(count) % 8 >= 6 - 2 * bool(turn)
+        mixed = np.arange(count) % 8 >= (4 if turn else 6)
         negative = np.full(sizes.shape, 0.25) * mixed[:, None]
-        negative[:, :size] = 0.5 * self.signed
+        negative[:, :size] = 0.5 if self.signed else 0.0
         sizes[:, :size] *= np.exp(-abs(random.normal(size=(count, size))) * spreads[:, None])
         points = np.where(random.random(sizes.shape) < negative, -sizes, sizes)
         # A moment is best sought within the record, wherever its clock began.
-        field, times, dated = problem.model.field, problem.track.times, np.arange(count) % 3 > 0
-        for name in field.moments:
+        field, times, dated = problem.field, problem.track.times, np.arange(count) % 3 > 0
+        for name in _moments(field):
             points[dated, size + field.parameters.index(name)] = random.choice(times, dated.sum())
         points = points[:, self.slots]
-        firsts = problem.track.observed[np.cumsum(problem.track.lengths) - problem.track.lengths]
+        firsts = problem.track.observed[problem.track.firsts]
         runs, measured = (
             self.unknowns.select.any(axis=1).argmax(axis=0),
-            problem.model.field.measured,
+            problem.field.measured,
         )
         for column, (slot, run) in enumerate(zip(self.slots, runs, strict=True)):
             for sensor in np.flatnonzero(measured[slot]) if slot < size else ():
@@ -97,13 +99,23 @@ class StartSampler:
             np.where(np.isinf(low), high - abs(points) - abs(high), low),
             np.where(np.isinf(high), low + abs(points) + abs(low), high),
         )
-        left, right = (np.arcsinh(np.nan_to_num(own, posinf=0, neginf=0) / units) for own in ends)
+        left, right = (np.arcsinh(np.nan_to_num(end, posinf=0, neginf=0) / units) for end in ends)
         inside = units * np.sinh(left + (right - left) * self.random.random(points.shape))
         return np.where((points < low) | (points > high), inside, points)
 
 
+def _moments(field: Dynamics) -> list[str]:
+    """The parameters that are readings of the clock, as in `sign(t - onset)`."""
+    found, t = {node for part in field.expressions for node in nodes(part)}, Name("t")
+    return [
+        name
+        for name in field.parameters
+        if found & {Call("-", (t, Name(name))), Call("-", (Name(name), t))}
+    ]
+
+
 def _magnitudes(problem: Problem, rate: float) -> Magnitudes:
-    field, track = problem.model.field, problem.track
+    field, track = problem.field, problem.track
     inputs = np.sqrt(np.mean(track.forcings[..., 0] ** 2, axis=0))
     measured = dict(zip(field.forcings, inputs, strict=True)) | {"t": np.abs(track.times).mean()}
     guessed = zip(problem.names, np.nan_to_num(problem.guess), strict=True)

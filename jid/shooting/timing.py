@@ -2,79 +2,96 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from jid.shooting.blending import allowed_share
-from jid.shooting.likelihood import MultipleShooting
+from jid.runtime.arrays import ratio
+from jid.shooting.likelihood import FAILURES, MultipleShooting
+from jid.shooting.optimum import Optimum
 from jid.shooting.problem import Problem
-from jid.shooting.solve import FAILURES, Solved, rise_from, solve
-from jid.solver.certificate import Status
+from jid.shooting.spectrum import independent
 
 # As in `cubics`.
-TIMINGS = {
+_TIMINGS = {
     1: "hold each value until the next sample",
     -1: "have held each value since the sample before",
     0: "move gradually from each sample to the next",
 }
+# So many standard deviations rule a timing out.
+_DECISIVE = 5.0
 
 
-def solve_with_timing(
-    problem: Problem, random: np.random.Generator
-) -> tuple[Problem, Solved, list[str]]:
-    """Under the timing that the data prefer, with bounds that cover any other that they allow.
-
-    Third come notes on that.
-    """
-    solved, notes = solve(problem, random), []
-    others, level = list(_retimed(problem, solved.best)), solved.linearised.level
-    gains = [rise_from(fit, solved.best) for _, fit in others]
-    if max(gains, default=0.0) > level:
-        other = others[int(np.argmax(gains))][0]
+def with_best_timing(problem: Problem, solve: Callable[[Problem], Optimum]) -> Optimum:
+    """Under the timing that the data prefer, with bounds that cover any other that they allow."""
+    optimum, notes = solve(problem), []
+    others = _retimed(optimum)
+    gains = {timing: _gain(optimum.best, fit) for timing, fit in others.items()}
+    if max(gains.values(), default=0.0) > _DECISIVE**2:
         with contextlib.suppress(*FAILURES):
-            # If no timing explains the record, the better one may only mimic what is missing.
-            if (better := solve(other, random)).verdict.status != Status.MISFIT:
-                problem, solved, others = other, better, list(_retimed(other, better.best))
-                notes.append(f"Inputs were taken to {TIMINGS[other.timing or 0]}, which fits best.")
-    best, verdict = solved.best, solved.verdict
-    rivals = [(TIMINGS[own.timing or 0], fit, allowed_share(best, fit)) for own, fit in others]
-    gradual = (share for timing, _, share in rivals if timing == TIMINGS[0])
-    if problem.timing == 0 or next(gradual, 0.0) > 1 / 2:
-        rivals += [("switch anywhere between samples", fit, 1) for fit in _extremes(problem, best)]
-    bounds = verdict.bounds
-    for timing, fit, share in rivals:
-        moves = share * abs(fit.point - best.point)
-        bounds = np.maximum(bounds, verdict.bounds + moves)
-        if np.any((moves > verdict.reach) & np.isfinite(bounds)):
+            optimum = solve(problem.retimed(timing := max(gains, key=gains.__getitem__)))
+            others = _retimed(optimum)
+            notes.append(f"Inputs were taken to {_TIMINGS[timing]}, which fits best.")
+    best, ruling = optimum.best, optimum.ruling
+    shares = {timing: _allowed_share(best, fit) for timing, fit in others.items()}
+    moves = [(_TIMINGS[k], shares[k] * abs(fit.point - best.point)) for k, fit in others.items()]
+    if optimum.problem.timing == 0 or shares.get(0, 0.0) > 1 / 2:
+        anywhere = "switch anywhere between samples"
+        moves += [(anywhere, abs(fit.point - best.point)) for fit in _extremes(optimum)]
+    for manner, move in moves:
+        if np.any((move > ruling.reach) & np.isfinite(ruling.bounds)):
             notes.append(
-                f"The values may differ if inputs {timing}. The bounds allow for that, but the "
+                f"The values may differ if inputs {manner}. The bounds allow for that, but the "
                 "standard errors do not. Sample the inputs more often."
             )
-    solved = solved._replace(verdict=verdict._replace(bounds=bounds))
-    return problem, solved, list(dict.fromkeys(notes))
+    if moves:
+        ruling = ruling.covering(np.max([move for _, move in moves], axis=0))
+    return optimum._replace(ruling=ruling, notes=tuple(dict.fromkeys(notes)))
 
 
-def _extremes(problem: Problem, best: MultipleShooting) -> Iterator[MultipleShooting]:
+def _gain(fit: MultipleShooting, other: MultipleShooting) -> float:
+    """The fall in deviance from the `fit` to the `other`, over their independent samples."""
+    before, after = (
+        np.maximum(np.nanmean(each.residuals**2, axis=0), each.levels.least**2)
+        for each in (fit, other)
+    )
+    return float(independent(other.residuals) @ np.log(before / after))
+
+
+def _allowed_share(best: MultipleShooting, other: MultipleShooting) -> float:
+    """How much of the way from the `best` to the `other` the data allow, from 0 to 1.
+
+    The true timing may lie between two, as under a controller that runs faster than the logger.
+    """
+    weights = np.sqrt(independent(best.residuals).clip(max=best.counts) / best.counts) / best.noise
+    left, change = weights * best.residuals, weights * (other.residuals - best.residuals)
+    size = np.sqrt(np.nansum(change**2))
+    reach = abs(ratio(np.nansum(left * change), size)) + _DECISIVE
+    return float(reach / max(size, reach))
+
+
+def _extremes(optimum: Optimum) -> Iterator[MultipleShooting]:
     """The fits in which every pulse of a switched input is as long as it may be, or as short."""
-    usual, early, late = (problem.retimed(own).track.forcings for own in (None, -1, 1))
+    problem = optimum.problem
+    usual, early, late = (problem.retimed(timing).track.forcings for timing in (None, -1, 1))
     switched = (usual == late).all(axis=(0, 2)) & (early != late).any(axis=(0, 2))
     for column, extreme in itertools.product(np.flatnonzero(switched), (np.minimum, np.maximum)):
         forcings = problem.track.forcings.copy()
         forcings[:, column] = extreme(early, late)[:, column]
         with contextlib.suppress(*FAILURES):
-            yield best.under(forcings)
+            yield optimum.best.under(forcings)
 
 
-def _retimed(
-    problem: Problem, best: MultipleShooting
-) -> Iterator[tuple[Problem, MultipleShooting]]:
-    """The problem under each other timing, and the fit that it leads to from the `best`."""
+def _retimed(optimum: Optimum) -> dict[int, MultipleShooting]:
+    """The fit that each other timing leads to from this one."""
+    problem, fits = optimum.problem, dict[int, MultipleShooting]()
+    if not problem.field.forcings or optimum.best.disturbed:
+        return fits
     tried = [problem.track.forcings]
-    for other in map(problem.retimed, TIMINGS if problem.model.inputs and not best.stage else ()):
-        forcings = other.track.forcings
-        if any(np.allclose(forcings, own, 0, 1e-12 * abs(own).max()) for own in tried):
-            continue
-        tried.append(forcings)
-        with contextlib.suppress(*FAILURES):
-            yield other, best.under(forcings)
+    for timing in _TIMINGS:
+        forcings = problem.retimed(timing).track.forcings
+        if not any(np.allclose(forcings, old, 0, 1e-12 * abs(old).max()) for old in tried):
+            tried.append(forcings)
+            with contextlib.suppress(*FAILURES):
+                fits[timing] = optimum.best.under(forcings)
+    return fits

@@ -1,76 +1,160 @@
 """`Track`: measured runs, laid out for shooting through them with a model's dynamics."""
 
+import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.special import ndtri
 
 from jid.formula.dynamics import Dynamics
+from jid.runtime.arrays import ratio
 from jid.runtime.sparse import along
 from jid.samples.channels import overlap
 from jid.samples.line import MIN_SAMPLES, cut
+from jid.samples.samples import Samples
 from jid.samples.signals import cubics, estimates
 from jid.samples.switching import without_repeats
 
 # Differences of this order remove a signal that has a few samples in each turn.
 _NOISE_ORDER = 6
+# Thinning leaves at least this many samples in all, and this many while a signal changes by much.
+_LEAST_KEPT, _PER_CHANGE = 200, 3
+
+
+class Recording(NamedTuple):
+    """A run's sensors and inputs, and the rows of each stretch that has a start of its own."""
+
+    times: np.ndarray
+    series: dict[str, np.ndarray]
+    stretches: list[np.ndarray]
+
+    @classmethod
+    def of(cls, run: object, field: Dynamics, optional: Sequence[str] = ()) -> Self:
+        """In one stretch. An `optional` sensor that the run lacks was never read."""
+        if not isinstance(run, Samples) or run.axis_names != (field.axis,):
+            raise ValueError(f"This needs jid.Samples along the one axis {field.axis!r}.")
+        names, variables = (*field.sensors, *field.inputs), run.variables
+        if missing := [name for name in names if name not in (*variables, *optional)]:
+            raise ValueError(
+                f"The data lack {', '.join(missing)}; they hold {', '.join(variables)}."
+            )
+        times = np.asarray(run.coordinates[0], float)
+        arrays = {name: np.asarray(variables.get(name, np.nan), float) for name in names}
+        series = {name: np.broadcast_to(array, times.shape) for name, array in arrays.items()}
+        return cls(times, series, [np.arange(len(times))])
+
+    def between_gaps(self, staircases: Sequence[str] = ()) -> Self:
+        """In the stretches that every variable covers.
+
+        Of each of the `staircases`, only the steps count, unless those are too few to fit.
+        """
+        steps = {name: without_repeats(self.series[name]) for name in staircases}
+        if any(np.isnan(steps[name]).sum() > np.isnan(self.series[name]).sum() for name in steps):
+            stepped = self._replace(series=self.series | steps).between_gaps()
+            if stepped.stretches:
+                return stepped
+        lines = [cut(self.times, known=~np.isnan(values)) for values in self.series.values()]
+        common, _ = overlap(self.times, np.zeros(len(self.times), int), lines)
+        return self._replace(stretches=[np.arange(r[0], r[-1] + 1) for r in common.stretches()])
+
+    def cut_at(self, moments: np.ndarray) -> list["Recording"]:
+        """The parts between these times that are long enough to use."""
+        parts = np.split(np.arange(len(self.times)), np.searchsorted(self.times, moments))
+        return [
+            Recording(
+                self.times[rows], {n: v[rows] for n, v in self.series.items()}, [rows - rows[0]]
+            )
+            for rows in parts
+            if len(rows) >= MIN_SAMPLES
+        ]
+
+    def columns(self, names: Sequence[str]) -> np.ndarray:
+        return np.column_stack([self.series[name] for name in names])
+
+
+def whole_runs(runs: Sequence[object], field: Dynamics) -> list[Recording]:
+    """Each in one stretch, however long its gaps. Some may lack a sensor, but not all."""
+    held = {name for run in runs for name in getattr(run, "variables", ())}
+    if missing := [name for name in field.sensors if name not in held]:
+        raise ValueError(
+            f"The data lack {', '.join(missing)}; they hold {', '.join(sorted(held))}. Say what is "
+            "measured with observe={'column': 'expression'}."
+        )
+    recordings = [Recording.of(run, field, optional=field.sensors) for run in runs]
+    for recording, name in itertools.product(recordings, field.inputs):
+        known = ~np.isnan(recording.series[name])
+        if not known[0] or known.sum() < 2:
+            raise ValueError(f"The input {name} needs a value at a run's first time, and later.")
+    return recordings
 
 
 class Track(NamedTuple):
-    """The stretches without a gap in all runs, end to end.
+    """The stretches of all recordings, end to end. From here on, each is called a run.
 
     Attributes:
-        observed: (samples, governed variables); NaN where one was not measured.
-        guess: (samples, states): the state as the samples nearby suggest it.
+        observed: (samples, sensors); NaN where one was not read.
         forcings: (samples, forcings, 4): each one's cubic until the next sample.
-        lengths, runs: The samples in each stretch, and the run that it is from.
+        lengths: The samples in each run.
+        guess: (samples, states): roughly where the state is.
         stride: The samples over which the state changes little.
         logarithmic: The columns of `observed` that hold logarithms.
     """
 
     times: np.ndarray
     observed: np.ndarray
-    guess: np.ndarray
     forcings: np.ndarray
     lengths: np.ndarray
-    runs: np.ndarray
-    stride: float
+    guess: np.ndarray = np.zeros((0, 0))
+    stride: float = 2.0
     logarithmic: tuple[int, ...] = ()
 
+    @property
+    def firsts(self) -> np.ndarray:
+        """The row at which each run begins."""
+        return np.cumsum(self.lengths) - self.lengths
 
-def track_of(data: Sequence[Any], dynamics: Dynamics, hold: int | None = None) -> Track:
-    """`hold` is when a forcing acts, as in `cubics`."""
-    governed = [name for name, _ in dynamics.orders]
-    runs = [series_of(run, dynamics.axis, [*governed, *dynamics.forcings]) for run in data]
-    runs = [(times, _fresh(times, series, governed)) for times, series in runs]
-    spans = [_spans(times, series) for times, series in runs]
-    used = [(run, own) for run, own in zip(runs, spans, strict=True) if own]
-    if not used:
+    def by_run(self, rows: np.ndarray) -> list[np.ndarray]:
+        return np.split(rows, self.firsts[1:])
+
+    def blank(self) -> Self:
+        """With zeros for samples, so that the residuals are the model's values, negated."""
+        return self._replace(observed=np.zeros_like(self.observed), logarithmic=())
+
+
+def track_of(recordings: Sequence[Recording], field: Dynamics, timing: int | None = None) -> Track:
+    """`timing` is what an input does between samples, as `hold` in `cubics`."""
+    if not (used := [recording for recording in recordings if recording.stretches]):
         raise ValueError(f"Too few samples: nowhere do the variables have {MIN_SAMPLES} in a row.")
-
-    def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
-        return np.concatenate(
-            [a[np.concatenate(own)] for a, (_, own) in zip(arrays, used, strict=True)]
-        )
-
-    def of_name(name: str) -> list[tuple[np.ndarray, np.ndarray]]:
-        return [(times, series[name]) for (times, series), _ in used]
-
-    smoothed = [estimates(of_name(name), order) for name, order in dynamics.orders]
-    times, smooth = joined([times for (times, _), _ in used]), dynamics.differentiated_forcings
-    forcings = np.zeros((len(times), len(dynamics.forcings), 4))
-    for place, name in enumerate(dynamics.forcings):
-        forcings[:, place] = joined([cubics(*pair, name in smooth, hold) for pair in of_name(name)])
+    smooth, forcings = field.differentiated_inputs, []
+    for times, series, _ in used:
+        forcings.append(np.zeros((len(times), len(field.sources), 4)))
+        for column, (name, _) in enumerate(field.sources):
+            forcings[-1][:, column] = cubics(times, series[name], name in smooth, timing)
     return Track(
-        times=times,
-        observed=np.column_stack([joined([v for _, v in of_name(name)]) for name in governed]),
-        guess=np.hstack([joined(each) for each, _ in smoothed]),
-        forcings=forcings,
-        lengths=np.array([len(span) for own in spans for span in own]),
-        runs=np.array([run for run, own in enumerate(spans) for _ in own]),
+        times=_joined(used, [recording.times for recording in used]),
+        observed=_joined(used, [recording.columns(field.sensors) for recording in used]),
+        forcings=_joined(used, forcings),
+        lengths=np.array([len(rows) for recording in used for rows in recording.stretches]),
+    )
+
+
+def with_smoothed_states(track: Track, recordings: Sequence[Recording], field: Dynamics) -> Track:
+    """With the guess that the samples nearby suggest. Every variable must be a sensor."""
+    used = [recording for recording in recordings if recording.stretches]
+    smoothed = [
+        estimates([(times, series[name]) for times, series, _ in used], order)
+        for name, order in field.orders
+    ]
+    return track._replace(
+        guess=np.hstack([_joined(used, jets) for jets, _ in smoothed]),
         stride=min(stride or 4.0 for _, stride in smoothed),
     )
+
+
+def _joined(recordings: Sequence[Recording], arrays: Sequence[np.ndarray]) -> np.ndarray:
+    pairs = zip(recordings, arrays, strict=True)
+    return np.concatenate([array[np.concatenate(each.stretches)] for each, array in pairs])
 
 
 def input_noise(track: Track) -> np.ndarray:
@@ -82,31 +166,44 @@ def input_noise(track: Track) -> np.ndarray:
     return np.median(np.abs(rough[line.usable]), axis=0) / ndtri(0.75)
 
 
-def series_of(
-    run: Any, axis: str, names: Sequence[str]
-) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    if tuple(getattr(run, "axes", ())) != (axis,):
-        raise ValueError(f"This needs jid.Samples along the one axis {axis!r}.")
-    if missing := [name for name in names if name not in run.variables]:
-        raise ValueError(
-            f"The data lack {', '.join(missing)}; they hold {', '.join(run.variables)}."
-        )
-    times = np.asarray(run.axes[axis], float)
-    arrays = {name: np.asarray(run.variables[name], float) for name in names}
-    return times, {name: np.broadcast_to(array, times.shape) for name, array in arrays.items()}
+def change_time(track: Track) -> float:
+    """The time in which the fastest signal of the longest run moves by about half its spread."""
+    longest = track.lengths.argmax()
+    clock, signals = track.by_run(track.times)[longest], track.by_run(track.observed)[longest]
+    found = [np.ptp(clock) / 4]
+    for signal in signals.T:
+        times, values = clock[~np.isnan(signal)], signal[~np.isnan(signal)]
+        if len(values) < 4:
+            continue
+        noise = np.mean(np.diff(values, 3) ** 2) / 20
+        for lag in np.unique(np.geomspace(1, len(values) - 1, 40).astype(int)):
+            moved = np.mean((values[lag:] - values[:-lag]) ** 2) - 2 * noise
+            if moved > (enough := values.var() / 4) > noise / 4:
+                found.append(np.median(times[lag:] - times[:-lag]) * np.sqrt(enough / moved))
+                break
+    return float(min(found))
 
 
-def _fresh(
-    times: np.ndarray, series: dict[str, np.ndarray], names: Sequence[str]
-) -> dict[str, np.ndarray]:
-    """With only the steps of each named staircase, unless those are too few to fit."""
-    steps = series | {name: without_repeats(series[name]) for name in names}
-    repeats = any(np.isnan(steps[name]).sum() > np.isnan(series[name]).sum() for name in names)
-    return steps if repeats and _spans(times, steps) else series
-
-
-def _spans(times: np.ndarray, series: dict[str, np.ndarray]) -> list[np.ndarray]:
-    """All samples within each stretch that every variable covers."""
-    lines = [cut(times, known=~np.isnan(values)) for values in series.values()]
-    common, _ = overlap(times, np.zeros(len(times), int), lines)
-    return [np.arange(part[0], part[-1] + 1) for part in common.stretches()]
+def thinned(track: Track, duration: float) -> Track:
+    """Enough of the samples to follow changes of this `duration`, with inputs averaged between."""
+    spans = np.diff(track.times, append=track.times[-1])
+    every = int(min(len(spans) / _LEAST_KEPT, duration / _PER_CHANGE / np.median(spans)))
+    if every < 2:
+        return track
+    lasts, seen = np.cumsum(track.lengths) - 1, ~np.isnan(track.observed)
+    spans[lasts] = 0.0
+    # A sensor that is read seldom keeps more of its samples.
+    strides = np.maximum(every * seen.mean(axis=0), 1).astype(int)
+    kept = (seen & (seen.cumsum(axis=0) % strides == 0)).any(axis=1)
+    kept[np.r_[lasts, track.firsts]] = True
+    rows, powers = np.flatnonzero(kept), np.arange(1, 5)
+    areas = (track.forcings * (spans[:, None, None] ** powers / powers)).sum(axis=2)
+    means = ratio(np.add.reduceat(areas, rows), np.add.reduceat(spans, rows)[:, None])
+    forcings = np.pad(means[..., None], ((0, 0), (0, 0), (0, 3)))
+    forcings[np.searchsorted(rows, lasts)] = track.forcings[lasts]
+    return track._replace(
+        times=track.times[rows],
+        observed=track.observed[rows],
+        forcings=forcings,
+        lengths=np.add.reduceat(kept, track.firsts),
+    )

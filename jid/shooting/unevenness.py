@@ -11,15 +11,9 @@ from scipy.special import chdtri
 
 from jid.runtime.arrays import norm, ratio, rms
 from jid.runtime.linalg import triangle
-from jid.shooting.spectrum import likeliest_mixture
+from jid.shooting.spectrum import FALSE_ALARM, PRICE, WINDOW, Periodogram
 from jid.solver.margins import CHANCE
 
-# How often white noise of one size may be taken for something else. That costs only tightness.
-FALSE_ALARM = 0.01
-# The fall in deviance that admits a source to the standard errors: by chance, one time in 25.
-PRICE = 3.0
-# A local variance needs about this many samples, and no spectrum can be judged from fewer.
-WINDOW = 48
 # Where a sensor is quieter than this share of its usual noise, the fit's own error is what shows.
 _QUIETEST = 0.1
 # Neighbouring differences share a sample, so the mean of their squares varies as if they were
@@ -55,7 +49,7 @@ def unevenness(
     steps = rough(residuals)
     squares, counts = ratio(steps, rms(steps)) ** 2, np.full(len(steps), 1 / _SHARED)
     sources, least = np.column_stack([np.ones(len(steps)), shown]), np.array([_QUIETEST**2, 0.0])
-    found = likeliest_mixture(squares, counts, sources, np.ones(2, bool), least)
+    found = Periodogram(squares, counts, sources).likeliest(np.ones(2, bool), least)
     grows = counts @ squares - found.deviance > PRICE
     constant, share = found.variances if grows else (1.0, 0.0)
     expected, variances = constant + share * shown, constant + share * levels**2
@@ -65,8 +59,8 @@ def unevenness(
     excess, local = (squares / expected - 1) @ weights, 1.0
     if np.any(excess**2 > chdtri(1, alarm) * 2 * _SHARED * np.sum(weights**2, axis=0)):
         local = uniform_filter1d(squares / expected, WINDOW)
-    sizes = (np.sqrt(np.maximum(local * own, _QUIETEST**2)) for own in (variances, most))
-    return Unevenness(next(sizes), next(sizes), float(grows * rms(steps) ** 2))
+    likeliest, possible = np.sqrt(np.maximum(local * np.array([variances, most]), _QUIETEST**2))
+    return Unevenness(likeliest, possible, float(rms(steps) ** 2) if grows else 0.0)
 
 
 def mixing(columns: np.ndarray) -> np.ndarray:

@@ -22,12 +22,6 @@ class Unknowns(NamedTuple):
     units: np.ndarray
     anchored: bool = True
 
-    @classmethod
-    def coefficients(cls, runs: int, states: int, count: int) -> Self:
-        select = np.tile(np.eye(states + count, count, -states), (runs, 1, 1))
-        endless = np.full(count, np.inf)
-        return cls(select, 0 * select[..., 0], -endless, endless, endless, anchored=False)
-
     def of_runs(self, point: np.ndarray) -> np.ndarray:
         return self.fixed + np.einsum("rku,...u->...rk", self.select, point)
 
@@ -35,8 +29,6 @@ class Unknowns(NamedTuple):
         return np.hypot(point, self.units)
 
     def moved(self, point: np.ndarray, step: np.ndarray) -> np.ndarray:
-        if not self.anchored:
-            return point + step
         bent = self.units * np.sinh(np.arcsinh(point / self.units) + step / self.sizes(point))
         return np.where(step == 0, point, bent).clip(self.low, self.high)
 
@@ -45,7 +37,6 @@ class Unknowns(NamedTuple):
         return (point <= self.low) & (gradient >= 0) | (point >= self.high) & (gradient <= 0)
 
     def pinned(self, place: int, value: float) -> Self:
-        own = np.arange(len(self.low)) == place
-        return self._replace(
-            low=np.where(own, value, self.low), high=np.where(own, value, self.high)
-        )
+        low, high = self.low.copy(), self.high.copy()
+        low[place] = high[place] = value
+        return self._replace(low=low, high=high)

@@ -4,18 +4,30 @@ A bound of the linearised problem holds only if the likelihood rises as that pro
 unknown's profile is followed until it rules out what lies beyond, and its bound is stretched by
 as much as that took. An unknown whose profile stays flat has none, and neither has one in which
 a second solution lies beyond that reach.
+
+A residual that passes for correlated noise may yet come from a missing term. Such a term moves an
+unknown by at most its standard error under white noise, times the size of the part that the fit
+has absorbed. The bounds take that part to be a multiple of the one that shows.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.linalg import block_diag
 from scipy.special import ndtri, stdtrit
 
+from jid.runtime.arrays import changed, norm, ratio
 from jid.solver.certificate import Status
+from jid.solver.margins import HIDDEN, MIMICRY
+from jid.solver.rank import CLEAR
 from jid.solver.recover import recover
 from jid.solver.system import LinearSystem
 
+# Integration leaves an exact tie between unknowns about this far from exact.
+RESOLUTION = 1e-6
+# A quantity takes part in a tie if its share in it is larger than this.
+TIED = 1e-4
 # The chance, on each side, that the truth lies where the profile has ruled it out.
 _CHANCE = 1e-5
 # A residual is put down to a wrong model if noise would leave one so odd less often than this.
@@ -26,26 +38,88 @@ _BEYOND, _DOUBLINGS = 1.4, 4
 _SMALL = 0.02
 # A profile that seems to close only this many sizes away shows that a fit failed, and no more.
 _FARTHEST = 100.0
+# A drift as large as the noise is absorbed if it leaves less than this, in units of one sample's.
+_FAINT = 0.1
+
+
+class Ties(NamedTuple):
+    """Changes of the unknowns that no sensor sees: rows, orthonormal in units of the `scales`."""
+
+    changes: np.ndarray
+    scales: np.ndarray
+
+    def move(self, gradients: np.ndarray) -> np.ndarray:
+        """For each row, whether a quantity with that gradient is undetermined."""
+        return norm(self.changes @ gradients.T) > TIED * norm(gradients * self.scales, axis=1)
+
+    def errors(self, gradients: np.ndarray, factor: np.ndarray) -> np.ndarray:
+        """The standard errors of those quantities, under the covariance F Fᵀ of this `factor`."""
+        return np.where(self.move(gradients), np.inf, norm(gradients @ factor, axis=1))
+
+
+def separated(slopes: np.ndarray) -> tuple[np.ndarray, Ties]:
+    """A root of the covariance under white noise, whose columns the `slopes` make orthonormal.
+
+    Second come the changes that it leaves out.
+    """
+    sizes = norm(slopes)
+    scales = 1 / np.where(sizes > 0, sizes, 1)
+    _, strengths, directions = np.linalg.svd(ratio(slopes, sizes))
+    seen, changes = strengths > RESOLUTION, directions * scales
+    return changes[seen].T / strengths[seen], Ties(changes[~seen], scales)
+
+
+class Residual(NamedTuple):
+    """What a fit has left. Sizes are in units of one sample's noise.
+
+    Attributes:
+        chance: That of noise leaving one so odd.
+        correlated: The size of the part that is not white.
+        slow: That of the part which stands out within the signals' own band of frequencies.
+        too_large: Whether it is plainly louder than was stated, or no one run follows the record.
+    """
+
+    chance: float
+    correlated: float = 0.0
+    slow: float = 0.0
+    too_large: bool = False
 
 
 class Linearised(NamedTuple):
     """A fit at its optimum.
 
     Attributes:
-        errors: The standard errors under white noise; infinite for an unknown that is tied.
+        rows: In an orthonormal basis: the slopes by the unknowns, and then the shapes of drift.
+        left, possible: In that basis: the residual, and a factor of the largest covariance that
+            its errors may have.
+        root, ties: As `separated` gives them.
+        likeliest: A factor of the errors' covariance, in the basis that the `root` makes.
         sizes: The change in each unknown over which the model is far from linear.
         freedom: The degrees of freedom behind the size of the noise.
-        surprise: The chance that noise alone leaves so odd a residual.
     """
 
-    system: LinearSystem
     point: np.ndarray
-    errors: np.ndarray
+    rows: np.ndarray
+    left: np.ndarray
+    possible: np.ndarray
+    root: np.ndarray
+    ties: Ties
+    likeliest: np.ndarray
     sizes: np.ndarray
     low: np.ndarray
     high: np.ndarray
     freedom: float
-    surprise: float
+    residual: Residual
+
+    @property
+    def factor(self) -> np.ndarray:
+        """F such that F Fᵀ is the covariance of the unknowns, but for the `ties`."""
+        return self.root @ self.likeliest
+
+    @property
+    def errors(self) -> np.ndarray:
+        """The standard errors under white noise; infinite for an unknown that is tied."""
+        return self.ties.errors(np.eye(len(self.point)), self.root)
 
     @property
     def level(self) -> float:
@@ -57,33 +131,65 @@ class Linearised(NamedTuple):
         """Which unknowns may change by more than their size, where the linear theory is void."""
         return np.asarray(np.sqrt(self.level) * self.errors > self.sizes)
 
+    def system(self) -> LinearSystem:
+        count = len(self.point)
+        # The solver sizes each shape apart, so no mixture of them may hide better than they do.
+        directions, visible, mixtures = np.linalg.svd(self.rows[count:, count:])
+        # A shape that the fit absorbs has no direction in the residual, only rounding.
+        basis = block_diag(np.eye(count), directions.T[: np.sum(visible > _FAINT)])
+        G, drifts = basis @ self.rows[:, :count], basis @ self.rows[:, count:] @ mixtures.T
+        # This much error makes the rank leave out the ties.
+        error = RESOLUTION * norm(G) / (CLEAR * np.sqrt(len(G))) if len(self.ties.changes) else 0.0
+        system = LinearSystem(G, G @ self.point + basis @ self.left, G_error=error, b_error=0.0)
+        draws, slow = (
+            np.pad(errors.T[..., None], ((0, 0), (0, 0), (count, 0)))
+            for errors in (basis @ self.possible * np.sqrt(self.possible.shape[1]), drifts)
+        )
+        return changed(system, uncertainty=changed(system.uncertainty, draws=draws, slow=slow))
 
-class Verdict(NamedTuple):
-    """`reach` is how far from the optimum each unknown may lie, under white noise alone."""
+
+class Ruling(NamedTuple):
+    """The certificate of a nonlinear fit.
+
+    Attributes:
+        linear_bounds: Those of the linearised problem, if the residual were only noise.
+        reach: How far from the optimum each unknown may lie, under white noise alone.
+    """
 
     status: Status
     rank: int
     bounds: np.ndarray
+    linear_bounds: np.ndarray
     reach: np.ndarray
 
-    def despite(self, gaps: np.ndarray) -> "Verdict":
+    def despite(self, gaps: np.ndarray) -> Self:
         """The same, given a second solution at these distances that fits as well."""
         apart = abs(gaps) > self.reach
         status = Status.NOT_IDENTIFIABLE if self.status == Status.CERTIFIED else self.status
         return self._replace(status=status, bounds=np.where(apart, np.inf, self.bounds))
 
+    def covering(self, moves: np.ndarray) -> Self:
+        """The same, if an assumption that the data leave open may move the fit this far."""
+        return self._replace(bounds=self.bounds + moves, linear_bounds=self.linear_bounds + moves)
 
-def certify(fit: Linearised, rise: Callable[[int, float], float]) -> Verdict:
+
+def certify(fit: Linearised, rise: Callable[[int, float], float]) -> Ruling:
     """`rise(place, value)` is that of χ² with one unknown held, and the others fitted anew."""
-    found = recover(fit.system)
+    found, residual, errors = recover(fit.system()), fit.residual, fit.errors
     status, rank = Status(int(found.certificate.status)), int(found.certificate.rank)
-    reach = first = _BEYOND * np.sqrt(fit.level) * fit.errors
-    if status in (Status.MISFIT, Status.INVALID) or fit.surprise < MISFIT:
-        status = Status.INVALID if status == Status.INVALID else Status.MISFIT
-        return Verdict(status, rank, np.full(len(first), np.inf), reach)
     # The solver takes the noise as known.
-    bounds = np.asarray(found.certificate.error_bounds) * np.sqrt(fit.level) / -ndtri(_CHANCE)
-    bounds = bounds + abs(np.asarray(found.coefficients) - fit.point)
+    linear = np.asarray(found.certificate.error_bounds) * np.sqrt(fit.level) / -ndtri(_CHANCE)
+    linear = linear + abs(np.asarray(found.coefficients) - fit.point)
+    absorbed = HIDDEN * residual.correlated + MIMICRY * residual.slow
+    bounds = linear + absorbed * errors if absorbed else linear
+    # What is slow and not white passes for noise only while the bounds still say something.
+    clear, still_clear = (np.sum(abs(fit.point) > sizes) for sizes in (linear, bounds))
+    suspect = residual.correlated and residual.slow and 2 * still_clear <= clear
+    if status != Status.INVALID and (residual.chance < MISFIT or residual.too_large or suspect):
+        status = Status.MISFIT
+    reach = first = _BEYOND * np.sqrt(fit.level) * errors
+    if status in (Status.MISFIT, Status.INVALID):
+        return Ruling(status, rank, np.full(len(first), np.inf), linear, reach)
     bounded = np.isfinite(bounds + first)
     if np.any(first > _SMALL * fit.sizes):
         reach = first.copy()
@@ -92,7 +198,7 @@ def certify(fit: Linearised, rise: Callable[[int, float], float]) -> Verdict:
     bounds = np.where(bounded, np.maximum(bounds * np.maximum(reach / first, 1), reach), np.inf)
     if not np.isfinite(bounds).all():
         status = Status.NOT_IDENTIFIABLE
-    return Verdict(status, rank, bounds, reach)
+    return Ruling(status, rank, bounds, linear, reach)
 
 
 def _reach(fit: Linearised, place: int, first: float, rise: Callable[[int, float], float]) -> float:

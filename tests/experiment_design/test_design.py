@@ -191,7 +191,7 @@ def test_a_model_simulates_the_fit_and_scatters_like_it():
     ensemble = jid.Model(fits[0]).ensemble(
         (0, 6), lambda x: (x, {"f": jnp.sin}), key=KEY, members=60
     )
-    drawn = np.std([member.field.coefficients[0] for member in ensemble.members], axis=0)
+    drawn = np.std([member.field.values for member in ensemble.members], axis=0)
     assert (np.abs(np.log(drawn / actual)) < np.log(3)).all()
     simulated = ensemble.members[0].simulate(1.0, samples=301).variables["x"]
     np.testing.assert_allclose(simulated, exact[0], atol=0.02)

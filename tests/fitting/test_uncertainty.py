@@ -77,7 +77,7 @@ def test_an_exact_dependency_frees_its_own_terms_only_and_drawn_models_keep_it()
     errors = fit["dt(x)"].standard_errors
     assert (errors[:3] > 0.1).all() and errors[3] < 1e-9
     ensemble = jid.Model(fit).ensemble((0, 1), key=jax.random.key(0), members=20)
-    drawn = np.array([member.field.coefficients[0] for member in ensemble.members])
+    drawn = np.array([member.field.values[:4] for member in ensemble.members])
     assert 0.01 < drawn[:, 0].std() < 0.2
     np.testing.assert_allclose(drawn[:, 1:] + drawn[:, :1] * [1, 1, 0] - [0, 0, 1], 0, atol=1e-8)
 

@@ -37,7 +37,7 @@ class Limits(NamedTuple):
                 raise ValueError(
                     f"{what} names {stray[0]!r}, which is not one of {_listed(names)}."
                 )
-        if rig.hold and (smooth := field.differentiated_forcings):
+        if rig.hold and (smooth := field.differentiated_inputs):
             raise ValueError(
                 f"The model differentiates {min(smooth)}, so it cannot be held levels."
             )

@@ -1,30 +1,27 @@
 """`Subject`: a `Model`, a `Mechanism` or an `Estimate`, in the one form that a design needs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.linalg
 
 from jid.experiment_design.rig.rig import Noise, Rig, spelt
-from jid.formula.dynamics import Dynamics, governed_by
-from jid.formula.expression import shift_of
+from jid.formula.dynamics import Dynamics
+from jid.formula.equations import dynamics_of_formulas
 from jid.formula.formula import parse
-from jid.formula.parsing import Vocabulary, vocabulary_of
-from jid.models.equation import plausible_factor, shown_terms
+from jid.formula.orders import governed_by
+from jid.formula.parsing import Vocabulary
 from jid.models.estimate import Estimate
+from jid.models.findings import Findings
 from jid.models.fit import Fit
 from jid.models.mechanism import Mechanism
 from jid.models.model import Model
-from jid.runtime.arrays import changed, ratio
+from jid.runtime.arrays import ratio
 from jid.shooting.problem import number
 
 MAX_UNKNOWNS = 100
 _MEMBERS = 8
-# A value is clear of zero from this many standard errors.
-_CLEAR = 3.0
-# Plausible values spread by this share at most, in any direction.
-_WIDEST = 0.3
 
 
 class Subject(NamedTuple):
@@ -69,19 +66,21 @@ def subject_of(
     spread: float,
     formula: str | Sequence[str] | None,
 ) -> Subject:
-    model = Model(model) if isinstance(model, Fit) else model
-    if values is not None and isinstance(model, Model | Estimate):
+    model = Model(model) if isinstance(model, Fit | Estimate) else model
+    if not isinstance(model, Model | Mechanism):
+        raise TypeError("model must be a jid.Model, a jid.Mechanism, or a fit of either.")
+    if values is not None and isinstance(model, Model):
         raise ValueError("A fit has values of its own; values= is for a Mechanism.")
-    if isinstance(model, Model):
-        subject = _of_model(model, formula, dense=not rig.sample_times)
+    if isinstance(model, Model) and isinstance(model.fit, Fit):
+        subject = _of_formulas(model, model.fit, formula, dense=not rig.sample_times)
     elif formula is not None:
         raise ValueError("A formula of other terms needs a model from identify, not a mechanism.")
-    elif isinstance(model, Mechanism):
-        subject = _of_mechanism(model, values or {}, rig)
-    elif isinstance(model, Estimate):
-        subject = _of_estimate(model, rig)
     else:
-        raise TypeError("model must be a jid.Model, a jid.Mechanism, or a fit of either.")
+        found = model.findings if isinstance(model, Model) else _given(model.field, values or {})
+        # A start that the rig sets is known, and one that has a value is to be estimated.
+        names = (*model.field.starts, *model.field.parameters)
+        unknown = found.estimated & ~np.isin(names, [f"{label}(0)" for label in rig.start])
+        subject = _subject(model.field, names, found, unknown, unknown, signed=True)
     if not 0 <= spread <= 1:
         raise ValueError(f"spread is a relative uncertainty from 0 to 1, not {spread!r}.")
     unknown = subject.unknown.copy()
@@ -102,46 +101,55 @@ def places_of(name: str, names: Sequence[str], what: str) -> list[int]:
     return places
 
 
-def _of_model(model: Model, formula: str | Sequence[str] | None, dense: bool) -> Subject:
+def _subject(
+    field: Dynamics,
+    names: Sequence[str],
+    found: Findings,
+    unknown: np.ndarray,
+    reported: np.ndarray,
+    signed: bool,
+) -> Subject:
+    noise = {
+        name: Noise(0.0, sensor.noise) if sensor.proportional else Noise(sensor.noise, 0.0)
+        for name, sensor in found.sensors.items()
+    }
+    arrays = found.values, unknown, reported, found.units, found.plausible
+    return Subject(field, tuple(names), *arrays, signed, found.covariance, noise)
+
+
+def _of_formulas(
+    model: Model, fit: Fit, formula: str | Sequence[str] | None, dense: bool
+) -> Subject:
     """`refine` fits the start of a `dense` record. A few samples need a start that is known."""
-    field, equations = model.field, model.fit.equations
-    if any(shift_of(name).by for name in vocabulary_of(equations).variables):
+    field, found = model.field, model.findings
+    if field.shifted:
         raise ValueError("A design needs an ODE, but this model has shifts in time.")
     if field.axis != "t":
         raise ValueError(f"An experiment runs in time, t, but this model in {field.axis}.")
     wanted = {} if formula is None else _dictionaries(field, formula)
-    rows: list[tuple[Any, ...]] = []
-    sides, factors = [], []
-    for place, each in enumerate(equations):
-        terms, own = each.expressions[1:], wanted.get(place, {})
-        sides.append((*terms, *(term for term in own if term not in terms)))
-        extra = len(sides[-1]) - len(terms)
-        texts = [*each.terms, *(own[term] for term in sides[-1][len(terms) :])]
-        # A term that is not clear of zero is measured against the size at which it would matter.
-        real = np.isin(np.arange(len(terms)), shown_terms(each).places)
-        units = np.pad(np.where(real, abs(each.coefficients), each.scales), (0, extra))
-        prefix = f"{each.target}: " * (len(equations) > 1)
-        free = (formula is None or term in own for term in sides[-1])
-        values = np.pad(each.coefficients, (0, extra))
-        rows += zip([prefix + text for text in texts], values, free, units, strict=True)
-        factors.append(np.pad(plausible_factor(each), ((0, extra), (0, 0))))
-    starts = [(f"{label}(0)", np.nan, dense, 0.0) for label in field.states]
-    names, values, unknown, units = map(np.array, zip(*starts, *rows, strict=True))
-    width, count = max(own.shape[1] for own in factors), len(starts)
-    factor = np.vstack([np.pad(own, ((0, 0), (0, width - own.shape[1]))) for own in factors])
-    covariance = scipy.linalg.block_diag(np.diag([np.inf] * count), model.fit.covariance)
-    return Subject(
-        changed(field, terms=tuple(sides), coefficients=()),
-        tuple(names.tolist()),
-        values,
-        unknown,
-        unknown & (np.arange(len(names)) >= count),
-        np.nan_to_num(units, posinf=0.0),
-        np.pad(factor, ((count, 0), (0, 0))),
-        False,
-        covariance if len(covariance) == len(names) and not np.isnan(covariance).any() else None,
-        {},
-    )
+    equations, free, places = [], [], list[int]()
+    for place, each in enumerate(fit.equations):
+        terms = wanted.get(place, {})
+        extra = {term: text for term, text in terms.items() if term not in each.expressions[1:]}
+        end = len(field.starts) + sum(len(e.terms) for e in fit.equations[: place + 1])
+        places += [end] * len(extra)
+        equations.append(
+            replace(
+                each,
+                terms=(*each.terms, *extra.values()),
+                expressions=(*each.expressions, *extra),
+                coefficients=np.pad(each.coefficients, (0, len(extra))),
+            )
+        )
+        free += [formula is None or term in terms for term in equations[-1].expressions[1:]]
+    if places:
+        field = dynamics_of_formulas(equations, field.functions, field.sensors)
+        values, estimated, units, plausible = (np.insert(a, places, 0, axis=0) for a in found[:4])
+        found = Findings(values, estimated, units, plausible, None, found.sensors)
+    names = [name if len(equations) > 1 else name.partition(": ")[2] for name in field.parameters]
+    reported = np.r_[[False] * len(field.starts), free]
+    unknown = np.r_[[dense] * len(field.starts), free]
+    return _subject(field, (*field.starts, *names), found, unknown, reported, signed=False)
 
 
 def _dictionaries(field: Dynamics, formula: str | Sequence[str]) -> dict[int, dict[Any, str]]:
@@ -160,41 +168,10 @@ def _dictionaries(field: Dynamics, formula: str | Sequence[str]) -> dict[int, di
     return found
 
 
-def _of_mechanism(model: Mechanism, given: Mapping[str, float], rig: Rig) -> Subject:
-    """A start that the rig sets is known, and one that has a value is to be estimated."""
-    names, given = (
-        (*model.starts, *model.parameters),
-        {name: number(own, name) for name, own in model.by_name(given, "values").items()},
-    )
-    if missing := [name for name in model.parameters if name not in given]:
+def _given(field: Dynamics, values: Mapping[str, float]) -> Findings:
+    given = {name: number(value, name) for name, value in field.by_name(values, "values").items()}
+    if missing := [name for name in field.parameters if name not in given]:
         raise ValueError(f"A mechanism needs values for its parameters; {missing[0]} has none.")
-    values = np.array([given.get(name, np.nan) for name in names], float)
-    unknown = ~np.isnan(values) & ~np.isin(names, [f"{label}(0)" for label in rig.start])
-    units, certain = abs(np.nan_to_num(values)), np.zeros((len(names), 0))
-    return Subject(model.field, names, values, unknown, unknown, units, certain, True, None, {})
-
-
-def _of_estimate(fit: Estimate, rig: Rig) -> Subject:
-    """The next run is like the first of the fit, and the same things are known of it."""
-    subject = _of_mechanism(fit.model, fit.of_run(), rig)
-    shared, own = (
-        np.equal.outer([name + run for name in subject.names], fit.unknowns) for run in ("", "[0]")
-    )
-    chosen, sizes = shared | own, abs(subject.values)
-    errors = np.where(chosen, list(fit.standard_errors.values()), 0.0).sum(axis=1)
-    left, spreads, _ = np.linalg.svd(ratio(chosen @ fit.summary.factor, sizes[:, None]), False)
-    # Only a parameter that all runs share carries its precision over to the next.
-    lasting = shared.any(axis=1) & np.isin(subject.names, fit.model.parameters) & (errors < np.inf)
-    factor = lasting[:, None] * chosen @ fit.summary.factor
-    unknown = subject.unknown & chosen.any(axis=1)
-    return subject._replace(
-        unknown=unknown,
-        reported=unknown,
-        units=np.where(sizes > _CLEAR * errors, sizes, 0.0),
-        factor=sizes[:, None] * left * spreads / np.hypot(1, spreads / _WIDEST),
-        covariance=factor @ factor.T + np.diag(np.where(lasting, 0.0, np.inf)),
-        noise={
-            name: Noise(0.0, own.noise) if own.proportional else Noise(own.noise, 0.0)
-            for name, own in fit.summary.sensors.items()
-        },
-    )
+    point = np.array([given.get(name, np.nan) for name in (*field.starts, *field.parameters)])
+    certain = np.zeros((len(point), 0))
+    return Findings(point, ~np.isnan(point), abs(np.nan_to_num(point)), certain, None, {})

@@ -1,0 +1,98 @@
+"""A finished fit as a linear problem: what it makes of any error in the samples or the dynamics.
+
+Samples are in units of each sensor's noise, as arrays `(segments, residuals, cases)`.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.linalg import qr
+
+from jid.runtime.arrays import norm
+from jid.runtime.linalg import triangle
+from jid.shooting.likelihood import MultipleShooting
+from jid.solver.nonlinear import separated
+
+# Arrays with more values than this are worked through in parts, to save memory.
+MOST_AT_ONCE = 1 << 16
+# An unknown is unseen if doubling it does this share of what doubling another does.
+_UNSEEN = 1e-10
+
+
+class Linearisation:
+    """At the optimum of a `MultipleShooting`.
+
+    Attributes:
+        seen: For each sensor, which residuals are its samples.
+        slopes, gaps: How the unknowns move the samples and the gaps, with the nodes fitted anew.
+        root, ties: As `separated` gives them.
+    """
+
+    def __init__(self, fit: MultipleShooting) -> None:
+        self.chain, self.times = fit.chain, fit.segments.steps.times
+        seen = ~np.isnan(fit.segments.steps.observed)
+        sensors = np.eye(seen.shape[2], dtype=bool)
+        self.seen = [(seen & sensor).reshape(len(seen), -1) for sensor in sensors]
+        self.residuals = (fit.solution.residuals / fit.noise).reshape(len(seen), -1, 1)
+        self.open_gaps = self.chain.slack * self.chain.multipliers[..., -1]
+
+        _, multipliers, self.slopes = self.chain.settle(self.chain.slopes, self.chain.ends)
+        self.slopes *= -1
+        # Only their slack limits what the gaps tell of a chaotic run's start.
+        self.gaps = -self.chain.slack[..., None] * multipliers
+        upper = triangle_of(self.slopes, self.gaps)
+        # Rounding in the chain gives even an unknown that no sensor sees a trace.
+        effects = norm(upper) * fit.unknowns.sizes(fit.point)
+        for part in (upper, self.slopes, self.gaps):
+            part[..., effects < _UNSEEN * min(effects.max(), 1e4)] = 0.0
+        self.root, self.ties = separated(upper)
+
+    def tested(self, tests: np.ndarray, at_gaps: np.ndarray) -> np.ndarray:
+        """For each segment, its residuals and its gap summed against each test."""
+        return (self.residuals.mT @ tests + self.open_gaps[:, None] @ at_gaps)[:, 0]
+
+    def left(self, errors: np.ndarray, gaps: np.ndarray | float = 0.0) -> np.ndarray:
+        """What the fit leaves of some errors in the samples and between the segments."""
+        errors = self.chain.settle(errors, gaps)[2]
+        moves = self.root @ (self.root.T @ (self.slopes.mT @ errors).sum(axis=0))
+        return errors - self.slopes @ moves
+
+    def with_drifts(self, pushes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The slopes and then the traces of drifts, as Q R: the two parts of Q, and R.
+
+        Each sensor may drift, and so may each forcing, whose noise has one of these `pushes`.
+        """
+        (segments, rows, count), shapes = self.slopes.shape, 3 * (len(self.seen) + len(pushes))
+        # The columns are written once and factorised in place, since a long record has many rows.
+        columns = np.zeros((count + shapes, segments, rows + self.gaps.shape[1]))
+        both = np.moveaxis(columns, 0, 2)
+        both[:, :rows, :count], both[:, rows:, :count] = self.slopes, self.gaps
+        for place, drift in enumerate(self._drifts(pushes)):
+            both[:, :rows, count + 3 * place :][..., :3] = drift
+        flat = columns.reshape(len(columns), -1).T
+        basis, upper = qr(flat, overwrite_a=True, mode="economic", check_finite=False)
+        both = np.moveaxis(basis.T.reshape(len(upper), segments, -1), 0, 2)
+        return both[:, :rows], both[:, rows:], upper
+
+    def _drifts(self, pushes: np.ndarray) -> Iterator[np.ndarray]:
+        """The trace of an offset, a ramp and a parabola of its noise's size, in each variable."""
+        progress = (self.times - self.times.min()) / np.ptp(self.times) - 0.5
+        shapes = np.dstack([np.full_like(progress, 0.5), progress, 4 * progress**2 - 1 / 3])
+        every = shapes.repeat(len(self.seen), axis=1)
+        for samples in self.seen:
+            yield self.chain.settle(samples[..., None] * every)[2]
+        for push in pushes * np.sqrt(shapes.shape[1]):
+            gaps = push[..., None] * shapes.mean(axis=1, keepdims=True)
+            yield self.chain.settle(0 * every, gaps)[2]
+
+
+def triangle_of(*parts: np.ndarray) -> np.ndarray:
+    """The square R of a QR factorisation of all their rows, a block at a time."""
+    width = parts[0].shape[-1]
+    upper = np.zeros((width, width))
+    if not width:
+        return upper
+    for part in parts:
+        for block in np.array_split(part, part.size // width // MOST_AT_ONCE + 1):
+            upper = triangle(np.vstack([upper, block.reshape(-1, width)]))
+    return upper

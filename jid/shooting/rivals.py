@@ -1,0 +1,161 @@
+"""With no guess: from a search's ends to the likeliest solution, and any that fit as well."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jax import Array
+
+from jid.runtime.arrays import require_key, require_x64
+from jid.runtime.compiling import is_outermost
+from jid.runtime.devices import one_blas_thread
+from jid.runtime.serial import serially
+from jid.shooting.aliases import speedups
+from jid.shooting.likelihood import FAILURES, STAGES, MultipleShooting, NotConverged, in_pieces
+from jid.shooting.optimum import Optimum, Rival, certified
+from jid.shooting.problem import Problem
+from jid.shooting.search import StartSearch
+from jid.shooting.segments import readings_along
+from jid.solver.certificate import Status
+
+_MOST_RIVALS = 4
+# The search places a point to about this share of its size.
+_ROUGH = 3e-3
+# The gaps cannot be closed for good in a run that magnifies a change this many times.
+_CHAOTIC = 1e5
+# A point of the search, and the nudging under which it was found.
+Candidate = tuple[np.ndarray, float]
+
+
+@contextlib.contextmanager
+def on_host(call: str, key: Array | None = None) -> Iterator[np.random.Generator]:
+    """The setting of a search, and its random numbers."""
+    require_x64()
+    if not is_outermost():
+        raise TypeError(f"{call} works on the host, so call it outside jit, vmap and grad.")
+    if key is not None:
+        require_key(key)
+    seed = [0, 0] if key is None else np.asarray(jax.random.key_data(key))
+    try:
+        with np.errstate(all="ignore"), one_blas_thread(), serially():
+            yield np.random.default_rng(seed)
+    except FAILURES as failure:
+        raise RuntimeError(
+            f"The fit failed: {failure}. Check the equations and the known values, or give a "
+            "guess or limits."
+        ) from None
+
+
+def from_anywhere(problem: Problem, random: np.random.Generator) -> Optimum:
+    search = StartSearch(problem, random)
+    best, others = _likeliest(search)
+    optimum = certified(problem, best)
+    if not best.disturbed:
+        nudging = search.nudging if search.is_unstable(best.point) else 0.0
+        mirrors = [(point, nudging) for point in search.mirrored(best.point, nudging)]
+        # A misfit has no bounds to lose, so only a better solution matters.
+        misfit = optimum.ruling.status == Status.MISFIT
+        others = [*mirrors[:1], *others[1:_MOST_RIVALS]] if misfit else [*mirrors, *others]
+    optimum = _challenged(search, optimum, others)
+    factors = speedups(optimum.best)
+    if len(factors) and optimum.ruling.status != Status.MISFIT:
+        aliases = search.aliased(optimum.best.point, factors)
+        optimum = _challenged(search, optimum, [(point, 0.0) for point in aliases])
+    ruling, rivals = optimum.ruling, []
+    for rival in optimum.rivals if ruling.status != Status.MISFIT else ():
+        point = rival.fit.point
+        if rival.rise < optimum.linearised.level and not _same(optimum, point, optimum.best.point):
+            ruling = ruling.despite(point - optimum.best.point)
+            rivals.append(rival)
+    return optimum._replace(ruling=ruling, rivals=tuple(rivals), coarse=bool(len(factors)))
+
+
+def likeliest_readings(problem: Problem, random: np.random.Generator) -> np.ndarray:
+    """The sensors along the likeliest run that nothing disturbs, or NaN if every run blows up."""
+    if not problem.names:
+        starts, values = np.hsplit(problem.unknowns.fixed, [len(problem.field.states)])
+        return readings_along(problem.track, problem.field, starts, values)
+    try:
+        return _likeliest(StartSearch(problem, random), disturbed=False)[0].simulated()
+    except FAILURES:
+        return np.full_like(problem.track.observed, np.nan)
+
+
+def _likeliest(
+    search: StartSearch, disturbed: bool = True
+) -> tuple[MultipleShooting, list[Candidate]]:
+    """The best fit, and the other ends of the search that came close."""
+    found, guess, fits, others, reason = search.run(), search.problem.guess, [], [], ""
+    if disturbed and len(found) > 1:
+        pieces = in_pieces(search.start(found[1].points[0], found[1].nudging))
+        if pieces is not None:
+            return pieces, []
+    for ends in found:
+        # Free runs have gone on from these points, and only an unstable one can have lost its way.
+        if ends is not found[0] and not search.is_unstable(ends.points[0]):
+            continue
+        # Of equally good solutions, the one nearest the guess wins, or else the most positive.
+        tied = search.near(ends, 0.5)
+        away = np.nansum(abs(tied - guess) / search.unknowns.sizes(guess), axis=1)
+        first = tied[np.lexsort([np.sum(tied < 0, axis=1), away.round(1)])[0]]
+        for point in [first, *ends.points[1:_MOST_RIVALS]]:
+            try:
+                fits.append(_polished(search, point, ends.nudging))
+                break
+            except FAILURES as failure:
+                reason = str(failure)
+        others += [(point, ends.nudging) for point in search.near(ends, 100.0)]
+    if not fits:
+        raise NotConverged(reason)
+    return fits[-1] if _rise(fits[0], fits[-1]) < -1 else fits[0], others
+
+
+def _challenged(search: StartSearch, optimum: Optimum, others: list[Candidate]) -> Optimum:
+    """After a fit from each of the `others`. It becomes a rival, or the best."""
+    tried = [rival.fit.point for rival in optimum.rivals]
+    most = len(tried) + 4 * _MOST_RIVALS
+    for point, nudging in others:
+        known = [optimum.best.point, *tried]
+        if len(tried) >= most or any(_same(optimum, point, old, _ROUGH) for old in known):
+            continue
+        tried.append(point)
+        with contextlib.suppress(*FAILURES):
+            other = _polished(search, point, nudging)
+            tried.append(other.point)
+            if (rise := _rise(optimum.best, other)) < -1:
+                beaten = [Rival(optimum.best, 0.0), *optimum.rivals]
+                rivals = tuple(Rival(fit, above - rise) for fit, above in beaten)
+                optimum = certified(optimum.problem, other)._replace(rivals=rivals)
+            elif not any(_same(optimum, other.point, old) for old in known):
+                optimum = optimum._replace(rivals=(*optimum.rivals, Rival(other, rise)))
+    return optimum
+
+
+def _polished(search: StartSearch, point: np.ndarray, nudging: float) -> MultipleShooting:
+    """The fit to all samples: in one piece, unless that loses the record or there is chaos."""
+    start = search.start(point, nudging)
+
+    def whole(point: np.ndarray) -> MultipleShooting:
+        return MultipleShooting(start._replace(point=point), whole=True).run(STAGES[-1:])
+
+    if not nudging:
+        return whole(point)
+    if search.growth(point) <= _CHAOTIC:
+        # Loose segments lead the way, but can lose a sharp turn, as of a relaxation oscillator.
+        for loosely in (True, False):
+            with contextlib.suppress(*FAILURES):
+                fit = whole(MultipleShooting(start).run(STAGES[:-1]).point if loosely else point)
+                if np.all(fit.noise < 1.2 * start.levels.first):
+                    return fit
+    return MultipleShooting(start).run()
+
+
+def _rise(best: MultipleShooting, other: MultipleShooting) -> float:
+    """In χ², under the noise of the `best`."""
+    squares = (np.nansum(fit.residuals**2, axis=0) for fit in (other, best))
+    return float(np.sum(np.subtract(*squares) / best.noise**2))
+
+
+def _same(optimum: Optimum, one: np.ndarray, other: np.ndarray, share: float = 0.0) -> bool:
+    return bool(np.all(abs(one - other) <= optimum.ruling.reach + share * optimum.linearised.sizes))
