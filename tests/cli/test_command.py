@@ -72,7 +72,7 @@ def test_select_refine_and_plot(folder):
         (["a.csv", "-e", "dt(x) ~ w"], "Unknown name 'w'"),
         (["a.csv", "-e", "dt(x) ~ log(-x)"], "Check log(-x)"),
         (["a.csv", "--time", "age"], "no column 'age'"),
-        (["a.csv", "--noise", "x=much"], "--noise takes NAME=VALUE"),
+        (["a.csv", "--noise", "x=much"], "noise must be a standard deviation"),
         (["a.csv", "--plot", "a.csv"], "already in use"),
     ],
 )

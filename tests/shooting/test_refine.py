@@ -122,13 +122,15 @@ def test_a_noisy_input_or_a_disturbance_counts(input_noise, disturbance, stated)
     assert np.std(scores) == pytest.approx(1, abs=0.3)
 
 
-def test_correlated_noise_earns_no_tighter_bounds():
-    white = np.random.default_rng(0).normal(size=STATES.shape)
-    data = samples(T, STATES + 0.1 * NOISES["correlated"](white))
-    weak = jid.identify(data, FORMULAS, test_functions="compact")
-    fit = jid.refine(weak, data)
-    assert (joined(fit, "error_bounds") >= joined(weak, "error_bounds")).all()
-    assert "unlike white noise" in fit.advice[0]
+def test_correlated_noise_widens_the_bounds_beyond_what_it_does_to_the_errors():
+    """Such a residual may also come from a missing term."""
+    white, margins = np.random.default_rng(0).normal(size=STATES.shape), {}
+    for kind in ("white", "correlated"):
+        data = samples(T, STATES + 0.1 * NOISES[kind](white))
+        fit = jid.refine(jid.identify(data, FORMULAS), data)
+        assert fit.certified and fit.refined
+        margins[kind] = joined(fit, "error_bounds") / joined(fit, "standard_errors")
+    assert (margins["correlated"] > 2 * margins["white"]).all()
 
 
 def test_a_pruned_fit_earns_no_bounds_that_assume_its_terms():
