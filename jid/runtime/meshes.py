@@ -30,7 +30,7 @@ def involved(tree: PyTree) -> bool:
     return not all(mesh.empty for mesh in (jax.sharding.get_abstract_mesh(), *meshes))
 
 
-def local_type(array: Array | ShapedArray) -> ShapedArray:
+def local_type(array: Array | jax.core.AbstractValue) -> ShapedArray:
     aval = array if isinstance(array, ShapedArray) else jax.typeof(array)
     return ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type)
 

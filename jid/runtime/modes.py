@@ -12,7 +12,7 @@ from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Float, PyTree
 
-from jid.runtime.traces import CALLS, Params, bind, interpret, opened, scan_counts, type_of
+from jid.runtime.traces import CALLS, Params, Traced, bind, interpret, opened, scan_counts, type_of
 
 # From an operation's result and operands, its pairs of a mode and a level.
 Rules = dict[str, Callable[..., list[tuple[Array, Array]]]]
@@ -48,9 +48,7 @@ class _Term(NamedTuple):
 Terms = list[_Term | None]
 
 
-def _read(
-    rules: Rules, function: core.Jaxpr | core.ClosedJaxpr, arguments: Terms
-) -> tuple[Terms, list[Modes]]:
+def _read(rules: Rules, function: Traced, arguments: Terms) -> tuple[Terms, list[Modes]]:
     modes: list[Modes] = []
 
     def apply(equation: core.JaxprEqn, operands: Terms) -> Terms:

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 Value = TypeVar("Value")
 # An operation's parameters, whose types JAX states nowhere.
 Params = dict[str, Any]
+Traced = core.Jaxpr | core.ClosedJaxpr
 
 # The parameter that holds what each kind of call runs.
 CALLS = {
@@ -62,7 +63,7 @@ def interpret(
     return list(map(read, jaxpr.outvars))
 
 
-def opened(function: core.Jaxpr | core.ClosedJaxpr) -> tuple[core.Jaxpr, Sequence[Array]]:
+def opened(function: Traced) -> tuple[core.Jaxpr, Sequence[Array]]:
     """The jaxpr, and the values of its constants."""
     return (
         (function.jaxpr, function.consts)

@@ -14,7 +14,11 @@ from jid.runtime.vector.code import (
     UNROLLED,
     Code,
     Complex,
+    Entry,
     Index,
+    Lines,
+    Operand,
+    Place,
     Scalar,
     plain,
     type_of,
@@ -22,6 +26,8 @@ from jid.runtime.vector.code import (
 
 ALIGNMENT = 64
 _BYTE = np.dtype(np.uint8)
+# A vector's index may be its one place.
+Subscript = Sequence[Place] | Place
 
 
 class Kind(NamedTuple):
@@ -37,19 +43,22 @@ class Kind(NamedTuple):
 
 
 class Lazy:
-    """`array[index]` writes the code for one entry, which takes about `cost` operations."""
+    """`array[index]` writes the code for one entry, which takes about `cost` operations.
 
-    def __init__(self, code: Code, kind: Kind, entry: Callable[..., Any], cost: int = 0) -> None:
+    The entry is a `Scalar`, or a `Complex` if the array's dtype is.
+    """
+
+    def __init__(self, code: Code, kind: Kind, entry: Callable[..., Entry], cost: int = 0) -> None:
         self.code, self.kind, self.entry, self.cost = code, kind, entry, cost
 
-    def __getitem__(self, index: Any) -> Any:
-        return self.entry(*index) if isinstance(index, tuple | list) else self.entry(index)
+    def __getitem__(self, index: Subscript) -> Any:
+        return self.entry(*index) if isinstance(index, Sequence) else self.entry(index)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.kind.shape
 
-    def moved(self, shape: Sequence[int], source: Callable[..., Sequence[Any]]) -> "Lazy":
+    def moved(self, shape: Sequence[int], source: Callable[..., Sequence[Place]]) -> "Lazy":
         """An array of this `shape`, whose entries are those at `source(*index)`."""
         array = self.cheap() if math.prod(shape) > self.kind.size else self
         kind = self.kind._replace(shape=tuple(shape))
@@ -68,6 +77,11 @@ class Lazy:
         return Registers(self.code, self.kind, [self[i] for i in np.ndindex(*self.shape)])
 
 
+# An operation on whole arrays. It takes the code, the kind of its result, and its operands. If it
+# has several results, it takes a list of their kinds under the name `outs`, and returns a list.
+Rule = Callable[..., Any]
+
+
 class Unset(Lazy):
     """An array whose entries may be anything, so that it need not be copied."""
 
@@ -75,7 +89,7 @@ class Unset(Lazy):
 class Patched(Lazy):
     """`under`, with `over` in its place from `corner` on. A loop writes only that part."""
 
-    def __init__(self, whole: Lazy, under: Lazy, over: Lazy, corner: Sequence[Any]) -> None:
+    def __init__(self, whole: Lazy, under: Lazy, over: Lazy, corner: Sequence[Place]) -> None:
         super().__init__(whole.code, whole.kind, whole.entry, whole.cost)
         self.under, self.over, self.corner = under, over, corner
 
@@ -83,21 +97,21 @@ class Patched(Lazy):
 class Registers(Lazy):
     """A small array. It goes to memory only if an index is not known until the code runs."""
 
-    def __init__(self, code: Code, kind: Kind, entries: Sequence[Any]) -> None:
+    def __init__(self, code: Code, kind: Kind, entries: Sequence[Entry]) -> None:
         self.code, self.kind, self.cost, self.entries = code, kind, 0, entries
-        self._spill: list[str] = []
+        self._spill: Lines = []
         self._buffer: Buffer | None = None
         code.lines.append(self._spill)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Subscript) -> Any:
         place = flat(index, self.shape)
         if isinstance(place, int):
             return self.entries[place]
         if self._buffer is None:
             with self.code.elsewhere(self._spill):
                 self._buffer = Buffer(self.code, self.kind, on_stack=True)
-                for own, entry in zip(np.ndindex(*self.shape), self.entries, strict=True):
-                    self._buffer[own] = entry
+                for position, entry in zip(np.ndindex(*self.shape), self.entries, strict=True):
+                    self._buffer[position] = entry
         return self._buffer[index]
 
     def stored(self) -> Lazy:
@@ -120,7 +134,8 @@ class Buffer(Lazy):
         trials: Scalar | None = None,
         on_stack: bool = False,
     ) -> None:
-        self.code, self.kind, self.trials, self.cost = code, kind, trials, 4 * (trials is not None)
+        self.code, self.kind, self.trials = code, kind, trials
+        self.cost = 0 if trials is None else 4
         # The two parts of a complex number are neighbours.
         self._parts = 2 if kind.dtype.kind == "c" else 1
         self._held = _BYTE if kind.dtype == BOOL else np.zeros((), kind.dtype).real.dtype
@@ -136,15 +151,16 @@ class Buffer(Lazy):
         weakref.finalize(self, code.release, offset)
         code.entry.append(f"{self.pointer} = getelementptr i8, ptr %workspace, i64 {offset}")
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Subscript) -> Any:
         return self.at(flat(index, self.shape))
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: Subscript, value: Entry | float) -> None:
         place = flat(index, self.shape) * self._parts
-        for part, own in enumerate(value.parts if self._parts == 2 else [value]):
-            self._store(place + part, own)
+        parts = value.parts if isinstance(value, Complex) else [value]
+        for offset, part in zip(range(self._parts), parts, strict=True):
+            self._store(place + offset, part)
 
-    def at(self, place: Any) -> Any:
+    def at(self, place: Place) -> Entry:
         if self.code.reads is not None:
             self.code.reads.append((self, str(place)))
         if self._parts == 2:
@@ -156,18 +172,18 @@ class Buffer(Lazy):
             self[index] = source[index]
         return self
 
-    def can_take(self, source: Lazy, changing: Sequence[Any]) -> bool:
+    def can_take(self, source: Lazy, changing: Sequence[Lazy | None]) -> bool:
         """Whether an entry of `source` reads no `changing` entry but the one that it replaces."""
-        code, reads = self.code, list[tuple[Buffer, str]]()
+        code, reads = self.code, list[tuple[object, str]]()
         index = [Scalar(code, f"%{code.name()}", INT, False) for _ in source.shape]
         with code.elsewhere([]):
             code.reads = reads
             source[index]
             code.reads = None
-            own = self, str(flat(index, self.shape))
-        return all(read == own or read[0] not in changing for read in reads)
+            replaced = self, str(flat(index, self.shape))
+        return all(read == replaced or read[0] not in changing for read in reads)
 
-    def _load(self, place: Any) -> Scalar:
+    def _load(self, place: Place) -> Scalar:
         address, scattered = self._address(place)
         varying = scattered or self.kind.varying
         kind, size = type_of(self._held, varying), self._held.itemsize
@@ -178,7 +194,7 @@ class Buffer(Lazy):
             text = self.code.write(f"call {name}({address}, i32 {size}, {_ALL}, {kind} poison)")
         return Scalar(self.code, text, self._held, varying)
 
-    def _store(self, place: Any, value: Any) -> None:
+    def _store(self, place: Place, value: Operand) -> None:
         address, scattered = self._address(place)
         (value,) = self.code.alike([value], self._held, self.kind.varying)
         assert value.varying == self.kind.varying
@@ -190,7 +206,7 @@ class Buffer(Lazy):
             name = self._masked("scatter", "void", f"{kind}, {_POINTERS}, i32, {_MASK}")
             self.code.lines.append(f"call {name}({value}, {address}, i32 {size}, {_ALL})")
 
-    def _address(self, place: Any) -> tuple[str, bool]:
+    def _address(self, place: Place) -> tuple[str, bool]:
         """The pointer to an entry, and whether each lane needs one of its own."""
         (place,) = self.code.alike([place], INT)
         if self.trials is not None:
@@ -216,16 +232,16 @@ def lane_numbers(code: Code) -> Scalar:
     return Scalar(code, f"<{', '.join(f'i64 {lane}' for lane in range(LANES))}>", INT, True)
 
 
-def flat(index: Any, shape: Sequence[int]) -> Any:
-    place: Any = 0
-    for own, size in zip(index if isinstance(index, tuple | list) else [index], shape, strict=True):
-        place = place if size == 1 else place * size + plain(own)
+def flat(index: Subscript, shape: Sequence[int]) -> Place:
+    place: Place = 0
+    for along, size in zip(index if isinstance(index, Sequence) else [index], shape, strict=True):
+        place = place if size == 1 else place * size + plain(along)
     return place
 
 
-def placed(*parts: tuple[Sequence[int], Sequence[Any]]) -> Index:
+def placed(*parts: tuple[Sequence[int], Sequence[Place]]) -> Index:
     """An index from pairs of some axes and the places along them."""
-    places = {axis: own for axes, index in parts for axis, own in zip(axes, index, strict=True)}
+    places = {axis: place for axes, index in parts for axis, place in zip(axes, index, strict=True)}
     return tuple(places[axis] for axis in range(len(places)))
 
 

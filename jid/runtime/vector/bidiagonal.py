@@ -5,11 +5,10 @@ multiplied and inverted, down to those of 1e-120 times the largest.
 """
 
 import math
-from typing import Any
 
 from jid.runtime.arrays import EPS
 from jid.runtime.vector.arrays import Buffer, Kind, Lazy
-from jid.runtime.vector.code import FLOAT, INT, Scalar, Variable, where
+from jid.runtime.vector.code import FLOAT, INT, Place, Scalar, Variable, where
 from jid.runtime.vector.reflections import reflector, sums
 from jid.runtime.vector.sorting import insertion_sort
 from jid.runtime.vector.tiles import registers
@@ -40,7 +39,7 @@ def singular_values(x: Lazy) -> Lazy:
         require((stop.value > 0) & (sweeps.value < _MOST_SWEEPS_EACH * size))
     insertion_sort(size, diagonal)
 
-    def value(place: Any) -> Scalar:
+    def value(place: Place) -> Scalar:
         square = -diagonal[place]
         return where((square > 0) & (square < _NEGLIGIBLE), 0.0, square.intrinsic("sqrt"))
 

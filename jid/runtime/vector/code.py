@@ -5,17 +5,19 @@ import itertools
 import math
 import operator
 import struct
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, overload
 
 import numpy as np
+from jax.typing import DTypeLike
 
 LANES = 8
 # An array of up to this many entries lives in registers, and its loops are written out.
 UNROLLED = 8
 
 BOOL, INT, FLOAT = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
-Index = tuple[Any, ...]
+# A list among them is filled in later.
+Lines = list["str | Lines"]
 
 _ARITHMETIC = {
     "f": {"add": "fadd contract", "sub": "fsub contract", "mul": "fmul contract", "div": "fdiv"},
@@ -44,8 +46,8 @@ def type_of(dtype: np.dtype, varying: bool = False) -> str:
     return f"<{LANES} x {name}>" if varying else name
 
 
-def _operator(name: str, reflected: bool = False) -> Any:
-    def apply(self: "Scalar", other: Any) -> "Scalar":
+def _operator(name: str, reflected: bool = False) -> Callable[["Scalar", "Operand"], "Scalar"]:
+    def apply(self: "Scalar", other: "Operand") -> "Scalar":
         neutral = 1 if name == "mul" else 0 if name == "add" else None
         if self.dtype.kind != "f" and isinstance(other, int) and other == neutral:
             return self
@@ -55,8 +57,8 @@ def _operator(name: str, reflected: bool = False) -> Any:
     return apply
 
 
-def _comparison(name: str) -> Any:
-    def apply(self: "Scalar", other: Any) -> "Scalar":
+def _comparison(name: str) -> Callable[["Scalar", "Operand"], "Scalar"]:
+    def apply(self: "Scalar", other: "Operand") -> "Scalar":
         if self.dtype.kind == "f":
             return self.binary(f"fcmp {'u' if name == 'ne' else 'o'}{name}", other, BOOL)
         sign = "" if name in ("eq", "ne") else "s" if self.dtype.kind == "i" else "u"
@@ -85,9 +87,10 @@ class Scalar:
     __and__ = __rand__ = _operator("and")
     __or__ = __ror__ = _operator("or")
     __xor__, __lshift__, __rshift__ = map(_operator, ("xor", "shl", "lshr"))
+    __rlshift__ = _operator("shl", reflected=True)
     __floordiv__, __mod__ = _operator("div"), _operator("rem")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("lt", "le", "gt", "ge"))
-    __eq__, __ne__ = map(_comparison, ("eq", "ne"))
+    __eq__, __ne__ = map(_comparison, ("eq", "ne"))  # type: ignore[assignment]
     __hash__ = None  # type: ignore[assignment]
 
     def __bool__(self) -> bool:
@@ -105,15 +108,18 @@ class Scalar:
     def __abs__(self) -> "Scalar":
         return self.intrinsic("fabs") if self.dtype.kind == "f" else where(self < 0, -self, self)
 
-    def binary(self, operation: str, other: Any, dtype: np.dtype, swap: bool = False) -> "Scalar":
+    def binary(
+        self, operation: str, other: "Operand", dtype: np.dtype, swap: bool = False
+    ) -> "Scalar":
         left, right = self.code.alike([other, self] if swap else [self, other], self.dtype)
         if operation in _FOLDED and left.known is not None and right.known is not None:
             return self.code.constant(_FOLDED[operation](left.known, right.known), dtype)
         return self.code.pure(f"{operation} {left}, {right.text}", dtype, left.varying)
 
-    def intrinsic(self, name: str, *others: Any) -> "Scalar":
+    def intrinsic(self, name: str, *others: "Operand") -> "Scalar":
         operands = self.code.alike([self, *others], self.dtype)
-        suffix = f"v{LANES}" * operands[0].varying + self.dtype.kind.replace("u", "i")
+        lanes = f"v{LANES}" if operands[0].varying else ""
+        suffix = lanes + self.dtype.kind.replace("u", "i")
         return operands[0].call(f"llvm.{name}.{suffix}{8 * self.dtype.itemsize}", *operands[1:])
 
     def call(self, function: str, *others: "Scalar") -> "Scalar":
@@ -144,10 +150,10 @@ class Scalar:
         picks = (f"extractelement {self.spread()}, i32 {lane}" for lane in range(LANES))
         return [self.code.pure(pick, self.dtype, False) for pick in picks]
 
-    def bits(self, dtype: Any) -> "Scalar":
+    def bits(self, dtype: DTypeLike) -> "Scalar":
         return self._cast("bitcast", np.dtype(dtype))
 
-    def astype(self, dtype: Any) -> "Scalar":
+    def astype(self, dtype: DTypeLike) -> "Scalar":
         """As in C, a float outside an integer's range has no defined result."""
         new, old = np.dtype(dtype), self.dtype
         if new == old:
@@ -159,7 +165,8 @@ class Scalar:
         wider = new.itemsize > old.itemsize or old == BOOL
         if old.kind == "f":
             to_integer = "fptosi" if new.kind == "i" else "fptoui"
-            return self._cast(("fptrunc", "fpext")[wider] if new.kind == "f" else to_integer, new)
+            to_float = "fpext" if wider else "fptrunc"
+            return self._cast(to_float if new.kind == "f" else to_integer, new)
         if new.kind == "f":
             return self._cast("sitofp" if old.kind == "i" else "uitofp", new)
         if wider:
@@ -174,12 +181,26 @@ class Scalar:
         return self.code.pure(instruction, self.dtype, self.varying)
 
 
-def where(condition: Any, chosen: Any, other: Any) -> Any:
+# Python's numbers are known while the code is written.
+Operand = Scalar | float
+Place = Scalar | int
+Index = tuple[Place, ...]
+Choice = TypeVar("Choice", bound="float | Complex")
+
+
+@overload
+def where(condition: Scalar, chosen: Operand, other: Operand) -> Scalar: ...
+@overload
+def where(
+    condition: Scalar | bool, chosen: Scalar | Choice, other: Scalar | Choice
+) -> Scalar | Choice: ...
+def where(condition: Scalar | bool, chosen: Any, other: Any) -> "Entry | float":
     """Each of the three may be a Python number. Two such choices are integers or doubles."""
     if not isinstance(condition, Scalar):
         return chosen if condition else other
     if condition.known is not None and isinstance(chosen, Scalar) and isinstance(other, Scalar):
-        return condition.code.alike([chosen, other], chosen.dtype)[not condition.known]
+        first, second = condition.code.alike([chosen, other], chosen.dtype)
+        return first if condition.known else second
     if isinstance(chosen, Complex):
         pairs = zip(chosen.parts, other.parts, strict=True)
         return Complex(*(where(condition, *pair) for pair in pairs))
@@ -189,14 +210,14 @@ def where(condition: Any, chosen: Any, other: Any) -> Any:
     return condition.code.pure(f"select {condition}, {first}, {second}", dtype, first.varying)
 
 
-def clip(index: Any, low: Any, high: Any) -> Any:
+def clip(index: Place, low: int, high: int) -> Place:
     index = where(index < low, low, index)
     return where(index > high, high, index)
 
 
-def plain(index: Any) -> Any:
+def plain(index: Place) -> Place:
     """A Python number in place of a Scalar that is known."""
-    return index.known if isinstance(index, Scalar) and index.known is not None else index
+    return int(index.known) if isinstance(index, Scalar) and index.known is not None else index
 
 
 class Complex:
@@ -219,16 +240,19 @@ class Complex:
         return Complex(a * c - b * d, a * d + b * c)
 
 
+Entry = Scalar | Complex
+
+
 class Code:
-    """The body of one function. `lines` may hold lists, which are filled in later."""
+    """The body of one function."""
 
     def __init__(self) -> None:
-        self.lines: list[Any] = []
+        self.lines: Lines = []
         self.entry: list[str] = []
         self.declarations: dict[str, None] = {}
         self.workspace = 0
         # While this is a list, it notes each place in memory that is read.
-        self.reads: list[Any] | None = None
+        self.reads: list[tuple[object, str]] | None = None
         self._taken: dict[int, int] = {}
         self._known: list[dict[str, str]] = [{}]
         self._names = itertools.count()
@@ -252,7 +276,8 @@ class Code:
     def pure(self, instruction: str, dtype: np.dtype, varying: bool) -> Scalar:
         return Scalar(self, self.once(instruction), dtype, varying)
 
-    def constant(self, value: Any, dtype: np.dtype) -> Any:
+    def constant(self, value: complex, dtype: np.dtype) -> Any:
+        """A `Scalar`, or a `Complex` if the `dtype` is."""
         if dtype.kind == "c":
             part = np.finfo(dtype).dtype
             return Complex(self.constant(value.real, part), self.constant(value.imag, part))
@@ -261,13 +286,15 @@ class Code:
             text = "0x" + struct.pack(">d", known).hex()
         else:
             # Whole numbers wrap around.
-            known = np.uint64(int(value) % 2**64).astype(dtype).item()
+            known = np.uint64(int(value.real) % 2**64).astype(dtype).item()
             text = str(known).lower()
         scalar = Scalar(self, text, dtype, False)
         scalar.known = known
         return scalar
 
-    def alike(self, values: Sequence[Any], dtype: np.dtype, varying: bool = False) -> list[Scalar]:
+    def alike(
+        self, values: Sequence[Operand], dtype: np.dtype, varying: bool = False
+    ) -> list[Scalar]:
         """As Scalars, of which all vary or none does."""
         found = [x if isinstance(x, Scalar) else self.constant(x, dtype) for x in values]
         return [x.spread() for x in found] if varying or any(x.varying for x in found) else found
@@ -280,7 +307,7 @@ class Code:
         self._known.pop()
 
     @contextlib.contextmanager
-    def elsewhere(self, lines: list[Any]) -> Iterator[None]:
+    def elsewhere(self, lines: Lines) -> Iterator[None]:
         """Write at an earlier place, where nothing is taken as known."""
         saved, self.lines, self._known = (self.lines, self._known), lines, [{}]
         yield
@@ -289,7 +316,8 @@ class Code:
     @contextlib.contextmanager
     def when(self, condition: Scalar, rare: bool = False) -> Iterator[None]:
         """Lines that run if the condition holds in any lane. `rare` ones get no registers."""
-        name, odds = self.name(), ', !prof !{!"branch_weights", i32 1, i32 9999}' * rare
+        name = self.name()
+        odds = ', !prof !{!"branch_weights", i32 1, i32 9999}' if rare else ""
         self.lines.append(f"br {condition.any()}, label %{name}.then, label %{name}.end{odds}")
         self.lines.append(f"{name}.then:")
         with self.scope():
@@ -297,7 +325,7 @@ class Code:
         self.lines += [f"br label %{name}.end", f"{name}.end:"]
 
     @contextlib.contextmanager
-    def repeat(self) -> Iterator[Any]:
+    def repeat(self) -> Iterator[Callable[[Scalar], None]]:
         """An endless loop. It yields `require(condition)`, which ends it unless some lane holds."""
         name = self.name()
 
@@ -314,12 +342,12 @@ class Code:
         with self.when(condition, rare=True):
             self.lines += ["ret void", f"{self.name()}:"]
 
-    def range(self, start: Any, stop: Any, step: int = 1) -> Iterator[Any]:
+    def range(self, start: Place, stop: Place, step: int = 1) -> Iterator[Place]:
         """A `for` over this writes its body once."""
-        known = isinstance(start, int) and isinstance(stop, int)
-        if known and stop - start <= step:
+        if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
             yield from range(start, stop, step)
             return
+        known = isinstance(start, int) and isinstance(stop, int)
         counter = Variable(self, start, INT, varying=False)
         with self.repeat() as require:
             index = counter.value
@@ -354,24 +382,27 @@ class Code:
         del self._taken[offset]
 
     def text(self) -> str:
-        lines = (line if isinstance(line, str) else "\n".join(line) for line in self.lines)
-        return "\n".join([*self.entry, *lines])
+        return _joined([*self.entry, *self.lines])
+
+
+def _joined(lines: Lines) -> str:
+    return "\n".join(line if isinstance(line, str) else _joined(line) for line in lines)
 
 
 class Variable:
     """A Scalar that changes in a loop or a branch."""
 
-    def __init__(self, code: Code, value: Any, dtype: np.dtype, varying: bool = True) -> None:
+    def __init__(self, code: Code, value: Operand, dtype: np.dtype, varying: bool = True) -> None:
         self.code, self.dtype, self.varying, self.place = code, dtype, varying, f"%{code.name()}"
         code.entry.append(f"{self.place} = alloca {type_of(dtype, varying)}")
         self.value = value
 
     @property
-    def value(self) -> Any:
+    def value(self) -> Scalar:
         text = self.code.write(f"load {type_of(self.dtype, self.varying)}, ptr {self.place}")
         return Scalar(self.code, text, self.dtype, self.varying)
 
     @value.setter
-    def value(self, value: Any) -> None:
+    def value(self, value: Operand) -> None:
         (value,) = self.code.alike([value], self.dtype, self.varying)
         self.code.lines.append(f"store {value}, ptr {self.place}")

@@ -4,13 +4,15 @@ jid's part is covered by its tests. A user's may hold what no test foresaw.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
+from jax.core import ShapedArray
 from jax.extend import core
 
-from jid.runtime.arrays import is_key
+from jid.runtime.arrays import NumArray, is_key
 from jid.runtime.compiling import fast_compile_options
 from jid.runtime.traces import bind, inner_jaxprs, nested_equations, type_of
 from jid.runtime.vector.code import LANES, Untranslatable
@@ -37,7 +39,7 @@ class _Part(NamedTuple):
     inputs: list[core.Var]
     outputs: dict[core.Var, Line]
 
-    def __call__(self, arguments: Iterator[Any]) -> list[Any]:
+    def __call__(self, arguments: Iterator[Array]) -> list[Array]:
         values = {variable: next(arguments) for variable in self.inputs}
         for equation in self.equations:
             operands = [
@@ -100,12 +102,12 @@ def _key(equation: core.JaxprEqn, line: Line) -> int:
 
 
 def _compare(parts: Sequence[_Part]) -> None:
-    def function(*arguments: Any) -> list[Any]:
+    def function(*arguments: Array) -> list[Array]:
         given = iter(arguments)
         return [result for part in parts for result in part(given)]
 
     random = np.random.default_rng(0)
-    points = [_points(variable.aval, random) for part in parts for variable in part.inputs]
+    points = [_points(type_of(variable), random) for part in parts for variable in part.inputs]
     traced = jax.jit(function).trace(*(rows[0] for rows in points))
     try:
         found = Kernel(traced.jaxpr, [True] * len(points))(LANES, *points)
@@ -117,7 +119,7 @@ def _compare(parts: Sequence[_Part]) -> None:
         return
     plain = traced.lower().compile(fast_compile_options(0))
 
-    def by_jax(arrays: Sequence[Any]) -> list[np.ndarray]:
+    def by_jax(arrays: Sequence[NumArray]) -> list[np.ndarray]:
         rows = [map(as_numbers, plain(*(x[lane] for x in arrays))) for lane in range(LANES)]
         return [np.stack(results) for results in zip(*rows, strict=True)]
 
@@ -134,11 +136,11 @@ def _compare(parts: Sequence[_Part]) -> None:
         raise Mismatch(" and ".join(sorted(wrong)[:3]))
 
 
-def _is_inexact(array: Any) -> bool:
+def _is_inexact(array: NumArray | ShapedArray) -> bool:
     return not is_key(array) and np.issubdtype(array.dtype, np.inexact)
 
 
-def _points(aval: Any, random: np.random.Generator) -> Any:
+def _points(aval: ShapedArray, random: np.random.Generator) -> NumArray:
     """Half are positive, for roots and logarithms. Their sizes differ, to take other branches."""
     shape = (LANES, *aval.shape)
     if is_key(aval):

@@ -7,16 +7,28 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import scipy.special
 from numpy.polynomial import Chebyshev, Polynomial
 
-from jid.runtime.vector.code import FLOAT, INT, Code, Scalar, Variable, type_of, where
+from jid.runtime.vector.code import (
+    FLOAT,
+    INT,
+    Code,
+    Complex,
+    Operand,
+    Place,
+    Scalar,
+    Variable,
+    type_of,
+    where,
+)
 
 # A function's value for doubles, and whether they lie outside its range.
 Ranged = tuple[Scalar, Scalar]
+Number = TypeVar("Number", Scalar, Complex)
 
 # Constants in two parts. The first of log 2 is so short that its product with a count is exact.
 _PI, _LN2_HEAD = (math.pi, math.sin(math.pi)), math.ldexp(round(math.ldexp(math.log(2), 28)), -28)
@@ -68,13 +80,15 @@ def _else_library(function: Callable[..., Ranged]) -> Callable[..., Scalar]:
     return apply
 
 
-def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Any:
+def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
     """Lowest power first. The even and the odd powers are summed apart, so the two overlap."""
-    even, odd = (
-        functools.reduce(lambda total, term: total * (x * x) + term, list(half)[::-1])
-        for half in (coefficients[::2], coefficients[1::2])
-    )
+    even, odd = (horner(x * x, coefficients[first::2]) for first in (0, 1))
     return even + x * odd
+
+
+def horner(x: Scalar, coefficients: Sequence[Operand]) -> Operand:
+    """The polynomial with these coefficients, lowest power first."""
+    return functools.reduce(lambda total, term: total * x + term, coefficients[::-1])
 
 
 @functools.cache
@@ -99,7 +113,7 @@ def _artanh_term(k: int) -> float:
     return 1 / (2 * k + 3)
 
 
-def _signed(size: Scalar, sign: Any) -> Scalar:
+def _signed(size: Scalar, sign: Scalar) -> Scalar:
     return size.intrinsic("copysign", sign)
 
 
@@ -226,7 +240,7 @@ def _pow(x: Scalar, y: Scalar) -> Ranged:
     return where(zero, 0.0, scale + scale * share), outside & ~zero
 
 
-def whole_power(x: Any, count: int) -> Any:
+def whole_power(x: Number, count: int) -> Number:
     """For a positive count."""
     if count == 1:
         return x
@@ -325,7 +339,7 @@ def erf_inv(argument: Scalar) -> Scalar:
     return (x * unless(w > _TAIL**2, near, far)).astype(argument.dtype)
 
 
-def threefry(key: Scalar, count: Any) -> tuple[Scalar, Scalar]:
+def threefry(key: Scalar, count: Place) -> tuple[Scalar, Scalar]:
     """JAX's hash of a 64-bit counter: Threefry-2x32 with 20 rounds (Salmon et al., 2011)."""
     (count,) = key.code.alike([count], INT)
     keys = [key.astype(np.uint32), (key >> 32).astype(np.uint32)]
@@ -343,11 +357,11 @@ def joined(low: Scalar, high: Scalar) -> Scalar:
     return low.astype(np.uint64) | (high.astype(np.uint64) << 32)
 
 
-def maximum(a: Scalar, b: Any) -> Scalar:
+def maximum(a: Scalar, b: Operand) -> Scalar:
     return a.intrinsic("maximum", b) if a.dtype.kind == "f" else where(a > b, a, b)
 
 
-def minimum(a: Scalar, b: Any) -> Scalar:
+def minimum(a: Scalar, b: Operand) -> Scalar:
     return a.intrinsic("minimum", b) if a.dtype.kind == "f" else where(a < b, a, b)
 
 

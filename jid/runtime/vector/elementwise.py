@@ -4,23 +4,23 @@ import functools
 import inspect
 import math
 import operator
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 from jax.extend.core import Jaxpr
 from jax.lax import RoundingMethod
 
+from jid.runtime.traces import Params
 from jid.runtime.vector import elementary
-from jid.runtime.vector.code import BOOL, INT, Code, Complex, Scalar, Untranslatable, where
+from jid.runtime.vector.code import BOOL, INT, Code, Complex, Entry, Scalar, Untranslatable, where
 from jid.runtime.vector.elementary import joined, library, maximum, minimum, threefry
 from jid.runtime.vector.graph import Node, Value, graph_of
 
-Entry = Scalar | Complex
 Result = TypeVar("Result")
 
 
-def apply_rule(rule: Callable[..., Result], params: Mapping[str, Any], *arguments: Any) -> Result:
+def apply_rule(rule: Callable[..., Result], params: Params, *arguments: object) -> Result:
     """A rule understands the parameters that it names, and no others."""
     if params:
         try:
@@ -49,7 +49,7 @@ def on_entries(code: Code, jaxpr: Jaxpr) -> Callable[..., Entry]:
 
         def read(value: Value) -> Entry:
             known = value.constant
-            return entries[value] if known is None else code.constant(known[()], value.dtype)
+            return entries[value] if known is None else code.constant(known.item(), value.dtype)
 
         for node in graph.nodes:
             entries[node.outputs[0]] = entry_of(node, *map(read, node.inputs))
@@ -93,11 +93,15 @@ def _remainder(a: Scalar, b: Scalar) -> Scalar:
     return elementary.fmod(a, b) if a.dtype.kind == "f" else a - _divide(a, b) * b
 
 
-def _integer_power(x: Entry, *, y: int) -> Entry:
-    part = x.real if isinstance(x, Complex) else x
-    one = part.code.constant(1, part.dtype if x is part else np.result_type(part.dtype, 1j))
+def _integer_power(x: elementary.Number, *, y: int) -> Entry:
+    if isinstance(x, Complex):
+        one = x.real.code.constant(1, np.result_type(x.real.dtype, 1j))
+    else:
+        one = x.code.constant(1, x.dtype)
     value = elementary.whole_power(x, abs(y)) if y else one
-    return value if y >= 0 else (_divide if x is part else _complex_quotient)(one, value)
+    return (
+        value if y >= 0 else (_complex_quotient if isinstance(x, Complex) else _divide)(one, value)
+    )
 
 
 def _shift(operation: str) -> Callable[[Scalar, Scalar], Scalar]:
@@ -132,7 +136,7 @@ def _next_after(x: Scalar, towards: Scalar) -> Scalar:
 
 
 def _polynomial(x: Scalar, *coefficients: Scalar, unroll: int | None = None) -> Scalar:
-    return functools.reduce(lambda total, term: total * x + term, coefficients[::-1])
+    return x.code.alike([elementary.horner(x, coefficients)], x.dtype)[0]
 
 
 def _other_leg(x: Scalar) -> Scalar:
@@ -145,7 +149,7 @@ def _seed(seed: Scalar, *, impl: object) -> Scalar:
     return joined(high, seed.astype(np.uint32))
 
 
-def _complex_quotient(z: Any, w: Any) -> Complex:
+def _complex_quotient(z: Complex, w: Complex) -> Complex:
     """Smith's method, which does not overflow where the quotient does not."""
     (a, b), (c, d) = z.parts, w.parts
     swap = abs(c) < abs(d)

@@ -3,11 +3,19 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
 
-from jid.runtime.vector.arrays import Kind, Lazy
-from jid.runtime.vector.code import BOOL, FLOAT, INT, Code, Scalar, Untranslatable, Variable, where
+from jid.runtime.vector.arrays import Kind, Lazy, Rule
+from jid.runtime.vector.code import (
+    BOOL,
+    FLOAT,
+    INT,
+    Code,
+    Place,
+    Scalar,
+    Untranslatable,
+    Variable,
+    where,
+)
 from jid.runtime.vector.loops import Loops, Writable, batched, converted
 from jid.runtime.vector.reflections import Reflections, require_small, transposed
 from jid.runtime.vector.sorting import exchange
@@ -65,10 +73,11 @@ def triangular_solve(
     loops = Loops(code, size * size * columns // 2)
     solved = loops.array(out._replace(shape=b.shape))
     reciprocals = loops.array(a.kind._replace(shape=(size,)))
-    for row in () if unit_diagonal else loops.range(0, size):
-        reciprocals[row] = 1.0 / a[row, row]
+    if not unit_diagonal:
+        for row in loops.range(0, size):
+            reciprocals[row] = 1.0 / a[row, row]
 
-    def order(step: Any) -> Any:
+    def order(step: Place) -> Place:
         return step if lower != flipped else size - 1 - step
 
     def is_regular() -> Scalar:
@@ -80,7 +89,7 @@ def triangular_solve(
                 total.value += a[order(step), order(earlier)]
         return ~(~(abs(total.value) < math.inf)).any()
 
-    def zeros_ahead(tile: list[Any], regular: Scalar) -> Scalar:
+    def zeros_ahead(tile: list[Place], regular: Scalar) -> Scalar:
         """They stay zeros, which saves two thirds of the work if `b` is a triangle too."""
         count = Variable(code, 0, INT, False)
         with code.repeat() as require:
@@ -133,7 +142,7 @@ def lu(code: Code, outs: list[Kind], x: Lazy) -> list[Lazy]:
     loops = Loops(code, rows * columns * steps // 2)
     work, (pivots, order) = loops.copy(x, outs[0]), (_counting(loops, out) for out in outs[1:])
 
-    def pivot(step: Any) -> None:
+    def pivot(step: Place) -> None:
         best = loops.variable(abs(work[step, step]), outs[0])
         found = loops.variable(step, outs[0]._replace(dtype=INT))
         for row in loops.range(step + 1, rows):
@@ -178,7 +187,7 @@ def lu_pivots_to_permutation(code: Code, out: Kind, pivots: Lazy, *, permutation
     return loops.finished(order)
 
 
-RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Rule] = {
     rule.__name__: rule
     for rule in (geqrf, qr, triangular_solve, cholesky, lu, lu_pivots_to_permutation)
 }

@@ -10,15 +10,14 @@ import functools
 import mmap
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from jid.runtime.arrays import is_key
+from jid.runtime.arrays import key_data
 from jid.runtime.vector.arrays import ALIGNMENT
-from jid.runtime.vector.code import INT, Code, Scalar, Variable
+from jid.runtime.vector.code import INT, Code, Place, Scalar, Variable
 from jid.runtime.vector.kernel import Kernel, threads_for
 from jid.runtime.vector.machine import MachineCode, machine_code
 from jid.runtime.vector.translate import COUNT, NEXT, STATUS
@@ -65,7 +64,7 @@ def call(kernel: Kernel, count: int, operands: Sequence[Array]) -> Sequence[Arra
     memory = jax.ShapeDtypeStruct((first + threads * kernel.workspace,), np.uint8)
     sizes = (shape.size * shape.dtype.itemsize for shape in (*shapes, memory))
     header = np.array([code.digest, count, threads, kernel.workspace, first, *sizes], np.int64)
-    numbers = [jax.random.key_data(x) if is_key(x) else x for x in operands]
+    numbers = map(key_data, operands)
     return jax.ffi.ffi_call(TARGET, [*shapes, memory])(header, *numbers, *kernel.constants)[:-1]
 
 
@@ -94,14 +93,14 @@ class _Native(Code):
     def number(self, instruction: str) -> Scalar:
         return Scalar(self, self.write(instruction), INT, False)
 
-    def pointer(self, address: Any, word: Any = 0) -> str:
+    def pointer(self, address: Place, word: Place = 0) -> str:
         (place,) = self.alike([address + 8 * word], INT)
         return f"ptr {self.write(f'inttoptr {place} to ptr')}"
 
-    def load(self, address: Any, word: Any) -> Scalar:
+    def load(self, address: Place, word: Place) -> Scalar:
         return self.number(f"load i64, {self.pointer(address, word)}")
 
-    def store(self, address: Scalar, word: Any, value: Any) -> None:
+    def store(self, address: Scalar, word: Place, value: Place) -> None:
         self.lines.append(f"store {self.alike([value], INT)[0]}, {self.pointer(address, word)}")
 
     def count_up(self, address: Scalar, word: int) -> Scalar:
@@ -112,7 +111,7 @@ class _Native(Code):
             f"call i64 {self.pointer(function)[4:]}({', '.join(map(str, arguments))})"
         )
 
-    def ask(self, api: Scalar, place: int, *fields: Any) -> tuple[Scalar, Scalar]:
+    def ask(self, api: Scalar, place: int, *fields: Place) -> tuple[Scalar, Scalar]:
         """Call XLA with a structure of these fields. Returns its answer, and the last field."""
         name, words = f"%{self.name()}", [8 * (2 + len(fields)), 0, *fields]
         self.entry.append(f"{name} = alloca [{len(words)} x i64]")
@@ -129,10 +128,10 @@ class _Native(Code):
                 start = (address + mmap.PAGESIZE) & -mmap.PAGESIZE
                 self.write(f"call i32 @madvise({start}, {size - mmap.PAGESIZE}, i32 {advice})")
 
-    def error(self, api: Scalar, message: Any) -> Scalar:
+    def error(self, api: Scalar, message: Place) -> Scalar:
         return self.ask(api, _CREATE_ERROR, message, _FAILED_PRECONDITION)[0]
 
-    def finish(self, result: Any) -> None:
+    def finish(self, result: Place) -> None:
         self.lines += [f"ret {self.alike([result], INT)[0]}", f"{self.name()}:"]
 
 
@@ -148,7 +147,7 @@ def _write_handler(code: _Native) -> None:
     api, context = code.load(frame, _API), code.load(frame, _CONTEXT)
     operands, results = code.load(frame, _OPERAND_COUNT), code.load(frame, _RESULT_COUNT)
 
-    def data(place: int, index: Any) -> Scalar:
+    def data(place: int, index: Place) -> Scalar:
         return code.load(code.load(code.load(frame, place), index), _DATA)
 
     header, job = data(_OPERANDS, 0), data(_RESULTS, results - 1)
@@ -166,7 +165,13 @@ def _write_handler(code: _Native) -> None:
         code.store(job, _ARRAYS + (results - 2) + index, data(_OPERANDS, index))
     future = code.ask(api, _CREATE_FUTURE, 0)[1]
     code.store(frame, _FUTURE, future)
-    fields = {NEXT: 0, COUNT: code.load(header, _TRIALS), STATUS: 0, _STARTED: 0, _ENDED: 0}
+    fields: dict[int, Place] = {
+        NEXT: 0,
+        COUNT: code.load(header, _TRIALS),
+        STATUS: 0,
+        _STARTED: 0,
+        _ENDED: 0,
+    }
     fields |= {_HEADER: header, _ENTRY: entry.value, _ITS_API: api, _ITS_FUTURE: future}
     for word, field in fields.items():
         code.store(job, word, field)

@@ -3,23 +3,32 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 from jax.extend import core
 
-from jid.runtime.arrays import is_key
-from jid.runtime.traces import CALLS, PLACEMENTS, interpret, scan_counts
+from jid.runtime.arrays import NumArray, is_key
+from jid.runtime.traces import (
+    CALLS,
+    PLACEMENTS,
+    Params,
+    Traced,
+    interpret,
+    opened,
+    scan_counts,
+    type_of,
+)
 from jid.runtime.vector.arrays import Kind
 from jid.runtime.vector.code import Untranslatable
 from jid.runtime.vector.fourier import fft
 from jid.runtime.vector.origins import where_from
 
 # Operations that are written in terms of others, with that function or the attribute for it.
-_COMPOSITES: dict[str, Any] = {
+_COMPOSITES: dict[str, Callable[..., Array] | str] = {
     "fft": fft,
     "vectorised": "plain",
     "call_hi_primitive": "to_lojax",
@@ -69,13 +78,13 @@ class Block:
     outputs: list[Value] = field(default_factory=list)
     # Work is moved out of a loop, but not out of a branch that may never be taken.
     floor: int = 0
-    known: dict[Any, list[Value]] = field(default_factory=dict)
+    known: dict[Hashable, list[Value]] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
 class Node:
     name: str
-    params: dict[str, Any]
+    params: Params
     inputs: list[Value]
     outputs: list[Value]
     blocks: Sequence[Block] = ()
@@ -105,14 +114,16 @@ def locating(origin: Sequence[core.JaxprEqn]) -> Iterator[None]:
     except Located:
         raise
     except Untranslatable as detail:
-        what = f"`{origin[-1].primitive.name}`" + f" with {detail}" * bool(detail.args)
+        what = f"`{origin[-1].primitive.name}`"
+        if detail.args:
+            what += f" with {detail}"
         raise Located(f"{what}, at {where_from(origin)}") from None
 
 
-def graph_of(jaxpr: Any, batched: Sequence[bool], kept: Sequence[int] | None = None) -> Block:
+def graph_of(function: Traced, batched: Sequence[bool], kept: Sequence[int] | None = None) -> Block:
     """Only what the `kept` results need, with each value marked by how it depends on the trial."""
-    main = Block([_value(variable.aval, 0) for variable in jaxpr.invars])
-    main.outputs = _Builder([main]).inline(jaxpr, main.inputs)
+    main = Block([_value(variable, 0) for variable in opened(function)[0].invars])
+    main.outputs = _Builder([main]).inline(function, main.inputs)
     if kept is not None:
         main.outputs = [main.outputs[place] for place in kept]
     users = defaultdict(list)
@@ -120,16 +131,16 @@ def graph_of(jaxpr: Any, batched: Sequence[bool], kept: Sequence[int] | None = N
         value.live = True
         for source in value.sources:
             users[source].append(value)
-    own = [value for value, flag in zip(main.inputs, batched, strict=True) if flag]
-    for value in _reached(own, users.__getitem__):
+    per_trial = [value for value, flag in zip(main.inputs, batched, strict=True) if flag]
+    for value in _reached(per_trial, users.__getitem__):
         value.shared = False
-    for value in _reached(own, lambda value: [u for u in users[value] if not u.across_lanes]):
+    for value in _reached(per_trial, lambda value: [u for u in users[value] if not u.across_lanes]):
         value.varying = True
     _prune(main)
     return main
 
 
-def _reached(starts: Iterable[Value], neighbours: Any) -> set[Value]:
+def _reached(starts: Iterable[Value], neighbours: Callable[[Value], list[Value]]) -> set[Value]:
     found, waiting = set(), list(starts)
     while waiting:
         if (value := waiting.pop()) not in found:
@@ -144,7 +155,8 @@ def _prune(block: Block) -> None:
         _prune(inner)
 
 
-def _value(aval: Any, depth: int, sources: Sequence[Value] = ()) -> Value:
+def _value(variable: core.Var | core.Literal, depth: int, sources: Sequence[Value] = ()) -> Value:
+    aval = type_of(variable)
     dtype = aval.dtype
     if is_key(aval):
         if str(dtype) != "key<fry>" or not jax.config.jax_threefry_partitionable:  # type: ignore[attr-defined]
@@ -153,7 +165,7 @@ def _value(aval: Any, depth: int, sources: Sequence[Value] = ()) -> Value:
     return Value(tuple(aval.shape), np.dtype(dtype), depth, list(sources))
 
 
-def as_numbers(array: Any) -> np.ndarray:
+def as_numbers(array: NumArray) -> np.ndarray:
     """In C's order. A random key becomes one 64-bit number."""
     if is_key(array):
         with jax.ensure_compile_time_eval():
@@ -162,9 +174,9 @@ def as_numbers(array: Any) -> np.ndarray:
     return np.asarray(array, order="C")
 
 
-def _expanded(equation: Any) -> Any:
-    own = _COMPOSITES[equation.primitive.name]
-    function = getattr(equation.primitive, own) if isinstance(own, str) else own
+def _expanded(equation: core.JaxprEqn) -> core.ClosedJaxpr:
+    rule = _COMPOSITES[equation.primitive.name]
+    function = getattr(equation.primitive, rule) if isinstance(rule, str) else rule
     shapes = (variable.aval for variable in equation.invars)
     return jax.make_jaxpr(functools.partial(function, **equation.params))(*shapes)
 
@@ -177,7 +189,7 @@ def is_alarm(equation: core.JaxprEqn) -> bool:
     )
 
 
-def _essential(params: dict[str, Any]) -> dict[str, Any]:
+def _essential(params: Params) -> Params:
     return {
         name: value
         for name, value in params.items()
@@ -185,16 +197,19 @@ def _essential(params: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+# The operands that control flow reads itself, and its blocks.
+_Control = tuple[list[Value], list[Block]]
+
+
 class _Builder:
     def __init__(self, blocks: list[Block]) -> None:
         self.blocks = blocks
-        self.constants: dict[Any, Value] = {}
+        self.constants: dict[Hashable, Value] = {}
         self.origin: tuple[core.JaxprEqn, ...] = ()
 
-    def inline(self, function: Any, arguments: Sequence[Value]) -> list[Value]:
-        jaxpr = getattr(function, "jaxpr", function)
-        known = zip(getattr(function, "consts", ()), jaxpr.constvars, strict=False)
-        constants = [self.constant(array, variable.aval) for array, variable in known]
+    def inline(self, function: Traced, arguments: Sequence[Value]) -> list[Value]:
+        jaxpr, arrays = opened(function)
+        constants = list(map(self.constant, arrays, jaxpr.constvars))
         outer = self.origin
 
         def apply(equation: core.JaxprEqn, operands: list[Value]) -> list[Value]:
@@ -204,16 +219,14 @@ class _Builder:
             self.origin = outer
             return results
 
-        return interpret(
-            jaxpr, [*constants, *arguments], apply, lambda x: self.constant(x.val, x.aval)
-        )
+        return interpret(jaxpr, [*constants, *arguments], apply, lambda x: self.constant(x.val, x))
 
-    def constant(self, array: Any, aval: Any) -> Value:
-        value = _value(aval, 0)
+    def constant(self, array: NumArray, variable: core.Var | core.Literal) -> Value:
+        value = _value(variable, 0)
         value.constant = as_numbers(array).astype(value.dtype, copy=False)
         return self.constants.setdefault((value.kind, value.constant.tobytes()), value)
 
-    def apply(self, equation: Any, operands: list[Value]) -> list[Value]:
+    def apply(self, equation: core.JaxprEqn, operands: list[Value]) -> list[Value]:
         name, params = equation.primitive.name, _essential(equation.params)
         if name == "vectorised" and not params["size"]:
             results = self.inline(params["program"].jaxpr, operands)
@@ -224,8 +237,8 @@ class _Builder:
             return self.inline(params[CALLS[name]], operands)
         if name == "custom_linear_solve":
             lengths = params["const_lengths"]
-            own = operands[lengths.matvec + lengths.vecmat :][: lengths.solve]
-            return self.inline(params["jaxprs"].solve, own + operands[sum(lengths) :])
+            constants = operands[lengths.matvec + lengths.vecmat :][: lengths.solve]
+            return self.inline(params["jaxprs"].solve, constants + operands[sum(lengths) :])
         if equation.effects and not any(core.jaxprs_in_params(params)):
             raise Untranslatable("a side effect")
         if name in _CONTROL and not params.keys() <= _CONTROL[name]:
@@ -233,13 +246,13 @@ class _Builder:
         if name in _IDENTITIES:
             return operands
         if name == "platform_index":
-            fits = (not own or "cpu" in own for own in params["platforms"])
-            return [self.constant(list(fits).index(True), equation.outvars[0].aval)]
+            fits = (not names or "cpu" in names for names in params["platforms"])
+            return [self.constant(np.array(list(fits).index(True)), equation.outvars[0])]
         if name == "cond" and operands[0].constant is not None:
             return self.inline(params["branches"][int(operands[0].constant)], operands[1:])
         if name in _CONTROL:
             depth = len(self.blocks) - 1
-            outputs = [_value(variable.aval, depth) for variable in equation.outvars]
+            outputs = [_value(variable, depth) for variable in equation.outvars]
             inputs, blocks = getattr(self, f"_{name}")(params, operands, outputs)
             self.blocks[-1].nodes.append(Node(name, params, inputs, outputs, blocks, self.origin))
             return outputs
@@ -250,7 +263,7 @@ class _Builder:
         for block in self.blocks:
             if key in block.known:
                 return block.known[key]
-        outputs = [_value(variable.aval, depth, operands) for variable in equation.outvars]
+        outputs = [_value(variable, depth, operands) for variable in equation.outvars]
         if name in ACROSS_LANES:
             outputs[0].across_lanes = True
         self.blocks[depth].nodes.append(Node(name, params, operands, outputs, (), self.origin))
@@ -258,24 +271,24 @@ class _Builder:
             self.blocks[depth].known[key] = outputs
         return outputs
 
-    def _block(self, function: Any, outer: list[Value], own: list[Value], loop: bool) -> Block:
-        self.blocks.append(Block(own, floor=self.blocks[-1].floor if loop else len(self.blocks)))
-        self.blocks[-1].outputs = self.inline(function, [*outer, *own])
+    def _block(self, function: Traced, outer: list[Value], inner: list[Value], loop: bool) -> Block:
+        self.blocks.append(Block(inner, floor=self.blocks[-1].floor if loop else len(self.blocks)))
+        self.blocks[-1].outputs = self.inline(function, [*outer, *inner])
         return self.blocks.pop()
 
     def _carried(self, starts: Sequence[Value], results: Sequence[Value]) -> list[Value]:
-        carries = [Value(own.shape, own.dtype, len(self.blocks), [own]) for own in starts]
+        carries = [Value(start.shape, start.dtype, len(self.blocks), [start]) for start in starts]
         for result, carry in zip(results, carries, strict=False):
             result.sources.append(carry)
         return carries
 
-    def _cond(self, params: Any, operands: list[Value], outputs: list[Value]) -> Any:
-        blocks = [self._block(own, operands[1:], [], False) for own in params["branches"]]
+    def _cond(self, params: Params, operands: list[Value], outputs: list[Value]) -> _Control:
+        blocks = [self._block(branch, operands[1:], [], False) for branch in params["branches"]]
         for place, output in enumerate(outputs):
             output.sources += [operands[0], *(block.outputs[place] for block in blocks)]
         return operands[:1], blocks
 
-    def _scan(self, params: Any, operands: list[Value], outputs: list[Value]) -> Any:
+    def _scan(self, params: Params, operands: list[Value], outputs: list[Value]) -> _Control:
         fixed, count = scan_counts(params)
         carries = self._carried(operands[fixed : fixed + count], outputs)
         rows = [
@@ -286,7 +299,7 @@ class _Builder:
             target.sources.append(value)
         return operands[fixed:], [body]
 
-    def _while(self, params: Any, operands: list[Value], outputs: list[Value]) -> Any:
+    def _while(self, params: Params, operands: list[Value], outputs: list[Value]) -> _Control:
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         carries = self._carried(operands[second:], outputs)
         test = self._block(params["cond_jaxpr"], operands[:first], carries, True)

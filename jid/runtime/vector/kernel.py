@@ -6,11 +6,11 @@ import functools
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
+from jid.runtime.arrays import NumArray
 from jid.runtime.devices import awaited, cores
 from jid.runtime.traces import without_collecting
 from jid.runtime.vector.arrays import ALIGNMENT
@@ -80,13 +80,13 @@ class Kernel:
         self.code = machine_code(text)
 
     def __call__(
-        self, count: int, *arguments: Any, interruption: Interruption | None = None
+        self, count: int, *arguments: NumArray, interruption: Interruption | None = None
     ) -> list[np.ndarray]:
         inputs = []
         for argument, (kind, batched) in zip(arguments, self._inputs, strict=True):
             # The code reads through bare pointers, so nothing else may reach it.
             inputs.append(as_numbers(argument).astype(kind.dtype, copy=False))
-            assert inputs[-1].shape == (count,) * batched + kind.shape
+            assert inputs[-1].shape == ((count, *kind.shape) if batched else kind.shape)
         results = [np.empty((count, *kind.shape), kind.dtype) for kind in self.outputs]
         arrays = [*results, *inputs, *self.constants]
         with (interruption or Interruption()).job(count) as job:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jid.runtime.vector.arrays import Buffer, Kind, Lazy, Registers, flat
-from jid.runtime.vector.code import Code, Index, Scalar, Variable
+from jid.runtime.vector.arrays import Buffer, Kind, Lazy, Registers, Rule, Subscript, flat
+from jid.runtime.vector.code import Code, Index, Operand, Place, Scalar, Variable
 
 # A job of up to this many multiplications, or the like, is written out.
 _WRITTEN_OUT = 256
@@ -21,14 +21,16 @@ class _Entries(Registers):
         self.written: list[Any] = [None] * kind.size
         super().__init__(code, kind, self.written)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        (self.written[flat(index, self.shape)],) = self.code.alike([value], self.kind.dtype)
+    def __setitem__(self, index: Subscript, value: Operand) -> None:
+        place = flat(index, self.shape)
+        assert not isinstance(place, Scalar)
+        (self.written[place],) = self.code.alike([value], self.kind.dtype)
 
 
 class _Latest:
     """In straight code, a `Variable` is only a name for its latest value."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Scalar) -> None:
         self.value = value
 
 
@@ -41,13 +43,16 @@ class Loops:
     def __init__(self, code: Code, operations: int) -> None:
         self.code, self.written_out = code, operations <= _WRITTEN_OUT
 
-    def range(self, start: Any, stop: Any, step: int = 1) -> Iterable[Any]:
-        return (range if self.written_out else self.code.range)(start, stop, step)
+    def range(self, start: Place, stop: Place, step: int = 1) -> Iterable[Place]:
+        if not self.written_out:
+            return self.code.range(start, stop, step)
+        assert not isinstance(start, Scalar) and not isinstance(stop, Scalar)
+        return range(start, stop, step)
 
     def indices(self, shape: Sequence[int], unroll: bool = False) -> Iterable[Index]:
         return np.ndindex(*shape) if self.written_out else self.code.indices(shape, unroll)
 
-    def variable(self, value: Any, kind: Kind) -> Variable | _Latest:
+    def variable(self, value: Operand, kind: Kind) -> Variable | _Latest:
         """It can hold an entry of this `kind`."""
         if self.written_out:
             return _Latest(*self.code.alike([value], kind.dtype))
@@ -80,11 +85,9 @@ class Loops:
 
     def finished(self, array: Writable) -> Lazy:
         """The same, to be read at any index."""
-        return (
-            Registers(self.code, array.kind, array.written)
-            if isinstance(array, _Entries)
-            else array
-        )
+        if isinstance(array, _Entries):
+            return Registers(self.code, array.kind, array.written)
+        return array
 
 
 def converted(x: Lazy, dtype: np.dtype) -> Lazy:
@@ -93,16 +96,18 @@ def converted(x: Lazy, dtype: np.dtype) -> Lazy:
     return Lazy(x.code, x.kind._replace(dtype=dtype), lambda *i: x[i].astype(dtype), x.cost + 1)
 
 
-def batched(rank: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def batched(rank: int) -> Callable[[Rule], Rule]:
     """Extend a rule for operands of this `rank` to any leading axes."""
 
-    def decorate(rule: Callable[..., Any]) -> Callable[..., Any]:
+    def decorate(rule: Rule) -> Rule:
         @functools.wraps(rule)
-        def each(code: Code, outs: Any, *operands: Lazy, **params: Any) -> Any:
+        def each(
+            code: Code, outs: Kind | list[Kind], *operands: Lazy, **params: object
+        ) -> Lazy | Sequence[Lazy]:
             batch, several = operands[0].shape[:-rank], not isinstance(outs, Kind)
             if not batch:
                 return rule(code, outs, *operands, **params)
-            kinds = outs if several else [outs]
+            kinds = [outs] if isinstance(outs, Kind) else outs
             inner = [kind._replace(shape=kind.shape[len(batch) :]) for kind in kinds]
             results = [Buffer(code, kind) for kind in kinds]
             for place in code.indices(batch, unroll=False):

@@ -4,7 +4,11 @@ import functools
 import hashlib
 import threading
 import weakref
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from llvmlite.binding import TargetMachine
 
 _loaded: weakref.WeakValueDictionary[int, "MachineCode"] = weakref.WeakValueDictionary()
 _compiling = threading.Lock()
@@ -44,15 +48,15 @@ def machine_code(text: str) -> MachineCode:
 
 
 @functools.cache
-def _llvm() -> Any:
-    from llvmlite import binding  # type: ignore[import-untyped]
+def _llvm() -> ModuleType:
+    from llvmlite import binding
 
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     return binding
 
 
-def _target() -> Any:
+def _target() -> "TargetMachine":
     llvm = _llvm()
     name, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     return llvm.Target.from_default_triple().create_target_machine(name, features, opt=1, jit=True)

@@ -5,7 +5,6 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from jax.extend.core import Jaxpr
@@ -17,12 +16,25 @@ from jid.runtime.vector.arrays import (
     Lazy,
     Patched,
     Registers,
+    Rule,
     Unset,
     flat,
     others,
     placed,
 )
-from jid.runtime.vector.code import INT, UNROLLED, Code, Scalar, Untranslatable, clip, plain, where
+from jid.runtime.vector.code import (
+    INT,
+    UNROLLED,
+    Code,
+    Entry,
+    Index,
+    Place,
+    Scalar,
+    Untranslatable,
+    clip,
+    plain,
+    where,
+)
 from jid.runtime.vector.elementary import joined, maximum, minimum, threefry
 from jid.runtime.vector.elementwise import on_entries
 
@@ -50,8 +62,8 @@ def reshape(
         x = transpose(code, out, x, permutation=dimensions)
     if [n for n in x.shape if n != 1] == [n for n in out.shape if n != 1]:
 
-        def source(*index: Any) -> list[Any]:
-            long = (own for own, size in zip(index, out.shape, strict=True) if size != 1)
+        def source(*index: Place) -> list[Place]:
+            long = (place for place, size in zip(index, out.shape, strict=True) if size != 1)
             return [0 if size == 1 else next(long) for size in x.shape]
 
         return x.moved(out.shape, source)
@@ -74,7 +86,7 @@ def transpose(_: Code, __: Kind, x: Lazy, *, permutation: Sequence[int]) -> Lazy
 
 
 def rev(_: Code, out: Kind, x: Lazy, *, dimensions: Sequence[int]) -> Lazy:
-    def source(*index: Any) -> list[Any]:
+    def source(*index: Place) -> list[Place]:
         return [x.shape[a] - 1 - i if a in dimensions else i for a, i in enumerate(index)]
 
     return x.moved(out.shape, source)
@@ -89,7 +101,7 @@ def slice_(
     out: Kind,
     x: Lazy,
     *,
-    start_indices: Sequence[Any],
+    start_indices: Sequence[Place],
     limit_indices: Axes = (),
     strides: Axes | None = None,
 ) -> Lazy:
@@ -97,9 +109,9 @@ def slice_(
     return x.moved(out.shape, lambda *i: [a + s * i[k] for k, (a, s) in enumerate(pairs)])
 
 
-def split(code: Code, outs: list[Kind], x: Lazy, *, sizes: Any, axis: int) -> list[Lazy]:
+def split(code: Code, outs: list[Kind], x: Lazy, *, sizes: Axes, axis: int) -> list[Lazy]:
     starts = itertools.accumulate(map(int, sizes), initial=0)
-    corners = ([start * (k == axis) for k in range(len(x.shape))] for start in starts)
+    corners = ([start if k == axis else 0 for k in range(len(x.shape))] for start in starts)
     return [slice_(code, out, x, start_indices=next(corners)) for out in outs]
 
 
@@ -110,15 +122,14 @@ def unstack(_: Code, outs: list[Kind], x: Lazy, *, axis: int) -> list[Lazy]:
 
 
 def concatenate(code: Code, out: Kind, *parts: Lazy, dimension: int) -> Lazy:
-    small, start = out.size <= UNROLLED, 0
-    whole: Any = {} if small else Buffer(code, out)
+    buffer, start = None if out.size <= UNROLLED else Buffer(code, out), 0
+    entries: dict[Index, Entry] = {}
     for part in parts:
         for index in code.indices(part.shape):
-            whole[(*index[:dimension], start + index[dimension], *index[dimension + 1 :])] = part[
-                index
-            ]
+            place = (*index[:dimension], start + index[dimension], *index[dimension + 1 :])
+            (buffer or entries)[place] = part[index]
         start += part.shape[dimension]
-    return Registers(code, out, [whole[index] for index in sorted(whole)]) if small else whole
+    return buffer or Registers(code, out, [entries[index] for index in sorted(entries)])
 
 
 def stack(code: Code, out: Kind, *parts: Lazy, axis: int) -> Lazy:
@@ -127,27 +138,32 @@ def stack(code: Code, out: Kind, *parts: Lazy, axis: int) -> Lazy:
     return concatenate(code, out, *rows, dimension=axis)
 
 
-def _overlaid(out: Kind, under: Lazy, over: Lazy, starts: Any, gaps: Sequence[int]) -> Lazy:
+def _overlaid(
+    out: Kind, under: Lazy, over: Lazy, starts: Sequence[Place], gaps: Sequence[int]
+) -> Lazy:
     """`under`, with the entries of `over` from `starts` on, and `gaps` between them."""
 
-    def entry(*index: Any) -> Any:
-        inside, source = True, []
-        for axis, (own, start, gap) in enumerate(zip(index, starts, gaps, strict=True)):
+    def entry(*index: Place) -> Entry:
+        inside: Scalar | bool = True
+        source = []
+        for axis, (place, start, gap) in enumerate(zip(index, starts, gaps, strict=True)):
             size = over.shape[axis]
             if not (isinstance(start, int) and (start, gap, size) == (0, 0, out.shape[axis])):
-                own = own - start
-                inside = inside & (own >= 0) & (own <= (size - 1) * (gap + 1))
+                place = place - start
+                inside = inside & (place >= 0) & (place <= (size - 1) * (gap + 1))
                 if gap:
-                    inside, own = inside & (own % (gap + 1) == 0), own // (gap + 1)
-                own = clip(own, 0, size - 1)
-            source.append(own)
+                    inside, place = inside & (place % (gap + 1) == 0), place // (gap + 1)
+                place = clip(place, 0, size - 1)
+            source.append(place)
         return where(inside, over[source], under[index])
 
     return Lazy(over.code, out, entry, under.cost + over.cost + 2) if over.kind.size else under
 
 
-def pad(_: Code, out: Kind, x: Lazy, fill: Lazy, *, padding_config: Any) -> Lazy:
-    starts, gaps = ([int(own[k]) for own in padding_config] for k in (0, 2))
+def pad(
+    _: Code, out: Kind, x: Lazy, fill: Lazy, *, padding_config: Sequence[tuple[int, int, int]]
+) -> Lazy:
+    starts, gaps = ([int(along[k]) for along in padding_config] for k in (0, 2))
     return _overlaid(out, broadcast(fill, out.shape), x, starts, gaps)
 
 
@@ -156,7 +172,7 @@ def _whole(index: Scalar) -> Scalar:
     return (minimum(index, 2**62) if index.dtype == np.uint64 else index).astype(INT)
 
 
-def _starts(starts: Sequence[Lazy], shape: Sequence[int], sizes: Sequence[int]) -> list[Any]:
+def _starts(starts: Sequence[Lazy], shape: Sequence[int], sizes: Sequence[int]) -> list[Place]:
     rooms = (whole - size for whole, size in zip(shape, sizes, strict=True))
     return [
         room and plain(clip(_whole(x[()]), 0, room)) for x, room in zip(starts, rooms, strict=True)
@@ -176,22 +192,23 @@ def dynamic_update_slice(_: Code, out: Kind, x: Lazy, update: Lazy, *starts: Laz
 
 def _window(
     x: Lazy, indices: Lazy, sizes: Sequence[int], axes: Sequence[Sequence[int]]
-) -> Callable[..., tuple[list[Any], Any]]:
+) -> Callable[..., tuple[list[Place], Scalar | bool]]:
     """For a gather or a scatter: the place in `x` of each moved entry, and if it lies inside."""
-    window, dropped, mapped, own_batch, their_batch = axes
-    spanned = others([*dropped, *own_batch], len(x.shape))
+    window, dropped, mapped, operand_batch, index_batch = axes
+    spanned = others([*dropped, *operand_batch], len(x.shape))
 
-    def locate(*index: Any) -> tuple[list[Any], Any]:
+    def locate(*index: Place) -> tuple[list[Place], Scalar | bool]:
         batch = [index[axis] for axis in others(window, len(index))]
-        place, inside = [0] * len(x.shape), True
+        place: list[Place] = [0] * len(x.shape)
+        inside: Scalar | bool = True
         for column, axis in enumerate(mapped):
             start, room = _whole(indices[(*batch, column)]), x.shape[axis] - sizes[axis]
             place[axis] = room and clip(start, 0, room)
             inside = inside & (start >= 0) & (start <= room)
-        for axis, theirs in zip(own_batch, their_batch, strict=True):
-            place[axis] = batch[theirs]
-        for axis, own in zip(spanned, window, strict=True):
-            place[axis] += index[own]
+        for axis, source in zip(operand_batch, index_batch, strict=True):
+            place[axis] = batch[source]
+        for axis, source in zip(spanned, window, strict=True):
+            place[axis] += index[source]
         return place, inside
 
     return locate
@@ -211,7 +228,7 @@ def gather(
     dimension_numbers: GatherDimensionNumbers,
     slice_sizes: Axes,
     mode: GatherScatterMode,
-    fill_value: complex | None,
+    fill_value: complex,
     unique_indices: bool,
     indices_are_sorted: bool,
 ) -> Lazy:
@@ -219,7 +236,7 @@ def gather(
     x = x.cheap() if out.size > x.kind.size else x
     locate = _window(x, indices.cheap(), slice_sizes, dimension_numbers)
 
-    def entry(*index: Any) -> Any:
+    def entry(*index: Place) -> Entry:
         place, inside = locate(*index)
         if mode != GatherScatterMode.FILL_OR_DROP:
             return x[place]
@@ -229,7 +246,7 @@ def gather(
 
 
 def scatter(
-    combine: Callable[[Any, Any], Any] | None,
+    combine: Callable[..., Entry] | None,
     code: Code,
     out: Kind,
     x: Lazy,
@@ -239,7 +256,7 @@ def scatter(
     dimension_numbers: ScatterDimensionNumbers,
     mode: GatherScatterMode,
     update_jaxpr: Jaxpr | None,
-    update_consts: Sequence[Any],
+    update_consts: Sequence[object],
     unique_indices: bool,
     indices_are_sorted: bool,
 ) -> Lazy:
@@ -279,20 +296,20 @@ def random_wrap(code: Code, out: Kind, x: Lazy, *, impl: object) -> Lazy:
 
 
 def random_unwrap(code: Code, out: Kind, x: Lazy) -> Lazy:
-    def entry(*index: Any) -> Any:
+    def entry(*index: Place) -> Entry:
         key = x[index[:-1]]
         return where(index[-1] == 0, key, key >> 32).astype(np.uint32)
 
     return Lazy(code, out, entry, x.cost + 2)
 
 
-def _hashed(finish: Callable[..., Any]) -> Callable[..., Lazy]:
+def _hashed(finish: Callable[[Scalar, Scalar, np.dtype], Scalar]) -> Callable[..., Lazy]:
     def draw(code: Code, out: Kind, keys: Lazy, *, shape: Axes, bit_width: int = 64) -> Lazy:
         keys, rank = keys.cheap(), len(keys.shape)
         if math.prod(shape) >= 2**32:
             raise Untranslatable("so many random numbers")
 
-        def entry(*index: Any) -> Any:
+        def entry(*index: Place) -> Entry:
             return finish(*threefry(keys[index[:rank]], flat(index[rank:], shape)), out.dtype)
 
         # A loop of its own runs faster than one long chain with what uses the bits.
@@ -301,12 +318,12 @@ def _hashed(finish: Callable[..., Any]) -> Callable[..., Lazy]:
     return draw
 
 
-_SCATTERS: dict[str, Callable[[Any, Any], Any] | None] = {
+_SCATTERS: dict[str, Callable[..., Entry] | None] = {
     "": None,
     **{"-add": operator.add, "-sub": operator.sub, "-mul": operator.mul},
     **{"-min": minimum, "-max": maximum},
 }
-RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Rule] = {
     **{
         rule.__name__.rstrip("_"): rule
         for rule in (

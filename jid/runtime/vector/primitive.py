@@ -8,7 +8,7 @@ over devices, when it is exported, and when it holds something that has no trans
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import TypedDict, TypeVar, Unpack, cast
 
 import equinox as eqx
 import jax
@@ -18,6 +18,7 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
+from jaxtyping import PyTree
 
 from jid.runtime import meshes
 from jid.runtime.arrays import is_key, is_traced
@@ -27,7 +28,7 @@ from jid.runtime.traces import inner_jaxprs, nested_equations
 from jid.runtime.vector import ffi
 from jid.runtime.vector.admission import admit
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 # With no batch to fill a vector, XLA is faster on arrays of more entries than this.
 _SMALL_STEP = 512
@@ -37,11 +38,20 @@ _NESTED = 3
 _LONG, _LARGE = 2_000, 1 << 23
 
 
+class _Params(TypedDict):
+    """A `program`'s `kept` results. With a `size`, they and the `batched` operands have rows."""
+
+    program: Program
+    kept: Places
+    batched: tuple[bool, ...]
+    size: int
+
+
 def vectorised(function: Function) -> Function:
     """Put it inside `jit`, which keeps the trace and so the compiled code."""
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: PyTree) -> PyTree:
         if not is_traced(arguments) or not (on_cpu() or meshes.involved(arguments)):
             return function(*arguments)
         given, rest = eqx.partition(arguments, eqx.is_array)
@@ -63,7 +73,7 @@ def on_each_device(function: Function) -> Function:
     """`vectorised` on a mesh alone, where JAX would refuse the loops and branches inside."""
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: PyTree) -> PyTree:
         return (vectorised(function) if meshes.involved(arguments) else function)(*arguments)
 
     return cast(Function, call)
@@ -76,7 +86,7 @@ def _opened(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
         return jax.make_jaxpr(function)([*map(meshes.local_type, closed.consts)], *closed.in_avals)
 
 
-def run(program: Program, arrays: Sequence[Any]) -> Sequence[Array]:
+def run(program: Program, arrays: Sequence[Array]) -> Sequence[Array]:
     """As one operation, whose batches and derivatives are single operations too."""
     if program.jaxpr.effects:
         return program.smooth(*arrays)
@@ -84,16 +94,16 @@ def run(program: Program, arrays: Sequence[Any]) -> Sequence[Array]:
     return _bind(arrays, program=program, kept=every, batched=(False,) * len(arrays), size=0)
 
 
-def _bind(arrays: Sequence[Any], **params: Any) -> Sequence[Array]:
+def _bind(arrays: Sequence[Array], **params: Unpack[_Params]) -> Sequence[Array]:
     return _call.bind(*meshes.alike(arrays), **params)
 
 
 class _Call(core.Primitive):
-    """A `program`'s `kept` results. With a `size`, they and the `batched` operands have rows."""
+    """One operation for a whole program, with the parameters `_Params`."""
 
     multiple_results = True
 
-    def is_high(self, *_: Any, **__: Any) -> bool:
+    def is_high(self, *_: object, **__: object) -> bool:
         """JAX need not expand the composite operations inside: both lowerings do."""
         return False
 
@@ -112,12 +122,14 @@ class _Call(core.Primitive):
 def _types(
     *operands: ShapedArray, program: Program, kept: Places, batched: Sequence[bool], size: int
 ) -> list[ShapedArray]:
-    rows, results = (size,) * bool(size), (program.outputs[place] for place in kept)
+    rows, results = (size,) if size else (), (program.outputs[place] for place in kept)
     return [meshes.type_beside(operands, (*rows, *aval.shape), aval) for aval in results]
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-    program, kept, batched, size = (params[key] for key in ("program", "kept", "batched", "size"))
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[PyTree], **params: Unpack[_Params]
+) -> tuple[Sequence[Array], list[Array | ad.Zero]]:
+    program, kept, batched = params["program"], params["kept"], params["batched"]
     moving = tuple(k for k, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
     inexact = tuple(k for k in kept if jnp.issubdtype(program.outputs[k].dtype, jnp.inexact))
     results = _bind(primals, **params)
@@ -126,7 +138,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> An
         program=program.tangent(moving, inexact),
         kept=tuple(range(len(inexact))),
         batched=(*batched, *(batched[k] for k in moving)),
-        size=size,
+        size=params["size"],
     )
     found = dict(zip(inexact, changes, strict=True))
     zeros = (ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results)
@@ -134,8 +146,8 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> An
 
 
 def _transpose(
-    cotangents: Sequence[Any],
-    *operands: Any,
+    cotangents: Sequence[Array | ad.Zero],
+    *operands: Array | ad.UndefinedPrimal,
     program: Program,
     kept: Places,
     batched: Sequence[bool],
@@ -152,7 +164,7 @@ def _transpose(
         moving = tuple(arguments[place - count] for place in unknown)
         seeded = tuple(results[place] for place in seeded)
     point = [
-        jnp.zeros(x.aval.shape, x.aval.dtype) if ad.is_undefined_primal(x) else x
+        jnp.zeros(x.aval.shape, x.aval.dtype) if isinstance(x, ad.UndefinedPrimal) else x
         for x in operands[: len(program.inputs)]
     ]
     found = _bind(
@@ -169,7 +181,9 @@ def _transpose(
     return [pulled.get(place) for place in range(len(operands))]
 
 
-def _without_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+def _without_unused(
+    used: Sequence[bool], *rest: core.JaxprEqn
+) -> tuple[list[bool], core.JaxprEqn | None]:
     # From jax 0.12 on, another argument comes before the equation.
     equation = rest[-1]
     if not any(used):
@@ -180,7 +194,9 @@ def _without_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
     return [True] * len(equation.invars), pruned
 
 
-def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
+def _batch(
+    operands: Sequence[Array], axes: Sequence[int | None], **params: Unpack[_Params]
+) -> tuple[list[Array], list[int]]:
     """A batch of batches is one longer batch."""
     size, batched = params["size"], params["batched"]
 
@@ -219,7 +235,11 @@ def _gains_alone(jaxpr: core.Jaxpr) -> bool:
     return long or (deepest >= _NESTED and largest[deepest] <= _SMALL_STEP)
 
 
-def _lower(context: Any, function: Callable[..., Sequence[Array]], operands: Sequence[Any]) -> Any:
+def _lower(
+    context: mlir.LoweringRuleContext,
+    function: Callable[..., Sequence[Array]],
+    operands: Sequence[mlir.ir.Value],
+) -> Sequence[mlir.ir.Value]:
     """Each device sees plain arrays, whatever mesh they belong to."""
     inputs, outputs = ([*map(meshes.local_type, x)] for x in (context.avals_in, context.avals_out))
     with meshes.without_mesh(), jax.enable_x64(True):
@@ -227,11 +247,15 @@ def _lower(context: Any, function: Callable[..., Sequence[Array]], operands: Seq
         return lower(context.replace(avals_in=inputs, avals_out=outputs), *operands)
 
 
-def _lower_plainly(context: Any, *operands: Any, **params: Any) -> Any:
+def _lower_plainly(
+    context: mlir.LoweringRuleContext, *operands: mlir.ir.Value, **params: Unpack[_Params]
+) -> Sequence[mlir.ir.Value]:
     return _lower(context, functools.partial(_Call.plain, **params), operands)
 
 
-def _lower_for_cpu(context: Any, *operands: Any, **params: Any) -> Any:
+def _lower_for_cpu(
+    context: mlir.LoweringRuleContext, *operands: mlir.ir.Value, **params: Unpack[_Params]
+) -> Sequence[mlir.ir.Value]:
     module, size, closed = context.module_context, params["size"], params["program"].jaxpr
     suited = (
         (size or _gains_alone(closed.jaxpr))

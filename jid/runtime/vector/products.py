@@ -1,15 +1,14 @@
 """Sums of products: of matrices, and convolutions."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
-from jax.lax import Precision
+from jax.lax import ConvDimensionNumbers, DotDimensionNumbers, Precision
 
 from jid.runtime.vector import moves
-from jid.runtime.vector.arrays import Kind, Lazy, placed
-from jid.runtime.vector.code import FLOAT, Code, Complex, Untranslatable
+from jid.runtime.vector.arrays import Kind, Lazy, Rule, placed
+from jid.runtime.vector.code import FLOAT, Code, Complex, Place, Untranslatable
 from jid.runtime.vector.loops import converted
 from jid.runtime.vector.tiles import tiled_product
 
@@ -33,9 +32,9 @@ def dot_general(
     left: Lazy,
     right: Lazy,
     *,
-    dimension_numbers: Any,
-    precision: Any = None,
-    preferred_element_type: Any = None,
+    dimension_numbers: DotDimensionNumbers,
+    precision: object = None,
+    preferred_element_type: object = None,
 ) -> Lazy:
     """Products are taken in the result's type, which meets every `Precision`."""
     wishes = precision if isinstance(precision, tuple) else [precision]
@@ -44,16 +43,15 @@ def dot_general(
     if not all(np.can_cast(x.kind.dtype, out.dtype) for x in (left, right)):
         raise Untranslatable(f"a product that narrows to {out.dtype}")
     if out.dtype.kind != "c":
-        return tiled_product(
-            out, *(converted(x, out.dtype) for x in (left, right)), *dimension_numbers
-        )
+        left, right = converted(left, out.dtype), converted(right, out.dtype)
+        return tiled_product(out, left, right, *dimension_numbers)
     if out.dtype != np.complex128:
         raise Untranslatable(f"numbers of type {out.dtype}")
     pairs = itertools.product(enumerate(parts(left)), enumerate(parts(right)))
     real = out._replace(dtype=FLOAT)
     terms = [(i + j, tiled_product(real, a, b, *dimension_numbers)) for (i, a), (j, b) in pairs]
 
-    def entry(*index: Any) -> Complex:
+    def entry(*index: Place) -> Complex:
         zero = code.constant(0.0, FLOAT)
         powers = [sum((x[index] for k, x in terms if k == power), zero) for power in range(3)]
         return Complex(powers[0] - powers[2], powers[1])
@@ -61,7 +59,9 @@ def dot_general(
     return Lazy(code, out, entry, 2)
 
 
-def padded(x: Lazy, fill: Any, padding: Sequence[Any], dilation: Sequence[int]) -> Lazy:
+def padded(
+    x: Lazy, fill: float, padding: Sequence[tuple[int, int]], dilation: Sequence[int]
+) -> Lazy:
     """With `fill` before and after each axis, and so that its entries lie `dilation` apart."""
     config = [(low, high, apart - 1) for (low, high), apart in zip(padding, dilation, strict=True)]
     if not np.any(config):
@@ -80,14 +80,14 @@ def conv_general_dilated(
     taps: Lazy,
     *,
     window_strides: Sequence[int],
-    padding: Sequence[Any],
+    padding: Sequence[tuple[int, int]],
     lhs_dilation: Sequence[int],
     rhs_dilation: Sequence[int],
-    dimension_numbers: Any,
+    dimension_numbers: ConvDimensionNumbers,
     feature_group_count: int,
     batch_group_count: int,
-    precision: Any = None,
-    preferred_element_type: Any = None,
+    precision: object = None,
+    preferred_element_type: object = None,
 ) -> Lazy:
     """For each group, the product of the taps with every window of the signal."""
     if batch_group_count != 1:
@@ -99,14 +99,14 @@ def conv_general_dilated(
     count, _, *places = (out.shape[axis] for axis in out_axes)
     groups, rank, width = feature_group_count, len(window), features // feature_group_count
 
-    def in_signal(group: Any, member: Any, *index: Any) -> list[Any]:
+    def in_signal(group: Place, member: Place, *index: Place) -> list[Place]:
         steps = zip(index[:rank], window_strides, index[rank + 1 :], rhs_dilation, strict=True)
         return [member, group * channels + index[rank], *(i * s + k * d for i, s, k, d in steps)]
 
-    def in_taps(group: Any, feature: Any, *index: Any) -> Sequence[Any]:
+    def in_taps(group: Place, feature: Place, *index: Place) -> Sequence[Place]:
         return placed((tap_axes, [group * width + feature, *index]))
 
-    def in_product(*index: Any) -> list[Any]:
+    def in_product(*index: Place) -> list[Place]:
         member, feature, *place = (index[axis] for axis in out_axes)
         group, feature = (feature // width, feature % width) if groups > 1 else (0, feature)
         return [group, member, *place, feature]
@@ -123,6 +123,4 @@ def conv_general_dilated(
     return product.moved(out.shape, in_product)
 
 
-RULES: dict[str, Callable[..., Any]] = {
-    rule.__name__: rule for rule in (dot_general, conv_general_dilated)
-}
+RULES: dict[str, Rule] = {rule.__name__: rule for rule in (dot_general, conv_general_dilated)}

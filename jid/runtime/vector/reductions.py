@@ -4,13 +4,12 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from jid.runtime.vector import products
-from jid.runtime.vector.arrays import Kind, Lazy, others, placed
-from jid.runtime.vector.code import FLOAT, INT, Code, Complex, Scalar, Untranslatable, where
+from jid.runtime.vector.arrays import Kind, Lazy, Rule, others, placed
+from jid.runtime.vector.code import FLOAT, INT, Code, Complex, Place, Scalar, Untranslatable, where
 from jid.runtime.vector.elementary import maximum, minimum
 from jid.runtime.vector.loops import Loops
 from jid.runtime.vector.sorting import sort
@@ -20,7 +19,7 @@ _LONG_FOLD, _WAYS = 32, 4
 # A fold of fewer entries than this is not worth the code for several ways.
 _SMALL_FOLD = 1_500
 
-_FOLDS: dict[str, Callable[..., Any]] = {
+_FOLDS: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
     "sum": operator.add,
     "prod": operator.mul,
     "max": maximum,
@@ -31,7 +30,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _neutral(name: str, dtype: np.dtype, terms: int) -> Any:
+def _neutral(name: str, dtype: np.dtype, terms: int) -> float:
     """What a fold of so many `terms` starts from."""
     if name == "sum":
         return nothing(terms)
@@ -50,7 +49,7 @@ def _by_parts(rule: Callable[..., Lazy]) -> Callable[..., Lazy]:
     """A sum of complex numbers is two of real ones."""
 
     @functools.wraps(rule)
-    def fold(name: str, code: Code, out: Kind, x: Lazy, **params: Any) -> Lazy:
+    def fold(name: str, code: Code, out: Kind, x: Lazy, **params: object) -> Lazy:
         if x.kind.dtype.kind != "c":
             return rule(name, code, out, x, **params)
         if name != "sum":
@@ -98,13 +97,13 @@ def _reduce_window(
     *,
     window_dimensions: Sequence[int],
     window_strides: Sequence[int],
-    padding: Sequence[Any],
+    padding: Sequence[tuple[int, int]],
     base_dilation: Sequence[int],
     window_dilation: Sequence[int],
 ) -> Lazy:
     rank, fill = len(out.shape), _neutral(name, out.dtype, terms=0)
 
-    def source(*index: Any) -> list[Any]:
+    def source(*index: Place) -> list[Place]:
         steps = zip(index[:rank], window_strides, index[rank:], window_dilation, strict=True)
         return [place * stride + k * apart for place, stride, k, apart in steps]
 
@@ -126,7 +125,7 @@ def _accumulate(name: str, code: Code, out: Kind, x: Lazy, *, axis: int, reverse
 
 
 def _position(
-    name: str, code: Code, out: Kind, x: Lazy, *, axes: Sequence[int], index_dtype: Any
+    name: str, code: Code, out: Kind, x: Lazy, *, axes: Sequence[int], index_dtype: np.dtype
 ) -> Lazy:
     """That of the first NaN, or else of the first extreme."""
     loops, kept, (axis,) = _loops(x, out), others(axes, len(x.shape)), axes
@@ -154,7 +153,7 @@ def _across(combine: Callable[[Scalar], Scalar], fold: str) -> Callable[..., Laz
     return across
 
 
-RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Rule] = {
     **products.RULES,
     **{f"reduce_{name}": functools.partial(_reduce, name) for name in _FOLDS},
     **{f"cum{n}": functools.partial(_accumulate, n) for n in ("sum", "prod", "max", "min")},

@@ -3,13 +3,23 @@
 import functools
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from jid.runtime.vector.arrays import Buffer, Kind, Lazy
-from jid.runtime.vector.code import BOOL, FLOAT, INT, Index, Untranslatable, Variable, where
+from jid.runtime.vector.code import (
+    BOOL,
+    FLOAT,
+    INT,
+    Index,
+    Operand,
+    Place,
+    Scalar,
+    Untranslatable,
+    Variable,
+    where,
+)
 from jid.runtime.vector.elementary import maximum
 from jid.runtime.vector.tiles import registers
 
@@ -32,7 +42,9 @@ def require_small(x: Lazy) -> None:
         raise Untranslatable(f"a factorisation of {x.kind.dtype} in the shape {x.shape}")
 
 
-def sums(work: Buffer, start: Any, stop: Any, terms: Any, count: int) -> Any:
+def sums(
+    work: Buffer, start: Place, stop: Place, terms: Callable[[Place], list[Scalar]], count: int
+) -> list[Scalar]:
     totals = [Variable(work.code, 0.0, FLOAT, work.kind.varying) for _ in range(count)]
     for step in work.code.range(start, stop):
         for total, term in zip(totals, terms(step), strict=True):
@@ -40,7 +52,7 @@ def sums(work: Buffer, start: Any, stop: Any, terms: Any, count: int) -> Any:
     return [total.value for total in totals]
 
 
-def reflector(work: Buffer, line: Index, start: Any, stop: Any) -> Any:
+def reflector(work: Buffer, line: Index, start: Place, stop: Place) -> Scalar:
     """Householder's τ for a `line`'s entries from `start` on, which become β and the rest of v."""
     code, head = work.code, work[*line, start]
     (square,) = sums(work, start + 1, stop, lambda k: [(x := work[*line, k]) * x], 1)
@@ -74,6 +86,7 @@ class Reflections:
         for first in self.code.range(0, self.steps, _PANEL):
             stop = self._end_of_panel(first)
             for k in self.code.range(0, _PANEL):
+                assert isinstance(k, Scalar)
                 self._taus[first + k] = reflector(self._work, (first + k,), first + k, stop)
                 for count in range(1, _PANEL):
                     with self.code.when(k == _PANEL - 1 - count):
@@ -100,7 +113,7 @@ class Reflections:
             self._apply(first, self._end_of_panel(first), basis, first, columns, order)
         return basis.moved(kind.shape, lambda row, column: (column, row))
 
-    def _end_of_panel(self, first: Any) -> Any:
+    def _end_of_panel(self, first: Place) -> Scalar:
         """Rows of zeros at its foot take no part, which saves the work on a ridge."""
         stop = Variable(self.code, self.shape[0], INT, False)
         with self.code.repeat() as require:
@@ -110,11 +123,11 @@ class Reflections:
             stop.value -= 1
         return stop.value
 
-    def _reflect_next(self, pivot: Any, count: int, stop: Any) -> None:
+    def _reflect_next(self, pivot: Place, count: int, stop: Place) -> None:
         """Apply one reflection to the `count` columns after it in its panel."""
         work, tau, later = self._work, self._taus[pivot], [pivot + k + 1 for k in range(count)]
 
-        def products(row: Any) -> list[Any]:
+        def products(row: Place) -> list[Scalar]:
             entry = work[pivot, row]
             return [entry * work[column, row] for column in later]
 
@@ -128,7 +141,13 @@ class Reflections:
                 work[column, row] -= share * entry
 
     def _apply(
-        self, first: Any, stop: Any, target: Buffer, start: Any, end: int, order: Sequence[int]
+        self,
+        first: Place,
+        stop: Place,
+        target: Buffer,
+        start: Place,
+        end: int,
+        order: Sequence[int],
     ) -> None:
         """Reflect the columns from `start` to `end` by a whole panel, in this `order`.
 
@@ -138,25 +157,24 @@ class Reflections:
         count, per_vector = registers()
         width = min(count // (2 * _PANEL * per_vector), _PANEL)
 
-        def vectors(row: Any) -> list[Any]:
+        def vectors(row: Place) -> list[Scalar]:
             return [self._work[first + k, row] for k in range(_PANEL)]
 
-        def tops(row: int) -> list[Any]:
+        def tops(row: int) -> list[Operand]:
             """The vectors' entries in a row of the panel's own triangle, without the zeros."""
             return [*(self._work[first + k, first + row] for k in range(row)), 1.0]
 
-        def crossed(row: Any) -> list[Any]:
+        def crossed(row: Place) -> list[Scalar]:
             return [a * b for a, b in itertools.combinations(vectors(row), 2)]
 
         pairs = list(itertools.combinations(range(_PANEL), 2))
         overlaps = {}
-        for (j, k), total in zip(
-            pairs, sums(target, below, stop, crossed, len(pairs)), strict=True
-        ):
+        products = sums(target, below, stop, crossed, len(pairs))
+        for (j, k), product in zip(pairs, products, strict=True):
             terms = (entries[j] * entries[k] for entries in map(tops, range(k, _PANEL)))
-            overlaps[j, k] = overlaps[k, j] = sum(terms, total)
+            overlaps[j, k] = overlaps[k, j] = sum(terms, product)
 
-        def blocks() -> Iterator[tuple[list[Any], Any, Any]]:
+        def blocks() -> Iterator[tuple[list[Place], Place, Place]]:
             """A tile of columns and a stretch of rows, whose vectors stay in the cache."""
             for top in code.range(below, stop, _STRETCH):
                 bottom = where(top + _STRETCH < stop, top + _STRETCH, stop)
@@ -179,7 +197,7 @@ class Reflections:
             for place, total in zip(places, totals, strict=True):
                 shares[place] = total.value
         for column in code.range(start, end):
-            share: dict[int, Any] = {}
+            share: dict[int, Scalar] = {}
             for k in order:
                 earlier = (-overlaps[j, k] * found for j, found in share.items())
                 share[k] = shares[column, k] = self._taus[first + k] * sum(
@@ -197,7 +215,9 @@ class Reflections:
                     _subtract(target, (column, row), weights, amounts)
 
 
-def _subtract(target: Buffer, place: Any, weights: list[Any], shares: list[Any]) -> None:
+def _subtract(
+    target: Buffer, place: Index, weights: Sequence[Operand], shares: list[Scalar]
+) -> None:
     target[place] = functools.reduce(
         operator.sub, map(operator.mul, weights, shares), target[place]
     )

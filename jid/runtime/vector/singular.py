@@ -1,13 +1,23 @@
 """Singular values and vectors of small matrices, by the same steps in every lane."""
 
+import functools
 import math
-from collections.abc import Callable
-from typing import Any
 
 from jid.runtime.arrays import EPS
-from jid.runtime.vector.arrays import Buffer, Kind, Lazy
+from jid.runtime.vector.arrays import Buffer, Kind, Lazy, Rule
 from jid.runtime.vector.bidiagonal import SCALE, singular_values
-from jid.runtime.vector.code import BOOL, FLOAT, INT, Code, Scalar, Untranslatable, Variable, where
+from jid.runtime.vector.code import (
+    BOOL,
+    FLOAT,
+    INT,
+    Code,
+    Operand,
+    Place,
+    Scalar,
+    Untranslatable,
+    Variable,
+    where,
+)
 from jid.runtime.vector.elementary import maximum
 from jid.runtime.vector.loops import batched, converted
 from jid.runtime.vector.reflections import (
@@ -32,7 +42,7 @@ def svd(
     full_matrices: bool,
     compute_uv: bool,
     subset_by_index: tuple[int, int] | None,
-    algorithm: Any = None,
+    algorithm: object = None,
 ) -> list[Lazy]:
     """Every `algorithm` gives the same but for the vectors' signs. The results' shapes say whether
     they are full.
@@ -47,7 +57,7 @@ def svd(
     scale, finite, raised = 1.0 / unit, unit < math.inf, 1.0 if compute_uv else SCALE
     scaled = Lazy(code, x.kind, lambda *i: where(finite, x[i] * scale * raised, 0.0), 3)
 
-    def restored(array: Lazy, factor: Any) -> Lazy:
+    def restored(array: Lazy, factor: Operand) -> Lazy:
         factor = where(finite, factor, math.nan)
         product = Lazy(
             code, array.kind, lambda *i: array[i] * (1 / raised) * factor, array.cost + 1
@@ -67,7 +77,7 @@ def _orthonormal(columns: Lazy, count: int) -> Lazy:
     found, last = Reflections(columns), columns.shape[1] - 1
     basis, packed = found.basis(count), found.packed
 
-    def entry(row: Any, column: Any) -> Scalar:
+    def entry(row: Place, column: Place) -> Scalar:
         pivot = where(column < last, column, last)
         return where(packed[pivot, pivot] < 0, -basis[row, column], basis[row, column])
 
@@ -102,9 +112,14 @@ def _with_vectors(code: Code, x: Lazy) -> tuple[Lazy, Lazy, Lazy]:
                 moved.value |= _rotate(work, first, second, rows)
         sweeps.value += 1
         require(moved.value & (sweeps.value < _MOST_SWEEPS))
+
+    def squares(column: Place, row: Place) -> list[Scalar]:
+        entry = work[column, row]
+        return [entry * entry]
+
     lengths, order = (Buffer(code, Kind((size,), dtype, varying)) for dtype in (FLOAT, INT))
     for column in code.range(0, size):
-        (square,) = sums(work, 0, rows, lambda k, j=column: [(y := work[j, k]) * y], 1)
+        (square,) = sums(work, 0, rows, functools.partial(squares, column), 1)
         lengths[column], order[column] = -square.intrinsic("sqrt"), column
     insertion_sort(size, lengths, order)
     return (
@@ -114,10 +129,10 @@ def _with_vectors(code: Code, x: Lazy) -> tuple[Lazy, Lazy, Lazy]:
     )
 
 
-def _rotate(work: Buffer, first: Any, second: Any, count: int) -> Any:
+def _rotate(work: Buffer, first: Place, second: Place, count: int) -> Scalar:
     """Make the first `count` entries of two rows orthogonal, and return whether they were not."""
 
-    def products(step: Any) -> list[Any]:
+    def products(step: Place) -> list[Scalar]:
         one, other = work[first, step], work[second, step]
         return [one * one, other * other, one * other]
 
@@ -138,4 +153,4 @@ def _rotate(work: Buffer, first: Any, second: Any, count: int) -> Any:
     return skewed
 
 
-RULES: dict[str, Callable[..., Any]] = {"svd": svd}
+RULES: dict[str, Rule] = {"svd": svd}

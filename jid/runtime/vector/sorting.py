@@ -1,10 +1,9 @@
 """Sorting, by comparisons that are the same in every lane."""
 
 from collections.abc import Callable
-from typing import Any
 
-from jid.runtime.vector.arrays import Buffer, Kind, Lazy, others, placed
-from jid.runtime.vector.code import INT, Code, Scalar, Untranslatable, Variable, where
+from jid.runtime.vector.arrays import Buffer, Kind, Lazy, Subscript, others, placed
+from jid.runtime.vector.code import INT, Code, Index, Place, Scalar, Untranslatable, Variable, where
 from jid.runtime.vector.elementary import precedes
 from jid.runtime.vector.loops import Loops, Writable
 
@@ -22,14 +21,14 @@ def insertion_sort(length: int, keys: Buffer, *companions: Buffer) -> None:
             place.value = late - 1
 
 
-def exchange(swap: Scalar, array: Writable, one: Any, other: Any) -> None:
+def exchange(swap: Scalar, array: Writable, one: Subscript, other: Subscript) -> None:
     """Two entries change places in the lanes that `swap`."""
     first, second = array[one], array[other]
     array[one], array[other] = where(swap, second, first), where(swap, first, second)
 
 
 def _merge_sort(
-    loops: Loops, length: int, rows: Callable[[Any], list[tuple[Writable, Any]]], keys: int
+    loops: Loops, length: int, rows: Callable[[Place], list[tuple[Writable, Subscript]]], keys: int
 ) -> None:
     """Stable, rising, with NaN last. `rows(k)` lists what moves together, with the `keys` first.
 
@@ -39,7 +38,7 @@ def _merge_sort(
     for place in loops.range(0, length):
         origins[place] = place
 
-    def order(one: Any, other: Any) -> None:
+    def order(one: Place, other: Place) -> None:
         early, late = ([*rows(k), (origins, k)] for k in (one, other))
         first, second = ([array[k] for array, k in row] for row in (early, late))
         swap = second[-1] < first[-1]
@@ -49,14 +48,13 @@ def _merge_sort(
             array[i], array[j] = where(swap, b, a), where(swap, a, b)
 
     levels = (length - 1).bit_length()
-    unit = 1 if loops.written_out else loops.code.constant(1, INT)
     for level in loops.range(0, levels):
-        bit = unit << (levels - 1 - level)
+        bit = 1 << (levels - 1 - level)
         for turn in loops.range(0, level + 1):
-            distance = where(turn == 0, bit, (unit << (levels - turn)) - bit)
+            distance = where(turn == 0, bit, (1 << (levels - turn)) - bit)
             for place in loops.range(0, length - distance):
-                paired = (place & bit) == where(turn == 0, 0 * bit, bit)
-                if not loops.written_out:
+                paired = (place & bit) == where(turn == 0, 0, bit)
+                if isinstance(paired, Scalar):
                     with loops.code.when(paired):
                         order(place, place + distance)
                 elif paired:
@@ -70,14 +68,12 @@ def sort(
     if any(x.kind.dtype.kind == "c" for x in xs):
         raise Untranslatable("a sort of complex numbers")
     shape, varying = xs[0].shape, any(x.kind.varying for x in xs)
-    loops, kept = (
-        Loops(code, 4 * xs[0].kind.size * shape[dimension]),
-        others([dimension], len(shape)),
-    )
+    loops = Loops(code, 4 * xs[0].kind.size * shape[dimension])
+    kept = others([dimension], len(shape))
     results = [loops.copy(x, x.kind._replace(varying=varying)) for x in xs]
     for index in loops.indices([shape[axis] for axis in kept]):
 
-        def rows(step: Any, index: Any = index) -> list[tuple[Writable, Any]]:
+        def rows(step: Place, index: Index = index) -> list[tuple[Writable, Subscript]]:
             return [(result, placed((kept, index), ([dimension], [step]))) for result in results]
 
         _merge_sort(loops, shape[dimension], rows, num_keys)

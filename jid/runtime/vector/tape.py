@@ -58,7 +58,8 @@ def _cost(node: Node) -> int:
     if node.blocks:
         return _LOOP_COST
     costly = node.name in ELEMENTWISE and node.name not in CHEAP
-    return _LEAST_COST * node.outputs[0].kind.size * (costly and node.outputs[0].dtype.kind == "f")
+    result = node.outputs[0]
+    return _LEAST_COST * result.kind.size if costly and result.dtype.kind == "f" else 0
 
 
 class Tape:

@@ -4,10 +4,10 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jid.runtime.vector.arrays import Buffer, Kind, Lazy, flat, others, placed
-from jid.runtime.vector.code import LANES, Index, where
+from jid.runtime.vector.code import LANES, Index, Place, Scalar, where
 from jid.runtime.vector.loops import Loops
 
 # A product with fewer multiplications than this is not worth the code for a tile.
@@ -28,7 +28,7 @@ def nothing(terms: int) -> float:
 @functools.cache
 def registers() -> tuple[int, int]:
     """How many registers the processor has for doubles, and how many of them a vector takes."""
-    from llvmlite import binding  # type: ignore[import-untyped]
+    from llvmlite import binding
 
     features = binding.get_host_cpu_features()
     if features.get("avx512f"):
@@ -36,7 +36,7 @@ def registers() -> tuple[int, int]:
     return (16, LANES // 4) if features.get("avx") else (32, LANES // 2)
 
 
-def overlapping(loops: Loops, length: int, size: int) -> Iterator[list[Any]]:
+def overlapping(loops: Loops, length: int, size: int) -> Iterator[list[Place]]:
     """The places in each tile of this `size`. The last one moves back to end at `length`."""
     for start in loops.range(0, length, size):
         if length % size:
@@ -75,7 +75,7 @@ class _Side(NamedTuple):
             for start in loops.range(0, length, self.size):
                 yield [(*index, start + k)[: len(self.shape)] for k in range(self.size)]
 
-    def reader(self, batch: Index, tile: list[Index]) -> Callable[[Index], list[Any]]:
+    def reader(self, batch: Index, tile: list[Index]) -> Callable[[Index], list[Scalar]]:
         """From a step of the sum to the tile's entries. Past the end, the last one is repeated."""
         if self.room != self.shape:
             last, whole = self.shape[-1] - 1, self.shape[-1] % self.size
@@ -86,7 +86,13 @@ class _Side(NamedTuple):
         ]
 
 
-def tiled_product(out: Kind, left: Lazy, right: Lazy, summed: Any, batches: Any) -> Lazy:
+def tiled_product(
+    out: Kind,
+    left: Lazy,
+    right: Lazy,
+    summed: Sequence[Sequence[int]],
+    batches: Sequence[Sequence[int]],
+) -> Lazy:
     """One tile of the larger operand stays, while all tiles of the other pass by it.
 
     A long sum is taken in stretches, over which the passing operand stays in the cache.
@@ -108,7 +114,7 @@ def tiled_product(out: Kind, left: Lazy, right: Lazy, summed: Any, batches: Any)
     rooms = passing.room + staying.room if swapped else staying.room + passing.room
     result = loops.array(out._replace(shape=(*batch_shape, *rooms)))
 
-    def add(batch: Index, steps: Callable[[], Iterator[tuple[Any, Index]]]) -> None:
+    def add(batch: Index, steps: Callable[[], Iterator[tuple[Place, Index]]]) -> None:
         """`steps()` gives each term's count within this stretch, and its index."""
         for rows in staying.tiles(loops):
             in_rows = staying.reader(batch, rows)
@@ -132,15 +138,16 @@ def tiled_product(out: Kind, left: Lazy, right: Lazy, summed: Any, batches: Any)
                 for place, total in zip(places, totals, strict=True):
                     result[place] = total.value
 
-    def all_steps() -> Iterator[tuple[Any, Index]]:
+    def all_steps() -> Iterator[tuple[Place, Index]]:
         return ((flat(step, inner), step) for step in loops.indices(inner, unroll=small))
 
-    def some_steps(outer: Index, start: Any) -> Iterator[tuple[Any, Index]]:
+    def some_steps(outer: Index, start: Place) -> Iterator[tuple[Place, Index]]:
         count = where(start + stretch > inner[-1], inner[-1] - start, stretch)
         return ((k, (*outer, start + k)) for k in loops.range(0, count))
 
-    for index in loops.indices(result.shape) if stretch < terms else ():
-        result[index] = 0
+    if stretch < terms:
+        for index in loops.indices(result.shape):
+            result[index] = 0
     for batch in loops.indices(batch_shape):
         if stretch == terms:
             add(batch, all_steps)

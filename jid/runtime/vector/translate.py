@@ -5,11 +5,12 @@ ends the run unless it is zero.
 """
 
 import contextlib
+import inspect
 import itertools
 import operator
 from collections import ChainMap, Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,8 @@ from jid.runtime.vector.code import (
     LANES,
     UNROLLED,
     Code,
+    Entry,
+    Place,
     Scalar,
     Untranslatable,
     plain,
@@ -43,6 +46,8 @@ _FEW_TURNS, _FEW_ENTRIES = 16, 8_000
 _LONG_SCAN = 256
 
 Arrays = ChainMap[Value, Lazy]
+# None stands for a value that nothing needs.
+Live = Sequence[Lazy | None]
 
 
 class Translation(NamedTuple):
@@ -64,15 +69,15 @@ def translate(main: Block) -> Translation:
         if value.shared:
             arrays[value] = writer.settled(Buffer(code, value.kind, writer.pointer(place)), 1)
     # What all trials share is worked out once, before the loop over them.
-    early, late, own = Block([]), Block([], outputs=main.outputs), set[Value]()
+    early, late, made_late = Block([]), Block([], outputs=main.outputs), set[Value]()
     for node in main.nodes:
-        if node.is_shared() and own.isdisjoint(node.reads()):
+        if node.is_shared() and made_late.isdisjoint(node.reads()):
             early.nodes.append(node)
         else:
             late.nodes.append(node)
-            own.update(node.outputs)
+            made_late.update(node.outputs)
     kept = (*main.outputs, *(value for node in late.nodes for value in node.reads()))
-    early.outputs = [value for value in kept if value.shared and not (value.depth or value in own)]
+    early.outputs = [x for x in kept if x.shared and not (x.depth or x in made_late)]
     writer.run(early, arrays, repeated=True)
 
     writer.in_step = True
@@ -87,7 +92,7 @@ def translate(main: Block) -> Translation:
         for place, value in enumerate(main.inputs, start=len(main.outputs)):
             if value.live and not value.shared:
                 given[value] = Buffer(code, value.kind, writer.pointer(place), trials).stored()
-        for place, result in enumerate(writer.run(late, given)):
+        for place, result in enumerate(filter(None, writer.run(late, given))):
             kind = result.kind._replace(varying=True)
             Buffer(code, kind, writer.pointer(place), trials).filled(result)
         writer.tape.rewind()
@@ -132,10 +137,11 @@ class _Writer:
         if (known := value.constant) is None:
             return arrays[value]
 
-        def entry(*index: Any) -> Any:
+        def entry(*index: Place) -> Entry:
             index = tuple(map(plain, index))
-            if not any(isinstance(place, Scalar) for place in index):
-                return self.code.constant(known[index], value.dtype)
+            places = tuple(place for place in index if not isinstance(place, Scalar))
+            if len(places) == len(index):
+                return self.code.constant(known[places], value.dtype)
             if value not in self._tables:
                 pointer = self.pointer(self.given + len(self.constants))
                 self._tables[value] = Buffer(self.code, value.kind, pointer)
@@ -145,26 +151,22 @@ class _Writer:
         return Lazy(self.code, value.kind, entry)
 
     def settled(self, array: Lazy, uses: int) -> Lazy:
-        small = array.kind.size <= UNROLLED
-        return (
-            array.stored()
-            if small or array.cost > (_REPEATABLE if uses > 1 else _LONGEST_CHAIN)
-            else array
-        )
+        costly = array.cost > (_REPEATABLE if uses > 1 else _LONGEST_CHAIN)
+        return array.stored() if costly or array.kind.size <= UNROLLED else array
 
-    def run(self, block: Block, arrays: Arrays, repeated: bool = False) -> list[Any]:
+    def run(self, block: Block, arrays: Arrays, repeated: bool = False) -> Live:
         """Write a block's nodes, and return its live outputs. They may be read `repeated` times."""
         nodes = self._after_tape(block, arrays) if self.in_step else block.nodes
         reads = [set(node.reads()) for node in nodes]
         uses = Counter(itertools.chain(*reads, block.outputs))
         # A loop would work a lazy array out again in every turn.
-        looped = {v for node, own in zip(nodes, reads, strict=True) if node.blocks for v in own}
+        looped = {v for node, read in zip(nodes, reads, strict=True) if node.blocks for v in read}
         looped.update(block.outputs if repeated else ())
         waiting = uses.copy()
-        for node, own in zip(nodes, reads, strict=True):
+        for node, read in zip(nodes, reads, strict=True):
             with locating(node.origin):
                 self._define(node, arrays, uses, looped)
-            for value in own:
+            for value in read:
                 waiting[value] -= 1
                 if not waiting[value]:
                     arrays.maps[0].pop(value, None)
@@ -175,24 +177,25 @@ class _Writer:
         early, rest = tape.split(block)
         if early.outputs:
             with self.tape.places(early.outputs) as buffers, self.led_by(None):
-                for buffer, array in zip(buffers, self.run(early, arrays.new_child()), strict=True):
+                found = filter(None, self.run(early, arrays.new_child()))
+                for buffer, array in zip(buffers, found, strict=True):
                     buffer.filled(array)
             arrays.update(zip(early.outputs, buffers, strict=True))
         return rest
 
     def _define(self, node: Node, arrays: Arrays, uses: Counter[Value], looped: set[Value]) -> None:
         for value, array in zip(node.outputs, self._apply(node, arrays), strict=True):
-            if value.live:
+            if array and value.live:
                 array = self.settled(_as(value, array), uses[value])
                 arrays[value] = array.cheap() if value in looped else array
 
-    def _apply(self, node: Node, arrays: Arrays) -> Sequence[Any]:
+    def _apply(self, node: Node, arrays: Arrays) -> Live:
         name, code = node.name, self.code
         operands = [self.read(value, arrays) if value.live else None for value in node.inputs]
         if node.blocks:
             return getattr(self, f"_{name}")(node, operands, arrays)
         varying = any(value.varying for value in node.outputs)
-        kinds: list[Any] = [value.kind._replace(varying=varying) for value in node.outputs]
+        kinds = [value.kind._replace(varying=varying) for value in node.outputs]
         if name == "alarm":
             self.alarms[where_from(node.origin)] = None
             code.lines.append(
@@ -206,19 +209,18 @@ class _Writer:
             return [self._elementwise(node, operands)]
         if name not in RULES:
             raise Untranslatable
-        # From jax 0.12 on, random bits may come in several streams. Only one gets this far.
-        if node.origin[-1].primitive.multiple_results and name != "random_bits":
+        if "outs" in inspect.signature(RULES[name]).parameters:
             return apply_rule(RULES[name], node.params, code, kinds, *operands)
         return [apply_rule(RULES[name], node.params, code, kinds[0], *operands)]
 
-    def _elementwise(self, node: Node, operands: list[Any]) -> Lazy:
+    def _elementwise(self, node: Node, operands: Live) -> Lazy:
         name, out, code = node.name, node.outputs[0].kind, self.code
         if any(len(value.shape) not in (0, len(out.shape)) for value in node.inputs):
             raise Untranslatable("another width")
         pairs = zip(node.inputs, operands, strict=True)
-        distinct = {value: moves.broadcast(x, out.shape) for value, x in pairs}
+        distinct = {value: moves.broadcast(x, out.shape) for value, x in pairs if x}
 
-        def entry(*index: Any) -> Any:
+        def entry(*index: Place) -> Entry:
             found = {value: array[index] for value, array in distinct.items()}
             with locating(node.origin):
                 return entry_of(node, *(found[value] for value in node.inputs))
@@ -226,7 +228,7 @@ class _Writer:
         cost = sum(array.cost for array in distinct.values()) + (1 if name in CHEAP else 8)
         return Lazy(code, out, entry, cost)
 
-    def _cond(self, node: Node, operands: list[Lazy], arrays: Arrays) -> list[Any]:
+    def _cond(self, node: Node, operands: list[Lazy], arrays: Arrays) -> Live:
         """Each branch that some lane takes is run, and each lane keeps the results of its own."""
         which, results = operands[0][()], self._buffers(node.outputs)
         last = len(node.blocks) - 1
@@ -239,7 +241,7 @@ class _Writer:
                 self._update(results, found, mask if which.varying and number else None)
         return results
 
-    def _scan(self, node: Node, operands: list[Any], arrays: Arrays) -> list[Any]:
+    def _scan(self, node: Node, operands: Live, arrays: Arrays) -> Live:
         (body,), count, length = node.blocks, scan_counts(node.params)[1], node.params["length"]
         if _is_short(node):
             return self._written_out(node, operands, arrays)
@@ -249,58 +251,60 @@ class _Writer:
             if length > _LONG_SCAN:
                 self.leave_if_stopped()
             step, rows = _rows(node, operands[count:], turn)
-            found = self.run(body, self._entered(arrays, body, carries + rows))
+            found = self.run(body, self._entered(arrays, body, [*carries, *rows]))
             for stack, row in zip(stacks, found[count:], strict=True):
-                for index in self.code.indices(row.shape) if stack else ():
-                    stack[(step, *index)] = row[index]
+                if stack and row:
+                    for index in self.code.indices(row.shape):
+                        stack[(step, *index)] = row[index]
             self._update(carries, found[:count], overlapping=True)
         return carries + stacks
 
-    def _written_out(self, node: Node, operands: list[Any], arrays: Arrays) -> list[Any]:
+    def _written_out(self, node: Node, operands: Live, arrays: Arrays) -> Live:
         """A short scan, such as that over a step's stages, keeps what it carries in registers."""
         (body,), count = node.blocks, scan_counts(node.params)[1]
         carries = operands[:count]
         for turn in range(node.params["length"]):
             rows = _rows(node, operands[count:], turn)[1]
-            found = self.run(body, self._entered(arrays, body, carries + rows))
+            found = self.run(body, self._entered(arrays, body, [*carries, *rows]))
             pairs = zip(body.inputs, found[:count], strict=False)
-            carries = [x.in_registers() if value.live else None for value, x in pairs]
-        return carries + [None] * (len(node.outputs) - count)
+            carries = [x.in_registers() if x and value.live else None for value, x in pairs]
+        return [*carries, *[None] * (len(node.outputs) - count)]
 
-    def _while(self, node: Node, operands: list[Any], arrays: Arrays) -> list[Any]:
+    def _while(self, node: Node, operands: Live, arrays: Arrays) -> Live:
         """It goes on while any lane does, or any row under `vmap`. The rest keep their values."""
         test, body = node.blocks
         carries = self._buffers(body.inputs)
         self._update(carries, operands)
         with self.code.repeat() as require, self.led_by(test.outputs[0]):
             self.leave_if_stopped()
-            going = self.run(test, self._entered(arrays, test, carries))[0].stored()
+            (condition,) = filter(None, self.run(test, self._entered(arrays, test, carries)))
+            going = condition.stored()
             whole, axes = going.kind._replace(shape=()), range(len(going.shape))
             require(RULES["reduce_or"](self.code, whole, going, axes=axes)[()])
             found = self.run(body, self._entered(arrays, body, carries))
             self._update(carries, found, going if whole.varying or axes else None, overlapping=True)
         return carries
 
-    def _buffers(self, values: Sequence[Value]) -> list[Any]:
+    def _buffers(self, values: Sequence[Value]) -> list[Buffer | None]:
         return [Buffer(self.code, value.kind) if value.live else None for value in values]
 
-    def _entered(self, arrays: Arrays, block: Block, inputs: list[Any]) -> Arrays:
+    def _entered(self, arrays: Arrays, block: Block, inputs: Live) -> Arrays:
         pairs = zip(block.inputs, inputs, strict=True)
-        return arrays.new_child({v: self.settled(_as(v, x), 1) for v, x in pairs if v.live})
+        return arrays.new_child({v: self.settled(_as(v, x), 1) for v, x in pairs if x and v.live})
 
     def _update(
         self,
-        targets: list[Any],
-        sources: list[Any],
+        targets: Sequence[Buffer | None],
+        sources: Live,
         mask: Lazy | None = None,
         overlapping: bool = False,
     ) -> None:
         """Copy in the lanes of the `mask`. Sources that may read the targets are stored first."""
         copies = []
         for target, source in zip(targets, sources, strict=True):
-            if not target or source is target or isinstance(source, Unset):
+            if not (target and source) or source is target or isinstance(source, Unset):
                 continue
-            corner: Sequence[Any] = [0] * len(target.shape)
+            corner: Sequence[Place] = [0] * len(target.shape)
             if isinstance(source, Patched) and source.under is target:
                 corner, source = source.corner, source.over.stored()
             elif overlapping and not target.can_take(source, targets):
@@ -321,7 +325,7 @@ def _as(value: Value, array: Lazy) -> Lazy:
     return Lazy(array.code, value.kind, lambda *index: array[index], array.cost)
 
 
-def _rows(scan: Node, operands: list[Any], turn: Any) -> tuple[Any, list[Any]]:
+def _rows(scan: Node, operands: Live, turn: Place) -> tuple[Place, Live]:
     """The place along the scanned arrays in this turn, and their rows there."""
     step = scan.params["length"] - 1 - turn if scan.params["reverse"] else turn
     return step, [x and x.moved(x.shape[1:], lambda *index: (step, *index)) for x in operands]
