@@ -1,8 +1,9 @@
 """`jid reproduce`: the paper's table, ours beside theirs."""
 
 import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -49,16 +50,16 @@ def reproduce(
         typer.echo(json.dumps(rows, indent=1) if as_json else _table(rows))
         if figure is not None:
             # The cavity's two rows share a panel.
-            panels = {name.split("-")[0]: outcome.picture for name, (_, outcome) in results.items()}
+            panels = {name.split("-")[0]: draw.picture for name, (_, draw) in results.items()}
             save_figure(drawing.panels(list(panels.values()), blank_figure()), figure)
 
 
-def _table(rows: list[dict[str, Any]]) -> str:
+def _table(rows: Sequence[Mapping[str, object]]) -> str:
     layout = "{:<19}{:>9}{:>9}{:>15}{:>9}  {}"
     lines = [layout.format("example", "error", "paper", "rank", "seconds", "status")]
     for row in rows:
         errors = (f"{row[name]:.1e}" for name in ("error", "paper_error"))
-        rank, status = f"{row['rank']} of {row['terms']}", row["status"]
+        rank, status = f"{row['rank']} of {row['terms']}", str(row["status"])
         if "rank_with_one_probe" in row:
             status += f" (rank {row['rank_with_one_probe']} with one probe)"
         lines.append(layout.format(row["example"], *errors, rank, f"{row['seconds']:.1f}", status))

@@ -4,12 +4,17 @@ import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import PyTreeDef
+from jaxtyping import PyTree
+
+from jid.runtime.arrays import NumArray
 
 Functions = Mapping[str, Callable[..., Array]]
 
@@ -34,8 +39,8 @@ _LARGEST_INTEGER_POWER = 1024
 class UserFunctions(eqx.Module):
     """The caller's functions as a pytree of arrays alone, which can leave `jit` and `vmap`."""
 
-    parameters: dict[str, Any]
-    code: tuple[Any, Any] = eqx.field(static=True)
+    parameters: dict[str, PyTree]
+    code: tuple[tuple[object, ...], PyTreeDef] = eqx.field(static=True)
 
     def __init__(self, functions: Functions | None) -> None:
         self.parameters, code = eqx.partition(dict(functions or {}), eqx.is_array)
@@ -45,7 +50,7 @@ class UserFunctions(eqx.Module):
     @property
     def by_name(self) -> Functions:
         leaves, structure = self.code
-        return eqx.combine(self.parameters, structure.unflatten(leaves))
+        return eqx.combine(self.parameters, jax.tree.unflatten(structure, leaves))
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,7 @@ class Shift(NamedTuple):
 
     def __str__(self) -> str:
         size = repr(abs(self.by)).removesuffix(".0")
-        return f"{self.variable}({self.axis} {'+-'[self.by < 0]} {size})"
+        return f"{self.variable}({self.axis} {'-' if self.by < 0 else '+'} {size})"
 
 
 def shift_of(name: str) -> Shift:
@@ -103,9 +108,9 @@ class Piece(NamedTuple):
 
 def evaluate(
     expression: Expression,
-    leaf: Callable[[Name | Derivative], Any],
+    leaf: Callable[[Name | Derivative], NumArray],
     functions: Functions,
-    xp: Any = jnp,
+    xp: ModuleType = jnp,
 ) -> Any:
     """The value of an expression, in JAX or NumPy. `leaf` supplies what only a front end knows."""
     match expression:
@@ -124,12 +129,12 @@ def evaluate(
             return leaf(expression)
 
 
-def _built_in(name: str, xp: Any) -> Callable[..., Any]:
+def _built_in(name: str, xp: ModuleType) -> Callable[..., NumArray]:
     special = {"max": xp.maximum, "min": xp.minimum, "cot": lambda x: 1 / xp.tan(x)}
     return OPERATORS.get(name) or special.get(name) or getattr(xp, name)
 
 
-def _power(base: Any, power: int) -> Any:
+def _power(base: NumArray, power: int) -> NumArray:
     """NumPy would call `pow`, which takes ten times as long as these products."""
     if isinstance(base, Array) or power <= 2:
         return base**power
@@ -174,7 +179,7 @@ def weak_pieces(expression: Expression, axes: int) -> list[tuple[float, Piece]]:
     if any(isinstance(node, Derivative) for node in nodes(expression)):
         match expression:
             case Derivative(axis, order, operand):
-                added = [order * (index == axis) for index in range(axes)]
+                added = [order if index == axis else 0 for index in range(axes)]
                 return [
                     (factor, Piece(tuple(map(operator.add, orders, added)), integrand))
                     for factor, (orders, integrand) in weak_pieces(operand, axes)

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -24,6 +23,7 @@ from jid.formula.expression import (
     weak_pieces,
 )
 from jid.formula.parsing import MAX_ORDER, NAME, NUMBER, Vocabulary, parse_term
+from jid.runtime.arrays import SameArray, namespace
 
 MAX_TERMS = 1_000
 MAX_LENGTH = 50_000
@@ -93,14 +93,14 @@ class Formula:
                 matrix[position[piece], index] += factor
         return matrix
 
-    def mix(self, pieces: Any, absolute: bool = False) -> Any:
+    def mix(self, pieces: SameArray, absolute: bool = False) -> SameArray:
         """pieces @ mixing, in which a piece that is not finite spoils only its own columns."""
         mixing = np.abs(self.mixing) if absolute else self.mixing
         used = max(np.count_nonzero(mixing, axis=0).max(), 1)
         places = np.argsort(mixing == 0, axis=0, kind="stable")[:used]
         factors = np.take_along_axis(mixing, places, axis=0)
         places = np.where(factors == 0, places[0], places)
-        return (pieces[..., places] * factors).sum(axis=-2)
+        return namespace(pieces).sum(pieces[..., places] * factors, axis=-2)
 
     @property
     def orders(self) -> tuple[int, ...]:
@@ -121,13 +121,13 @@ def parse(text: str | Sequence[str], vocabulary: Vocabulary) -> Formula:
     targets: list[tuple[str, Expression]] = []
     blocks = []
     for formula in formulas:
-        own = formula.columns[: len(formula.terms)]
+        columns = formula.columns[: len(formula.terms)]
         # A term that one formula lists twice stays two terms.
-        keys = [(column, own[:place].count(column)) for place, column in enumerate(own)]
+        keys = [(column, columns[:place].count(column)) for place, column in enumerate(columns)]
         pairs = zip(keys, formula.terms, strict=True)
         places = tuple(terms.setdefault(key, (len(terms), name))[0] for key, name in pairs)
         blocks.append((places, tuple(len(targets) + k for k in range(len(formula.targets)))))
-        targets += zip(formula.targets, formula.columns[len(own) :], strict=True)
+        targets += zip(formula.targets, formula.columns[len(columns) :], strict=True)
         _check_size(max(len(terms), len(targets)))
     return Formula(
         tuple(name for _, name in terms.values()),
@@ -138,7 +138,7 @@ def parse(text: str | Sequence[str], vocabulary: Vocabulary) -> Formula:
     )
 
 
-def _parse_one(text: Any, vocabulary: Vocabulary) -> Formula:
+def _parse_one(text: object, vocabulary: Vocabulary) -> Formula:
     if not isinstance(text, str):
         raise TypeError(f"A formula is text such as 'dt(x) ~ x + y', not {type(text).__name__}.")
     if len(text) > MAX_LENGTH:
@@ -242,7 +242,7 @@ def _axes(expression: Expression) -> set[int]:
 
 def _nested_order(expression: Expression, axis: int) -> int:
     if isinstance(expression, Derivative):
-        own = expression.order if expression.axis == axis else 0
-        return own + _nested_order(expression.operand, axis)
+        order = expression.order if expression.axis == axis else 0
+        return order + _nested_order(expression.operand, axis)
     arguments = getattr(expression, "arguments", ())
     return max((_nested_order(argument, axis) for argument in arguments), default=0)

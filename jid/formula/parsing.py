@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
@@ -42,6 +42,16 @@ class Vocabulary:
     shifts: bool = False
 
 
+class Spelled(Protocol):
+    """Some expressions, with the vocabulary that they were read in."""
+
+    @property
+    def vocabulary(self) -> Vocabulary: ...
+
+    @property
+    def expressions(self) -> Sequence[Expression]: ...
+
+
 def names_in(text: str) -> list[str]:
     """The variables and axes that a term mentions: names that are not called, nor keywords."""
     tokens = re.findall(rf"{NUMBER}|({NAME})\b(?!\s*[(=])|{NAME}", text)
@@ -53,7 +63,7 @@ def shifted_names_in(text: str) -> list[str]:
     return [n for n in re.findall(rf"({NAME})\s*\(\s*t\s*[-+)]", text) if n not in BUILT_IN]
 
 
-def vocabulary_of(equations: Sequence[Any]) -> Vocabulary:
+def vocabulary_of(equations: Sequence[Spelled]) -> Vocabulary:
     """The part of their vocabularies that some fitted equations use, in the order of first use.
 
     A shifted variable counts as one of its own.
@@ -171,12 +181,12 @@ class _Reader:
             )
         (axis,) = self.vocabulary.axes
         match arguments:
-            case [Name(own)] if own == axis:
+            case [Name(along)] if along == axis:
                 return Name(name)
             case [
-                Call("+" | "-" as sign, (Name(own), Number(by)))
-                | Call("+" as sign, (Number(by), Name(own)))
-            ] if own == axis and math.isfinite(by):
+                Call("+" | "-" as sign, (Name(along), Number(by)))
+                | Call("+" as sign, (Number(by), Name(along)))
+            ] if along == axis and math.isfinite(by):
                 return Name(str(Shift(name, axis, by if sign == "+" else -by)) if by else name)
         raise ValueError(
             f"In {self.text!r}, {name} is no function: products need a *, and a shift is by a "

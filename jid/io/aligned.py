@@ -6,9 +6,11 @@ import re
 import numpy as np
 import pandas as pd
 
-from jid.io.cells import EXAMINED_ROWS
+from jid.io.cells import EXAMINED_ROWS, MISSING
 
-_VALUE = re.compile(r"(?i)(?<!\S)(?:[-+−.\"]{0,2}\d|-?nan\b|n/?a\b|null\b|[-?](?!\S))")
+# A word that starts a cell: a number, or the mark of a missing one.
+_MARKS = "|".join(map(re.escape, filter(None, MISSING)))
+_VALUE = re.compile(rf"(?i)(?<!\S)(?:[-+−.\"]{{0,2}}\d|(?:{_MARKS})(?!\S))")
 # A cell of several words: a date with a clock, or a number with AM or a unit.
 _JOINED = re.compile(r"(?<!\S)[-+.]?\d\S*(?: \d\d?:\d\d\S*)?(?: [°%]\S*| [^\W\d]{1,2}\b\S*)?")
 
@@ -16,7 +18,9 @@ _JOINED = re.compile(r"(?<!\S)[-+.]?\d\S*(?: \d\d?:\d\d\S*)?(?: [°%]\S*| [^\W\d
 def with_whole_rows(text: str) -> str:
     """With one word for each cell, even if it is blank or has several."""
     lines = text.split("\n")
-    counts = np.array([len(_VALUE.findall(own)) * bool(re.search(r"\d", own)) for own in lines])
+    counts = np.array(
+        [len(_VALUE.findall(line)) if re.search(r"\d", line) else 0 for line in lines]
+    )
     filled = [k for k, line in enumerate(lines[:EXAMINED_ROWS]) if line.strip()]
     top = [k for k in filled[: len(filled) // 2 + 1] if not counts[k]]
     rows = [k for k in np.flatnonzero(counts).tolist() if k > max(top, default=-1)]
@@ -52,8 +56,8 @@ def _fill_blanks(lines: list[str], rows: list[int], counts: np.ndarray) -> None:
     full = next(lines[k] for k in rows if counts[k] == usual)
     gap = min(re.findall(r"\s+", full.strip()), key=len, default=" ")
     for k in (k for k in rows if counts[k] < usual):
-        if len(own := lines[k].split(gap)) == len(full.split(gap)) == len(full.split()):
-            lines[k] = " ".join(cell or "NaN" for cell in own)
+        if len(parts := lines[k].split(gap)) == len(full.split(gap)) == len(full.split()):
+            lines[k] = " ".join(cell or "NaN" for cell in parts)
         # A last line may just be cut short.
         elif k != rows[-1]:
             raise ValueError(

@@ -12,7 +12,7 @@ import pandas as pd
 
 from jid.io.grouping import RUN
 from jid.io.names import matching, short_names
-from jid.io.table import Layout, samples_of
+from jid.io.table import Roles, samples_of
 from jid.runtime.arrays import real_array
 from jid.samples.samples import Samples
 
@@ -22,7 +22,7 @@ _MOST_COLUMNS = 64
 
 
 def samples_in(
-    stored: Mapping[str, object], layout: Layout, axes: Sequence[str] | None
+    stored: Mapping[str, object], roles: Roles, axes: Sequence[str] | None
 ) -> list[Samples]:
     """Single numbers become parameters. Whatever is not numbers, or fits no axis, is left out."""
     found = {n: np.asarray(a) for n, a in stored.items() if isinstance(a, np.ndarray | Number)}
@@ -30,12 +30,12 @@ def samples_in(
     stamps = [path for path, array in found.items() if array.dtype.kind in "mM"]
     found |= {path: (found[path] - found[path].min()) / np.timedelta64(1, "s") for path in stamps}
     # Groups such as run1 and run2, and the elements of an array of structures, are runs.
-    runs = {path: own[0] for path in found if (own := _RUN_GROUP.match(path))}
+    runs = {path: match[0] for path in found if (match := _RUN_GROUP.match(path))}
     if len(groups := list(dict.fromkeys(runs.values()))) > 1:
-        parts = ({p: a for p, a in found.items() if runs.get(p, own) == own} for own in groups)
-        return [run for part in parts for run in samples_in(part, layout, axes)]
-    if len(stamps) == 1 and not (layout.time or layout.dt):
-        layout = layout._replace(time=short_names([posixpath.basename(stamps[0])])[0])
+        parts = ({p: a for p, a in found.items() if runs.get(p, run) == run} for run in groups)
+        return [run for part in parts for run in samples_in(part, roles, axes)]
+    if len(stamps) == 1 and not (roles.time or roles.dt):
+        roles = roles._replace(time=short_names([posixpath.basename(stamps[0])])[0])
     # An array in a group or a structure goes by its own name, unless another has that too.
     counts = Counter(posixpath.basename(path) for path in found)
     numeric = {p if counts[n := posixpath.basename(p)] > 1 else n: a for p, a in found.items()}
@@ -46,24 +46,24 @@ def samples_in(
         for name, array in arrays.items()
         if not array.ndim and name != "t" and np.isfinite(array)
     }
-    fields = _fields(arrays, layout, axes)
+    fields = _fields(arrays, roles, axes)
     return [
         Samples(
             run.axes, run.variables | {n: v for n, v in parameters.items() if n not in run.axes}
         )
-        for run in ([fields] if fields else samples_of(_table(arrays, layout), layout))
+        for run in ([fields] if fields else samples_of(_table(arrays, roles), roles))
     ]
 
 
 def _fields(
-    arrays: dict[str, np.ndarray], layout: Layout, axes: Sequence[str] | None
+    arrays: dict[str, np.ndarray], roles: Roles, axes: Sequence[str] | None
 ) -> Samples | None:
     def label(name: str) -> str:
         plain = _AXIS.fullmatch(name)
-        return "t" if name == layout.time else (plain[1] or plain[2]).lower() if plain else name
+        return "t" if name == roles.time else (plain[1] or plain[2]).lower() if plain else name
 
     def is_axis(name: str) -> bool:
-        return bool(matching(name, axes or ()) or _AXIS.fullmatch(name) or name == layout.time)
+        return bool(matching(name, axes or ()) or _AXIS.fullmatch(name) or name == roles.time)
 
     arrays = {n: _unmeshed(a) if is_axis(n) else a for n, a in arrays.items()}
     vectors = [n for n, a in arrays.items() if a.ndim == 1 and _runs_one_way(a)]
@@ -93,12 +93,12 @@ def _fields(
             )
     if largest.ndim < 2 or not orders:
         return None
-    own = {axis: coordinates[axis] for axis in orders[0]}
-    ways = tuple(slice(None, None, 1 if a[0] < a[-1] else -1) for a in own.values())
-    used = {labels[axis] for axis in own}
+    grid = {axis: coordinates[axis] for axis in orders[0]}
+    ways = tuple(slice(None, None, 1 if a[0] < a[-1] else -1) for a in grid.values())
+    used = {labels[axis] for axis in grid}
     spread = {n: _spread(a, largest.shape) for n, a in arrays.items() if n not in used}
     return Samples(
-        {axis: np.sort(values) for axis, values in own.items()},
+        {axis: np.sort(values) for axis, values in grid.items()},
         {name: field[ways] for name, field in spread.items() if field is not None},
     )
 
@@ -118,7 +118,7 @@ def _unmeshed(array: np.ndarray) -> np.ndarray:
 def _spread(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
     """The array as a field, if its sides fit the axes in one way only, as k(x) does."""
     choices = itertools.combinations(range(len(shape)), array.ndim)
-    fitting = [own for own in choices if tuple(shape[k] for k in own) == array.shape]
+    fitting = [axes for axes in choices if tuple(shape[k] for k in axes) == array.shape]
     if len(fitting) != 1 or not array.ndim:
         return None
     return np.broadcast_to(
@@ -126,12 +126,12 @@ def _spread(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
     )
 
 
-def _table(arrays: dict[str, np.ndarray], layout: Layout) -> pd.DataFrame:
+def _table(arrays: dict[str, np.ndarray], roles: Roles) -> pd.DataFrame:
     """The vectors of the commonest length, and each matrix with such a side as numbered columns."""
     lengths = Counter(max(array.shape) for array in arrays.values() if 1 <= array.ndim <= 2)
     if not lengths:
         raise ValueError("There are no vectors or matrices of numbers in this file.")
-    named = arrays.get(matching(layout.time or "t", list(arrays)) or "", np.zeros(()))
+    named = arrays.get(matching(roles.time or "t", list(arrays)) or "", np.zeros(()))
     length = named.size if named.ndim == 1 else max(lengths, key=lambda size: (lengths[size], size))
     columns = {}
     for name, array in arrays.items():

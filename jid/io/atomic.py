@@ -2,12 +2,15 @@
 
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
+
+import numpy as np
+from jaxtyping import PyTree
 
 
-def write_atomically(path: str | os.PathLike[str], write: Callable[[BinaryIO], Any]) -> None:
+def write_atomically(path: str | os.PathLike[str], write: Callable[[BinaryIO], object]) -> None:
     """The file holds all of its old content or all of the new, whenever the process dies."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
@@ -21,3 +24,7 @@ def write_atomically(path: str | os.PathLike[str], write: Callable[[BinaryIO], A
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_arrays(path: str | os.PathLike[str], arrays: Mapping[str, PyTree]) -> None:
+    write_atomically(path, lambda file: np.savez(file, **arrays))

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,7 +11,7 @@ from jid.samples.line import MIN_SAMPLES
 MOST_COLUMNS, EXAMINED_ROWS = 2_000, 300
 _TRUE, _FALSE = "true t on yes wahr vrai", "false f off no falsch faux"
 _TRUTHS = dict.fromkeys(_TRUE.split(), 1.0) | dict.fromkeys(_FALSE.split(), 0.0)
-_MISSING = ("", "nan", "-nan", "na", "n/a", "n.a.", "#n/a", "null", "none", "nat", *"-—?", "--")
+MISSING = ("", "nan", "-nan", "na", "n/a", "n.a.", "#n/a", "null", "none", "nat", *"-—?", "--")
 _UNITS = re.compile(
     r"[(\[].*[)\]]|.*[/^°%:].*|[-1]?|[mµunkM]?(s|m|V|A|N|g|W|J|Hz|Pa|K|C|T|M|[lL]|mol)"
     r"|sec|min|h|d|days?|years?|deg[CF]?|rad|rpm|bar|cm|Nm|a\.?u\.?"
@@ -37,7 +36,7 @@ def table_in(
     # Between spaces, fewer words than values make a title. But row numbers may have no name.
     firsts = list(top.iloc[start:, 0])
     numbered = any(firsts == [str(k + n) for n in range(len(firsts))] for k in (0, 1))
-    least = (separator == " ") * (valued - numbered)
+    least = valued - int(numbered) if separator == " " else 0
     header, first = _header(above, width, least, remarks), top.index[start]
     mark = decimal or _decimal_mark(top[start:], separator)
     body = (rows_from(first, mark) if rows_from else grid.loc[first:]).dropna(axis=1, how="all")
@@ -80,12 +79,12 @@ def table_in(
     return values.loc[:, : header.index[-1]].rename(columns=lambda place: header.get(place, ""))
 
 
-def _plain(cell: Any) -> Any:
+def _plain(cell: object) -> object:
     cell = " ".join(cell.split()) if isinstance(cell, str) else cell
-    return None if str(cell).lower() in _MISSING else cell
+    return None if str(cell).lower() in MISSING else cell
 
 
-def _is_value(cell: Any) -> bool:
+def _is_value(cell: object) -> bool:
     return bool(re.match(r"\W{0,3}\d", str(cell)))
 
 
@@ -99,7 +98,7 @@ def _first_data_row(rows: pd.DataFrame) -> tuple[int, int, int]:
     valued = values[lower].sum() > text[lower].sum()
     if not valued.any():
         raise ValueError("There is no table of numbers in this file.")
-    found, wrong = (own.loc[:, valued].sum(axis=1).to_numpy() for own in (values, text))
+    found, wrong = (mask.loc[:, valued].sum(axis=1).to_numpy() for mask in (values, text))
     runs = "".join(np.where((found > 0) & (wrong == 0), "d", "-"))
     start = runs.find("d" * min(3, max(map(len, runs.split("-")))))
     # Rows just above that are mostly numbers are damaged data, which must not pass for a header.
@@ -126,14 +125,14 @@ def _decimal_mark(rows: pd.DataFrame, separator: str) -> str:
     cells = pd.Series(list(map(str, rows.to_numpy().flat)), dtype=object)
     points, commas = (_numbers(cells, mark) for mark in ".,")
     if points.count() != commas.count():
-        return ".,"[int(commas.count() > points.count())]
+        return "," if commas.count() > points.count() else "."
     doubtful = cells[(points - commas).abs() > 0]
     grouped = doubtful[doubtful.str.contains(",")]
     unsure = len(grouped) and (separator != ";" or len(grouped) < len(doubtful))
     # Fixed decimals would give 497.000 beside 1.204, so these points may group thousands.
     dotted, bare = (
-        own.to_numpy().reshape(rows.shape).any(axis=0)
-        for own in (cells.isin(doubtful), cells.str.fullmatch(r"[1-9]\d\d"))
+        mask.to_numpy().reshape(rows.shape).any(axis=0)
+        for mask in (cells.isin(doubtful), cells.str.fullmatch(r"[1-9]\d\d"))
     )
     if unsure or (separator not in ("", ",") and not len(grouped) and (dotted & bare).any()):
         cell = (grouped if unsure else doubtful).iloc[0]

@@ -79,8 +79,8 @@ def _separates(
     """Whether a label tells apart rows of one time, or series whose rows take turns."""
     table = table.assign(_time=times, _all=0).sort_values("_time", kind="stable")
     before, after = (["_all", *known, *more] for more in ([], [name]))
-    counts = [len(table.drop_duplicates([*own, "_time"])) for own in (before, after)]
-    steps = [table.groupby(own, observed=True)[numbers].diff().abs() for own in (before, after)]
+    counts = [len(table.drop_duplicates([*keys, "_time"])) for keys in (before, after)]
+    steps = [table.groupby(keys, observed=True)[numbers].diff().abs() for keys in (before, after)]
     return counts[1] > 1.25 * counts[0] or (steps[1].median() < steps[0].median() / 3).any()
 
 

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jid.fem.nodal import NodalFields
 from jid.formula.parsing import names_in, shifted_names_in
@@ -12,9 +12,16 @@ from jid.io.names import matching
 from jid.runtime.arrays import require_x64
 from jid.samples.samples import Samples
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+    from xarray import DataArray, Dataset
+
+# By name, since pandas and xarray are imported only when needed.
+_TABLES = "DataFrame", "Dataset", "DataArray"
+
 
 def read(
-    source: Any,
+    source: "str | os.PathLike[str] | DataFrame | Dataset | DataArray",
     *,
     time: str | None = None,
     dt: float | None = None,
@@ -64,32 +71,30 @@ def read(
             f"read takes a path, a DataFrame or an xarray object, not {type(source).__name__}."
         )
     labels = (run,) if isinstance(run, str) else tuple(run or ())
-    layout = formats.Layout(time, dt and float(dt), day_first, labels, names, values)
+    roles = formats.Roles(time, dt and float(dt), day_first, labels, names, values)
     if isinstance(source, str | os.PathLike):
-        runs = formats.from_file(Path(source), layout, decimal, sheet, axes)
+        runs = formats.from_file(Path(source), roles, decimal, sheet, axes)
     else:
-        runs = formats.from_object(source, layout)
+        runs = formats.from_object(source, roles)
     return runs if len(runs) > 1 else runs[0]
 
 
-def _is_readable(source: Any) -> bool:
+def _is_readable(source: object) -> bool:
     kinds = {kind.__name__ for kind in type(source).__mro__}
-    return isinstance(source, str | os.PathLike) or bool(
-        kinds & {"DataFrame", "Dataset", "DataArray"}
-    )
+    return isinstance(source, str | os.PathLike) or not kinds.isdisjoint(_TABLES)
 
 
 def as_runs(
-    data: Any, texts: Sequence[Any], time: str | None = None, dt: float | None = None
+    data: object, texts: Sequence[object], time: str | None = None, dt: float | None = None
 ) -> list[Any]:
     """Whatever has to be read is `respelled` to suit the `texts`: formulas or names."""
     sources = listed(data)
     if not any(map(_is_readable, sources)) and (time is not None or dt is not None):
         raise ValueError("time and dt are for files and DataFrames; Samples have their own axes.")
-    found = [listed(read(own, time=time, dt=dt)) if _is_readable(own) else [] for own in sources]
+    found = [listed(read(item, time=time, dt=dt)) if _is_readable(item) else [] for item in sources]
     tables = iter(respelled(listed(found), texts))
     pairs = zip(sources, found, strict=True)
-    runs = listed([[next(tables) for _ in own] or source for source, own in pairs])
+    runs = listed([[next(tables) for _ in parts] or source for source, parts in pairs])
     if not runs or not all(isinstance(run, Samples | NodalFields) for run in runs):
         raise TypeError(
             "Data must be jid.Samples(axes, variables), jid.NodalFields, a DataFrame or a file's "
@@ -98,14 +103,14 @@ def as_runs(
     return runs
 
 
-def listed(data: Any) -> list[Any]:
+def listed(data: object) -> list[Any]:
     """One run, or the runs in lists of any depth, as one list."""
-    return (
-        [run for own in data for run in listed(own)] if isinstance(data, list | tuple) else [data]
-    )
+    if isinstance(data, list | tuple):
+        return [run for item in data for run in listed(item)]
+    return [data]
 
 
-def respelled(runs: Sequence[Samples], texts: Sequence[Any]) -> list[Samples]:
+def respelled(runs: Sequence[Samples], texts: Sequence[object]) -> list[Samples]:
     """Names follow the letter case of the formulas among the `texts`, then of the first run."""
     whole = " ".join(text for text in texts if isinstance(text, str))
     wanted = [*names_in(whole), *shifted_names_in(whole)]
@@ -121,4 +126,4 @@ def _renamed(run: Samples, wanted: Sequence[str]) -> Samples:
     fields = [name for name, values in run.variables.items() if values.ndim > 1]
     if len(fields) == len(unknown) == 1 and fields[0] in spare:
         new = {fields[0]: unknown[0]}
-    return Samples(run.axes, {new.get(name, name): own for name, own in run.variables.items()})
+    return Samples(run.axes, {new.get(name, name): array for name, array in run.variables.items()})

@@ -29,7 +29,7 @@ _INDEX = re.compile(r"|Unnamed: [\d.]+|[Ii]ndex|level_0|__index_level_0__|\.\.\.
 _ABRUPT = 3.0
 
 
-class Layout(NamedTuple):
+class Roles(NamedTuple):
     """The options of `read` that say what a table's columns are for."""
 
     time: str | None = None
@@ -40,24 +40,20 @@ class Layout(NamedTuple):
     values: str | None = None
 
 
-def samples_of(table: pd.DataFrame, layout: Layout) -> list[Samples]:
+def samples_of(table: pd.DataFrame, roles: Roles) -> list[Samples]:
     """One for each run. The name of the table's index says what it counts, for messages."""
     labelled = any(isinstance(header, str) for header in table.columns)
     given = [str(header) if labelled else f"x{k + 1}" for k, header in enumerate(table.columns)]
     headers = dict(zip(short_names(given), given, strict=True))
     table = table.set_axis(list(headers), axis=1)
-    kinds = {name: pd.api.types.infer_dtype(own) for name, own in table.items()}
+    kinds = {name: pd.api.types.infer_dtype(cells) for name, cells in table.items()}
     table = table.astype({n: float for n in table if kinds[n] in ("boolean", "integer", "decimal")})
     starts = [
         k
         for k, name in enumerate(table)
         if re.fullmatch(r"(t|(?i:time))(\d+|_\w+)?", name) and _advances(table[name])
     ]
-    if (
-        layout == Layout()
-        and starts[1:]
-        and min(np.diff([-2, *starts, len(given)])) > 1 > starts[0]
-    ):
+    if roles == Roles() and starts[1:] and min(np.diff([-2, *starts, len(given)])) > 1 > starts[0]:
         return [_on_own_clocks(table, starts)]
 
     def column(wanted: str) -> str:
@@ -66,20 +62,20 @@ def samples_of(table: pd.DataFrame, layout: Layout) -> list[Samples]:
             raise ValueError(f"There is no column {wanted!r}; there are {', '.join(headers)}.")
         return found if found in headers else list(headers)[given.index(found)]
 
-    time = column(layout.time) if layout.time else _time_column(table, headers, layout, labelled)
-    times, clocks = (None, [time]) if layout.dt else _times(table, time, headers, layout.day_first)
-    indices = [n for n, own in table.select_dtypes(float).items() if _INDEX.fullmatch(headers[n])]
+    time = column(roles.time) if roles.time else _time_column(table, headers, roles, labelled)
+    times, clocks = (None, [time]) if roles.dt else _times(table, time, headers, roles.day_first)
+    indices = [n for n in table.select_dtypes(float) if _INDEX.fullmatch(headers[n])]
     unused = [*clocks, *(name for name in indices if not (table[name] % 1 != 0).any())]
-    chosen = [own and column(own) for own in (layout.names, layout.values)]
+    chosen = [wanted and column(wanted) for wanted in (roles.names, roles.values)]
     rest = table.drop(columns=unused, errors="ignore")
     found = []
-    for label, rows in runs_in(rest, times, list(map(column, layout.run)), *chosen).items():
+    for label, rows in runs_in(rest, times, list(map(column, roles.run)), *chosen).items():
         rows = rows.select_dtypes("floating")
         if not labelled:
             rows.columns = [f"x{k + 1}" for k in range(rows.shape[1])]
-        own = pd.Series(np.arange(len(rows)), rows.index) * layout.dt if times is None else times
+        clock = pd.Series(np.arange(len(rows)), rows.index) * roles.dt if times is None else times
         try:
-            found.append(_in_order(own[rows.index], rows))
+            found.append(_in_order(clock[rows.index], rows))
         except ValueError as error:
             raise ValueError(f"{label}{error}") from None
     return found
@@ -104,30 +100,32 @@ def _advances(column: pd.Series) -> bool:
     return abs(signs.sum()) > 0.8 * np.abs(signs).sum() > 0.1 * len(signs)
 
 
-def _time_column(table: pd.DataFrame, headers: dict[str, str], layout: Layout, named: bool) -> str:
+def _time_column(table: pd.DataFrame, headers: dict[str, str], roles: Roles, named: bool) -> str:
     """With a step `dt` there need be none, and then the name is empty."""
     names = [n for n in sorted(table, reverse=True) if not _TEMPERATURE.search(headers[n])]
-    ranks = [[n for n in names if re.fullmatch(own, n, re.I)] for own in _TIME_NAMES]
-    steps = {n: own.diff().dropna() for n, own in table.select_dtypes("floating").items()}
+    ranks = [[n for n in names if re.fullmatch(pattern, n, re.I)] for pattern in _TIME_NAMES]
+    steps = {n: cells.diff().dropna() for n, cells in table.select_dtypes("floating").items()}
     # A word within a longer name is a weaker sign, and T is more often a temperature.
     vague = [n for n in ranks.pop() if n not in steps or steps[n].mean() > 0]
-    even = [n for n, own in steps.items() if 0 < own.max() < 1.01 * own.min()]
+    even = [n for n, step in steps.items() if 0 < step.max() < 1.01 * step.min()]
     capital = [n for n in names if n == "T" and (even == [n] or re.search(r"\bm?s\b", headers[n]))]
     first, sure = table.columns[0], [name for rank in ranks for name in rank]
     nameless = not named or (not headers[first] and first in steps and (steps[first] != 1).any())
     others = [name for name in table if timestamps.holds_times(table[name])]
-    guesses = [*sure, *vague, *capital, *others, *[first] * bool(nameless and not layout.dt)]
-    found = [name for name in guesses if _advances(table[name]) or (name == "t" and layout.dt)]
+    guesses = [*sure, *vague, *capital, *others]
+    if nameless and not roles.dt:
+        guesses.append(first)
+    found = [name for name in guesses if _advances(table[name]) or (name == "t" and roles.dt)]
     # A t that is less even than a column beside it may be a temperature as well.
     odd = found[:1] == ["t"] and "t" in steps and steps["t"].std() > abs(steps["t"].mean()) / 4
-    if odd and {*even} & {*sure} and not layout.dt:
+    if odd and {*even} & {*sure} and not roles.dt:
         found = [name for name in found if name in even]
     elif odd and steps["t"].mean() < 0 and any(not _INDEX.fullmatch(headers[n]) for n in even):
-        found, sure, vague = found[:1] * bool(layout.dt), [], []
+        found, sure, vague = found[:1] if roles.dt else [], [], []
     # In a table of several runs, the time need not run one way.
-    found = found or [n for n in sure or vague if table[n].nunique() > 1 and not layout.dt]
+    found = found or [n for n in sure or vague if table[n].nunique() > 1 and not roles.dt]
     doubtful = found and found[0] not in sure and len({*found} & {*vague}) > 1
-    if not layout.dt and (doubtful or not found):
+    if not roles.dt and (doubtful or not found):
         raise ValueError(
             f"No column is plainly the time. Name one of {', '.join(table)} with --time, "
             "or give the step with --dt."
@@ -141,8 +139,8 @@ def _times(
     """The time of each row, and the columns that give it: one, or a date and a clock."""
 
     def decoded(name: str) -> pd.Series:
-        own = table[name]
-        return timestamps.of_numbers(own, headers[name]) if own.dtype.kind == "f" else own
+        cells = table[name]
+        return timestamps.of_numbers(cells, headers[name]) if cells.dtype.kind == "f" else cells
 
     column = decoded(name)
     if column.dtype.kind == "f":
@@ -151,18 +149,18 @@ def _times(
         raise ValueError(f"The column {name!r} holds neither numbers nor times.")
     others = [decoded(n) if _DATE_OR_CLOCK.fullmatch(n) else table[n] for n in table if n != name]
     both = [column, *filter(timestamps.holds_times, others)]
-    paired = len(both) == 2 and not all(":" in str(own.dropna().iloc[0]) for own in both)
-    paired |= len(both) == 2 and any(own.dtype.kind in "mM" for own in both)
+    paired = len(both) == 2 and not all(":" in str(cells.dropna().iloc[0]) for cells in both)
+    paired |= len(both) == 2 and any(cells.dtype.kind in "mM" for cells in both)
     used = both if paired else [column]
-    parts = [timestamps.elapsed(own, day_first, paired, headers[own.name]) for own in used]
+    parts = [timestamps.elapsed(cells, day_first, paired, headers[cells.name]) for cells in used]
     # A date holds whole days, and the clock beside it less than one.
-    dates = [own for own in parts if not (own % timestamps.DAY).any()]
-    clocks = [own for own in parts if (own % timestamps.DAY).any() and own.max() < timestamps.DAY]
+    dates = [part for part in parts if not (part % timestamps.DAY).any()]
+    clocks = [t for t in parts if (t % timestamps.DAY).any() and t.max() < timestamps.DAY]
     times = dates[0] + clocks[0] if dates and clocks else parts[0]
     if len(unread := column[times.isna() & column.notna()]):
         where = f"{table.index.name} {unread.index[0]}"
         raise ValueError(f"{where}: cannot read the time {str(unread.iloc[0])[:40]!r}.")
-    return timestamps.seconds(times), [own.name for own in both]
+    return timestamps.seconds(times), [cells.name for cells in both]
 
 
 def _in_order(times: pd.Series, values: pd.DataFrame) -> Samples:
@@ -176,8 +174,8 @@ def _in_order(times: pd.Series, values: pd.DataFrame) -> Samples:
 
     if values.empty:
         raise ValueError("The table has no column of numbers besides the time.")
-    for name, own in values.items():
-        refuse(np.isinf(own), f", column {name!r} is infinite.")
+    for name, column in values.items():
+        refuse(np.isinf(column), f", column {name!r} is infinite.")
     timed = np.isfinite(times)
     refuse(~timed & values.notna().any(axis=1), " has values but no time.")
     way = -1 if np.sign(times[timed].diff()).sum() < 0 else 1
@@ -196,8 +194,8 @@ def _in_order(times: pd.Series, values: pd.DataFrame) -> Samples:
         )
         times, values = times.drop_duplicates(), groups.last()
     arrays = [
-        own.to_numpy(getattr(own.dtype, "numpy_dtype", own.dtype), na_value=np.nan)
-        for own in (times, *(own for _, own in values.items()))
+        column.to_numpy(getattr(column.dtype, "numpy_dtype", column.dtype), na_value=np.nan)
+        for column in (times, *(values[name] for name in values))
     ]
     names = short_names(values.columns, ["t"])
     return Samples({"t": arrays[0]}, dict(zip(names, arrays[1:], strict=True)))

@@ -8,7 +8,7 @@ import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import charset_normalizer
 import pandas as pd
@@ -16,6 +16,10 @@ import pandas as pd
 from jid.io.aligned import with_whole_rows
 from jid.io.cells import EXAMINED_ROWS, MOST_COLUMNS, table_in
 from jid.samples.line import MIN_SAMPLES
+
+if TYPE_CHECKING:
+    from openpyxl.cell import ReadOnlyCell
+    from openpyxl.worksheet.worksheet import Worksheet
 
 # A spreadsheet's errors, such as #REF!, are no comments.
 _COMMENT = re.compile(r'^[ \t"]*(?:#(?!N/A|[A-Z/0]+[!?])|//|%)(.*)', re.MULTILINE)
@@ -27,7 +31,7 @@ _RULE = re.compile(r"^[ \t+|]*[-=_]{3}[-=_ \t+|]*$", re.MULTILINE)
 _NO_TEXT = "This is neither text nor a kind of file that jid knows by its suffix."
 _TOO_WIDE = f"A table may have {MOST_COLUMNS:,} columns: put each sample in a row."
 # Whether a sheet is visible, and its rows by number.
-Sheets = dict[str, tuple[bool, dict[int, dict[int, Any]]]]
+Sheets = dict[str, tuple[bool, dict[int, dict[int, object]]]]
 
 
 def text_table(content: bytes, decimal: str | None) -> pd.DataFrame:
@@ -45,7 +49,7 @@ def text_table(content: bytes, decimal: str | None) -> pd.DataFrame:
     if width > MOST_COLUMNS:
         raise ValueError(_TOO_WIDE)
 
-    def rows(first: int = 1, **options: Any) -> pd.DataFrame:
+    def rows(first: int = 1, **options: object) -> pd.DataFrame:
         grid = pd.read_csv(
             io.BytesIO(text.encode()),
             sep=gaps,
@@ -65,7 +69,7 @@ def text_table(content: bytes, decimal: str | None) -> pd.DataFrame:
         _COMMENT.findall(whole[: whole.find(f"\n{lines[len(lines) // 2]}")])[-2:] if lines else []
     )
     remarks = [c.lstrip('#/% \t"').rstrip('",;| \t') for c in comments]
-    headers = [remark.split(own) for remark in remarks for own in (separator, None)]
+    headers = [remark.split(mark) for remark in remarks for mark in (separator, None)]
     return table_in(rows(nrows=EXAMINED_ROWS, dtype=object), decimal, separator, headers, body)
 
 
@@ -76,7 +80,7 @@ def _separator(lines: list[str]) -> str:
         raise ValueError(_NO_TEXT)
     for header in [line for line in upper if not re.search(r"(^|[\s,;|])[-+.]?\d", line)][-1:]:
         row, names = lower[0], len(_BEFORE_UNIT.sub("", header).split())
-        fitting = [own for own in "\t;|," if header.count(own) == row.count(own) > 0]
+        fitting = [mark for mark in "\t;|," if header.count(mark) == row.count(mark) > 0]
         mixed = re.fullmatch(r"[-+.\deE\s]+", row) and names > row.count("\t") + 1
         if names == len(row.split()) > 1 and (mixed or not re.search("[\t;|,]", header)):
             return " "
@@ -85,7 +89,9 @@ def _separator(lines: list[str]) -> str:
     sample = re.sub(" +", " ", "\n".join(line.strip(" ") for line in lower))
     # Beside another separator, commas that stand alone between digits are decimal marks.
     commas = re.search(r"\D,\S|,[^\d ]|[,:.][^\s;|]*,|,[^\s;|]*\.", "\n".join(lines))
-    allowed = [*"\t;|", *"," * bool(commas or ", " in sample or not re.search("[ \t;|]", sample))]
+    allowed = list("\t;|")
+    if commas or ", " in sample or not re.search("[ \t;|]", sample):
+        allowed.append(",")
     import clevercsv
 
     dialect = clevercsv.Detector().detect(sample[:10_000].replace(" ", ""), allowed)
@@ -117,7 +123,7 @@ def sheet_table(sheets: Sheets, wanted: str | None, decimal: str | None) -> pd.D
 def xls_sheets(path: Path) -> Sheets:
     import xlrd
 
-    def values(row: list[Any]) -> dict[int, Any]:
+    def values(row: list[xlrd.sheet.Cell]) -> dict[int, object]:
         cells = {k: cell for k, cell in enumerate(row) if cell.ctype != xlrd.XL_CELL_ERROR}
         return {
             k: _days(c.value) if c.ctype == xlrd.XL_CELL_DATE else c.value for k, c in cells.items()
@@ -150,7 +156,7 @@ def xlsx_sheets(path: Path) -> Sheets:
     return sheets or {"": (True, {})}
 
 
-def _cells(path: Path, stored: bool) -> Iterator[tuple[Any, Any]]:
+def _cells(path: Path, stored: bool) -> Iterator[tuple["Worksheet", "ReadOnlyCell"]]:
     import openpyxl
 
     with contextlib.closing(openpyxl.load_workbook(path, read_only=True, data_only=stored)) as book:

@@ -98,7 +98,7 @@ def of_numbers(column: pd.Series, header: str) -> pd.Series:
         read = elapsed(dates, None) + pd.to_timedelta((known % 1).round(6), unit="s")
         # Steps in the wrong reading leap wherever a minute, a day or a year ends.
         plain, timed = (
-            np.diff(np.sort(own[~known.duplicated()])) for own in (known, seconds(read))
+            np.diff(np.sort(times[~known.duplicated()])) for times in (known, seconds(read))
         )
         # Seconds since 1970 have ten digits too, and many plain times start near zero.
         small = known.iloc[0] < 1e4

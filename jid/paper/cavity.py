@@ -1,11 +1,11 @@
 """The lid-driven cavity, solved with scikit-fem and SciPy so that jid only identifies it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
 import skfem
-from scipy.sparse.linalg import splu
+from scipy.sparse.linalg import SuperLU, splu
 from skfem.helpers import dot, grad
 
 from jid.fem.nodal import NodalFields
@@ -30,11 +30,11 @@ def momentum_truth(viscosity: float = VISCOSITY) -> np.ndarray:
     return np.array([viscosity, 0, 0, viscosity, -1, 0, 0, -1])
 
 
-class Flow(NamedTuple):
+class CavityFlow(NamedTuple):
     """Taylor–Hood bases, and the coefficients of u, v and p on them."""
 
-    velocity: Any
-    pressure: Any
+    velocity: skfem.Basis
+    pressure: skfem.Basis
     u: np.ndarray
     v: np.ndarray
     p: np.ndarray
@@ -45,7 +45,7 @@ class Flow(NamedTuple):
         return NodalFields(bases, {"u": self.u, "v": self.v, "p": self.p})
 
 
-def cavity(cells: int = 100, viscosity: float = VISCOSITY, strain_rate: bool = False) -> Flow:
+def cavity(cells: int = 100, viscosity: float = VISCOSITY, strain_rate: bool = False) -> CavityFlow:
     """The steady flow under a lid that moves right, with ν∇u:∇φ or else 2νε(u):ε(φ)."""
     stages = int(np.ceil(np.log(_FIRST_VISCOSITY / viscosity) / np.log(_VISCOSITY_STEP))) + 1
     problem = _Cavity(min(cells, _COARSE), strain_rate)
@@ -58,7 +58,7 @@ def cavity(cells: int = 100, viscosity: float = VISCOSITY, strain_rate: bool = F
     return problem.flow(state)
 
 
-def sampled(basis: Any, values: np.ndarray, points: np.ndarray) -> np.ndarray:
+def sampled(basis: skfem.Basis, values: np.ndarray, points: np.ndarray) -> np.ndarray:
     """A field at `points`, a few at a time: scikit-fem's search takes memory quadratic in them."""
     chunks = np.array_split(points, len(points.T) // 512 + 1, axis=1)
     return np.concatenate([basis.probes(chunk) @ values for chunk in chunks])
@@ -77,10 +77,10 @@ class _Cavity:
         # The lid's two corners belong to the walls.
         self.lid = np.flatnonzero(np.isclose(y, 1) & ~np.isclose(x, 0) & ~np.isclose(x, 1))
 
-        def slopes(i: int, j: int) -> Any:
+        def slopes(i: int, j: int) -> scipy.sparse.csr_matrix:
             return skfem.BilinearForm(lambda u, v, _: u.grad[i] * v.grad[j]).assemble(basis)
 
-        def divergence(i: int) -> Any:
+        def divergence(i: int) -> scipy.sparse.csr_matrix:
             form = skfem.BilinearForm(lambda u, q, _: -u.grad[i] * q)
             return form.assemble(basis, self.pressure)
 
@@ -90,11 +90,11 @@ class _Cavity:
         self.divergence = scipy.sparse.hstack([divergence(0), divergence(1)])
         self.area, self.strain_rate = 1 / cells**2, strain_rate
 
-    def flow(self, state: np.ndarray) -> Flow:
+    def flow(self, state: np.ndarray) -> CavityFlow:
         u, v, p = np.split(state, self.ends[:2])
-        return Flow(self.velocity, self.pressure, u, v, p)
+        return CavityFlow(self.velocity, self.pressure, u, v, p)
 
-    def interpolated(self, coarse: Flow) -> np.ndarray:
+    def interpolated(self, coarse: CavityFlow) -> np.ndarray:
         nodes = self.velocity.doflocs
         u, v = (sampled(coarse.velocity, values, nodes) for values in (coarse.u, coarse.v))
         return np.r_[u, v, sampled(coarse.pressure, coarse.p, self.pressure.doflocs)]
@@ -116,13 +116,13 @@ class _Cavity:
             before = size
         raise RuntimeError("The cavity flow did not converge: use more cells, or more viscosity.")
 
-    def _wind(self, state: np.ndarray) -> list[Any]:
+    def _wind(self, state: np.ndarray) -> list[skfem.DiscreteField]:
         return [self.velocity.interpolate(part) for part in np.split(state, self.ends[:2])[:2]]
 
     def _residual(self, state: np.ndarray, viscosity: float) -> np.ndarray:
         wind, p = self._wind(state), self.pressure.interpolate(state[self.ends[1] :])
         slopes = np.array([grad(u) for u in wind])
-        strain = slopes + self.strain_rate * slopes.swapaxes(0, 1)
+        strain = slopes + slopes.swapaxes(0, 1) if self.strain_rate else slopes
         stress = viscosity * strain - np.eye(2)[..., None, None] * np.asarray(p)
         load = skfem.LinearForm(lambda v, w: w.density * v + dot(w.flux, grad(v)))
         momentum = [
@@ -132,7 +132,7 @@ class _Cavity:
         source = skfem.LinearForm(lambda q, w: -w.density * q)
         return np.concatenate([*momentum, source.assemble(self.pressure, density=np.trace(slopes))])
 
-    def _factors(self, state: np.ndarray, viscosity: float) -> Any:
+    def _factors(self, state: np.ndarray, viscosity: float) -> SuperLU:
         wind, basis = self._wind(state), self.velocity
         carried = skfem.BilinearForm(lambda u, v, w: dot(w.wind, grad(u)) * v)
         mass = skfem.BilinearForm(lambda u, v, w: w.density * u * v)
