@@ -3,15 +3,15 @@
 import os
 import time
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jaxtyping import PyTree
 
-from jid.io.atomic import write_atomically
+from jid.io.atomic import write_arrays
 from jid.montecarlo.identity import differences, identity_of
 from jid.montecarlo.results import Results
 from jid.montecarlo.trials import Trials
@@ -41,14 +41,12 @@ class Checkpoint:
             multihost_utils.assert_equal(done, "All hosts must see the same checkpoint file.")
         return state
 
-    def write(self, state: Any, last: bool) -> None:
+    def write(self, state: Callable[[], Results], last: bool) -> None:
         """`state()` is called only if a write is due."""
         started = time.monotonic()
-        if (last or started >= self.next_write) and not (
-            self.devices.several_hosts and jax.process_index()
-        ):
-            arrays: dict[str, Any] = self.identity | _named(state())
-            write_atomically(self.path, lambda file: np.savez(file, **arrays))
+        writer = not self.devices.several_hosts or jax.process_index() == 0
+        if writer and (last or started >= self.next_write):
+            write_arrays(self.path, self.identity | _named(state()))
             self.next_write = started + (time.monotonic() - started) / _WRITING_SHARE
 
     def _read(self) -> Results:

@@ -1,18 +1,17 @@
 """Why a trial failed, in words."""
 
-from typing import Any
-
 import numpy as np
 from jaxtyping import PyTree
 
 from jid.integrate.lobatto import STEPS
 from jid.montecarlo.attempt import run_traced
 from jid.ode.experiment import ODEExperiment, survey
+from jid.solver.experiment import Experiment
 
 _NAMED = 3
 
 
-def cause_of_failure(experiment: Any, input: PyTree) -> str:
+def cause_of_failure(experiment: Experiment, input: PyTree) -> str:
     """A sentence that goes on from "In the first, "."""
     if isinstance(experiment, ODEExperiment) and (cause := _of_the_run(experiment, input)):
         return cause
@@ -21,7 +20,9 @@ def cause_of_failure(experiment: Any, input: PyTree) -> str:
     names = [*system.terms, *system.targets]
     spoilt = [name for name, x in zip(names, columns.T, strict=False) if not np.isfinite(x).all()]
     if spoilt:
-        listed = ", ".join(name[:40] for name in spoilt[:_NAMED]) + ", …" * (len(spoilt) > _NAMED)
+        listed = ", ".join(name[:40] for name in spoilt[:_NAMED])
+        if len(spoilt) > _NAMED:
+            listed += ", …"
         return f"the values of {listed} are not finite, as when a term leaves its domain."
     return "the experiment marks its system as invalid, or gives it an error that is not finite."
 

@@ -1,9 +1,9 @@
 """`monte_carlo`: an experiment over random inputs."""
 
+import functools
 import os
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -23,17 +23,19 @@ from jid.montecarlo.trials import PILOT_TRIALS, Trials
 from jid.montecarlo.verdict import (
     ALL_FAILED,
     SETTLES,
+    Conclusion,
     Verdict,
     inexact_verdict_of,
     status_counts,
     verdict_of,
 )
 from jid.ode.experiment import more_accurate
-from jid.runtime.arrays import changed, is_traced, require_key, require_x64, whole_number
+from jid.runtime.arrays import NumArray, changed, is_traced, require_key, require_x64, whole_number
 from jid.runtime.batches import rows_of
 from jid.runtime.devices import Devices
 from jid.runtime.progress import progress_bar
 from jid.solver.experiment import Experiment
+from jid.solver.noise import NoiseOption
 from jid.solver.recover import Method, check_method
 
 MAX_TRIALS, MAX_SUMMARISED_TRIALS = 100_000_000, 2**32
@@ -47,10 +49,10 @@ def monte_carlo(
     trials: int = 1_000,
     *,
     key: Array,
-    noise: Any = None,
+    noise: NoiseOption = None,
     keep: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
     chunk_size: int | None = None,
     method: Method = "qr",
     progress: bool | None = None,
@@ -62,8 +64,8 @@ def monte_carlo(
         sampler: A function from a key to an input, such as `Gaussian`, or a pytree of them.
         trials: How many inputs to draw.
         key: Trial i draws its input from `jax.random.fold_in(key, i)`.
-        noise: The standard deviation of Gaussian measurement noise: one number, or a dict by name.
-            It goes on the samples behind the system, or on b if there are none.
+        noise: Gaussian measurement noise: a standard deviation, a share such as "2%", or a dict of
+            those by name. It goes on the samples behind the system, or on b if there are none.
         keep: Keep the summaries and only this many best and worst trials, so memory stays flat.
         checkpoint: A file for the study's progress. If it exists, the study goes on from there.
         devices: Where to run; by default on all devices of all hosts.
@@ -94,21 +96,23 @@ def monte_carlo(
     )
     keep = None if keep is None else whole_number(keep, "keep", 1, MAX_CHUNK)
     lanes = None if chunk_size is None else whole_number(chunk_size, "chunk_size", 1, MAX_CHUNK)
-    noise = None if noise is None else checked_noise(noise)
+    noise = checked_noise(noise)
     started, inputs = time.perf_counter(), Inputs(sampler, key)
     with progress_bar("Monte Carlo", trials, progress) as report:
         plain = Attempt(experiment, noise, method)
         runner = Trials(plain, inputs, Devices.chosen(devices), lanes, trials)
         store = None if checkpoint is None else Checkpoint(checkpoint, runner, trials, keep)
         parts = [saved] if store and (saved := store.read()) else []
-        if resumed := int(parts[0].done) if parts else 0:
+        resumed = int(parts[0].done) if parts else 0
+        if resumed:
             report(resumed)
         for start in range(resumed, trials, runner.block_size):
             stop = min(start + runner.block_size, trials)
             parts.append(runner.run(np.arange(start, stop), keep, report))
-            parts = parts if keep is None else [merged(parts, keep)]
+            if keep is not None:
+                parts = [merged(parts, keep)]
             if store is not None:
-                store.write(lambda own=parts: merged(own, keep), last=stop == trials)
+                store.write(functools.partial(merged, parts, keep), last=stop == trials)
         whole = merged(parts, keep)
         conclusion = _conclusion(runner, whole.summary.counts)
     return Study(
@@ -129,7 +133,7 @@ def monte_carlo(
     )
 
 
-def _conclusion(runner: Trials, counts: np.ndarray) -> tuple[Verdict, str]:
+def _conclusion(runner: Trials, counts: NumArray) -> Conclusion:
     """The law speaks of exact data, so trials with noise or other error run again without it."""
     verdict, first = verdict_of(counts), runner.attempts[0]
     if verdict[0] == Verdict.ALMOST_EVERY_INPUT:
@@ -137,14 +141,14 @@ def _conclusion(runner: Trials, counts: np.ndarray) -> tuple[Verdict, str]:
     if verdict == ALL_FAILED and first.noise is None:
         return _all_failed(runner)
 
-    def again(attempt: Attempt, count: int) -> tuple[Verdict, str]:
+    def again(attempt: Attempt, count: int) -> Conclusion:
         found = runner.outcomes(attempt, rows_of(runner.pilot, slice(count)))
         homogeneous = bool(runner.layout.homogeneous)
         return verdict_of(status_counts(found.recovery.certificate, homogeneous, found.accepted))
 
     finer, noisy = more_accurate(first.experiment), first.noise is not None
     if noisy:
-        first = changed(first, noise=jax.tree.map(lambda v: 0 * v, first.noise))
+        first = changed(first, noise=jax.tree.map(lambda size: 0 * size, first.noise))
         verdict = again(first, PILOT_TRIALS)
         if verdict == ALL_FAILED:
             return _all_failed(runner)
@@ -156,12 +160,12 @@ def _conclusion(runner: Trials, counts: np.ndarray) -> tuple[Verdict, str]:
         )
     # It also holds on any part of a run. One that is only the rest after a transient does not.
     if verdict[0] == Verdict.NO_INPUT:
-        openings = (again(own, _RERUN_TRIALS)[0] for own in shortened(first))
+        openings = (again(brief, _RERUN_TRIALS)[0] for brief in shortened(first))
         if Verdict.ALMOST_EVERY_INPUT in openings:
             return SETTLES
     return inexact_verdict_of(counts, verdict)
 
 
-def _all_failed(runner: Trials) -> tuple[Verdict, str]:
+def _all_failed(runner: Trials) -> Conclusion:
     cause = cause_of_failure(runner.attempts[0].experiment, rows_of(runner.pilot[0], 0))
     return ALL_FAILED[0], f"{ALL_FAILED[1]} In the first, {cause}"

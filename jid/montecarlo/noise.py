@@ -1,35 +1,44 @@
 """Measurement noise, added to whatever an experiment measured."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jid.runtime.arrays import nonnegative
-from jid.solver.noise import stated_noise
+from jid.solver.noise import Noise, NoiseOption, Written, stated_noise
 from jid.solver.system import LinearSystem, Readings, stack
 
 
-def checked_noise(noise: Any) -> Array | dict[str, Array]:
+def checked_noise(noise: NoiseOption) -> Noise | dict[str, Noise] | None:
+    """As a pytree whose leaves are the sizes, so that a new size compiles nothing."""
     if isinstance(noise, Mapping):
-        return {name: nonnegative(level, "noise") for name, level in noise.items()}
-    return nonnegative(noise, "noise")
+        return {name: _sized(written) for name, written in noise.items() if written is not None}
+    return None if noise is None else _sized(noise)
 
 
-def add_noise(system: LinearSystem, noise: Any, key: Array) -> LinearSystem:
+def _sized(written: Written) -> Noise:
+    noise = Noise.of(written)
+    if noise.size is None:
+        # This refuses it, before anything is compiled.
+        noise.deviation(np.zeros(()))
+    return noise
+
+
+def add_noise(system: LinearSystem, noise: NoiseOption, key: Array) -> LinearSystem:
     """Add Gaussian noise to the samples behind a system, or to its b if there are none.
 
     Args:
         system: From `assemble`, an experiment with `samples`, or your own G and b.
-        noise: The standard deviation: one number, or a dict by variable.
+        noise: A standard deviation, a share of each reading such as "2%", or a dict of those.
         key: A JAX random key.
 
     Returns:
         The `LinearSystem` that such sensors would have given. Its bounds allow for the noise.
     """
+    noise = checked_noise(noise)
     if not system.readings:
         return _noisy_targets(system, target_noise(system, noise), key)
     keys = jax.random.split(key, len(system.readings))
@@ -37,14 +46,16 @@ def add_noise(system: LinearSystem, noise: Any, key: Array) -> LinearSystem:
     return eqx.tree_at(lambda s: s.valid, noisy, noisy.valid & system.valid)
 
 
-def target_noise(system: LinearSystem, noise: Any) -> Array:
+def target_noise(system: LinearSystem, noise: NoiseOption) -> Array:
     """`noise=` for a system without readings, where b is what was measured."""
-    if isinstance(noise, Mapping) or jnp.shape(noise) not in ((), system.b.shape):
+    stated = checked_noise(noise)
+    shapes = (size.shape for size in jax.tree.leaves(stated))
+    if not isinstance(stated, Noise) or next(shapes) not in ((), system.b.shape):
         raise ValueError("This experiment has no named readings: give noise as one number, for b.")
-    return jnp.broadcast_to(noise, system.b.shape)
+    return jnp.broadcast_to(stated.deviation(system.b), system.b.shape)
 
 
-def _noisy_shot(readings: Readings, key: Array, noise: Any) -> LinearSystem:
+def _noisy_shot(readings: Readings, key: Array, noise: NoiseOption) -> LinearSystem:
     values = readings.values
     levels = stated_noise(noise, values, readings.sensors)
     keys = dict(zip(values, jax.random.split(key, len(values)), strict=True))

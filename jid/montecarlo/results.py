@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
 from jid.montecarlo.summary import Summary, best_first
-from jid.runtime.arrays import namespace
+from jid.runtime.arrays import NumArray, namespace
 from jid.runtime.batches import batch_size, rows_of
 from jid.solver.recover import Recovery
 
@@ -17,25 +17,26 @@ from jid.solver.recover import Recovery
 class Results(NamedTuple):
     """`done` counts the trials in the summary. A checkpoint stores these fields by name."""
 
-    done: Any
+    done: NumArray | int
     summary: Summary
-    indices: Any
+    indices: np.ndarray
     trials: Recovery
 
 
-def results_of(options: tuple[bool, int | None], chunk: tuple[Any, Any, Recovery]) -> Results:
+def results_of(
+    options: tuple[bool, int | None], chunk: tuple[NumArray, NumArray, Recovery]
+) -> Results:
     """Of the counted trials in one device's chunk, there or in NumPy, as a batch of one.
 
     The options say if the equation is homogeneous, and how many trials to keep at each end. A row
     that only fills the shape has the index −1.
     """
-    (homogeneous, keep), (indices, counted, trials) = options, chunk
+    (homogeneous, keep), (numbers, counted, trials) = options, chunk
     xp, count = namespace(counted), counted.sum()
-    summary, indices = Summary.of(trials, homogeneous, counted), xp.where(counted, indices, -1)
+    summary, indices = Summary.of(trials, homogeneous, counted), xp.where(counted, numbers, -1)
     if keep is not None and len(indices) > 2 * keep:
-        places = np.arange(2 * keep) + (np.arange(2 * keep) >= keep) * (count - 2 * keep).clip(
-            min=0
-        )
+        best, dropped = np.arange(keep), xp.maximum(count - 2 * keep, 0)
+        places = xp.concatenate([best, keep + dropped + best])
         rows = best_first(trials.certificate, counted)[places]
         indices, trials = jax.tree.map(lambda leaf: leaf[rows], (indices, trials))
     return jax.tree.map(lambda leaf: leaf[None], Results(count, summary, indices, trials))

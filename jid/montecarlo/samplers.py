@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 from jaxtyping import Float, PyTree
 
 from jid.runtime.arrays import interval, is_vector, nonnegative, real_array, require_finite
@@ -65,7 +65,7 @@ def draw(samplers: Sampler | PyTree[Sampler], key: Array) -> PyTree:
     return jax.tree.map(lambda sampler, key: sampler(key), samplers, keys, is_leaf=callable)
 
 
-def _keys_like(tree: PyTree, key: Array, is_leaf: Callable[[Any], bool] | None = None) -> PyTree:
+def _keys_like(tree: PyTree, key: Array, is_leaf: Callable[[object], bool] | None = None) -> PyTree:
     leaves, structure = jax.tree.flatten(tree, is_leaf=is_leaf)
     return jax.tree.unflatten(structure, list(jax.random.split(key, len(leaves))))
 
@@ -140,7 +140,7 @@ class GaussianField(eqx.Module):
 
     __hash__ = object.__hash__
 
-    def __init__(self, points: Any, length_scale: float, std: float = 1.0) -> None:
+    def __init__(self, points: ArrayLike, length_scale: float, std: float = 1.0) -> None:
         points = np.atleast_2d(real_array(points, "points")).astype(float)
         require_finite(points, "points")
         if points.ndim != 2 or len(points) > 3 or points.size == 0:

@@ -4,7 +4,7 @@ import enum
 import itertools
 import math
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax
@@ -13,14 +13,17 @@ from jaxtyping import PyTree
 from scipy.special import betaincinv
 
 from jid.formula.formula import Blocks
-from jid.io.atomic import write_atomically
+from jid.io.atomic import write_arrays
 from jid.montecarlo.summary import Summary, best_first
 from jid.montecarlo.verdict import Concluded, Verdict, trial_status
-from jid.runtime.arrays import is_key
+from jid.runtime.arrays import key_data
 from jid.runtime.batches import rows_of
 from jid.solver.certificate import RECOVERED, Certificate, Status
 from jid.solver.experiment import Experiment, run_once
 from jid.solver.recover import recover
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 FORMAT = 1
 # An input with more entries than this, such as a field, stays out of a table.
@@ -89,7 +92,7 @@ class Study(Concluded):
     @property
     def status(self) -> np.ndarray:
         """The worst `Status` among each trial's targets."""
-        return trial_status(self.certificate)
+        return np.asarray(trial_status(self.certificate))
 
     @property
     def certified(self) -> np.ndarray:
@@ -115,7 +118,7 @@ class Study(Concluded):
     @property
     def mean(self) -> np.ndarray:
         """Of each coefficient, over the trials that did not fail."""
-        return self.summary.mean * (1 if self.summary.ran else math.nan)
+        return np.where(self.summary.ran, self.summary.mean, math.nan)
 
     @property
     def std(self) -> np.ndarray:
@@ -150,7 +153,7 @@ class Study(Concluded):
         others = {Status.CERTIFIED: Diagnosis.IDENTIFIES, Status.MISFIT: Diagnosis.MISFIT}
         return others.get(Status(int(status)), Diagnosis.FAILED)
 
-    def to_dataframe(self) -> Any:
+    def to_dataframe(self) -> "pd.DataFrame":
         """Returns a pandas DataFrame with a row for each kept trial, indexed by its number."""
         import pandas as pd
 
@@ -170,11 +173,10 @@ class Study(Concluded):
         headers, values = list(columns), list(columns.values())
         blocks = self.blocks or [(range(len(self.terms)), range(len(self.targets)))]
         pairs = [pair for block in blocks for pair in itertools.product(*block)]
-        arrays: dict[str, Any] = {
-            "coefficient": self.coefficients,
-            "bound": certificate.error_bounds,
-        }
-        for kind, array in arrays.items():
+        for kind, array in (
+            ("coefficient", self.coefficients),
+            ("bound", certificate.error_bounds),
+        ):
             headers += [f"{kind}[{self.targets[j]} ~ {self.terms[i]}]" for i, j in pairs]
             values += [np.reshape(array, (count, len(self.terms), -1))[:, i, j] for i, j in pairs]
         table = pd.DataFrame(dict(enumerate(values)), index=pd.Index(self.indices, name="trial"))
@@ -182,12 +184,12 @@ class Study(Concluded):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the kept trials and the summaries to `path`, an `.npz` file, atomically."""
-        arrays: dict[str, Any] = {
+        arrays = {
             "format": FORMAT,
-            **{
-                name: getattr(self, name)
-                for name in ("terms", "targets", "indices", "coefficients")
-            },
+            "terms": self.terms,
+            "targets": self.targets,
+            "indices": self.indices,
+            "coefficients": self.coefficients,
             **vars(self.certificate),
             **self._named_inputs(),
             "statuses": list(self.counts),
@@ -196,13 +198,11 @@ class Study(Concluded):
             "std": self.std,
             "verdict": str(self.verdict),
         }
-        write_atomically(path, lambda file: np.savez(file, **arrays))
+        write_arrays(path, arrays)
 
     def _named_inputs(self) -> dict[str, np.ndarray]:
         return {
-            f"input{jax.tree_util.keystr(path)}": np.asarray(
-                jax.random.key_data(x) if is_key(x) else x
-            )
+            f"input{jax.tree_util.keystr(path)}": np.asarray(key_data(x))
             for path, x in jax.tree.leaves_with_path(self.inputs)
         }
 
@@ -221,9 +221,12 @@ class Study(Concluded):
             f"(95 % interval {low:.2f} % to {high:.2f} %)"
             + "".join(f"; {other}" for other in others),
         ]
-        lines += [f"Largest error bound: {summary.bounds}"] * bool(certified)
-        lines += [f"Condition number: {summary.conditions}"] * bool(summary.ran)
+        if certified:
+            lines.append(f"Largest error bound: {summary.bounds}")
+        if summary.ran:
+            lines.append(f"Condition number: {summary.conditions}")
         speed = (self.trials - self.resumed) / self.seconds
         lines.append(f"Speed: {speed:,.{0 if speed >= 10 else 2}f} trials/s on {self.device}")
-        lines += [f"XLA ran the trials, which is slower. {self.fallback}"] * bool(self.fallback)
+        if self.fallback:
+            lines.append(f"XLA ran the trials, which is slower. {self.fallback}")
         return "\n".join(lines)

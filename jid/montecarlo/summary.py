@@ -1,6 +1,6 @@
 """What trials add up to, in arrays whose size does not grow with their number."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ class Histogram(NamedTuple):
     largest: NumArray
 
     @classmethod
-    def of(cls, values: Any, counted: Any) -> "Histogram":
+    def of(cls, values: NumArray, counted: NumArray) -> "Histogram":
         xp = namespace(values)
         values = xp.where(counted, values, 0.0)
         decades = xp.log10(values.clip(10.0**-_DECADES, 10.0**_DECADES)) + _DECADES
@@ -45,14 +45,14 @@ class Histogram(NamedTuple):
 class Summary(NamedTuple):
     """`mean` and `squares` (about it) are of the coefficients in the trials that did not fail."""
 
-    counts: np.ndarray
-    mean: np.ndarray
-    squares: np.ndarray
+    counts: NumArray
+    mean: NumArray
+    squares: NumArray
     bounds: Histogram
     conditions: Histogram
 
     @classmethod
-    def of(cls, trials: Recovery, homogeneous: bool, counted: Any) -> "Summary":
+    def of(cls, trials: Recovery, homogeneous: bool, counted: NumArray) -> "Summary":
         """Of the `counted` trials, in NumPy or on the device that holds them."""
         certificate, values = trials.certificate, trials.coefficients
         status, xp = trial_status(certificate), namespace(values)
@@ -83,7 +83,7 @@ class Summary(NamedTuple):
         )
 
 
-def best_first(certificate: Certificate, counted: Any = None) -> Any:
+def best_first(certificate: Certificate, counted: NumArray | None = None) -> NumArray:
     """The trials by status, then by rank, then by their largest error bound that exists.
 
     Those that are not `counted` come last.
@@ -92,6 +92,6 @@ def best_first(certificate: Certificate, counted: Any = None) -> Any:
     return namespace(*keys).lexsort(keys if counted is None else (*keys, ~counted))
 
 
-def _largest_bounds(certificate: Certificate) -> Any:
+def _largest_bounds(certificate: Certificate) -> NumArray:
     bounds = certificate.error_bounds.reshape(len(certificate.error_bounds), -1)
     return bounds.max(axis=1, where=namespace(bounds).isfinite(bounds), initial=0.0)

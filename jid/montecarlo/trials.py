@@ -1,21 +1,27 @@
 """Running many trials in chunks, each by the first attempt that accepts it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import equinox as eqx
 import jax
 import numpy as np
+from jax import Array
 
+from jid.formula.formula import Formula
 from jid.montecarlo.attempt import Attempt, run_traced
 from jid.montecarlo.inputs import Inputs, Keyed
 from jid.montecarlo.planning import plan, with_samples
 from jid.montecarlo.results import Results, merged, results_of
 from jid.ode.experiment import ODEExperiment, wavenumber_of
-from jid.runtime.arrays import changed
+from jid.runtime.arrays import NumArray, changed
 from jid.runtime.batched import NARROW_LANES, Batched, vector_lanes
 from jid.runtime.batches import batch_size, in_chunks, rows_of
 from jid.runtime.devices import Devices, awaited, busy_pool, worker_pool
+from jid.solver.recover import Recovery
+from jid.solver.system import LinearSystem
+
+Result = TypeVar("Result")
 
 PILOT_TRIALS = 64
 # A whole chunk of inputs with this many entries is drawn in no time.
@@ -42,7 +48,9 @@ class Trials:
         self._pilot = pool.submit(inputs.at, np.arange(PILOT_TRIALS), self._drawn)
         pool.shutdown(wait=False)
         if not isinstance(experiment, ODEExperiment):
-            self.layout: Any = eqx.filter_eval_shape(run_traced, experiment, self._member[0])
+            self.layout: LinearSystem | Formula = eqx.filter_eval_shape(
+                run_traced, experiment, self._member[0]
+            )
         else:
             self.layout = experiment.form.formula
             if plain.noise is not None and not (experiment.samples and experiment.test_functions):
@@ -63,7 +71,7 @@ class Trials:
         """These trials' inputs on the host, at a size that has been compiled."""
         return self.inputs.at(indices, self._drawn if len(indices) <= self._drawn else self.width)
 
-    def outcomes(self, attempt: Callable[[Keyed], Any], keyed: Keyed | None = None) -> Any:
+    def outcomes(self, attempt: Callable[[Keyed], Result], keyed: Keyed | None = None) -> Result:
         """Those of one attempt on the pilot, or on a few other inputs, on the host."""
         batched = Batched(attempt, self._member, self.devices)
         keyed = keyed or self.pilot
@@ -102,26 +110,22 @@ class Trials:
         if batched.kernel:
             keyed, padded = rows_of(keyed, slice(len(indices))), indices
         outcome, options = batched(keyed), (bool(self.layout.homogeneous), keep)
-        chunk: Any = (
-            padded,
-            np.arange(len(padded)) < len(indices),
-            outcome.accepted,
-            outcome.recovery,
-        )
+        real, found = np.arange(len(padded)) < len(indices), (outcome.accepted, outcome.recovery)
         if keep is None or devices.lone_cpu:
-            chunk = *chunk[:2], *devices.gather(chunk[2:])
-            found, accepted = _summed(options, chunk)
+            results, accepted = _summed(options, (padded, real, devices.gather(found)))
         else:
             # Only the summaries and the kept trials leave the device.
-            found, accepted = devices.gather(devices.run(_summed, options, chunk))
-        parts = [rows_of(found, device) for device in range(batch_size(found))]
+            results, accepted = devices.gather(devices.run(_summed, options, (padded, real, found)))
+        parts = [rows_of(results, device) for device in range(batch_size(results))]
         return parts, indices[~accepted[: len(indices)]]
 
 
-def _wavenumber(experiment: ODEExperiment, keyed: Keyed) -> Any:
+def _wavenumber(experiment: ODEExperiment, keyed: Keyed) -> Array:
     return wavenumber_of(experiment, keyed[0])
 
 
-def _summed(options: tuple[bool, int | None], chunk: tuple[Any, ...]) -> tuple[Results, Any]:
-    indices, real, accepted, recovery = chunk
+def _summed(
+    options: tuple[bool, int | None], chunk: tuple[NumArray, NumArray, tuple[NumArray, Recovery]]
+) -> tuple[Results, NumArray]:
+    indices, real, (accepted, recovery) = chunk
     return results_of(options, (indices, real & accepted, recovery)), accepted

@@ -1,12 +1,11 @@
 """What a set of random trials says about the two alternatives of the zero-one law."""
 
 import enum
-from typing import Any
 
 import equinox as eqx
 import numpy as np
 
-from jid.runtime.arrays import namespace
+from jid.runtime.arrays import NumArray, namespace
 from jid.runtime.serialisation import Picklable
 from jid.solver.certificate import RECOVERED, Certificate, Status
 from jid.solver.gap import has_gap
@@ -32,6 +31,9 @@ class Verdict(enum.StrEnum):
     INCONCLUSIVE = "inconclusive"
 
 
+# A verdict, and the reason for it.
+Conclusion = tuple[Verdict, str]
+
 ALL_FAILED = Verdict.INCONCLUSIVE, "Every trial failed."
 SETTLES = (
     Verdict.ILL_CONDITIONED,
@@ -39,7 +41,7 @@ SETTLES = (
 )
 
 
-def _as_bytes(conclusion: Any) -> np.ndarray:
+def _as_bytes(conclusion: Conclusion | NumArray) -> NumArray:
     if not isinstance(conclusion, tuple):
         return conclusion
     return np.frombuffer(" ".join(conclusion).encode().ljust(_CONCLUSION_BYTES), np.uint8)
@@ -48,7 +50,7 @@ def _as_bytes(conclusion: Any) -> np.ndarray:
 class Concluded(Picklable):
     """A result with a `conclusion=(verdict, reason)`, held in an array that serialising keeps."""
 
-    conclusion: Any = eqx.field(converter=_as_bytes, repr=False)
+    conclusion: Conclusion | NumArray = eqx.field(converter=_as_bytes, repr=False)
 
     @property
     def verdict(self) -> Verdict:
@@ -61,20 +63,22 @@ class Concluded(Picklable):
         return np.asarray(self.conclusion).tobytes().decode().partition(" ")[2].rstrip()
 
 
-def trial_status(certificate: Certificate) -> Any:
+def trial_status(certificate: Certificate) -> NumArray:
     """The worst status among each trial's targets."""
     return certificate.status.reshape(len(certificate.status), -1).max(axis=1)
 
 
-def status_counts(certificate: Certificate, homogeneous: bool, counted: Any = True) -> Any:
+def status_counts(
+    certificate: Certificate, homogeneous: bool, counted: NumArray | bool = True
+) -> NumArray:
     """The trials of each `Status`, and last those that are not identifiable and have a gap."""
     status = trial_status(certificate)
     gaps = has_gap(certificate.singular_values, certificate.rank, int(homogeneous))
-    kinds = [*(status == own for own in RECOVERED), gaps & (status == Status.NOT_IDENTIFIABLE)]
+    kinds = [*(status == kind for kind in RECOVERED), gaps & (status == Status.NOT_IDENTIFIABLE)]
     return (namespace(status).stack(kinds) & counted).sum(axis=1)
 
 
-def verdict_of(counts: np.ndarray) -> tuple[Verdict, str]:
+def verdict_of(counts: NumArray) -> Conclusion:
     """The verdict on the `status_counts` of noise-free trials, and the reason for it."""
     ran = counts[: Status.INVALID].sum()
     if not ran:
@@ -107,7 +111,7 @@ def verdict_of(counts: np.ndarray) -> tuple[Verdict, str]:
     )
 
 
-def inexact_verdict_of(counts: np.ndarray, clean: tuple[Verdict, str]) -> tuple[Verdict, str]:
+def inexact_verdict_of(counts: NumArray, clean: Conclusion) -> Conclusion:
     """The law speaks of exact data, so error can only turn its first alternative into trouble."""
     if clean[0] == Verdict.ALMOST_EVERY_INPUT and not counts[: Status.INVALID].any():
         return Verdict.INCONCLUSIVE, (

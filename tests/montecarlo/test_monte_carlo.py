@@ -101,6 +101,49 @@ def test_the_draws_of_a_noisy_trial_scatter_as_fresh_noise_does(end):
     np.testing.assert_allclose(moves[0] / np.sqrt(len(drawn)), moves[1] / np.sqrt(400), rtol=0.5)
 
 
+def test_a_share_of_b_scatters_the_coefficients_by_the_exact_variance(compilations, tmp_path):
+    points = np.array([0.2, 0.5, 1.0, 2.0, 4.0, -3.0])
+    system, fixed = probe(points), jid.Gaussian(points, 0.0)
+    for share in (2, 5):
+        compilations.clear()
+        study = jid.monte_carlo(probe, fixed, 4_000, key=KEY, noise=f"{share}%")
+        assert bool(compilations) == (share == 2)
+        exact = np.linalg.norm(np.linalg.pinv(system.G) * system.b * share / 100, axis=1)
+        np.testing.assert_allclose(study.std.ravel(), exact, rtol=0.05)
+        assert_honest(study, TRUTH)
+    options = {"key": KEY, "checkpoint": tmp_path / "study.npz"}
+    jid.monte_carlo(probe, fixed, 8, noise="2%", **options)
+    assert jid.monte_carlo(probe, fixed, 8, noise="2%", **options).resumed == 8
+    with pytest.raises(ValueError, match="checkpoint of another study"):
+        jid.monte_carlo(probe, fixed, 8, noise=0.02, **options)
+
+
+def test_a_share_of_each_reading_has_that_variance_and_bounds_that_hold():
+    experiment = jid.ODEExperiment(
+        lambda t, x, _: -x * jnp.array([1.0, 0.5]),
+        "dt(x), dt(y) ~ x + y",
+        ("x", "y"),
+        (0, 6),
+        samples=1_001,
+    )
+    clean, noise = experiment(jnp.array([50.0, 2.0])), {"x": "2%", "y": 0.01}
+    noisy = jid.add_noise(clean, noise, KEY)
+    before, after = (system.readings[0].values for system in (clean, noisy))
+    for name, deviation in {"x": 0.02 * before["x"], "y": 0.01}.items():
+        assert np.std((after[name] - before[name]) / deviation) == pytest.approx(1, rel=0.1)
+    study = jid.monte_carlo(experiment, jid.Gaussian([50.0, 2.0], 0.1), 200, key=KEY, noise=noise)
+    assert study.certified.mean() > 0.95
+    assert_honest(study, np.diag([-1.0, -0.5]))
+
+
+@pytest.mark.parametrize("noise", ["constant", {"x": "proportional"}])
+def test_noise_without_a_size_cannot_be_drawn(noise):
+    with pytest.raises(ValueError, match="leaves the size to a fit"):
+        jid.monte_carlo(probe, jid.Gaussian(np.zeros(5)), 8, key=KEY, noise=noise)
+    with pytest.raises(ValueError, match="leaves the size to a fit"):
+        jid.add_noise(probe(np.arange(5.0)), noise, KEY)
+
+
 def test_a_sampled_trial_has_the_columns_of_its_record():
     experiment = jid.ODEExperiment(predator_prey, QUADRATIC, ("x", "y"), (0, 5), samples=401)
     study = jid.monte_carlo(experiment, jid.Gaussian([1.0, 1.0], 0.1), 2, key=KEY)
