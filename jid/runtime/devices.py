@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,13 @@ from jax import Array
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
-from threadpoolctl import ThreadpoolController
 
 from jid.runtime.arrays import NumArray, is_key
 from jid.runtime.caching import jit
 from jid.runtime.meshes import on_shards
+
+if TYPE_CHECKING:
+    from threadpoolctl import ThreadpoolController
 
 Result = TypeVar("Result")
 
@@ -27,7 +29,6 @@ Result = TypeVar("Result")
 _HEARING = 0.2
 _ASSUMED_MEMORY = 8 << 30
 _SPREAD = PartitionSpec("trials")
-_thread_pools = functools.cache(ThreadpoolController)
 
 
 def _preference() -> jax.Device | str | None:
@@ -75,6 +76,13 @@ def awaited(task: Future[Result]) -> Result:
 def one_blas_thread() -> contextlib.AbstractContextManager[object]:
     """A context for small matrices, or busy cores, where BLAS's own threads only get in the way."""
     return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@functools.cache
+def _thread_pools() -> "ThreadpoolController":
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from jid.runtime.traces import bind, inner_jaxprs, nested_equations, type_of
 from jid.runtime.vector.code import LANES, Untranslatable
 from jid.runtime.vector.graph import ACROSS_LANES, as_numbers, is_alarm
 from jid.runtime.vector.kernel import Kernel
-from jid.runtime.vector.origins import Line, line_of
+from jid.runtime.vector.origins import SourceLine, line_of
 
 # A longer scan may be chaotic, and a `while` may not end at a random point: their bodies are tried.
 _LONGEST_SCAN = 64
@@ -37,7 +37,7 @@ class _Part(NamedTuple):
 
     equations: list[core.JaxprEqn]
     inputs: list[core.Var]
-    outputs: dict[core.Var, Line]
+    outputs: dict[core.Var, SourceLine]
 
     def __call__(self, arguments: Iterator[Array]) -> list[Array]:
         values = {variable: next(arguments) for variable in self.inputs}
@@ -60,10 +60,10 @@ def compare_with_jax(closed: core.ClosedJaxpr) -> None:
 
 
 def _parts(
-    jaxpr: core.Jaxpr, caller: Line | None, seen: set[int], met: set[int]
+    jaxpr: core.Jaxpr, caller: SourceLine | None, seen: set[int], met: set[int]
 ) -> Iterator[_Part]:
     """Each operation is taken once, however often the function was traced."""
-    chosen: dict[core.JaxprEqn, Line] = {}
+    chosen: dict[core.JaxprEqn, SourceLine] = {}
     for equation in jaxpr.eqns:
         line = line_of(equation) or caller
         if line and line.is_users and _can_be_tried(equation):
@@ -96,7 +96,7 @@ def _can_be_tried(equation: core.JaxprEqn) -> bool:
     )
 
 
-def _key(equation: core.JaxprEqn, line: Line) -> int:
+def _key(equation: core.JaxprEqn, line: SourceLine) -> int:
     operands = (repr(x.val if isinstance(x, core.Literal) else x.aval) for x in equation.invars)
     return hash((line, equation.primitive, repr(equation.params), *operands))
 

@@ -14,7 +14,7 @@ _STANDARD = os.path.dirname(contextlib.__file__)
 _LIBRARIES = frozenset({"diffrax", "equinox", "jax", "jaxtyping", "lineax", "optax", "optimistix"})
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
     file: str
     number: int
     function: str
@@ -27,13 +27,13 @@ class Line(NamedTuple):
         return not self.file.startswith(_JID)
 
 
-def line_of(equation: JaxprEqn) -> Line | None:
+def line_of(equation: JaxprEqn) -> SourceLine | None:
     """The innermost line outside the libraries. None leaves it to the call around the equation."""
     if (traceback := equation.source_info.traceback) is None:
         return None
     for code, place in zip(*traceback.raw_frames(), strict=True):
         if not _is_library(code.co_filename):
-            return Line(code.co_filename, traceback.code_addr2line(code, place), code.co_name)
+            return SourceLine(code.co_filename, traceback.code_addr2line(code, place), code.co_name)
     return None
 
 
