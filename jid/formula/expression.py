@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -14,7 +14,7 @@ from jax import Array
 from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 
-from jid.runtime.arrays import NumArray
+from jid.runtime.arrays import NumArray, SameArray
 
 Functions = Mapping[str, Callable[..., Array]]
 
@@ -108,10 +108,10 @@ class Piece(NamedTuple):
 
 def evaluate(
     expression: Expression,
-    leaf: Callable[[Name | Derivative], NumArray],
+    leaf: Callable[[Name | Derivative], SameArray],
     functions: Functions,
     xp: ModuleType = jnp,
-) -> Any:
+) -> SameArray:
     """The value of an expression, in JAX or NumPy. `leaf` supplies what only a front end knows."""
     match expression:
         case Number(value):
@@ -119,7 +119,7 @@ def evaluate(
         case Call("^", (base, Number(power))) if (
             power.is_integer() and abs(power) <= _LARGEST_INTEGER_POWER
         ):
-            return _power(evaluate(base, leaf, functions, xp), int(power))
+            return cast(SameArray, _power(evaluate(base, leaf, functions, xp), int(power)))
         case Call(name, arguments):
             values = [evaluate(argument, leaf, functions, xp) for argument in arguments]
             if name in functions:

@@ -88,6 +88,13 @@ def test_spellings_of_one_table(name, tmp_path):
     assert_clean(read(tmp_path, SAME[name]))
 
 
+@pytest.mark.parametrize("mark", ["NaN", "--", "n.a.", "None"])
+def test_a_missing_value_between_spaces_has_the_same_marks_as_elsewhere(mark, tmp_path):
+    found = read(tmp_path, table("t x speed", " ").replace("0.894", mark)).variables
+    np.testing.assert_allclose(found["x"], np.where(X == 0.894, np.nan, X))
+    np.testing.assert_allclose(found["speed"], SPEED)
+
+
 REFUSED = {
     "": "no table of numbers",
     table().replace("0.894", "about 1"): "Line 3, column 'x': 'about 1' is not a number",
