@@ -8,37 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jid.integrate.forcing import Pieces, expanded
 from jid.integrate.stepping import Steps
-
-# A ramp lasts this share of the shorter span beside it.
-_RAMP = 1e-3
-Pieces = tuple[np.ndarray, np.ndarray]
-
-
-def expanded(cubics: np.ndarray, by: np.ndarray) -> np.ndarray:
-    """The Taylor coefficients of the same cubics, this much later."""
-    a, b, c, d = np.moveaxis(cubics, -1, 0)
-    value, slope = a + by * (b + by * (c + by * d)), b + by * (2 * c + 3 * by * d)
-    return np.stack([value, slope, c + 3 * by * d, d], axis=-1)
-
-
-def ramped(knots: np.ndarray, cubics: np.ndarray) -> Pieces:
-    """The signal without jumps or needless knots. Before its first knot it keeps its value."""
-    knots = np.r_[2 * knots[0] - knots[1], knots]
-    cubics, spans = np.vstack([cubics[0] * [1, 0, 0, 0], cubics]), np.diff(knots)
-    arriving, half = (
-        expanded(cubics[:-1], spans),
-        _RAMP / 2 * np.fmin(spans, np.r_[spans[1:], np.inf]),
-    )
-    jumps = abs(arriving[:, 0] - cubics[1:, 0]) > 1e-9 * np.ptp(cubics[:, 0]) + 1e-14 * abs(
-        cubics[1:, 0]
-    )
-    half, kept = half * jumps, (arriving != cubics[1:]).any(axis=1)
-    low, after = expanded(arriving, -half)[jumps, 0], expanded(cubics[1:], half)
-    ramps = np.column_stack([low, (after[jumps, 0] - low) / (2 * half[jumps]), 0 * low, 0 * low])
-    times = np.r_[knots[0], (knots[1:] - half)[jumps], (knots[1:] + half)[kept]]
-    order = np.argsort(times)
-    return times[order], np.vstack([cubics[:1], ramps, after[kept]])[order]
 
 
 def with_knots(

@@ -8,11 +8,9 @@ import numpy as np
 from jax import Array
 
 from jid.formula.dynamics import Dynamics, Forcings
+from jid.integrate.fixed import FixedSteps, ModelStepper, Recall, path_of
 from jid.integrate.forcing import PiecewiseCubic
 from jid.runtime.arrays import NumArray
-from jid.runtime.caching import jit
-from jid.runtime.serial import serial
-from jid.runtime.vector.primitive import on_each_device
 
 # Times that were rounded when they were saved may be off by this share of a step.
 _SLACK = 1e-3
@@ -23,12 +21,15 @@ def iterate(law: Dynamics, times: np.ndarray, signals: Forcings) -> Array:
     step = float(np.mean(np.diff(times)))
     if not np.allclose(np.diff(times), step, rtol=_SLACK, atol=0):
         raise ValueError("A law in discrete time needs evenly spaced times.")
-    before = times[0] - step * np.arange(_depth(law, step))[::-1]
-    window = jnp.column_stack([_at(signals[name], before, step) for name in law.states])
-    given = _given(law, lambda name, lag: _at(signals[name], times[1:] - lag, step))
-    restarts = np.arange(len(times) - 1) == 0
-    states = _scan(law, step, times[1:], given, restarts, window[None], 0 * restarts)
-    return jnp.vstack([window[-1], states])
+    _check_step(law, step)
+    start = jnp.concatenate([_at(signals[name], times[:1], step) for name in law.states])
+
+    def earlier(name: str, lag: float) -> Array:
+        latest = times[0] if name in law.states else np.inf
+        return _at(signals[name], np.minimum(times[1:] - lag, latest), step)
+
+    turns = np.arange(len(times) - 1)
+    return jnp.vstack([start, _run(law, times[1:], step, _given(law, earlier), turns)])
 
 
 def along(
@@ -46,28 +47,25 @@ def along(
         whole = abs(lag / step - round(lag / step)) <= _SLACK
         return np.where(there, series[name][nearest], np.nan if whole else between)
 
+    _check_step(law, step)
     given = _given(law, earlier)
-    windows = np.array(
-        [[earlier(name, k * step) for name in law.states] for k in range(_depth(law, step), 0, -1)]
-    ).transpose(2, 0, 1)
-    places = np.flatnonzero(~np.isnan(sum(given.values(), windows.sum(axis=(1, 2)))))
+    places = np.flatnonzero(~np.isnan(sum(given.values(), 0 * times)))
     if not len(places):
         return places, np.zeros((0, len(law.states)))
     # The model starts again after each gap, and after each horizon.
     fresh = abs(np.diff(times[places], prepend=-np.inf) - step) > _SLACK * step
-    turns = np.arange(len(places)) - np.maximum.accumulate(np.arange(len(places)) * fresh)
-    restarts = turns % (max(round(horizon / step), 1) if horizon else len(places)) == 0
+    counted = np.arange(len(places))
+    turns = counted - np.maximum.accumulate(np.where(fresh, counted, 0))
+    if horizon:
+        turns %= max(round(horizon / step), 1)
     given = {name: values[places] for name, values in given.items()}
-    starts = windows[places[restarts]], np.cumsum(restarts) - 1
-    return places, np.asarray(_scan(law, step, times[places], given, restarts, *starts))
+    return places, np.asarray(_run(law, times[places], step, given, turns))
 
 
-def _depth(law: Dynamics, step: float) -> int:
-    """How many earlier values a state needs, at this step."""
+def _check_step(law: Dynamics, step: float) -> None:
     lags = np.array(law.state_delays) / step
     if not np.allclose(lags, lags.round().clip(min=1), rtol=_SLACK, atol=0):
         raise ValueError(f"A step of {step:g} does not divide this model's shifts.")
-    return round(lags.max(initial=1))
 
 
 def _at(signal: Callable[[Array], Array], times: np.ndarray, step: float) -> Array:
@@ -79,37 +77,18 @@ def _at(signal: Callable[[Array], Array], times: np.ndarray, step: float) -> Arr
 
 
 def _given(law: Dynamics, read: Callable[[str, float], NumArray]) -> dict[str, NumArray]:
-    """The forcings that come from an input."""
     pairs = zip(law.forcings, law.sources, strict=True)
-    return {name: read(input, float(lag)) for name, (input, lag) in pairs if input in law.inputs}
+    return {name: read(variable, float(lag)) for name, (variable, lag) in pairs}
 
 
-@serial
-@jit
-@on_each_device
-def _scan(
-    law: Dynamics,
-    step: float,
-    times: Array,
-    given: dict[str, Array],
-    restarts: Array,
-    windows: Array,
-    starts: Array,
+def _run(
+    law: Dynamics, times: np.ndarray, step: float, given: dict[str, NumArray], turns: np.ndarray
 ) -> Array:
-    def advance(
-        window: Array, now: tuple[Array, dict[str, Array], Array, Array]
-    ) -> tuple[Array, Array]:
-        t, read, restart, start = now
-        window = jnp.where(restart, windows[start], window)
-        for name, (variable, lag) in zip(law.forcings, law.sources, strict=True):
-            if variable in law.states:
-                read[name] = window[-round(float(lag) / step), law.states.index(variable)]
-        forcings = {name: jax.tree_util.Partial(_level, value) for name, value in read.items()}
-        state = jnp.stack(law.successor(t, forcings))
-        return jnp.vstack([window[1:], state]), state
-
-    return jax.lax.scan(advance, windows[0], (times, given, restarts, starts))[1]
-
-
-def _level(value: Array, t: Array) -> Array:
-    return value
+    """The states at `times`, each so many `turns` after a start. Before one, states are `given`."""
+    lengths = np.full(len(times), step)
+    recall = Recall.of(law, times - step, lengths)
+    depth, starts = recall.depth, (recall.numbers - turns)[:, None]
+    places = {name: np.where(x > starts, x, -1.0) for name, x in recall.places.items()}
+    forcings = {name: values[:, None] for name, values in given.items()}
+    steps = FixedSteps(times - step, lengths, forcings, recall._replace(places=places))
+    return path_of(ModelStepper(law), np.zeros(len(law.states)), steps, depth)[0][1:]

@@ -1,23 +1,19 @@
 """One step of any diffrax solver for ODEs, outside `diffeqsolve` and its host callbacks."""
 
-import functools
 import typing
-from collections.abc import Callable
 from typing import Any, cast
 
 import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optimistix
 from jax import Array
-from jaxtyping import Float, PyTree
+from jaxtyping import Float
 
 from jid.integrate.flow import State
+from jid.integrate.methods import Velocity, explicit_step
 from jid.runtime.traces import equations
-
-Velocity = Callable[[Array, State], State]
 
 _TIGHTEST = 1e-12
 # Newton's method cannot get much closer than this when the Jacobian is ill-conditioned.
@@ -115,60 +111,6 @@ def is_short(velocity: Velocity, state: State) -> bool:
     """Whether a field may be written out in every stage, with no long wait for the compiler."""
     traced = jax.make_jaxpr(velocity)(jnp.zeros(()), state).jaxpr
     return sum(1 for _ in equations(traced)) <= _MOST_OPERATIONS
-
-
-def explicit_step(
-    tableau: diffrax.ButcherTableau,
-    velocity: Callable[[Array, PyTree], PyTree],
-    t: Array,
-    length: Array,
-    y: PyTree,
-    estimate: bool = False,
-    unrolled: bool = False,
-) -> tuple[PyTree, PyTree]:
-    """The next state, and the embedded `estimate` of its error, or zero without the stages for it.
-
-    The stages are a loop, so that the field is compiled once. `unrolled`, they skip the tableau's
-    zeros and run faster, and the state may be a tuple of scalars.
-    """
-    results = np.array([tableau.b_sol, tableau.b_error * estimate])
-    count = np.flatnonzero(results.any(axis=0))[-1] + 1
-    # Each row weighs the stages' rates: for each stage, then for the step, then for its error.
-    rows = [
-        np.pad(row, (0, count - len(row))) for row in [np.zeros(0), *tableau.a_lower[: count - 1]]
-    ]
-    weights, fractions = np.vstack([*rows, results[:, :count]]), np.r_[0.0, tableau.c[: count - 1]]
-
-    def moved(total: PyTree, origin: PyTree = y, share: float = 1.0) -> PyTree:
-        step = length if share == 1 else float(share) * length
-        return jax.tree.map(lambda start, rate: start + step * rate, origin, total)
-
-    def stage(sums: Array, this: tuple[Any, ...]) -> tuple[Array, None]:
-        """The sums move up by one, so that the next stage's is always the first."""
-        fraction, shares = this
-        rate = velocity(t + fraction * length, moved(sums[0]))
-        return jnp.pad(sums[1:], ((0, 1), (0, 0))) + shares[:, None] * rate, None
-
-    def weighed(row: np.ndarray) -> PyTree:
-        used = [(float(weight), rate) for weight, rate in zip(row, rates, strict=False) if weight]
-        terms = [jax.tree.map(functools.partial(jax.lax.mul, w), rate) for w, rate in used]
-        return jax.tree.map(
-            lambda like, *own: functools.reduce(jax.lax.add, own or [0 * like]), y, *terms
-        )
-
-    if unrolled:
-        rates = [velocity(t, y)]
-        for last, (row, fraction) in enumerate(zip(weights[1:], fractions[1:], strict=False)):
-            # Only one operation waits for the newest rate.
-            state = moved(rates[last], moved(weighed(row[:last])) if last else y, row[last])
-            rates.append(velocity(t + float(fraction) * length, state))
-        change, error = map(weighed, weights[count:])
-    else:
-        used = weights[: count + 1 + estimate].T
-        shares = np.array([np.roll(row, -1 - index) for index, row in enumerate(used)])
-        sums, _ = jax.lax.scan(stage, jnp.zeros((used.shape[1], len(y))), (fractions, shares))
-        change, error = sums[0], sums[1]
-    return moved(change), jax.tree.map(lambda own: jnp.abs(length * own), error)
 
 
 def _unwrapped(solver: Any) -> Any:

@@ -18,7 +18,7 @@ from jax import Array
 from jid.formula.dynamics import Dynamics, Forcings
 from jid.integrate.crossing import Switches
 from jid.integrate.forcing import PiecewiseCubic
-from jid.integrate.scheme import explicit_step
+from jid.integrate.methods import explicit_step
 from jid.runtime.arrays import EPS, golden_fractions
 from jid.runtime.vector.admission import admit
 

@@ -12,8 +12,8 @@ from jaxtyping import Float, PyTree
 
 from jid.formula.dynamics import Dynamics, Forcings
 from jid.integrate.adaptive import Integrator
-from jid.integrate.delays import forcings_of
 from jid.integrate.flow import Flow
+from jid.integrate.forcing import forcings_of
 from jid.integrate.scheme import Scheme
 from jid.runtime.arrays import is_traced, ratio
 from jid.runtime.caching import jit

@@ -12,10 +12,10 @@ from jax.typing import ArrayLike
 from jid.formula.dynamics import Dynamics, Forcings
 from jid.formula.expression import Name, may_have_kinks
 from jid.integrate.adaptive import SEGMENT, Integrator, require_success
-from jid.integrate.delays import forcings_of, march
+from jid.integrate.delays import march
 from jid.integrate.discrete import iterate
 from jid.integrate.flow import Flow
-from jid.integrate.forcing import PiecewiseCubic
+from jid.integrate.forcing import PiecewiseCubic, forcings_of
 from jid.integrate.lobatto import STEPS
 from jid.integrate.scheme import Scheme
 from jid.runtime.arrays import is_traced, real_array, require_finite, whole_number

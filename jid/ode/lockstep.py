@@ -16,8 +16,9 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jid.integrate.flow import Flow
+from jid.integrate.methods import explicit_step
 from jid.integrate.scalarize import scalarized
-from jid.integrate.scheme import explicit_step, is_short
+from jid.integrate.scheme import is_short
 from jid.integrate.switches import inside
 from jid.ode.grid import EvenSteps, Grid
 from jid.ode.statistics import Statistics

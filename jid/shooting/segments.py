@@ -7,7 +7,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jid.formula.dynamics import Dynamics
-from jid.integrate.delayed import Pieces, ramped, with_knots
+from jid.integrate.delayed import with_knots
+from jid.integrate.forcing import Pieces, ramped
 from jid.integrate.stepping import FLOOR, Control, Marched, Steps, march
 from jid.runtime.arrays import EPS
 from jid.shooting.track import Track

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jid
-from jid.integrate.delayed import expanded, ramped
+from jid.integrate.forcing import expanded, ramped
 
 CHAIN = jid.Mechanism(["dt(x) = -lambda*x + I*y", "dt(y) = -c*y"], observe={"seen": "x"})
 VALUES = {"lambda": 2.0, "I": 3.0, "c": 0.5, "x(0)": 1.0, "y(0)": 0.7}
