@@ -132,17 +132,20 @@ def _refined(fit: Fit, optimum: Optimum) -> Fit:
         moves = abs(values - weak.coefficients)
         if np.any(moves > weak.error_bounds + optimum.ruling.linear_bounds[places]):
             raise NotConverged("its answer lies outside the weak fit's bounds")
-        equation = replace(weak, coefficients=values, refined=True)
+        moved = weak.error_bounds + moves
+        equation = replace(weak, coefficients=values, error_bounds=moved, refined=True)
         if stands and _independent(weak, optimum):
+            bounds = summary.bounds[places]
             equation = replace(
                 equation,
-                error_bounds=summary.bounds[places],
+                # A slow residual leaves the trajectory's bounds far wider than they need be.
+                error_bounds=np.minimum(bounds, moved)
+                if optimum.linearised.residual.slow
+                else bounds,
                 status=summary.status,
                 rank=len(values),
                 relations=weak.relations[:0],
             )
-        else:
-            equation = replace(equation, error_bounds=weak.error_bounds + moves)
         equations.append(equation)
     notes = list(summary.notes)
     if summary.status != Status.CERTIFIED:

@@ -71,7 +71,7 @@ def certified(problem: Problem, best: MultipleShooting) -> Optimum:
         low=unknowns.low,
         high=unknowns.high,
         freedom=np.inf if np.all(believed | exact) else max(spare, 0.5),
-        residual=Residual(1.0) if exact.all() else residual,
+        residual=Residual(1.0, 1.0) if exact.all() else residual,
     )
     checked = linearised
     if problem.field.movable_kinks:

@@ -6,9 +6,11 @@ resonance, or as a wandering phase, just where it looks most like a change in th
 Each source has a known spectrum in the residual, once the fit has absorbed its share.
 
 A wrong model leaves a correlated residual too. But that one is a function of the state and the
-inputs, so it stays within their band of frequencies, whereas noise goes on beyond it.
+inputs. So it stays within the signals' band of frequencies, or else follows the inputs' changes,
+whereas noise goes on beyond that band by itself.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +28,7 @@ from jid.shooting.spectrum import (
     Mixture,
     Periodogram,
     band_edge,
+    follows,
     has_noisy_tail,
     smoothness_chance,
 )
@@ -58,14 +61,13 @@ class Sources:
     """
 
     def __init__(self, fit: MultipleShooting, linear: Linearisation, stated: np.ndarray) -> None:
-        self.linear, self.seen = linear, linear.seen
+        self.fit, self.linear, self.seen = fit, linear, linear.seen
         self.bands = [Bands(samples.sum()) for samples in self.seen]
         levels = np.maximum(stated, np.nan_to_num(input_noise(fit.track)))
         self.pushes, self.bends = fit.pushes(levels)
         vouched = np.pad(ratio(stated, levels) ** 2, (0, len(self.pushes) - len(stated)))
         fitted = fit.segments.steps.observed - fit.solution.residuals
         fitted = fitted.reshape(linear.residuals.shape)
-        self.edges = [self._edge(fit, sensor) for sensor in range(len(self.seen))]
         self.profile, widest, floors = self._unevenness(fitted)
 
         smooth = 1.0
@@ -76,14 +78,15 @@ class Sources:
                 # So few samples rule out little, and their bounds are checked by profiles.
                 spectra = list(floors.clip(min=1)[:, None])
                 self.likeliest = self.possible = Variances(spectra, self.profile, vouched)
-                self.mixing, self.residual = np.eye(len(self.seen)), Residual(smooth)
+                self.mixing, self.residual = np.eye(len(self.seen)), Residual(smooth, smooth)
                 return
         steps = np.zeros_like(linear.residuals)
         for samples in self.seen:
             steps[samples] = rough(linear.residuals[samples])
         self.mixing = mixing(steps.reshape(-1, len(self.seen)))
         self._explain(vouched, np.maximum((fit.levels.least / fit.noise) ** 2, floors), widest)
-        self.residual = self.residual._replace(chance=min(self.residual.chance, smooth))
+        if smooth <= MISFIT:
+            self.residual = Residual(smooth, smooth)
 
     def errors(self, tests: np.ndarray, at_gaps: np.ndarray, variances: Variances) -> np.ndarray:
         """F such that F Fᵀ is the covariance of the samples' errors, summed against `tests`.
@@ -110,11 +113,12 @@ class Sources:
         return np.hstack([sums.T, np.eye(sums.shape[1]) / np.sqrt(_BLOCKS)])
 
     def correlations(self) -> list[float]:
-        """For each sensor, that of neighbouring samples in the AR(1) noise that would do as much
-        harm within the signal's band."""
-        pairs = zip(self.likeliest.spectra, self.edges, strict=True)
-        gains = [spectrum[: int(edge) + 1].mean() / spectrum.mean() for spectrum, edge in pairs]
-        return [float((gain - 1) / (gain + 1)) if gain > 1.01 else 0.0 for gain in gains]
+        """For each sensor, that of neighbours in the AR(1) noise that is as loud in slow bands."""
+        found = []
+        for spectrum in self.likeliest.spectra:
+            gain = spectrum[: len(spectrum) // WINDOW + 1].mean() / spectrum.mean()
+            found.append(float((gain - 1) / (gain + 1)) if gain > 1.01 else 0.0)
+        return found
 
     def _explain(self, vouched: np.ndarray, floors: np.ndarray, widest: np.ndarray) -> None:
         """`vouched` is the share of each push that the user stated as a forcing's noise."""
@@ -141,21 +145,23 @@ class Sources:
         def chance(mixture: Mixture) -> float:
             return min(mixture.chance_against(other, ~white) for other in (pushed, whole))
 
-        self.residual = Residual(chance(plain))
-        if self.residual.chance < FALSE_ALARM:
-            brief, lasting = self._kinds_of_noise()
-            noise, correlated = allowing(brief), 0.0
-            if lasting.any():
-                noise_of_any_kind = allowing(lasting)
-                fits = min(chance(noise_of_any_kind), periodogram.chance(noise_of_any_kind))
-                self.residual = Residual(max(self.residual.chance, fits))
-                correlated = periodogram.excess(noise_of_any_kind.variances * white)
-            pairs = zip(self.bands, self.edges, strict=True)
-            within = np.concatenate([bands.starts < edge for bands, edge in pairs])
+        self.residual = Residual(white_chance := chance(plain), white_chance)
+        if white_chance < FALSE_ALARM:
+            gentle, brief, within = self._kinds_of_noise()
+            noise, short_lived = allowing(gentle), allowing(brief)
+            floor = np.where(white, noise.variances, plain.variances)
             slow = 0.0
-            if chance(noise) < FALSE_ALARM:
-                slow = periodogram.excess(noise.variances, within)
-            self.residual = self.residual._replace(correlated=correlated, slow=slow)
+            if chance(short_lived) < FALSE_ALARM:
+                slow = periodogram.excess(np.where(brief, noise.variances, floor), within)
+            self.residual = Residual(
+                white=white_chance,
+                noise=max(white_chance, min(chance(noise), periodogram.chance(noise))),
+                correlated=periodogram.excess(floor),
+                slow=slow,
+            )
+            if not brief.any():
+                loudness = ratio(self.residual.correlated**2, counts @ expected @ floor)
+                self.residual = self.residual._replace(loudness=float(np.sqrt(loudness)))
 
         def cost(mixture: Mixture) -> float:
             # A free spectrum can mimic a source that hides better in the fit, so it pays extra.
@@ -173,23 +179,33 @@ class Sources:
         self.likeliest = Variances(spectra, self.profile, variances[pushes])
         self.possible = Variances(spectra, widest, most)
 
-    def _kinds_of_noise(self) -> tuple[np.ndarray, np.ndarray]:
-        """The sources that the residual shows to be there beyond the signals' band.
-
-        First come those that are flat within that band, and then all of them.
-        """
-        brief, lasting = [], []
+    def _kinds_of_noise(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The sources that may be noise; those that show beyond the signals' band and are flat
+        within it; and which of the periodogram's bands lie within it."""
+        gentle, brief, within = [], [], []
         residuals = self._by_sensor(self.linear.residuals / self.profile)
-        for bands, edge, series in zip(self.bands, self.edges, residuals, strict=True):
-            lasting.append(bands.gentle & has_noisy_tail(series[:, 0], edge))
-            brief.append(lasting[-1] & (bands.corners >= edge))
-        pushes = np.full(len(self.pushes), np.concatenate(lasting).any())
-        return np.concatenate([*brief, np.zeros_like(pushes)]), np.concatenate([*lasting, pushes])
+        for bands, edge, series in zip(self.bands, self._edges, residuals, strict=True):
+            gentle.append(bands.gentle)
+            brief.append(
+                bands.gentle & (bands.corners >= edge) & has_noisy_tail(series[:, 0], edge)
+            )
+            within.append(bands.starts < edge)
+        pushes = np.ones(len(self.pushes), bool)
+        return (
+            np.concatenate([*gentle, pushes]),
+            np.concatenate([*brief, ~pushes]),
+            np.concatenate(within),
+        )
 
-    def _edge(self, fit: MultipleShooting, sensor: int) -> float:
-        read = ~np.isnan(fit.track.observed[:, sensor])
-        fitted = fit.track.observed[read, sensor] - fit.residuals[read, sensor]
-        return band_edge(np.column_stack([fitted, fit.track.forcings[read, :, 0]]))
+    @functools.cached_property
+    def _edges(self) -> list[float]:
+        """For each sensor, the frequency up to which a missing term may reach."""
+        track, edges = self.fit.track, []
+        for observed, residuals in zip(track.observed.T, self.fit.residuals.T, strict=True):
+            read = ~np.isnan(observed)
+            edge = band_edge((observed - residuals)[read])
+            edges.append(read.sum() if follows(residuals[read], track.forcings[read, :, 0]) else edge)
+        return edges
 
     def _by_sensor(self, values: np.ndarray) -> list[np.ndarray]:
         return [values[samples] for samples in self.seen]

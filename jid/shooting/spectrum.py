@@ -20,6 +20,8 @@ WINDOW = 48
 # A band of frequencies spans this ratio, which resolves a resonance with a quality of ten.
 _BAND = 1.1
 _ITERATIONS = 8
+# The spans, in samples, over which an input's changes may leave a trace.
+_LAGS = (1, 2, 4, 8, 16, 32)
 
 
 class Bands:
@@ -100,12 +102,24 @@ class Periodogram(NamedTuple):
         return float(np.sqrt(max(squares, 0.0)))
 
 
-def band_edge(signals: np.ndarray) -> float:
-    """The frequency below which these columns lie, with their second harmonics."""
-    held = np.cumsum(dct(signals, axis=0)[1:] ** 2, axis=0)
-    # A constant has only its rounding.
-    varies = np.ptp(signals, axis=0) > 1e-9 * abs(signals).max(axis=0)
-    return 2.0 * (1 + np.argmax(held >= 0.99 * held[-1], axis=0)[varies].max(initial=0))
+def band_edge(signal: np.ndarray) -> float:
+    """The frequency below which it lies, with its second harmonics."""
+    held = np.cumsum(dct(signal)[1:] ** 2)
+    return 2.0 * (1 + int(np.argmax(held >= 0.99 * held[-1])))
+
+
+def follows(series: np.ndarray, inputs: np.ndarray) -> bool:
+    """Whether it answers the changes of these inputs, as a fast lag that a model lacks would."""
+    if not inputs.size:
+        return False
+    changes = [inputs - inputs[(np.arange(len(inputs)) - lag).clip(min=0)] for lag in _LAGS]
+    both = np.column_stack([*changes, series])
+    whitened = both[1:] - persistence(series[:, None]) * both[:-1]
+    shapes, target = ratio(whitened[:, :-1], norm(whitened[:, :-1])), whitened[:, -1]
+    weights, _, rank, _ = np.linalg.lstsq(shapes, target)
+    explained, spare = np.sum((shapes @ weights) ** 2), len(target) - rank
+    gain = ratio(explained * spare, rank * (target @ target - explained))
+    return bool(fdtrc(rank, spare, gain) < FALSE_ALARM)
 
 
 def has_noisy_tail(series: np.ndarray, edge: float) -> bool:

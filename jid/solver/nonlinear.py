@@ -19,7 +19,7 @@ from scipy.special import ndtri, stdtrit
 
 from jid.runtime.arrays import changed, norm, ratio
 from jid.solver.certificate import Status
-from jid.solver.margins import HIDDEN, MIMICRY
+from jid.solver.margins import HIDDEN, MIMICRY, SAFETY
 from jid.solver.rank import CLEAR
 from jid.solver.recover import recover
 from jid.solver.system import LinearSystem
@@ -73,15 +73,18 @@ class Residual(NamedTuple):
     """What a fit has left. Sizes are in units of one sample's noise.
 
     Attributes:
-        chance: That of noise leaving one so odd.
+        white, noise: The chance that white noise leaves one so odd, and that any noise does.
         correlated: The size of the part that is not white.
         slow: That of the part which stands out within the signals' own band of frequencies.
+        loudness: The correlated part over the white one, unless it shows beyond that band too.
         too_large: Whether it is plainly louder than was stated, or no one run follows the record.
     """
 
-    chance: float
+    white: float
+    noise: float
     correlated: float = 0.0
     slow: float = 0.0
+    loudness: float = 0.0
     too_large: bool = False
 
 
@@ -180,12 +183,13 @@ def certify(fit: Linearised, rise: Callable[[int, float], float]) -> Ruling:
     # The solver takes the noise as known.
     linear = np.asarray(found.certificate.error_bounds) * np.sqrt(fit.level) / -ndtri(_CHANCE)
     linear = linear + abs(np.asarray(found.coefficients) - fit.point)
-    absorbed = HIDDEN * residual.correlated + MIMICRY * residual.slow
+    absorbed = SAFETY * residual.correlated + MIMICRY * residual.slow
     bounds = linear + absorbed * errors if absorbed else linear
-    # What is slow and not white passes for noise only while the bounds still say something.
+    # What is slow passes for noise only while it is faint, and the bounds still say something.
     clear, still_clear = (np.sum(abs(fit.point) > sizes) for sizes in (linear, bounds))
-    suspect = residual.correlated and residual.slow and 2 * still_clear <= clear
-    if status != Status.INVALID and (residual.chance < MISFIT or residual.too_large or suspect):
+    suspect = residual.slow and (2 * still_clear <= clear or residual.loudness > HIDDEN)
+    chance = residual.white if suspect else residual.noise
+    if status != Status.INVALID and (chance < MISFIT or residual.too_large):
         status = Status.MISFIT
     reach = first = _BEYOND * np.sqrt(fit.level) * errors
     if status in (Status.MISFIT, Status.INVALID):
