@@ -89,6 +89,9 @@ class MultipleShooting:
     def run(self, stages: Sequence[float] = STAGES) -> Self:
         self.stage = stages[0]
         self._solve()
+        return self.descend(stages)
+
+    def descend(self, stages: Sequence[float]) -> Self:
         for self.stage in stages:
             last = self.stage == stages[-1]
             for _ in range(_MOST_STEPS):

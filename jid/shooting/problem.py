@@ -89,7 +89,7 @@ class Problem(NamedTuple):
 
         # A first row that repeats the known start was written down, not measured.
         for state, sensor in np.argwhere(field.measured):
-            starts = given.get(field.starts[state], unset)
+            starts = given.get(slots[state], unset)
             repeats = track.firsts[track.observed[track.firsts, sensor] == starts]
             track.observed[repeats, sensor] = np.nan
         counts = np.sum(~np.isnan(track.observed), axis=0)

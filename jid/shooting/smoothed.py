@@ -31,7 +31,7 @@ def from_samples(problem: Problem) -> Optimum:
             return certified(problem, pieces)
     if not np.array_equal(levels.groups, groups):
         fit.levels = fit.levels._replace(groups=levels.groups)
-        fit.run(STAGES[-1:])
+        fit.descend(STAGES[-1:])
     return certified(problem, fit)
 
 

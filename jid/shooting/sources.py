@@ -172,7 +172,8 @@ class Sources:
         parts = zip(self.bands, np.split(variances[:noises], firsts[1:]), floors, strict=True)
         spectra = [(b.shapes @ sizes).clip(floor).repeat(b.sizes) for b, sizes, floor in parts]
         # Beside that noise, there may be as much of each push as the residual cannot rule out.
-        pushed = allowing(best.used | pushes)
+        if best is not plain:
+            pushed = allowing(best.used | pushes)
         relative = expected[:, pushes] / (expected @ pushed.variances + EPS)[:, None]
         unsure = ratio(1.0, np.sqrt(counts @ relative**2 / 2))
         most = np.maximum(variances, pushed.variances)[pushes] + unsure
@@ -204,7 +205,9 @@ class Sources:
         for observed, residuals in zip(track.observed.T, self.fit.residuals.T, strict=True):
             read = ~np.isnan(observed)
             edge = band_edge((observed - residuals)[read])
-            edges.append(read.sum() if follows(residuals[read], track.forcings[read, :, 0]) else edge)
+            edges.append(
+                read.sum() if follows(residuals[read], track.forcings[read, :, 0]) else edge
+            )
         return edges
 
     def _by_sensor(self, values: np.ndarray) -> list[np.ndarray]:
