@@ -8,6 +8,8 @@ from jid.models.findings import Sensor
 from jid.runtime.arrays import ratio
 from jid.shooting.combinations import combinations
 from jid.shooting.optimum import Optimum
+from jid.shooting.spectrum import persistence
+from jid.solver.margins import CHANCE
 from jid.solver.certificate import Status
 from jid.solver.nonlinear import TIED, Ties
 
@@ -45,12 +47,14 @@ class EstimateSummary(NamedTuple):
 
     @classmethod
     def of(cls, optimum: Optimum) -> Self:
-        problem, best, linearised, ruling, correlations = optimum[:5]
+        problem, best, linearised, ruling = optimum[:4]
         found = []
         if len(changes := linearised.ties.changes):
             null = np.linalg.qr(ratio(changes, best.point).T)[0].T
             found = combinations(problem.names, best.point[None], null[None], TIED)
-        sensors = {}
+        sensors, correlations = {}, persistence(best.residuals)
+        # A correlation counts where it stands clear of chance.
+        correlations[correlations * np.sqrt(best.counts) < CHANCE] = 0.0
         for place, name in enumerate(problem.field.sensors):
             residuals, correlation = best.residuals[:, place], correlations[place]
             step = np.median(abs(np.diff(best.track.times[~np.isnan(residuals)])))

@@ -27,7 +27,6 @@ class Optimum(NamedTuple):
     """What `estimate` and `refine` find.
 
     Attributes:
-        correlations: That of neighbouring samples in each sensor's noise.
         rivals: Other solutions that fit about as well.
         coarse: Whether it oscillates with few, even samples to a cycle.
         notes: What else was assumed, in sentences.
@@ -37,7 +36,6 @@ class Optimum(NamedTuple):
     best: MultipleShooting
     linearised: Linearised
     ruling: Ruling
-    correlations: list[float]
     rivals: tuple[Rival, ...] = ()
     coarse: bool = False
     notes: tuple[str, ...] = ()
@@ -80,7 +78,7 @@ def certified(problem: Problem, best: MultipleShooting) -> Optimum:
         near = _LINEAR_REACH * np.sqrt(linearised.level) * linearised.errors
         checked = linearised._replace(sizes=np.minimum(linearised.sizes, near))
     ruling = certify(checked, _Profiles(best, linearised))
-    return Optimum(problem, best, linearised, ruling, sources.correlations())
+    return Optimum(problem, best, linearised, ruling)
 
 
 class _Profiles:

@@ -112,14 +112,6 @@ class Sources:
         sums = np.array([block.sum(axis=0) for block in blocks])
         return np.hstack([sums.T, np.eye(sums.shape[1]) / np.sqrt(_BLOCKS)])
 
-    def correlations(self) -> list[float]:
-        """For each sensor, that of neighbours in the AR(1) noise that is as loud in slow bands."""
-        found = []
-        for spectrum in self.likeliest.spectra:
-            gain = spectrum[: len(spectrum) // WINDOW + 1].mean() / spectrum.mean()
-            found.append(float((gain - 1) / (gain + 1)) if gain > 1.01 else 0.0)
-        return found
-
     def _explain(self, vouched: np.ndarray, floors: np.ndarray, widest: np.ndarray) -> None:
         """`vouched` is the share of each push that the user stated as a forcing's noise."""
         counts = np.concatenate([bands.sizes for bands in self.bands])
