@@ -9,8 +9,8 @@ from jid.runtime.arrays import ratio
 from jid.shooting.combinations import combinations
 from jid.shooting.optimum import Optimum
 from jid.shooting.spectrum import persistence
-from jid.solver.margins import CHANCE
 from jid.solver.certificate import Status
+from jid.solver.margins import CHANCE
 from jid.solver.nonlinear import TIED, Ties
 
 
