@@ -9,8 +9,8 @@ import numpy as np
 
 from jid.formula.dynamics import Dynamics
 from jid.integrate import discrete
-from jid.integrate.delays import forcings_of, march
-from jid.integrate.forcing import PiecewiseCubic
+from jid.integrate.delays import march
+from jid.integrate.forcing import PiecewiseCubic, forcings_of
 from jid.models.equation import Equation
 from jid.samples.assembly import record_of
 from jid.samples.known import known_jumps
@@ -45,10 +45,11 @@ def scores_of(field: Dynamics, runs: Sequence[Replayed]) -> dict[str, float]:
 
 
 def between_jumps(
-    runs: Sequence[Samples], equations: Sequence[Equation], field: Dynamics
+    data: Sequence[object], equations: Sequence[Equation], field: Dynamics
 ) -> list[list[Recording]]:
     """Each run in the pieces between the jumps of its states, and in stretches between its gaps."""
-    recordings, moments = [Recording.of(run, field) for run in runs], [np.zeros(0)] * len(runs)
+    recordings, moments = [Recording.of(run, field) for run in data], [np.zeros(0)] * len(data)
+    runs = [run for run in data if isinstance(run, Samples)]
     for equation in equations:
         record = record_of(
             runs, equation.formula, Plan("compact"), field.functions, inputs=field.inputs

@@ -26,7 +26,7 @@ class Step(NamedTuple):
 
 
 class Chain:
-    """Linked segments. Gaps, `slack` (τ) and multipliers are in units of the next node's `scales`.
+    """Linked segments. Gaps, `slack` (τ) and multipliers are in units of the states' `scales`.
 
     Attributes:
         slopes: `(segments, residuals, unknowns)`: the residuals' derivatives, at fixed nodes.
@@ -44,18 +44,18 @@ class Chain:
         slack: np.ndarray,
         gaps: np.ndarray,
     ) -> None:
-        (count, size), linked = scales.shape, segments.linked
+        (count, size), linked = gaps.shape, segments.linked
         self.scales, self.slack = scales, slack * linked[:, None]
         # An anchored run's first node is no node of the chain: it is among the unknowns.
         anchors = (segments.first & unknowns.anchored)[:, None, None]
         select = unknowns.select[segments.runs]
         select[:, :size] *= anchors
-        units, weights = scales[:, None] * ~anchors, np.tile(weights, solution.slopes.shape[1])
+        units, weights = scales * ~anchors, np.tile(weights, solution.slopes.shape[1])
         jacobian = solution.slopes.reshape(count, len(weights), -1)
         self.by_node, self.slopes = jacobian[..., :size] * units, jacobian @ select
         for part in (self.by_node, self.slopes):
             part *= weights[:, None]
-        links = solution.links / np.roll(scales, -1, axis=0)[..., None] * linked[:, None, None]
+        links = solution.links / scales[:, None] * linked[:, None, None]
         self.ends = links @ select
 
         self.width, entries = 2 * size - 1, np.arange(size)

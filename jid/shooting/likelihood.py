@@ -32,8 +32,6 @@ _NEGLIGIBLE, _RIGID = 0.03, 1e-4
 _SETTLED, _CONVERGED = 1.0, 1e-3
 # A fall that is this share of the misfit may be lost in the kinks of a model that switches.
 _TRIFLE = 3e-3
-# The tolerance that is fine enough while the gaps are still open.
-_OPEN_RTOL = 1e-7
 # A disturbance shows if segments of this many samples come this many times closer than one run.
 # Noise would have to be correlated over a thousand samples to do the same.
 _SHORTEST, _CLOSER = 16, 30.0
@@ -84,7 +82,11 @@ class MultipleShooting:
         orders = [order for _, order in self.field.orders]
         self._read = self.field.measured[np.cumsum(orders) - orders].repeat(orders, axis=0)
         self._read[:, list(track.logarithmic)] = False
-        self._measure(track.guess)
+        # A hidden state that hardly moves in the guess may yet have to.
+        sizes, least = abs(track.guess).max(axis=0), np.where(self._read.any(axis=1), 1e-6, 0.1)
+        spreads = np.maximum(track.guess.std(axis=0), least * sizes)
+        self.spreads = np.where(spreads > 0, spreads, 1.0)
+        self.sizes = np.maximum(sizes, self.spreads)
 
     def run(self, stages: Sequence[float] = STAGES) -> Self:
         self.stage = stages[0]
@@ -96,9 +98,6 @@ class MultipleShooting:
             last = self.stage == stages[-1]
             for _ in range(_MOST_STEPS):
                 self._update_noise(last)
-                # A hidden state could otherwise shrink until its gaps cost nothing.
-                if not self._read.any(axis=1).all():
-                    self._measure(self.states)
                 if (fall := self._improve(_SETTLED if self.stage else _CONVERGED)) is None:
                     break
             else:
@@ -108,7 +107,7 @@ class MultipleShooting:
 
     def run_disturbed(self) -> Self:
         """Leave the gaps open, at the size that the samples show: that of a disturbance."""
-        self.stage, self.disturbance = STAGES[0], self.spreads.max(axis=0) / 10
+        self.stage, self.disturbance = STAGES[0], self.spreads / 10
         self._solve()
         for _ in range(_MOST_STEPS):
             before = np.r_[self.noise, self.disturbance]
@@ -214,7 +213,7 @@ class MultipleShooting:
 
         def gaps(changes: np.ndarray) -> np.ndarray:
             end = self._shoot(self.nodes, self.point, self.segments.shifted(changes)).end
-            moved = (end - self.solution.end) / np.roll(self._scales, -1, axis=0)
+            moved = (end - self.solution.end) / self._scales
             return np.nan_to_num(moved, posinf=0, neginf=0)
 
         shape = len(levels), *self.nodes.shape
@@ -225,30 +224,17 @@ class MultipleShooting:
         pushes = np.concatenate([(up - down) / (2 * np.sqrt(self.size)), disturbances])
         return pushes * self.segments.linked[:, None], (up + down) / 2
 
-    def _measure(self, states: np.ndarray) -> None:
-        """Take the scale of each node from these states at all samples."""
-        read, sizes = self._read.any(axis=1), np.abs(states).max(axis=0)
-        spreads = np.maximum(states.std(axis=0), np.where(read, 1e-6, 0.1) * sizes)
-        spreads = np.where(spreads > 0, spreads, 1.0)
-        self.sizes = np.maximum(sizes, spreads)
-        # A gap that is small beside an epidemic's peak is not so beside its first case.
-        runs = self.track.by_run(np.abs(states))
-        reached = np.concatenate([np.maximum.accumulate(run) for run in runs])
-        shares = ratio(reached[self.segments.starts], sizes).clip(min=1e-6)
-        self.spreads = spreads * np.where(self.segments.first[:, None] | read.all(), 1.0, shares)
-
     @property
     def _scales(self) -> np.ndarray:
-        """The noise in each entry of each node. For a hidden one, the best sensor's stands in."""
+        """The noise in each entry of a node. For a hidden one, the best sensor's stands in."""
         usable = self._read | ~self._read.any(axis=1, keepdims=True)
         return self.spreads * np.where(usable, self.noise / self.levels.spreads, np.inf).min(axis=1)
 
     @property
     def _control(self) -> Control:
-        allowed = _NEGLIGIBLE * self._scales.max(axis=0) / np.sqrt(len(self.nodes)) / self.size
-        rtol = min(np.min(allowed / self.sizes), self.start.rtol)
-        rtol = max(rtol, _OPEN_RTOL if self.stage else 16 * EPS)
-        return Control(rtol, FLOOR * rtol * self.spreads.max(axis=0), self.method)
+        allowed = _NEGLIGIBLE * self._scales / np.sqrt(len(self.nodes)) / self.size
+        rtol = np.clip(np.min(allowed / self.sizes), 16 * EPS, self.start.rtol)
+        return Control(rtol, FLOOR * rtol * self.spreads, self.method)
 
     def _values(self, point: np.ndarray) -> np.ndarray:
         return self.unknowns.of_runs(point)[self.segments.runs, self.nodes.shape[1] :]
@@ -281,7 +267,7 @@ class MultipleShooting:
             self._solve()
 
     def _gaps(self, solution: Solution, nodes: np.ndarray) -> np.ndarray:
-        gaps = (solution.end - np.roll(nodes, -1, axis=0)) / np.roll(self._scales, -1, axis=0)
+        gaps = (solution.end - np.roll(nodes, -1, axis=0)) / self._scales
         return np.where(self.segments.linked[:, None], gaps, 0.0)
 
     def _quadratic(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -302,7 +288,7 @@ class MultipleShooting:
         scales, longest = self._scales, self.track.lengths.max()
         least = _NEGLIGIBLE * self.size / longest * (_RIGID if self.rigid else 1.0)
         slack = max(self.stage, least) / np.sqrt(self.size)
-        slack += (16 * EPS * self.sizes + self.disturbance) / np.roll(scales, -1, axis=0)
+        slack += (16 * EPS * self.sizes + self.disturbance) / scales
         gaps = self._gaps(self.solution, self.nodes)
         self.chain = Chain(
             self.segments, self.solution, self.unknowns, 1 / self.noise, scales, slack, gaps

@@ -13,9 +13,9 @@ import numpy as np
 from jid.formula.dynamics import Dynamics
 from jid.formula.expression import Call, Derivative, Expression, Name, Number
 
-# The weights of a size that was measured or given, of a start as a hint of its state's size, and
-# of the fallback that settles what nothing else does. A balance between terms weighs one.
-_FIRM, _HINT, _FALLBACK = 10.0, 0.3, 0.01
+# The weights of a size that was measured or given, and of the fallback that settles what nothing
+# else does. A balance between terms weighs one, as does a start as a hint of its state's size.
+_FIRM, _FALLBACK = 10.0, 0.01
 _USUAL_EXPONENT = 2.0
 
 
@@ -51,7 +51,7 @@ class Magnitudes:
         usual = np.exp(np.log(sensors[sensors > 0]).mean()) if sensors.any() else 1.0
         for name, unit in zip(self.names, self.basis, strict=False):
             self._require(unit, given.get(name, 0.0), _FIRM)
-            self._require(unit, given.get(f"{name}(0)", 0.0), _HINT)
+            self._require(unit, given.get(f"{name}(0)", 0.0), 1.0)
             if name in variables:
                 self._require(unit, usual, 10 * _FALLBACK)
             else:

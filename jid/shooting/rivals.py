@@ -22,8 +22,6 @@ from jid.solver.certificate import Status
 _MOST_RIVALS = 4
 # The search places a point to about this share of its size.
 _ROUGH = 3e-3
-# The gaps cannot be closed for good in a run that magnifies a change this many times.
-_CHAOTIC = 1e5
 # A point of the search, and the nudging under which it was found.
 Candidate = tuple[np.ndarray, float]
 
@@ -135,19 +133,13 @@ def _challenged(search: StartSearch, optimum: Optimum, others: list[Candidate]) 
 def _polished(search: StartSearch, point: np.ndarray, nudging: float) -> MultipleShooting:
     """The fit to all samples: in one piece, unless that loses the record or there is chaos."""
     start = search.start(point, nudging)
-
-    def whole(point: np.ndarray) -> MultipleShooting:
-        return MultipleShooting(start._replace(point=point), whole=True).run(STAGES[-1:])
-
     if not nudging:
-        return whole(point)
-    if search.growth(point) <= _CHAOTIC:
-        # Loose segments lead the way, but can lose a sharp turn, as of a relaxation oscillator.
-        for loosely in (True, False):
-            with contextlib.suppress(*FAILURES):
-                fit = whole(MultipleShooting(start).run(STAGES[:-1]).point if loosely else point)
-                if np.all(fit.noise < 1.2 * start.levels.first):
-                    return fit
+        return MultipleShooting(start, whole=True).run(STAGES[-1:])
+    if not search.is_unstable(point):
+        with contextlib.suppress(*FAILURES):
+            fit = MultipleShooting(start, whole=True).run(STAGES[-1:])
+            if np.all(fit.noise < 1.2 * start.levels.first):
+                return fit
     return MultipleShooting(start).run()
 
 

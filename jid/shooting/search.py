@@ -26,8 +26,6 @@ _RTOL, _SPARE_STEPS, _PACE = 1e-5, 400.0, 6.0
 # For the fit that follows: the least noise against a sensor's spread, and a tolerance that is fine
 # enough to tell which unknowns are tied.
 _LEAST_NOISE, _FINAL_RTOL = 1e-7, 1e-8
-# No step changes an unknown by more e-folds than this.
-_LONGEST_STEP = 2.0
 # The nudging, in units of the signals' own rate, and the fewest samples that it can follow.
 _NUDGING, _NUDGED_SAMPLES = 3.0, 30
 # A run that magnifies a change this many times cannot be searched for in one piece.
@@ -77,7 +75,7 @@ class StartSearch:
         free, nudged = Ends(empty, empty[:, 0], 0.0), Ends(empty, empty[:, 0], self.nudging)
         for turn in range(_MOST_ROUNDS):
             before = free.costs[:1].sum() or np.inf
-            drawn = self.sampler.drawn(turn, free.points[:1])
+            drawn = self.sampler.drawn(turn > 0, free.points[:1])
             if turn % 2:
                 drawn = self._on_beginnings(drawn)
             if self.nudging:
@@ -97,7 +95,7 @@ class StartSearch:
             stalled = free.costs[0] > 0.99 * before and self._agreeing(free)
             for _ in range(2):
                 if self._learn_noise(free):
-                    free = self._descend(free.points, 0.0, warm=True)
+                    free = self._descend(free.points, 0.0)
             free = self._in_proportion(free)
             if self._is_settled(free):
                 return [free]
@@ -142,15 +140,15 @@ class StartSearch:
         return ends.points[ends.costs <= ends.costs[0] + rise * self._unit(ends.costs[0])]
 
     def is_unstable(self, point: np.ndarray) -> bool:
-        """One burst of growth, as of an epidemic, does not count: it takes many turns."""
-        turns = np.ptp(self.segments.steps.times, axis=1).max() / self.duration
-        return bool(turns > _MANY_CHANGES and self.growth(point) > _UNSTABLE)
+        """Whether a run magnifies a relative change in a start or a parameter many times.
 
-    def growth(self, point: np.ndarray) -> float:
-        """How many times a run magnifies a relative change in a start or a parameter."""
+        One burst of growth, as of an epidemic, does not count: it takes many turns.
+        """
+        if np.ptp(self.segments.steps.times, axis=1).max() <= _MANY_CHANGES * self.duration:
+            return False
         slopes, sizes = self._solve(point[None], 0.0).slopes, abs(self.unknowns.of_runs(point))
-        found = abs(slopes * sizes[:, None, None] / self.levels.spreads[:, None]).max()
-        return float(np.nan_to_num(found, nan=np.inf))
+        growth = abs(slopes * sizes[:, None, None] / self.levels.spreads[:, None]).max()
+        return not growth <= _UNSTABLE
 
     def _on_beginnings(self, points: np.ndarray) -> np.ndarray:
         """The points after descents on ever longer beginnings of the runs."""
@@ -178,11 +176,11 @@ class StartSearch:
             return ends
         other = copy.copy(self)
         other._use(chosen)
-        found = other._descend(ends.points, 0.0, warm=True)
+        found = other._descend(ends.points, 0.0)
         if not len(found.points):
             return ends
         other.levels = other.levels.learned(other.thin, other._residuals(found))
-        found = other._descend(found.points, 0.0, warm=True)
+        found = other._descend(found.points, 0.0)
         if other._evidence(found) > self._evidence(ends) - _PREFERRED:
             return ends
         vars(self).update(vars(other))
@@ -242,13 +240,12 @@ class StartSearch:
         self,
         points: np.ndarray,
         nudging: float,
-        warm: bool = False,
         trial: int = _TRIAL_STEPS,
         agreeing: int = _AGREEING,
     ) -> Ends:
         """Damped steps for all points at once. After a few, only the best go on."""
         points, (squares, efforts) = points.copy(), self._linearised(points, nudging)
-        damping = np.trace(squares[:, :-1, :-1], axis1=1, axis2=2) * (1e-8 if warm else 1e-2)
+        damping = np.trace(squares[:, :-1, :-1], axis1=1, axis2=2) / 100
         active, history = np.isfinite(squares[:, -1, -1]), []
         for turn in range(_MOST_STEPS):
             history.append(costs := squares[:, -1, -1].copy())
@@ -258,13 +255,10 @@ class StartSearch:
             steps = damped_step(
                 information, gradient, damping, self.unknowns.held(points, gradient)
             )
-            steps /= np.maximum(abs(steps).max(axis=1, keepdims=True) / _LONGEST_STEP, 1)
             bent = (information @ steps[..., None])[..., 0]
             falls = -np.sum(steps * (2 * gradient + bent), axis=1)
-            # A start stops once its steps are negligible, or could never catch up with the best.
+            # A start stops once its steps are negligible.
             active &= falls > 0.05 * self._unit(costs)
-            if turn > trial:
-                active &= 2 * _MOST_STEPS * falls > costs - costs.min()
             # Once the best is beyond doubt, the others must be closing in on it fast.
             level = costs.min() + 2 * self._unit(costs.min())
             if turn >= trial and np.sum(~active & (costs <= level)) >= agreeing:

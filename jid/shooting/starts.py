@@ -22,22 +22,18 @@ class StartSampler:
         self.magnitudes, observed = _magnitudes(problem, rate), problem.track.observed
         self.slots = problem.unknowns.select.any(axis=0).argmax(axis=0)
         self.signed = np.nanmin(observed / spreads_of(observed)) < -0.5
-        # A start that may have either sign passes zero as easily as any other value.
-        units = np.full(len(self.magnitudes.typical), _UNIT)
-        units[: self.size][[self.signed or "(" in name for name in problem.field.states]] = 0.5
-        units *= self.magnitudes.typical
+        units = _UNIT * self.magnitudes.typical
         self.unknowns = problem.unknowns._replace(units=units[self.slots])
 
-    def drawn(self, turn: int, best: np.ndarray) -> np.ndarray:
-        """Later rounds spread wider, and also vary the best point so far."""
+    def drawn(self, again: bool, best: np.ndarray) -> np.ndarray:
+        """Later rounds try more signs, and also vary the best point so far."""
         random, count, size, problem = self.random, 2 * LANES, self.size, self.problem
-        spreads = np.linspace(0.3, 2.5, count) * (1 + turn / 3)
+        spreads = np.linspace(0.3, 2.5, count)
         sizes = self.magnitudes.drawn(random, spreads)
         # Most models are written so that their parameters are positive.
-        mixed = np.arange(count) % 8 >= (4 if turn else 6)
+        mixed = np.arange(count) % 8 >= (4 if again else 6)
         negative = np.full(sizes.shape, 0.25) * mixed[:, None]
         negative[:, :size] = 0.5 if self.signed else 0.0
-        sizes[:, :size] *= np.exp(-abs(random.normal(size=(count, size))) * spreads[:, None])
         points = np.where(random.random(sizes.shape) < negative, -sizes, sizes)
         # A moment is best sought within the record, wherever its clock began.
         field, times, dated = problem.field, problem.track.times, np.arange(count) % 3 > 0

@@ -384,3 +384,45 @@ def test_standard_errors_of_a_short_record_allow_for_counting_noise():
     counts = np.random.default_rng(0).poisson(100 * np.exp(-0.5 * t), (20, 30))
     fits = [jid.estimate(model, jid.Samples({"t": t}, {"x": 1.0 * x})) for x in counts]
     assert sum(abs(f.values["x(0)"] - 100) < 1.96 * f.standard_errors["x(0)"] for f in fits) >= 16
+
+
+def test_a_long_record_of_an_alias_is_not_certified():
+    t = np.arange(150.0)
+    q = np.cos(7.2 * t) + 0.02 * np.random.default_rng(0).normal(size=t.size)
+    fit = jid.estimate(jid.Mechanism("dt(q, 2) = -k*q"), jid.Samples({"t": t}, {"q": q}))
+    assert fit.status == "not_identifiable" and holds(fit, {"k": 7.2**2})
+
+
+def test_rates_that_are_decades_apart_can_change_places_too():
+    t, truth = np.array([0, 0.25, 0.5, 1, 2, 4, 8, 12, 24, 48, 96, 200]), {"ka": 3, "ke": 0.02}
+    c = 30 / 2.98 * (np.exp(-0.02 * t) - np.exp(-3 * t))
+    data = jid.Samples({"t": t}, {"c": c + 0.05 * np.random.default_rng(0).normal(size=t.size)})
+    fit = jid.estimate(DOSE, data, known=KNOWN, guess=truth | {"V": 30})
+    assert holds(fit, truth) and holds(fit, {"ka": 0.02, "ke": 3})
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_ten_samples_over_decades_show_proportional_noise(seed):
+    t = np.arange(10.0)
+    x = 100 * np.exp(-0.6 * t + 0.1 * np.random.default_rng(seed).normal(size=t.size))
+    fit = jid.estimate(jid.Mechanism("dt(x) = -k*x"), jid.Samples({"t": t}, {"x": x}))
+    assert fit.values["k"] == pytest.approx(-np.polyfit(t, np.log(x), 1)[0], rel=1e-3)
+
+
+def test_rounding_in_a_long_record_lends_no_rank_to_an_unseen_state():
+    t, model = np.linspace(0, 8, 600), jid.Mechanism(["dt(x) = -k*x", "dt(y) = a*x - b*y"], ["x"])
+    x = 3 * np.exp(-0.6 * t) + 0.01 * np.random.default_rng(0).normal(size=t.size)
+    assert jid.estimate(model, jid.Samples({"t": t}, {"x": x})).rank == 2
+
+
+def test_a_first_case_that_is_far_below_the_noise_has_the_error_of_least_squares():
+    t, random = np.linspace(0, 60, 300), np.random.default_rng(0)
+
+    def logistic(point):
+        rate, capacity, first = point
+        return capacity / (1 + (capacity / first - 1) * np.exp(-rate * t))
+
+    x = logistic([0.5, 1e6, 0.1]) + 2e3 * random.normal(size=t.size)
+    fit = jid.estimate(jid.Mechanism("dt(x) = r*x*(1 - x/K)"), jid.Samples({"t": t}, {"x": x}))
+    _, covariance = by_scipy(lambda point: logistic(point) - x, [0.5, 1e6, 0.1])
+    np.testing.assert_allclose(list(fit.standard_errors.values()), np.diag(covariance) ** 0.5, 0.05)
