@@ -55,12 +55,12 @@ class BlockLU(eqx.Module):
         blocks = jnp.pad(right[self.order], (0, count * size - len(right))).reshape(count, size)
 
         def down(before: Array, block: Any) -> tuple[Array, Array]:
-            inverse, lower, own = block
-            return (inverse @ own - lower @ before,) * 2
+            inverse, lower, given = block
+            return (inverse @ given - lower @ before,) * 2
 
         def up(after: Array, block: Any) -> tuple[Array, Array]:
-            upper, own = block
-            return (own - upper @ after,) * 2
+            upper, given = block
+            return (given - upper @ after,) * 2
 
         _, half = jax.lax.scan(down, jnp.zeros(size), (self.inverses, self.lower, blocks))
         _, whole = jax.lax.scan(up, jnp.zeros(size), (self.upper, half), reverse=True)

@@ -43,8 +43,10 @@ class Layout(eqx.Module):
         def value(name: str, axis: int | None) -> Array:
             if name in spaces:
                 return spaces[name].at_points(local[name], axis)
-            own = jnp.asarray(self.cells.points[axes.index(name)] if name in axes else local[name])
-            return own if axis is None else jnp.full_like(own, name == axes[axis])
+            known = jnp.asarray(
+                self.cells.points[axes.index(name)] if name in axes else local[name]
+            )
+            return known if axis is None else jnp.full_like(known, name == axes[axis])
 
         def leaf(node: Name | Derivative) -> Array:
             if isinstance(node, Name):

@@ -21,7 +21,7 @@ _FORCING = 1e-6
 _CLOSE, _ACCEPTED = 1e-10, 1e-8
 
 
-class _State(NamedTuple):
+class _Iterate(NamedTuple):
     """`point` is the best so far; the next try is `point + length·step`."""
 
     point: Vector
@@ -37,13 +37,13 @@ def root(residual: Callable[[Vector], Vector], start: Vector) -> tuple[Vector, B
     return solution, size <= _ACCEPTED * jnp.linalg.norm(jax.lax.stop_gradient(solution))
 
 
-def _chord(residual: Callable[[Vector], Vector], start: Vector) -> _State:
+def _chord(residual: Callable[[Vector], Vector], start: Vector) -> _Iterate:
     """Steps that take the Jacobian for the identity. They cost a fifth of Newton's.
 
     The result's size is infinite if they slowed down before they reached rounding.
     """
 
-    def attempt(carry: tuple[_State, Array]) -> tuple[_State, Array]:
+    def attempt(carry: tuple[_Iterate, Array]) -> tuple[_Iterate, Array]:
         state, _ = carry
         point = state.point + state.step
         value = residual(point)
@@ -55,20 +55,22 @@ def _chord(residual: Callable[[Vector], Vector], start: Vector) -> _State:
         stalled = state._replace(size=jnp.asarray(jnp.inf), step=jnp.zeros_like(point))
         return _either(fast, moved, stalled), fast & ~done
 
-    first = _State(start, jnp.asarray(jnp.inf), jnp.zeros_like(start), jnp.ones(()), jnp.asarray(0))
+    first = _Iterate(
+        start, jnp.asarray(jnp.inf), jnp.zeros_like(start), jnp.ones(()), jnp.asarray(0)
+    )
     return jax.lax.while_loop(lambda carry: carry[1], attempt, (first, jnp.asarray(True)))[0]
 
 
-def _either(condition: Array, first: _State, second: _State) -> _State:
+def _either(condition: Array, first: _Iterate, second: _Iterate) -> _Iterate:
     return jax.tree.map(lambda one, other: jnp.where(condition, one, other), first, second)
 
 
 def _search(residual: Callable[[Vector], Vector], start: Vector) -> tuple[Vector, Array]:
-    def unfinished(state: _State) -> Array:
+    def unfinished(state: _Iterate) -> Array:
         close = state.size <= _CLOSE * jnp.linalg.norm(state.point)
         return ~close & (state.length >= _SHORTEST_STEP) & (state.tries < _MOST_TRIES)
 
-    def attempt(state: _State) -> _State:
+    def attempt(state: _Iterate) -> _Iterate:
         point = state.point + state.length * state.step
         value, jacobian = jax.linearize(residual, point)
         size = jnp.linalg.norm(value)
@@ -76,7 +78,7 @@ def _search(residual: Callable[[Vector], Vector], start: Vector) -> tuple[Vector
         # A zero on the right ends the linear solve at once, for a step that is to be halved.
         right = jnp.where(better, -value, 0.0)
         step, _ = bicgstab(jacobian, right, tol=_FORCING, maxiter=_MOST_KRYLOV)
-        accepted = _State(point, size, step, jnp.ones(()), state.tries + 1)
+        accepted = _Iterate(point, size, step, jnp.ones(()), state.tries + 1)
         refused = state._replace(length=state.length / 2, tries=state.tries + 1)
         return _either(better, accepted, refused)
 

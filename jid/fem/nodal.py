@@ -51,18 +51,18 @@ class NodalFields(eqx.Module):
         arrays = {key: real_array(value, f"Variable {key!r}") for key, value in variables.items()}
         for key, array in arrays.items():
             require_finite(array, f"Variable {key!r}")
-        own = {key: _entry(bases, key) for key, array in arrays.items() if array.ndim}
-        scalars = {key: list(components(basis)) for key, basis in own.items()}
-        if not own:
+        field_bases = {key: _entry(bases, key) for key, array in arrays.items() if array.ndim}
+        scalars = {key: list(components(basis)) for key, basis in field_bases.items()}
+        if not field_bases:
             raise ValueError("NodalFields needs at least one field of nodal values.")
-        reference = finest(list(own.values()))
+        reference = finest(list(field_bases.values()))
         cells = cells_of(reference)
         check_names([*cells.axes, *(name for key in arrays for name in _names(key))])
 
         self.variables = {_names(key)[0]: array for key, array in arrays.items() if not array.ndim}
         spaces: dict[Any, Space] = {}
         homes = []
-        for key, basis in own.items():
+        for key, basis in field_bases.items():
             _require_fit(key, arrays[key], basis, len(scalars[key]))
             held = _held(dirichlet, key, basis.N)
             for name, (element, places) in zip(_names(key), scalars[key], strict=True):

@@ -81,7 +81,7 @@ def components(basis: Any) -> Iterator[tuple[Any, np.ndarray]]:
     element = basis.elem
     if isinstance(element, skfem.ElementVector | skfem.ElementComposite):
         for places, part in zip(basis.split_indices(), basis.split_bases(), strict=True):
-            yield from ((inner, places[own]) for inner, own in components(part))
+            yield from ((inner, places[within]) for inner, within in components(part))
     elif isinstance(getattr(element, "elem", element), skfem.ElementH1):
         yield element, np.arange(basis.N)
     else:

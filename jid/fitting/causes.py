@@ -36,7 +36,7 @@ _CAUSES = {
 def causes(regression: Regression, equations: Sequence[Equation]) -> Iterator[str]:
     system, groups = regression.system, _candidates(regression)
     names = [name for group in groups.values() for name in group]
-    G, b = (np.nan_to_num(own, posinf=0, neginf=0) for own in regression.extended(names))
+    G, b = (np.nan_to_num(side, posinf=0, neginf=0) for side in regression.extended(names))
     G, further = np.split(G, [len(system.terms)], axis=1)
     columns = np.split(further, np.cumsum(list(map(len, groups.values())))[:-1], axis=1)
     offered, unexplained = dict(zip(groups, columns, strict=True)), []
@@ -53,7 +53,7 @@ def causes(regression: Regression, equations: Sequence[Equation]) -> Iterator[st
         offered["rows"] = np.column_stack(
             [after == 0, (after >= 0) * moments[:, :1].sum(1)[:, None]]
         )
-        found = {g: _additions(G, own, target, _MOST_ADDED[g]) for g, own in offered.items()}
+        found = {g: _additions(G, extra, target, _MOST_ADDED[g]) for g, extra in offered.items()}
         best = max(score for _, _, score in found.values())
         # Even the true cause leaves the noise, so one that is little louder can gain little.
         enough = min(loudness ** (1 / 3), _CONVINCING) if loudness > _CONVINCING else _CONVINCING
@@ -66,8 +66,10 @@ def causes(regression: Regression, equations: Sequence[Equation]) -> Iterator[st
                 when = moments[rows[added[0] % len(rows)]]
                 text = f" near t = {ratio(when[1], when[0]):.4g}" if when.size else ""
             else:
-                own = [groups[group][place] for place in added]
-                text = " + ".join(own) if group == "terms" else ", ".join(n[3:-1] for n in own)
+                chosen = [groups[group][place] for place in added]
+                text = (
+                    " + ".join(chosen) if group == "terms" else ", ".join(n[3:-1] for n in chosen)
+                )
             cause = _CAUSES[group].format(found=text, target=equation.target)
             yield f"{cause}: the residual shrinks to {1 / fall:.0e} of its size."
         if best < enough and (misfit or loudness > _CONVINCING):
@@ -121,7 +123,7 @@ def _additions(
     most = min(most, offered.shape[1], (len(G) - G.shape[1]) // 2)
     if most < 1 or not b.any():
         return [], 1.0, 1.0
-    G, offered = (ratio(own, norm(own)) for own in (G, offered))
+    G, offered = (ratio(matrix, norm(matrix)) for matrix in (G, offered))
 
     def residual(added: list[int], target: np.ndarray) -> float:
         columns = np.column_stack([G, offered[:, added]])

@@ -106,12 +106,14 @@ def identify(
 
     def advisor() -> list[str]:
         pairs = zip(regressions, fitted, strict=True)
-        cuts = [text for own in regressions for text in _jump_notes(own)]
+        cuts = [text for regression in regressions for text in _jump_notes(regression)]
         return list(dict.fromkeys([*(t for pair in pairs for t in advise(*pair)), *notes, *cuts]))
 
     solved = [
-        Solved(own.system, np.column_stack([e.coefficients for e in group]), group[0].relations)
-        for own, group in zip(regressions, fitted, strict=True)
+        Solved(
+            regression.system, np.column_stack([e.coefficients for e in group]), group[0].relations
+        )
+        for regression, group in zip(regressions, fitted, strict=True)
     ]
     for place, choice in enumerate(choices):
         solved[place] = solved[place]._replace(omitted=choice.omitted)
@@ -156,11 +158,11 @@ def _equations(regression: Regression, method: Method) -> list[Equation]:
 def _jump_notes(regression: Regression) -> Iterator[str]:
     runs, options, axis = regression.runs, regression.options, regression.parsed.axes[0]
     found = jumps(runs, regression.formula, options["functions"], options["inputs"])
-    for name in dict.fromkeys(name for own in found for name in own):
+    for name in dict.fromkeys(name for in_run in found for name in in_run):
         places = [
             f"{time:.10g}" + f" in run {number}" * (len(runs) > 1)
-            for number, own in enumerate(found, 1)
-            for time in own.get(name, ())
+            for number, in_run in enumerate(found, 1)
+            for time in in_run.get(name, ())
         ]
         yield (
             f"Check that {name} is meant to jump, or to turn abruptly, near {axis} = "

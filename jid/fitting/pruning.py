@@ -33,8 +33,8 @@ class Pruned(NamedTuple):
     def certified(self, equation: Equation) -> Equation:
         if len(self.kept) == len(self.whole.coefficients):
             return equation
-        own = equation.coefficients, equation.status, equation.residual
-        status, bounds = pruned_certificate(self.whole, self.target, self.kept, *own)
+        fit = equation.coefficients, equation.status, equation.residual
+        status, bounds = pruned_certificate(self.whole, self.target, self.kept, *fit)
         return replace(equation, status=status, error_bounds=bounds, pruned=True)
 
 

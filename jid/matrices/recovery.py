@@ -98,10 +98,12 @@ def _by_rows(family: Band, side: Probes, noise: Array) -> Recovery:
     errors = side.errors
 
     def row(index: Array) -> LinearSystem:
-        own = jnp.asarray(used)[index]
+        present = jnp.asarray(used)[index]
         window = side.vectors[:, jnp.asarray(columns)[index]]
-        G = jnp.concatenate([window * own, jnp.diag(1.0 - own)])
-        b, error = (jnp.pad(array[:, index], (0, len(own))) for array in (side.products, errors))
+        G = jnp.concatenate([window * present, jnp.diag(1.0 - present)])
+        b, error = (
+            jnp.pad(array[:, index], (0, len(present))) for array in (side.products, errors)
+        )
         level = NOISE_MARGIN * noise * (np.arange(len(b)) < len(window))
         return product_system(G, b, side.rounding, error).with_target_noise(level)
 

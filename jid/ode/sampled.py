@@ -72,7 +72,7 @@ def sampled_system(
     values = jax.vmap(lambda t, y: flow.values(exact, t, y))(times, states)
     strong = length * along(rule.tests[0][0], jnp.stack(values), -1).T
     places = np.array([twofold.index(p) + 1 if p in twofold else 0 for p in form.checked])
-    weak, strong = (jnp.pad(own, ((0, 0), (1, 0)))[:, places] for own in (weak, strong))
+    weak, strong = (jnp.pad(integral, ((0, 0), (1, 0)))[:, places] for integral in (weak, strong))
     integrals = stop_gradient(Integrals(weak, strong, _statistics(form, span, states)))
 
     tests = form.tests(span, sampling.rows, 0.0 if sampling.sweep is None else sampling.sweep)
@@ -151,7 +151,7 @@ class SimulatedReadings(Readings):
         )
         if chosen is not None:
             each = few, fractions[self.sampling.places]
-            tests, fractions = jax.tree.map(lambda own: jnp.asarray(own)[chosen], each)
+            tests, fractions = jax.tree.map(lambda table: jnp.asarray(table)[chosen], each)
         line = line_of(self.span[0] + (self.span[1] - self.span[0]) * fractions)
         return Rule([line], self.formula.axes, [tests], {}, {}, self.functions.by_name, {})
 
@@ -211,14 +211,14 @@ def _responses(readings: SimulatedReadings) -> tuple[Array, Array]:
         noise = {n: levels[n] * signs(bits[k, draw % sets], draw) for k, n in enumerate(levels)}
         moved = ({n: values[n] + turn * noise[n] for n in noise} for turn in turns)
         before = rule.fields(values)
-        afters = [readings.unbiased(rule, values | own, levels) for own in moved]
+        afters = [readings.unbiased(rule, values | noisy, levels) for noisy in moved]
 
         def field(integrand: Expression) -> Array:
             if isinstance(integrand, Name):
                 return noise[integrand.name]
             moves = (after(integrand) - before(integrand) for after in afters)
             # Noise may step outside a function's domain.
-            finite = (jnp.where(jnp.isfinite(own), own, 0.0) for own in moves)
+            finite = (jnp.where(jnp.isfinite(move), move, 0.0) for move in moves)
             return sum(finite, jnp.zeros(())) / len(turns)
 
         return readings.tested(rule, field, which)

@@ -67,5 +67,5 @@ def tabulated(samples: int, rows: int, order: int, sweep: float) -> Sampling:
     whole, few = sampling.operators(np)
     if not isinstance(whole[0], np.ndarray):
         return sampling
-    whole, few = ({k: Mirrored.of(own[k], k) for k in own} for own in (whole, few))
+    whole, few = ({k: Mirrored.of(matrices[k], k) for k in matrices} for matrices in (whole, few))
     return changed(sampling, tables=(whole, few))

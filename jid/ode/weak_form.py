@@ -69,8 +69,8 @@ class WeakForm:
             names = (node.name for node in nodes(piece.integrand) if isinstance(node, Name))
             return piece.orders[0], set(names) <= {"t"}
 
-        own = sorted(dict.fromkeys([*self.checked, *map(strong_form, self.checked)]), key=kind)
-        return [tuple(group) for _, group in itertools.groupby(own, kind)]
+        pieces = sorted(dict.fromkeys([*self.checked, *map(strong_form, self.checked)]), key=kind)
+        return [tuple(group) for _, group in itertools.groupby(pieces, kind)]
 
     @property
     def order(self) -> int:
@@ -94,13 +94,13 @@ class WeakForm:
     def added(self, sums: Sequence[Array], tests: Any, values: Sequence[Array]) -> list[Array]:
         """With some `values`, each group against the weighted tests of its order."""
         return [
-            total + jnp.tensordot(own, tests[group[0].orders[0]], (0, 1))
-            for total, own, group in zip(sums, values, self.groups, strict=True)
+            total + jnp.tensordot(integrands, tests[group[0].orders[0]], (0, 1))
+            for total, integrands, group in zip(sums, values, self.groups, strict=True)
         ]
 
     def integrals(self, sums: Sequence[Array], statistics: Statistics) -> Integrals:
         both, pieces = (self.checked, map(strong_form, self.checked)), jnp.vstack(sums).T
-        weak, strong = (pieces[:, _places(sum(self.groups, ()), own)] for own in both)
+        weak, strong = (pieces[:, _places(sum(self.groups, ()), wanted)] for wanted in both)
         return Integrals(weak, strong, statistics)
 
     def snapshot_times(self, span: Any) -> Any:
@@ -133,7 +133,7 @@ class WeakForm:
     def sweep(self, rates: Array, statistics: Statistics, tests: Sines) -> Float[Array, ""]:
         """The sweep that a trajectory needs, given its states' `rates` under tests without one."""
         wavenumbers, variations = (
-            own(tests.length) for own in (statistics.wavenumbers, statistics.variations)
+            measure(tests.length) for measure in (statistics.wavenumbers, statistics.variations)
         )
         # By parts, the sine series of a rate is the cosine series of its state.
         cosines = rates / tests.rates[:, None]
@@ -152,7 +152,7 @@ class WeakForm:
         self, integrals: Integrals, flow: Flow, span: Array, tests: Sines
     ) -> Uncertainty:
         formula, integrals = self.formula, stop_gradient(integrals)
-        weak, strong = (own[:, : len(formula.pieces)] for own in integrals[:2])
+        weak, strong = (form[:, : len(formula.pieces)] for form in integrals[:2])
         statistics, own_integrands = integrals.statistics, [p.integrand for p in formula.pieces]
         times = self.snapshot_times(span)
         rate = jnp.pi / tests.length * statistics.wavenumbers(tests.length).max(keepdims=True)

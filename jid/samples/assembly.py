@@ -79,13 +79,13 @@ class SampleReadings(Readings):
     def _with(self, values: Mapping[str, Array], noise: Mapping[str, Array]) -> Record:
         ends = np.cumsum([0, *(run.shape[0] for run in self.record.runs)])
 
-        def own(arrays: Mapping[str, Array], run: int) -> dict[str, Any]:
+        def of_run(arrays: Mapping[str, Array], run: int) -> dict[str, Any]:
             arrays = arrays if is_traced(arrays) else on_host(arrays)
             return {n: v[ends[run] : ends[run + 1]] if v.ndim else v for n, v in arrays.items()}
 
         runs = (
             run._replace(
-                variables=run.variables | own(values, k), stated=run.stated | own(noise, k)
+                variables=run.variables | of_run(values, k), stated=run.stated | of_run(noise, k)
             )
             for k, run in enumerate(self.record.runs)
         )
@@ -142,8 +142,8 @@ def record_of(
         )
 
     allowed = nonnegative(0.0 if tolerance is None else tolerance, "tolerance")
-    own = UserFunctions(functions)
-    return Record(tuple(map(checked, runs)), own, plan, allowed, parsed, tuple(inputs))
+    wrapped = UserFunctions(functions)
+    return Record(tuple(map(checked, runs)), wrapped, plan, allowed, parsed, tuple(inputs))
 
 
 def _require_whole_steps(formula: Formula, times: np.ndarray) -> None:

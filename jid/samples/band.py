@@ -33,7 +33,9 @@ def sine_scales(
     least = math.ceil(sines.dictionary_count(len(formula.terms)) ** (1 / len(data.lines)))
     for axis, line in enumerate(data.lines):
         count = min(least, line.size // 2) if counts is None else counts[axis]
-        spectra = [_power(own.values, own.line or line, axis) for own in data.measured.values()]
+        spectra = [
+            _power(channel.values, channel.line or line, axis) for channel in data.measured.values()
+        ]
         wavenumber, reach = _band(xp.stack([xp.zeros(line.size - 1), *spectra]), count)
         enough &= reach <= count
         sweep: Any = np.zeros(())
@@ -71,7 +73,7 @@ def _power(values: Any, line: Line, axis: int) -> Any:
     lines = ratio(lines, norm(lines, (0, 1)))
     position = line.first + line.position
     even = xp.linspace(0, 1, line.size) * (line.usable.sum() - 1)
-    lines = xp.apply_along_axis(lambda own: xp.interp(even, position, own), 1, lines)
+    lines = xp.apply_along_axis(lambda series: xp.interp(even, position, series), 1, lines)
     mirrored = xp.concatenate([lines, lines[:, -2:0:-1]], axis=1)
     # The transform of an even series is real.
     return xp.sum(xp.fft.rfft(mirrored).real[:, 1:] ** 2, axis=0)

@@ -139,14 +139,16 @@ def overlap(
     members = xp.stack([totals(line.usable, line.source, size) > 0 for line in lines])
     latest, exact = xp.cumsum(members, axis=1) - 1, members
     if places is not None:
-        rows, hits = (xp.stack(own) for own in zip(*places, strict=True))
-        latest, exact = (xp.take_along_axis(own, rows.clip(min=0), 1) for own in (latest, members))
+        rows, hits = (xp.stack(column) for column in zip(*places, strict=True))
+        latest, exact = (
+            xp.take_along_axis(table, rows.clip(min=0), 1) for table in (latest, members)
+        )
         latest, exact = xp.where(rows < 0, -1, latest), exact & hits
     anchors = latest.clip(min=0)
     ends = xp.stack([xp.stack([line.first, line.last]) for line in lines], axis=1)
     first, last = xp.take_along_axis(ends, anchors[None], axis=2)
     covered = exact | ((latest >= 0) & (anchors < last))
-    densest = xp.stack([totals(own, runs, size) for own in members]).argmax(axis=0)[runs]
+    densest = xp.stack([totals(member, runs, size) for member in members]).argmax(axis=0)[runs]
     kept = members[densest, xp.arange(size)]
     if discrete:
         mostly = 4 * (exact & kept).sum(axis=1) > (covered & kept).sum(axis=1)
@@ -159,7 +161,7 @@ def overlap(
 def _places(axes: Sequence[Any], by: float, eps: float) -> tuple[Any, Any]:
     """The last sample up to `by` after each, or −1 before its run, and whether it is just there."""
     xp, rows, hits, start = namespace(*axes), [], [], 0
-    for axis in (own.astype(float) for own in stop_gradient(axes)):
+    for axis in (stored.astype(float) for stored in stop_gradient(axes)):
         slack = xp.minimum(4 * eps * (abs(axis).max() + abs(by)), xp.diff(axis).min() / 4)
         found = xp.searchsorted(axis, axis + by + slack, side="right") - 1
         rows.append(xp.where(found < 0, -1, start + found))
@@ -185,8 +187,8 @@ def _of_series(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
     known = {name: (values[name] == values[name],) for name in varying}
     # What follows a jump counts as another run.
     starts = (jump_times(times, labels, values[name], order) for name, order in plan.jumping)
-    labels = labels + sum(xp.cumsum(own == own) for own in starts)
-    own: dict[str, Line] = {}
+    labels = labels + sum(xp.cumsum(after == after) for after in starts)
+    clocks: dict[str, Line] = {}
     readings: dict[str, Reading] = {}
     if regular:
         line = line_of(times, labels if len(runs) > 1 else None, eps=eps)
@@ -196,9 +198,9 @@ def _of_series(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
     elif not shifting and all(surely(mask.all()) for (mask,) in known.values()):
         line = cut(times, labels, eps=eps)
     else:
-        own = each(lambda mask: cut(times, labels, mask, eps), known)
-        used = {n: s for n in formula.spelled if (s := shift_of(n)).variable in own}
-        lines = [own[shift.variable] for shift in used.values()]
+        clocks = each(lambda mask: cut(times, labels, mask, eps), known)
+        used = {n: s for n in formula.spelled if (s := shift_of(n)).variable in clocks}
+        lines = [clocks[shift.variable] for shift in used.values()]
         places = [_places(axes, shift.by, eps) for shift in used.values()] if shifting else None
         line, found = overlap(times, labels, lines, eps, places, formula.discrete)
         for (name, shift), source, (anchors, exact) in zip(used.items(), lines, found, strict=True):
@@ -206,14 +208,14 @@ def _of_series(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
             readings[name] = Reading(at, anchors, exact)
 
     def on_line(array: Any, name: str = "") -> Any:
-        return array if regular else array[own.get(name, line).source]
+        return array if regular else array[clocks.get(name, line).source]
 
     measured = {
         name: Channel(
             on_line(values[name], name),
             on_line(joined([run.stated.get(name, 0.0) for run in runs]), name),
             rounding_of(arrays[name]),
-            own.get(name),
+            clocks.get(name),
             on_line(elapsed, name),
         )
         for name in varying
@@ -235,7 +237,7 @@ def _of_field(run: Run, regular: bool) -> Channels:
             return line_of(axis.astype(float), eps=rounding_of([axis]))
         # A lost frame or a dead row is a longer step along its axis.
         others = tuple(k for k in range(len(run.axes)) if k != place)
-        each = [(own == own).any(axis=others) for own in run.variables.values() if own.ndim]
+        each = [(field == field).any(axis=others) for field in run.variables.values() if field.ndim]
         known = functools.reduce(operator.and_, each, axis == axis)
         return cut(axis.astype(float), known=known, eps=rounding_of([axis]))
 

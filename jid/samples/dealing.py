@@ -75,9 +75,7 @@ class Deal:
         # The last round may pass the middle, and a sample that is just there comes twice.
         shares, mirrored = (xp.sign(last - 2 * left) + 1) / 2, np.repeat([0, 1], len(rounds))
         samples = xp.where(mirrored, last - left, left).clip(0, last)
-        return _Gathered(
-            xp.moveaxis(matrix[:, samples] * shares, 0, 2), self.size * deals + samples
-        )
+        return _Hands(xp.moveaxis(matrix[:, samples] * shares, 0, 2), self.size * deals + samples)
 
     def _start(self, deals: Any, rounds: Any) -> Any:
         """Each round starts at a random hand, so that no hand beats with a periodic signal."""
@@ -85,7 +83,7 @@ class Deal:
 
 
 @dataclass(frozen=True)
-class _Gathered:
+class _Hands:
     """The `columns` `(deals, hands, rows, samples)` meet the values at each hand's `places`."""
 
     columns: Any

@@ -1,4 +1,4 @@
-"""The `Uncertainty` of a `WeakForm`: each source of error, pushed through the same tests."""
+"""The `Uncertainty` of a `SampleForm`: each source of error, pushed through the same tests."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ from jid.samples.noise import responses
 from jid.samples.roughness import Roughness
 from jid.samples.rule import Fields
 from jid.samples.smoothing import Stencils
-from jid.samples.weak_form import WeakForm
+from jid.samples.weak_form import SampleForm
 from jid.solver.jacobian import term_jacobian
 from jid.solver.margins import CHANCE, FIELD_ALLOWANCE, HIDDEN, SAFETY
 from jid.solver.system import Uncertainty
@@ -23,7 +23,7 @@ from jid.solver.system import Uncertainty
 _PROBES, _NUDGE = 128, 1e-6
 
 
-def uncertainty(form: WeakForm, duration: Any) -> Uncertainty:
+def uncertainty(form: SampleForm, duration: Any) -> Uncertainty:
     """For a series, `drift` holds the tested shapes that one may take over this `duration`."""
     xp, formula, lines, raw = form.xp, form.formula, form.fixed.lines, stop_gradient(form.raw)
     found = [xp.stack(errors._replace(noise=0.0)) for errors in form.errors.values()]
@@ -78,7 +78,7 @@ def uncertainty(form: WeakForm, duration: Any) -> Uncertainty:
     )
 
 
-def _local_weights(form: WeakForm, errors: Any, level: Any) -> Any:
+def _local_weights(form: SampleForm, errors: Any, level: Any) -> Any:
     """Rows over an outlier, a jump, a sparse stretch or a noisier run count for less.
 
     Only the targets and the terms linear in a variable decide, so no coefficient is needed.
@@ -95,11 +95,11 @@ def _local_weights(form: WeakForm, errors: Any, level: Any) -> Any:
     return stepped(typical / xp.maximum(shares, typical), 4)
 
 
-def _rounding(form: WeakForm, fields: Fields) -> Any:
+def _rounding(form: SampleForm, fields: Fields) -> Any:
     pieces, xp = form.formula.pieces, form.xp
     examined = tuple(slice(None, None, step) for step in form.thin)
     integrands = {str(piece.integrand): piece.integrand for piece in pieces}
-    items = {key: (fields(own)[examined].copy(),) for key, own in integrands.items()}
+    items = {key: (fields(integrand)[examined].copy(),) for key, integrand in integrands.items()}
     sizes = each(lambda values: abs(values).mean(), items)
     gains = {
         orders: functools.reduce(
@@ -112,7 +112,7 @@ def _rounding(form: WeakForm, fields: Fields) -> Any:
     return form.formula.mix(xp.stack(columns, axis=1), absolute=True)
 
 
-def _unseen_bias(form: WeakForm, fields: Fields, weights: Any, bias: Any) -> Any:
+def _unseen_bias(form: SampleForm, fields: Fields, weights: Any, bias: Any) -> Any:
     tests, slope = form.rule.tests[0], Stencils(form.fixed.lines[0])
     moving = dict.fromkeys(piece.integrand for piece in form.formula.pieces if piece.orders[0])
     if 1 not in tests:
@@ -129,7 +129,7 @@ def _unseen_bias(form: WeakForm, fields: Fields, weights: Any, bias: Any) -> Any
     )
 
 
-def _slopes(form: WeakForm, fields: Fields) -> Any:
+def _slopes(form: SampleForm, fields: Fields) -> Any:
     """(points, variables, pieces): each integrand's change when a variable moves by its spread."""
     xp, integrands = form.xp, [piece.integrand for piece in form.formula.pieces]
     used = dict.fromkeys(leaf for integrand in integrands for leaf in leaves(integrand))
@@ -143,9 +143,11 @@ def _slopes(form: WeakForm, fields: Fields) -> Any:
     spreads = norm(stacked.T - stacked.mean(axis=1)) / np.sqrt(_PROBES)
     for k, leaf in enumerate(free):
         points[leaf] = points[leaf] + moves[:, k, None] * _NUDGE * spreads[k]
-    values = [evaluate(own, points.__getitem__, form.functions, xp) for own in integrands]
+    values = [
+        evaluate(integrand, points.__getitem__, form.functions, xp) for integrand in integrands
+    ]
     here, up, down = xp.split(
-        xp.stack([xp.broadcast_to(own, (len(moves), _PROBES)) for own in values], axis=-1),
+        xp.stack([xp.broadcast_to(value, (len(moves), _PROBES)) for value in values], axis=-1),
         [1, 1 + len(free)],
     )
     # The smaller side passes over a jump.

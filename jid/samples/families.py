@@ -69,8 +69,10 @@ class SineTests:
         places, weights = gauss(WIDEST // 2 + coarse)
         samples, basis = line.integrals(rule, places, weights)
         # Coarse samples meet the exact sines through their interpolant, as in Filon's rule.
-        own = (line.position * line.unit + (places if coarse else places[:1] * 0) * self._steps,)
-        nodes = xp.stack(xp.broadcast_arrays(*own, self._before, self._spans)).reshape(3, -1)
+        positions = (
+            line.position * line.unit + (places if coarse else places[:1] * 0) * self._steps,
+        )
+        nodes = xp.stack(xp.broadcast_arrays(*positions, self._before, self._spans)).reshape(3, -1)
         if coarse not in self._values and (coarse or count * line.size <= _DENSE_ENTRIES):
             self._values[coarse] = self.at(nodes)
         if coarse:
@@ -78,7 +80,7 @@ class SineTests:
             values = {k: self._values[coarse][k].reshape(count, len(places), -1) for k in orders}
             shape = count, line.size
             return {
-                k: dense(_blocks(own, basis), rows, samples, shape) for k, own in values.items()
+                k: dense(_blocks(tests, basis), rows, samples, shape) for k, tests in values.items()
             }
         nodal = totals(basis.sum(axis=0), samples, line.size)
         if coarse in self._values:
@@ -166,7 +168,7 @@ class SplineTests:
         variances, directions = xp.linalg.eigh(gram)
         mix = directions * xp.sqrt(variances[0] / variances) @ directions.T
         self._mix = xp.where(wanted, mix, xp.eye(self.rows))
-        self.rounding = [abs(self._mix) @ own for own in self.rounding]
+        self.rounding = [abs(self._mix) @ sizes for sizes in self.rounding]
 
 
 class PointTests:

@@ -54,14 +54,16 @@ def patches_for(holes: Any, lines: Sequence[Line], fields: Sequence[Any]) -> tup
         usable &= short[axis].ravel()[places]
         # The change under the finer polynomial tells how well this axis is resolved.
         gains, change = norm(stop_gradient(weights[0])), stop_gradient(weights[1] - weights[0])
-        doubts = [abs((change * own.ravel()[samples]).sum(axis=0)) / own.std() for own in fields]
+        doubts = [
+            abs((change * field.ravel()[samples]).sum(axis=0)) / field.std() for field in fields
+        ]
         doubt = mean_where(xp.nan_to_num(xp.stack(doubts)).sum(axis=0) / norm(change), usable)
         options.append((xp.where(usable, gains * (doubt + 1e-12), np.inf), samples, weights))
-    costs, samples, weights = (xp.stack(own) for own in zip(*options, strict=True))
+    costs, samples, weights = (xp.stack(by_axis) for by_axis in zip(*options, strict=True))
     best, done = costs.argmin(axis=0), xp.isfinite(costs.min(axis=0))
     samples, weights = (
-        xp.take_along_axis(own, best.reshape(*[1] * (own.ndim - 1), -1), 0)[0]
-        for own in (samples, weights)
+        xp.take_along_axis(by_axis, best.reshape(*[1] * (by_axis.ndim - 1), -1), 0)[0]
+        for by_axis in (samples, weights)
     )
     filled = totals(done, places, holes.size).reshape(holes.shape) > 0
     return Patches(places, samples, weights * done, filled), holes & ~filled
@@ -84,12 +86,12 @@ def _in_short_run(holes: Any, axis: int) -> Any:
 def _stencils(holes: Any, line: Line, axis: int, places: Any) -> tuple[Any, Any, Any]:
     """The nearest known samples along an axis, their weights, and whether they surround it."""
     xp, stride = namespace(holes), int(np.prod(holes.shape[axis + 1 :]))
-    own = places // stride % line.size
-    reached = (own + _OFFSETS).clip(line.first[own], line.last[own])
-    known = (reached == own + _OFFSETS) & ~holes.ravel()[places + (reached - own) * stride]
+    indices = places // stride % line.size
+    reached = (indices + _OFFSETS).clip(line.first[indices], line.last[indices])
+    known = (reached == indices + _OFFSETS) & ~holes.ravel()[places + (reached - indices) * stride]
     nearest = xp.argsort(~known, axis=0, stable=True)[:_FINER]
     reached, known = (xp.take_along_axis(each, nearest, 0) for each in (reached, known))
-    nodes, ranks = line.position[reached] - line.position[own], np.arange(_FINER)[:, None]
+    nodes, ranks = line.position[reached] - line.position[indices], np.arange(_FINER)[:, None]
     both = [lagrange(nodes, known & (ranks < n), np.zeros((1, 1)))[0] for n in (_WIDTH, _FINER)]
     around = (nodes[:_WIDTH] < 0).any(axis=0) & (nodes[:_WIDTH] > 0).any(axis=0)
-    return places + (reached - own) * stride, xp.stack(both), known.all(axis=0) & around
+    return places + (reached - indices) * stride, xp.stack(both), known.all(axis=0) & around

@@ -59,7 +59,7 @@ def _excess(line: Line, values: Any, floor: Any, span: int, block: int) -> tuple
 
     # Entry k is the mean up to sample k, and then the divided difference of the means from k on.
     times, rates = (
-        sum(_rolled(own, k) for k in range(block)) / block for own in (line.position, values)
+        sum(_rolled(array, k) for k in range(block)) / block for array in (line.position, values)
     )
     for order in range(1, span + 1):
         lengths = (later(times, order) - times) * line.unit
@@ -74,9 +74,9 @@ def _excess(line: Line, values: Any, floor: Any, span: int, block: int) -> tuple
 
     def roughness(reach: int) -> Any:
         """That of the changes in rate that this step has no part in."""
-        own, reach = (span + 1) * block, reach + block - 1
-        offsets = np.arange(-reach - own, reach + own + 1)
-        beside = 1.0 * ((offsets <= -own) | ((offsets >= block) & (offsets < block + reach)))
+        touched, reach = (span + 1) * block, reach + block - 1
+        offsets = np.arange(-reach - touched, reach + touched + 1)
+        beside = 1.0 * ((offsets <= -touched) | ((offsets >= block) & (offsets < block + reach)))
         return ratio(correlate(squares, beside), correlate(1.0 * counted, beside)) ** 0.5
 
     # Other jumps may lie near, so a far clearer one needs only its closest neighbours smooth.

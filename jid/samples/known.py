@@ -16,7 +16,7 @@ from jid.samples.plan import Even, Plan
 from jid.samples.planning import lowest_sines, needs_splines, planned
 from jid.samples.quadrature import QUADRATURES
 from jid.samples.record import Part, Record
-from jid.samples.weak_form import WeakForm
+from jid.samples.weak_form import SampleForm
 from jid.solver.compression import rotated
 from jid.solver.covariance import STRETCHES
 from jid.solver.margins import TRENDS
@@ -34,7 +34,7 @@ def known_system(record: Record) -> tuple[LinearSystem, list[Plan]]:
     record, columns = on_host(record), len(record.formula.columns)
     samples = sum(run.shape[0] for run in record.runs)
 
-    def part(form: WeakForm) -> tuple[Part, Plan]:
+    def part(form: SampleForm) -> tuple[Part, Plan]:
         system, radians = record.part(form)
         many = len(system.G) > max(_MOST_ROWS, 8 * columns) and form.plan.family == "compact"
         if many and np.isfinite(form.raw).all():
@@ -66,11 +66,17 @@ def known_jumps(record: Record) -> list[dict[str, np.ndarray]]:
     record = on_host(record)
 
     def found(run: Run, jumping: Iterable[tuple[str, int]]) -> dict[str, np.ndarray]:
-        arrays = {name: own.astype(float) for name, own in run.variables.items() if own.ndim}
+        arrays = {
+            name: values.astype(float) for name, values in run.variables.items() if values.ndim
+        }
         with np.errstate(all="ignore"):
             times = run.axes[0].astype(float)
             each = {n: jump_times(times, None, arrays[n], k) for n, k in jumping if n in arrays}
-        return {name: own[own == own] for name, own in each.items() if (own == own).any()}
+        return {
+            name: middles[middles == middles]
+            for name, middles in each.items()
+            if (middles == middles).any()
+        }
 
     orders = dict.fromkeys(record.formula.names, 1) | differentiated(record.formula)
     if not any(found(run, orders.items()) for run in record.runs):
@@ -87,7 +93,7 @@ def known_columns(record: Record) -> np.ndarray:
 
 
 def _on_forms(
-    record: Record, work: Callable[[WeakForm], Result], first: bool = False
+    record: Record, work: Callable[[SampleForm], Result], first: bool = False
 ) -> list[Result]:
     """The work on each batch, so that memory does not grow with the record."""
     plan = changed(record.plan, family=record.plan.family or "compact")

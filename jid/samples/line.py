@@ -101,9 +101,9 @@ class Line(NamedTuple):
         places = np.arange(WIDEST if isinstance(rule.width, Array) else rule.width)[:, None]
         samples, used = starts + xp.minimum(places, widths - 1), places < widths
         if at is None and surely(self.even):
-            _, own, kinds = np.unique((anchors - starts) * 32 + widths, True, True)
-            nodes = (samples[:, own] - anchors[own]).astype(float)
-            return samples, weigh(nodes, used[:, own]).take(kinds, axis=-1)
+            _, examples, kinds = np.unique((anchors - starts) * 32 + widths, True, True)
+            nodes = (samples[:, examples] - anchors[examples]).astype(float)
+            return samples, weigh(nodes, used[:, examples]).take(kinds, axis=-1)
         nodes = self.position[samples] - self.position[anchors]
         if at is None:
             return samples, weigh(nodes / self.reach[anchors], used)
@@ -189,14 +189,14 @@ def cut(times: Any, runs: Any = None, known: Any = None, eps: float = EPS) -> Li
     """The `known` samples of each run, cut at gaps, without crowded ones and short stretches."""
     xp, size = namespace(times), len(times)
     source, first, last = _packed(xp, size, runs, known)
-    own, entries = stop_gradient(times)[source], xp.arange(size)
-    steps, around = _steps_around(own, first, last)
+    packed, entries = stop_gradient(times)[source], xp.arange(size)
+    steps, around = _steps_around(packed, first, last)
     starts = (entries == first) | xp.roll(_is_gap(steps, around), 1)
     labels = xp.cumsum(starts) - 1
     roomy = totals(last > first, labels, size)[labels] >= 2 * MIN_SAMPLES
 
     def crowded(kept: Any, before: Any) -> Any:
-        return kept & roomy & ~starts & _is_crowded(own - own[before], around[:, before])
+        return kept & roomy & ~starts & _is_crowded(packed - packed[before], around[:, before])
 
     def thinned(state: tuple[Any, ...]) -> tuple[Any, ...]:
         kept, before, close = state

@@ -27,7 +27,7 @@ from jid.samples.integrators import trends
 from jid.samples.line import line_of
 from jid.samples.roughness import smoothed
 from jid.samples.rule import Fields, Rule
-from jid.samples.weak_form import WeakForm
+from jid.samples.weak_form import SampleForm
 from jid.solver.margins import DRAWS, KINK_ORDER
 
 # Below this share of a variable's range, the square of its noise is lost beside the noise.
@@ -40,7 +40,7 @@ _MOST_DOUBLED = 1 << 13
 _FEWEST_DEALT = 256
 
 
-def responses(form: WeakForm, duration: Any) -> tuple[Any, Any, Any]:
+def responses(form: SampleForm, duration: Any) -> tuple[Any, Any, Any]:
     """Draws of the noise's error, the change under each shape of drift, and the bias's size."""
     xp, names, samples = form.xp, list(form.data.measured), math.prod(form.data.shape)
     count = 2 * DRAWS if samples <= _MOST_DOUBLED else DRAWS
@@ -62,7 +62,7 @@ def responses(form: WeakForm, duration: Any) -> tuple[Any, Any, Any]:
     return random, slow, bias + _correlated_bias(form)
 
 
-def _is_pointwise(form: WeakForm) -> bool:
+def _is_pointwise(form: SampleForm) -> bool:
     """Whether a sample's noise changes the integrands at that sample alone, and has no spikes."""
     integrands = [piece.integrand for piece in form.formula.pieces]
     inner = any(isinstance(node, Derivative) for each in integrands for node in nodes(each))
@@ -70,7 +70,7 @@ def _is_pointwise(form: WeakForm) -> bool:
     return not (inner or spiky or form.rule.interpolations or form.rule.timing)
 
 
-def _all_at_once(form: WeakForm, deal: Deal) -> tuple[Any, Any]:
+def _all_at_once(form: SampleForm, deal: Deal) -> tuple[Any, Any]:
     """The draws and the bias, from two passes over the samples."""
     values, directions = form.fixed.values, np.array([[1.0], [-1.0]])
     noise = {n: _noise_at(form, n, [1]) * signs(_bits(form.rule, n)) for n in values}
@@ -85,7 +85,7 @@ def _all_at_once(form: WeakForm, deal: Deal) -> tuple[Any, Any]:
     return math.sqrt(deal.hands) * (draws[deal.order] - mean), deal.hands * mean
 
 
-def _drifts(form: WeakForm, spreads: Any, duration: Any) -> Any:
+def _drifts(form: SampleForm, spreads: Any, duration: Any) -> Any:
     """The change when each variable is nudged by each shape. Only its own terms feel that."""
     values, pieces = form.fixed.values, form.formula.pieces
     shapes = form.xp.stack(trends(form.fixed.elapsed / duration)[1:3]) * _NUDGE / 2
@@ -111,7 +111,7 @@ def _drifts(form: WeakForm, spreads: Any, duration: Any) -> Any:
     return form.xp.concatenate(list(map(form.columns_of, parts, felt.values())))
 
 
-def _change(form: WeakForm, moved: Mapping[str, Any]) -> Fields:
+def _change(form: SampleForm, moved: Mapping[str, Any]) -> Fields:
     """That of each integrand when some variables take these values."""
     xp, values = form.xp, form.fixed.values
     before, after = form.rule.fields(values), form.rule.fields({**values, **moved})
@@ -134,7 +134,7 @@ def _bits(rule: Rule, key: object) -> Any:
     return hashed(places + np.uint32(zlib.crc32(str(key).encode()))).reshape(rule.shape)
 
 
-def _correlated_bias(form: WeakForm) -> Any:
+def _correlated_bias(form: SampleForm) -> Any:
     """Hum or slow noise bends a nonlinear term's mean, even if no test function passes it."""
     xp, values = form.xp, form.fixed.values
     sizes = {name: errors.correlated for name, errors in form.errors.items()}
@@ -152,7 +152,7 @@ def _correlated_bias(form: WeakForm) -> Any:
 
 
 def _one_by_one(
-    form: WeakForm, deal: Deal | None, count: int, spreads: Any, duration: Any, slight: Any
+    form: SampleForm, deal: Deal | None, count: int, spreads: Any, duration: Any, slight: Any
 ) -> tuple[Any, Any, Any]:
     """The draws, the bias and the drifts, each from a version of the whole record.
 
@@ -182,7 +182,7 @@ def _one_by_one(
 
 
 def _moved(
-    form: WeakForm,
+    form: SampleForm,
     steps: list[int],
     versions: np.ndarray,
     deal: Deal | None,
@@ -202,8 +202,8 @@ def _moved(
     for integrand in filter(may_have_kinks, dict.fromkeys(piece.integrand for piece in pieces)):
         # A jump lies anywhere between two samples.
         rough = (
-            along(own.differences(KINK_ORDER), before(integrand), k)
-            for k, own in enumerate(rule.lines)
+            along(line.differences(KINK_ORDER), before(integrand), k)
+            for k, line in enumerate(rule.lines)
         )
         sizes[integrand] = sum(map(abs, rough))
     bits = {key: _bits(rule, key) for key in sizes}
@@ -260,33 +260,37 @@ def _moved(
     return found.reshape(-1, *found.shape[2:])[: len(versions)]
 
 
-def _noise_at(form: WeakForm, name: str, steps: Sequence[int]) -> Any:
+def _noise_at(form: SampleForm, name: str, steps: Sequence[int]) -> Any:
     """The noise in the mean of each block of samples, from those at which it was examined."""
-    xp, own = form.xp, form.fixed.measured[name]
+    xp, channel = form.xp, form.fixed.measured[name]
     if name in form.plan.switched:
         # A switch that may be midway is anywhere in its step.
-        line = own.line or form.fixed.lines[0]
-        jumps = abs(own.values - own.values[xp.maximum(line.entries - 1, line.first)])
-        return xp.maximum(jumps * (0 in form.plan.timings) / 12**0.5, own.eps * abs(own.values))
+        line = channel.line or form.fixed.lines[0]
+        jumps = abs(channel.values - channel.values[xp.maximum(line.entries - 1, line.first)])
+        return xp.maximum(
+            jumps * (0 in form.plan.timings) / 12**0.5, channel.eps * abs(channel.values)
+        )
     noise = form.errors[name].noise
     for axis, (thin, step) in enumerate(zip(form.thin, steps, strict=True)):
         if step > thin:
             power = smoothed(xp.moveaxis(noise, axis, -1) ** 2, (step - 1) // thin // 2 + 1)
             noise = xp.moveaxis(xp.sqrt(power), -1, axis)
     noise = xp.where(noise == noise, noise, 0.0) / math.sqrt(math.prod(steps))
-    for axis, (size, thin, step) in enumerate(zip(own.values.shape, form.thin, steps, strict=True)):
+    for axis, (size, thin, step) in enumerate(
+        zip(channel.values.shape, form.thin, steps, strict=True)
+    ):
         if max(thin, step) > 1:
             noise = xp.take(noise, np.arange(step // 2, size, step) // thin, axis, mode="clip")
     return noise
 
 
-def _on_blocks(form: WeakForm, steps: list[int]) -> Rule:
+def _on_blocks(form: SampleForm, steps: list[int]) -> Rule:
     lines, tests = [], []
     for line, step, matrices in zip(form.fixed.lines, steps, form.rule.tests, strict=True):
         lines.append(line_of(line.times[step // 2 :: step]))
         blocks = np.minimum(np.arange(line.size) // step, lines[-1].size - 1)
         sums = step > 1 and np.eye(lines[-1].size)[blocks]
-        tests.append({k: own @ sums if step > 1 else own for k, own in matrices.items()})
+        tests.append({k: matrix @ sums if step > 1 else matrix for k, matrix in matrices.items()})
     smoothing = {
         node: stride / steps[node.axis]
         for node, stride in form.rule.smoothing.items()

@@ -16,20 +16,20 @@ from jid.samples.quadrature import QUADRATURES
 from jid.samples.scales import moving_names, pace
 from jid.samples.smoothing import smoothing_stride
 from jid.samples.switching import is_staircase, is_switched
-from jid.samples.weak_form import WeakForm
+from jid.samples.weak_form import SampleForm
 
-FormOf = Callable[[Sequence[Run], Plan], WeakForm]
+FormOf = Callable[[Sequence[Run], Plan], SampleForm]
 Jumping = tuple[tuple[str, int], ...]
 
 _CLEARLY_WORSE, _EXPLAINED = 1.3, 0.01
 
 
-def planned(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> WeakForm:
+def planned(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleForm:
     """The form of known runs, under a plan in which nothing is left open."""
     form = _with_repeats(form_of, runs, plan)
     states, forcings = _jumping(form)
 
-    def cut_at(jumping: Jumping) -> WeakForm:
+    def cut_at(jumping: Jumping) -> SampleForm:
         apart = _with_repeats(form_of, runs, changed(plan, jumping=jumping))
         if not apart.data.lines[0].usable.any():
             return form
@@ -37,7 +37,7 @@ def planned(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> WeakForm:
         whole, rest = (abs(f.raw[:, : len(f.formula.terms)]).mean(axis=0) for f in (form, apart))
         return form if _forcings(form) and (rest < whole / 4).any() else apart
 
-    def better(apart: WeakForm) -> WeakForm:
+    def better(apart: SampleForm) -> SampleForm:
         limit = max(_CLEARLY_WORSE * _residual(apart, apart.raw), _EXPLAINED)
         return form if _residual(form, form.raw) < limit else apart
 
@@ -50,11 +50,13 @@ def planned(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> WeakForm:
     return form
 
 
-def _jumping(form: WeakForm) -> tuple[Jumping, Jumping]:
+def _jumping(form: SampleForm) -> tuple[Jumping, Jumping]:
     """The series that jump: those with a derivative, and those that are not simply switched."""
     line, measured, orders = form.fixed.lines[0], form.fixed.measured, differentiated(form.formula)
     states = {n: order for n, order in orders.items() if n in measured and n not in form.inputs}
-    forcings = {n: 1 for n, own in _forcings(form).items() if orders and not is_switched(own, True)}
+    forcings = {
+        n: 1 for n, values in _forcings(form).items() if orders and not is_switched(values, True)
+    }
 
     def among(orders: dict[str, int]) -> Jumping:
         return tuple(
@@ -66,7 +68,7 @@ def _jumping(form: WeakForm) -> tuple[Jumping, Jumping]:
     return among(states), among(forcings)
 
 
-def _with_repeats(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> WeakForm:
+def _with_repeats(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleForm:
     form = _settled(form_of, runs, plan)
     stairs = {
         name
@@ -79,17 +81,17 @@ def _with_repeats(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> WeakForm:
     # What is differentiated is a state. Anything else may be a slow sensor or controller.
     moving = moving_names(form.formula)
     choices = {
-        tuple(sorted(own)) for own in (stairs & moving, stairs - (set(form.inputs) - moving))
+        tuple(sorted(names)) for names in (stairs & moving, stairs - (set(form.inputs) - moving))
     }
     forms = [
-        _settled(form_of, runs, changed(plan, repeated=own)) if own else form
-        for own in sorted(choices, key=len)
+        _settled(form_of, runs, changed(plan, repeated=names)) if names else form
+        for names in sorted(choices, key=len)
     ]
-    usable = [own for own in forms if own.data.lines[0].usable.any()]
-    return min(usable, key=lambda own: _residual(own, own.raw), default=form)
+    usable = [option for option in forms if option.data.lines[0].usable.any()]
+    return min(usable, key=lambda option: _residual(option, option.raw), default=form)
 
 
-def lowest_sines(form: WeakForm) -> Any:
+def lowest_sines(form: SampleForm) -> Any:
     """Give a regular series the paper's sines, and say whether they serve it. It may be traced."""
     data, formula = form.fixed, form.formula
     form.scales, enough = sine_scales(data, formula, None, widen=False)
@@ -102,7 +104,7 @@ def lowest_sines(form: WeakForm) -> Any:
     return enough
 
 
-def needs_splines(form: WeakForm) -> bool:
+def needs_splines(form: SampleForm) -> bool:
     """Whether a known series has a switch, a jump, repeats, a held input or a noisy derivative."""
     stepwise = (
         is_staircase(values) or is_switched(values, name in form.inputs)
@@ -113,7 +115,7 @@ def needs_splines(form: WeakForm) -> bool:
     )
 
 
-def _settled(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> WeakForm:
+def _settled(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleForm:
     regular = not plan.repeated and all(run.regular for run in runs)
     form = form_of(runs, changed(plan, regular=bool(regular)))
     if not all(line.usable.any() for line in form.data.lines):
@@ -127,7 +129,7 @@ def _settled(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> WeakForm:
     return _timed(form) if plan.family == "compact" else form
 
 
-def _timed(form: WeakForm) -> WeakForm:
+def _timed(form: SampleForm) -> SampleForm:
     """With the timings that the residual allows. A smooth forcing may be held too.
 
     It is taken to be continuous unless holding fits clearly better. For a declared input, the
@@ -144,7 +146,7 @@ def _timed(form: WeakForm) -> WeakForm:
         return form
     rules = [dataclasses.replace(form.rule, held=held, timing=timing) for timing in (1, 0, -1)]
     columns = list(map(form.columns_by, rules))
-    residuals = np.array([_residual(form, own) for own in columns])
+    residuals = np.array([_residual(form, candidate) for candidate in columns])
     # Holding is itself exact only to second order in the angle by which a step turns the signals.
     turn = ratio(norm(columns[0] - columns[2]), norm(columns[1])).max() * (not form.plan.switched)
     # It also puts kinks into the response, which a higher derivative makes milder.
@@ -159,23 +161,23 @@ def _timed(form: WeakForm) -> WeakForm:
     return form
 
 
-def _forcings(form: WeakForm) -> dict[str, np.ndarray]:
+def _forcings(form: SampleForm) -> dict[str, np.ndarray]:
     """The values of each series on the common clock that the formula does not differentiate."""
     moving, common = moving_names(form.formula), form.data.lines[0]
     return {
-        name: own.values[(own.line or common).usable]
-        for name, own in form.data.measured.items()
-        if own.values.ndim == 1 and name not in moving
-        if own.line is None or np.isin(common.source[common.usable], own.line.source).all()
+        name: channel.values[(channel.line or common).usable]
+        for name, channel in form.data.measured.items()
+        if channel.values.ndim == 1 and name not in moving
+        if channel.line is None or np.isin(common.source[common.usable], channel.line.source).all()
     }
 
 
-def _is_switched(form: WeakForm, name: str, values: np.ndarray) -> bool:
+def _is_switched(form: SampleForm, name: str, values: np.ndarray) -> bool:
     stated = form.data.measured[name].stated.any()
     return not stated and is_switched(values, name in form.inputs or bool(is_staircase(values)))
 
 
-def _smoothing(form: WeakForm) -> tuple[tuple[Derivative, float], ...]:
+def _smoothing(form: SampleForm) -> tuple[tuple[Derivative, float], ...]:
     """The innermost derivatives come first, because the others are taken of them."""
     found = (node for piece in form.formula.pieces for node in nodes(piece.integrand))
     inner = dict.fromkeys(reversed([node for node in found if isinstance(node, Derivative)]))
@@ -189,7 +191,7 @@ def _smoothing(form: WeakForm) -> tuple[tuple[Derivative, float], ...]:
     return tuple(strides.items())
 
 
-def _residual(form: WeakForm, columns: np.ndarray) -> float:
+def _residual(form: SampleForm, columns: np.ndarray) -> float:
     unit = np.nan_to_num(ratio(columns, norm(columns)))
     G, b = np.split(unit, [len(form.formula.terms)], axis=1)
     return float(np.linalg.norm(b - G @ np.linalg.lstsq(G, b)[0]))

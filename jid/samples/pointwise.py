@@ -34,8 +34,8 @@ def possible_share(
         for fields in (here, there)
     )
     exact, noisy = (
-        line.usable[:, None] * xp.nan_to_num(ratio(own, norm(exact)))
-        for own in stop_gradient((exact, noisy))
+        line.usable[:, None] * xp.nan_to_num(ratio(columns, norm(exact)))
+        for columns in stop_gradient((exact, noisy))
     )
 
     def fitted(*further: Any) -> tuple[Any, Any]:
@@ -65,19 +65,19 @@ def _further(formula: Formula, rule: Rule, fields: Fields) -> tuple[list[Any], l
     given, wanted = (
         [
             leaf
-            for leaf in dict.fromkeys(itertools.chain(*map(leaves, own)))
+            for leaf in dict.fromkeys(itertools.chain(*map(leaves, side)))
             if isinstance(leaf, Name)
         ]
-        for own in (formula.columns[:count], formula.columns[count:])
+        for side in (formula.columns[:count], formula.columns[count:])
     )
 
     def unit(leaf: Name) -> Any:
-        own = fields(leaf)
-        return (ratio(own - own.min(), xp.ptp(own)) * 2 - 1).clip(-1.0, 1.0)
+        values = fields(leaf)
+        return (ratio(values - values.min(), xp.ptp(values)) * 2 - 1).clip(-1.0, 1.0)
 
     def is_later(leaf: Name) -> bool:
-        own, targets = shift_of(leaf.name), [shift_of(target.name) for target in wanted]
-        return any(own.variable == other.variable and own.by > other.by for other in targets)
+        shift, targets = shift_of(leaf.name), [shift_of(target.name) for target in wanted]
+        return any(shift.variable == other.variable and shift.by > other.by for other in targets)
 
     bases, most = list(map(unit, given)), min(_MOST_FURTHER, line.size // 6)
     products = (
@@ -85,7 +85,7 @@ def _further(formula: Formula, rule: Rule, fields: Fields) -> tuple[list[Any], l
         for degree in range(4)
         for factors in itertools.combinations_with_replacement(bases, degree)
     )
-    powers = (xp.cos(k * xp.arccos(own)) for k in range(4, _DEGREE + 1) for own in bases)
+    powers = (xp.cos(k * xp.arccos(base)) for k in range(4, _DEGREE + 1) for base in bases)
     past = (
         unit(leaf)[xp.maximum(line.entries - lag, 0)]
         for lag in range(1, _PAST + 1)

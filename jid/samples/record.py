@@ -15,7 +15,7 @@ from jid.samples.channels import Run, batches, channels_of
 from jid.samples.errors import uncertainty
 from jid.samples.integrators import drift
 from jid.samples.plan import Plan
-from jid.samples.weak_form import WeakForm
+from jid.samples.weak_form import SampleForm
 from jid.solver.system import LinearSystem, joined
 
 # A system that has the tested shapes of a drift in place of its own, and the radians in its run.
@@ -58,13 +58,13 @@ class Record(eqx.Module):
             return [[run] for run in self.runs]
         return batches(self.runs, size) if size else [list(self.runs)]
 
-    def form(self, runs: Sequence[Run], plan: Plan) -> WeakForm:
+    def form(self, runs: Sequence[Run], plan: Plan) -> SampleForm:
         if self.formula.shifts or plan.jumping:
             plan = changed(plan, regular=False)
         data = channels_of(runs, self.formula, plan)
-        return WeakForm(data, self.formula, self.functions.by_name, self.inputs, plan)
+        return SampleForm(data, self.formula, self.functions.by_name, self.inputs, plan)
 
-    def part(self, form: WeakForm) -> Part:
+    def part(self, form: SampleForm) -> Part:
         xp, elapsed = form.xp, form.fixed.elapsed
         spans = xp.stack([run.axes[0][-1] - run.start for run in stop_gradient(self.runs)])
         duration = (elapsed if form.plan.family == "sines" and elapsed is not None else spans).max()
@@ -93,5 +93,5 @@ class Record(eqx.Module):
         )
         sound = [(xp.diff(axis) > 0).all() for run in self.runs for axis in run.axes]
         sound += [self.regular] if self.plan.regular and self.plan.formula else []
-        usable = xp.stack([own.valid for own, _ in parts]).any()
+        usable = xp.stack([system.valid for system, _ in parts]).any()
         return changed(system, valid=xp.stack([usable, *sound]).all())

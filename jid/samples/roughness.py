@@ -155,7 +155,7 @@ def roughness(
     )
 
     # Stated noise replaces the estimate, unless the samples plainly show more.
-    power, allowed = (mean_where(own**2, known) for own in (seen, stated / unit))
+    power, allowed = (mean_where(sizes**2, known) for sizes in (seen, stated / unit))
     explained = power < ALIKE**2 * allowed
     noise = xp.maximum(xp.maximum(stated, ~explained * spread * seen), eps / 2 * abs(values[kept]))
     colour = xp.sqrt(1 + ALIKE**2 * ratio(harm.sum(), xp.where(explained, allowed, power)))

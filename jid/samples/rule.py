@@ -70,7 +70,9 @@ class Rule:
     def fields(self, values: Mapping[str, Any], extra: Mapping[Name, Any] | None = None) -> Fields:
         """A function from an expression to its values on the common grid."""
         mesh = self.xp.meshgrid(*(line.times for line in self.lines), indexing="ij", sparse=True)
-        values = {name: self.patch(own) for name, own in values.items()} if self.patch else values
+        values = (
+            {name: self.patch(array) for name, array in values.items()} if self.patch else values
+        )
         named = {**dict(zip(self.axes, mesh, strict=True)), **self.exact, **values}
         named |= {
             name: along(matrix, values[shift_of(name).variable], -1)
@@ -126,8 +128,8 @@ class Rule:
     def integrals(self, values: Any, orders: Sequence[tuple[int, ...]]) -> dict[Any, Any]:
         """Fields against several derivatives of the tests, which share what work they can."""
         count = len(self.lines)
-        axes = sorted(range(count), key=lambda axis: len({own[axis] for own in orders}))
-        paths = {own: tuple(own[axis] for axis in axes) for own in orders}
+        axes = sorted(range(count), key=lambda axis: len({order[axis] for order in orders}))
+        paths = {order: tuple(order[axis] for axis in axes) for order in orders}
         partial: dict[tuple[int, ...], Any] = {(): values}
         for depth, axis in enumerate(axes):
             partial = {
@@ -135,7 +137,7 @@ class Rule:
                 for path in dict.fromkeys(path[: depth + 1] for path in paths.values())
             }
         leading = values.shape[:-count]
-        return {own: partial[path].reshape(*leading, -1) for own, path in paths.items()}
+        return {order: partial[path].reshape(*leading, -1) for order, path in paths.items()}
 
     def differentiator(self, node: Derivative) -> Any:
         stride = self.smoothing.get(node)

@@ -110,14 +110,14 @@ def pace(data: Channels, formula: Formula, noise: Mapping[str, Any], axis: int) 
     # An input may jump at every sample; the response is what sets the pace.
     names = [name for name in data.measured if name in moving_names(formula)] or data.measured
 
-    def of(values: Any, own: Line | None, variance: Any) -> Any:
+    def of(values: Any, clock: Line | None, variance: Any) -> Any:
         others = tuple(slice(None, None, max(size // 24, 1)) for size in values.shape)
         kept = (*others[:axis], slice(None), *others[axis + 1 :])
         lines = values[kept] - values[kept].mean()
         lines = lines if data.holes is None else xp.where(data.holes[kept], np.nan, lines)
-        lines, own = xp.moveaxis(lines, axis, 0).reshape(line.size, -1), own or line
-        lag, noisiness = _pace(lines, own, order, variance)
-        return xp.stack([lag * common / own.usable.sum(), noisiness])
+        lines, clock = xp.moveaxis(lines, axis, 0).reshape(line.size, -1), clock or line
+        lag, noisiness = _pace(lines, clock, order, variance)
+        return xp.stack([lag * common / clock.usable.sum(), noisiness])
 
     items = {n: (data.measured[n].values, data.measured[n].line, noise[n]) for n in names}
     paces = xp.stack([*each(of, items).values()] or [xp.stack([1.0 * common, 0.0])])

@@ -16,17 +16,19 @@ def estimates(
 
     Second comes the cell size of the smoothing, in samples, if the values showed noise.
     """
-    times, values = (np.concatenate(own) for own in zip(*runs, strict=True))
-    lengths = [len(own) for own, _ in runs]
+    times, values = (np.concatenate(arrays) for arrays in zip(*runs, strict=True))
+    lengths = [len(run_times) for run_times, _ in runs]
     line = cut(times, np.repeat(np.arange(len(runs)), lengths), ~np.isnan(values))
     found, values = np.full((len(times), count), np.nan), values[line.source]
     stride = smoothing_stride(line, values)
     derivative = differentiator(line, stride, count - 1)
     jets = np.column_stack([derivative(values, 0, order) for order in range(count)])
-    for part, own in zip(line.stretches(), np.split(jets, np.unique(line.last) + 1), strict=False):
+    for part, smooth in zip(
+        line.stretches(), np.split(jets, np.unique(line.last) + 1), strict=False
+    ):
         span = slice(part[0], part[-1] + 1)
         complete = len(part) == span.stop - span.start
-        found[span] = own if complete else CubicSpline(times[part], own)(times[span])
+        found[span] = smooth if complete else CubicSpline(times[part], smooth)(times[span])
     return np.split(found, np.cumsum(lengths)[:-1]), stride
 
 

@@ -30,9 +30,9 @@ class Smoother:
         self.count = int(splines.count) if namespace(line.times) is np else line.size
         self._bases = {
             k: sparse(
-                own.swapaxes(0, 1), line.entries[None], splines.members, (line.size, self.count)
+                basis.swapaxes(0, 1), line.entries[None], splines.members, (line.size, self.count)
             )
-            for k, own in splines.at(np.zeros((1, 1)), range(order + 1)).items()
+            for k, basis in splines.at(np.zeros((1, 1)), range(order + 1)).items()
         }
         self._projection = Projection(self._bases[0], degree)
 

@@ -27,9 +27,9 @@ class Splines:
         counts = (cells + fewer).clip(min=0) * line.usable
         ends = xp.cumsum(counts * (line.entries == line.first))
         self._cell = (xp.minimum(line.entries - line.first + 1, steps) * cells - 1) // steps
-        own = self._cell + np.arange(degree + 1)[:, None] - zeros
-        self.count, self.present = ends[-1], (own >= 0) & (own < counts)
-        self.members = (ends - counts + own) * self.present
+        numbers = self._cell + np.arange(degree + 1)[:, None] - zeros
+        self.count, self.present = ends[-1], (numbers >= 0) & (numbers < counts)
+        self.members = (ends - counts + numbers) * self.present
         self._cells, self._steps = cells, steps
 
     def at(
@@ -90,6 +90,6 @@ class Splines:
         return namespace(line.times).minimum(places, line.last[samples])
 
 
-def _raised(own: Any, next_: Any) -> Any:
+def _raised(same: Any, following: Any) -> Any:
     """Each function of one degree gives a share to two neighbours of the next."""
-    return namespace(own).concatenate([own[:1], own[1:] + next_[:-1], next_[-1:]])
+    return namespace(same).concatenate([same[:1], same[1:] + following[:-1], following[-1:]])

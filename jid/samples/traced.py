@@ -15,7 +15,7 @@ from jid.samples.integrators import TRENDS
 from jid.samples.plan import Plan
 from jid.samples.planning import lowest_sines
 from jid.samples.record import Record
-from jid.samples.weak_form import WeakForm
+from jid.samples.weak_form import SampleForm
 from jid.solver.compression import rotated
 from jid.solver.system import LinearSystem
 
@@ -57,7 +57,7 @@ def traced_columns(record: Record) -> Any:
     return jnp.concatenate([form.raw for form in _forms(record, record.plan)])
 
 
-def _forms(record: Record, plan: Plan) -> list[WeakForm]:
+def _forms(record: Record, plan: Plan) -> list[SampleForm]:
     return [record.form(runs, plan) for runs in record.groups(plan)]
 
 

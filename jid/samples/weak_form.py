@@ -1,4 +1,4 @@
-"""`WeakForm`: one formula on some channels, with its noise, its tests and its columns.
+"""`SampleForm`: one formula on some channels, with its noise, its tests and its columns.
 
 What a plan leaves open is chosen here, by rules that also run on traced values.
 """
@@ -43,7 +43,7 @@ _EXAMINED_POINTS, _LEAST_EXAMINED = 30_000, 24
 _LEAST_CORRECTED_SAMPLES, _LEAST_CORRECTED_NOISE = 200, 1e-6
 
 
-class WeakForm:
+class SampleForm:
     """`inputs` were set, not measured, so what looks like noise in them is not corrected for."""
 
     def __init__(
@@ -62,9 +62,9 @@ class WeakForm:
     def errors(self) -> dict[str, Roughness]:
         """Of each channel but the switched ones."""
         data, xp, held = self.fixed, self.xp, self.plan.switched
-        channels = {name: own for name, own in data.measured.items() if name not in held}
+        channels = {name: channel for name, channel in data.measured.items() if name not in held}
         states = moving_names(self.formula)
-        apart = any(own.line is not None for own in channels.values())
+        apart = any(channel.line is not None for channel in channels.values())
         examined = [-(-size // step) for size, step in zip(data.shape, self.thin, strict=True)]
         parallel = [math.prod(examined) // size for size in examined]
         pairs, complete = zip(data.lines, parallel, strict=True), bool(self.plan.regular)
@@ -72,7 +72,7 @@ class WeakForm:
 
         def of(values: Any, stated: Any, eps: Any, line: Line | None, state: Any) -> Roughness:
             if not self.plan.regular:
-                usable = (own.usable for own in ([line] if line else data.lines))
+                usable = (clock.usable for clock in ([line] if line else data.lines))
                 known = functools.reduce(operator.and_, xp.meshgrid(*usable, indexing="ij"))
                 known = known if data.holes is None else known & ~data.holes
                 values = xp.where(known, values, np.nan)
@@ -82,13 +82,15 @@ class WeakForm:
             # The kinks that switches put into a response would pass for strongly coloured noise.
             return found._replace(colour=1.0) if held else found
 
-        found = each(of, {name: (*own[:4], name in states) for name, own in channels.items()})
+        found = each(
+            of, {name: (*channel[:4], name in states) for name, channel in channels.items()}
+        )
         if any(self.formula.orders) or len(data.lines) > 1 or not found:
             return found
         share: Any = 1.0
         if not self.formula.homogeneous:
             rule = self.rule_of(QUADRATURES["high-order"], tested=False)
-            sizes = {name: own.noise for name, own in found.items()}
+            sizes = {name: errors.noise for name, errors in found.items()}
             share = possible_share(self.formula, rule, data.values, sizes)
         return {
             name: Roughness(
@@ -100,7 +102,7 @@ class WeakForm:
     @cached_property
     def variances(self) -> dict[str, Any]:
         noise = {name: (errors.noise,) for name, errors in self.errors.items()}
-        found = each(lambda own: mean_where(own**2, own == own), noise)
+        found = each(lambda sizes: mean_where(sizes**2, sizes == sizes), noise)
         return dict.fromkeys(self.plan.switched, self.xp.zeros(())) | found
 
     @cached_property
@@ -120,14 +122,14 @@ class WeakForm:
     @cached_property
     def tests(self) -> list[Tests]:
         axes, terms = len(self.data.lines), len(self.formula.terms)
-        own = zip(self.data.lines, self.scales, self.formula.orders, strict=True)
+        per_axis = zip(self.data.lines, self.scales, self.formula.orders, strict=True)
         if self.formula.discrete and self.plan.family == "compact":
             return [PointTests(self.data.lines[0])]
         if self.plan.even and self.data.lines[0].tabular is not None:
             return [self._tabulated(self.plan.even)]
         if self.plan.family == "sines":
-            return [SineTests(*axis, terms, bool(self.plan.regular)) for axis in own]
-        found = [SplineTests(*axis, of_field=axes > 1) for axis in own]
+            return [SineTests(*axis, terms, bool(self.plan.regular)) for axis in per_axis]
+        found = [SplineTests(*axis, of_field=axes > 1) for axis in per_axis]
         # Combined tests would all touch a missing value.
         whole = self.data.missing is None or ~self.data.missing.any()
         for tests, rate in zip(found, self.rates, strict=True):
@@ -166,10 +168,10 @@ class WeakForm:
             return usual
         if self.plan.width is not None or self.plan.family == "sines" or not data.measured:
             return usual if self.plan.width is None else self.plan.width
-        lines = [*data.lines, *(own.line for own in data.measured.values() if own.line)]
+        lines = [*data.lines, *(channel.line for channel in data.measured.values() if channel.line)]
         # In a short record most stencils are lopsided, which magnifies noise too.
         erratic = self.xp.stack(
-            [own.erratic | (own.usable.sum() < 2 * WIDEST) for own in lines]
+            [line.erratic | (line.usable.sum() < 2 * WIDEST) for line in lines]
         ).any()
         pieces = [Piece(self.formula.orders, Name(name)) for name in data.measured]
         xp, counted = self.xp, self.weights > 0
@@ -201,7 +203,7 @@ class WeakForm:
         data, plan, pieces = self.data, self.plan, self.formula.pieces
         orders = zip(*(piece.orders for piece in pieces), strict=True)
         pairs = zip(self.tests, orders, strict=True) if tested else ()
-        matrices = [tests.matrices(quadrature, sorted({0, *own})) for tests, own in pairs]
+        matrices = [tests.matrices(quadrature, sorted({0, *used})) for tests, used in pairs]
 
         def interpolation(line: Line, at: Any, anchors: Any, held: Any) -> Any:
             def weigh(nodes: Any, used: Any) -> Any:
@@ -219,7 +221,8 @@ class WeakForm:
             held = np.bool_(by and variable in plan.switched)
             apart[name] = data.measured[variable].line, at, anchors, held
         interpolations = {
-            name: data.lines[0].operator(*own) for name, own in each(interpolation, apart).items()
+            name: data.lines[0].operator(*stencils)
+            for name, stencils in each(interpolation, apart).items()
         }
         return Rule(
             data.lines,
@@ -256,9 +259,14 @@ class WeakForm:
         for name in self.formula.spelled:
             variable = shift_of(name).variable
             if variable in self.errors and variable not in self.inputs:
-                own, reading = data.measured[variable], data.readings.get(name)
+                channel, reading = data.measured[variable], data.readings.get(name)
                 exact = reading and mean_where(reading.exact, data.lines[0].usable)
-                sensors[name] = own.values, self.errors[variable].noise, own.stated[corner], exact
+                sensors[name] = (
+                    channel.values,
+                    self.errors[variable].noise,
+                    channel.stated[corner],
+                    exact,
+                )
         variances = each(self._typical_variance, sensors)
         noisy = tuple(name for name, variance in variances.items() if not surely(variance == 0))
         extras = {piece: correction(piece.integrand, noisy) for piece in self.formula.pieces}

@@ -52,16 +52,16 @@ def rotated(system: LinearSystem, stretches: int = 1) -> LinearSystem:
     size = spanned.shape[1]
     cuts = np.linspace(0, len(spanned), stretches + 1).astype(int)
     parts = [slice(*pair) for pair in itertools.pairwise(cuts)]
-    padded = (xp.pad(spanned[own], ((0, max(size - len(spanned), 0)), (0, 0))) for own in parts)
-    bases = [linalg.orthonormal(own)[: len(spanned)] for own in padded]
+    padded = (xp.pad(spanned[rows], ((0, max(size - len(spanned), 0)), (0, 0))) for rows in parts)
+    bases = [linalg.orthonormal(block)[: len(spanned)] for block in padded]
 
     def down(array: Any) -> Any:
         pairs = zip(bases, parts, strict=True)
-        return xp.concatenate([basis.T @ array[..., own, :] for basis, own in pairs], axis=-2)
+        return xp.concatenate([basis.T @ array[..., rows, :] for basis, rows in pairs], axis=-2)
 
     def up(array: Any) -> Any:
         pairs = zip(bases, xp.split(array, stretches, axis=-2), strict=True)
-        return xp.concatenate([basis @ own for basis, own in pairs], axis=-2)
+        return xp.concatenate([basis @ block for basis, block in pairs], axis=-2)
 
     def inside(array: Any) -> Any:
         return xp.pad(down(array), ((0, width), (0, 0)))

@@ -48,13 +48,13 @@ def joint_factor(solved: Sequence[Solved], stated: bool) -> np.ndarray:
 
     Noise that was `stated` is never taken to be less.
     """
-    shared, own = zip(*(_factors(each, stated) for each in solved), strict=True)
-    own = tuple(
+    shared, apart = zip(*(_factors(each, stated) for each in solved), strict=True)
+    apart = tuple(
         part if each.omitted is None else np.column_stack([part, each.omitted])
-        for part, each in zip(own, solved, strict=True)
+        for part, each in zip(apart, solved, strict=True)
     )
     # Every formula's draws come from the same noise in the samples.
-    factor = np.column_stack([np.concatenate(shared), scipy.linalg.block_diag(*own)])
+    factor = np.column_stack([np.concatenate(shared), scipy.linalg.block_diag(*apart)])
     known = np.isfinite(factor).all(axis=1, keepdims=True)
     return np.where(known, _narrowed(np.where(known, factor, 0.0)), np.nan)
 
@@ -75,7 +75,7 @@ def _factors(solved: Solved, stated: bool) -> list[np.ndarray]:
     U, gains = U[:, real] * (errors.weights > 0)[:, None], V[real].T / strengths[real]
     tied: Any = (relations * scaled.scales[:terms]).T
     tied = np.pad(ratio(tied, norm(tied)), ((0, len(system.targets)), (0, 0)))
-    rows = _Rows(scaled, U, _echoes(U), bool(errors.counted > np.sum(errors.weights > 0)))
+    rows = _RowErrors(scaled, U, _echoes(U), bool(errors.counted > np.sum(errors.weights > 0)))
     found = []
     for vector, unit, answer in zip(vectors.T, units.T, coefficients.T, strict=True):
         # What the data leave free may be as large as the largest term. A relation leaves it free
@@ -106,7 +106,7 @@ def _echoes(U: np.ndarray) -> np.ndarray:
     return axes / np.sqrt(powers.clip(min=np.sqrt(EPS))) @ axes.T @ echoes
 
 
-class _Rows(NamedTuple):
+class _RowErrors(NamedTuple):
     """If they were `rotated`, only the residual's total can be held against the draws'."""
 
     scaled: Scaled
@@ -161,7 +161,7 @@ class _Rows(NamedTuple):
             _doubt(ratio(np.sum((probes @ residual) ** 2), echoed), freedom, stated),
         )
         width = max(len(U) / STRETCHES, _FEWEST)
-        local = ratio(*(gaussian_filter1d(own, width) for own in (ratios, 1.0 * noisy)))
+        local = ratio(*(gaussian_filter1d(rows, width) for rows in (ratios, 1.0 * noisy)))
         power = ((1 - doubt) * _widening(len(draws)) ** 2 + doubt / 2 * wider**2 * local).clip(
             min=stated
         )

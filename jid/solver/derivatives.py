@@ -34,7 +34,7 @@ def _known(afresh: Callable[..., Array], values: Array, matrix: Array, fixed: An
 @_known.defjvp
 def _known_jvp(afresh: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
     _, matrix, fixed = primals
-    change = jax.jvp(lambda own: afresh(own, *fixed), (matrix,), tangents[1:2])[1]
+    change = jax.jvp(lambda moved: afresh(moved, *fixed), (matrix,), tangents[1:2])[1]
     return _known(afresh, *primals), change
 
 

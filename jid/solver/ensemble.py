@@ -41,6 +41,6 @@ class Ensemble(eqx.Module):
 def batched(members: Sequence[Experiment], like: Experiment) -> Experiment:
     """One experiment with the settings of `like`, whose arrays run over the members."""
     arrays = [jax.tree.leaves(eqx.filter(member, eqx.is_array)) for member in members]
-    own, code = eqx.partition(like, eqx.is_array)
+    template, code = eqx.partition(like, eqx.is_array)
     stacked = [jnp.stack(leaves) for leaves in zip(*arrays, strict=True)]
-    return eqx.combine(jax.tree.unflatten(jax.tree.structure(own), stacked), code)
+    return eqx.combine(jax.tree.unflatten(jax.tree.structure(template), stacked), code)

@@ -13,10 +13,10 @@ def pruned_certificate(
     target: int,
     kept: list[int],
     coefficients: np.ndarray,
-    own: Status,
+    narrowed: Status,
     residual: float,
 ) -> tuple[Status, np.ndarray]:
-    """The status and bounds of a fit to the `kept` terms, with its `own` status and `residual`.
+    """The status and bounds of a fit to the `kept` terms, whose `narrowed` status and `residual` these are.
 
     A dropped term may be real, so only the `whole` dictionary's bounds count, plus the move.
     """
@@ -24,8 +24,8 @@ def pruned_certificate(
     status = Status(int(certificate.status[target]))
     # A misfit of either stands, unless the whole was certified with much the same residual.
     excused = certificate.certified[target] and residual < SAFETY * certificate.residual[target]
-    if not (own == Status.MISFIT and excused):
-        status = max(own, status) if status >= Status.MISFIT else own
+    if not (narrowed == Status.MISFIT and excused):
+        status = max(narrowed, status) if status >= Status.MISFIT else narrowed
     bounds = certificate.error_bounds[kept, target]
     bounds = bounds + np.abs(coefficients - whole.coefficients[kept, target])
     # Bounds that leave no kept term clear of zero say nothing for the choice.

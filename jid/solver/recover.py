@@ -78,8 +78,8 @@ def _recover_parts(system: LinearSystem, method: Method) -> Recovery:
 
     def spread(blocks: list[Array]) -> Array:
         columns = []
-        for block, (own, _) in zip(blocks, system.blocks, strict=True):
-            places = [own.index(k) if k in own else -1 for k in range(len(system.terms))]
+        for block, (terms, _) in zip(blocks, system.blocks, strict=True):
+            places = [terms.index(k) if k in terms else -1 for k in range(len(system.terms))]
             columns.append(xp.pad(block, ((0, 1), (0, 0)))[np.array(places)])
         return xp.column_stack(columns)
 

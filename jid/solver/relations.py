@@ -38,7 +38,7 @@ def relations(system: LinearSystem) -> np.ndarray:
     if system.blocks:
         pairs = zip(system.parts(), system.blocks, strict=True)
         places = np.eye(len(system.terms))
-        return np.concatenate([relations(part) @ places[list(own)] for part, (own, _) in pairs])
+        return np.concatenate([relations(part) @ places[list(terms)] for part, (terms, _) in pairs])
     scaled, found, vectors = _analyse(system.with_readings(()))
     terms, rank = scaled.terms, int(found.rank)
     if rank == terms:

@@ -202,22 +202,24 @@ class LinearSystem(Picklable):
     @property
     def full_rank(self) -> int:
         """The rank that identifies the system."""
-        return sum(len(own) for own, _ in self.blocks) or len(self.terms) - bool(self.homogeneous)
+        return sum(len(terms) for terms, _ in self.blocks) or len(self.terms) - bool(
+            self.homogeneous
+        )
 
     def parts(self) -> list["LinearSystem"]:
         """Returns a system for each formula."""
         if not self.formula or not self.blocks:
             return [self]
         errors, found = self.uncertainty, []
-        for terms, targets in ([np.array(own) for own in block] for block in self.blocks):
+        for terms, targets in ([np.array(indices) for indices in block] for block in self.blocks):
             both = np.r_[terms, len(self.terms) + targets]
             places = dict.fromkeys(["bound", "draws", "deviation", "slow"], both)
             places |= {"jacobian": terms, "drift": terms, "target_noise": targets}
             arrays = {name: getattr(errors, name) for name in places}
-            own = {n: array[..., places[n]] for n, array in arrays.items() if array is not None}
+            picked = {n: array[..., places[n]] for n, array in arrays.items() if array is not None}
             columns = namespace(self.G).column_stack([self.G[:, terms], self.b[:, targets]])
             formula = self.formula.part(terms.tolist(), targets.tolist())
-            found.append(self.of(formula, columns, changed(errors, **own), self.valid))
+            found.append(self.of(formula, columns, changed(errors, **picked), self.valid))
         return found
 
     def with_columns(self, columns: Any, uncertainty: Uncertainty) -> "LinearSystem":

@@ -36,10 +36,10 @@ def solve_blocks(
     indices = np.resize(np.arange(len(used)), -(-len(used) // batch) * batch)
     found = jax.lax.map(solve, indices, batch_size=batch)
     each, sizes = jax.tree.map(lambda leaf: leaf[: len(used)], found)
-    own, status = each.certificate, each.certificate.status.max()
+    parts, status = each.certificate, each.certificate.status.max()
 
     # An unused coefficient adds a singular value of one.
-    order = jnp.argsort(-jnp.abs(own.singular_values - 1), axis=1)
+    order = jnp.argsort(-jnp.abs(parts.singular_values - 1), axis=1)
     real = np.sort(used, axis=1)[:, ::-1]
 
     def merged(values: Array) -> Array:
@@ -48,11 +48,11 @@ def solve_blocks(
     sizes = jax.lax.stop_gradient(sizes)
     certificate = Certificate(
         status=status,
-        rank=jnp.where(status == Status.INVALID, 0, own.rank.sum() - np.sum(~used)),
-        error_bounds=jnp.where(status < Status.MISFIT, own.error_bounds[used], jnp.inf),
-        residual=ratio(norm(own.residual * sizes), norm(sizes)),
-        singular_values=merged(own.singular_values),
-        clearance=merged(own.clearance),
+        rank=jnp.where(status == Status.INVALID, 0, parts.rank.sum() - np.sum(~used)),
+        error_bounds=jnp.where(status < Status.MISFIT, parts.error_bounds[used], jnp.inf),
+        residual=ratio(norm(parts.residual * sizes), norm(sizes)),
+        singular_values=merged(parts.singular_values),
+        clearance=merged(parts.clearance),
     )
     return Recovery(
         jnp.where(status == Status.INVALID, jnp.nan, each.coefficients[used]), certificate

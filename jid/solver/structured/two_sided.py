@@ -82,16 +82,16 @@ def solve_two_sided(right: Side, left: Side, mirror: int, rounding: float, noise
         """The length of each entry's share in the modes; with a mirror, a bound on it."""
         return jnp.sqrt(U**2 @ weights @ (V**2).T)
 
-    own: Any = np.triu_indices(shape[0], int(mirror < 0)) if mirror else ...
+    free: Any = np.triu_indices(shape[0], int(mirror < 0)) if mirror else ...
     dropped = (clearance <= CLEAR) & ~(np.eye(*shape, dtype=bool) & (mirror < 0))
     blur = 1 / jnp.min(clearance, where=clearance > CLEAR, initial=jnp.inf) + error
     shares = spread(dropped.astype(float))
     leaks = UNDETERMINED_SIZE * (shares + blur) * (1 + size) * dropped.any()
     fit = ModalFit(
-        solution=(A + (step - stop_gradient(step)))[own].ravel(),
-        clearance=clearance[own].ravel(),
-        gains=spread(inverse)[own].ravel(),
-        leaks=jnp.where(shares > blur, jnp.inf, leaks)[own].ravel(),
+        solution=(A + (step - stop_gradient(step)))[free].ravel(),
+        clearance=clearance[free].ravel(),
+        gains=spread(inverse)[free].ravel(),
+        leaks=jnp.where(shares > blur, jnp.inf, leaks)[free].ravel(),
         residual=jnp.hypot(*(jnp.linalg.norm(stop_gradient(miss)) for miss in misses)),
         known=error * (1 + size),
     )
