@@ -14,15 +14,12 @@ from jid.fem.layout import Layout
 from jid.fem.terms import Part
 from jid.formula.expression import UserFunctions
 from jid.formula.formula import Formula
-from jid.runtime.arrays import EPS, norm, ratio
+from jid.runtime.arrays import EPS, NumArray, norm, ratio
 from jid.runtime.compiling import fast_compile_jit
 from jid.runtime.linalg import triangle
-from jid.solver.system import DRAWS, LinearSystem, Readings, Uncertainty
-
-# The roundings in a value at a quadrature point, and in the sum over a test's elements.
-_ROUNDINGS = 4.0
-# A solver is taken to leave at most this relative residual, and this many times what shows.
-_USUAL_TOLERANCE, _UNSEEN = 1e-6, 25.0
+from jid.samples.draws import Responses, Source, responses
+from jid.solver.margins import DRAWS, MIMICRY, ROUNDINGS, SOLVER_TOLERANCE
+from jid.solver.system import LinearSystem, Readings, Uncertainty
 
 
 class Galerkin(Readings):
@@ -63,13 +60,13 @@ def _assemble(form: Galerkin) -> LinearSystem:
     columns = form.columns({})
     form, fixed = stop_gradient((form, columns))
     draws, curvature = _noise(form, fixed)
-    tolerance = jnp.asarray(_USUAL_TOLERANCE) if form.tolerance is None else form.tolerance
+    tolerance = jnp.asarray(SOLVER_TOLERANCE) if form.tolerance is None else form.tolerance
     uncertainty = Uncertainty(
         weights=jnp.ones(len(fixed)),
         bound=_rounding(form) + jnp.abs(curvature) + _unconverged(form, fixed),
         draws=draws,
         jacobian=jnp.diag(norm(fixed[:, : len(form.formula.terms)])),
-        level=tolerance * form.formula.homogeneous,
+        level=tolerance if form.formula.homogeneous else jnp.zeros(()),
         bias=jnp.zeros(()),
         allowance=tolerance,
     )
@@ -81,7 +78,7 @@ def _unconverged(form: Galerkin, columns: Array) -> Float[Array, "rows columns"]
     terms, share = len(form.formula.terms), form.tolerance
     if share is None:
         seen = ratio(norm(triangle(columns)[terms:]), norm(columns))
-        share = jnp.minimum(_UNSEEN * seen, _USUAL_TOLERANCE)
+        share = jnp.minimum(MIMICRY * seen, SOLVER_TOLERANCE)
     return share * jnp.abs(columns) * (np.arange(columns.shape[1]) >= terms)
 
 
@@ -109,26 +106,19 @@ def _rounding(form: Galerkin) -> Float[Array, "rows columns"]:
         reach = reaches[part.axis][0]
         return abs(part.factor) * norm(size * reach) / norm(reach) * rows[part.axis]
 
-    return _ROUNDINGS * jnp.stack([sum(map(bound, term)) for term in form.terms]).T
+    return ROUNDINGS * jnp.stack([sum(map(bound, term)) for term in form.terms]).T
 
 
-def _noise(form: Galerkin, columns: Array) -> tuple[Array, Array]:
-    """Draws of the error that stated noise makes, and its mean, by adding that noise again."""
+def _noise(form: Galerkin, columns: Array) -> Responses:
+    """Only noise that was stated counts."""
     if not form.stated:
-        return jnp.zeros((0, *columns.shape)), jnp.zeros(())
+        return Responses(jnp.zeros((0, *columns.shape)), jnp.zeros(()))
 
-    def changes(key: Array) -> tuple[Array, Array]:
-        keys = dict(zip(form.stated, jax.random.split(key, len(form.stated)), strict=True))
-        steps = {
-            name: level * jax.random.rademacher(keys[name], form.values[name].shape)
-            for name, level in form.stated.items()
-        }
+    def noisy(noise: Mapping[Source, NumArray]) -> Array:
+        return form.columns({name: form.values[name] + noise[name][0] for name in form.stated})
 
-        def moved(sign: Array) -> Array:
-            return form.columns({name: form.values[name] + sign * steps[name] for name in steps})
-
-        up, down = jax.lax.map(moved, jnp.array([1.0, -1.0]))
-        return up - columns, (up + down) / 2 - columns
-
-    draws, even = jax.lax.map(changes, jax.random.split(jax.random.key(0), DRAWS))
-    return draws, even.mean(axis=0)
+    sizes: dict[Source, Array] = {
+        name: jnp.broadcast_to(level, form.values[name].shape)
+        for name, level in form.stated.items()
+    }
+    return responses(noisy, columns, sizes, DRAWS)

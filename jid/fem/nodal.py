@@ -15,7 +15,7 @@ from jid.formula.expression import Functions, UserFunctions
 from jid.formula.formula import check_names, expand, parse
 from jid.formula.parsing import Vocabulary
 from jid.runtime.arrays import nonnegative, real_array, require_finite, require_x64
-from jid.solver.noise import sensors_among, stated_noise
+from jid.solver.noise import NoiseOption, noise_by_name, sensors_among
 from jid.solver.system import LinearSystem
 
 Key = str | tuple[str, ...]
@@ -81,7 +81,7 @@ class NodalFields(eqx.Module):
         *,
         test: str | None = None,
         functions: Functions | None = None,
-        noise: Any = None,
+        noise: NoiseOption = None,
         inputs: Sequence[str] = (),
         tolerance: float | None = None,
     ) -> LinearSystem:
@@ -90,8 +90,8 @@ class NodalFields(eqx.Module):
         Args:
             formula: `targets ~ terms`, with the axes `x`, `y` and `z`.
             test: The field whose basis is tested against; by default the formula's richest.
-            functions, noise, inputs: As for `Samples`, except that noise is never estimated.
-            tolerance: The relative residual that the solver may have left. By default, 25
+            functions, noise, inputs: As for `Samples`, except that noise needs a stated size.
+            tolerance: The relative residual that the solver may have left. By default, 30
                 times what the fit leaves, up to 1e-6.
 
         Returns:
@@ -109,8 +109,8 @@ class NodalFields(eqx.Module):
             raise ValueError("These NodalFields are a batch: call assemble under jax.vmap.")
         if not len(fields[test].free):
             raise ValueError("Every basis function lies on the boundary: refine the mesh.")
-        nodal = {name: self.variables[name] for name in fields}
-        stated = stated_noise(noise, nodal, sensors_among(list(self.variables), inputs, fields))
+        noisy = noise_by_name(noise, fields, sensors_among(list(self.variables), inputs, fields))
+        stated = {name: noisy[name].deviation(self.variables[name]) for name in noisy}
         texts = zip(parsed.columns, parsed.terms + parsed.targets, strict=True)
         return Galerkin(
             layout=self.layout,

@@ -11,6 +11,7 @@ from jid.samples.assembly import record_of, requested, system_of
 from jid.samples.known import known_columns, known_jumps, known_plan
 from jid.samples.plan import Plan
 from jid.samples.samples import Samples
+from jid.solver.noise import NoiseOption
 from jid.solver.system import LinearSystem, stack
 
 Run = Samples | NodalFields
@@ -38,7 +39,7 @@ def assemble(
     formula: str | Sequence[str],
     *,
     functions: Functions | None = None,
-    noise: Any = None,
+    noise: NoiseOption = None,
     inputs: Sequence[str] = (),
     tolerance: float | None = None,
     test_functions: int | Sequence[int] | str | None = None,
@@ -52,9 +53,10 @@ def assemble(
         data: `Samples` or `NodalFields`, or a list of runs of one kind.
         formula: `"targets ~ terms"`, or a list of such formulas, each with terms of its own.
         functions: Your own elementwise JAX functions, by the name used in the formula.
-        noise: The standard deviation of the measurement noise: one for all variables, or a dict by
-            name. For `Samples`, whatever is not stated is estimated.
-        inputs: Variables that were set, not measured. One number for `noise` spares them.
+        noise: The measurement noise: a standard deviation, a share of the reading such as "2%", or
+            a dict of those by name. For `Samples`, whatever has no stated size is estimated, as it
+            is under "constant" and "proportional".
+        inputs: Variables that were set, not measured. A `noise` that is no dict spares them.
         tolerance: A relative residual that is no misfit, for data from a coarse solver.
         test_functions: "sines", "compact", or exactly this many sines along each axis.
         quadrature: For sines: "high-order", or "simpson" as in the paper.
@@ -91,7 +93,7 @@ def plan(
     formula: str | Sequence[str],
     *,
     functions: Functions | None = None,
-    noise: Any = None,
+    noise: NoiseOption = None,
     inputs: Sequence[str] = (),
     test_functions: int | Sequence[int] | str | None = None,
     quadrature: str | None = None,

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-import jax
 import numpy as np
 
 from jid.fitting.regression import Regression
@@ -15,6 +14,7 @@ from jid.runtime.linalg import least_squares
 from jid.samples.samples import Samples
 from jid.solver.certificate import Status
 from jid.solver.scaling import scale
+from jid.solver.system import LinearSystem
 
 # As many as assemble in about a second.
 _MOST_CANDIDATES = 120
@@ -42,7 +42,7 @@ def causes(regression: Regression, equations: Sequence[Equation]) -> Iterator[st
     offered, unexplained = dict(zip(groups, columns, strict=True)), []
     moments = offered["rows"]
     for equation in equations:
-        misfit, loudness = equation.status == Status.MISFIT, _loudness(regression, equation)
+        misfit, loudness = equation.status == Status.MISFIT, _loudness(system, equation)
         if not misfit and loudness < 1 / _CONVINCING:
             # What is left is rounding.
             continue
@@ -154,11 +154,8 @@ def _additions(
     return chosen, float(fall), float(fall * luck[len(chosen)] / luck[0])
 
 
-def _loudness(regression: Regression, equation: Equation) -> float:
+def _loudness(system: LinearSystem, equation: Equation) -> float:
     """The residual, over that which the draws of the noise and the known errors leave."""
-    scaled, system = scale(jax.device_get(regression.system)), regression.system
-    vector = (
-        np.r_[-equation.coefficients, np.equal(system.targets, equation.target)] * scaled.scales
-    )
-    expected = scaled.noise(vector[:, None])[0] + scaled.bound @ abs(vector)
-    return float(ratio(norm(scaled.columns @ vector), expected))
+    scaled = scale(system)
+    vector = scaled.vector(equation.coefficients, system.targets.index(equation.target))
+    return float(ratio(norm(scaled.columns @ vector), scaled.expected(vector[:, None])[0]))

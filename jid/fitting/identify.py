@@ -20,6 +20,7 @@ from jid.runtime.backend import on_host
 from jid.samples.samples import Samples
 from jid.solver.certificate import Status
 from jid.solver.covariance import Solved, joint_factor
+from jid.solver.noise import NoiseOption, is_stated
 from jid.solver.recover import Method, check_method, recover
 from jid.solver.relations import relations
 from jid.solver.system import LinearSystem
@@ -30,7 +31,7 @@ def identify(
     formula: str | Sequence[str] | None = None,
     *,
     select: bool = False,
-    noise: Any = None,
+    noise: NoiseOption = None,
     inputs: Sequence[str] = (),
     functions: Functions | None = None,
     tolerance: float | None = None,
@@ -49,8 +50,9 @@ def identify(
             derivative is fitted to quadratic polynomials.
         select: Keep only the terms that the data support. Bounds still allow for the others; if
             the data give no such bounds, the status is `selected`.
-        noise: The standard deviation of the measurement noise: one number, or a dict by name.
-            For `Samples`, whatever is not stated is estimated.
+        noise: The measurement noise: a standard deviation, a share of the reading such as "2%", or
+            a dict of those by name. For `Samples`, whatever has no stated size is estimated, as it
+            is under "constant" and "proportional".
         inputs: Variables that were set, not measured.
         functions: Your own elementwise JAX functions, by the name that the formula calls them.
         tolerance: A relative residual that is no misfit, for data from a coarse solver.
@@ -117,7 +119,7 @@ def identify(
     ]
     for place, choice in enumerate(choices):
         solved[place] = solved[place]._replace(omitted=choice.omitted)
-    factor = joint_factor(solved, stated=noise is not None)
+    factor = joint_factor(solved, is_stated(noise))
     return Fit(with_factor([equation for group in fitted for equation in group], factor), advisor)
 
 

@@ -8,16 +8,17 @@ import numpy as np
 
 from jid.fitting.regression import Regression
 from jid.fitting.selection import select_terms, substitutes
-from jid.fitting.subsets import Reduced
 from jid.models.equation import Equation
 from jid.models.text import listed
 from jid.runtime.backend import on_host
 from jid.runtime.devices import one_blas_thread
 from jid.solver.certificate import Status
+from jid.solver.covariance import omitted_moves
 from jid.solver.gap import has_gap
-from jid.solver.pruned import omitted_moves, pruned_certificate
+from jid.solver.pruned import pruned_certificate
 from jid.solver.recover import Recovery, recover
 from jid.solver.relations import relations
+from jid.solver.subsets import Reduced
 
 
 class Pruned(NamedTuple):
@@ -55,7 +56,7 @@ def pruned(regression: Regression) -> Iterator[Pruned]:
         tied = np.flatnonzero(relations(system).any(axis=0)).tolist()
     G, b = map(np.asarray, system.weighted())
     with one_blas_thread():
-        reduced, terms = Reduced.of(regression), len(system.terms)
+        reduced, terms = Reduced.of(system), regression.parsed.columns[: len(system.terms)]
     for index, target in enumerate(system.targets):
         with one_blas_thread():
             selection = select_terms(reduced, terms, index)
@@ -63,6 +64,6 @@ def pruned(regression: Regression) -> Iterator[Pruned]:
         kept = sorted({*selection.terms, *others})
         rivals = [pair for pair in selection.rivals if pair[1] not in kept]
         swaps = [f"{system.terms[other]} for {system.terms[term]}" for term, other in rivals]
-        note = f"In {target}, the data would also allow {listed(swaps)}."
+        notes = [f"In {target}, the data would also allow {listed(swaps)}."] if swaps else []
         narrowed, omitted = regression.narrowed(kept, index), omitted_moves(G, b[:, index], kept)
-        yield Pruned(narrowed, whole, index, kept, [note] * bool(swaps), omitted)
+        yield Pruned(narrowed, whole, index, kept, notes, omitted)

@@ -11,17 +11,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jid.runtime.arrays import EPS
-
-Subset = tuple[int, ...]
+from jid.solver.subsets import MOST_ENTRIES, ROUNDING, Subset
 
 # How many sets of each size the search keeps; its time grows in proportion.
 _MOST_PROPOSALS = 12
 # Up to this many terms, trying every subset is faster than a search.
 _MOST_ENUMERATED = 13
-# What is left of a unit column counts as rounding below this.
-_ROUNDING = 64 * EPS
-# The entries that are worked on at once.
-MOST_ENTRIES = 1 << 18
 
 
 def best_subsets(
@@ -42,7 +37,7 @@ def _of_all(columns: np.ndarray, variance: float, penalties: np.ndarray) -> Iter
     for penalty in penalties:
         term, later = left[0], left[1:]
         power = np.sum(term**2, axis=0)
-        shares = np.sum(later * term, axis=1) / np.where(power > _ROUNDING**2, power, np.inf)
+        shares = np.sum(later * term, axis=1) / np.where(power > ROUNDING**2, power, np.inf)
         left = np.concatenate([later, later - shares[:, None] * term], axis=-1)
         costs = np.concatenate([costs, costs + penalty])
     ranked = np.argsort(costs + np.sum(left[0] ** 2, axis=0) / variance, kind="stable")
@@ -111,19 +106,19 @@ def _squares_with_each(columns: np.ndarray, members: np.ndarray) -> np.ndarray:
     (count, size), rows = members.shape, len(columns)
     # The ridge keeps a dependent member from taking away a direction of mere rounding.
     stacked = np.zeros((count, rows + size, size))
-    stacked[:, :rows], stacked[:, rows:] = columns.T[members].mT, _ROUNDING * np.eye(size)
+    stacked[:, :rows], stacked[:, rows:] = columns.T[members].mT, ROUNDING * np.eye(size)
     basis = np.linalg.qr(stacked)[0][:, :rows]
     outside = columns - basis @ (basis.mT @ columns)
     terms, target = outside[..., :-1], outside[..., -1:]
     powers = np.einsum("srt,srt->st", terms, terms)[:, None]
-    left = target - terms * (target.mT @ terms / np.where(powers > _ROUNDING**2, powers, np.inf))
+    left = target - terms * (target.mT @ terms / np.where(powers > ROUNDING**2, powers, np.inf))
     return np.einsum("srt,srt->st", left, left)
 
 
 def _shrunk(columns: np.ndarray) -> Iterator[int]:
     """From all terms down to one, by dropping that which is missed least."""
     terms = columns.shape[1] - 1
-    ridge = _ROUNDING * np.eye(terms, terms + 1)
+    ridge = ROUNDING * np.eye(terms, terms + 1)
     upper = np.asarray(np.linalg.qr(np.vstack([columns, ridge]), mode="r"))[:terms]
     inverse, dropped, subset = np.linalg.inv(upper[:, :-1]), np.zeros(terms), (1 << terms) - 1
     while subset:

@@ -2,7 +2,6 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jid.matrices.probes import Probes, read_probes, stated_level
+from jid.matrices.probes import Pair, Probes, product_noise, read_probes
 from jid.runtime.arrays import real_array
-from jid.solver.system import LinearSystem
+from jid.solver.noise import Written
+from jid.solver.system import Entries, LinearSystem
 
 MAX_COEFFICIENTS = 5_000
 MAX_ENTRIES = 50_000_000
@@ -56,7 +56,7 @@ class MatrixFamily(eqx.Module):
     def _columns(self, probe: Float[Array, " length"], left: bool) -> Float[Array, "rows size"]:
         """Aᵢ·probe for every i, or Aᵢᵀ·probe."""
 
-    def matrix(self, coefficients: Any) -> Float[Array, "m n"]:
+    def matrix(self, coefficients: Entries) -> Float[Array, "m n"]:
         """Returns the member with these `coefficients`, as a dense array."""
         coefficients = real_array(coefficients, "coefficients").astype(jnp.float64)
         if coefficients.shape != (self.size,):
@@ -66,20 +66,24 @@ class MatrixFamily(eqx.Module):
         require_room(*self.shape)
         return self._matrix(coefficients)
 
-    def assemble(self, right: Any = None, left: Any = None, *, noise: Any = None) -> LinearSystem:
+    def assemble(
+        self, right: Pair | None = None, left: Pair | None = None, *, noise: Written | None = None
+    ) -> LinearSystem:
         """The equations that products with an unknown member A give for its coefficients.
 
         Args:
             right: `(X, A @ X)`, with one probe in each column of X, or `(X, function of x)`.
             left: `(Y, A.T @ Y)`, or `(Y, function of y)`.
-            noise: The standard deviation of the noise in each entry of the products.
+            noise: The standard deviation in each entry of the products, or a share such as "2%".
 
         Returns:
             A `LinearSystem` with a row for each entry of the products, to `recover` or `stack`.
         """
         require_storable(self)
         system = probed_system(self, read_probes(self.shape, right, left))
-        return system if noise is None else system.with_target_noise(stated_level(noise))
+        if noise is None:
+            return system
+        return system.with_target_noise(product_noise(noise).deviation(system.b))
 
     def __add__(self, other: "MatrixFamily") -> "MatrixFamily":
         if not isinstance(other, MatrixFamily):

@@ -1,6 +1,6 @@
 """Probe vectors and their products, read from what the user passed."""
 
-from typing import Any
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
@@ -8,7 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jid.runtime.arrays import is_traced, jax_function, nonnegative, real_array, require_finite
+from jid.runtime.arrays import is_traced, jax_function, real_array, require_finite
+from jid.solver.noise import Noise, Written
+from jid.solver.system import Entries
+
+# Probes, and their products or a function that gives those.
+Pair = tuple[Entries, Entries | Callable[..., Entries]]
 
 
 class Probes(eqx.Module):
@@ -32,21 +37,24 @@ class Probes(eqx.Module):
         return Probes(scales * self.vectors, scales * self.products, self.left, self.rounding)
 
 
-def read_probes(shape: tuple[int, int], right: Any, left: Any) -> list[Probes]:
+def read_probes(shape: tuple[int, int], right: Pair | None, left: Pair | None) -> list[Probes]:
     if right is None and left is None:
         raise ValueError("Give right=(X, A @ X), left=(Y, A.T @ Y), or both.")
     sides = [("right", right, shape), ("left", left, shape[::-1])]
     return [_side(*side) for side in sides if side[1] is not None]
 
 
-def stated_level(noise: Any) -> Array:
-    level = nonnegative(noise, "noise")
-    if level.ndim:
-        raise ValueError("noise must be one number: the standard deviation in each product.")
-    return level
+def product_noise(noise: Written) -> Noise:
+    stated = Noise.of(noise)
+    if stated.size is None or stated.size.ndim:
+        raise ValueError(
+            "noise must be one number, the standard deviation in each product, or a share such "
+            "as '2%'."
+        )
+    return stated
 
 
-def _side(name: str, pair: Any, shape: tuple[int, int]) -> Probes:
+def _side(name: str, pair: object, shape: tuple[int, int]) -> Probes:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError(f"{name} must be a pair: the probes, and their products or a function.")
     probes, products = _rows(pair[0], shape[1], f"The {name} probes"), pair[1]
@@ -59,7 +67,7 @@ def _side(name: str, pair: Any, shape: tuple[int, int]) -> Probes:
     return Probes(probes.astype(float), products.astype(float), name == "left", rounding)
 
 
-def _applied(function: Any, probes: Array) -> Array:
+def _applied(function: Callable[..., object], probes: Array) -> Array:
     """Known probes go in one at a time and as NumPy arrays, so that any black box serves."""
     if is_traced(probes):
         with jax_function("Under jit, or in a study, the function that gives the products"):
@@ -68,7 +76,7 @@ def _applied(function: Any, probes: Array) -> Array:
     return jnp.stack(products, axis=-1)
 
 
-def _rows(value: Any, length: int, what: str) -> Float[Array, "probes length"]:
+def _rows(value: object, length: int, what: str) -> Float[Array, "probes length"]:
     array = real_array(value, what)
     if array.ndim not in (1, 2) or len(array) != length or array.size == 0:
         raise ValueError(

@@ -1,7 +1,5 @@
 """`recover_matrix`: from products to coefficients, by the fastest way that the family allows."""
 
-from typing import Any
-
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
@@ -15,10 +13,11 @@ from jid.matrices.family import (
     require_storable,
 )
 from jid.matrices.patterns import Band, Circulant
-from jid.matrices.probes import Probes, read_probes, stated_level
+from jid.matrices.probes import Pair, Probes, product_noise, read_probes
 from jid.runtime.compiling import fast_compile_jit
+from jid.solver.noise import Written
 from jid.solver.recover import Recovery, recover
-from jid.solver.structured.blocks import NOISE_MARGIN, solve_blocks
+from jid.solver.structured.blocks import solve_blocks
 from jid.solver.structured.convolution import deconvolve
 from jid.solver.structured.two_sided import Side, solve_two_sided
 from jid.solver.system import LinearSystem
@@ -27,7 +26,11 @@ _WIDEST_BAND = 501
 
 
 def recover_matrix(
-    family: MatrixFamily, right: Any = None, left: Any = None, *, noise: Any = None
+    family: MatrixFamily,
+    right: Pair | None = None,
+    left: Pair | None = None,
+    *,
+    noise: Written | None = None,
 ) -> Recovery:
     """Find a matrix of a known family from its products with some probe vectors.
 
@@ -37,7 +40,8 @@ def recover_matrix(
         family: From `jid.families`.
         right: `(X, A @ X)`, with one probe in each column of X, or `(X, function of x)`.
         left: `(Y, A.T @ Y)`, or `(Y, function of y)`. Give either side, or both.
-        noise: The standard deviation of the noise in each entry of the products.
+        noise: The standard deviation in each entry of the products, or a share such as "2%". A
+            share needs G, since it differs from row to row.
 
     Returns:
         A `Recovery`. `family.matrix(recovery.coefficients)` is the matrix.
@@ -50,7 +54,10 @@ def recover_matrix(
     """
     if not isinstance(family, MatrixFamily):
         raise TypeError("family must come from jid.families, such as jid.families.hankel(n).")
-    level = stated_level(0.0 if noise is None else noise)
+    stated = product_noise(0.0 if noise is None else noise)
+    if stated.proportional:
+        return recover(family.assemble(right, left, noise=stated))
+    level = stated.deviation(np.zeros(()))
 
     def sides() -> list[Probes]:
         found = read_probes(family.shape, right, left)
@@ -97,15 +104,15 @@ def _by_rows(family: Band, side: Probes, noise: Array) -> Recovery:
     columns, used = (family.transposed() if side.left else family).windows()
     errors = side.errors
 
-    def row(index: Array) -> LinearSystem:
+    def row(index: Array) -> tuple[LinearSystem, Array]:
         present = jnp.asarray(used)[index]
         window = side.vectors[:, jnp.asarray(columns)[index]]
         G = jnp.concatenate([window * present, jnp.diag(1.0 - present)])
         b, error = (
             jnp.pad(array[:, index], (0, len(present))) for array in (side.products, errors)
         )
-        level = NOISE_MARGIN * noise * (np.arange(len(b)) < len(window))
-        return product_system(G, b, side.rounding, error).with_target_noise(level)
+        level = jnp.where(np.arange(len(b)) < len(window), noise, 0.0)
+        return product_system(G, b, side.rounding, error), level
 
     found = solve_blocks(row, used)
     if not side.left:

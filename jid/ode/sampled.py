@@ -6,8 +6,7 @@ without samples, and the size of any noise is known.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import equinox as eqx
 import jax
@@ -17,30 +16,25 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import Float
 
-from jid.formula.expression import (
-    Call,
-    Derivative,
-    Expression,
-    Name,
-    Piece,
-    UserFunctions,
-    may_have_kinks,
-    nodes,
-)
+from jid.formula.expression import UserFunctions, may_have_kinks
 from jid.formula.formula import Formula
 from jid.integrate.flow import Flow
 from jid.ode.sampling import Sampling
 from jid.ode.statistics import Statistics
 from jid.ode.weak_form import Integrals, WeakForm, strong_form
-from jid.runtime.arrays import changed, hashed, signs
+from jid.runtime.arrays import changed
 from jid.runtime.caching import jit
+from jid.runtime.devices import on_cpu
 from jid.runtime.sparse import along
 from jid.runtime.vector.primitive import on_each_device
 from jid.samples import sines
+from jid.samples.draws import Responses, Source, has_inner_derivative, tested_responses
 from jid.samples.line import line_of
-from jid.samples.rule import Fields, Rule
-from jid.samples.unbiased import correction, variance_of
-from jid.solver.system import DRAWS, LinearSystem, Readings, Uncertainty
+from jid.samples.rule import Rule
+from jid.samples.tables import Tabulated
+from jid.samples.unbiased import unbiased_fields, unbiasing
+from jid.solver.margins import DRAWS
+from jid.solver.system import LinearSystem, Readings, Uncertainty
 
 # The statistics are rough, and look at about this many samples.
 _EXAMINED = 256
@@ -62,15 +56,15 @@ def sampled_system(
         None,
     )
     # A piece without any derivative has only one form, and so no error to measure.
-    twofold = [piece for piece in form.checked if piece.orders[0] or _differenced([piece])]
+    twofold = [piece for piece in form.checked if piece.orders[0] or has_inner_derivative([piece])]
     others = [piece for piece in twofold if piece not in form.derivatives]
     rule, twofold = readings.rule(), [*form.derivatives, *others]
     weak = _rates(sampling, states)
     if others:
-        weak = jnp.hstack([weak, readings.tested(rule, rule.fields(readings.values), others)])
+        weak = jnp.hstack([weak, rule.tested(rule.fields(readings.values), others)])
     exact = [strong_form(piece).integrand for piece in twofold]
     values = jax.vmap(lambda t, y: flow.values(exact, t, y))(times, states)
-    strong = length * along(rule.tests[0][0], jnp.stack(values), -1).T
+    strong = along(rule.tests[0][0], jnp.stack(values), -1).T
     places = np.array([twofold.index(p) + 1 if p in twofold else 0 for p in form.checked])
     weak, strong = (jnp.pad(integral, ((0, 0), (1, 0)))[:, places] for integral in (weak, strong))
     integrals = stop_gradient(Integrals(weak, strong, _statistics(form, span, states)))
@@ -105,11 +99,6 @@ def _statistics(form: WeakForm, span: Array, states: Array) -> Statistics:
     return statistics._replace(snapshots=states[nearest])
 
 
-def _differenced(pieces: Sequence[Piece]) -> bool:
-    """Whether a derivative is left inside some integrand."""
-    return any(isinstance(node, Derivative) for piece in pieces for node in nodes(piece.integrand))
-
-
 class SimulatedReadings(Readings):
     """The samples of one simulation, the noise `stated` for them, and their own `errors`."""
 
@@ -133,7 +122,7 @@ class SimulatedReadings(Readings):
     def columns(self, values: Mapping[str, Array]) -> Float[Array, "rows columns"]:
         rule = self.rule()
         fields = rule.fields(self.variables | dict(values))
-        return self.formula.mix(self.tested(rule, fields, self.formula.pieces))
+        return self.formula.mix(rule.tested(fields, self.formula.pieces))
 
     def system(self, values: Mapping[str, Array], noise: Mapping[str, Array]) -> LinearSystem:
         more = {
@@ -143,35 +132,19 @@ class SimulatedReadings(Readings):
             changed(self, variables=self.variables | dict(values), stated=self.stated | more)
         )
 
-    def rule(self, chosen: Array | None = None) -> Rule:
-        """On all samples, or on the `chosen` set of the sampling's places."""
-        fractions, (tests, few) = (
-            np.linspace(0, 1, self.sampling.samples),
-            self.sampling.operators(),
-        )
-        if chosen is not None:
-            each = few, fractions[self.sampling.places]
-            tests, fractions = jax.tree.map(lambda table: jnp.asarray(table)[chosen], each)
-        line = line_of(self.span[0] + (self.span[1] - self.span[0]) * fractions)
-        return Rule([line], self.formula.axes, [tests], {}, {}, self.functions.by_name, {})
+    def rule(self, few: bool = False) -> Rule:
+        """On all samples, or on the `few` that stand for them."""
+        length, (tests, sparser) = self.span[1] - self.span[0], self.sampling.operators()
+        fractions = np.linspace(0, 1, self.sampling.samples)
+        if few:
+            tests, fractions = sparser, fractions[self.sampling.places]
+        scaled = {k: Tabulated.known(table, length ** (1 - k)) for k, table in tests.items()}
+        line = line_of(self.span[0] + length * fractions)
+        return Rule([line], self.formula.axes, [scaled], {}, {}, self.functions.by_name, {})
 
-    def tested(self, rule: Rule, fields: Fields, pieces: Sequence[Piece]) -> Array:
-        orders = np.array([piece.orders[0] for piece in pieces])
-        length = self.span[1] - self.span[0]
-        return rule.tested(fields, pieces) * jnp.stack([length ** int(1 - k) for k in orders])
-
-    def unbiased(
-        self, rule: Rule, values: Mapping[str, Array], levels: Mapping[str, Any]
-    ) -> Fields:
-        """Each integrand, less the bias that noise of these `levels` puts into a polynomial."""
-        sensors = tuple(name for name in levels if name not in self.inputs)
-        fields = rule.fields(values, {variance_of(name): levels[name] ** 2 for name in sensors})
-
-        def corrected(integrand: Expression) -> Array:
-            extra = correction(integrand, sensors)
-            return fields(integrand if extra is None else Call("+", (integrand, extra)))
-
-        return corrected
+    def variances(self, levels: Mapping[str, Array]) -> dict[str, Array]:
+        """Of the sensors, whose polynomials are corrected for their noise."""
+        return {name: level**2 for name, level in levels.items() if name not in self.inputs}
 
 
 @jit
@@ -179,8 +152,9 @@ class SimulatedReadings(Readings):
 def _system(readings: SimulatedReadings) -> LinearSystem:
     formula, rule, errors = readings.formula, readings.rule(), readings.errors
     assert errors is not None
-    fields = readings.unbiased(rule, readings.values, stop_gradient(readings.stated))
-    columns = formula.mix(readings.tested(rule, fields, formula.pieces))
+    variances = readings.variances(stop_gradient(readings.stated))
+    fields = unbiased_fields(rule, readings.values, variances)
+    columns = formula.mix(rule.tested(fields, formula.pieces))
     if readings.stated:
         draws, bias = _responses(jax.tree.map(stop_gradient, readings))
         errors = changed(errors, draws=draws, bound=errors.bound + abs(bias))
@@ -189,61 +163,20 @@ def _system(readings: SimulatedReadings) -> LinearSystem:
     return system.with_readings([readings])
 
 
-def _responses(readings: SimulatedReadings) -> tuple[Array, Array]:
-    """Draws of the noise's error in [G | b], and its bias, found by adding that noise again.
+def _responses(readings: SimulatedReadings) -> Responses:
+    """The draws of the noise's error, and the bias that the correction leaves.
 
     The tests are smooth, so a few places can stand for all samples. A difference or a kink needs
     every one.
     """
-    formula, count, places = readings.formula, readings.sampling.samples, readings.sampling.places
-    pieces = formula.pieces
-    if _differenced(pieces) or any(may_have_kinks(piece.integrand) for piece in pieces):
-        places = np.arange(count)[None]
-    sets = len(places)
-    arrays = jax.tree.map(lambda x: x[places] if x.ndim else x, (readings.values, readings.stated))
-    bits = hashed(jnp.arange(len(readings.stated) * places.size)).reshape(-1, *places.shape)
-
-    def change(draw: Array, turns: Sequence[float], which: Sequence[Piece]) -> Array:
-        """The mean for this draw's noise times each of the `turns`."""
-        # A rule keeps what it has worked out, so each loop needs its own.
-        rule = readings.rule(draw % sets if sets > 1 else None)
-        values, levels = jax.tree.map(lambda x: x[draw % sets] if x.ndim else x, arrays)
-        noise = {n: levels[n] * signs(bits[k, draw % sets], draw) for k, n in enumerate(levels)}
-        moved = ({n: values[n] + turn * noise[n] for n in noise} for turn in turns)
-        before = rule.fields(values)
-        afters = [readings.unbiased(rule, values | noisy, levels) for noisy in moved]
-
-        def field(integrand: Expression) -> Array:
-            if isinstance(integrand, Name):
-                return noise[integrand.name]
-            moves = (after(integrand) - before(integrand) for after in afters)
-            # Noise may step outside a function's domain.
-            finite = (jnp.where(jnp.isfinite(move), move, 0.0) for move in moves)
-            return sum(finite, jnp.zeros(())) / len(turns)
-
-        return readings.tested(rule, field, which)
-
-    # A variable's own change is the same in every trial of a study, and so is worked out once.
-    noisy = [p for p in pieces if not {*map(Name, readings.stated)}.isdisjoint(nodes(p.integrand))]
-    plain = [piece for piece in noisy if isinstance(piece.integrand, Name)]
-    rest = [piece for piece in noisy if piece not in plain]
-    every, rows = jnp.arange(DRAWS, dtype=np.uint32), readings.sampling.rows
-    draws, bias = jnp.zeros((DRAWS, rows, len(formula.columns))), jnp.zeros(())
-
-    def columns(changes: Array, which: Sequence[Piece]) -> Array:
-        """The change in [G | b] if only these pieces change."""
-        order = np.array([which.index(piece) if piece in which else 0 for piece in pieces])
-        return formula.mix(changes[:, order] * np.array([piece in which for piece in pieces]))
-
-    scale = math.sqrt(sets * places.size / count)
-    if plain:
-        draws = jax.lax.map(lambda draw: scale * columns(change(draw, [1], plain), plain), every)
-    if rest:
-        means = jax.lax.map(lambda draw: change(draw, [1, -1], rest), every[:sets])
-
-        def drawn(given: tuple[Array, Array]) -> Array:
-            draw, shared = given
-            return shared + scale * columns(change(draw, [1], rest) - means[draw % sets], rest)
-
-        draws, bias = jax.lax.map(drawn, (every, draws)), columns(means.sum(axis=0), rest)
-    return draws, bias
+    formula, samples, places = readings.formula, readings.sampling.samples, readings.sampling.places
+    kinked = any(may_have_kinks(piece.integrand) for piece in formula.pieces)
+    few = len(places) < samples and not kinked and not has_inner_derivative(formula.pieces)
+    rule, values, levels = readings.rule(few), readings.values, readings.stated
+    if few:
+        values, levels = jax.tree.map(lambda x: x[places] if x.ndim else x, (values, levels))
+    raw = formula.mix(rule.tested(rule.fields(values), formula.pieces))
+    sizes: dict[Source, Array] = {n: jnp.broadcast_to(v, rule.shape) for n, v in levels.items()}
+    draws, bias = tested_responses(rule, formula, values, raw, sizes, DRAWS, singly=on_cpu())
+    bias += unbiasing(rule, formula, values, readings.variances(levels))
+    return Responses(math.sqrt(rule.shape[0] / samples) * draws, bias)

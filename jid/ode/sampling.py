@@ -1,24 +1,23 @@
 """`Sampling`: the sines that test even samples of a trajectory, as operators on those samples."""
 
 import functools
-from typing import Any
+from types import ModuleType
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
-from jid.runtime.arrays import changed
+from jid.runtime.arrays import NumArray, changed
 from jid.runtime.sparse import Mirrored, Operator
+from jid.samples.draws import fewest_dealt
 from jid.samples.families import SineTests
 from jid.samples.line import line_of
 from jid.samples.plan import Scale
 from jid.samples.quadrature import QUADRATURES
+from jid.solver.margins import DRAWS
 
 # Noise is drawn at this many places for each sine, which is twice what tells the sines apart.
 _PLACES_PER_ROW = 2
-# The places are dealt out to this many sets, and a draw has noise on one set alone. Nothing that
-# the sines can see is much narrower than one round, so the draws are nearly as good as full ones.
-_SETS = 4
 
 
 class Sampling(eqx.Module):
@@ -31,21 +30,20 @@ class Sampling(eqx.Module):
     samples: int = eqx.field(static=True)
     rows: int = eqx.field(static=True)
     order: int = eqx.field(static=True)
-    sweep: Any = None
+    sweep: NumArray | None = None
     tables: tuple[dict[int, Operator], dict[int, Operator]] | None = None
 
     @property
     def places(self) -> np.ndarray:
-        """Sets of samples that stand for all when noise is drawn. Each is its own mirror image."""
-        count = 2 * _SETS * -(-_PLACES_PER_ROW * self.rows // (2 * _SETS))
+        """The samples that stand for all when noise is drawn. They are their own mirror image."""
+        count = max(_PLACES_PER_ROW * self.rows, fewest_dealt(DRAWS))
         if self.sweep is not None or self.samples < 2 * count:
-            return np.arange(self.samples)[None]
+            return np.arange(self.samples)
         half = ((np.arange(count // 2) + 0.5) * self.samples / count).astype(int)
-        half = half.reshape(-1, _SETS).T
-        return np.hstack([half, self.samples - 1 - half[:, ::-1]])
+        return np.r_[half, self.samples - 1 - half[::-1]]
 
-    def operators(self, xp: Any = jnp) -> tuple[dict[int, Operator], dict[int, Operator]]:
-        """On all samples; and on each set of `places`, where one stands for those around it."""
+    def operators(self, xp: ModuleType = jnp) -> tuple[dict[int, Operator], dict[int, Operator]]:
+        """On all samples; and on the `places`, where one stands for those around it."""
         if self.tables is not None:
             return self.tables
         line = line_of(xp.linspace(0.0, 1.0, self.samples))
@@ -53,11 +51,11 @@ class Sampling(eqx.Module):
         scale, orders = Scale(1.0, None, sweep, self.rows, self.samples), range(self.order + 1)
         tests = SineTests(line, scale, self.order, self.rows, plain=True)
         whole, places = tests.matrices(QUADRATURES["high-order"], orders), self.places
-        if len(places) == 1:
+        if len(places) == self.samples:
             return whole, {}
         weight = 1 / places.size * self.samples / (self.samples - 1)
-        few = tests.sines.tested(line.times[places.ravel()])
-        return whole, {k: weight * few[k].reshape(-1, *places.shape).swapaxes(0, 1) for k in orders}
+        few = tests.sines.tested(line.times[places])
+        return whole, {k: weight * few[k] for k in orders}
 
 
 @functools.lru_cache(8)

@@ -29,12 +29,10 @@ from jid.runtime.linalg import left_inverse
 from jid.samples import sines
 from jid.samples.sines import Sines
 from jid.solver.jacobian import slopes, term_jacobian
+from jid.solver.margins import HIDDEN, SAFETY
 from jid.solver.system import LinearSystem, Uncertainty
 
 _LEAST_SNAPSHOTS = 16
-_DEFECT_MARGIN = 2.0
-# Relations that hold only along exact solutions are off by the drift, times a slope.
-_DRIFT_MARGIN = 10.0
 
 
 class Integrals(NamedTuple):
@@ -184,12 +182,13 @@ class WeakForm:
         rounding = rounding * jnp.nan_to_num(typical) + relative * jnp.abs(weak)
         return Uncertainty(
             weights=jnp.ones(tests.count),
-            bound=formula.mix(_DEFECT_MARGIN * jnp.abs(weak - strong) + rounding, absolute=True),
+            bound=formula.mix(SAFETY * jnp.abs(weak - strong) + rounding, absolute=True),
             draws=jnp.zeros((0, tests.count, len(formula.columns))),
             jacobian=term_jacobian(formula, changes, rate, tests.length),
             level=level,
             bias=jnp.zeros(()),
-            allowance=_DRIFT_MARGIN * level,
+            # Relations that hold only along exact solutions are off by the drift, times a slope.
+            allowance=HIDDEN * level,
         )
 
     @property

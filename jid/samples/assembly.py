@@ -23,7 +23,7 @@ from jid.samples.record import Record
 from jid.samples.samples import Samples
 from jid.samples.sines import MAX_COUNT
 from jid.samples.traced import traced_columns, traced_system
-from jid.solver.noise import sensors_among, stated_noise
+from jid.solver.noise import NoiseOption, sensors_among, stated_noise
 from jid.solver.system import LinearSystem, Readings
 
 
@@ -104,7 +104,7 @@ def record_of(
     formula: str | Sequence[str],
     plan: Plan,
     functions: Functions | None = None,
-    noise: Any = None,
+    noise: NoiseOption = None,
     inputs: Sequence[str] = (),
     tolerance: Any = None,
 ) -> Record:

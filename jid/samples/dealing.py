@@ -7,14 +7,15 @@ noise, so the sum of all draws is free of the noise's first order, and leaves it
 """
 
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from jax import Array
 from scipy.sparse import csr_array
 
-from jid.runtime.arrays import hashed, namespace
-from jid.runtime.sparse import Blocks, Operator, for_traced
+from jid.runtime.arrays import NumArray, changed, hashed, namespace
+from jid.runtime.sparse import Blocks, Mirrored, Operator, for_traced
 from jid.samples.tables import Tabulated
 
 DEALS = 2
@@ -51,6 +52,8 @@ class Deal:
             return matrix.transformed(self.of)
         if isinstance(matrix, np.ndarray | Array):
             return self._of_dense(matrix)
+        if isinstance(matrix, Mirrored):
+            return self._of_mirrored(matrix)
         if not isinstance(matrix, csr_array | Blocks):
             return _Masked(matrix, self)
         height, starts = matrix.shape[0], self.size * np.arange(DEALS)
@@ -67,15 +70,29 @@ class Deal:
         entries = np.tile(by_sample.data, DEALS), (by_sample.indices + offsets).ravel()
         return csr_array((*entries, np.r_[0, ends.ravel()]), shape[::-1]).T
 
-    def _of_dense(self, matrix: Any) -> Operator:
-        xp, deals, last = namespace(matrix), np.arange(DEALS)[:, None, None], self.size - 1
+    def _of_dense(self, matrix: NumArray) -> Operator:
+        xp = namespace(matrix)
+        left, samples = self._samples(xp)
+        # The last round may pass the middle, and a sample that is just there comes twice.
+        shares = (xp.sign(self.size - 1 - 2 * xp.concatenate([left, left[..., ::-1]], -1)) + 1) / 2
+        return _Hands(xp.moveaxis(matrix[:, samples] * shares, 0, 2), self._places(samples))
+
+    def _of_mirrored(self, matrix: Mirrored) -> Operator:
+        (left, samples), half = self._samples(np), matrix.halves.shape[-1]
+        halves = matrix.halves[..., left.clip(max=half - 1)] * (left < half)
+        halves = namespace(halves).moveaxis(halves, (0, 1), (2, 3))
+        return _Hands(changed(matrix, halves=halves), self._places(samples))
+
+    def _samples(self, xp: ModuleType) -> tuple[NumArray, NumArray]:
+        """`(deals, hands, …)`: those of each hand in the left half, and all of them."""
+        deals, last = np.arange(DEALS)[:, None, None], self.size - 1
         rounds, hands = xp.arange(last // 2 // self.hands + 1), np.arange(self.hands)[:, None]
         left = self.hands * rounds + (hands - self._start(deals, rounds)) % self.hands
-        left = xp.concatenate([left, left[..., ::-1]], axis=-1)
-        # The last round may pass the middle, and a sample that is just there comes twice.
-        shares, mirrored = (xp.sign(last - 2 * left) + 1) / 2, np.repeat([0, 1], len(rounds))
-        samples = xp.where(mirrored, last - left, left).clip(0, last)
-        return _Hands(xp.moveaxis(matrix[:, samples] * shares, 0, 2), self.size * deals + samples)
+        return left, xp.concatenate([left, last - left[..., ::-1]], axis=-1).clip(0, last)
+
+    def _places(self, samples: NumArray) -> NumArray:
+        """Among the deals, laid end to end."""
+        return self.size * np.arange(DEALS)[:, None, None] + samples
 
     def _start(self, deals: Any, rounds: Any) -> Any:
         """Each round starts at a random hand, so that no hand beats with a periodic signal."""
@@ -86,7 +103,7 @@ class Deal:
 class _Hands:
     """The `columns` `(deals, hands, rows, samples)` meet the values at each hand's `places`."""
 
-    columns: Any
+    columns: Operator
     places: Any
 
     def __matmul__(self, values: Any) -> Any:

@@ -10,17 +10,17 @@ from jid.formula.expression import Name, evaluate, leaves
 from jid.runtime.arrays import EPS, golden_fractions, norm, quantile_where, ratio, stepped
 from jid.runtime.backend import each, stop_gradient
 from jid.runtime.sparse import along
-from jid.samples.integrators import monotony, smooth_error, trends, unseen_bias
-from jid.samples.noise import responses
+from jid.samples.integrators import smooth_error, trends, unseen_bias
+from jid.samples.noise import NUDGE, sensor_errors
 from jid.samples.roughness import Roughness
 from jid.samples.rule import Fields
 from jid.samples.smoothing import Stencils
 from jid.samples.weak_form import SampleForm
 from jid.solver.jacobian import term_jacobian
-from jid.solver.margins import CHANCE, FIELD_ALLOWANCE, HIDDEN, SAFETY
+from jid.solver.margins import CHANCE, HIDDEN, SAFETY, SOLVER_TOLERANCE
 from jid.solver.system import Uncertainty
 
-_PROBES, _NUDGE = 128, 1e-6
+_PROBES = 128
 
 
 def uncertainty(form: SampleForm, duration: Any) -> Uncertainty:
@@ -38,10 +38,8 @@ def uncertainty(form: SampleForm, duration: Any) -> Uncertainty:
     if len(form.plan.timings) > 1:
         other = dataclasses.replace(form.rule, timing=form.plan.timings[-1])
         deviation += form.columns_by(other) - raw
-    (random, slow, remaining), fields = (
-        responses(form, duration),
-        form.rule.fields(form.fixed.values),
-    )
+    random, slow, remaining = sensor_errors(form, duration)
+    fields = form.rule.fields(form.fixed.values)
     bound = remaining + _rounding(form, fields)
     weights, shapes = form.weights, None
     if form.plan.family == "compact":
@@ -55,9 +53,12 @@ def uncertainty(form: SampleForm, duration: Any) -> Uncertainty:
     else:
         # A field's rates are those of its steepest front, which would overstate the rest.
         jacobian = xp.diag(norm(weights[:, None] * raw[:, : len(formula.terms)]))
-        allowance += FIELD_ALLOWANCE
+        allowance += SOLVER_TOLERANCE
     clock = sum(line.clock_error * order for line, order in zip(lines, formula.orders, strict=True))
-    bias = (bias + CHANCE * clock) * any(formula.orders)
+    bias = bias + CHANCE * clock
+    if not any(formula.orders):
+        # No integrator acts on an equation without derivatives.
+        bias = stepping = xp.zeros(())
     return Uncertainty(
         weights=weights,
         bound=bound,
@@ -70,9 +71,7 @@ def uncertainty(form: SampleForm, duration: Any) -> Uncertainty:
         drift=shapes,
         colour=xp.asarray(worst.colour),
         slow=slow,
-        stepping=xp.asarray(stepping * any(formula.orders)),
-        # A field's drift is the same everywhere, which no term is.
-        monotony=monotony(form.rates[0] * duration / np.pi) if len(lines) == 1 else xp.zeros(()),
+        stepping=xp.asarray(stepping),
         shots=xp.ones(()),
         equations=xp.asarray((weights > 0).sum(), float),
     )
@@ -85,12 +84,12 @@ def _local_weights(form: SampleForm, errors: Any, level: Any) -> Any:
     """
     formula, xp, counted = form.formula, form.xp, form.weights > 0
     nonlinear = [not isinstance(piece.integrand, Name) for piece in formula.pieces]
-    telling = np.count_nonzero(formula.mixing[nonlinear], axis=0) == 0
-    telling[len(formula.terms) :] = True
+    deciding = np.count_nonzero(formula.mixing[nonlinear], axis=0) == 0
+    deciding[len(formula.terms) :] = True
     sizes = norm(stop_gradient(form.raw) * counted[:, None])
-    shares = norm(ratio(errors, sizes)[:, np.flatnonzero(telling)], axis=1)
+    shares = norm(ratio(errors, sizes)[:, np.flatnonzero(deciding)], axis=1)
     # Every row has the smooth error, of which only some shows.
-    floor = HIDDEN * level * xp.sqrt(telling.sum() / counted.sum())
+    floor = HIDDEN * level * xp.sqrt(deciding.sum() / counted.sum())
     typical = xp.maximum(SAFETY * quantile_where(shares, counted, 0.5), floor)
     return stepped(typical / xp.maximum(shares, typical), 4)
 
@@ -142,7 +141,7 @@ def _slopes(form: SampleForm, fields: Fields) -> Any:
     stacked = xp.stack([points[leaf] for leaf in free] or [xp.zeros(_PROBES)])
     spreads = norm(stacked.T - stacked.mean(axis=1)) / np.sqrt(_PROBES)
     for k, leaf in enumerate(free):
-        points[leaf] = points[leaf] + moves[:, k, None] * _NUDGE * spreads[k]
+        points[leaf] = points[leaf] + moves[:, k, None] * NUDGE * spreads[k]
     values = [
         evaluate(integrand, points.__getitem__, form.functions, xp) for integrand in integrands
     ]
@@ -151,5 +150,5 @@ def _slopes(form: SampleForm, fields: Fields) -> Any:
         [1, 1 + len(free)],
     )
     # The smaller side passes over a jump.
-    changes = xp.where(abs(up - here) < abs(here - down), up - here, here - down) / _NUDGE
+    changes = xp.where(abs(up - here) < abs(here - down), up - here, here - down) / NUDGE
     return xp.nan_to_num(changes.swapaxes(0, 1), posinf=0.0, neginf=0.0)

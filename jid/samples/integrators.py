@@ -7,15 +7,7 @@ import numpy as np
 from jid.runtime.arrays import EPS, namespace, norm, ratio
 from jid.runtime.linalg import left_inverse, triangle
 from jid.samples.roughness import Roughness
-from jid.solver.margins import (
-    ALWAYS_HIDDEN,
-    CHANCE,
-    FADE,
-    HIDDEN,
-    LARGEST_ALLOWANCE,
-    LOOSEST,
-    TRENDS,
-)
+from jid.solver.margins import ALWAYS_HIDDEN, CHANCE, HIDDEN, LOOSEST, VISIBLE
 
 
 class SmoothError(NamedTuple):
@@ -37,10 +29,11 @@ def smooth_error(rough: Roughness, turn: Any, held: bool) -> SmoothError:
     """
     xp, white = namespace(rough.white, turn), rough.white
     limits = xp.stack([xp.minimum(turn**3 / 24, LOOSEST), xp.asarray(LOOSEST)])
-    level, hidden = rough.ripple + white / (1 + (white / limits) ** FADE) + EPS
+    # Past a limit the roughness is a sensor's. The integrator's share fades, so no bound jumps.
+    level, hidden = rough.ripple + white * xp.exp(-((white / limits) ** 2)) + EPS
     stepping = xp.minimum(turn**4 / 4, LOOSEST)
     bias = hidden ** (2 / 3) + (turn**2 / 2 if held else stepping)
-    allowance = (HIDDEN * xp.maximum(level, rough.filtered) ** (2 / 3)).clip(max=LARGEST_ALLOWANCE)
+    allowance = (HIDDEN * xp.maximum(level, rough.filtered) ** (2 / 3)).clip(max=VISIBLE)
     # An error that comes with roughness is no fixed step's.
     return SmoothError(level, bias, allowance, (stepping - HIDDEN**2 * level).clip(min=0.0))
 
@@ -67,9 +60,7 @@ def trends(progress: Any) -> list[Any]:
     return [x**0, x, (3 * x**2 - 1) / 2, (5 * x**3 - 3 * x) / 2]
 
 
-def monotony(wavenumber: Any) -> Any:
-    """As in `Uncertainty`. In a record of a cycle or two, the trend is the signal."""
-    return ((TRENDS - 1) / wavenumber).clip(max=1.0) ** 2
+TRENDS = len(trends(np.zeros(())))
 
 
 def drift(G: Any, tested_trends: Any, weights: Any, wavenumber: Any, level: Any) -> Any:
@@ -82,5 +73,6 @@ def drift(G: Any, tested_trends: Any, weights: Any, wavenumber: Any, level: Any)
     # The ridge keeps the fit defined when there are fewer rows than trends.
     padded = xp.concatenate([weights[:, None] * unit, np.sqrt(EPS) * np.eye(TRENDS)])
     shares = left_inverse(padded)[:, : len(unit)] * weights @ G
-    survives = xp.maximum(monotony(wavenumber) ** 2, level ** (1 / 3) / wavenumber)
+    # In a record of a cycle or two, the trend is the signal.
+    survives = xp.maximum(((TRENDS - 1) / wavenumber) ** 4, level ** (1 / 3) / wavenumber)
     return (1 - xp.minimum(survives, 1.0)) * unit[:, 1:] @ shares[1:]

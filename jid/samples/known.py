@@ -10,6 +10,7 @@ from jid.runtime.arrays import changed
 from jid.runtime.backend import on_host
 from jid.runtime.devices import busy_pool, cores, one_blas_thread
 from jid.samples.channels import Run
+from jid.samples.integrators import TRENDS
 from jid.samples.jumps import differentiated, jump_times
 from jid.samples.line import MIN_SAMPLES
 from jid.samples.plan import Even, Plan
@@ -18,8 +19,7 @@ from jid.samples.quadrature import QUADRATURES
 from jid.samples.record import Part, Record
 from jid.samples.weak_form import SampleForm
 from jid.solver.compression import rotated
-from jid.solver.covariance import STRETCHES
-from jid.solver.margins import TRENDS
+from jid.solver.margins import STRETCHES
 from jid.solver.system import LinearSystem
 
 Result = TypeVar("Result")
@@ -132,8 +132,9 @@ def _on_forms(
             "are too large to fill. It needs a clear patch about 20 samples wide along each axis."
         )
     if not found:
+        under = " under these shifts" if shifts else ""
         raise ValueError(
             f"Too few samples: nowhere do {', '.join(record.runs[0].variables)} have "
-            f"{MIN_SAMPLES} values in a row without a gap{' under these shifts' * bool(shifts)}."
+            f"{MIN_SAMPLES} values in a row without a gap{under}."
         )
     return found

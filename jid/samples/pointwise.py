@@ -15,10 +15,10 @@ from jid.runtime.arrays import EPS, hashed, norm, ratio, signs, stepped
 from jid.runtime.backend import stop_gradient
 from jid.runtime.linalg import left_inverse
 from jid.samples.rule import Fields, Rule
+from jid.solver.margins import RICHER_DEGREE, RICHER_PAST, SAFETY
 
-_MARGIN = 2.0
-# Further columns: powers of each variable to this degree, products of up to three, and past values.
-_DEGREE, _PAST, _MOST_FURTHER = 8, 3, 100
+# The further columns are powers of each variable, products of up to three, and past values.
+_MOST_FURTHER = 100
 
 
 def possible_share(
@@ -56,7 +56,7 @@ def possible_share(
         present, past = stop_gradient(_further(formula, rule, here))
         shares = xp.fmin(shares, fitted(*present)[1] / response)
         shares = xp.fmin(shares, fitted(*present, *past)[1] / norm(change[:, terms:]))
-    return stepped(xp.fmin(_MARGIN * shares.max(), 1.0), 1)
+    return stepped(xp.fmin(SAFETY * shares.max(), 1.0), 1)
 
 
 def _further(formula: Formula, rule: Rule, fields: Fields) -> tuple[list[Any], list[Any]]:
@@ -85,10 +85,10 @@ def _further(formula: Formula, rule: Rule, fields: Fields) -> tuple[list[Any], l
         for degree in range(4)
         for factors in itertools.combinations_with_replacement(bases, degree)
     )
-    powers = (xp.cos(k * xp.arccos(base)) for k in range(4, _DEGREE + 1) for base in bases)
+    powers = (xp.cos(k * xp.arccos(base)) for k in range(4, RICHER_DEGREE + 1) for base in bases)
     past = (
         unit(leaf)[xp.maximum(line.entries - lag, 0)]
-        for lag in range(1, _PAST + 1)
+        for lag in range(1, RICHER_PAST + 1)
         for leaf in (*wanted, *given)
         if not is_later(leaf)
     )

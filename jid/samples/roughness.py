@@ -19,13 +19,12 @@ from jid.solver.bounds import beyond
 from jid.solver.margins import (
     ALIKE,
     CHANCE,
-    FEWEST_STENCILS,
+    FEWEST,
     LARGEST_RIPPLE,
     LARGEST_SHELF,
     ORDER,
     RIPPLE_GROWTH,
     SAFETY,
-    SHELF_GROWTH,
 )
 
 _SHARPER = 2 * ORDER
@@ -59,7 +58,7 @@ class Differences:
 
     def __init__(self, line: Line, parallel: int = 1, complete: bool = False) -> None:
         self._complete = complete
-        self.line, self.order = line, min(ORDER, line.size // FEWEST_STENCILS)
+        self.line, self.order = line, min(ORDER, line.size // FEWEST)
         self.local = line.differences(self.order)
         self.strides = 2 ** np.arange(max((line.size // (ORDER + 4)).bit_length(), 2))
         # Stencils overlap widely, and a few thousand of them fix a size well enough.
@@ -197,13 +196,14 @@ def _unwhite(sizes: Any, typical: Any, counts: Any, samples: Any) -> Any:
     """
     xp, strides = namespace(sizes), 2.0 ** np.arange(len(sizes) - 1)
     growth = sizes[1:] / sizes[:-1]
-    gentle, level = growth <= RIPPLE_GROWTH, growth < SHELF_GROWTH
+    gentle, level = growth <= RIPPLE_GROWTH, growth < SAFETY
     even = ((sizes > LARGEST_SHELF).cumsum() == 0) & (sizes < ALIKE * typical)
     later, sizes = (~gentle).cumsum() > 0, xp.nan_to_num(sizes)
-    ripple = beyond((sizes[:-1] * ~later * (sizes[1:] <= LARGEST_RIPPLE)).max(), SAFETY * sizes[0])
+    small = sizes[1:] <= LARGEST_RIPPLE
+    ripple = beyond((sizes[:-1] * ~later * small).max(), SAFETY * sizes[0])
     filtered = sizes[1:] * (gentle & later & even[1:] & even[:-1])
     added = (sizes[:-1] ** 2 - sizes[0] ** 2) * (level & even[:-1])
-    added *= samples >= FEWEST_STENCILS * ORDER * strides
+    added *= samples >= FEWEST * ORDER * strides
     # For white noise, the logarithm of the ratio of two sizes squared has this standard deviation.
     spread = 2 * math.comb(4 * ORDER, 2 * ORDER) ** 0.5 / math.comb(2 * ORDER, ORDER) / counts**0.5
     real = (added > sizes[0] ** 2 * xp.expm1(CHANCE * spread[:-1])).any()

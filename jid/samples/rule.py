@@ -20,7 +20,8 @@ from jid.formula.expression import (
     nodes,
     shift_of,
 )
-from jid.runtime.arrays import namespace
+from jid.formula.formula import Formula
+from jid.runtime.arrays import NumArray, namespace
 from jid.runtime.sparse import Operator, along
 from jid.samples.line import Line
 from jid.samples.smoothing import differentiator
@@ -146,6 +147,12 @@ class Rule:
             line = self.lines[node.axis]
             self._differentiators[kind] = differentiator(line, stride, node.order, self.finer)
         return self._differentiators[kind]
+
+
+def columns_of(formula: Formula, tested: NumArray, pieces: Sequence[Piece]) -> NumArray:
+    """[G | b] from some finite `tested` pieces, with zero for the others."""
+    places = {piece: place for place, piece in enumerate(formula.pieces)}
+    return tested @ formula.mixing[[places[piece] for piece in pieces]]
 
 
 @dataclass

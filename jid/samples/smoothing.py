@@ -13,7 +13,7 @@ from jid.samples.splines import Splines
 
 _STENCILS = Quadrature(9)
 _DEGREE = 5
-_FINEST, _RUNG = 3.0, 1.5
+FINEST_STRIDE, _RUNG = 3.0, 1.5
 # What a degree of freedom must gain, in noise variances: more than the 2 that suits values.
 _PRICE = 3.0
 # The normal equations cannot resolve less, and such data need no smoothing.
@@ -84,7 +84,7 @@ def smoothing_stride(line: Line, values: np.ndarray, axis: int = 0) -> float | N
         return None
     columns = (columns - columns.mean()) / spread
     scores: dict[float, float] = {}
-    stride = _FINEST
+    stride = FINEST_STRIDE
     while stride < _RUNG * (line.last - line.first + 1).max():
         smoother = Smoother(line, stride)
         share = smoother.count / usable.sum()

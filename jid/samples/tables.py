@@ -11,8 +11,10 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jid.runtime.arrays import NumArray
 from jid.runtime.backend import if_any
 from jid.runtime.sparse import Operator, for_traced
 
@@ -30,6 +32,11 @@ class Tabulated:
     table: Operator
     factor: Any
     general: Callable[[], Operator]
+
+    @classmethod
+    def known(cls, table: Operator, factor: NumArray) -> "Tabulated":
+        """For times that are surely even."""
+        return cls(np.True_, table, factor, lambda: table)
 
     def __matmul__(self, values: Array) -> Array:
         return if_any(

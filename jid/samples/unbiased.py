@@ -7,15 +7,50 @@ mean uⁿ. The noise in different variables is independent, so a monomial's fact
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from jid.formula.expression import Call, Expression, Name, Number, nodes
+from jid.formula.expression import Call, Expression, Name, Number, Piece, nodes
+from jid.formula.formula import Formula
+from jid.runtime.arrays import NumArray
+from jid.samples.rule import Fields, Rule, columns_of
 
 # The factor of each monomial, by its power of each noisy variable.
 Polynomial = dict[tuple[int, ...], Expression]
 
 _MOST_MONOMIALS, _HIGHEST_POWER = 100, 12
 _ONE = Number(1.0)
+
+
+def unbiasing(
+    rule: Rule, formula: Formula, values: Mapping[str, NumArray], variances: Mapping[str, NumArray]
+) -> NumArray | float:
+    """What to add to the raw [G | b], if some of the `values` have noise of these `variances`."""
+    extras = {piece: correction(piece.integrand, tuple(variances)) for piece in formula.pieces}
+    added = {p: Piece(p.orders, extra) for p, extra in extras.items() if extra is not None}
+    if not added:
+        return 0.0
+    tested = rule.tested(_fields(rule, values, variances), list(added.values()))
+    # A term that is not finite spoils its own raw column, and must spoil no other.
+    return columns_of(formula, rule.xp.where(rule.xp.isfinite(tested), tested, 0.0), list(added))
+
+
+def unbiased_fields(
+    rule: Rule, values: Mapping[str, NumArray], variances: Mapping[str, NumArray]
+) -> Fields:
+    """Each integrand with that correction, for a caller who needs no raw columns."""
+    fields = _fields(rule, values, variances)
+
+    def corrected(integrand: Expression) -> NumArray:
+        extra = correction(integrand, tuple(variances))
+        return fields(integrand if extra is None else _plus(integrand, extra))
+
+    return corrected
+
+
+def _fields(
+    rule: Rule, values: Mapping[str, NumArray], variances: Mapping[str, NumArray]
+) -> Fields:
+    return rule.fields(values, {variance_of(name): size for name, size in variances.items()})
 
 
 def variance_of(name: str) -> Name:

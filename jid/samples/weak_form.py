@@ -6,7 +6,7 @@ What a plan leaves open is chosen here, by rules that also run on traced values.
 import functools
 import math
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
@@ -34,13 +34,14 @@ from jid.samples.quadrature import QUADRATURES, WIDEST, Quadrature, lagrange
 from jid.samples.roughness import Differences, Roughness, roughness
 from jid.samples.rule import Rule
 from jid.samples.scales import moving_names, spline_scales
-from jid.samples.unbiased import correction, variance_of
+from jid.samples.unbiased import unbiasing
+from jid.solver.margins import NOISE_ERROR
 
 _WIDTHS = np.array([10, 8, 6, 4, 2])
 # A field's noise is examined on about this many points.
 _EXAMINED_POINTS, _LEAST_EXAMINED = 30_000, 24
-# With fewer samples the noise is too uncertain to correct for; with less noise, not worth it.
-_LEAST_CORRECTED_SAMPLES, _LEAST_CORRECTED_NOISE = 200, 1e-6
+# Below this share of a variable's spread, the square of its noise is not worth working out.
+SLIGHT = 1e-6
 
 
 class SampleForm:
@@ -241,11 +242,6 @@ class SampleForm:
     def columns_by(self, rule: Rule) -> Any:
         return self.formula.mix(rule.tested(rule.fields(self.data.values), self.formula.pieces))
 
-    def columns_of(self, tested: Any, pieces: Sequence[Piece]) -> Any:
-        """[G | b] from some finite `tested` pieces, with zero for the others."""
-        places = {piece: place for place, piece in enumerate(self.formula.pieces)}
-        return tested @ self.formula.mixing[[places[piece] for piece in pieces]]
-
     @cached_property
     def raw(self) -> Any:
         """[G | b] of the samples as they are."""
@@ -254,29 +250,20 @@ class SampleForm:
     @cached_property
     def unbiasing(self) -> Any:
         """What to add to `raw` for the bias that noise puts into polynomial terms."""
-        data, corner = self.data, (0,) * len(self.thin)
-        sensors = {}
+        data, sensors = self.data, {}
+        examined = tuple(slice(None, None, step) for step in self.thin)
         for name in self.formula.spelled:
             variable = shift_of(name).variable
             if variable in self.errors and variable not in self.inputs:
                 channel, reading = data.measured[variable], data.readings.get(name)
                 exact = reading and mean_where(reading.exact, data.lines[0].usable)
-                sensors[name] = (
-                    channel.values,
-                    self.errors[variable].noise,
-                    channel.stated[corner],
-                    exact,
-                )
+                stated = channel.stated[examined].any()
+                sensors[name] = channel.values, self.errors[variable].noise, stated, exact
         variances = each(self._typical_variance, sensors)
-        noisy = tuple(name for name, variance in variances.items() if not surely(variance == 0))
-        extras = {piece: correction(piece.integrand, noisy) for piece in self.formula.pieces}
-        added = {p: Piece(p.orders, extra) for p, extra in extras.items() if extra is not None}
-        if not added:
-            return self.xp.zeros_like(self.raw)
-        fields = self.rule.fields(self.data.values, {variance_of(n): variances[n] for n in noisy})
-        tested = self.rule.tested(fields, list(added.values()))
-        # A term that is not finite spoils its own column of `raw`, and must spoil no other.
-        return self.columns_of(self.xp.where(self.xp.isfinite(tested), tested, 0.0), list(added))
+        noisy = {
+            name: variance for name, variance in variances.items() if not surely(variance == 0)
+        }
+        return self.xp.zeros_like(self.raw) + unbiasing(self.rule, self.formula, data.values, noisy)
 
     def _typical_variance(self, values: Any, noise: Any, stated: Any, exact: Any) -> Any:
         """That of the noise which is everywhere: jumps and outliers do not count."""
@@ -286,11 +273,12 @@ class SampleForm:
         power = ratio(noise**2, stop_gradient(unit))
         usual = xp.exp(mean_where(xp.log(power), power > 0))
         share = stepped(mean_where(power, power <= 10 * usual), 128)
-        enough = (known.sum() >= _LEAST_CORRECTED_SAMPLES) | (stated > 0)
+        # A variance from n samples is uncertain by √(2/n).
+        enough = (known.sum() * NOISE_ERROR**2 >= 2) | stated
         if exact is not None:
             # Interpolation averages the noise, so most values must be the variable's own.
             enough &= exact > 0.9
-        return xp.where(enough & (share > _LEAST_CORRECTED_NOISE**2), share, 0.0) * unit
+        return xp.where(enough & (share > SLIGHT**2), share, 0.0) * unit
 
 
 def _thinning(shape: tuple[int, ...]) -> list[int]:

@@ -5,8 +5,9 @@ import enum
 import equinox as eqx
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
+from jid.runtime.arrays import NumArray, namespace
 from jid.runtime.serialisation import exportable
 
 
@@ -42,6 +43,15 @@ class Status(enum.IntEnum):
 
 # What `recover` can give, from best to worst. Stored studies count their trials in this order.
 RECOVERED = (Status.CERTIFIED, Status.NOT_IDENTIFIABLE, Status.MISFIT, Status.INVALID)
+
+
+def status_of(
+    valid: Bool[NumArray, "..."], misfit: Bool[NumArray, "..."], deficient: Bool[NumArray, "..."]
+) -> Int[Array, "..."]:
+    """The worst that applies."""
+    statuses = [Status.INVALID, Status.MISFIT, Status.NOT_IDENTIFIABLE]
+    xp = namespace(valid, misfit, deficient)
+    return xp.select([~valid, misfit, deficient], statuses, Status.CERTIFIED)
 
 
 @exportable

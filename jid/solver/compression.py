@@ -2,12 +2,11 @@
 
 import dataclasses
 import itertools
-from typing import Any
 
 import numpy as np
 
 from jid.runtime import linalg
-from jid.runtime.arrays import EPS, is_traced, namespace, norm, require_x64
+from jid.runtime.arrays import EPS, NumArray, is_traced, namespace, norm, require_x64
 from jid.runtime.backend import host_or_jit, mapped, on_device, stop_gradient
 from jid.solver.system import LinearSystem, require_system
 
@@ -19,7 +18,7 @@ def compress(system: LinearSystem) -> LinearSystem:
     the carry of `jax.lax.scan`, and take in data as they arrive.
 
     Args:
-        system: Any number of rows. Its readings are dropped, so `add_noise` must come first.
+        system: NumArray number of rows. Its readings are dropped, so `add_noise` must come first.
 
     Returns:
         A `LinearSystem` of a few rows for each term and target.
@@ -55,18 +54,18 @@ def rotated(system: LinearSystem, stretches: int = 1) -> LinearSystem:
     padded = (xp.pad(spanned[rows], ((0, max(size - len(spanned), 0)), (0, 0))) for rows in parts)
     bases = [linalg.orthonormal(block)[: len(spanned)] for block in padded]
 
-    def down(array: Any) -> Any:
+    def down(array: NumArray) -> NumArray:
         pairs = zip(bases, parts, strict=True)
         return xp.concatenate([basis.T @ array[..., rows, :] for basis, rows in pairs], axis=-2)
 
-    def up(array: Any) -> Any:
+    def up(array: NumArray) -> NumArray:
         pairs = zip(bases, xp.split(array, stretches, axis=-2), strict=True)
         return xp.concatenate([basis @ block for basis, block in pairs], axis=-2)
 
-    def inside(array: Any) -> Any:
+    def inside(array: NumArray) -> NumArray:
         return xp.pad(down(array), ((0, width), (0, 0)))
 
-    def whole(arrays: Any) -> Any:
+    def whole(arrays: NumArray) -> NumArray:
         arrays = weights * arrays
         within = down(arrays)
         outside = linalg.triangle((arrays - up(within)).reshape(-1, width))
@@ -79,10 +78,8 @@ def rotated(system: LinearSystem, stretches: int = 1) -> LinearSystem:
     if is_traced(columns):
         # A change D leaves the span by E, and adds EᵀE to RᵀR. This keeps second derivatives true.
         change, upper = columns - fixed, stop_gradient(smaller)[:width]
-        leaving, flat = (
-            change - up(down(change)),
-            xp.abs(xp.diag(upper)) <= EPS**2 * norm(fixed),
-        )
+        leaving = change - up(down(change))
+        flat = xp.abs(xp.diag(upper)) <= EPS**2 * norm(fixed)
         bend = linalg.solve_upper(xp.triu(upper) + xp.diag(1.0 * flat), xp.eye(width)).T
         smaller += xp.pad(bend @ (leaving.T @ leaving) / 2, ((0, size), (0, 0)))
     rows, noise = np.ones((len(smaller), 1)), errors.target_noise

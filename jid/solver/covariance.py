@@ -10,7 +10,7 @@ what the draws of the noise would leave, they stand for e. Otherwise two estimat
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -19,22 +19,15 @@ from scipy.special import ndtri, stdtrit
 
 from jid.runtime.arrays import EPS, norm, ratio
 from jid.runtime.backend import host_or_jit
+from jid.solver.margins import CHANCE, FEWEST, STRETCHES
 from jid.solver.scaling import Scaled, scale
 from jid.solver.system import LinearSystem
-
-# The error is taken to keep its character over each of this many stretches of the rows. More would
-# miss long correlations, and fewer would measure too little.
-STRETCHES = 24
-# The fewest rows that say anything about a variance.
-_FEWEST = 3
-# Doubt in the draws starts this many standard deviations from them, and is whole after one more.
-_CHANCE = 1.5
 
 
 class Solved(NamedTuple):
     """A system, its `(terms, targets)` coefficients, and the `relations` that leave them free.
 
-    The columns of `omitted` are independent moves of the coefficients by terms that were dropped.
+    If the terms were chosen from a larger dictionary, `omitted` holds the `omitted_moves`.
     """
 
     system: LinearSystem
@@ -59,6 +52,22 @@ def joint_factor(solved: Sequence[Solved], stated: bool) -> np.ndarray:
     return np.where(known, _narrowed(np.where(known, factor, 0.0)), np.nan)
 
 
+def omitted_moves(G: np.ndarray, b: np.ndarray, kept: list[int]) -> np.ndarray:
+    """F, with F Fᵀ the mean square move of the `kept` coefficients when one other term is put back.
+
+    A weak term that was dropped leaves its share in the kept ones, which the noise does not show.
+    """
+    sizes = norm(G)
+    unit = ratio(G, sizes)
+    others = np.column_stack([np.delete(unit, kept, axis=1), b])
+    shares = np.linalg.lstsq(unit[:, kept], others)[0]
+    outside = others - unit[:, kept] @ shares
+    power = np.sum(outside[:, :-1] ** 2, axis=0)
+    # A term that the kept ones make up to within rounding has no coefficient of its own.
+    restored = ratio(outside[:, -1] @ outside[:, :-1], power * (power > EPS))
+    return ratio(shares[:, :-1] * restored, sizes[kept, None]) / np.sqrt(max(len(power), 1))
+
+
 @host_or_jit
 def _factors(solved: Solved, stated: bool) -> list[np.ndarray]:
     """The columns for the draws, and those that only this system's targets share."""
@@ -73,7 +82,7 @@ def _factors(solved: Solved, stated: bool) -> list[np.ndarray]:
     U, strengths, V = np.linalg.svd(scaled.columns[:, :terms] * fitted, full_matrices=False)
     real = strengths > EPS * terms * np.sqrt(scaled.rows)
     U, gains = U[:, real] * (errors.weights > 0)[:, None], V[real].T / strengths[real]
-    tied: Any = (relations * scaled.scales[:terms]).T
+    tied = (relations * scaled.scales[:terms]).T
     tied = np.pad(ratio(tied, norm(tied)), ((0, len(system.targets)), (0, 0)))
     rows = _RowErrors(scaled, U, _echoes(U), bool(errors.counted > np.sum(errors.weights > 0)))
     found = []
@@ -81,7 +90,7 @@ def _factors(solved: Solved, stated: bool) -> list[np.ndarray]:
         # What the data leave free may be as large as the largest term. A relation leaves it free
         # as far as the relation's own remainder is lost in the error.
         size = abs(vector).max()
-        lost = norm(scaled.columns @ vector) / size + scaled.noise(tied) + scaled.bound @ abs(tied)
+        lost = norm(scaled.columns @ vector) / size + scaled.expected(tied)
         shares = (lost / np.maximum(norm(scaled.columns @ tied), lost)) ** 2
         free = size * np.column_stack([(V[~real] * fitted).T, shares * tied[:terms]])
         moves = unit[:, None] * np.column_stack([gains @ rows.errors(vector, gains, stated), free])
@@ -98,7 +107,7 @@ def _echoes(U: np.ndarray) -> np.ndarray:
     """`(echoes, rank, rows)`. Under white noise, their squares add up to those of Uᵀe."""
     used = U.any(axis=1)
     places = (used.cumsum() - 0.5) / max(used.sum(), 1)
-    count = np.clip((used.sum() - U.shape[1]) // _FEWEST, 1, STRETCHES // 2)
+    count = np.clip((used.sum() - U.shape[1]) // FEWEST, 1, STRETCHES // 2)
     echoes = np.cos(np.pi * np.arange(1, count + 1)[:, None, None] * places) * U.T
     echoes -= echoes @ U @ U.T
     # Rows of high leverage hide their own error.
@@ -137,12 +146,12 @@ class _RowErrors(NamedTuple):
         )
 
     def _weights(
-        self, residual: Any, draws: Any, in_b: Any, stated: bool
+        self, residual: np.ndarray, draws: np.ndarray, in_b: np.ndarray, stated: bool
     ) -> tuple[np.ndarray, float]:
         """The factor for the draws in each row, and that for the echoes."""
         U, probes = self.U, self.echoes.reshape(-1, len(residual))
         gram = probes @ probes.T if len(probes) < len(U) else probes.T @ probes
-        freedom = max(float(ratio(np.trace(gram) ** 2, np.sum(gram**2))), _FEWEST)
+        freedom = max(float(ratio(np.trace(gram) ** 2, np.sum(gram**2))), FEWEST)
         wider = _widening(freedom)
         expected = np.sum(draws**2, axis=0) + in_b**2 * (1 - np.sum(U**2, axis=1))
         noisy = expected > EPS * expected.max()
@@ -160,11 +169,11 @@ class _RowErrors(NamedTuple):
             _doubt(ratios[noisy].mean(), spare, stated),
             _doubt(ratio(np.sum((probes @ residual) ** 2), echoed), freedom, stated),
         )
-        width = max(len(U) / STRETCHES, _FEWEST)
+        width = max(len(U) / STRETCHES, FEWEST)
         local = ratio(*(gaussian_filter1d(rows, width) for rows in (ratios, 1.0 * noisy)))
-        power = ((1 - doubt) * _widening(len(draws)) ** 2 + doubt / 2 * wider**2 * local).clip(
-            min=stated
-        )
+        power = (1 - doubt) * _widening(len(draws)) ** 2 + doubt / 2 * wider**2 * local
+        if stated:
+            power = power.clip(min=1.0)
         return np.sqrt(power), wider * np.sqrt(doubt / 2)
 
 
@@ -177,4 +186,5 @@ def _doubt(excess: float, freedom: float, stated: bool) -> float:
     """From 0 to 1, for a variance `excess` times that expected. A χ²'s cube root is near normal."""
     variance = 2 / (9 * freedom)
     score = (np.cbrt(excess) - 1 + variance) / np.sqrt(variance)
-    return float(np.clip((score if stated else abs(score)) - _CHANCE, 0, 1))
+    # Doubt starts at one standard deviation, and is whole once chance is ruled out.
+    return float(np.interp(score if stated else abs(score), [1.0, CHANCE], [0.0, 1.0]))

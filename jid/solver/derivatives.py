@@ -2,23 +2,25 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import PyTree
 
-from jid.runtime.arrays import is_traced
+from jid.runtime.arrays import NumArray, is_traced
 from jid.runtime.backend import stop_gradient
 
 
-def with_derivative(values: Any, afresh: Callable[..., Array], matrix: Array, *fixed: Any) -> Array:
+def with_derivative(
+    values: Array, afresh: Callable[..., Array], matrix: Array, *fixed: NumArray
+) -> Array:
     """The known `values` of `afresh(matrix, *fixed)`, which runs only if it is differentiated."""
     return _known(afresh, values, matrix, fixed) if is_traced(matrix) else values
 
 
-def without_derivative(values: Any, cause: Array, name: str) -> Array:
+def without_derivative(values: Array, cause: Array, name: str) -> Array:
     """`values` depend on `cause`, but in a way that has no derivative.
 
     Reverse mode raises if it needs one. Forward mode cannot know what is needed, and gives NaN.
@@ -27,12 +29,14 @@ def without_derivative(values: Any, cause: Array, name: str) -> Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _known(afresh: Callable[..., Array], values: Array, matrix: Array, fixed: Any) -> Array:
+def _known(afresh: Callable[..., Array], values: Array, matrix: Array, fixed: PyTree) -> Array:
     return values
 
 
 @_known.defjvp
-def _known_jvp(afresh: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _known_jvp(
+    afresh: Callable[..., Array], primals: PyTree, tangents: PyTree
+) -> tuple[Array, Array]:
     _, matrix, fixed = primals
     change = jax.jvp(lambda moved: afresh(moved, *fixed), (matrix,), tangents[1:2])[1]
     return _known(afresh, *primals), change
@@ -44,7 +48,7 @@ def _refusing(values: Array, cause: Array, name: str) -> Array:
 
 
 @_refusing.defjvp
-def _refusing_jvp(name: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _refusing_jvp(name: str, primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
     message = (
         f"certificate.{name} has no derivative, because the data's error is estimated in steps. "
         "Differentiate the residual, the condition or jid.log_phi, or use jax.lax.stop_gradient."

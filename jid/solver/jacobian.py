@@ -1,7 +1,6 @@
 """How the dictionary answers to a smooth relative error in the data."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jid.formula.formula import Formula
-from jid.runtime.arrays import namespace
+from jid.runtime.arrays import NumArray, namespace
 
 
 def slopes(
@@ -26,10 +25,10 @@ def slopes(
 
 def term_jacobian(
     formula: Formula,
-    changes: Any,
-    rates: Any,
-    volume: Any,
-) -> Any:
+    changes: Float[NumArray, "points variables pieces"],
+    rates: Float[NumArray, " axes"],
+    volume: Float[NumArray, ""],
+) -> Float[NumArray, "probes terms"]:
     """`Uncertainty.jacobian` from `slopes`, for an error that varies at the signal's `rates`.
 
     By Parseval, a function of RMS size s inside the band of the sines has tested values of norm

@@ -87,6 +87,12 @@ def stated_noise(
     }
 
 
+def is_stated(noise: NoiseOption) -> bool:
+    """Whether it gives the size of any sensor's noise."""
+    given = noise.values() if isinstance(noise, Mapping) else [noise]
+    return any(written is not None and Noise.of(written).size is not None for written in given)
+
+
 def sensors_among(
     names: Sequence[str], inputs: Sequence[str], arrays: Collection[str]
 ) -> list[str]:

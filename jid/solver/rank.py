@@ -6,10 +6,10 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jid.runtime import linalg
-from jid.runtime.arrays import EPS, namespace, norm, ratio
+from jid.runtime.arrays import EPS, changed, namespace, norm, ratio
 from jid.runtime.backend import surely, while_loop
 from jid.solver.bounds import beyond, loudness
-from jid.solver.margins import CHANCE, DRAWS, HIDDEN, POOLED_ROWS, SAFETY
+from jid.solver.margins import CHANCE, DRAWS, HIDDEN, SAFETY
 from jid.solver.scaling import Scaled
 
 # A direction made of error alone has a clearance near 1.
@@ -45,18 +45,18 @@ def spectrum(scaled: Scaled) -> Spectrum:
 
     least_residual = norm(factor[terms:, terms:])
     random, vectors = xp.zeros((0, terms)), xp.eye(len(factor))[:, terms:]
-    if len(scaled.unscaled_draws):
-        # Pooled over the rows, a few draws are enough.
-        enough = -(-POOLED_ROWS * terms // len(scaled.columns))
-        draws = scaled.draws[: min(max(enough, DRAWS // 4), DRAWS), :, :terms]
-        random = linalg.triangle(draws.reshape(-1, terms) / np.sqrt(len(draws)))
+    # Pooled over the rows, a few draws give twice DRAWS values for each term.
+    enough = max(-(-2 * DRAWS * terms // len(scaled.columns)), DRAWS // 4)
+    draws = changed(scaled, unscaled_draws=scaled.unscaled_draws[: min(enough, DRAWS)]).draws
+    if len(draws):
+        random = linalg.triangle(draws[..., :terms].reshape(-1, terms) / np.sqrt(len(draws)))
         # The terms' noise is in the residual too. Their error holds this first fit in check.
         ridge = xp.concatenate([random, xp.diag(scaled.bound[:terms])])
         padded = xp.pad(ridge, ((0, 0), (0, len(factor) - terms)))
         held = linalg.triangle(xp.concatenate([factor, padded]))[:terms]
         fits = linalg.solve_upper(held[:, :terms], held[:, terms:])
         vectors = xp.concatenate([-fits, vectors[terms:]])
-    noise = scaled.noise(vectors)
+    noise = scaled.noise(vectors, draws @ vectors)
     louder = loudness(least_residual, noise, scaled.colour)
     random, noise = louder.max() * random, louder * noise
     # A residual past the allowance is one equation's misfit, and says nothing about the data.

@@ -1,27 +1,28 @@
 """`recover`: the coefficients of a `LinearSystem`, with their certificate."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import equinox as eqx
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from jid.runtime.arrays import changed, namespace, norm, ratio, require_x64
+from jid.runtime.arrays import NumArray, changed, namespace, norm, ratio, require_x64
 from jid.runtime.backend import host_or_jit, if_any, on_device, stop_gradient, surely
 from jid.runtime.linalg import left_inverse, solve_upper
 from jid.runtime.serialisation import exportable
 from jid.solver.bounds import judge
-from jid.solver.certificate import Certificate, Status
+from jid.solver.certificate import Certificate, Status, status_of
 from jid.solver.derivatives import with_derivative, without_derivative
-from jid.solver.margins import CHANCE, SAFETY, UNDETERMINED_SIZE
+from jid.solver.margins import CHANCE, GAP, SAFETY, UNDETERMINED_SIZE
 from jid.solver.rank import Spectrum, directions, independent_columns, spectrum
 from jid.solver.scaling import scale
 from jid.solver.system import LinearSystem, require_system
 
 Method = Literal["qr", "svd"]
 
-_GAP, _ROUNDED = 100.0, 1e-6
+# The square of this is a residual that rounding could leave.
+_ROUNDED = 1e-6
 
 
 @exportable
@@ -35,6 +36,16 @@ class Recovery(eqx.Module):
 
     coefficients: Float[Array, "terms *targets"]
     certificate: Certificate
+
+    @classmethod
+    def of(cls, coefficients: Array, certificate: Certificate) -> "Recovery":
+        """Without what the status rules out: a misfit has no bounds, and a failure no numbers."""
+        xp, status = namespace(coefficients), certificate.status
+        valid = status != Status.INVALID
+        bounds = xp.where(status < Status.MISFIT, certificate.error_bounds, np.inf)
+        residual = xp.where(valid, certificate.residual, np.nan)
+        certificate = changed(certificate, error_bounds=bounds, residual=residual)
+        return cls(xp.where(valid, coefficients, np.nan), certificate)
 
 
 def recover(system: LinearSystem, method: Method = "qr") -> Recovery:
@@ -103,16 +114,14 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
     live = scale(system)
     scaled = stop_gradient(live)
     terms, xp = scaled.terms, namespace(scaled.columns)
-    found = spectrum(scaled)
-    homogeneous: Any = np.bool_(bool(system.homogeneous))
-    if system.homogeneous is None and method == "svd":
-        homogeneous = xp.all(system.b == 0)
+    found, may_be_zero = spectrum(scaled), system.homogeneous is None and method == "svd"
+    homogeneous = xp.all(system.b == 0) if may_be_zero else np.bool_(bool(system.homogeneous))
 
     # A null vector is the fit of one column by the others, so one column is always left out.
     count = xp.minimum(found.rank, terms - homogeneous)
     upper, width = found.factor[:terms, :terms], len(found.factor)
 
-    def targets_for(kept: Array) -> tuple[Array, Any]:
+    def targets_for(kept: Array) -> tuple[NumArray, NumArray]:
         """For G c = 0, the last column left out takes the place of every target."""
         last, usual = terms - 1 - xp.argmax(~kept[::-1]), np.arange(terms, width)
         return last, usual if surely(~homogeneous) else xp.where(homogeneous, last, usual)
@@ -131,7 +140,7 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
     kept, root, rough = if_any(scaled.valid & (count < terms), reduced, whole)
     weakest = xp.where(count > 0, found.clearance[count - 1], xp.inf)
 
-    def fitted(places: Any, first: Array) -> tuple[Array, Array, Array]:
+    def fitted(places: NumArray, first: Array) -> tuple[Array, Array, Array]:
         """The fits to these columns, vectors v that give their residuals [G | b] v, and those."""
         G, b = scaled.columns[:, :terms], scaled.columns[:, places]
         # A step on the rows themselves removes the triangle's rounding.
@@ -186,23 +195,18 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
     excess = norm(found.factor[terms:, terms:]) - judgement.tolerated - hidden
     misfit = xp.where(homogeneous, found.rank == terms, excess > 0)
     valid = scaled.valid & xp.isfinite(coefficients).all(axis=0)
-    status = xp.select(
-        [~valid, misfit, deficient],
-        [Status.INVALID, Status.MISFIT, Status.NOT_IDENTIFIABLE],
-        Status.CERTIFIED,
-    )
-    shape = system.b.shape[1:]
-    bounds = xp.where(valid & ~misfit, bounds, np.inf).reshape(terms, *shape)
-    residual = ratio(norm(left), norm(b)) * norm(stop_gradient(b))
+    shape, residual = system.b.shape[1:], ratio(norm(left), norm(b)) * norm(stop_gradient(b))
     certificate = Certificate(
-        status=status.reshape(shape),
+        status=status_of(valid, misfit, deficient).reshape(shape),
         rank=found.rank,
-        error_bounds=without_derivative(bounds, live.columns, "error_bounds"),
-        residual=xp.where(valid, residual, np.nan).reshape(shape),
+        error_bounds=without_derivative(
+            bounds.reshape(terms, *shape), live.columns, "error_bounds"
+        ),
+        residual=residual.reshape(shape),
         singular_values=with_derivative(found.singular_values, _singular_values, G),
         clearance=without_derivative(found.clearance, live.columns, "clearance"),
     )
-    return Recovery(xp.where(valid, coefficients, xp.nan).reshape(terms, *shape), certificate)
+    return Recovery.of(coefficients.reshape(terms, *shape), certificate)
 
 
 def _completion(G: Array, left: Array, spectrum: Array, count: Array, rows: Array) -> Array:
@@ -217,7 +221,7 @@ def _completion(G: Array, left: Array, spectrum: Array, count: Array, rows: Arra
     move = left_inverse(xp.concatenate([G, ridge * np.eye(terms)]))[:, : len(G)] @ left
     after, spare = norm(stop_gradient(left - G @ move)), xp.maximum(rows - terms, 1.0)
     explains = before**2 - after**2 > CHANCE**2 * (terms - count) * after**2 / spare
-    gap = (count > 0) & (_GAP * spectrum[xp.minimum(count, terms - 1)] < spectrum[count - 1])
+    gap = (count > 0) & (GAP * spectrum[xp.minimum(count, terms - 1)] < spectrum[count - 1])
     return move * ((explains & (before > _ROUNDED**2)) | ~gap)
 
 

@@ -1,21 +1,19 @@
 """The dependencies among the terms, as sparse relations. This runs on the host, once for a fit."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import scipy.linalg
 
-from jid.runtime.arrays import is_traced, norm
+from jid.runtime.arrays import NumArray, is_traced, norm
 from jid.runtime.backend import host_or_jit
+from jid.solver.margins import SAFETY, VISIBLE
 from jid.solver.rank import CLEAR, Spectrum, directions, spectrum
 from jid.solver.scaling import Scaled, scale
 from jid.solver.system import LinearSystem, require_system
 
 _LONGEST_SPARSE = 48
 _MOST_ORDERS = 60
-# A relation may leave this share of its terms over: more would show in a plot of its two sides.
-_LOOSEST = 0.05
 _WORK_LIMIT = 3e7
 
 
@@ -56,7 +54,7 @@ def relations(system: LinearSystem) -> np.ndarray:
 
 
 @host_or_jit
-def _analyse(system: LinearSystem) -> tuple[Scaled, Spectrum, Any]:
+def _analyse(system: LinearSystem) -> tuple[Scaled, Spectrum, NumArray]:
     scaled = scale(system)
     found = spectrum(scaled)
     return scaled, found, directions(found)
@@ -65,13 +63,13 @@ def _analyse(system: LinearSystem) -> tuple[Scaled, Spectrum, Any]:
 def _holds(scaled: Scaled, vector: np.ndarray, terms: tuple[str, ...]) -> bool:
     """Whether the columns themselves cancel, whatever their error was taken to be."""
     parts = scaled.columns[:, : len(terms)] * vector
-    whole: Any = np.pad(vector, (0, len(scaled.scales) - len(terms)))
+    whole = np.pad(vector, (0, len(scaled.scales) - len(terms)))
     left, noise = norm(parts.sum(axis=1)), scaled.noise(whole[:, None])[0]
-    if "1" in terms and not noise / 2 < left < 2 * noise:
+    if "1" in terms and not noise / SAFETY < left < SAFETY * noise:
         # An offset makes any term look constant, so only what varies counts, unless that is noise.
         constant = scaled.columns[:, terms.index("1")]
         parts = parts - np.outer(constant, constant @ parts)
-    return bool(left <= max(_LOOSEST * norm(parts).sum(), CLEAR * scaled.bound @ abs(whole)))
+    return bool(left <= max(VISIBLE * norm(parts).sum(), CLEAR * scaled.bound @ abs(whole)))
 
 
 def _circuits(found: Spectrum, null: np.ndarray, order: np.ndarray) -> Iterator[np.ndarray]:
@@ -84,7 +82,7 @@ def _circuits(found: Spectrum, null: np.ndarray, order: np.ndarray) -> Iterator[
         weights = inverse @ signal[:, term]
         ranked = basis[np.argsort(-np.abs(weights) / np.linalg.norm(inverse, axis=1))]
         whole = _vector(len(signal), term, basis, weights)
-        floor = min(2 * np.linalg.norm(signal @ whole), _LOOSEST)
+        floor = min(2 * np.linalg.norm(signal @ whole), VISIBLE)
         q, r = np.linalg.qr(signal[:, ranked[:_LONGEST_SPARSE]])
         shares = q.T @ signal[:, term]
         for count in range(len(r) + 1):

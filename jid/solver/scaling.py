@@ -1,15 +1,12 @@
 """A system with weighted rows and unit columns, so that no decision depends on units."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
-from jax import Array
 from jaxtyping import Bool, Float
 
-from jid.runtime.arrays import EPS, changed, namespace, norm
+from jid.runtime.arrays import EPS, NumArray, changed, namespace, norm
 from jid.runtime.backend import stop_gradient
-from jid.solver.margins import MOST_ROWS, ROUNDINGS, SAFETY
+from jid.solver.margins import CHANCE, NOISE_ERROR, ROUNDINGS, SAFETY
 from jid.solver.system import LinearSystem
 
 
@@ -19,47 +16,60 @@ class Scaled(eqx.Module):
     The draws are by far the largest array, so what meets them is scaled in their place.
     """
 
-    columns: Float[Array, "rows columns"]
-    scales: Float[Array, " columns"]
-    bound: Float[Array, " columns"]
-    weights: Float[Array, "rows 1"]
-    unscaled_draws: Float[Array, "draws rows columns"]
-    jacobian: Float[Array, "probes terms"]
-    deviation: Float[Array, "some columns"]
-    drift: Float[Array, "rows terms"] | None
-    target_noise: Float[Array, "rows targets"] | None
-    slow: Float[Array, "shapes rows columns"] | None
-    colour: Float[Array, ""]
-    level: Float[Array, ""]
-    bias: Float[Array, ""]
-    allowance: Float[Array, ""]
-    stepping: Float[Array, ""] | None
-    monotony: Float[Array, ""] | None
-    rows: Float[Array, ""]
-    valid: Bool[Array, ""]
+    columns: Float[NumArray, "rows columns"]
+    scales: Float[NumArray, " columns"]
+    bound: Float[NumArray, " columns"]
+    weights: Float[NumArray, "rows 1"]
+    unscaled_draws: Float[NumArray, "draws rows columns"]
+    jacobian: Float[NumArray, "probes terms"]
+    deviation: Float[NumArray, "some columns"]
+    drift: Float[NumArray, "rows terms"] | None
+    target_noise: Float[NumArray, "rows targets"] | None
+    slow: Float[NumArray, "shapes rows columns"] | None
+    colour: Float[NumArray, ""]
+    level: Float[NumArray, ""]
+    bias: Float[NumArray, ""]
+    allowance: Float[NumArray, ""]
+    stepping: Float[NumArray, ""] | None
+    rows: Float[NumArray, ""]
+    valid: Bool[NumArray, ""]
 
     @property
     def terms(self) -> int:
         return self.jacobian.shape[1]
 
     @property
-    def draws(self) -> Float[Array, "draws rows columns"]:
+    def draws(self) -> Float[NumArray, "draws rows columns"]:
         return self._if_valid(self.unscaled_draws * (self.weights / self.scales))
 
-    def errors(self, vectors: Float[Array, "columns n"]) -> Float[Array, "draws rows n"]:
+    def errors(self, vectors: Float[NumArray, "columns n"]) -> Float[NumArray, "draws rows n"]:
         """draws @ vectors."""
         return self._if_valid(self.weights * (self.unscaled_draws @ (vectors.T / self.scales).T))
 
-    def with_terms(self, errors: Float[Array, "draws rows n"]) -> Float[Array, "terms n"]:
+    def with_terms(self, errors: Float[NumArray, "draws rows n"]) -> Float[NumArray, "terms n"]:
         """The mean of δGᵀe over the draws."""
         xp, terms = namespace(self.columns), self.terms
         sums = xp.tensordot(self.unscaled_draws[..., :terms], self.weights * errors, ((0, 1),) * 2)
         return self._if_valid(sums / self.scales[:terms, None] / len(errors))
 
-    def _if_valid(self, array: Array) -> Array:
+    def vector(self, coefficients: NumArray, target: int) -> Float[NumArray, " columns"]:
+        """The v with [G | b] v the residual of these coefficients for one of the targets."""
+        xp = namespace(self.scales)
+        chosen = xp.eye(len(self.scales) - self.terms)[target]
+        return (
+            xp.concatenate([-coefficients, chosen]) * self.scales / self.scales[self.terms + target]
+        )
+
+    def expected(self, vectors: Float[NumArray, "columns n"]) -> Float[NumArray, " n"]:
+        """The norm of [G | b] v that the noise and the known errors leave, if it is truly zero."""
+        return self.noise(vectors) + self.bound @ abs(vectors)
+
+    def _if_valid(self, array: NumArray) -> NumArray:
         return namespace(self.columns).where(self.valid, array, 0.0)
 
-    def noise(self, vectors: Float[Array, "columns n"], errors: Any = None) -> Float[Array, " n"]:
+    def noise(
+        self, vectors: Float[NumArray, "columns n"], errors: NumArray | None = None
+    ) -> Float[NumArray, " n"]:
         """The RMS norm of the random error in [G | b] v for each v, whose `errors` may be known."""
         xp, errors = namespace(self.columns), self.errors(vectors) if errors is None else errors
         power = xp.sum(errors**2, (0, 1)) / max(len(errors), 1)
@@ -85,7 +95,8 @@ def scale(system: LinearSystem) -> Scaled:
     scales = xp.where(scales > 0, scales, 1.0)
     rows = errors.counted
     if errors.equations is not None:
-        rows = xp.minimum(rows, MOST_ROWS)
+        # No more rows can hold the residual closer to the noise than that itself is known.
+        rows = xp.minimum(rows, (CHANCE / NOISE_ERROR) ** 2)
     factorisation = EPS * (ROUNDINGS + SAFETY * xp.sqrt(xp.maximum(rows, terms)))
     deviation = columns[:0] if errors.deviation is None else weights * errors.deviation
     in_b = errors.target_noise
@@ -105,7 +116,6 @@ def scale(system: LinearSystem) -> Scaled:
         bias=errors.bias,
         allowance=errors.allowance,
         stepping=errors.stepping,
-        monotony=errors.monotony,
         rows=rows,
         valid=valid,
     )

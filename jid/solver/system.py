@@ -2,18 +2,20 @@
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import Any
+from types import ModuleType
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
 from jid.formula.formula import Blocks, Formula
 from jid.runtime.arrays import (
     EPS,
+    NumArray,
     changed,
     hashed,
     is_traced,
@@ -28,8 +30,8 @@ from jid.runtime.backend import on_device, on_host, stop_gradient
 from jid.runtime.serialisation import Picklable
 from jid.solver.margins import DRAWS as DRAWS
 
-# A JAX array, or NumPy's if a front end worked on the host.
-Held = Any
+# An array, a number, or nested lists of numbers.
+Entries = ArrayLike | Sequence[object]
 
 
 class Uncertainty(eqx.Module):
@@ -50,30 +52,27 @@ class Uncertainty(eqx.Module):
         colour: Correlated noise may do up to this many times the harm of the white `draws`.
         slow: The change under each shape of a sensor's drift, at about the noise's size.
         stepping: For measured samples, the relative error of fixed steps, which they cannot show.
-        monotony: For those, from 0 to 1, how far time is a function of the state, as in a single
-            transient. A drift then looks like a missing term.
         equations, shots: How many rows and systems these stand for, if they were compressed.
     """
 
-    weights: Float[Held, " rows"]
-    bound: Float[Held, "rows columns"]
-    draws: Float[Held, "draws rows columns"]
-    jacobian: Float[Held, "probes terms"]
-    level: Float[Held, ""]
-    bias: Float[Held, ""]
-    allowance: Float[Held, ""]
-    deviation: Float[Held, "rows columns"] | None = None
-    drift: Float[Held, "rows terms"] | None = None
-    target_noise: Float[Held, "rows targets"] | None = None
-    colour: Float[Held, ""] | None = None
-    slow: Float[Held, "shapes rows columns"] | None = None
-    stepping: Float[Held, ""] | None = None
-    monotony: Float[Held, ""] | None = None
-    equations: Float[Held, ""] | None = None
-    shots: Float[Held, ""] | None = None
+    weights: Float[NumArray, " rows"]
+    bound: Float[NumArray, "rows columns"]
+    draws: Float[NumArray, "draws rows columns"]
+    jacobian: Float[NumArray, "probes terms"]
+    level: Float[NumArray, ""]
+    bias: Float[NumArray, ""]
+    allowance: Float[NumArray, ""]
+    deviation: Float[NumArray, "rows columns"] | None = None
+    drift: Float[NumArray, "rows terms"] | None = None
+    target_noise: Float[NumArray, "rows targets"] | None = None
+    colour: Float[NumArray, ""] | None = None
+    slow: Float[NumArray, "shapes rows columns"] | None = None
+    stepping: Float[NumArray, ""] | None = None
+    equations: Float[NumArray, ""] | None = None
+    shots: Float[NumArray, ""] | None = None
 
     @property
-    def counted(self) -> Float[Held, ""]:
+    def counted(self) -> Float[NumArray, ""]:
         return (self.weights > 0).sum(dtype=float) if self.equations is None else self.equations
 
 
@@ -143,14 +142,14 @@ class LinearSystem(Picklable):
 
     def __init__(
         self,
-        G: Any,
-        b: Any = None,
+        G: Entries,
+        b: Entries | None = None,
         *,
         terms: Sequence[str] | None = None,
         targets: Sequence[str] | None = None,
-        G_error: Any = None,
-        b_error: Any = None,
-        valid: Any = True,
+        G_error: Entries | None = None,
+        b_error: Entries | None = None,
+        valid: ArrayLike = True,
     ) -> None:
         self.formula, self.readings = None, ()
         self.homogeneous = True if b is None else None
@@ -176,7 +175,7 @@ class LinearSystem(Picklable):
 
     @classmethod
     def of(
-        cls, formula: Formula, columns: Any, uncertainty: Uncertainty, valid: Any
+        cls, formula: Formula, columns: NumArray, uncertainty: Uncertainty, valid: ArrayLike
     ) -> "LinearSystem":
         """Returns a front end's system: the tested `columns` of a `formula`, with their
         `uncertainty`, and whether they are `valid`."""
@@ -222,7 +221,7 @@ class LinearSystem(Picklable):
             found.append(self.of(formula, columns, changed(errors, **picked), self.valid))
         return found
 
-    def with_columns(self, columns: Any, uncertainty: Uncertainty) -> "LinearSystem":
+    def with_columns(self, columns: NumArray, uncertainty: Uncertainty) -> "LinearSystem":
         """Returns the same terms and targets with other `columns` [G | b] and `uncertainty`."""
         G, b = columns[:, : len(self.terms)], columns[:, len(self.terms) :]
         return changed(self, G=G, b=b.reshape(-1, *self.b.shape[1:]), uncertainty=uncertainty)
@@ -244,7 +243,7 @@ class LinearSystem(Picklable):
         return changed(self, readings=tuple(readings))
 
 
-def require_system(system: Any, caller: str) -> None:
+def require_system(system: object, caller: str) -> None:
     if not isinstance(system, LinearSystem):
         raise TypeError(f"{caller} needs a jid.LinearSystem, not {type(system).__name__}.")
     if system.G.ndim != 2:
@@ -259,10 +258,10 @@ def _names(names: Sequence[str] | None, count: int, what: str, prefix: str) -> t
     return tuple(names)
 
 
-def _stated(G: Array, b: Array, G_error: Any, b_error: Any) -> Uncertainty:
+def _stated(G: Array, b: Array, G_error: object, b_error: object) -> Uncertainty:
     """The error model of a hand-made system: its rounding, plus what the caller states."""
 
-    def entry_error(array: Array, stated: Any, what: str) -> Array:
+    def entry_error(array: Array, stated: object, what: str) -> Array:
         rounding = float(jnp.finfo(array.dtype).eps) * jnp.abs(array.astype(jnp.float64))
         error = nonnegative(0.0 if stated is None else stated, what)
         try:
@@ -323,7 +322,7 @@ def joined(systems: Sequence[LinearSystem]) -> LinearSystem:
     )
 
 
-def _layout(system: LinearSystem) -> tuple[Any, ...]:
+def _layout(system: LinearSystem) -> tuple[object, ...]:
     return system.terms, system.targets, system.blocks, system.b.shape[1:], bool(system.homogeneous)
 
 
@@ -334,11 +333,11 @@ def _unbatch(batch: LinearSystem) -> list[LinearSystem]:
     return [jax.tree.unflatten(structure, shot) for shot in zip(*leaves, strict=True)]
 
 
-def _joined_uncertainty(systems: Sequence[LinearSystem], xp: Any) -> Uncertainty:
+def _joined_uncertainty(systems: Sequence[LinearSystem], xp: ModuleType) -> Uncertainty:
     parts = [system.uncertainty for system in systems]
     ends = xp.stack([xp.asarray(1.0 if p.shots is None else p.shots) for p in parts]).cumsum()
 
-    def gathered(name: str) -> Any:
+    def gathered(name: str) -> NumArray | None:
         arrays = [getattr(part, name) for part in parts]
         present = [array for array in arrays if array is not None]
         if not present or not present[0].ndim:

@@ -15,23 +15,23 @@ from jid.solver.recover import Recovery, recover
 from jid.solver.system import LinearSystem
 
 _BATCH_ENTRIES = 1 << 16
-# Of a million blocks, one would be a misfit by chance if the noise were taken at its word.
-NOISE_MARGIN = ALIKE
 
 
 def solve_blocks(
-    block: Callable[[Array], LinearSystem], used: Bool[np.ndarray, "blocks width"]
+    block: Callable[[Array], tuple[LinearSystem, Array]], used: Bool[np.ndarray, "blocks width"]
 ) -> Recovery:
     """The `used` coefficients of each `block(index)` in turn, and the worst of their statuses.
 
-    Each other coefficient must have an equation to itself, which sets it to zero.
+    A block is a system and the noise in its b. Each other coefficient must have an equation to
+    itself, which sets it to zero.
     """
 
     def solve(index: Array) -> tuple[Recovery, Array]:
-        system = block(index)
-        return recover(system), norm(system.b)
+        system, noise = block(index)
+        # Of a million blocks, one would be a misfit by chance if the noise were taken at its word.
+        return recover(system.with_target_noise(ALIKE * noise)), norm(system.b)
 
-    batch = min(max(_BATCH_ENTRIES // jax.eval_shape(block, 0).G.size, 1), len(used))
+    batch = min(max(_BATCH_ENTRIES // jax.eval_shape(block, 0)[0].G.size, 1), len(used))
     # Whole batches, or the remainder would compile apart.
     indices = np.resize(np.arange(len(used)), -(-len(used) // batch) * batch)
     found = jax.lax.map(solve, indices, batch_size=batch)
@@ -49,11 +49,9 @@ def solve_blocks(
     certificate = Certificate(
         status=status,
         rank=jnp.where(status == Status.INVALID, 0, parts.rank.sum() - np.sum(~used)),
-        error_bounds=jnp.where(status < Status.MISFIT, parts.error_bounds[used], jnp.inf),
+        error_bounds=parts.error_bounds[used],
         residual=ratio(norm(parts.residual * sizes), norm(sizes)),
         singular_values=merged(parts.singular_values),
         clearance=merged(parts.clearance),
     )
-    return Recovery(
-        jnp.where(status == Status.INVALID, jnp.nan, each.coefficients[used]), certificate
-    )
+    return Recovery.of(each.coefficients[used], certificate)

@@ -1,7 +1,5 @@
 """The solver for a circulant G, whose singular vectors are the Fourier modes."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +7,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jid.runtime.arrays import EPS, norm, ratio
+from jid.solver.margins import ROUNDINGS
 from jid.solver.rank import CLEAR
 from jid.solver.recover import Recovery
 from jid.solver.structured.modes import ModalFit, certified, size_of
@@ -16,7 +15,10 @@ from jid.solver.structured.modes import ModalFit, certified, size_of
 
 @jax.jit
 def deconvolve(
-    kernels: Float[Array, "shots n"], targets: Float[Array, "shots n"], rounding: float, noise: Any
+    kernels: Float[Array, "shots n"],
+    targets: Float[Array, "shots n"],
+    rounding: float,
+    noise: Array,
 ) -> Recovery:
     """Solve kernel ∗ c = target, circularly and for all shots, as `recover` would.
 
@@ -27,7 +29,7 @@ def deconvolve(
     gains, wanted = jnp.fft.fft(kernels / column), jnp.fft.fft(targets / target)
     power = jnp.sum(gains.real**2 + gains.imag**2, axis=0)
     strengths = jnp.sqrt(jax.lax.stop_gradient(power))
-    error = rounding + EPS * (8 + np.log2(count))
+    error = rounding + EPS * (ROUNDINGS + np.log2(count))
     clearance = ratio(strengths, error * strengths.max())
     kept = clearance > CLEAR
     inverse = ratio(jnp.ones(count), power * kept)

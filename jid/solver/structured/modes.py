@@ -1,6 +1,6 @@
 """The certificate of a least-squares fit whose singular vectors, or modes, are known."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,8 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from jid.runtime.arrays import norm, ratio
-from jid.solver.bounds import STANDARD_ERRORS, budget, feedback
-from jid.solver.certificate import Certificate, Status
+from jid.solver.bounds import Residual, Terms
+from jid.solver.certificate import Certificate, status_of
 from jid.solver.rank import CLEAR
 from jid.solver.recover import Recovery
 
@@ -28,8 +28,8 @@ class ModalFit(NamedTuple):
 
     solution: Float[Array, " terms"]
     clearance: Float[Array, " terms"]
-    gains: Any
-    leaks: Any
+    gains: Float[Array, "#terms"]
+    leaks: Float[Array, "#terms"]
     residual: Float[Array, ""]
     known: Float[Array, ""]
 
@@ -44,27 +44,18 @@ def certified(
     fit: ModalFit, rows: int, noise: Array, unit: Array, valid: Bool[Array, ""]
 ) -> Recovery:
     """Judge a fit to `rows` equations, each with `noise`, and multiply it by `unit`."""
-    kept, terms = fit.clearance > CLEAR, len(fit.solution)
-    size, explainable = budget(
-        fit.residual, fit.known, noise * np.sqrt(rows), rows - kept.sum(), jnp.zeros(())
-    )
+    kept, terms, white = fit.clearance > CLEAR, len(fit.solution), noise * np.sqrt(rows)
+    residual = Residual(fit.residual, jnp.maximum(rows - kept.sum(), 1.0), white, white, fit.known)
     weakest = jnp.min(fit.clearance, where=kept, initial=jnp.inf)
-    size += jnp.minimum(fit.residual, noise * np.sqrt(rows))
-    bounds = fit.gains * (size + STANDARD_ERRORS * noise) * feedback(weakest) + fit.leaks
-    valid &= jnp.isfinite(fit.solution * unit).all()
-    misfit = fit.residual > explainable
+    bounds = Terms.of(residual, fit.gains, (fit.gains * noise) ** 2).bound(weakest) + fit.leaks
     ordered = -jnp.sort(-fit.clearance)
+    valid &= jnp.isfinite(fit.solution * unit).all()
     certificate = Certificate(
-        status=jnp.select(
-            [~valid, misfit, ~kept.all()],
-            [Status.INVALID, Status.MISFIT, Status.NOT_IDENTIFIABLE],
-            Status.CERTIFIED,
-        ),
+        status=status_of(valid, fit.residual > residual.explained, ~kept.all()),
         rank=kept.sum(),
-        error_bounds=jnp.where(valid & ~misfit, jnp.broadcast_to(bounds * unit, terms), jnp.inf),
-        residual=jnp.where(valid, fit.residual, jnp.nan),
+        error_bounds=jnp.broadcast_to(bounds * unit, terms),
+        residual=fit.residual,
         singular_values=ratio(ordered, norm(ordered) / np.sqrt(terms)),
         clearance=ordered,
     )
-    coefficients = jnp.where(valid, fit.solution * unit, jnp.nan)
-    return Recovery(coefficients, jax.lax.stop_gradient(certificate))
+    return Recovery.of(fit.solution * unit, jax.lax.stop_gradient(certificate))

@@ -5,7 +5,7 @@ is measured once with the strength of Y's direction i, and once with that of X's
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxtyping import Float
 
 from jid.runtime.arrays import EPS, ratio
 from jid.runtime.linalg import decomposition
-from jid.solver.margins import UNDETERMINED_SIZE
+from jid.solver.margins import ROUNDINGS, SAFETY, UNDETERMINED_SIZE
 from jid.solver.rank import CLEAR
 from jid.solver.recover import Recovery
 from jid.solver.structured.modes import ModalFit, certified, size_of
@@ -40,7 +40,9 @@ class _Directions(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnames="mirror")
-def solve_two_sided(right: Side, left: Side, mirror: int, rounding: float, noise: Any) -> Recovery:
+def solve_two_sided(
+    right: Side, left: Side, mirror: int, rounding: float, noise: Array
+) -> Recovery:
     """The entries of A, row by row, as `recover` would find them.
 
     If Aᵀ = `mirror` · A, only those on and above the diagonal that are not always zero.
@@ -67,7 +69,7 @@ def solve_two_sided(right: Side, left: Side, mirror: int, rounding: float, noise
     power = by_left.strengths[:, None] ** 2 + by_right.strengths**2
     if mirror < 0:
         power = jnp.fill_diagonal(power, 0.0, inplace=False)
-    error = rounding + EPS * (8 + 2 * np.sqrt(max(*shape, len(X), len(Y))))
+    error = rounding + EPS * (ROUNDINGS + SAFETY * np.sqrt(max(*shape, len(X), len(Y))))
     strongest = jnp.hypot(by_left.strengths[0], by_right.strengths[0])
     clearance = ratio(jnp.sqrt(power), error * strongest)
     inverse = ratio(jnp.ones(shape), power * (clearance > CLEAR))
@@ -82,7 +84,7 @@ def solve_two_sided(right: Side, left: Side, mirror: int, rounding: float, noise
         """The length of each entry's share in the modes; with a mirror, a bound on it."""
         return jnp.sqrt(U**2 @ weights @ (V**2).T)
 
-    free: Any = np.triu_indices(shape[0], int(mirror < 0)) if mirror else ...
+    free = np.triu_indices(shape[0], int(mirror < 0)) if mirror else ...
     dropped = (clearance <= CLEAR) & ~(np.eye(*shape, dtype=bool) & (mirror < 0))
     blur = 1 / jnp.min(clearance, where=clearance > CLEAR, initial=jnp.inf) + error
     shares = spread(dropped.astype(float))

@@ -1,31 +1,22 @@
 """Least squares on subsets of a dictionary, with the errors of their coefficients."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from jid.fitting.regression import Regression
-from jid.fitting.search import MOST_ENTRIES, Subset, best_subsets
-from jid.formula.expression import Call, Derivative, Expression, Name, Number
-from jid.runtime.arrays import EPS, norm, ratio
+from jid.runtime.arrays import EPS, ratio
+from jid.solver.bounds import beyond, loudness
+from jid.solver.margins import ABSORBED, ALIKE, CHANCE, NOISE_ERROR, SAFETY
+from jid.solver.scaling import scale
+from jid.solver.system import LinearSystem
 
-# The χ² that one more factor or derivative in a term must gain.
-_PENALTY = 4.0
-# The χ² that each further free coefficient gains by chance, once the best have been sought out.
-_TUNING = 8.0
-# The noise, and so the bias that it causes, is known to about this share.
-_NOISE_ERROR = 0.15
-# Known errors scatter over the rows: about this share of them lies along any one term.
-_ALIGNED = 0.05
-# The draws explain a residual up to this multiple of theirs, unless it is fainter than any sensor.
-_LOUDER, _FAINTEST_NOISE = 1.5, 1e-9
-# Correlated noise may be this many times as strong along a term as over all the rows.
-_REDDEST = 2.0
-# Spurious terms absorb this times r^⅔ of the target, where r is the residual that noise does not
-# explain: 30 r for an accurate integrator, whose error is nearly a sum of terms, 3 r for a coarse
-# one, and less than r for an approximate model of measured data.
-_ABSORBED = 0.3
+Subset = tuple[int, ...]
+
+# The entries that are worked on at once.
+MOST_ENTRIES = 1 << 18
+# What is left of a unit column counts as rounding below this.
+ROUNDING = 64 * EPS
 # Past this gain, terms may differ by rounding alone.
 _DEPENDENT = 1e12
 
@@ -43,7 +34,7 @@ class _Estimates(NamedTuple):
 
 
 class Reduced(NamedTuple):
-    """A regression's weighted columns and their errors, in units of the columns' sizes.
+    """A system's weighted columns and their errors, in units of the columns' sizes.
 
     The `columns`, `draws` and `deviation` are in a basis of the columns' span, so that a fit costs
     the same for any number of rows. The `grams` of the draws and of the deviation tell of the rest.
@@ -55,22 +46,17 @@ class Reduced(NamedTuple):
     grams: np.ndarray
     bound: np.ndarray
     colour: float
-    complexities: np.ndarray
+    rows: float
 
     @classmethod
-    def of(cls, regression: Regression) -> "Reduced":
-        columns, errors = (
-            np.column_stack(regression.system.weighted()),
-            regression.system.uncertainty,
-        )
-        units = ratio(errors.weights[:, None], norm(columns))
-        basis, triangle = np.linalg.qr(ratio(columns, norm(columns)))
-        signed = np.zeros_like(errors.bound) if errors.deviation is None else errors.deviation
-        both = units * np.concatenate([errors.draws, signed[None]])
-        inside, bound = basis.T @ both, norm(units * errors.bound) + 64 * EPS
-        colour = 1.0 if errors.colour is None else max(errors.colour, 1.0)
-        complexities = np.array(list(map(_complexity, regression.parsed.columns)))
-        return cls(triangle, inside[:-1], inside[-1], both.mT @ both, bound, colour, complexities)
+    def of(cls, system: LinearSystem) -> "Reduced":
+        scaled = scale(system)
+        basis, triangle = np.linalg.qr(scaled.columns)
+        signed = scaled.deviation if len(scaled.deviation) else np.zeros_like(scaled.columns)
+        both = np.concatenate([scaled.draws, signed[None]])
+        inside, bound = basis.T @ both, np.asarray(scaled.bound)
+        colour, rows = float(scaled.colour), float(scaled.rows)
+        return cls(triangle, inside[:-1], inside[-1], both.mT @ both, bound, colour, rows)
 
 
 class SubsetFits:
@@ -80,30 +66,23 @@ class SubsetFits:
     """
 
     def __init__(self, whole: Reduced, places: list[int]) -> None:
-        self.terms, self.draws, self.count = (
-            len(places) - 1,
-            len(whole.draws),
-            len(whole.draws) or 1,
-        )
+        self.terms, self.draws = len(places) - 1, len(whole.draws)
+        self.count, grams = max(self.draws, 1), whole.grams[:, places][..., places]
         self.columns, self.bound = whole.columns[:, places], whole.bound[places]
-        self.complexities, grams = (
-            whole.complexities[places[:-1]],
-            whole.grams[:, places][..., places],
-        )
+        self._rows = whole.rows
         self._deviation, self._deviation_gram = whole.deviation[:, places], grams[-1]
 
         vector = self._vectors([tuple(range(self.terms))])[0]
-        self.least_residual = float(np.linalg.norm(self.columns @ vector))
-        power = max(vector @ grams[:-1].sum(axis=0) @ vector / self.count, 0.0)
+        self.least_residual = residual = np.linalg.norm(self.columns @ vector)
+        white = np.sqrt(max(vector @ grams[:-1].sum(axis=0) @ vector / self.count, 0.0))
         # What correlated noise adds is strongest in the slow rows, where the terms are.
-        shown = np.clip(ratio(self.least_residual, power**0.5), 1, whole.colour)
-        louder = 1 + _REDDEST * (shown - 1)
+        louder = 1 + SAFETY * (loudness(residual, white, whole.colour) - 1)
         self._draws, self._grams = louder * whole.draws[..., places], louder**2 * grams[:-1]
-        unexplained = np.sqrt(max(self.least_residual**2 - (_LOUDER * louder) ** 2 * power, 0))
-        unexplained = max(unexplained, min(self.least_residual, _FAINTEST_NOISE))
-        self.systematic = _ABSORBED * unexplained ** (2 / 3)
+        # No sensor's noise is fainter than √ε, so that much is an integrator's, whatever the draws.
+        unexplained = max(beyond(residual, ALIKE * louder * white), min(residual, np.sqrt(EPS)))
+        self.systematic = ABSORBED * unexplained ** (2 / 3)
         along = np.sum((self._draws @ vector @ self.columns[:, :-1]) ** 2)
-        self.variance = along / self.count / self.terms + self.systematic**2 + (64 * EPS) ** 2
+        self.variance = along / self.count / self.terms + self.systematic**2 + ROUNDING**2
 
     def estimates(self, subsets: Sequence[Subset]) -> _Estimates:
         return self._estimates(self._mixes(subsets))
@@ -134,14 +113,8 @@ class SubsetFits:
         mixes = np.concatenate([bases, (added * self._vectors(unions))[..., None]], axis=2)
         sizes = np.linalg.norm(self.columns @ mixes, axis=1, keepdims=True)
         scores = self._estimates(ratio(mixes, sizes)).scores[:, -1].clip(min=0.0)
-        return np.sqrt((scores**2 - _TUNING * (added.sum(axis=1) - 1)).clip(min=0.0))
-
-    def penalty(self, subset: Subset) -> float:
-        return _PENALTY * float(self.complexities[list(subset)].sum())
-
-    def best_subsets(self) -> Iterator[list[Subset]]:
-        """The cheapest few of each size, by their χ² and the penalty of their complexity."""
-        return best_subsets(self.columns, self.variance, _PENALTY * self.complexities)
+        # Each further free coefficient gains by chance, once the best have been sought out.
+        return np.sqrt((scores**2 - CHANCE**2 * (added.sum(axis=1) - 1)).clip(min=0.0))
 
     def _mixes(self, subsets: Sequence[Subset]) -> np.ndarray:
         """`(subsets, columns, terms)`: the matrix that picks the terms of each from the columns."""
@@ -167,7 +140,7 @@ class SubsetFits:
         roots = np.linalg.inv(upper[..., :-1])
         coefficients = (roots @ upper[..., -1:])[..., 0]
         for place in np.flatnonzero(abs(roots).max(axis=(1, 2)) > _DEPENDENT):
-            coefficients[place] = np.linalg.lstsq(stacked[place, :rows, :-1], target, 64 * EPS)[0]
+            coefficients[place] = np.linalg.lstsq(stacked[place, :rows, :-1], target, ROUNDING)[0]
         vectors = -(mixes @ coefficients[..., None])[..., 0]
         vectors[:, -1] = 1.0
         return vectors, coefficients, roots
@@ -192,21 +165,8 @@ class SubsetFits:
             np.sum(moves**2, axis=1) / self.count
             + np.sum((attenuations - attenuation[:, None]) ** 2, axis=1) / self.count**2
             + deviations[..., 0] ** 2
-            + (_ALIGNED * gains * (np.abs(vectors) @ self.bound)[:, None]) ** 2
+            # Known errors, such as rounding, are spread evenly over the rows.
+            + (gains * (np.abs(vectors) @ self.bound)[:, None]) ** 2 / self._rows
         )
-        biases = gains * self.systematic + _NOISE_ERROR * np.abs(attenuation)
+        biases = gains * self.systematic + NOISE_ERROR * np.abs(attenuation)
         return _Estimates(np.abs(coefficients - attenuation), biases, np.sqrt(variance))
-
-
-def _complexity(expression: Expression) -> float:
-    """The factors of a term, with half for each derivative and each function."""
-    match expression:
-        case Name():
-            return 1.0
-        case Derivative(_, order, operand):
-            return order / 2 + _complexity(operand)
-        case Call("^", (base, Number(power))):
-            return max(abs(power), 1.5) * _complexity(base)
-        case Call(name, arguments):
-            return name.isidentifier() / 2 + sum(map(_complexity, arguments))
-    return 0.0
