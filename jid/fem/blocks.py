@@ -3,15 +3,13 @@
 Reordered to a small bandwidth, the matrix is block tridiagonal with blocks of that size.
 """
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, PyTree
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 MAX_ENTRIES = 50_000_000
@@ -54,11 +52,11 @@ class BlockLU(eqx.Module):
         count, size, _ = self.inverses.shape
         blocks = jnp.pad(right[self.order], (0, count * size - len(right))).reshape(count, size)
 
-        def down(before: Array, block: Any) -> tuple[Array, Array]:
+        def down(before: Array, block: PyTree) -> tuple[Array, Array]:
             inverse, lower, given = block
             return (inverse @ given - lower @ before,) * 2
 
-        def up(after: Array, block: Any) -> tuple[Array, Array]:
+        def up(after: Array, block: PyTree) -> tuple[Array, Array]:
             upper, given = block
             return (given - upper @ after,) * 2
 

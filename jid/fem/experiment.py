@@ -1,7 +1,7 @@
 """`FiniteElementExperiment`: solve the user's steady equation, and assemble a formula on it."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax
@@ -22,7 +22,10 @@ from jid.runtime.arrays import is_traced, real_array, require_x64
 from jid.runtime.caching import jit
 from jid.runtime.compiling import fast_compile_jit
 from jid.runtime.vector.primitive import on_each_device
-from jid.solver.system import LinearSystem
+from jid.solver.system import Entries, LinearSystem
+
+if TYPE_CHECKING:
+    from skfem import Basis
 
 
 class _Problem(eqx.Module):
@@ -70,13 +73,13 @@ class FiniteElementExperiment(eqx.Module):
 
     def __init__(
         self,
-        basis: Any,
+        basis: "Basis",
         equation: str,
         formula: str,
-        inputs: Mapping[str, Any],
+        inputs: Mapping[str, Entries],
         *,
         unknown: str = "u",
-        start: Any = 0.0,
+        start: Entries = 0.0,
         functions: Functions | None = None,
     ) -> None:
         require_x64()

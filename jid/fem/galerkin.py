@@ -87,7 +87,7 @@ def _rounding(form: Galerkin) -> Float[Array, "rows columns"]:
     layout, functions = form.layout, form.functions.by_name
     space, random = layout.fields[form.test], np.random.default_rng(0)
     errors = {
-        name: float(jnp.finfo(v.dtype).eps) * random.normal(size=v.shape) * v * bool(v.ndim)
+        name: float(jnp.finfo(v.dtype).eps) * random.normal(size=v.shape) * v if v.ndim else 0 * v
         for name, v in form.variables.items()
     }
     local, changes = layout.local(form.variables), layout.local(errors)

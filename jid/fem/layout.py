@@ -1,7 +1,6 @@
 """`Layout`: where each variable lives, and the integrals of terms over the mesh."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,6 +11,7 @@ from jaxtyping import Float
 from jid.fem.space import Cells, Space
 from jid.fem.terms import Part, parts
 from jid.formula.expression import Derivative, Expression, Functions, Name, evaluate, leaves
+from jid.runtime.arrays import NumArray
 
 
 class Layout(eqx.Module):
@@ -29,10 +29,11 @@ class Layout(eqx.Module):
         broken = [name for name, space in self.fields.items() if not space.continuous]
         return parts(term, text, len(self.cells.axes), broken, self.fields[test].continuous)
 
-    def local(self, values: Mapping[str, Any]) -> dict[str, Array]:
+    def local(self, values: Mapping[str, NumArray]) -> dict[str, Array]:
         spaces = self.fields
         return {
-            n: spaces[n].local(v) if n in spaces else v.astype(float) for n, v in values.items()
+            n: spaces[n].local(v) if n in spaces else jnp.asarray(v, float)
+            for n, v in values.items()
         }
 
     def integrand(

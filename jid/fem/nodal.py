@@ -1,7 +1,7 @@
 """`NodalFields`: from a finite-element solution to a `LinearSystem`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import equinox as eqx
 import jax
@@ -16,9 +16,15 @@ from jid.formula.formula import check_names, expand, parse
 from jid.formula.parsing import Vocabulary
 from jid.runtime.arrays import nonnegative, real_array, require_finite, require_x64
 from jid.solver.noise import NoiseOption, noise_by_name, sensors_among
-from jid.solver.system import LinearSystem
+from jid.solver.system import Entries, LinearSystem
+
+if TYPE_CHECKING:
+    from skfem import Basis
 
 Key = str | tuple[str, ...]
+Named = TypeVar("Named", bound=Key)
+Bases: TypeAlias = "Basis | Mapping[Key, Basis]"
+Indices = np.ndarray | Sequence[int] | Mapping[Key, np.ndarray | Sequence[int]]
 
 _MOST_CANDIDATE_FIELDS = 6
 
@@ -45,7 +51,9 @@ class NodalFields(eqx.Module):
     layout: Layout
     variables: dict[str, Array]
 
-    def __init__(self, bases: Any, variables: Mapping[Any, Any], dirichlet: Any = ()) -> None:
+    def __init__(
+        self, bases: Bases, variables: Mapping[Named, Entries], dirichlet: Indices = ()
+    ) -> None:
         if not isinstance(variables, Mapping):
             raise TypeError('NodalFields takes a basis and a dict, such as {"u": u, "f": f}.')
         arrays = {key: real_array(value, f"Variable {key!r}") for key, value in variables.items()}
@@ -60,7 +68,7 @@ class NodalFields(eqx.Module):
         check_names([*cells.axes, *(name for key in arrays for name in _names(key))])
 
         self.variables = {_names(key)[0]: array for key, array in arrays.items() if not array.ndim}
-        spaces: dict[Any, Space] = {}
+        spaces: dict[tuple[int, bytes], Space] = {}
         homes = []
         for key, basis in field_bases.items():
             _require_fit(key, arrays[key], basis, len(scalars[key]))
@@ -77,7 +85,7 @@ class NodalFields(eqx.Module):
 
     def assemble(
         self,
-        formula: str,
+        formula: str | Sequence[str],
         *,
         test: str | None = None,
         functions: Functions | None = None,
@@ -159,13 +167,13 @@ def _names(key: Key) -> tuple[str, ...]:
     return key if isinstance(key, tuple) else (key,)
 
 
-def _entry(bases: Any, key: Key) -> Any:
+def _entry(bases: Bases, key: Key) -> "Basis":
     if isinstance(bases, Mapping) and key not in bases:
         raise ValueError(f"bases has no entry for {key!r}.")
     return bases[key] if isinstance(bases, Mapping) else bases
 
 
-def _require_fit(key: Key, values: Array, basis: Any, count: int) -> None:
+def _require_fit(key: Key, values: Array, basis: "Basis", count: int) -> None:
     if values.shape != (basis.N,):
         raise ValueError(
             f"Variable {key!r} has the shape {values.shape}, but its basis has {basis.N} functions."
@@ -176,7 +184,7 @@ def _require_fit(key: Key, values: Array, basis: Any, count: int) -> None:
         )
 
 
-def _held(dirichlet: Any, key: Key, size: int) -> np.ndarray:
+def _held(dirichlet: Indices, key: Key, size: int) -> np.ndarray:
     held = np.ravel(dirichlet.get(key, ()) if isinstance(dirichlet, Mapping) else dirichlet)
     if held.size and (held.dtype.kind not in "iu" or held.min() < 0 or held.max() >= size):
         raise ValueError(f"dirichlet must hold indices from 0 to {size - 1:,} for {key!r}.")

@@ -1,7 +1,7 @@
 """What JAX needs of scikit-fem's bases, as plain tables with the element as the last axis."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax
@@ -9,6 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
+
+from jid.runtime.arrays import NumArray
+
+if TYPE_CHECKING:
+    from skfem import Basis, Element
 
 AXES = ("x", "y", "z")
 
@@ -41,7 +46,7 @@ class Space(eqx.Module):
     size: int = eqx.field(static=True)
     continuous: bool = eqx.field(static=True)
 
-    def __init__(self, basis: Any, fixed: np.ndarray) -> None:
+    def __init__(self, basis: "Basis", fixed: np.ndarray) -> None:
         functions = [function for (function,) in basis.basis]
         slopes = np.stack([function.grad for function in functions], axis=1)
         self.shapes = tuple(map(_collapsed, [np.stack(functions), *slopes]))
@@ -54,7 +59,7 @@ class Space(eqx.Module):
         places = order[np.minimum(first + turn, order.size - 1)]
         self.incidence = np.where(turn < counts[self.free], places, order.size).astype(np.int32)
 
-    def local(self, values: Float[Array, " size"]) -> Float[Array, "local elements"]:
+    def local(self, values: Float[NumArray, " size"]) -> Float[Array, "local elements"]:
         return jnp.asarray(values, jnp.float64)[self.dofs]
 
     def at_points(self, local: Array, axis: int | None) -> Float[Array, "#points elements"]:
@@ -70,7 +75,7 @@ class Space(eqx.Module):
         return jnp.asarray(sum(padded[places] for places in self.incidence))
 
 
-def components(basis: Any) -> Iterator[tuple[Any, np.ndarray]]:
+def components(basis: "Basis") -> Iterator[tuple["Element", np.ndarray]]:
     """The scalar elements of a basis, each with its places in a vector of coefficients."""
     import skfem
 
@@ -90,7 +95,7 @@ def components(basis: Any) -> Iterator[tuple[Any, np.ndarray]]:
         )
 
 
-def finest(bases: Sequence[Any]) -> Any:
+def finest(bases: Sequence["Basis"]) -> "Basis":
     """The basis with the most quadrature points: a mixed solver must have used that rule."""
     for basis in bases[1:]:
         mesh, first = basis.mesh, bases[0].mesh
@@ -99,7 +104,7 @@ def finest(bases: Sequence[Any]) -> Any:
     return max(bases, key=lambda basis: len(basis.W))
 
 
-def cells_of(basis: Any) -> Cells:
+def cells_of(basis: "Basis") -> Cells:
     return Cells(np.ascontiguousarray(np.asarray(basis.global_coordinates()).mT), basis.dx.T.copy())
 
 

@@ -48,9 +48,9 @@ def _require_representable(integrand: Expression, text: str, broken: Collection[
                 "For higher orders, add a field such as w = dx(u, 2) and use dx(w, 2)."
             )
         for inner in inside:
-            field = isinstance(inner, Name) and inner.name in broken
-            if field or (isinstance(inner, Call) and inner.function in _JUMPS):
-                name = inner.name if isinstance(inner, Name) else inner.function  # type: ignore[union-attr]
+            field = inner.name if isinstance(inner, Name) and inner.name in broken else None
+            jump = inner.function if isinstance(inner, Call) and inner.function in _JUMPS else None
+            if name := field or jump:
                 raise ValueError(
                     f"These elements cannot represent {text!r}: {name} is discontinuous, so only "
                     "a term's outermost derivative may act on it, and only with continuous tests."

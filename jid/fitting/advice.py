@@ -82,7 +82,7 @@ def _dependent(regression: Regression, equation: Equation) -> Iterator[str]:
     examples = " and ".join(relation(vector, terms) for vector in shortest)
     # No further run adds more rank than the runs in hand reach together.
     more = math.ceil(missing / equation.rank) if equation.rank else 1
-    runs = f"at least {more} more experiment{'s' * (more > 1)}"
+    runs = f"at least {more} more experiments" if more > 1 else "at least 1 more experiment"
     drops = listed(_droppable(particular, terms)) or "some terms"
     certificate = recover(regression.system).certificate
     if examples and has_gap(np.asarray(certificate.singular_values), equation.rank):

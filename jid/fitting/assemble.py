@@ -1,7 +1,7 @@
 """`assemble`: the weak form of a formula on measured data of any kind."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,8 +17,8 @@ from jid.solver.system import LinearSystem, stack
 Run = Samples | NodalFields
 
 
-def runs_of(data: Run | Sequence[Run], caller: str) -> list[Any]:
-    runs: list[Any] = list(data) if isinstance(data, list | tuple) else [data]
+def runs_of(data: Run | Sequence[Run], caller: str) -> list[Run]:
+    runs = list(data) if isinstance(data, Sequence) else [data]
     if not runs or len(set(map(type, runs))) > 1 or not isinstance(runs[0], Run):
         raise TypeError(
             f"{caller} needs jid.Samples(axes, variables) or jid.NodalFields, or a list of them."
@@ -26,7 +26,12 @@ def runs_of(data: Run | Sequence[Run], caller: str) -> list[Any]:
     return runs
 
 
-def check_options(inputs: Any, functions: Any) -> None:
+def sampled(runs: Sequence[Run]) -> list[Samples]:
+    """All the runs, or none if they lie on a mesh."""
+    return [run for run in runs if isinstance(run, Samples)]
+
+
+def check_options(inputs: object, functions: object) -> None:
     if not isinstance(inputs, Iterable):
         raise TypeError(f"inputs is a list of variables' names, not {inputs!r}.")
     named = {} if functions is None else functions
@@ -74,18 +79,25 @@ def assemble(
     """
     runs = runs_of(data, "assemble")
     check_options(inputs, functions)
-    if isinstance(runs[0], NodalFields):
+    if meshes := [run for run in runs if isinstance(run, NodalFields)]:
         _refuse("NodalFields", test_functions=test_functions, quadrature=quadrature, plan=plan)
-        shared = {"functions": functions, "noise": noise, "inputs": inputs, "tolerance": tolerance}
-        return stack([run.assemble(formula, test=test, **shared) for run in runs])
+        on_mesh = functools.partial(
+            NodalFields.assemble,
+            functions=functions,
+            noise=noise,
+            inputs=inputs,
+            tolerance=tolerance,
+        )
+        return stack([on_mesh(run, formula, test=test) for run in meshes])
     _refuse("Samples", test=test)
+    grids = sampled(runs)
     if plan is None:
-        plan = requested(test_functions, quadrature, len(runs[0].shape))
+        plan = requested(test_functions, quadrature, len(grids[0].shape))
     elif isinstance(plan, Plan):
         _refuse("a call with a plan", test_functions=test_functions, quadrature=quadrature)
     else:
         raise TypeError("plan must be the result of jid.plan.")
-    return system_of(record_of(runs, formula, plan, functions, noise, inputs, tolerance))
+    return system_of(record_of(grids, formula, plan, functions, noise, inputs, tolerance))
 
 
 def plan(
@@ -118,9 +130,9 @@ def plan(
         >>> round(float(jax.jit(rate)(np.exp(-2 * t))), 9)
         -2.0
     """
-    runs = runs_of(data, "plan")
+    runs = sampled(runs_of(data, "plan"))
     check_options(inputs, functions)
-    if not isinstance(runs[0], Samples):
+    if not runs:
         raise TypeError("Only Samples need a plan.")
     wanted = requested(test_functions, quadrature, len(runs[0].shape))
     record = record_of(runs, formula, wanted, functions, noise, inputs)
@@ -130,29 +142,30 @@ def plan(
 
 
 def columns(
-    runs: Sequence[Any],
+    runs: Sequence[Run],
     formula: str,
     *,
     functions: Functions | None = None,
     test: str | None = None,
 ) -> np.ndarray:
     """[G | b] of known runs, without the cost of its error model."""
-    if isinstance(runs[0], Samples):
-        return known_columns(record_of(runs, formula, Plan("compact"), functions))
+    if grids := sampled(runs):
+        return known_columns(record_of(grids, formula, Plan("compact"), functions))
     system = assemble(runs, formula, functions=functions, test=test)
     return np.column_stack([system.G, system.b])
 
 
 def jumps(
-    runs: Sequence[Any], formula: str, functions: Functions | None, inputs: Sequence[str] = ()
+    runs: Sequence[Run], formula: str, functions: Functions | None, inputs: Sequence[str] = ()
 ) -> list[dict[str, np.ndarray]]:
     """For each known run, the times at which assembly cuts it, by the variable that jumps."""
-    if not isinstance(runs[0], Samples) or len(runs[0].shape) > 1:
+    grids = sampled(runs)
+    if not grids or len(grids[0].shape) > 1:
         return [{} for _ in runs]
-    return known_jumps(record_of(runs, formula, Plan("compact"), functions, inputs=inputs))
+    return known_jumps(record_of(grids, formula, Plan("compact"), functions, inputs=inputs))
 
 
-def _refuse(kind: str, **options: Any) -> None:
+def _refuse(kind: str, **options: object) -> None:
     for name, value in options.items():
         if value is not None:
             raise TypeError(f"The option {name} does not apply to {kind}.")

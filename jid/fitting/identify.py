@@ -1,21 +1,20 @@
 """`identify`: from data and formulas to a `Fit`."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from jid.fitting.advice import advise
-from jid.fitting.assemble import check_options, jumps, runs_of
+from jid.fitting.assemble import Run, check_options, jumps, runs_of
 from jid.fitting.pruning import pruned
-from jid.fitting.regression import Regression
+from jid.fitting.regression import Options, Regression
 from jid.formula.expression import Functions
 from jid.formula.parsing import Vocabulary
 from jid.io.read import as_runs
 from jid.models.equation import Equation, with_factor
 from jid.models.fit import Fit
 from jid.models.text import listed
-from jid.runtime.arrays import is_traced, norm, ratio, require_x64
+from jid.runtime.arrays import NumArray, is_traced, norm, ratio, require_x64
 from jid.runtime.backend import on_host
 from jid.samples.samples import Samples
 from jid.solver.certificate import Status
@@ -27,7 +26,7 @@ from jid.solver.system import LinearSystem
 
 
 def identify(
-    data: Any,
+    data: object,
     formula: str | Sequence[str] | None = None,
     *,
     select: bool = False,
@@ -76,18 +75,15 @@ def identify(
     if select not in (True, False):
         raise TypeError(f"select is True or False, not {select!r}.")
     check_options(inputs, functions)
-    formulas: list[Any] = list(formula) if isinstance(formula, list | tuple) else [formula]
+    formulas = _formulas(formula)
     runs = runs_of(as_runs(data, [*formulas, *inputs], time, dt), "identify")
-    if not formulas:
-        raise ValueError("identify needs at least one formula, such as 'dt(x) ~ x + y'.")
     if is_traced(runs):
         raise TypeError("identify needs known values; under jit, use jid.assemble and jid.recover.")
-    if formula is None:
-        formulas = [_default_formula(runs, inputs)]
+    texts = formulas or [_default_formula(runs, inputs)]
     if select and isinstance(runs[0], Samples) and quadrature is None:
         # Only these are corrected for the bias that noise puts into powers, which would add terms.
         test_functions = test_functions or "compact"
-    options: dict[str, Any] = {
+    options: Options = {
         "noise": noise,
         "inputs": inputs,
         "functions": functions,
@@ -96,7 +92,7 @@ def identify(
         "quadrature": quadrature,
         "test": test,
     }
-    regressions = [Regression.of(runs, text, options) for text in formulas]
+    regressions = [Regression.of(runs, text, options) for text in texts]
     for regression in regressions:
         _require_rows(regression.system)
     choices = [choice for each in regressions for choice in pruned(each)] if select else []
@@ -120,7 +116,18 @@ def identify(
     for place, choice in enumerate(choices):
         solved[place] = solved[place]._replace(omitted=choice.omitted)
     factor = joint_factor(solved, is_stated(noise))
-    return Fit(with_factor([equation for group in fitted for equation in group], factor), advisor)
+    equations = [equation for group in fitted for equation in group]
+    return Fit(with_factor(equations, factor), advisor, functions)
+
+
+def _formulas(formula: str | Sequence[str] | None) -> list[str]:
+    if formula is None:
+        return []
+    if isinstance(formula, str) or not isinstance(formula, Sequence):
+        return [formula]
+    if not formula:
+        raise ValueError("identify needs at least one formula, such as 'dt(x) ~ x + y'.")
+    return list(formula)
 
 
 def _equations(regression: Regression, method: Method) -> list[Equation]:
@@ -133,9 +140,7 @@ def _equations(regression: Regression, method: Method) -> list[Equation]:
     certificate, terms = recovery.certificate, len(system.terms)
     statuses = [Status(int(status)) for status in np.ravel(certificate.status)]
     # The answer to a homogeneous equation is a relation too, but no deficiency.
-    deficient = (
-        certificate.rank < terms - bool(system.homogeneous) and Status.INVALID not in statuses
-    )
+    deficient = certificate.rank < system.full_rank and Status.INVALID not in statuses
     found = relations(system) if deficient else np.zeros((0, terms))
     G, b = system.weighted()
     return [
@@ -151,7 +156,7 @@ def _equations(regression: Regression, method: Method) -> list[Equation]:
             relations=found,
             residual=float(np.ravel(certificate.residual)[index]),
             factor=np.full((terms, 1), np.nan),
-            scales=ratio(norm(b[:, index]), norm(G)),
+            scales=np.asarray(ratio(norm(b[:, index]), norm(G))),
         )
         for index, target in enumerate(system.targets)
     ]
@@ -162,7 +167,7 @@ def _jump_notes(regression: Regression) -> Iterator[str]:
     found = jumps(runs, regression.formula, options["functions"], options["inputs"])
     for name in dict.fromkeys(name for in_run in found for name in in_run):
         places = [
-            f"{time:.10g}" + f" in run {number}" * (len(runs) > 1)
+            f"{time:.10g} in run {number}" if len(runs) > 1 else f"{time:.10g}"
             for number, in_run in enumerate(found, 1)
             for time in in_run.get(name, ())
         ]
@@ -174,13 +179,13 @@ def _jump_notes(regression: Regression) -> Iterator[str]:
 
 def _require_rows(system: LinearSystem) -> None:
     rows, terms = system.G.shape
-    if rows < terms - bool(system.homogeneous):
+    if rows < system.full_rank:
         raise ValueError(
             f"Too few samples or test functions: they give {rows} equations for {terms} terms."
         )
 
 
-def _default_formula(runs: Sequence[Any], inputs: Sequence[str]) -> str:
+def _default_formula(runs: Sequence[Run], inputs: Sequence[str]) -> str:
     """Inputs and switches get no equation, and constants are left out. A field gets dx terms."""
     axes = getattr(runs[0], "axis_names", ())
     if "t" not in axes:
@@ -202,9 +207,9 @@ def _default_formula(runs: Sequence[Any], inputs: Sequence[str]) -> str:
     return f"{', '.join(f'dt({name})' for name in moving)} ~ {terms}"
 
 
-def _range(values: Any) -> list[float]:
+def _range(values: NumArray) -> list[float]:
     return [np.fmin.reduce(np.asarray(values), None), np.fmax.reduce(np.asarray(values), None)]
 
 
-def _is_switch(values: Any) -> bool:
+def _is_switch(values: NumArray) -> bool:
     return bool(np.isin(np.nan_to_num(np.asarray(values)), [0, 1]).all())

@@ -1,32 +1,45 @@
 """`Regression`: a formula and its system on some runs, with the means to try others on them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from jid.fitting.assemble import Run, assemble, columns
+from jid.fitting.assemble import Run, assemble, columns, sampled
+from jid.formula.expression import Functions
 from jid.formula.formula import Formula
 from jid.runtime.arrays import changed
 from jid.runtime.backend import on_host
-from jid.samples.samples import Samples
 from jid.samples.scales import moving_names
 from jid.samples.switching import is_staircase
+from jid.solver.noise import NoiseOption
 from jid.solver.system import LinearSystem
 
 
+class Options(TypedDict):
+    """Those of `assemble`."""
+
+    noise: NoiseOption
+    inputs: Sequence[str]
+    functions: Functions | None
+    tolerance: float | None
+    test_functions: int | Sequence[int] | str | None
+    quadrature: str | None
+    test: str | None
+
+
 class Regression(NamedTuple):
-    """`options` are those of `assemble`. The system holds NumPy's arrays."""
+    """The system holds NumPy's arrays."""
 
     runs: Sequence[Run]
     formula: str
-    options: Mapping[str, Any]
+    options: Options
     system: LinearSystem
     parsed: Formula
 
     @classmethod
-    def of(cls, runs: Sequence[Run], formula: str, options: Mapping[str, Any]) -> "Regression":
+    def of(cls, runs: Sequence[Run], formula: str, options: Options) -> "Regression":
         system = on_host(assemble(runs, formula, **options).with_readings(()))
         assert system.formula is not None
         return cls(runs, formula, options, system, system.formula)
@@ -44,7 +57,7 @@ class Regression(NamedTuple):
     def _tests_suit(self, narrower: Formula) -> bool:
         """Not if a term that is gone cost rows or accuracy: by its derivative, its shift, its
         missing or repeated values, or the timing of its forcing."""
-        parsed, series = self.parsed, [run for run in self.runs if isinstance(run, Samples)]
+        parsed, series = self.parsed, sampled(self.runs)
         if not series or len(parsed.axes) > 1 or parsed.shifts or parsed.orders != narrower.orders:
             return False
         gone = parsed.names - narrower.names - set(parsed.axes)

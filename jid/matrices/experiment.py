@@ -1,7 +1,6 @@
 """`MatrixExperiment`: probes in, the system for a family's coefficients out."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,7 +10,7 @@ from jaxtyping import PyTree
 
 from jid.matrices.family import MatrixFamily
 from jid.runtime.arrays import real_array, require_finite
-from jid.solver.system import LinearSystem
+from jid.solver.system import Entries, LinearSystem
 
 Product = Callable[[Array], Array]
 
@@ -39,7 +38,9 @@ class MatrixExperiment(eqx.Module):
 
     __hash__ = object.__hash__
 
-    def __init__(self, family: MatrixFamily, operator: Any, transpose: Product | None = None):
+    def __init__(
+        self, family: MatrixFamily, operator: Entries | Product, transpose: Product | None = None
+    ):
         if not isinstance(family, MatrixFamily):
             raise TypeError("family must come from jid.families, such as jid.families.hankel(n).")
         if not callable(operator):
@@ -54,7 +55,8 @@ class MatrixExperiment(eqx.Module):
         products = {"right": self._right, "left": self.transpose or self._left}
         if not set(probes) <= set(products):
             raise ValueError('The input is an array of right probes, or {"right": X, "left": Y}.')
-        return self.family.assemble(**{side: (probes[side], products[side]) for side in probes})
+        pairs = {side: (probes[side], products[side]) for side in probes}
+        return self.family.assemble(pairs.get("right"), pairs.get("left"))
 
     def _right(self, probe: Array) -> Array:
         if callable(self.operator):

@@ -9,7 +9,6 @@ Example:
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +20,7 @@ from jid.matrices.custom import Linear, Span
 from jid.matrices.family import MAX_COEFFICIENTS, MatrixFamily
 from jid.matrices.patterns import Band, Circulant, Diagonals
 from jid.runtime.arrays import jax_function, real_array, require_finite, require_x64, whole_number
+from jid.solver.system import Entries
 
 __all__ = [
     "banded",
@@ -101,7 +101,7 @@ def skew_symmetric(n: int) -> MatrixFamily:
     return Band(_square(whole_number(n, "n", 2, MAX_SIDE)), "skew", 1, n, mirror=-1)
 
 
-def span(matrices: Any) -> MatrixFamily:
+def span(matrices: Entries) -> MatrixFamily:
     """Returns the family Σ cᵢ · matrices[i], for dense or sparse `matrices` of one shape."""
     if isinstance(matrices, list | tuple):
         matrices = [each.toarray() if scipy.sparse.issparse(each) else each for each in matrices]

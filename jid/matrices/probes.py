@@ -67,7 +67,7 @@ def _side(name: str, pair: object, shape: tuple[int, int]) -> Probes:
     return Probes(probes.astype(float), products.astype(float), name == "left", rounding)
 
 
-def _applied(function: Callable[..., object], probes: Array) -> Array:
+def _applied(function: Callable[..., object], probes: Array) -> object:
     """Known probes go in one at a time and as NumPy arrays, so that any black box serves."""
     if is_traced(probes):
         with jax_function("Under jit, or in a study, the function that gives the products"):

@@ -122,7 +122,7 @@ class SimulatedReadings(Readings):
     def columns(self, values: Mapping[str, Array]) -> Float[Array, "rows columns"]:
         rule = self.rule()
         fields = rule.fields(self.variables | dict(values))
-        return self.formula.mix(rule.tested(fields, self.formula.pieces))
+        return jnp.asarray(self.formula.mix(rule.tested(fields, self.formula.pieces)))
 
     def system(self, values: Mapping[str, Array], noise: Mapping[str, Array]) -> LinearSystem:
         more = {
@@ -157,7 +157,7 @@ def _system(readings: SimulatedReadings) -> LinearSystem:
     columns = formula.mix(rule.tested(fields, formula.pieces))
     if readings.stated:
         draws, bias = _responses(jax.tree.map(stop_gradient, readings))
-        errors = changed(errors, draws=draws, bound=errors.bound + abs(bias))
+        errors = changed(errors, draws=draws, bound=errors.bound + jnp.abs(bias))
     # The error is finite only if the simulation went well.
     system = LinearSystem.of(formula, columns, errors, jnp.isfinite(errors.bound).all())
     return system.with_readings([readings])

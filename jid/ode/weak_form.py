@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from jid.formula.expression import Derivative, Name, Piece, nodes
 from jid.formula.formula import Formula
 from jid.integrate.flow import Flow, State
 from jid.ode.statistics import Statistics
-from jid.runtime.arrays import EPS, golden_fractions, norm, ratio
+from jid.runtime.arrays import EPS, NumArray, SameArray, golden_fractions, namespace, norm, ratio
 from jid.runtime.linalg import left_inverse
 from jid.samples import sines
 from jid.samples.sines import Sines
@@ -89,7 +89,9 @@ class WeakForm:
         """With the rows last, a GPU adds to them within its product."""
         return [jnp.zeros((len(group), rows)) for group in self.groups]
 
-    def added(self, sums: Sequence[Array], tests: Any, values: Sequence[Array]) -> list[Array]:
+    def added(
+        self, sums: Sequence[Array], tests: Sequence[NumArray] | NumArray, values: Sequence[Array]
+    ) -> list[Array]:
         """With some `values`, each group against the weighted tests of its order."""
         return [
             total + jnp.tensordot(integrands, tests[group[0].orders[0]], (0, 1))
@@ -101,8 +103,8 @@ class WeakForm:
         weak, strong = (pieces[:, _places(sum(self.groups, ()), wanted)] for wanted in both)
         return Integrals(weak, strong, statistics)
 
-    def snapshot_times(self, span: Any) -> Any:
-        return span[0] + (span[1] - span[0]) * self._fractions
+    def snapshot_times(self, span: SameArray) -> SameArray:
+        return span[0] + (span[1] - span[0]) * namespace(span).asarray(self._fractions)
 
     @cached_property
     def _fractions(self) -> np.ndarray:
@@ -110,7 +112,7 @@ class WeakForm:
         # A stiff system leaves its start at once, so that says nothing about the rest.
         return golden_fractions(np.arange(count) + self.stiff)
 
-    def tests(self, span: Array, count: int, sweep: Any) -> Sines:
+    def tests(self, span: Array, count: int, sweep: NumArray | float) -> Sines:
         return Sines(span[1] - span[0], sweep, count, self.order)
 
     def rates(self, pieces: Float[Array, "... checked"]) -> Float[Array, "... states"]:
@@ -130,12 +132,11 @@ class WeakForm:
 
     def sweep(self, rates: Array, statistics: Statistics, tests: Sines) -> Float[Array, ""]:
         """The sweep that a trajectory needs, given its states' `rates` under tests without one."""
-        wavenumbers, variations = (
-            measure(tests.length) for measure in (statistics.wavenumbers, statistics.variations)
-        )
+        length = jnp.asarray(tests.length)
+        wavenumbers, variations = statistics.wavenumbers(length), statistics.variations(length)
         # By parts, the sine series of a rate is the cosine series of its state.
         cosines = rates / tests.rates[:, None]
-        shares = ratio(2 * jnp.sum(cosines**2, axis=0) / tests.length, variations)
+        shares = ratio(2 * jnp.sum(cosines**2, axis=0) / length, variations)
         enough = sines.lowest_sines_suffice(tests.count, wavenumbers, shares)
         return jnp.where(enough, 0.0, sines.reach_for(wavenumbers))
 
@@ -153,20 +154,21 @@ class WeakForm:
         weak, strong = (form[:, : len(formula.pieces)] for form in integrals[:2])
         statistics, own_integrands = integrals.statistics, [p.integrand for p in formula.pieces]
         times = self.snapshot_times(span)
-        rate = jnp.pi / tests.length * statistics.wavenumbers(tests.length).max(keepdims=True)
+        length = jnp.asarray(tests.length)
+        rate = jnp.pi / length * statistics.wavenumbers(length).max(keepdims=True)
 
         def integrands(t: Array, y: Array) -> Array:
             return jnp.stack(flow.values(own_integrands, t, y))
 
         # Errors in the rates add up to a drift, of which the tests may see only a share.
         errors, sizes = self._state_errors(integrals)
-        unseen = ratio(jnp.sqrt(statistics.moments[3] * tests.length / 2), sizes).clip(1.0, 100.0)
+        unseen = ratio(jnp.sqrt(statistics.moments[3] * length / 2), sizes).clip(1.0, 100.0)
         floor = 100 * EPS * statistics.magnitudes
         drifts = errors * unseen + floor
         if self.stiff:
             # What survives the field's damping adds up. The rest lasts for one memory.
             kept = _surviving(flow, times, statistics, 1 / rate)
-            moves = kept @ (kept * drifts + jnp.diag(errors) / (rate * tests.length))
+            moves = kept @ (kept * drifts + jnp.diag(errors) / (rate * length))
             moves += jnp.diag(floor)
             drifts = norm(moves, (0, 2)) / np.sqrt(len(times))
         # A state that is all rounding must not set the level: the largest state's error caps it.
@@ -184,7 +186,7 @@ class WeakForm:
             weights=jnp.ones(tests.count),
             bound=formula.mix(SAFETY * jnp.abs(weak - strong) + rounding, absolute=True),
             draws=jnp.zeros((0, tests.count, len(formula.columns))),
-            jacobian=term_jacobian(formula, changes, rate, tests.length),
+            jacobian=term_jacobian(formula, changes, rate, length),
             level=level,
             bias=jnp.zeros(()),
             # Relations that hold only along exact solutions are off by the drift, times a slope.
@@ -199,7 +201,7 @@ class WeakForm:
         weak, strong = map(self.rates, integrals[:2])
         return norm(weak - strong), norm(strong)
 
-    def _rounding(self, tests: Sines, order: int) -> Float[Array, " rows"]:
+    def _rounding(self, tests: Sines, order: int) -> Float[NumArray, " rows"]:
         """The rounding in the integral of a function of size one."""
         return tests.rounding * tests.rates**order * tests.length
 

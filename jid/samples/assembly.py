@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -12,7 +11,14 @@ from jax import Array
 from jid.formula.expression import Functions, UserFunctions, shift_of
 from jid.formula.formula import Formula, parse
 from jid.formula.parsing import Vocabulary
-from jid.runtime.arrays import changed, is_traced, namespace, nonnegative, require_x64, whole_number
+from jid.runtime.arrays import (
+    NumArray,
+    changed,
+    is_traced,
+    nonnegative,
+    require_x64,
+    whole_number,
+)
 from jid.runtime.backend import on_device, on_host, stop_gradient
 from jid.samples.channels import Run, rounding_of
 from jid.samples.known import known_plan, known_system
@@ -56,18 +62,19 @@ class SampleReadings(Readings):
     record: Record
 
     @property
-    def values(self) -> dict[str, Any]:
+    def values(self) -> dict[str, Array]:
         return _end_to_end([run.variables for run in self.record.runs])
 
     @property
-    def noise(self) -> dict[str, Any]:
-        return self.record.runs[0].stated | _end_to_end([run.stated for run in self.record.runs])
+    def noise(self) -> dict[str, Array]:
+        levels = {n: jnp.asarray(level) for n, level in self.record.runs[0].stated.items()}
+        return levels | _end_to_end([run.stated for run in self.record.runs])
 
     @property
     def same_rows(self) -> bool:
         return self.record.plan.family == "sines" and self.record.plan.scales is not None
 
-    def columns(self, values: Mapping[str, Array]) -> Any:
+    def columns(self, values: Mapping[str, Array]) -> Array:
         if self.same_rows:
             return traced_columns(_timed(self._with(values, {})))
         system = self.system(values, {})
@@ -79,7 +86,7 @@ class SampleReadings(Readings):
     def _with(self, values: Mapping[str, Array], noise: Mapping[str, Array]) -> Record:
         ends = np.cumsum([0, *(run.shape[0] for run in self.record.runs)])
 
-        def of_run(arrays: Mapping[str, Array], run: int) -> dict[str, Any]:
+        def of_run(arrays: Mapping[str, Array], run: int) -> dict[str, NumArray]:
             arrays = arrays if is_traced(arrays) else on_host(arrays)
             return {n: v[ends[run] : ends[run + 1]] if v.ndim else v for n, v in arrays.items()}
 
@@ -92,11 +99,11 @@ class SampleReadings(Readings):
         return changed(self.record, runs=tuple(runs))
 
 
-def _end_to_end(runs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def _end_to_end(runs: Sequence[Mapping[str, NumArray]]) -> dict[str, Array]:
     """The arrays that every run has, joined along the first axis."""
-    each = {name: [run.get(name, 0.0) for run in runs] for name in runs[0]}
-    arrays = {name: parts for name, parts in each.items() if all(map(np.ndim, parts))}
-    return {n: namespace(*p).concatenate(p) if p[1:] else p[0] for n, p in arrays.items()}
+    names = [name for name in runs[0] if all(name in run and run[name].ndim for run in runs)]
+    parts = {name: [jnp.asarray(run[name]) for run in runs] for name in names}
+    return {name: jnp.concatenate(p) if len(p) > 1 else p[0] for name, p in parts.items()}
 
 
 def record_of(
@@ -106,7 +113,7 @@ def record_of(
     functions: Functions | None = None,
     noise: NoiseOption = None,
     inputs: Sequence[str] = (),
-    tolerance: Any = None,
+    tolerance: float | None = None,
 ) -> Record:
     require_x64()
     if any(axis.ndim != 1 for run in runs for axis in run.coordinates):
@@ -158,7 +165,9 @@ def _require_whole_steps(formula: Formula, times: np.ndarray) -> None:
         )
 
 
-def requested(test_functions: Any, quadrature: str | None, axes: int) -> Plan:
+def requested(
+    test_functions: int | Sequence[int] | str | None, quadrature: str | None, axes: int
+) -> Plan:
     """A plan with only what these options decide."""
     if quadrature is not None and quadrature not in QUADRATURES:
         raise ValueError(f"quadrature must be one of {', '.join(QUADRATURES)}, not {quadrature!r}.")

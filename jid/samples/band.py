@@ -1,13 +1,12 @@
 """How many sines the data need along each axis, from their spectrum."""
 
 import math
-from typing import Any
 
 import equinox.internal as eqxi
 import numpy as np
 
 from jid.formula.formula import Formula
-from jid.runtime.arrays import namespace, norm, ratio
+from jid.runtime.arrays import NumArray, namespace, norm, ratio
 from jid.samples import sines
 from jid.samples.channels import Channels
 from jid.samples.line import Line
@@ -23,13 +22,14 @@ _NOISY = 1e-5
 
 def sine_scales(
     data: Channels, formula: Formula, counts: tuple[int, ...] | None, widen: bool = True
-) -> tuple[tuple[Scale, ...], Any]:
+) -> tuple[tuple[Scale, ...], NumArray]:
     """The sines along each axis, and whether the lowest ones see the dynamics.
 
     If they do not, and may `widen`, known data get more of them. A traced count cannot depend on
     values, and past a limit it would cost too much; then the same number of sines is swept.
     """
-    xp, scales, enough = namespace(data.lines[0].times), [], True
+    xp, scales = namespace(data.lines[0].times), []
+    enough = xp.asarray(True)
     least = math.ceil(sines.dictionary_count(len(formula.terms)) ** (1 / len(data.lines)))
     for axis, line in enumerate(data.lines):
         count = min(least, line.size // 2) if counts is None else counts[axis]
@@ -37,8 +37,8 @@ def sine_scales(
             _power(channel.values, channel.line or line, axis) for channel in data.measured.values()
         ]
         wavenumber, reach = _band(xp.stack([xp.zeros(line.size - 1), *spectra]), count)
-        enough &= reach <= count
-        sweep: Any = np.zeros(())
+        enough = enough & (reach <= count)
+        sweep: NumArray = np.zeros(())
         if counts is None and widen:
             most = min(_COUNT_LIMIT[len(data.lines)], _WORK_LIMIT // line.size)
             count = max(count, min(int(reach), most)) if xp is np else count
@@ -50,7 +50,7 @@ def sine_scales(
     return tuple(scales), enough
 
 
-def _band(power: Any, count: int) -> tuple[Any, Any]:
+def _band(power: NumArray, count: int) -> tuple[NumArray, NumArray]:
     """The fastest variable's wavenumber, and how far the tests must reach (0: `count` will do)."""
     xp, samples = namespace(power), power.shape[1] + 1
     floor = xp.median(power, axis=1, keepdims=True)
@@ -65,7 +65,7 @@ def _band(power: Any, count: int) -> tuple[Any, Any]:
     return sines.round_up(wavenumbers.max()), xp.where(enough, 0, reach).astype(int)
 
 
-def _power(values: Any, line: Line, axis: int) -> Any:
+def _power(values: NumArray, line: Line, axis: int) -> NumArray:
     """The cosine power spectrum along one axis, from wavenumber 1 on, with any gaps closed."""
     xp = namespace(values)
     lines = xp.moveaxis(values, axis, -1).reshape(-1, line.size)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import numpy as np
 
 from jid.formula.expression import shift_of
 from jid.formula.formula import Formula
-from jid.runtime.arrays import EPS, mean_where, namespace
+from jid.runtime.arrays import EPS, NumArray, mean_where, namespace
 from jid.runtime.backend import each, stop_gradient, surely, totals
 from jid.samples.holes import Patches, patches_for
 from jid.samples.jumps import jump_times
@@ -28,17 +28,17 @@ _MOST_TABULATED, _WIDEST_ROW = 1 << 20, 16
 class Run(NamedTuple):
     """A run, or a part of one, as it was stored. `stated` is its noise, and `start` its origin."""
 
-    axes: tuple[Any, ...]
-    variables: dict[str, Any]
-    stated: dict[str, Any]
-    start: Any
+    axes: tuple[NumArray, ...]
+    variables: dict[str, NumArray]
+    stated: dict[str, NumArray]
+    start: NumArray
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(map(len, self.axes))
 
     @property
-    def regular(self) -> Any:
+    def regular(self) -> NumArray:
         """Whether no value is missing and no axis has a gap."""
         whole = ((values == values).all() for values in self.variables.values() if values.ndim)
         return functools.reduce(operator.and_, [*map(is_unbroken, self.axes), *whole])
@@ -55,11 +55,11 @@ class Channel(NamedTuple):
     sample's run.
     """
 
-    values: Any
-    stated: Any
+    values: NumArray
+    stated: NumArray
     eps: float
     line: Line | None = None
-    elapsed: Any = None
+    elapsed: NumArray | None = None
 
 
 class Reading(NamedTuple):
@@ -68,9 +68,9 @@ class Reading(NamedTuple):
     A reading is `exact` where the variable has a sample at that very time.
     """
 
-    times: Any
-    anchors: Any
-    exact: Any
+    times: NumArray
+    anchors: NumArray
+    exact: NumArray
 
 
 class Channels(NamedTuple):
@@ -84,19 +84,19 @@ class Channels(NamedTuple):
 
     lines: tuple[Line, ...]
     measured: dict[str, Channel]
-    exact: dict[str, Any]
-    elapsed: Any = None
+    exact: dict[str, NumArray]
+    elapsed: NumArray | None = None
     readings: Mapping[str, Reading] = {}
-    holes: Any = None
+    holes: NumArray | None = None
     patches: Patches | None = None
-    missing: Any = None
+    missing: NumArray | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(line.size for line in self.lines)
 
     @property
-    def values(self) -> dict[str, Any]:
+    def values(self) -> dict[str, NumArray]:
         return {name: channel.values for name, channel in self.measured.items()}
 
 
@@ -122,13 +122,13 @@ def channels_of(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
 
 
 def overlap(
-    times: Any,
-    runs: Any,
+    times: NumArray,
+    runs: NumArray,
     lines: Sequence[Line],
     eps: float = EPS,
-    places: Sequence[tuple[Any, Any]] | None = None,
+    places: Sequence[tuple[NumArray, NumArray]] | None = None,
     discrete: bool = False,
-) -> tuple[Line, list[tuple[Any, Any]]]:
+) -> tuple[Line, list[tuple[NumArray, NumArray]]]:
     """The samples of each run's densest line that lie within a stretch of every other.
 
     A line is read at its `places`, as `_places` gives them. For a `discrete` law, one that mostly
@@ -158,11 +158,11 @@ def overlap(
     return line, list(zip(anchors[:, line.source], exact[:, line.source], strict=True))
 
 
-def _places(axes: Sequence[Any], by: float, eps: float) -> tuple[Any, Any]:
+def _places(axes: Sequence[NumArray], by: float, eps: float) -> tuple[NumArray, NumArray]:
     """The last sample up to `by` after each, or −1 before its run, and whether it is just there."""
     xp, rows, hits, start = namespace(*axes), [], [], 0
     for axis in (stored.astype(float) for stored in stop_gradient(axes)):
-        slack = xp.minimum(4 * eps * (abs(axis).max() + abs(by)), xp.diff(axis).min() / 4)
+        slack = xp.minimum(4 * eps * (xp.abs(axis).max() + abs(by)), xp.diff(axis).min() / 4)
         found = xp.searchsorted(axis, axis + by + slack, side="right") - 1
         rows.append(xp.where(found < 0, -1, start + found))
         hits.append(abs(axis[found] - axis - by) <= slack)
@@ -173,7 +173,7 @@ def _places(axes: Sequence[Any], by: float, eps: float) -> tuple[Any, Any]:
 def _of_series(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
     xp, lengths, regular = namespace(*runs[0].axes), [run.shape[0] for run in runs], plan.regular
 
-    def joined(parts: Sequence[Any]) -> Any:
+    def joined(parts: Sequence[NumArray | float]) -> NumArray:
         pairs = zip(parts, lengths, strict=True)
         return xp.concatenate([xp.broadcast_to(xp.asarray(part, float), (n,)) for part, n in pairs])
 
@@ -207,21 +207,21 @@ def _of_series(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
             at = xp.where(exact, source.times[anchors], line.times + shift.by)
             readings[name] = Reading(at, anchors, exact)
 
-    def on_line(array: Any, name: str = "") -> Any:
+    def on_line(array: NumArray, name: str = "") -> NumArray:
         return array if regular else array[clocks.get(name, line).source]
 
     measured = {
         name: Channel(
             on_line(values[name], name),
-            on_line(joined([run.stated.get(name, 0.0) for run in runs]), name),
+            on_line(joined([run.stated.get(name, np.zeros(())) for run in runs]), name),
             rounding_of(arrays[name]),
             clocks.get(name),
             on_line(elapsed, name),
         )
         for name in varying
     }
-    exact = {name: on_line(array) for name, array in values.items() if name not in varying}
-    return Channels((line,), measured, exact, on_line(elapsed), readings)
+    parameters = {name: on_line(array) for name, array in values.items() if name not in varying}
+    return Channels((line,), measured, parameters, on_line(elapsed), readings)
 
 
 def _fits_tables(line: Line, plan: Plan) -> bool:
@@ -232,7 +232,7 @@ def _fits_tables(line: Line, plan: Plan) -> bool:
 def _of_field(run: Run, regular: bool) -> Channels:
     xp = namespace(*run.axes)
 
-    def line(place: int, axis: Any) -> Line:
+    def line(place: int, axis: NumArray) -> Line:
         if regular:
             return line_of(axis.astype(float), eps=rounding_of([axis]))
         # A lost frame or a dead row is a longer step along its axis.
@@ -243,7 +243,7 @@ def _of_field(run: Run, regular: bool) -> Channels:
 
     lines = tuple(itertools.starmap(line, enumerate(run.axes)))
 
-    def on_lines(array: Any) -> Any:
+    def on_lines(array: NumArray) -> NumArray:
         array = xp.asarray(array, float)
         for axis, line in enumerate(lines if array.ndim and not regular else ()):
             array = array.take(line.source, axis)
@@ -259,7 +259,7 @@ def _of_field(run: Run, regular: bool) -> Channels:
     measured = {
         name: Channel(
             values,
-            xp.broadcast_to(on_lines(run.stated.get(name, 0.0)), run.shape),
+            xp.broadcast_to(on_lines(run.stated.get(name, np.zeros(()))), run.shape),
             rounding_of([run.variables[name]]),
         )
         for name, values in fields.items()
@@ -268,5 +268,5 @@ def _of_field(run: Run, regular: bool) -> Channels:
     return Channels(lines, measured, exact, holes=holes, patches=patches, missing=missing)
 
 
-def rounding_of(arrays: Sequence[Any]) -> float:
+def rounding_of(arrays: Sequence[NumArray]) -> float:
     return max(float(jnp.finfo(dtype).eps) for dtype in {array.dtype for array in arrays})

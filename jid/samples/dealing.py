@@ -8,7 +8,6 @@ noise, so the sum of all draws is free of the noise's first order, and leaves it
 
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 from jax import Array
@@ -38,7 +37,7 @@ class Deal:
         hands = np.arange(self.hands).reshape([2] * bits).T.ravel()
         return (self.hands * np.arange(DEALS)[:, None] + hands).ravel()
 
-    def draws(self, samples: Any) -> Any:
+    def draws(self, samples: NumArray) -> NumArray:
         """`(deals, …)`: the draw that each of these samples is in."""
         deals = np.arange(DEALS).reshape(-1, *[1] * samples.ndim)
         samples = namespace(samples).minimum(samples, self.size - 1 - samples)
@@ -94,7 +93,7 @@ class Deal:
         """Among the deals, laid end to end."""
         return self.size * np.arange(DEALS)[:, None, None] + samples
 
-    def _start(self, deals: Any, rounds: Any) -> Any:
+    def _start(self, deals: NumArray, rounds: NumArray) -> NumArray:
         """Each round starts at a random hand, so that no hand beats with a periodic signal."""
         return (hashed(DEALS * rounds + deals) % self.hands).astype(int)
 
@@ -104,9 +103,9 @@ class _Hands:
     """The `columns` `(deals, hands, rows, samples)` meet the values at each hand's `places`."""
 
     columns: Operator
-    places: Any
+    places: NumArray
 
-    def __matmul__(self, values: Any) -> Any:
+    def __matmul__(self, values: NumArray) -> NumArray:
         columns = self.columns if namespace(values) is np else for_traced(self.columns)
         return (columns @ values[self.places]).reshape(-1, values.shape[1])
 
@@ -118,7 +117,7 @@ class _Masked:
     matrix: Operator
     deal: Deal
 
-    def __matmul__(self, values: Any) -> Any:
+    def __matmul__(self, values: NumArray) -> NumArray:
         xp, (size, hands) = namespace(values), (self.deal.size, self.deal.hands)
         held = self.deal.draws(xp.arange(size)).T[..., None] % hands == np.arange(hands)
         apart = held[..., None] * values.reshape(DEALS, size, 1, -1).swapaxes(0, 1)

@@ -2,12 +2,11 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import numpy as np
 
 from jid.formula.expression import Name, evaluate, leaves
-from jid.runtime.arrays import EPS, golden_fractions, norm, quantile_where, ratio, stepped
+from jid.runtime.arrays import EPS, NumArray, golden_fractions, norm, quantile_where, ratio, stepped
 from jid.runtime.backend import each, stop_gradient
 from jid.runtime.sparse import along
 from jid.samples.integrators import smooth_error, trends, unseen_bias
@@ -23,10 +22,10 @@ from jid.solver.system import Uncertainty
 _PROBES = 128
 
 
-def uncertainty(form: SampleForm, duration: Any) -> Uncertainty:
+def uncertainty(form: SampleForm, duration: NumArray) -> Uncertainty:
     """For a series, `drift` holds the tested shapes that one may take over this `duration`."""
     xp, formula, lines, raw = form.xp, form.formula, form.fixed.lines, stop_gradient(form.raw)
-    found = [xp.stack(errors._replace(noise=0.0)) for errors in form.errors.values()]
+    found = [xp.stack(errors._replace(noise=xp.zeros(()))) for errors in form.errors.values()]
     worst = Roughness(*xp.stack([xp.zeros(len(Roughness._fields)), *found]).max(axis=0))
     turn = 1 / xp.stack([scale.lag for scale in form.scales]).min()
     level, bias, allowance, stepping = smooth_error(worst, turn, bool(form.plan.timings[0]))
@@ -45,7 +44,7 @@ def uncertainty(form: SampleForm, duration: Any) -> Uncertainty:
     if form.plan.family == "compact":
         sizes = xp.hypot(xp.hypot(bound, deviation), norm(random) / np.sqrt(len(random)))
         weights = weights * _local_weights(form, stop_gradient(sizes), level)
-    if len(lines) == 1:
+    if form.fixed.elapsed is not None:
         bias = _unseen_bias(form, fields, weights, bias)
         volume = form.tests[0].volume(weights)
         jacobian = term_jacobian(formula, _slopes(form, fields), form.rates, volume)
@@ -77,7 +76,7 @@ def uncertainty(form: SampleForm, duration: Any) -> Uncertainty:
     )
 
 
-def _local_weights(form: SampleForm, errors: Any, level: Any) -> Any:
+def _local_weights(form: SampleForm, errors: NumArray, level: NumArray) -> NumArray:
     """Rows over an outlier, a jump, a sparse stretch or a noisier run count for less.
 
     Only the targets and the terms linear in a variable decide, so no coefficient is needed.
@@ -94,7 +93,7 @@ def _local_weights(form: SampleForm, errors: Any, level: Any) -> Any:
     return stepped(typical / xp.maximum(shares, typical), 4)
 
 
-def _rounding(form: SampleForm, fields: Fields) -> Any:
+def _rounding(form: SampleForm, fields: Fields) -> NumArray:
     pieces, xp = form.formula.pieces, form.xp
     examined = tuple(slice(None, None, step) for step in form.thin)
     integrands = {str(piece.integrand): piece.integrand for piece in pieces}
@@ -111,7 +110,7 @@ def _rounding(form: SampleForm, fields: Fields) -> Any:
     return form.formula.mix(xp.stack(columns, axis=1), absolute=True)
 
 
-def _unseen_bias(form: SampleForm, fields: Fields, weights: Any, bias: Any) -> Any:
+def _unseen_bias(form: SampleForm, fields: Fields, weights: NumArray, bias: NumArray) -> NumArray:
     tests, slope = form.rule.tests[0], Stencils(form.fixed.lines[0])
     moving = dict.fromkeys(piece.integrand for piece in form.formula.pieces if piece.orders[0])
     if 1 not in tests:
@@ -128,7 +127,7 @@ def _unseen_bias(form: SampleForm, fields: Fields, weights: Any, bias: Any) -> A
     )
 
 
-def _slopes(form: SampleForm, fields: Fields) -> Any:
+def _slopes(form: SampleForm, fields: Fields) -> NumArray:
     """(points, variables, pieces): each integrand's change when a variable moves by its spread."""
     xp, integrands = form.xp, [piece.integrand for piece in form.formula.pieces]
     used = dict.fromkeys(leaf for integrand in integrands for leaf in leaves(integrand))

@@ -12,12 +12,11 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jid.runtime.arrays import EPS, hashed, namespace, norm, signs
+from jid.runtime.arrays import EPS, NumArray, hashed, namespace, norm, signs
 from jid.runtime.backend import mapped, stop_gradient, surely, totals
 from jid.runtime.sparse import Operator, dense, sparse
 from jid.samples.line import Line, even_line
@@ -38,7 +37,7 @@ def degree_for(order: int) -> int:
     return max(order, 1) + 2
 
 
-def _blocks(values: Any, basis: Any) -> Any:
+def _blocks(values: NumArray, basis: NumArray) -> NumArray:
     """In each step, each test function against each sample's share of the interpolant."""
     return namespace(basis).einsum("rgn,gwn->rwn", values, basis)
 
@@ -51,28 +50,29 @@ class SineTests:
         self._steps = line.steps * line.unit
         self._spans = (line.last - line.first).clip(min=1) * line.unit
         self._before = 0.0 if plain else (xp.cumsum(self._steps) - self._steps)[line.first]
-        length = self._spans[0] if plain else self._steps.sum()
+        self._length = length = self._spans[0] if plain else self._steps.sum()
+        assert scale.sweep is not None
         self.sines = Sines(length, scale.sweep, scale.rows, order)
         fixed = stop_gradient(self.sines)
         self.weights = fixed.weights(line.usable.sum() / (np.pi * scale.lag), terms)
         self.rounding = [fixed.rounding * fixed.rates**k * fixed.length for k in range(order + 1)]
         self.top_rate = fixed.rates.max()
-        self._values: dict[bool, list[Any]] = {}
+        self._values: dict[bool, list[NumArray]] = {}
 
-    def volume(self, weights: Any) -> Any:
-        return stop_gradient(self.sines.length)
+    def volume(self, weights: NumArray) -> NumArray:
+        return stop_gradient(self._length)
 
     def matrices(self, rule: Quadrature, orders: Collection[int]) -> dict[int, Operator]:
         line, count, xp = self.line, self.sines.count, namespace(self.line.times)
         short = line.size < min(_COARSE * count, _MOST_COARSE + 1)
         coarse = not rule.paired and (short or (not self.plain and line.size <= _MOST_COARSE))
-        places, weights = gauss(WIDEST // 2 + coarse)
+        places, weights = gauss(WIDEST // 2 + 1 if coarse else WIDEST // 2)
         samples, basis = line.integrals(rule, places, weights)
         # Coarse samples meet the exact sines through their interpolant, as in Filon's rule.
         positions = (
-            line.position * line.unit + (places if coarse else places[:1] * 0) * self._steps,
+            line.position * line.unit + (places if coarse else np.zeros((1, 1))) * self._steps
         )
-        nodes = xp.stack(xp.broadcast_arrays(*positions, self._before, self._spans)).reshape(3, -1)
+        nodes = xp.stack(xp.broadcast_arrays(positions, self._before, self._spans)).reshape(3, -1)
         if coarse not in self._values and (coarse or count * line.size <= _DENSE_ENTRIES):
             self._values[coarse] = self.at(nodes)
         if coarse:
@@ -87,7 +87,7 @@ class SineTests:
             return {k: self._values[coarse][k] * nodal for k in orders}
         return {k: _SinesInChunks(self, k, xp.vstack([nodes, nodal])) for k in orders}
 
-    def at(self, nodes: Any) -> list[Any]:
+    def at(self, nodes: NumArray) -> list[NumArray]:
         within, before, spans = nodes
         return self.sines.tested(before + within, None if self.plain else (within, spans))
 
@@ -98,9 +98,9 @@ class _SinesInChunks:
 
     tests: SineTests
     order: int
-    nodes: Any
+    nodes: NumArray
 
-    def __matmul__(self, values: Any) -> Any:
+    def __matmul__(self, values: NumArray) -> NumArray:
         xp, size = namespace(values), max(_CHUNK_ENTRIES // self.tests.sines.count, 64)
         padding = (0, -len(values) % size), (0, 0)
         nodes = xp.pad(self.nodes[:3].T, padding, "edge")
@@ -117,11 +117,13 @@ class SplineTests:
     def __init__(self, line: Line, scale: Scale, order: int, of_field: bool) -> None:
         xp, self.line, self.order = namespace(line.times), line, order
         self.rows = math.ceil(scale.rows * line.size / scale.samples)
+        assert scale.stride is not None
         splines = Splines(line, scale.stride, degree_for(order), order)
         self._gauss = gauss((WIDEST + splines.degree + 1) // 2)
         self._members, folds = splines.members % self.rows, splines.count / self.rows
         self._flips = xp.where(folds > 1, signs(hashed(splines.members)) / xp.sqrt(folds), 1.0)
-        self._folds, (self._chosen, self._kinds) = folds, splines.kinds()
+        self._folds = folds
+        self._chosen, self._kinds = splines.kinds()
         found = splines.at(self._gauss[0], range(order + 1), averaging=True, chosen=self._chosen)
         self._values = [(-1) ** k * values for k, values in found.items()]
         self._dense, self._mix = of_field and line.size <= _MOST_DENSE_SAMPLES, None
@@ -133,7 +135,7 @@ class SplineTests:
         self.weights = 1.0 * (xp.arange(self.rows) < splines.count)
         self.top_rate = np.pi / (scale.stride * line.mean_step)
 
-    def volume(self, weights: Any) -> Any:
+    def volume(self, weights: NumArray) -> NumArray:
         return norm(weights)
 
     def matrices(self, rule: Quadrature, orders: Collection[int]) -> dict[int, Operator]:
@@ -154,7 +156,7 @@ class SplineTests:
         used = 1.0 * (self._values[0][:, :1, self._kinds] != 0) + 0 * samples
         return sparse(used, self._members, samples, (self.rows, self.line.size))
 
-    def whiten(self, rule: Quadrature, rate: Any, wanted: Any) -> None:
+    def whiten(self, rule: Quadrature, rate: NumArray, wanted: NumArray | np.bool_ | bool) -> None:
         """Combine a field's tests so that the noise in (rateᵐ + ∂ᵐ) u is about white under them.
 
         Otherwise least squares leans on the ends of an axis, where the tests are steep. For higher
@@ -182,7 +184,7 @@ class PointTests:
         self.rounding = [ROUNDINGS * EPS * self.weights]
         self.top_rate = np.pi / line.mean_step
 
-    def volume(self, weights: Any) -> Any:
+    def volume(self, weights: NumArray) -> NumArray:
         return norm(weights)
 
     def matrices(self, rule: Quadrature, orders: Collection[int]) -> dict[int, Operator]:
@@ -203,9 +205,12 @@ class TabulatedTests:
         order: int,
         power: int,
     ) -> None:
-        def parts(tests: SineTests | SplineTests) -> tuple[list[Any], list[dict[int, Operator]]]:
-            return tests.rounding, [tests.matrices(rule, range(order + 1)) for rule in rules]
+        def parts(
+            tests: SineTests | SplineTests,
+        ) -> tuple[list[NumArray], list[dict[int, Operator]]]:
+            return list(tests.rounding), [tests.matrices(rule, range(order + 1)) for rule in rules]
 
+        assert line.tabular is not None
         self._known, even, step = family(even_line(line.size)), line.tabular, line.unit[0]
         (rounding, tables), general = parts(self._known), unless(even, lambda: parts(family(line)))
         factors = [step ** (power - k) for k in range(order + 1)]
@@ -227,7 +232,7 @@ class TabulatedTests:
             for place, rule in enumerate(rules)
         }
 
-    def volume(self, weights: Any) -> Any:
+    def volume(self, weights: NumArray) -> NumArray:
         return self._scale * self._known.volume(weights)
 
     def matrices(self, rule: Quadrature, orders: Collection[int]) -> dict[int, Operator]:

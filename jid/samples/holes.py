@@ -4,11 +4,11 @@ Filling is linear and part of the `Rule`, so noise passes through it, and a fine
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jid.runtime.arrays import mean_where, namespace, norm
+from jid.runtime.arrays import NumArray, mean_where, namespace, norm
 from jid.runtime.backend import stop_gradient, surely, totals
 from jid.runtime.sparse import along, sparse
 from jid.samples.line import Line
@@ -25,12 +25,12 @@ _OFFSETS = (np.arange(1, _REACH + 1)[:, None] * [-1, 1]).reshape(-1, 1)
 class Patches(NamedTuple):
     """The `places` in the flattened field, each one's `samples`, and two sets of `weights`."""
 
-    places: Any
-    samples: Any
-    weights: Any
-    filled: Any
+    places: NumArray
+    samples: NumArray
+    weights: NumArray
+    filled: NumArray
 
-    def fill(self, values: Any, finer: bool) -> Any:
+    def fill(self, values: NumArray, finer: bool) -> NumArray:
         """The field may have leading axes."""
         xp, shape, size = namespace(values), self.filled.shape, self.filled.size
         matrix = sparse(
@@ -40,7 +40,9 @@ class Patches(NamedTuple):
         return xp.where(self.filled, along(matrix, flat, -1).reshape(values.shape), values)
 
 
-def patches_for(holes: Any, lines: Sequence[Line], fields: Sequence[Any]) -> tuple[Any, Any]:
+def patches_for(
+    holes: NumArray, lines: Sequence[Line], fields: Sequence[NumArray]
+) -> tuple[Patches | None, NumArray]:
     """`Patches`, unless there is nothing to fill, and the holes that stay."""
     xp = namespace(holes)
     short = [_in_short_run(holes, axis) for axis in range(holes.ndim)]
@@ -69,7 +71,7 @@ def patches_for(holes: Any, lines: Sequence[Line], fields: Sequence[Any]) -> tup
     return Patches(places, samples, weights * done, filled), holes & ~filled
 
 
-def _in_short_run(holes: Any, axis: int) -> Any:
+def _in_short_run(holes: NumArray, axis: int) -> NumArray:
     """Whether each point is a hole with known values close by on both sides."""
     xp = namespace(holes)
     flat = xp.moveaxis(holes, axis, 0)
@@ -83,7 +85,9 @@ def _in_short_run(holes: Any, axis: int) -> Any:
     return xp.moveaxis(flat & (length <= _LONGEST), 0, axis)
 
 
-def _stencils(holes: Any, line: Line, axis: int, places: Any) -> tuple[Any, Any, Any]:
+def _stencils(
+    holes: NumArray, line: Line, axis: int, places: NumArray
+) -> tuple[NumArray, NumArray, NumArray]:
     """The nearest known samples along an axis, their weights, and whether they surround it."""
     xp, stride = namespace(holes), int(np.prod(holes.shape[axis + 1 :]))
     indices = places // stride % line.size

@@ -1,10 +1,10 @@
 """What a time integrator may have done to samples, without leaving much residual."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jid.runtime.arrays import EPS, namespace, norm, ratio
+from jid.runtime.arrays import EPS, NumArray, namespace, norm, ratio
 from jid.runtime.linalg import left_inverse, triangle
 from jid.samples.roughness import Roughness
 from jid.solver.margins import ALWAYS_HIDDEN, CHANCE, HIDDEN, LOOSEST, VISIBLE
@@ -13,13 +13,13 @@ from jid.solver.margins import ALWAYS_HIDDEN, CHANCE, HIDDEN, LOOSEST, VISIBLE
 class SmoothError(NamedTuple):
     """As in `Uncertainty`."""
 
-    level: Any
-    bias: Any
-    allowance: Any
-    stepping: Any
+    level: NumArray
+    bias: NumArray
+    allowance: NumArray
+    stepping: NumArray
 
 
-def smooth_error(rough: Roughness, turn: Any, held: bool) -> SmoothError:
+def smooth_error(rough: Roughness, turn: NumArray, held: bool) -> SmoothError:
     """From the samples' roughness, and the angle by which the signal turns in one of their steps.
 
     A method of order p leaves roughness hᵖ⁺¹ but bias hᵖ, and the worst in common use has p = 2.
@@ -38,7 +38,14 @@ def smooth_error(rough: Roughness, turn: Any, held: bool) -> SmoothError:
     return SmoothError(level, bias, allowance, (stepping - HIDDEN**2 * level).clip(min=0.0))
 
 
-def unseen_bias(bias: Any, columns: Any, terms: int, slopes: Any, bends: Any, top_rate: Any) -> Any:
+def unseen_bias(
+    bias: NumArray,
+    columns: NumArray,
+    terms: int,
+    slopes: NumArray,
+    bends: NumArray,
+    top_rate: NumArray,
+) -> NumArray:
     """As much of a `bias` as the residual leaves room for. All arrays are tested and weighted.
 
     A method's bias has the shape of a third or higher derivative, the `bends`. Linear dynamics
@@ -54,7 +61,7 @@ def unseen_bias(bias: Any, columns: Any, terms: int, slopes: Any, bends: Any, to
     return xp.where(exposed > 0, ratio(residual, exposed), bias).clip(ALWAYS_HIDDEN * bias, bias)
 
 
-def trends(progress: Any) -> list[Any]:
+def trends(progress: NumArray) -> list[NumArray]:
     """The shapes that a drift may take as `progress` goes from 0 to 1, Legendre's polynomials."""
     x = 2 * progress - 1
     return [x**0, x, (3 * x**2 - 1) / 2, (5 * x**3 - 3 * x) / 2]
@@ -63,7 +70,9 @@ def trends(progress: Any) -> list[Any]:
 TRENDS = len(trends(np.zeros(())))
 
 
-def drift(G: Any, tested_trends: Any, weights: Any, wavenumber: Any, level: Any) -> Any:
+def drift(
+    G: NumArray, tested_trends: NumArray, weights: NumArray, wavenumber: NumArray, level: NumArray
+) -> NumArray:
     """The trend of each term, less the share that is surely signal.
 
     An integrator's error in a conserved quantity adds up over the cycles of a record. In a long

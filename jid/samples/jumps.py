@@ -1,16 +1,15 @@
 """Steps in which a state jumps, as at a dose, an impact or a reset.
 
 A jump in the derivative of order j makes j + 1 neighbouring derivatives of the next order stand out
+from jid.runtime.arrays import NumArray
 from those on both sides. A kink stands out from one side only, and an outlier is too rough beside.
 """
-
-from typing import Any
 
 import numpy as np
 
 from jid.formula.expression import Name, nodes, shift_of
 from jid.formula.formula import Formula
-from jid.runtime.arrays import EPS, mean_where, namespace, ratio
+from jid.runtime.arrays import EPS, NumArray, mean_where, namespace, ratio
 from jid.runtime.backend import correlate, stop_gradient, surely, totals
 from jid.samples.line import Line, cut
 
@@ -25,20 +24,20 @@ _HIGHEST_ORDER = 2
 _SINGLE = 4 * 2.0**-23
 
 
-def jump_steps(line: Line, values: Any, order: int) -> Any:
+def jump_steps(line: Line, values: NumArray, order: int) -> NumArray:
     """Whether a variable on this line, or a derivative below `order`, jumps after each sample."""
     line, values = stop_gradient((line, values))
     xp, inside = namespace(values), line.entries < line.last
-    steps = abs(xp.roll(values, -1) - values)
+    steps = xp.abs(xp.roll(values, -1) - values)
     # A sensor that rests between levels is rough by one level.
     floor = mean_where(steps == 0, inside) * xp.exp(
         mean_where(xp.log(steps + (steps == 0)), inside & (steps > 0))
     )
     # So is one that climbs steadily, and gains or loses a level now and then.
-    changes = xp.where(line.entries + 1 < line.last, abs(xp.roll(steps, -1) - steps), 0.0)
-    moves = xp.stack([xp.where(inside, steps, 0.0), changes * (changes > _SINGLE * abs(values))])
+    changes = xp.where(line.entries + 1 < line.last, xp.abs(xp.roll(steps, -1) - steps), 0.0)
+    moves = xp.stack([xp.where(inside, steps, 0.0), changes * (changes > _SINGLE * xp.abs(values))])
     floor = xp.maximum(floor, xp.where(moves > 0, moves, moves.max()).min())
-    floor += 1e3 * EPS * abs(values)
+    floor += 1e3 * EPS * xp.abs(values)
     found = line.entries < 0
     for span in range(1, min(order, _HIGHEST_ORDER) + 1):
         fine, clear = _excess(line, values, floor, span, 1)
@@ -50,29 +49,32 @@ def jump_steps(line: Line, values: Any, order: int) -> Any:
     return found
 
 
-def _excess(line: Line, values: Any, floor: Any, span: int, block: int) -> tuple[Any, Any]:
+def _excess(
+    line: Line, values: NumArray, floor: NumArray, span: int, block: int
+) -> tuple[NumArray, NumArray]:
     """How far the rates of order `span` across each step stand out, and whether that is clear."""
     xp, entries = namespace(values), line.entries
 
-    def later(array: Any, blocks: int) -> Any:
+    def later(array: NumArray, blocks: int) -> NumArray:
         return _rolled(array, -blocks * block)
 
+    def means(array: NumArray) -> NumArray:
+        return sum((_rolled(array, k) for k in range(1, block)), array) / block
+
     # Entry k is the mean up to sample k, and then the divided difference of the means from k on.
-    times, rates = (
-        sum(_rolled(array, k) for k in range(block)) / block for array in (line.position, values)
-    )
+    times, rates = means(line.position), means(values)
     for order in range(1, span + 1):
         lengths = (later(times, order) - times) * line.unit
-        rates, floor = ratio(later(rates, 1) - rates, lengths), ratio(floor, abs(lengths))
-    inner = sum(later(rates, -k) for k in range(span))
+        rates, floor = ratio(later(rates, 1) - rates, lengths), ratio(floor, xp.abs(lengths))
+    inner = sum((later(rates, -k) for k in range(1, span)), rates)
     left, right = inner - span * later(rates, -span), inner - span * later(rates, 1)
     counted = (entries - block + 1 >= line.first) & (entries + (span + 1) * block <= line.last)
     roomy = counted & (entries - (span + 1) * block + 1 >= line.first)
-    excess = xp.minimum(abs(left), abs(right)) * (left * right > 0) * roomy
+    excess = xp.minimum(xp.abs(left), xp.abs(right)) * (left * right > 0) * roomy
 
     squares = xp.where(counted, later(rates, 1) - rates, 0.0) ** 2
 
-    def roughness(reach: int) -> Any:
+    def roughness(reach: int) -> NumArray:
         """That of the changes in rate that this step has no part in."""
         touched, reach = (span + 1) * block, reach + block - 1
         offsets = np.arange(-reach - touched, reach + touched + 1)
@@ -88,13 +90,13 @@ def _excess(line: Line, values: Any, floor: Any, span: int, block: int) -> tuple
     return excess, clear & (excess > _CLEAR * span * _usual(squares))
 
 
-def _rolled(array: Any, shift: int) -> Any:
+def _rolled(array: NumArray, shift: int) -> NumArray:
     """NumPy's `roll` takes several times as long."""
     shift %= len(array)
     return namespace(array).concatenate([array[-shift:], array[:-shift]]) if shift else array
 
 
-def _usual(squares: Any) -> Any:
+def _usual(squares: NumArray) -> NumArray:
     """The RMS around each entry, as its geometric mean tells it, so that jumps count for little."""
     xp, wide = namespace(squares), np.ones(2 * _FAR + 1)
     logs, count = (
@@ -103,7 +105,7 @@ def _usual(squares: Any) -> Any:
     return _RMS_OVER_USUAL * xp.exp(ratio(logs, 2 * count)) * (count > _FAR / 2)
 
 
-def _peaks(sizes: Any, taken: Any, reach: int) -> Any:
+def _peaks(sizes: NumArray, taken: NumArray, reach: int) -> NumArray:
     """The largest within reach, unless a jump nearby is `taken` already."""
     xp = namespace(sizes)
     if surely(~sizes.any()):
@@ -114,7 +116,7 @@ def _peaks(sizes: Any, taken: Any, reach: int) -> Any:
     return found
 
 
-def jump_times(times: Any, runs: Any, values: Any, order: int) -> Any:
+def jump_times(times: NumArray, runs: NumArray | None, values: NumArray, order: int) -> NumArray:
     """For a record: at the sample after each jump, the middle of its step; elsewhere NaN."""
     xp, size, line = namespace(values), len(times), cut(times, runs, values == values)
     after = xp.roll(jump_steps(line, values[line.source], order), 1)

@@ -71,7 +71,8 @@ def known_jumps(record: Record) -> list[dict[str, np.ndarray]]:
         }
         with np.errstate(all="ignore"):
             times = run.axes[0].astype(float)
-            each = {n: jump_times(times, None, arrays[n], k) for n, k in jumping if n in arrays}
+            orders = {name: order for name, order in jumping if name in arrays}
+            each = {n: np.asarray(jump_times(times, None, arrays[n], k)) for n, k in orders.items()}
         return {
             name: middles[middles == middles]
             for name, middles in each.items()

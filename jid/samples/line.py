@@ -4,12 +4,13 @@ No shape here depends on a value. Samples that cannot be used move to the end an
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
 
-from jid.runtime.arrays import EPS, mean_where, namespace, ratio
+from jid.runtime.arrays import EPS, NumArray, mean_where, namespace, ratio
 from jid.runtime.backend import if_any, stop_gradient, surely, totals, while_loop
 from jid.runtime.sparse import Operator, by_rows
 from jid.samples.quadrature import (
@@ -22,7 +23,7 @@ from jid.samples.quadrature import (
 from jid.samples.tables import Tabulated
 
 # Weights for each stencil, from its nodes and from which of them are used.
-Weigh = Callable[[Any, Any], Any]
+Weigh = Callable[[NumArray, NumArray], NumArray]
 
 MIN_SAMPLES = 8
 # The usual step is the upper quartile of those around it: the 16th shortest of 21.
@@ -44,51 +45,55 @@ class Line(NamedTuple):
         tabular: For a traced line of one stretch that has tables, whether they serve it.
     """
 
-    source: Any
-    times: Any
-    first: Any
-    last: Any
-    position: Any
-    unit: Any
-    even: Any
-    clock_error: Any
-    tabular: Any = None
+    source: NumArray
+    times: NumArray
+    first: NumArray
+    last: NumArray
+    position: NumArray
+    unit: NumArray
+    even: NumArray
+    clock_error: NumArray
+    tabular: NumArray | np.bool_ | None = None
 
     @property
     def size(self) -> int:
         return len(self.times)
 
     @property
-    def entries(self) -> Any:
+    def entries(self) -> NumArray:
         return namespace(self.times).arange(self.size)
 
     @property
-    def usable(self) -> Any:
+    def usable(self) -> NumArray:
         return self.last > self.first
 
     @property
-    def steps(self) -> Any:
+    def steps(self) -> NumArray:
         """The change in position to the next sample of the stretch; zero at its end."""
         return self.position[(self.entries + 1).clip(max=self.last)] - self.position
 
     @property
-    def mean_step(self) -> Any:
+    def mean_step(self) -> NumArray:
         return mean_where(self.unit, self.usable)
 
     @property
-    def erratic(self) -> Any:
+    def erratic(self) -> NumArray:
         """Whether steps change so abruptly, and so often, that wide stencils may magnify noise."""
         steps = self.steps
         before, after = steps[:-1], steps[1:]
         abrupt = (before > _ABRUPT * after) | (after > _ABRUPT * before)
         return mean_where(abrupt, before * after > 0) > _OFTEN
 
-    def near_ends(self, reach: int) -> Any:
+    def near_ends(self, reach: int) -> NumArray:
         return (self.entries < self.first + reach) | (self.entries > self.last - reach)
 
     def stencils(
-        self, rule: Quadrature, weigh: Weigh, anchors: Any = None, at: Any = None
-    ) -> tuple[Any, Any]:
+        self,
+        rule: Quadrature,
+        weigh: Weigh,
+        anchors: NumArray | None = None,
+        at: NumArray | None = None,
+    ) -> tuple[NumArray, NumArray]:
         """`(width, n)` samples around each anchor, by default each sample, and their weights.
 
         Nodes count from the anchor in the steps after it, or in positions from the times `at`.
@@ -98,7 +103,7 @@ class Line(NamedTuple):
         widths = xp.minimum(rule.width, last - first + 1 - rule.spare).clip(min=1)
         behind = (anchors - first) % 2 if rule.paired else (widths - 1) // 2
         starts = xp.clip(anchors - behind, first, last + 1 - widths)
-        places = np.arange(WIDEST if isinstance(rule.width, Array) else rule.width)[:, None]
+        places = np.arange(WIDEST if isinstance(rule.width, Array) else int(rule.width))[:, None]
         samples, used = starts + xp.minimum(places, widths - 1), places < widths
         if at is None and surely(self.even):
             _, examples, kinds = np.unique((anchors - starts) * 32 + widths, True, True)
@@ -110,11 +115,11 @@ class Line(NamedTuple):
         return samples, weigh(nodes - (at - self.times[anchors]) / self.unit[anchors], used)
 
     @property
-    def reach(self) -> Any:
+    def reach(self) -> NumArray:
         """The step after each sample, or a mean one where there is none."""
         return self.steps + (self.entries == self.last)
 
-    def operator(self, samples: Any, weights: Any) -> Operator:
+    def operator(self, samples: NumArray, weights: NumArray) -> Operator:
         """The matrix with a row for each stencil."""
         return by_rows(weights, samples, self.size)
 
@@ -130,13 +135,13 @@ class Line(NamedTuple):
         rule = Quadrature(order + 1, spare=1)
         return self.tabulated(lambda line: line.operator(*line.stencils(rule, difference_weights)))
 
-    def spaced(self, starts: Any, lags: Any, order: int) -> tuple[Any, Any]:
+    def spaced(self, starts: NumArray, lags: NumArray, order: int) -> tuple[NumArray, NumArray]:
         """`order` + 1 samples `lags` apart from each start, and whether they share a stretch."""
         places = np.arange(order + 1).reshape(-1, *[1] * np.ndim(starts + lags))
         samples = namespace(self.times).asarray(starts + lags * places)
         return samples.clip(max=self.size - 1), samples[-1] <= self.last[starts]
 
-    def spaced_weights(self, samples: Any, inside: Any) -> Any:
+    def spaced_weights(self, samples: NumArray, inside: NumArray) -> NumArray:
         """Those of `differences` on such samples."""
         xp, flat = namespace(self.times), samples.reshape(len(samples), -1)
         places = np.arange(len(samples))[:, None]
@@ -147,11 +152,15 @@ class Line(NamedTuple):
         return difference_weights(nodes, places >= 0).reshape(samples.shape)
 
     def integrals(
-        self, rule: Quadrature, places: np.ndarray, weights: np.ndarray, chosen: Any = slice(None)
-    ) -> Any:
+        self,
+        rule: Quadrature,
+        places: np.ndarray,
+        weights: np.ndarray,
+        chosen: NumArray | slice = slice(None),
+    ) -> tuple[NumArray, NumArray]:
         """`stencils` for a Gauss rule in each step: each sample's weight at each of its places."""
 
-        def weigh(nodes: Any, used: Any) -> Any:
+        def weigh(nodes: NumArray, used: NumArray) -> NumArray:
             return weights[:, None] * lagrange(nodes, used, places)
 
         samples, basis = self.stencils(rule, weigh, self.entries[chosen])
@@ -160,10 +169,12 @@ class Line(NamedTuple):
     def stretches(self) -> list[np.ndarray]:
         """For a known line, the places in the record of each stretch."""
         starts = np.unique(self.first[self.usable])
-        return [self.source[start : self.last[start] + 1] for start in starts]
+        return [np.asarray(self.source[start : self.last[start] + 1]) for start in starts]
 
 
-def line_of(times: Any, labels: Any = None, kept: Any = None, eps: float = EPS) -> Line:
+def line_of(
+    times: NumArray, labels: NumArray | None = None, kept: NumArray | None = None, eps: float = EPS
+) -> Line:
     """The `kept` samples, with a stretch for each of the `labels`, which never fall.
 
     By default all samples make one stretch. The times were stored to a relative `eps`.
@@ -185,7 +196,9 @@ def even_line(size: int) -> Line:
     return line_of(np.arange(float(size)))
 
 
-def cut(times: Any, runs: Any = None, known: Any = None, eps: float = EPS) -> Line:
+def cut(
+    times: NumArray, runs: NumArray | None = None, known: NumArray | None = None, eps: float = EPS
+) -> Line:
     """The `known` samples of each run, cut at gaps, without crowded ones and short stretches."""
     xp, size = namespace(times), len(times)
     source, first, last = _packed(xp, size, runs, known)
@@ -195,10 +208,10 @@ def cut(times: Any, runs: Any = None, known: Any = None, eps: float = EPS) -> Li
     labels = xp.cumsum(starts) - 1
     roomy = totals(last > first, labels, size)[labels] >= 2 * MIN_SAMPLES
 
-    def crowded(kept: Any, before: Any) -> Any:
+    def crowded(kept: NumArray, before: NumArray) -> NumArray:
         return kept & roomy & ~starts & _is_crowded(packed - packed[before], around[:, before])
 
-    def thinned(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    def thinned(state: tuple[NumArray, NumArray, NumArray]) -> tuple[NumArray, NumArray, NumArray]:
         kept, before, close = state
         dropped = close & ~close[before]
         kept, before = kept & ~dropped, xp.where(dropped[before], before[before], before)
@@ -210,24 +223,26 @@ def cut(times: Any, runs: Any = None, known: Any = None, eps: float = EPS) -> Li
     return line._replace(source=source[line.source])
 
 
-def long_enough(labels: Any, kept: Any) -> Any:
+def long_enough(labels: NumArray, kept: NumArray) -> NumArray:
     return kept & (totals(kept, labels, len(labels))[labels] >= MIN_SAMPLES)
 
 
-def is_unbroken(times: Any) -> Any:
+def is_unbroken(times: NumArray) -> NumArray:
     """Whether `cut` would leave these times as they are."""
     xp, size, times = namespace(times), len(times), stop_gradient(times)
 
-    def unbroken() -> Any:
+    def unbroken() -> NumArray:
         steps, around = _steps_around(times, *_packed(xp, size)[1:])
         crowded = _is_crowded(steps, around)[:-1].any() & (size >= 2 * MIN_SAMPLES)
-        return ~_is_gap(steps, around).any() & ~crowded
+        return xp.asarray(~_is_gap(steps, around).any() & ~crowded)
 
     steps = xp.diff(times)
     return if_any(~(steps.max() <= 2 * steps.min()), unbroken, lambda: xp.asarray(True))[()]
 
 
-def _packed(xp: Any, size: int, labels: Any = None, kept: Any = None) -> tuple[Any, Any, Any]:
+def _packed(
+    xp: ModuleType, size: int, labels: NumArray | None = None, kept: NumArray | None = None
+) -> tuple[NumArray, NumArray, NumArray]:
     """`source`, `first` and `last`. What is not kept repeats the first sample that is."""
     entries = xp.arange(size)
     if labels is None and kept is None:
@@ -241,7 +256,7 @@ def _packed(xp: Any, size: int, labels: Any = None, kept: Any = None) -> tuple[A
     return xp.where(present, source, source[0]), first, last
 
 
-def _steps_around(times: Any, first: Any, last: Any) -> tuple[Any, Any]:
+def _steps_around(times: NumArray, first: NumArray, last: NumArray) -> tuple[NumArray, NumArray]:
     """The step after each sample, and its neighbours, mirrored at the ends of a run."""
     xp = namespace(times)
     entries = xp.arange(len(times))
@@ -254,9 +269,9 @@ def _steps_around(times: Any, first: Any, last: Any) -> tuple[Any, Any]:
     return steps, steps[xp.maximum(places, first)]
 
 
-def _is_gap(steps: Any, around: Any) -> Any:
+def _is_gap(steps: NumArray, around: NumArray) -> NumArray:
     return (_GAP * around < steps).sum(axis=0) >= _USUAL
 
 
-def _is_crowded(steps: Any, around: Any) -> Any:
+def _is_crowded(steps: NumArray, around: NumArray) -> NumArray:
     return (_CROWDED * around > steps).sum(axis=0) > _NEIGHBOURS - _USUAL

@@ -55,7 +55,7 @@ def sensor_errors(form: SampleForm, duration: NumArray) -> SensorErrors:
     if max(steps) > 1 and not surely(slight):
         # The bias follows each sample's noise, not a block's.
         bias = _drawn(form, form.rule, [1] * len(steps), spreads, 1).bias
-    bias = abs(xp.where(slight, 0.0, bias + form.unbiasing)) + _correlated_bias(form)
+    bias = xp.abs(xp.where(slight, 0.0, bias + form.unbiasing)) + _correlated_bias(form)
     slow = _drifts(form, rule, steps, spreads, shares, duration) if spreads else None
     return SensorErrors(draws, slow, bias)
 
@@ -76,7 +76,7 @@ def _drawn(
         # A jump lies anywhere between two samples.
         field = rule.fields(values)(integrand)
         rough = [along(line.differences(ORDER), field, k) for k, line in enumerate(rule.lines)]
-        sizes[integrand] = abs(xp.stack(rough)).sum(axis=0)
+        sizes[integrand] = xp.abs(xp.stack(rough)).sum(axis=0)
     # A traced sparse product holds many copies of its operand, which must fit a CPU's cache.
     singly = xp is not np and on_cpu() and form.plan.family != "sines"
     raw, spikes = stop_gradient(form.raw), [*form.plan.switched, *kinked]
@@ -131,7 +131,7 @@ def _correlated_bias(form: SampleForm) -> NumArray | float:
         up = changes(rule, values, {name: values[name] + sizes[name] for name in sizes})
         down = changes(rule, values, {name: values[name] - sizes[name] for name in sizes})
         bends = rule.tested(lambda integrand: (up(integrand) + down(integrand)) / 2, curved)
-        return abs(columns_of(form.formula, bends, curved))
+        return xp.abs(columns_of(form.formula, bends, curved))
 
     present = (xp.stack(list(sizes.values())) != 0).any()
     return if_any(present, bias, lambda: xp.zeros(form.raw.shape))
@@ -148,12 +148,12 @@ def _noise_at(form: SampleForm, name: str, steps: Sequence[int]) -> NumArray:
     xp, channel = form.xp, form.fixed.measured[name]
     values = channel.values
     if name in form.plan.switched:
-        rounding = channel.eps * abs(values)
+        rounding = channel.eps * xp.abs(values)
         if 0 not in form.plan.timings:
             return rounding
         # A switch that may be midway is anywhere in its step.
         line = channel.line or form.fixed.lines[0]
-        jumps = abs(values - values[xp.maximum(line.entries - 1, line.first)])
+        jumps = xp.abs(values - values[xp.maximum(line.entries - 1, line.first)])
         return xp.maximum(jumps / 12**0.5, rounding)
     noise = form.errors[name].noise
     for axis, (thin, step) in enumerate(zip(form.thin, steps, strict=True)):

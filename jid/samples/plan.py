@@ -1,11 +1,12 @@
 """`Plan`: every choice that assembly makes by looking at the values."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 
 from jid.formula.expression import Derivative
 from jid.formula.formula import Formula
+from jid.runtime.arrays import NumArray
 
 
 class Scale(eqx.Module):
@@ -18,9 +19,9 @@ class Scale(eqx.Module):
         block: Noise may be drawn once for so many samples, over which the tests are smooth.
     """
 
-    lag: Any
-    stride: Any
-    sweep: Any
+    lag: NumArray | float
+    stride: NumArray | None
+    sweep: NumArray | None
     rows: int = eqx.field(static=True)
     samples: int = eqx.field(static=True)
     block: int = eqx.field(static=True, default=1)
@@ -60,7 +61,7 @@ class Plan(eqx.Module):
     family: str | None = eqx.field(static=True, default=None)
     regular: bool | None = eqx.field(static=True, default=None)
     scales: tuple[Scale, ...] | None = None
-    width: Any = None
+    width: NumArray | int | None = None
     repeated: tuple[str, ...] = eqx.field(static=True, default=())
     jumping: tuple[tuple[str, int], ...] = eqx.field(static=True, default=())
     held: tuple[str, ...] = eqx.field(static=True, default=())

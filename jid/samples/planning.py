@@ -2,12 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from jid.formula.expression import Derivative, nodes
-from jid.runtime.arrays import changed, norm, ratio
+from jid.runtime.arrays import NumArray, changed, norm, ratio
 from jid.samples.band import sine_scales
 from jid.samples.channels import Run
 from jid.samples.jumps import differentiated, jump_steps
@@ -36,7 +35,7 @@ def planned(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleForm:
         if not apart.data.lines[0].usable.any():
             return form
         # The term of a train of pulses lives on them alone.
-        whole, rest = (abs(f.raw[:, : len(f.formula.terms)]).mean(axis=0) for f in (form, apart))
+        whole, rest = (np.abs(f.raw[:, : len(f.formula.terms)]).mean(axis=0) for f in (form, apart))
         return form if _forcings(form) and (rest < whole / 4).any() else apart
 
     def better(apart: SampleForm) -> SampleForm:
@@ -93,7 +92,7 @@ def _with_repeats(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleFor
     return min(usable, key=lambda option: _residual(option, option.raw), default=form)
 
 
-def lowest_sines(form: SampleForm) -> Any:
+def lowest_sines(form: SampleForm) -> NumArray:
     """Give a regular series the paper's sines, and say whether they serve it. It may be traced."""
     data, formula = form.fixed, form.formula
     form.scales, enough = sine_scales(data, formula, None, widen=False)
@@ -150,7 +149,9 @@ def _timed(form: SampleForm) -> SampleForm:
     columns = list(map(form.columns_by, rules))
     residuals = np.array([_residual(form, candidate) for candidate in columns])
     # Holding is itself exact only to second order in the angle by which a step turns the signals.
-    turn = ratio(norm(columns[0] - columns[2]), norm(columns[1])).max() * (not form.plan.switched)
+    turn = (
+        0.0 if form.plan.switched else ratio(norm(columns[0] - columns[2]), norm(columns[1])).max()
+    )
     # It also puts kinks into the response, which a higher derivative makes milder.
     kinks = turn ** (form.formula.orders[0] + 1) * np.array([1, 0, 1])
     slack = np.fmax(form.scales[0].lag ** -2.0 / 6, kinks)
@@ -163,7 +164,7 @@ def _timed(form: SampleForm) -> SampleForm:
     return form
 
 
-def _forcings(form: SampleForm) -> dict[str, np.ndarray]:
+def _forcings(form: SampleForm) -> dict[str, NumArray]:
     """The values of each series on the common clock that the formula does not differentiate."""
     moving, common = moving_names(form.formula), form.data.lines[0]
     return {
@@ -174,7 +175,7 @@ def _forcings(form: SampleForm) -> dict[str, np.ndarray]:
     }
 
 
-def _is_switched(form: SampleForm, name: str, values: np.ndarray) -> bool:
+def _is_switched(form: SampleForm, name: str, values: NumArray) -> bool:
     stated = form.data.measured[name].stated.any()
     return not stated and is_switched(values, name in form.inputs or bool(is_staircase(values)))
 
@@ -193,7 +194,7 @@ def _smoothing(form: SampleForm) -> tuple[tuple[Derivative, float], ...]:
     return tuple(strides.items())
 
 
-def _residual(form: SampleForm, columns: np.ndarray) -> float:
+def _residual(form: SampleForm, columns: NumArray) -> float:
     unit = np.nan_to_num(ratio(columns, norm(columns)))
     G, b = np.split(unit, [len(form.formula.terms)], axis=1)
     return float(np.linalg.norm(b - G @ np.linalg.lstsq(G, b)[0]))

@@ -5,13 +5,12 @@ Exact data may be as rough as noise, as in a chaotic map; only the residual tell
 
 import itertools
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from jid.formula.expression import Name, leaves, shift_of
 from jid.formula.formula import Formula
-from jid.runtime.arrays import EPS, hashed, norm, ratio, signs, stepped
+from jid.runtime.arrays import EPS, NumArray, hashed, norm, ratio, signs, stepped
 from jid.runtime.backend import stop_gradient
 from jid.runtime.linalg import left_inverse
 from jid.samples.rule import Fields, Rule
@@ -22,8 +21,8 @@ _MOST_FURTHER = 100
 
 
 def possible_share(
-    formula: Formula, rule: Rule, values: Mapping[str, Any], noise: Mapping[str, Any]
-) -> Any:
+    formula: Formula, rule: Rule, values: Mapping[str, NumArray], noise: Mapping[str, NumArray]
+) -> NumArray:
     xp, terms, (line,) = rule.xp, len(formula.terms), rule.lines
     flips = signs(hashed(line.entries), np.arange(len(noise))[:, None] % 32)
     pairs = zip(noise.items(), flips, strict=True)
@@ -38,7 +37,7 @@ def possible_share(
         for columns in stop_gradient((exact, noisy))
     )
 
-    def fitted(*further: Any) -> tuple[Any, Any]:
+    def fitted(*further: NumArray) -> tuple[NumArray, NumArray]:
         """The coefficients, and the size of the residual before they were fitted to its noise."""
         G, b = xp.column_stack([exact[:, :terms], *further]), exact[:, terms:]
         G, count = line.usable[:, None] * G, G.shape[1]
@@ -59,7 +58,7 @@ def possible_share(
     return stepped(xp.fmin(SAFETY * shares.max(), 1.0), 1)
 
 
-def _further(formula: Formula, rule: Rule, fields: Fields) -> tuple[list[Any], list[Any]]:
+def _further(formula: Formula, rule: Rule, fields: Fields) -> tuple[list[NumArray], list[NumArray]]:
     """Polynomials in what the terms are made of, and the earlier values of that and the targets."""
     xp, (line,), count = rule.xp, rule.lines, len(formula.terms)
     given, wanted = (
@@ -71,7 +70,7 @@ def _further(formula: Formula, rule: Rule, fields: Fields) -> tuple[list[Any], l
         for side in (formula.columns[:count], formula.columns[count:])
     )
 
-    def unit(leaf: Name) -> Any:
+    def unit(leaf: Name) -> NumArray:
         values = fields(leaf)
         return (ratio(values - values.min(), xp.ptp(values)) * 2 - 1).clip(-1.0, 1.0)
 

@@ -1,14 +1,13 @@
 """`Record`: runs with the formula to test on them, and the way from weak forms to a system."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import equinox as eqx
 import numpy as np
 
 from jid.formula.expression import UserFunctions
 from jid.formula.formula import Formula
-from jid.runtime.arrays import changed, is_traced, namespace
+from jid.runtime.arrays import NumArray, changed, is_traced, namespace
 from jid.runtime.backend import stop_gradient
 from jid.runtime.compiling import is_outermost
 from jid.samples.channels import Run, batches, channels_of
@@ -19,7 +18,7 @@ from jid.samples.weak_form import SampleForm
 from jid.solver.system import LinearSystem, joined
 
 # A system that has the tested shapes of a drift in place of its own, and the radians in its run.
-Part = tuple[LinearSystem, Any]
+Part = tuple[LinearSystem, NumArray]
 
 # Past these, splines are far cheaper than sines. With fewer samples, they are more accurate.
 _MOST_SINE_SAMPLES, _MOST_SINE_RUNS, _LEAST_SINE_SAMPLES = 1 << 17, 4, 32
@@ -31,7 +30,7 @@ class Record(eqx.Module):
     runs: tuple[Run, ...]
     functions: UserFunctions
     plan: Plan
-    tolerance: Any
+    tolerance: NumArray
     formula: Formula = eqx.field(static=True)
     inputs: tuple[str, ...] = eqx.field(static=True)
 
@@ -41,7 +40,7 @@ class Record(eqx.Module):
         return is_traced(self) or bool(self.functions.by_name and not is_outermost())
 
     @property
-    def regular(self) -> Any:
+    def regular(self) -> NumArray:
         each = [run.regular for run in self.runs]
         return namespace(*each).stack(each).all()
 

@@ -7,11 +7,11 @@ sixfold, and of the signal about a thousandfold. That tells the three apart.
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jid.runtime.arrays import EPS, mean_where, namespace, norm, ratio
+from jid.runtime.arrays import EPS, NumArray, mean_where, namespace, norm, ratio
 from jid.runtime.backend import correlate, surely
 from jid.runtime.sparse import Operator, along
 from jid.samples.line import Line
@@ -42,12 +42,12 @@ class Roughness(NamedTuple):
     explains it; an integrator's `ripple`; and the noise that is left if the record was `filtered`.
     """
 
-    noise: Any
-    correlated: Any
-    colour: Any
-    white: Any
-    ripple: Any
-    filtered: Any
+    noise: NumArray
+    correlated: NumArray
+    colour: NumArray
+    white: NumArray
+    ripple: NumArray
+    filtered: NumArray
 
 
 class Differences:
@@ -79,7 +79,7 @@ class Differences:
 
         self.strided = line.tabulated(strided)
 
-    def by_stride(self, lines: Any) -> tuple[Any, Any, Any]:
+    def by_stride(self, lines: NumArray) -> tuple[NumArray, NumArray, NumArray]:
         """The size of the differences on every sample, every second, and so on; NaN without room.
 
         First comes their RMS, then their geometric mean, in which spikes of the signal count for
@@ -101,7 +101,7 @@ class Differences:
             count * self._stands_for[:, 0],
         )
 
-    def near(self, lines: Any) -> tuple[Any, Any]:
+    def near(self, lines: NumArray) -> tuple[NumArray, NumArray]:
         """The size of the differences near each sample, and their RMS away from the ends."""
         xp, order, line = namespace(lines), self.order, self.line
         rough, ends = along(self.local, lines, -1), line.near_ends(_SHARPER // 2)
@@ -122,7 +122,12 @@ class Differences:
 
 
 def roughness(
-    values: Any, axes: Sequence[Differences], eps: Any, stated: Any, state: Any, thin: Sequence[int]
+    values: NumArray,
+    axes: Sequence[Differences],
+    eps: NumArray,
+    stated: NumArray,
+    state: NumArray,
+    thin: Sequence[int],
 ) -> Roughness:
     """The error of `values` that were stored to a relative `eps`; `stated` may be zero.
 
@@ -148,15 +153,15 @@ def roughness(
     harm, correlated, ripple, filtered = xp.stack(unwhite).T
     # White noise shows along every axis, and the signal least along the best resolved.
     seen, white = xp.stack(local)[xp.stack(inner).argmin()], xp.stack(inner).min()
-    seen, stated = (
-        xp.where(xp.isnan(seen), white, seen),
-        xp.broadcast_to(stated, values.shape)[kept],
-    )
+    seen = xp.where(xp.isnan(seen), white, seen)
+    stated = xp.broadcast_to(stated, values.shape)[kept]
 
     # Stated noise replaces the estimate, unless the samples plainly show more.
     power, allowed = (mean_where(sizes**2, known) for sizes in (seen, stated / unit))
     explained = power < ALIKE**2 * allowed
-    noise = xp.maximum(xp.maximum(stated, ~explained * spread * seen), eps / 2 * abs(values[kept]))
+    noise = xp.maximum(
+        xp.maximum(stated, ~explained * spread * seen), eps / 2 * xp.abs(values[kept])
+    )
     colour = xp.sqrt(1 + ALIKE**2 * ratio(harm.sum(), xp.where(explained, allowed, power)))
     # A state that rests between steps was rounded to the smallest. Differences show that error
     # only at the steps, but it is everywhere, and lasts a whole rest.
@@ -169,14 +174,14 @@ def roughness(
     return Roughness(noise, slower, colour, ~explained * white, ripple.max(), filtered.max())
 
 
-def _rests(lines: Any) -> Any:
+def _rests(lines: NumArray) -> NumArray:
     """The share of samples that differ from the one before, and the smallest such step."""
-    xp, steps = namespace(lines), abs(lines[..., 1:] - lines[..., :-1])
+    xp, steps = namespace(lines), xp.abs(lines[..., 1:] - lines[..., :-1])
     smallest = xp.where(steps > 0, steps, xp.nan_to_num(steps).max()).min()
     return xp.stack([mean_where(steps > 0, steps == steps), smallest])
 
 
-def smoothed(values: Any, reach: int, known: Any = None) -> Any:
+def smoothed(values: NumArray, reach: int, known: NumArray | None = None) -> NumArray:
     """The running mean along the last axis of what is `known`, by default all that is not NaN."""
     xp, taps = namespace(values), np.ones(2 * reach + 1)
     known = ~xp.isnan(values) if known is None else known
@@ -184,7 +189,7 @@ def smoothed(values: Any, reach: int, known: Any = None) -> Any:
     return correlate(xp.where(known, values, 0.0), taps) / correlate(counted, taps)
 
 
-def _unwhite(sizes: Any, typical: Any, counts: Any, samples: Any) -> Any:
+def _unwhite(sizes: NumArray, typical: NumArray, counts: NumArray, samples: NumArray) -> NumArray:
     """What the sizes by stride show besides white noise and the signal.
 
     - An integrator's ripple grows gently from the first stride.

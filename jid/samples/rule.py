@@ -3,10 +3,12 @@
 Values may have leading axes, so that many versions of a record go through at once.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -24,9 +26,9 @@ from jid.formula.formula import Formula
 from jid.runtime.arrays import NumArray, namespace
 from jid.runtime.sparse import Operator, along
 from jid.samples.line import Line
-from jid.samples.smoothing import differentiator
+from jid.samples.smoothing import Smoother, Stencils, differentiator
 
-Fields = Callable[[Expression], Any]
+Fields = Callable[[Expression], NumArray]
 
 # The entries that are worked on at once: what stays in NumPy's cache, and what XLA can hold.
 _KNOWN_ENTRIES, _TRACED_ENTRIES = 1 << 17, 1 << 22
@@ -45,21 +47,23 @@ class Rule:
     axes: Sequence[str]
     tests: Sequence[Mapping[int, Operator]]
     interpolations: Mapping[str, Operator]
-    exact: Mapping[str, Any]
+    exact: Mapping[str, NumArray]
     functions: Functions
     smoothing: Mapping[Derivative, float]
     held: Sequence[str] = ()
     timing: int = 0
     finer: bool = False
-    patch: Callable[[Any], Any] | None = None
-    _differentiators: dict[tuple[Any, ...], Any] = field(default_factory=dict, init=False)
+    patch: Callable[[NumArray], NumArray] | None = None
+    _differentiators: dict[tuple[int, float | None, int], Smoother | Stencils] = field(
+        default_factory=dict, init=False
+    )
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(line.size for line in self.lines)
 
     @property
-    def xp(self) -> Any:
+    def xp(self) -> ModuleType:
         return namespace(self.lines[0].times)
 
     @property
@@ -68,7 +72,9 @@ class Rule:
         entries = _KNOWN_ENTRIES if self.xp is np else _TRACED_ENTRIES
         return max(entries // math.prod(self.shape), 1)
 
-    def fields(self, values: Mapping[str, Any], extra: Mapping[Name, Any] | None = None) -> Fields:
+    def fields(
+        self, values: Mapping[str, NumArray], extra: Mapping[Name, NumArray] | None = None
+    ) -> Fields:
         """A function from an expression to its values on the common grid."""
         mesh = self.xp.meshgrid(*(line.times for line in self.lines), indexing="ij", sparse=True)
         values = (
@@ -79,7 +85,9 @@ class Rule:
             name: along(matrix, values[shift_of(name).variable], -1)
             for name, matrix in self.interpolations.items()
         }
-        known: dict[Any, Any] = {Name(name): array for name, array in named.items()}
+        known: dict[Name | Derivative, NumArray] = {
+            Name(name): array for name, array in named.items()
+        }
         shape = np.broadcast_shapes(self.shape, *(array.shape for array in values.values()))
         here = _Fields(self, known | dict(extra or {}), shape)
         return self._held(here) if self.timing else here
@@ -87,7 +95,8 @@ class Rule:
     def _held(self, here: "_Fields") -> Fields:
         """A held value is the mean over a step, so the steps around a sample give its own."""
         (line,), taps = self.lines, _FROM_MEANS[self.finer]
-        held = {name for name in here.known if shift_of(name.name).variable in self.held}
+        names = (leaf for leaf in here.known if isinstance(leaf, Name))
+        held = {name for name in names if shift_of(name.name).variable in self.held}
         earliest = line.entries - len(taps) // 2 + (self.timing < 0)
 
         def shifted(lag: int) -> Fields:
@@ -95,14 +104,15 @@ class Rule:
             moved = {name: here.known[name][..., steps] for name in held}
             return _Fields(self, here.known | moved, here.shape)
 
-        def values(expression: Expression) -> Any:
+        def values(expression: Expression) -> NumArray:
             if held.isdisjoint(nodes(expression)):
                 return here(expression)
-            return sum(tap * shifted(lag)(expression) for lag, tap in enumerate(taps))
+            parts = (tap * shifted(lag)(expression) for lag, tap in enumerate(taps))
+            return functools.reduce(operator.add, parts)
 
         return values
 
-    def tested(self, fields: Fields, pieces: Sequence[Piece], versions: int = 1) -> Any:
+    def tested(self, fields: Fields, pieces: Sequence[Piece], versions: int = 1) -> NumArray:
         """(…, rows, pieces). Integrands are made a few at a time, and dropped before the next."""
         orders: dict[Expression, tuple[tuple[int, ...], ...]] = {}
         for piece in dict.fromkeys(pieces):
@@ -126,12 +136,14 @@ class Rule:
             whole if picked == [*places.values()] else whole[np.array(picked)], 0, -1
         )
 
-    def integrals(self, values: Any, orders: Sequence[tuple[int, ...]]) -> dict[Any, Any]:
+    def integrals(
+        self, values: NumArray, orders: Sequence[tuple[int, ...]]
+    ) -> dict[tuple[int, ...], NumArray]:
         """Fields against several derivatives of the tests, which share what work they can."""
         count = len(self.lines)
         axes = sorted(range(count), key=lambda axis: len({order[axis] for order in orders}))
         paths = {order: tuple(order[axis] for axis in axes) for order in orders}
-        partial: dict[tuple[int, ...], Any] = {(): values}
+        partial: dict[tuple[int, ...], NumArray] = {(): values}
         for depth, axis in enumerate(axes):
             partial = {
                 path: along(self.tests[axis][path[-1]], partial[path[:-1]], axis - count)
@@ -140,9 +152,9 @@ class Rule:
         leading = values.shape[:-count]
         return {order: partial[path].reshape(*leading, -1) for order, path in paths.items()}
 
-    def differentiator(self, node: Derivative) -> Any:
+    def differentiator(self, node: Derivative) -> Smoother | Stencils:
         stride = self.smoothing.get(node)
-        kind = node.axis, stride, stride and node.order
+        kind = node.axis, stride, node.order if stride else 0
         if kind not in self._differentiators:
             line = self.lines[node.axis]
             self._differentiators[kind] = differentiator(line, stride, node.order, self.finer)
@@ -158,16 +170,16 @@ def columns_of(formula: Formula, tested: NumArray, pieces: Sequence[Piece]) -> N
 @dataclass
 class _Fields:
     rule: Rule
-    known: dict[Any, Any]
+    known: dict[Name | Derivative, NumArray]
     shape: tuple[int, ...]
 
-    def __call__(self, expression: Expression) -> Any:
+    def __call__(self, expression: Expression) -> NumArray:
         xp = self.rule.xp
         return xp.broadcast_to(
             evaluate(expression, self._leaf, self.rule.functions, xp), self.shape
         )
 
-    def _leaf(self, leaf: Name | Derivative) -> Any:
+    def _leaf(self, leaf: Name | Derivative) -> NumArray:
         if isinstance(leaf, Derivative) and leaf not in self.known:
             axis = leaf.axis - len(self.rule.lines)
             self.known[leaf] = self.rule.differentiator(leaf)(self(leaf.operand), axis, leaf.order)

@@ -1,7 +1,6 @@
 """`Samples`: variables measured on a grid, checked once."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,6 +10,7 @@ from jax import Array
 from jid.formula.formula import check_names, expand
 from jid.runtime.arrays import is_traced, real_array, require_finite
 from jid.samples.line import MIN_SAMPLES
+from jid.solver.system import Entries
 
 MAX_AXES = 4
 _MOST_CANDIDATE_VARIABLES = 14
@@ -38,7 +38,7 @@ class Samples(eqx.Module):
     coordinates: tuple[Array, ...]
     values: tuple[Array, ...]
 
-    def __init__(self, axes: Mapping[str, Any], variables: Mapping[str, Any]) -> None:
+    def __init__(self, axes: Mapping[str, Entries], variables: Mapping[str, Entries]) -> None:
         if not (hasattr(axes, "keys") and hasattr(variables, "keys")):
             raise TypeError('Samples takes two dicts, as in Samples({"t": t}, {"x": x, "y": y}).')
         self.axis_names, self.variable_names = tuple(axes.keys()), tuple(variables.keys())
@@ -61,7 +61,9 @@ class Samples(eqx.Module):
         return tuple(axis.shape[-1] for axis in self.coordinates)
 
     @classmethod
-    def from_channels(cls, channels: Mapping[str, tuple[Any, Any]], axis: str = "t") -> "Samples":
+    def from_channels(
+        cls, channels: Mapping[str, tuple[Entries, Entries]], axis: str = "t"
+    ) -> "Samples":
         """Variables on clocks of their own, with NaN wherever one was not read.
 
         Args:
@@ -87,10 +89,8 @@ class Samples(eqx.Module):
         Returns:
             Samples of unrelated smooth functions, in the range of each variable.
         """
-        random, count = (
-            np.random.default_rng(0),
-            min(int(_SCRAMBLED_POINTS ** (1 / len(self.shape))), 1_000),
-        )
+        random = np.random.default_rng(0)
+        count = min(int(_SCRAMBLED_POINTS ** (1 / len(self.shape))), 1_000)
         axes = {
             name: np.linspace(axis[0], axis[-1], count)
             for name, axis in jax.device_get(self.axes).items()
@@ -128,7 +128,7 @@ class Samples(eqx.Module):
             *(f"{function}({name})" for function in ("sin", "cos") for name in names),
         ]
 
-    def _variable(self, name: str, values: Any) -> Array:
+    def _variable(self, name: str, values: object) -> Array:
         array = real_array(values, f"Variable {name!r}")
         if array.shape not in ((), self.shape):
             raise ValueError(
@@ -139,7 +139,7 @@ class Samples(eqx.Module):
         return array
 
 
-def _axis(name: str, values: Any) -> Array:
+def _axis(name: str, values: object) -> Array:
     array = real_array(values, f"Axis {name!r}")
     if array.ndim == 2 and 1 in array.shape and not is_traced(array):
         # MATLAB files hold every vector as a matrix.

@@ -3,13 +3,12 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from jid.formula.expression import Derivative, Name, nodes, shift_of
 from jid.formula.formula import Formula
-from jid.runtime.arrays import changed, namespace, ratio, stepped
+from jid.runtime.arrays import NumArray, changed, namespace, ratio, stepped
 from jid.runtime.backend import each, surely, while_loop
 from jid.samples import sines
 from jid.samples.channels import Channels
@@ -44,7 +43,9 @@ def moving_names(formula: Formula) -> set[str]:
     return {shift_of(node.name).variable for node in inside if isinstance(node, Name)}
 
 
-def spline_scales(data: Channels, formula: Formula, noise: Mapping[str, Any]) -> tuple[Scale, ...]:
+def spline_scales(
+    data: Channels, formula: Formula, noise: Mapping[str, NumArray]
+) -> tuple[Scale, ...]:
     """`noise` is the variance of each channel's. Traced data get room for the finest splines."""
     xp, dimension, paces, scales = namespace(data.lines[0].times), len(data.lines), [], []
     # A field's signal often fills only a corner of it.
@@ -61,8 +62,8 @@ def spline_scales(data: Channels, formula: Formula, noise: Mapping[str, Any]) ->
         stride = xp.minimum(stride, line.usable.sum() / least).clip(min=_SHORTEST_STRIDE)
         paces.append((lag, stride))
     lags, strides = zip(*paces, strict=True)
-    strides = _between_holes(data.missing, strides, list(map(degree_for, formula.orders)))
-    for line, zeros, lag, stride in zip(data.lines, formula.orders, lags, strides, strict=True):
+    shortened = _between_holes(data.missing, strides, list(map(degree_for, formula.orders)))
+    for line, zeros, lag, stride in zip(data.lines, formula.orders, lags, shortened, strict=True):
         degree = degree_for(zeros)
         rows, block = line.size // _SHORTEST_STRIDE + degree, 1
         if xp is np:
@@ -76,14 +77,16 @@ def spline_scales(data: Channels, formula: Formula, noise: Mapping[str, Any]) ->
     return tuple(scales)
 
 
-def _between_holes(missing: Any, strides: Sequence[Any], degrees: Sequence[int]) -> Any:
+def _between_holes(
+    missing: NumArray | None, strides: Sequence[NumArray], degrees: Sequence[int]
+) -> Sequence[NumArray] | NumArray:
     """The strides, shortened until a fair share of the splines touch no missing value."""
     if missing is None or surely(~missing.any()):
         return strides
     xp = namespace(missing, *strides)
     varies = xp.stack([xp.diff(missing, axis=axis).any() for axis in range(missing.ndim)])
 
-    def crowded(strides: Any) -> Any:
+    def crowded(strides: NumArray) -> NumArray:
         touched = missing
         for axis, size in enumerate(missing.shape):
             width = xp.minimum(strides[axis] * (degrees[axis] + 1) + WIDEST - 2, size).astype(int)
@@ -94,13 +97,15 @@ def _between_holes(missing: Any, strides: Sequence[Any], degrees: Sequence[int])
         room = (varies & (strides > _SHORTEST_STRIDE)).any()
         return room & ((~touched).mean() < _CLEAR_SHARE * (~missing).mean())
 
-    def shorter(strides: Any) -> Any:
+    def shorter(strides: NumArray) -> NumArray:
         return xp.where(varies, (0.8 * strides).clip(min=_SHORTEST_STRIDE), strides)
 
     return while_loop(crowded, shorter, xp.stack(strides))
 
 
-def pace(data: Channels, formula: Formula, noise: Mapping[str, Any], axis: int) -> tuple[Any, Any]:
+def pace(
+    data: Channels, formula: Formula, noise: Mapping[str, NumArray], axis: int
+) -> tuple[NumArray, NumArray]:
     """The common steps per radian at the RMS frequency of the fastest highest derivative.
 
     Second comes the noise in that derivative at that scale, as a share of its size.
@@ -110,7 +115,7 @@ def pace(data: Channels, formula: Formula, noise: Mapping[str, Any], axis: int) 
     # An input may jump at every sample; the response is what sets the pace.
     names = [name for name in data.measured if name in moving_names(formula)] or data.measured
 
-    def of(values: Any, clock: Line | None, variance: Any) -> Any:
+    def of(values: NumArray, clock: Line | None, variance: NumArray) -> NumArray:
         others = tuple(slice(None, None, max(size // 24, 1)) for size in values.shape)
         kept = (*others[:axis], slice(None), *others[axis + 1 :])
         lines = values[kept] - values[kept].mean()
@@ -124,7 +129,7 @@ def pace(data: Channels, formula: Formula, noise: Mapping[str, Any], axis: int) 
     return stepped(xp.fmax(paces[:, 0].min(), 0.1), 32), stepped(paces[:, 1].max(), 8)
 
 
-def _pace(lines: Any, line: Line, order: int, noise: Any) -> tuple[Any, Any]:
+def _pace(lines: NumArray, line: Line, order: int, noise: NumArray) -> tuple[NumArray, NumArray]:
     """At the first lag at which one more difference outgrows those of this `order`."""
     xp = namespace(lines)
     # An odd hop does not beat with a period of two or four samples.
@@ -136,7 +141,7 @@ def _pace(lines: Any, line: Line, order: int, noise: Any) -> tuple[Any, Any]:
     gains = [math.comb(2 * k, k) for k in (order, order + 1)]
     lower, upper = (noise * gain for gain in gains)
 
-    def tried(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    def tried(state: tuple[NumArray, ...]) -> tuple[NumArray, ...]:
         lags = groups[state[0]]
         samples, inside = line.spaced(starts, lags[:, None], order + 1)
         values = lines.take(samples, axis=0)
@@ -156,7 +161,7 @@ def _pace(lines: Any, line: Line, order: int, noise: Any) -> tuple[Any, Any]:
         first = found.argmax()
         return state[0] + 1, found[first], lags[first], slope[first], bend[first]
 
-    start = xp.asarray(0), xp.asarray(False), groups[0, 0], xp.zeros(()), xp.zeros(())
+    start = tuple(map(xp.asarray, (0, False, groups[0, 0], np.zeros(()), np.zeros(()))))
     _, found, lag, slope, bend = while_loop(lambda s: ~s[1] & (s[0] < len(groups)), tried, start)
     angle = xp.arccos(1 - ratio(bend, slope).clip(max=2.0) / 2)
     lag, noisiness = lag / angle, xp.sqrt(lower / slope / lag)

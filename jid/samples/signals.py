@@ -46,14 +46,17 @@ def cubics(
         hold = 1 if hold is None else hold
         latest = np.maximum.accumulate(np.arange(len(times)) * ~np.isnan(values))
         now, jumps = values[latest], np.diff(values[latest], append=values[latest[-1]])
-        slopes = (hold == 0) * jumps / np.r_[np.diff(times), 1.0]
-        return np.pad(np.column_stack([now + (hold < 0) * jumps, slopes]), ((0, 0), (0, 2)))
+        found = np.zeros((len(times), 4))
+        found[:, 0] = now + jumps if hold < 0 else now
+        if hold == 0:
+            found[:, 1] = jumps / np.r_[np.diff(times), 1.0]
+        return found
     if smooth and cut(times, known=~np.isnan(values)).usable.any():
         values = estimates([(times, values)], 1)[0][0][:, 0]
     known, found = np.flatnonzero(~np.isnan(values)), np.zeros((len(times), 4))
     # A spline would ring around a jump, so each stretch has its own, up to the next.
-    jumps = jump_steps(line_of(times[known]), values[known], 1) & (not smooth)
-    parts = np.split(known, np.flatnonzero(jumps) + 1)
+    breaks = [] if smooth else jump_steps(line_of(times[known]), values[known], 1)
+    parts = np.split(known, np.flatnonzero(breaks) + 1)
     spans = np.split(np.arange(len(times)), [part[0] for part in parts[1:]])
     for part, span in zip(parts, spans, strict=True):
         spline = CubicSpline(times[part], values[part])

@@ -1,18 +1,17 @@
 """The paper's test functions sin(kπt/T), made fit for higher derivatives and fast signals."""
 
 import math
-from typing import Any
 
 import equinox as eqx
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jid.runtime.arrays import EPS, golden_fractions, namespace
+from jid.runtime.arrays import EPS, NumArray, golden_fractions, namespace
 from jid.runtime.backend import if_any
 
 # A function's values, and those of its derivatives.
-Jet = list[Any]
+Jet = list[NumArray]
 
 PAPER_COUNT = 50
 MAX_COUNT = 4_096
@@ -34,12 +33,12 @@ def lowest_sines_suffice(count: int, wavenumbers: Array, shares: Array) -> Array
     return (fastest <= count / 2) | broadband
 
 
-def reach_for(wavenumbers: Any) -> Array:
+def reach_for(wavenumbers: NumArray) -> Array:
     """A wavenumber past the second harmonic, rounded so that small changes in data keep it."""
     return round_up(2.5 * wavenumbers.max(initial=1.0))
 
 
-def round_up(wavenumber: Array) -> Array:
+def round_up(wavenumber: NumArray) -> Array:
     xp = namespace(wavenumber)
     return xp.round(2 ** (xp.ceil(2 * xp.log2(xp.maximum(wavenumber, 1.0))) / 2))
 
@@ -53,12 +52,14 @@ class Sines(eqx.Module):
     middle, so that the functions are by turns even and odd there, with a sweep or without.
     """
 
-    length: Any
-    sweep: Any
+    length: NumArray | float
+    sweep: NumArray | float
     count: int = eqx.field(static=True)
     order: int = eqx.field(static=True)
 
-    def tested(self, position: Any, stretch: tuple[Any, Any] | None = None) -> list[Any]:
+    def tested(
+        self, position: NumArray, stretch: tuple[NumArray, NumArray] | None = None
+    ) -> list[NumArray]:
         """φ, −φ′, φ″ and so on, each `(count, n)`: it takes the place of that many derivatives.
 
         A `stretch` is the position within one, and its length. The envelope is then sinᵐ of that.
@@ -66,7 +67,7 @@ class Sines(eqx.Module):
         xp, rate, group = namespace(position), np.pi / self.length, len(self._depths)
         orders, fine = range(self.order + 1), np.arange(1, group + 1)[:, None]
 
-        def wave(rate: Any, position: Any) -> Jet:
+        def wave(rate: NumArray | float, position: NumArray) -> Jet:
             # XLA takes real sines for cheap, and would repeat them at every use.
             turn = xp.exp(1j * (rate * position))
             return [(1j * rate) ** k * turn for k in orders]
@@ -90,22 +91,22 @@ class Sines(eqx.Module):
         return [(-1) ** k * z.imag.reshape(-1, len(position))[: self.count] for k, z in pairs]
 
     @property
-    def wavenumbers(self) -> Float[Array, " count"]:
+    def wavenumbers(self) -> Float[NumArray, " count"]:
         """About the highest wavenumber in each function."""
         swept = self.sweep * np.resize(self._depths, self.count)
         return swept + np.arange(1, self.count + 1) + max(self.order - 1, 0)
 
     @property
-    def rates(self) -> Float[Array, " count"]:
+    def rates(self) -> Float[NumArray, " count"]:
         return self.wavenumbers * np.pi / self.length
 
-    def weights(self, wavenumber: Any, terms: int) -> Float[Array, " count"]:
+    def weights(self, wavenumber: NumArray, terms: int) -> Float[NumArray, " count"]:
         """Noise in a differentiated column grows with the wavenumber, once past the signal's."""
         corner = namespace(wavenumber).maximum(wavenumber, terms)
         return 1 / namespace(corner).sqrt(1 + (self.wavenumbers / corner) ** 2) ** self.order
 
     @property
-    def rounding(self) -> Float[Array, " count"]:
+    def rounding(self) -> Float[NumArray, " count"]:
         """The relative rounding of a sum against each function: its phase grows with k."""
         return EPS * (2 + self.wavenumbers**0.5)
 
@@ -116,10 +117,11 @@ class Sines(eqx.Module):
 
 def _product(first: Jet, second: Jet) -> Jet:
     """Leibniz's rule."""
-    orders = range(len(first))
-    return [
-        sum(math.comb(n, k) * first[k] * second[n - k] for k in orders[: n + 1]) for n in orders
-    ]
+    found = []
+    for n in range(len(first)):
+        products = [math.comb(n, k) * first[k] * second[n - k] for k in range(n + 1)]
+        found.append(sum(products[1:], products[0]))
+    return found
 
 
 def _exponential(exponent: Jet) -> Jet:

@@ -1,10 +1,8 @@
 """Derivatives of sampled values: from a least-squares spline if they are noisy, else stencils."""
 
-from typing import Any
-
 import numpy as np
 
-from jid.runtime.arrays import mean_where, namespace
+from jid.runtime.arrays import NumArray, mean_where, namespace
 from jid.runtime.backend import repeated
 from jid.runtime.sparse import Operator, Projection, along, sparse
 from jid.samples.line import MIN_SAMPLES, Line, line_of, long_enough
@@ -36,7 +34,7 @@ class Smoother:
         }
         self._projection = Projection(self._bases[0], degree)
 
-    def __call__(self, values: Any, axis: int, order: int) -> Any:
+    def __call__(self, values: NumArray, axis: int, order: int) -> NumArray:
         offset = values.mean(axis=axis, keepdims=True)
         fitted = along(self._bases[order], along(self._projection, values - offset, axis), axis)
         return fitted if order else fitted + offset
@@ -52,8 +50,8 @@ class Stencils:
 
         self._slopes = line.tabulated(slopes, -1)
 
-    def __call__(self, values: Any, axis: int, order: int) -> Any:
-        def slope(values: Any) -> Any:
+    def __call__(self, values: NumArray, axis: int, order: int) -> NumArray:
+        def slope(values: NumArray) -> NumArray:
             return along(self._slopes, values - values.mean(axis=axis, keepdims=True), axis)
 
         return repeated(slope, values, order)
@@ -68,9 +66,9 @@ def differentiator(
     return Smoother(line, stride / _RUNG if finer else stride, order)
 
 
-def smoothing_stride(line: Line, values: np.ndarray, axis: int = 0) -> float | None:
+def smoothing_stride(line: Line, values: NumArray, axis: int = 0) -> float | None:
     """The cell size that best tells known values from their noise; None if they show no noise."""
-    columns = np.moveaxis(values, axis, 0).reshape(line.size, -1)
+    columns = np.moveaxis(np.asarray(values), axis, 0).reshape(line.size, -1)
     columns = columns[:, :: max(columns.size // _MOST_VALUES, 1)]
     if (skipped := line.size // _MOST_VALUES) > 0:
         # Pieces from all along a long line.

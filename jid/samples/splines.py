@@ -1,10 +1,8 @@
 """B-splines on a `Line`, with knots at samples. SciPy's would need the knots to be known."""
 
-from typing import Any
-
 import numpy as np
 
-from jid.runtime.arrays import namespace, ratio
+from jid.runtime.arrays import NumArray, namespace, ratio
 from jid.runtime.backend import surely
 from jid.samples.line import Line
 from jid.samples.quadrature import WIDEST
@@ -19,7 +17,7 @@ class Splines:
             each sample, or before the last of a stretch; and which of them exist.
     """
 
-    def __init__(self, line: Line, stride: Any, degree: int, zeros: int = 0) -> None:
+    def __init__(self, line: Line, stride: NumArray | float, degree: int, zeros: int = 0) -> None:
         xp, self.line, self.degree = namespace(line.times), line, degree
         steps, fewer = (line.last - line.first).clip(min=1), degree - 2 * zeros
         most = xp.minimum(steps, steps + 1 - fewer).clip(min=1)
@@ -37,16 +35,15 @@ class Splines:
         fractions: np.ndarray,
         orders: range,
         averaging: bool = False,
-        chosen: Any = slice(None),
-    ) -> dict[int, Any]:
+        chosen: NumArray | slice = slice(None),
+    ) -> dict[int, NumArray]:
         """Derivatives `(degree + 1, fractions, samples)`, at a column of fractions of each step.
 
         `averaging` functions have an integral of one. This is the recursion of Cox and de Boor.
         """
         line, degree, xp = self.line, self.degree, namespace(self.line.times)
-        knots = ((line.position[self._knots(chosen)] - line.position[chosen]) * line.unit[chosen])[
-            :, None
-        ]
+        offsets = line.position[self._knots(chosen)] - line.position[chosen]
+        knots = (offsets * line.unit[chosen])[:, None]
         x = fractions * (line.steps * line.unit)[chosen]
         found = {0: xp.ones((1, *x.shape))}
         for level in range(1, degree + 1):
@@ -61,7 +58,7 @@ class Splines:
         scale = self.present[:, None, chosen] * (ratio(degree + 1.0, widths) if averaging else 1.0)
         return {order: scale * found[order] for order in orders}
 
-    def kinds(self) -> tuple[Any, Any]:
+    def kinds(self) -> tuple[np.ndarray | slice, np.ndarray | slice]:
         """Some samples, and for every sample the one among them around which all looks the same.
 
         Cells of even steps have two lengths, in a regular pattern, so there are few kinds.
@@ -79,17 +76,14 @@ class Splines:
         sizes = line.size, line.size, 2 * WIDEST + 1, 2 * WIDEST + 1
         return np.unique(np.ravel_multi_index([cells, within, *ends], sizes), True, True)[1:]
 
-    def _knots(self, samples: Any) -> Any:
-        line, cells, offsets = (
-            self.line,
-            self._cells[samples],
-            np.arange(-self.degree, self.degree + 2),
-        )
+    def _knots(self, samples: NumArray | slice) -> NumArray:
+        line, cells = self.line, self._cells[samples]
+        offsets = np.arange(-self.degree, self.degree + 2)
         turns = (self._cell[samples] + offsets[:, None]).clip(0, cells)
         places = line.first[samples] + turns * self._steps[samples] // cells
         return namespace(line.times).minimum(places, line.last[samples])
 
 
-def _raised(same: Any, following: Any) -> Any:
+def _raised(same: NumArray, following: NumArray) -> NumArray:
     """Each function of one degree gives a share to two neighbours of the next."""
     return namespace(same).concatenate([same[:1], same[1:] + following[:-1], following[-1:]])

@@ -1,10 +1,8 @@
 """Series that are constant from one jump to the next: switched inputs, and slow sensors."""
 
-from typing import Any
-
 import numpy as np
 
-from jid.runtime.arrays import mean_where, namespace
+from jid.runtime.arrays import NumArray, SameArray, mean_where, namespace
 
 _MOST_MOVING = 0.6
 # A quantised sensor also holds its value, but moves by steps far smaller than its range.
@@ -14,7 +12,7 @@ _ROUGH = 15.0
 _LEAST_STAIRS, _MOSTLY = 8, 0.8
 
 
-def is_switched(values: np.ndarray, declared: bool = False) -> bool:
+def is_switched(values: NumArray, declared: bool = False) -> bool:
     """Whether a known series rests between large jumps. A `declared` input need not rest."""
     values = values[~np.isnan(values)]
     steps = np.abs(np.diff(values))
@@ -29,15 +27,15 @@ def is_switched(values: np.ndarray, declared: bool = False) -> bool:
     return declared and bool(np.mean(np.diff(values, 4) ** 2) > _ROUGH * np.mean(steps**2))
 
 
-def is_staircase(values: Any) -> Any:
+def is_staircase(values: NumArray) -> NumArray:
     """Whether a series rests after nearly every change."""
     steps, before = _changes(values)
-    moves = abs(steps) > 0
+    moves = namespace(steps).abs(steps) > 0
     rests = (steps == 0) & moves[before]
     return (moves.sum() >= _LEAST_STAIRS) & (rests.sum() >= _MOSTLY * moves.sum())
 
 
-def without_repeats(values: Any) -> Any:
+def without_repeats(values: SameArray) -> SameArray:
     """A sensor's staircase with NaN wherever it says nothing new; any other series as it is.
 
     A logger that repeats a slow channel is right just after each change. A coarse converter, which
@@ -46,14 +44,15 @@ def without_repeats(values: Any) -> Any:
     if not values.ndim:
         return values
     xp, steps = namespace(values), _changes(values)[0]
-    moves = abs(steps) > 0
-    smallest = xp.where(moves, abs(steps), np.inf).min()
-    one_level = mean_where(abs(steps) < 1.01 * smallest, moves) >= _MOSTLY
+    sizes = xp.abs(steps)
+    moves = sizes > 0
+    smallest = xp.where(moves, sizes, np.inf).min()
+    one_level = mean_where(sizes < 1.01 * smallest, moves) >= _MOSTLY
     fresh = xp.where(moves, values - one_level * xp.where(moves, steps, 0.0) / 2, np.nan)
     return xp.where(is_staircase(values), fresh, values)
 
 
-def _changes(values: Any) -> tuple[Any, Any]:
+def _changes(values: NumArray) -> tuple[NumArray, NumArray]:
     """Each value less the last known one before it, and where that one is."""
     xp = namespace(values)
     latest = xp.maximum.accumulate(xp.arange(len(values)) * ~xp.isnan(values))

@@ -7,7 +7,7 @@ operator, which is made only if some record of the batch needs it.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -28,9 +28,9 @@ class Tabulated:
     If they are known to be even, that is True and not an array.
     """
 
-    even: Any
+    even: NumArray | np.bool_
     table: Operator
-    factor: Any
+    factor: NumArray
     general: Callable[[], Operator]
 
     @classmethod
@@ -51,7 +51,7 @@ class Tabulated:
         return for_traced(self.table)
 
 
-def unless(even: Any, make: Callable[[], Tree]) -> Tree | None:
+def unless(even: NumArray | np.bool_, make: Callable[[], Tree]) -> Tree | None:
     """Arrays that are read only if the times are not `even`, and so are otherwise left unset."""
     if not isinstance(even, Array):
         return None
@@ -69,5 +69,5 @@ def unmoved(times: Array) -> Array:
 
 
 @unmoved.defjvp
-def _moved(*_: Any) -> tuple[Array, Array]:
+def _moved(*_: object) -> tuple[Array, Array]:
     return jnp.zeros(()), jnp.zeros(())

@@ -1,13 +1,13 @@
 """Assembly of traced values: the same weak forms, as one program whose shapes are fixed."""
 
 import functools
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from jid.runtime.arrays import changed, mean_where
+from jid.runtime.arrays import NumArray, changed, mean_where
 from jid.runtime.backend import if_any, stop_gradient
 from jid.runtime.vector.primitive import vectorised
 from jid.samples.channels import Run
@@ -37,7 +37,7 @@ def traced_system(record: Record) -> tuple[LinearSystem, list[Plan]]:
     forms = [record.form([_filled(run)], regular) for run in record.runs]
     suits = jnp.stack([record.regular, *map(lowest_sines, forms if free else ())]).all()
     first = record.whole(list(map(record.part, forms)), "sines")
-    rows = max(len(first.G), free * (2 * len(record.formula.columns) + TRENDS))
+    rows = max(len(first.G), 2 * len(record.formula.columns) + TRENDS) if free else len(first.G)
     first = _padded(first, rows, len(first.terms))
 
     def mended() -> LinearSystem:
@@ -52,7 +52,7 @@ def traced_system(record: Record) -> tuple[LinearSystem, list[Plan]]:
 
 
 @eqx.filter_jit
-def traced_columns(record: Record) -> Any:
+def traced_columns(record: Record) -> Array:
     """The raw [G | b] under a plan that leaves nothing open."""
     return jnp.concatenate([form.raw for form in _forms(record, record.plan)])
 
@@ -73,13 +73,12 @@ def _filled(run: Run) -> Run:
 def _padded(system: LinearSystem, rows: int, probes: int) -> LinearSystem:
     """With rows of no weight, and at least this many `probes` in the Jacobian."""
 
-    def pad(array: Any, size: int = rows) -> Any:
+    def pad(array: NumArray, size: int = rows) -> NumArray:
         if not array.ndim:
             return array
-        axis = max(array.ndim - 2, 0)
-        return jnp.pad(
-            array, [(0, max(size - n, 0) * (k == axis)) for k, n in enumerate(array.shape)]
-        )
+        axis, widths = max(array.ndim - 2, 0), [(0, 0)] * array.ndim
+        widths[axis] = 0, max(size - array.shape[axis], 0)
+        return jnp.pad(array, widths)
 
     errors = jax.tree.map(pad, changed(system.uncertainty, jacobian=None))
     errors = changed(errors, jacobian=pad(system.uncertainty.jacobian, probes))

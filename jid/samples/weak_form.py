@@ -8,13 +8,13 @@ import math
 import operator
 from collections.abc import Collection
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from jid.formula.expression import Functions, Name, Piece, shift_of
 from jid.formula.formula import Formula
 from jid.runtime.arrays import (
+    NumArray,
     changed,
     mean_where,
     namespace,
@@ -71,7 +71,9 @@ class SampleForm:
         pairs, complete = zip(data.lines, parallel, strict=True), bool(self.plan.regular)
         shared = [] if apart else [Differences(*pair, complete) for pair in pairs]
 
-        def of(values: Any, stated: Any, eps: Any, line: Line | None, state: Any) -> Roughness:
+        def of(
+            values: NumArray, stated: NumArray, eps: NumArray, line: Line | None, state: NumArray
+        ) -> Roughness:
             if not self.plan.regular:
                 usable = (clock.usable for clock in ([line] if line else data.lines))
                 known = functools.reduce(operator.and_, xp.meshgrid(*usable, indexing="ij"))
@@ -81,14 +83,14 @@ class SampleForm:
                 values, [Differences(line)] if line else shared, eps, stated, state, self.thin
             )
             # The kinks that switches put into a response would pass for strongly coloured noise.
-            return found._replace(colour=1.0) if held else found
+            return found._replace(colour=xp.ones(())) if held else found
 
         found = each(
             of, {name: (*channel[:4], name in states) for name, channel in channels.items()}
         )
         if any(self.formula.orders) or len(data.lines) > 1 or not found:
             return found
-        share: Any = 1.0
+        share = xp.ones(())
         if not self.formula.homogeneous:
             rule = self.rule_of(QUADRATURES["high-order"], tested=False)
             sizes = {name: errors.noise for name, errors in found.items()}
@@ -101,7 +103,7 @@ class SampleForm:
         }
 
     @cached_property
-    def variances(self) -> dict[str, Any]:
+    def variances(self) -> dict[str, NumArray]:
         noise = {name: (errors.noise,) for name, errors in self.errors.items()}
         found = each(lambda sizes: mean_where(sizes**2, sizes == sizes), noise)
         return dict.fromkeys(self.plan.switched, self.xp.zeros(())) | found
@@ -115,7 +117,7 @@ class SampleForm:
         return spline_scales(self.fixed, self.formula, self.variances)
 
     @property
-    def rates(self) -> Any:
+    def rates(self) -> NumArray:
         """The data's angular frequency along each axis."""
         pairs = zip(self.fixed.lines, self.scales, strict=True)
         return self.xp.stack([1 / (line.mean_step * scale.lag) for line, scale in pairs])
@@ -150,19 +152,22 @@ class SampleForm:
         return TabulatedTests(self.data.lines[0], family, rules, order, power=int(sines))
 
     @cached_property
-    def weights(self) -> Any:
+    def weights(self) -> NumArray:
         """Those of the tests. One that touches a missing value has none."""
         weights = functools.reduce(self.xp.kron, [tests.weights for tests in self.tests])
         if self.data.missing is None:
             return weights
         touched = 1.0 * self.data.missing
         for axis, tests in enumerate(self.tests):
-            local = isinstance(tests, SplineTests) and tests.supports()
-            touched = touched.sum() if local is False else along(local, touched, axis)
+            touched = (
+                along(tests.supports(), touched, axis)
+                if isinstance(tests, SplineTests)
+                else touched.sum()
+            )
         return weights * (touched.ravel() == 0)
 
     @cached_property
-    def width(self) -> Any:
+    def width(self) -> NumArray | int:
         """On erratic steps, the stencil width at which the tested variables change least."""
         usual, data = QUADRATURES[self.plan.quadrature].width, self.fixed
         if self.plan.even:
@@ -177,11 +182,11 @@ class SampleForm:
         pieces = [Piece(self.formula.orders, Name(name)) for name in data.measured]
         xp, counted = self.xp, self.weights > 0
 
-        def tested(width: Any) -> Any:
+        def tested(width: NumArray) -> NumArray:
             rule = self.rule_of(Quadrature(width))
             return stop_gradient(rule.tested(rule.fields(data.values), pieces))
 
-        def steadiest() -> Any:
+        def steadiest() -> NumArray:
             each = mapped(tested, xp.asarray(_WIDTHS))
             both = xp.concatenate([xp.diff(each, axis=0), each[-1:]]).swapaxes(0, 1)
             *moves, sizes = quantile_where(abs(both), counted, 0.75)
@@ -206,8 +211,10 @@ class SampleForm:
         pairs = zip(self.tests, orders, strict=True) if tested else ()
         matrices = [tests.matrices(quadrature, sorted({0, *used})) for tests, used in pairs]
 
-        def interpolation(line: Line, at: Any, anchors: Any, held: Any) -> Any:
-            def weigh(nodes: Any, used: Any) -> Any:
+        def interpolation(
+            line: Line, at: NumArray, anchors: NumArray, held: NumArray
+        ) -> tuple[NumArray, NumArray]:
+            def weigh(nodes: NumArray, used: NumArray) -> NumArray:
                 # A held value stands for its step, so a shifted step is the mean of those it spans.
                 before = self.xp.where(used & (nodes <= 0), nodes, -np.inf).max(axis=0)
                 after = self.xp.where(used & (nodes > 0), nodes, np.inf).min(axis=0)
@@ -239,16 +246,16 @@ class SampleForm:
             patch=data.patches and functools.partial(data.patches.fill, finer=not quadrature.spare),
         )
 
-    def columns_by(self, rule: Rule) -> Any:
+    def columns_by(self, rule: Rule) -> NumArray:
         return self.formula.mix(rule.tested(rule.fields(self.data.values), self.formula.pieces))
 
     @cached_property
-    def raw(self) -> Any:
+    def raw(self) -> NumArray:
         """[G | b] of the samples as they are."""
         return self.columns_by(self.rule)
 
     @cached_property
-    def unbiasing(self) -> Any:
+    def unbiasing(self) -> NumArray:
         """What to add to `raw` for the bias that noise puts into polynomial terms."""
         data, sensors = self.data, {}
         examined = tuple(slice(None, None, step) for step in self.thin)
@@ -265,7 +272,9 @@ class SampleForm:
         }
         return self.xp.zeros_like(self.raw) + unbiasing(self.rule, self.formula, data.values, noisy)
 
-    def _typical_variance(self, values: Any, noise: Any, stated: Any, exact: Any) -> Any:
+    def _typical_variance(
+        self, values: NumArray, noise: NumArray, stated: NumArray, exact: NumArray
+    ) -> NumArray:
         """That of the noise which is everywhere: jumps and outliers do not count."""
         xp, known = self.xp, noise == noise
         # The variable's own variance carries the units, and so the derivative.

@@ -130,14 +130,14 @@ def judge(
         spare=xp.maximum(scaled.rows - count, 1.0),
         white=white,
         noise=louder * white,
-        known=scaled.bound @ abs(vectors) + deviation,
+        known=scaled.bound @ xp.abs(vectors) + deviation,
         allowance=scaled.allowance + deviation,
     )
 
     variance, attenuation, steady = xp.zeros(()), xp.zeros(()), size
     if len(errors):
         variance = xp.mean((inverse @ errors) ** 2, axis=0)
-        attenuation = SAFETY * louder**2 * abs(root @ (root.T @ scaled.with_terms(errors)))
+        attenuation = SAFETY * louder**2 * xp.abs(root @ (root.T @ scaled.with_terms(errors)))
     if scaled.target_noise is not None:
         variance += inverse**2 @ scaled.target_noise**2 @ vectors[scaled.terms :] ** 2
     # An integrator's bias lies in the range of G, so ill-conditioning hardly magnifies it.
@@ -154,7 +154,7 @@ def judge(
     mimicked = gain * _mimicked(scaled, residual, steady, gain.max()) * targets
     bounds = terms._replace(mimicked=mimicked).bound(clearance)
     # The residual may be a drift's or a disturbance's, and passes while the bounds say something.
-    informative = (abs(vectors[: scaled.terms]) > bounds).any(axis=0)
+    informative = (xp.abs(vectors[: scaled.terms]) > bounds).any(axis=0)
     tolerated = explained + xp.maximum(scaled.allowance, scaled.bias)
     disturbed = xp.where(informative, HIDDEN * residual.noise, 0.0)
     return Judgement(bounds, explained, xp.maximum(tolerated, disturbed))
@@ -188,7 +188,9 @@ def _drift(
     visible, priors = shapes - G @ shifts, xp.eye(len(shapes))[..., None] * noise
     solvers = mapped(left_inverse, xp.concatenate([visible, priors], axis=1).T)
     sizes = xp.einsum("fsr,rf->sf", solvers[..., : len(G)], left)[:, None]
-    moves = abs((sizes * shifts).sum(axis=0)) + CHANCE * noise * norm(shifts.T @ solvers, axis=-1).T
+    moves = (
+        xp.abs((sizes * shifts).sum(axis=0)) + CHANCE * noise * norm(shifts.T @ solvers, axis=-1).T
+    )
     without = xp.hypot(norm(left - (sizes * visible).sum(axis=0)), noise * norm(sizes[:, 0]))
     # Where the terms hide most of a drift, as in one transient, a missing term could mimic it.
     hidden = 1 - ratio(norm(visible, (0, 1)), norm(shapes, (0, 1))) ** 2

@@ -17,7 +17,7 @@ import scipy.linalg
 from scipy.ndimage import gaussian_filter1d
 from scipy.special import ndtri, stdtrit
 
-from jid.runtime.arrays import EPS, norm, ratio
+from jid.runtime.arrays import EPS, NumArray, norm, ratio
 from jid.runtime.backend import host_or_jit
 from jid.solver.margins import CHANCE, FEWEST, STRETCHES
 from jid.solver.scaling import Scaled, scale
@@ -146,7 +146,7 @@ class _RowErrors(NamedTuple):
         )
 
     def _weights(
-        self, residual: np.ndarray, draws: np.ndarray, in_b: np.ndarray, stated: bool
+        self, residual: NumArray, draws: NumArray, in_b: NumArray, stated: bool
     ) -> tuple[np.ndarray, float]:
         """The factor for the draws in each row, and that for the echoes."""
         U, probes = self.U, self.echoes.reshape(-1, len(residual))

@@ -2,11 +2,10 @@
 
 import equinox as eqx
 import numpy as np
-from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jid.runtime import linalg
-from jid.runtime.arrays import EPS, changed, namespace, norm, ratio
+from jid.runtime.arrays import EPS, NumArray, changed, namespace, norm, ratio
 from jid.runtime.backend import surely, while_loop
 from jid.solver.bounds import beyond, loudness
 from jid.solver.margins import CHANCE, DRAWS, HIDDEN, SAFETY
@@ -22,14 +21,14 @@ class Spectrum(eqx.Module):
     `factor` is the triangle of [G | b], with the drift that `signal` leaves out.
     """
 
-    signal: Float[Array, "terms terms"]
-    error: Float[Array, "terms terms"]
-    singular_values: Float[Array, " terms"]
-    clearance: Float[Array, " terms"]
-    factor: Float[Array, "columns columns"]
+    signal: Float[NumArray, "terms terms"]
+    error: Float[NumArray, "terms terms"]
+    singular_values: Float[NumArray, " terms"]
+    clearance: Float[NumArray, " terms"]
+    factor: Float[NumArray, "columns columns"]
 
     @property
-    def rank(self) -> Int[Array, ""]:
+    def rank(self) -> Int[NumArray, ""]:
         return (self.clearance > CLEAR).sum()
 
 
@@ -86,13 +85,13 @@ def spectrum(scaled: Scaled) -> Spectrum:
     return Spectrum(signal, error, singular_values, clearance, factor)
 
 
-def directions(spectrum: Spectrum) -> Float[Array, "terms terms"]:
+def directions(spectrum: Spectrum) -> Float[NumArray, "terms terms"]:
     """The right singular vectors that go with `clearance`, as columns with ‖error v‖ = 1."""
     whitened = linalg.divide_by_upper(spectrum.signal, spectrum.error)
     return linalg.solve_upper(spectrum.error, linalg.right_vectors(whitened))
 
 
-def independent_columns(spectrum: Spectrum, count: Int[Array, ""]) -> Bool[Array, " terms"]:
+def independent_columns(spectrum: Spectrum, count: Int[NumArray, ""]) -> Bool[NumArray, " terms"]:
     """The first `count` pivots of a column-pivoted QR, as in the paper's Algorithm 1."""
     terms, xp, error = len(spectrum.signal), namespace(spectrum.signal), spectrum.error
     # Directions below the error are removed first, so that none of them can win a pivot.
@@ -103,11 +102,13 @@ def independent_columns(spectrum: Spectrum, count: Int[Array, ""]) -> Bool[Array
     return _pivot(clean * preference, count)
 
 
-def _pivot(matrix: Float[Array, "terms terms"], count: Int[Array, ""]) -> Bool[Array, " terms"]:
+def _pivot(
+    matrix: Float[NumArray, "terms terms"], count: Int[NumArray, ""]
+) -> Bool[NumArray, " terms"]:
     """Gram–Schmidt with pivoting. LAPACK's would leave the accelerator, once for each matrix."""
     xp = namespace(matrix)
 
-    def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(state: tuple[NumArray, NumArray]) -> tuple[NumArray, NumArray]:
         remainder, chosen = state
         sizes = xp.linalg.norm(remainder, axis=0)
         pivot = xp.argmax(xp.where(chosen, -1.0, xp.nan_to_num(sizes)))

@@ -38,7 +38,7 @@ class Recovery(eqx.Module):
     certificate: Certificate
 
     @classmethod
-    def of(cls, coefficients: Array, certificate: Certificate) -> "Recovery":
+    def of(cls, coefficients: NumArray, certificate: Certificate) -> "Recovery":
         """Without what the status rules out: a misfit has no bounds, and a failure no numbers."""
         xp, status = namespace(coefficients), certificate.status
         valid = status != Status.INVALID
@@ -115,23 +115,23 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
     scaled = stop_gradient(live)
     terms, xp = scaled.terms, namespace(scaled.columns)
     found, may_be_zero = spectrum(scaled), system.homogeneous is None and method == "svd"
-    homogeneous = xp.all(system.b == 0) if may_be_zero else np.bool_(bool(system.homogeneous))
+    homogeneous = xp.all(system.b == 0) if may_be_zero else np.asarray(bool(system.homogeneous))
 
     # A null vector is the fit of one column by the others, so one column is always left out.
     count = xp.minimum(found.rank, terms - homogeneous)
     upper, width = found.factor[:terms, :terms], len(found.factor)
 
-    def targets_for(kept: Array) -> tuple[NumArray, NumArray]:
+    def targets_for(kept: NumArray) -> tuple[NumArray, NumArray]:
         """For G c = 0, the last column left out takes the place of every target."""
         last, usual = terms - 1 - xp.argmax(~kept[::-1]), np.arange(terms, width)
         return last, usual if surely(~homogeneous) else xp.where(homogeneous, last, usual)
 
-    def reduced() -> tuple[Array, Array, Array]:
+    def reduced() -> tuple[NumArray, NumArray, NumArray]:
         kept = independent_columns(found, count)
         root = _pseudo_inverse(upper, kept)
         return kept, root, _refined(root, upper, found.factor[:terms, targets_for(kept)[1]])
 
-    def whole() -> tuple[Array, Array, Array]:
+    def whole() -> tuple[NumArray, NumArray, NumArray]:
         right = xp.column_stack([found.factor[:terms, terms:], scaled.valid * xp.eye(terms)])
         solved = solve_upper(xp.where(scaled.valid, upper, xp.eye(terms)), right)
         return xp.full(terms, scaled.valid), solved[:, -terms:], solved[:, :-terms]
@@ -140,7 +140,7 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
     kept, root, rough = if_any(scaled.valid & (count < terms), reduced, whole)
     weakest = xp.where(count > 0, found.clearance[count - 1], xp.inf)
 
-    def fitted(places: NumArray, first: Array) -> tuple[Array, Array, Array]:
+    def fitted(places: NumArray, first: NumArray) -> tuple[NumArray, NumArray, NumArray]:
         """The fits to these columns, vectors v that give their residuals [G | b] v, and those."""
         G, b = scaled.columns[:, :terms], scaled.columns[:, places]
         # A step on the rows themselves removes the triangle's rounding.
@@ -155,7 +155,7 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
     deficient = scaled.valid & (found.rank < terms - homogeneous)
     settled = kept | (pinned & ~deficient)
 
-    def with_relations() -> tuple[Array, Array]:
+    def with_relations() -> tuple[NumArray, NumArray]:
         relations, vectors, left = fitted(np.arange(terms), _refined(root, upper, upper))
         steady = changed(scaled, slow=None, stepping=None)
         margins, explained, _ = judge(steady, vectors, left, root, count, weakest, 0.0)
@@ -180,7 +180,7 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
     left = b - G @ fits
     doubtful = deficient & ~homogeneous
 
-    def completed() -> tuple[Array, Array]:
+    def completed() -> tuple[NumArray, NumArray]:
         move = doubtful * _completion(G, left, found.singular_values, count, scaled.rows)
         return move, left - G @ move
 
@@ -196,20 +196,21 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
     misfit = xp.where(homogeneous, found.rank == terms, excess > 0)
     valid = scaled.valid & xp.isfinite(coefficients).all(axis=0)
     shape, residual = system.b.shape[1:], ratio(norm(left), norm(b)) * norm(stop_gradient(b))
+    bounds = without_derivative(bounds, live.columns, "error_bounds")
     certificate = Certificate(
         status=status_of(valid, misfit, deficient).reshape(shape),
-        rank=found.rank,
-        error_bounds=without_derivative(
-            bounds.reshape(terms, *shape), live.columns, "error_bounds"
-        ),
-        residual=residual.reshape(shape),
-        singular_values=with_derivative(found.singular_values, _singular_values, G),
-        clearance=without_derivative(found.clearance, live.columns, "clearance"),
+        rank=xp.asarray(found.rank),
+        error_bounds=xp.reshape(bounds, (terms, *shape)),
+        residual=xp.reshape(residual, shape),
+        singular_values=xp.asarray(with_derivative(found.singular_values, _singular_values, G)),
+        clearance=xp.asarray(without_derivative(found.clearance, live.columns, "clearance")),
     )
     return Recovery.of(coefficients.reshape(terms, *shape), certificate)
 
 
-def _completion(G: Array, left: Array, spectrum: Array, count: Array, rows: Array) -> Array:
+def _completion(
+    G: NumArray, left: NumArray, spectrum: NumArray, count: NumArray, rows: NumArray
+) -> NumArray:
     """The move to least squares on all terms, where the rank is merely in doubt.
 
     Terms stay at zero only past a gap in the spectrum, if they would explain no more than chance.
@@ -225,7 +226,7 @@ def _completion(G: Array, left: Array, spectrum: Array, count: Array, rows: Arra
     return move * ((explains & (before > _ROUNDED**2)) | ~gap)
 
 
-def _pseudo_inverse(matrix: Float[Array, "rows n"], kept: Bool[Array, " n"]) -> Array:
+def _pseudo_inverse(matrix: Float[NumArray, "rows n"], kept: Bool[NumArray, " n"]) -> NumArray:
     """That of the kept columns, with zero rows for the rest.
 
     Unit rows stand in for the columns left out, so the QR has full rank and a true derivative.
@@ -235,47 +236,48 @@ def _pseudo_inverse(matrix: Float[Array, "rows n"], kept: Bool[Array, " n"]) -> 
     return inverse[:, : len(matrix)] * kept[:, None]
 
 
-def _refined(inverse: Array, matrix: Array, targets: Array) -> Array:
+def _refined(inverse: NumArray, matrix: NumArray, targets: NumArray) -> NumArray:
     """inverse @ targets, with the step of iterative refinement that makes it backward stable."""
     first = inverse @ targets
     return first + inverse @ (targets - matrix @ first)
 
 
-def _least_squares(columns: Array, kept: Array, targets: Array) -> Array:
+def _least_squares(columns: NumArray, kept: NumArray, targets: NumArray) -> NumArray:
     G = columns[:, : len(kept)]
     return _refined(_pseudo_inverse(G, kept), G, columns[:, targets])
 
 
-def _singular_values(G: Array) -> Array:
+def _singular_values(G: NumArray) -> NumArray:
     xp = namespace(G)
     return xp.pad(xp.linalg.svdvals(ratio(G, norm(G))), (0, max(G.shape[1] - len(G), 0)))
 
 
 def _determined_bounds(
-    fits: Float[Array, "terms targets"],
-    bounds: Float[Array, "terms targets"],
-    relations: Float[Array, "terms terms"],
-    margins: Float[Array, "terms terms"],
-    kept: Bool[Array, " terms"],
-) -> Float[Array, "terms targets"]:
+    fits: Float[NumArray, "terms targets"],
+    bounds: Float[NumArray, "terms targets"],
+    relations: Float[NumArray, "terms terms"],
+    margins: Float[NumArray, "terms terms"],
+    kept: Bool[NumArray, " terms"],
+) -> Float[NumArray, "terms targets"]:
     """Bounds for the coefficients that take part in no relation, and infinity for the rest."""
-    xp, relations, margins = namespace(fits), abs(relations) * ~kept, margins * ~kept
+    xp = namespace(fits)
+    relations, margins = xp.abs(relations) * ~kept, margins * ~kept
     determined = kept & (relations <= margins).all(axis=1)
     # A share in a relation that is too small to see still passes on some of the unknown term.
     leak = (relations + margins).sum(axis=1, keepdims=True)
-    bounds = bounds + UNDETERMINED_SIZE * leak * (1 + abs(fits).sum(axis=0))
+    bounds = bounds + UNDETERMINED_SIZE * leak * (1 + xp.abs(fits).sum(axis=0))
     # A share that may be whole leaves only that guess, which a stiff system's terms far exceed.
     return xp.where(determined[:, None] & (leak < 1), bounds, xp.inf)
 
 
 def _by_svd(
-    columns: Float[Array, "rows columns"],
+    columns: Float[NumArray, "rows columns"],
     found: Spectrum,
-    count: Array,
-    scales: Float[Array, "terms 1"],
-    free: Bool[Array, " terms"],
-    homogeneous: Array,
-) -> Float[Array, "terms targets"]:
+    count: NumArray,
+    scales: Float[NumArray, "terms 1"],
+    free: Bool[NumArray, " terms"],
+    homogeneous: NumArray,
+) -> Float[NumArray, "terms targets"]:
     """The truncated-SVD solution of least norm in the user's units, or the last singular vector.
 
     The singular vectors are held fixed and G is solved in their basis, because their own
@@ -297,7 +299,7 @@ def _by_svd(
     return xp.where(homogeneous, null[:, -1:], solution - movable @ shift)
 
 
-def _of_unit_vector(vectors: Array, bounds: Array) -> Array:
+def _of_unit_vector(vectors: NumArray, bounds: NumArray) -> NumArray:
     """Bounds that allow for the error in the length that a null vector was divided by."""
     xp = namespace(bounds)
     stretch = norm(xp.where(xp.isinf(bounds), 0.0, bounds))
@@ -306,7 +308,7 @@ def _of_unit_vector(vectors: Array, bounds: Array) -> Array:
     )
 
 
-def _signed_length(vectors: Float[Array, "terms targets"]) -> Float[Array, " targets"]:
+def _signed_length(vectors: Float[NumArray, "terms targets"]) -> Float[NumArray, " targets"]:
     """The length, with the sign of the first entry that is comparable to the largest."""
     xp = namespace(vectors)
     sizes = xp.abs(stop_gradient(vectors))

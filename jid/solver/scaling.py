@@ -62,7 +62,7 @@ class Scaled(eqx.Module):
 
     def expected(self, vectors: Float[NumArray, "columns n"]) -> Float[NumArray, " n"]:
         """The norm of [G | b] v that the noise and the known errors leave, if it is truly zero."""
-        return self.noise(vectors) + self.bound @ abs(vectors)
+        return self.noise(vectors) + self.bound @ namespace(vectors).abs(vectors)
 
     def _if_valid(self, array: NumArray) -> NumArray:
         return namespace(self.columns).where(self.valid, array, 0.0)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jid.runtime.arrays import EPS, ratio
+from jid.runtime.arrays import EPS, NumArray, norm, ratio
 from jid.solver.bounds import beyond, loudness
 from jid.solver.margins import ABSORBED, ALIKE, CHANCE, NOISE_ERROR, SAFETY
 from jid.solver.scaling import scale
@@ -73,13 +73,14 @@ class SubsetFits:
         self._deviation, self._deviation_gram = whole.deviation[:, places], grams[-1]
 
         vector = self._vectors([tuple(range(self.terms))])[0]
-        self.least_residual = residual = np.linalg.norm(self.columns @ vector)
+        self.least_residual = residual = norm(self.columns @ vector)
         white = np.sqrt(max(vector @ grams[:-1].sum(axis=0) @ vector / self.count, 0.0))
         # What correlated noise adds is strongest in the slow rows, where the terms are.
         louder = 1 + SAFETY * (loudness(residual, white, whole.colour) - 1)
         self._draws, self._grams = louder * whole.draws[..., places], louder**2 * grams[:-1]
         # No sensor's noise is fainter than √ε, so that much is an integrator's, whatever the draws.
-        unexplained = max(beyond(residual, ALIKE * louder * white), min(residual, np.sqrt(EPS)))
+        faint = np.minimum(residual, np.sqrt(EPS))
+        unexplained = np.maximum(beyond(residual, ALIKE * louder * white), faint)
         self.systematic = ABSORBED * unexplained ** (2 / 3)
         along = np.sum((self._draws @ vector @ self.columns[:, :-1]) ** 2)
         self.variance = along / self.count / self.terms + self.systematic**2 + ROUNDING**2
@@ -151,7 +152,7 @@ class SubsetFits:
         mixed, width = self.columns @ mixes, self.terms + 1
         inverses, gains = roots @ (mixed @ roots).mT, np.linalg.norm(roots, axis=2)
 
-        def each_draw(matrices: np.ndarray) -> np.ndarray:
+        def each_draw(matrices: NumArray) -> NumArray:
             products = vectors @ matrices.reshape(-1, width).T
             return products.reshape(len(vectors), *matrices.shape[:2])
 

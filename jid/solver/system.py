@@ -229,7 +229,7 @@ class LinearSystem(Picklable):
     def weighted(self) -> tuple[Float[Array, "rows terms"], Float[Array, "rows targets"]]:
         """Returns G and b with each row multiplied by its weight, as the solver sees them."""
         weights = self.uncertainty.weights[:, None]
-        return weights * self.G, weights * self.b.reshape(len(weights), -1)
+        return self.G * weights, self.b.reshape(len(weights), -1) * weights
 
     def with_target_noise(self, level: Array) -> "LinearSystem":
         """Returns the same, knowing that b also holds independent noise of this `level`."""
@@ -360,4 +360,4 @@ def _joined_uncertainty(systems: Sequence[LinearSystem], xp: ModuleType) -> Unce
 
     fields = {name: gathered(name) for name in vars(parts[0])}
     counts = {"equations": sum(part.counted for part in parts), "shots": ends[-1]}
-    return Uncertainty(**fields | {n: c for n, c in counts.items() if fields[n] is not None})
+    return changed(parts[0], **fields | {n: c for n, c in counts.items() if fields[n] is not None})
