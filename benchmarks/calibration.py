@@ -27,7 +27,7 @@ def on_odebench(path: Path) -> None:
     for condition in odebench.CONDITIONS:
         cases = list(odebench.cases(path, condition))
         each = [outcomes(error_kinds.from_mixed(case)) for case in cases]
-        shares = np.array([o.share for own in each for o in own if o.status == "certified"])
+        shares = np.array([o.share for found in each for o in found if o.status == "certified"])
         theirs = [peers.wias_on(case) for case in cases]
         wrong = [
             np.abs(found - case.truth).max() > np.abs(case.truth).max() / 10
@@ -37,7 +37,7 @@ def on_odebench(path: Path) -> None:
         rows.append(
             {
                 "data": f"{condition} ({len(cases)})",
-                "jid useful": sum(all(o.useful for o in own) for own in each),
+                "jid useful": sum(all(o.useful for o in found) for found in each),
                 "certified equations": len(shares),
                 "false certificates": int(np.sum(shares > 1)),
                 "largest error ÷ bound": f"{shares.max():.2f}",

@@ -33,14 +33,17 @@ class Case(NamedTuple):
 
 
 def cases(kind: str, seed: int) -> Iterator[Case]:
+    return filter(None, (attempt(kind, seed, index) for index in itertools.count()))
+
+
+def attempt(kind: str, seed: int, index: int) -> Case | None:
+    """None if the system that was drawn gives no usable record."""
     if kind == "mixed":
-        yield from map(from_mixed, random_systems.cases(seed))
-    for index in itertools.count():
-        random = np.random.default_rng([seed, KINDS.index(kind), index])
-        with np.errstate(all="ignore"):
-            case = (_field if kind in FIELDS else _series)(kind, random)
-        if case is not None:
-            yield case
+        found = random_systems.attempt(np.random.default_rng([seed, index]))
+        return found and from_mixed(found)
+    random = np.random.default_rng([seed, KINDS.index(kind), index])
+    with np.errstate(all="ignore"):
+        return (_field if kind in FIELDS else _series)(kind, random)
 
 
 def from_mixed(case: random_systems.Case) -> Case:
@@ -56,7 +59,8 @@ def _series(kind: str, random: np.random.Generator) -> Case | None:
     times = np.linspace(0, random.choice([5.0, 10.0, 30.0]), random.choice([301, 1_001, 2_001]))
     noise, gains = random.choice([1e-4, 1e-3, 1e-2, 3e-2]), random.normal(size=states)
     rates, phases = random.uniform(0.3, 3, 5), random.uniform(0, 6, 5)
-    gains *= kind in _DRIVEN
+    if kind not in _DRIVEN:
+        gains = np.zeros(states)
     # On a linear system, the error of fixed steps is itself a solution.
     if kind == "fixed steps" and not truth[powers.sum(axis=1) > 1].any():
         return None
@@ -72,7 +76,7 @@ def _series(kind: str, random: np.random.Generator) -> Case | None:
 
     if kind in ("held input", "disturbance", "fixed steps"):
         kicks = noise * random.normal(size=(len(times), states)) / np.sqrt(times[1])
-        pushes = np.outer(drive(times), gains) + kicks * (kind == "disturbance")
+        pushes = kicks if kind == "disturbance" else np.outer(drive(times), gains)
         clean = stepped(field, start, times[1], pushes)
     else:
         tight = {"method": "DOP853", "rtol": 1e-10, "atol": 1e-12}
@@ -114,7 +118,8 @@ def _series(kind: str, random: np.random.Generator) -> Case | None:
         counted = low + unit**2 / spread * random.poisson((clean - low) * spread / unit**2)
         variables = dict(zip(variables, counted, strict=True))
     if kind in _DRIVEN:
-        blur = (kind == "noisy input") * random.choice([0.01, 0.05])
+        blur = random.choice([0.01, 0.05])
+        blur = blur if kind == "noisy input" else 0.0
         variables["u"] = drive(times) + blur * random.normal(size=len(times))
         formula, truth = f"{formula} + u", np.r_[truth, gains[None]]
         options = {"inputs": ["u"]} if kind == "held input" else {}

@@ -41,7 +41,7 @@ def formula(states: int, degree: int) -> str:
 
 def cases(seed: int) -> Iterator[Case]:
     for index in itertools.count():
-        case = _attempt(np.random.default_rng([seed, index]))
+        case = attempt(np.random.default_rng([seed, index]))
         if case is not None:
             yield case
 
@@ -59,7 +59,7 @@ def coefficients(random: np.random.Generator, powers: np.ndarray) -> np.ndarray:
     return truth
 
 
-def _attempt(random: np.random.Generator) -> Case | None:
+def attempt(random: np.random.Generator) -> Case | None:
     states, degree = DICTIONARIES[random.integers(len(DICTIONARIES))]
     powers = exponents(states, degree)
     truth = coefficients(random, powers)

@@ -18,7 +18,7 @@ from jid.runtime.arrays import EPS, NumArray, norm, ratio
 from jid.runtime.compiling import fast_compile_jit
 from jid.runtime.linalg import triangle
 from jid.samples.draws import Responses, Source, responses
-from jid.solver.margins import DRAWS, MIMICRY, ROUNDINGS, SOLVER_TOLERANCE
+from jid.solver.margins import DRAWS, HIDDEN, MIMICRY, ROUNDINGS, SOLVER_TOLERANCE
 from jid.solver.system import LinearSystem, Readings, Uncertainty
 
 
@@ -78,7 +78,8 @@ def _unconverged(form: Galerkin, columns: Array) -> Float[Array, "rows columns"]
     terms, share = len(form.formula.terms), form.tolerance
     if share is None:
         seen = ratio(norm(triangle(columns)[terms:]), norm(columns))
-        share = jnp.minimum(MIMICRY * seen, SOLVER_TOLERANCE)
+        # The solver itself counts HIDDEN times the residual.
+        share = jnp.minimum((MIMICRY - HIDDEN) * seen, SOLVER_TOLERANCE)
     return share * jnp.abs(columns) * (np.arange(columns.shape[1]) >= terms)
 
 

@@ -176,7 +176,8 @@ def roughness(
 
 def _rests(lines: NumArray) -> NumArray:
     """The share of samples that differ from the one before, and the smallest such step."""
-    xp, steps = namespace(lines), xp.abs(lines[..., 1:] - lines[..., :-1])
+    xp = namespace(lines)
+    steps = xp.abs(lines[..., 1:] - lines[..., :-1])
     smallest = xp.where(steps > 0, steps, xp.nan_to_num(steps).max()).min()
     return xp.stack([mean_where(steps > 0, steps == steps), smallest])
 

@@ -55,7 +55,7 @@ def cubics(
         values = estimates([(times, values)], 1)[0][0][:, 0]
     known, found = np.flatnonzero(~np.isnan(values)), np.zeros((len(times), 4))
     # A spline would ring around a jump, so each stretch has its own, up to the next.
-    breaks = [] if smooth else jump_steps(line_of(times[known]), values[known], 1)
+    breaks = np.zeros(0) if smooth else jump_steps(line_of(times[known]), values[known], 1)
     parts = np.split(known, np.flatnonzero(breaks) + 1)
     spans = np.split(np.arange(len(times)), [part[0] for part in parts[1:]])
     for part, span in zip(parts, spans, strict=True):

@@ -139,7 +139,7 @@ def judge(
         variance = xp.mean((inverse @ errors) ** 2, axis=0)
         attenuation = SAFETY * louder**2 * xp.abs(root @ (root.T @ scaled.with_terms(errors)))
     if scaled.target_noise is not None:
-        variance += inverse**2 @ scaled.target_noise**2 @ vectors[scaled.terms :] ** 2
+        variance = variance + inverse**2 @ scaled.target_noise**2 @ vectors[scaled.terms :] ** 2
     # An integrator's bias lies in the range of G, so ill-conditioning hardly magnifies it.
     absorbed = SAFETY * xp.minimum(gain, SAFETY) * scaled.bias * targets
     terms = Terms.of(residual, gain, variance)._replace(attenuation=attenuation, absorbed=absorbed)
