@@ -25,7 +25,7 @@ _APPROACH = 0.99
 _SHORTEST, _LONGEST = 1e-11, 0.01
 
 
-class Switches(NamedTuple):
+class Thresholds(NamedTuple):
     """The levels at the start of a step.
 
     Attributes:
@@ -102,7 +102,7 @@ class Switches(NamedTuple):
         before, after = velocity(t_before, y_before), velocity(t_after, y_after)
         onward = _change(levels, t_after, y_after[:, 0], 1.0, after[:, 0])
         sticks = (crossed & (onward * self.slopes < 0)).any()
-        # Levels that pass zero together are one switch, written more than once.
+        # Thresholds that pass zero together are one switch, written more than once.
         advances = jnp.where(crossed[:, None], ratio(self.values, self.slopes[:, None]), 0.0)
         advance = advances.sum(axis=0).at[0].set(0.0) / jnp.maximum(crossed.sum(), 1)
         return moved + jnp.where(crossed.any() & ~sticks, (after - before) * advance, 0.0), sticks

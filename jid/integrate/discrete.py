@@ -10,7 +10,7 @@ from jax import Array
 from jid.formula.dynamics import Dynamics, Forcings
 from jid.integrate.fixed import FixedSteps, ModelStepper, Recall, path_of
 from jid.integrate.forcing import PiecewiseCubic
-from jid.runtime.arrays import NumArray
+from jid.runtime.arrays import NumArray, is_traced
 
 # Times that were rounded when they were saved may be off by this share of a step.
 _SLACK = 1e-3
@@ -21,15 +21,17 @@ def iterate(law: Dynamics, times: np.ndarray, signals: Forcings) -> Array:
     step = float(np.mean(np.diff(times)))
     if not np.allclose(np.diff(times), step, rtol=_SLACK, atol=0):
         raise ValueError("A law in discrete time needs evenly spaced times.")
-    _check_step(law, step)
-    start = jnp.concatenate([_at(signals[name], times[:1], step) for name in law.states])
+    before = times[0] - step * np.arange(_depth(law, step))
+    pasts = {name: _at(signals[name], before, step) for name in law.states}
+    turns, xp = np.arange(len(times) - 1), jnp if is_traced(pasts) else np
 
-    def earlier(name: str, lag: float) -> Array:
-        latest = times[0] if name in law.states else np.inf
-        return _at(signals[name], np.minimum(times[1:] - lag, latest), step)
+    def earlier(name: str, lag: float) -> NumArray:
+        if name in law.inputs:
+            return _at(signals[name], times[1:] - lag, step)
+        return xp.asarray(pasts[name])[(round(lag / step) - 1 - turns).clip(min=0)]
 
-    turns = np.arange(len(times) - 1)
-    return jnp.vstack([start, _run(law, times[1:], step, _given(law, earlier), turns)])
+    start = xp.stack([xp.asarray(past)[0] for past in pasts.values()])
+    return _run(law, start, times[1:], step, _given(law, earlier), turns)
 
 
 def along(
@@ -47,7 +49,6 @@ def along(
         whole = abs(lag / step - round(lag / step)) <= _SLACK
         return np.where(there, series[name][nearest], np.nan if whole else between)
 
-    _check_step(law, step)
     given = _given(law, earlier)
     places = np.flatnonzero(~np.isnan(sum(given.values(), 0 * times)))
     if not len(places):
@@ -59,13 +60,16 @@ def along(
     if horizon:
         turns %= max(round(horizon / step), 1)
     given = {name: values[places] for name, values in given.items()}
-    return places, np.asarray(_run(law, times[places], step, given, turns))
+    states = _run(law, np.zeros(len(law.states)), times[places], step, given, turns)
+    return places, np.asarray(states)[1:]
 
 
-def _check_step(law: Dynamics, step: float) -> None:
+def _depth(law: Dynamics, step: float) -> int:
+    """How many earlier values a state needs, at this step."""
     lags = np.array(law.state_delays) / step
     if not np.allclose(lags, lags.round().clip(min=1), rtol=_SLACK, atol=0):
         raise ValueError(f"A step of {step:g} does not divide this model's shifts.")
+    return round(lags.max(initial=1))
 
 
 def _at(signal: Callable[[Array], Array], times: np.ndarray, step: float) -> Array:
@@ -82,13 +86,21 @@ def _given(law: Dynamics, read: Callable[[str, float], NumArray]) -> dict[str, N
 
 
 def _run(
-    law: Dynamics, times: np.ndarray, step: float, given: dict[str, NumArray], turns: np.ndarray
+    law: Dynamics,
+    start: NumArray,
+    times: np.ndarray,
+    step: float,
+    given: dict[str, NumArray],
+    turns: np.ndarray,
 ) -> Array:
-    """The states at `times`, each so many `turns` after a start. Before one, states are `given`."""
+    """The `start`, and then the states at `times`.
+
+    Each is so many `turns` after a restart, and what lies before that is `given`.
+    """
     lengths = np.full(len(times), step)
     recall = Recall.of(law, times - step, lengths)
-    depth, starts = recall.depth, (recall.numbers - turns)[:, None]
+    depth, starts = _depth(law, step), (recall.numbers - turns)[:, None]
     places = {name: np.where(x > starts, x, -1.0) for name, x in recall.places.items()}
     forcings = {name: values[:, None] for name, values in given.items()}
     steps = FixedSteps(times - step, lengths, forcings, recall._replace(places=places))
-    return path_of(ModelStepper(law), np.zeros(len(law.states)), steps, depth)[0][1:]
+    return path_of(ModelStepper(law), start, steps, depth)[0]

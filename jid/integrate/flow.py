@@ -2,23 +2,26 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import JaxprEqn
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float, PyTree
 
 from jid.formula.expression import Derivative, Expression, Functions, Name, evaluate
 from jid.runtime.arrays import EPS, changed, is_vector, real_array, require_finite
+from jid.runtime.caching import jit
 from jid.runtime.traces import equations, type_of
 from jid.runtime.user_functions import call, off_mesh
 
 State = Float[Array, " states"]
 Field = Callable[[Array, PyTree, PyTree], PyTree]
+
+_MOST_OPERATIONS = 250
 
 
 class Flow(eqx.Module):
@@ -36,17 +39,22 @@ class Flow(eqx.Module):
         return self._flat(self.initial, "The initial state")
 
     @property
+    def operations(self) -> list[JaxprEqn]:
+        return list(equations(traced_velocity.trace(self, np.zeros(()), self.start).jaxpr.jaxpr))
+
+    @property
+    def short(self) -> bool:
+        """Whether the field may be written out in every stage, and still compile quickly."""
+        return len(self.operations) <= _MOST_OPERATIONS
+
+    @property
     def precision(self) -> float:
         """The relative rounding of the narrowest float that the field turns a double into."""
-        traced = equations(jax.make_jaxpr(self.velocity)(np.zeros(()), self.start).jaxpr)
         precision = EPS
-        for cast in (each for each in traced if each.primitive.name == "convert_element_type"):
+        for cast in (op for op in self.operations if op.primitive.name == "convert_element_type"):
             old, new = type_of(cast.invars[0]), type_of(cast.outvars[0])
-            if (
-                old.dtype == np.float64
-                and not old.weak_type
-                and jnp.issubdtype(new.dtype, np.floating)
-            ):
+            was_double = old.dtype == np.float64 and not old.weak_type
+            if was_double and jnp.issubdtype(new.dtype, np.floating):
                 precision = max(precision, float(jnp.finfo(new.dtype).eps))
         return precision
 
@@ -119,10 +127,14 @@ class Flow(eqx.Module):
         return jnp.concatenate(leaves)
 
 
-def initial_state(state: Any) -> PyTree[Array]:
+# Whatever only reads the field's operations shares this one trace.
+traced_velocity = jit(Flow.velocity)
+
+
+def initial_state(state: PyTree) -> PyTree[Array]:
     """The user's initial state as float64 arrays; a list of numbers is one array."""
 
-    def checked(leaf: Any) -> Array:
+    def checked(leaf: object) -> Array:
         array = real_array(leaf, "The initial state")
         require_finite(array, "The initial state")
         return array.astype(jnp.float64)

@@ -30,7 +30,7 @@ _HERMITE = np.linalg.inv(
 )
 
 
-class Block(eqx.Module):
+class LobattoBlock(eqx.Module):
     """The solution at the nodes. Sums against `weights` are integrals of order 16.
 
     The field is evaluated at the `clear_times`, which keep off a switch at either end. The `delay`
@@ -68,11 +68,13 @@ class Block(eqx.Module):
         x = stop_gradient(x).clip(-1.0, 1.0) + (x - stop_gradient(x))
         return self.states[0] + chebyshev_basis(x, len(series), jnp.ones_like(x)) @ series
 
-    def or_start(self, accepted: Array) -> "Block":
+    def or_start(self, accepted: Array) -> "LobattoBlock":
         """A refused block may not be finite, so it stays at its start and at rest."""
         nodes = self.times, self.clear_times, self.states
         times, clear_times, states = (jnp.where(accepted, x, x[0]) for x in nodes)
-        return Block(times, clear_times, states, jnp.where(accepted, self.rates, 0.0), self.delay)
+        return LobattoBlock(
+            times, clear_times, states, jnp.where(accepted, self.rates, 0.0), self.delay
+        )
 
 
 def chebyshev_basis(x: Float[Array, " n"], count: int, scales: Array) -> Float[Array, "n count"]:

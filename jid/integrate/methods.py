@@ -128,3 +128,17 @@ def with_tangents(
         return jax.jvp(function, tuple(arguments), directions, has_aux=has_aux)
 
     return jax.vmap(along, -1, (None, -1, None) if has_aux else (None, -1))(*tangents)
+
+
+def with_columns(
+    function: Callable[[list[Array], list[Array]], Sequence[Array]],
+    state: Float[Array, "states width"],
+    values: Sequence[Array],
+    seeds: Float[NumArray, "parameters width-1"],
+) -> Float[Array, "results width"]:
+    """`function(state, values)` in the state's layout: a value, and then its derivatives."""
+    point = list(state[:, 0]), list(values)
+    if state.shape[1] == 1:
+        return jnp.stack(function(*point))[:, None]
+    results, tangents = with_tangents(function, point, (list(state[:, 1:]), list(seeds)))
+    return jnp.concatenate([jnp.stack(results)[:, None], jnp.stack(tangents)], axis=1)

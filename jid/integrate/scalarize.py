@@ -10,14 +10,16 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jaxtyping import PyTree
 
-from jid.runtime.traces import bind, interpret
+from jid.runtime.arrays import NumArray
+from jid.runtime.traces import bind, interpret, type_of
 from jid.runtime.vector.elementwise import ELEMENTWISE
 
 # The fraction that tells a label from a value filled in out of bounds.
@@ -33,23 +35,23 @@ _MOVES: dict[str, int | None] = {
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
-def scalarized(function: Callable[[Array], Any], entries: Sequence[Array]) -> list[Array]:
+def scalarized(function: Callable[[Array], PyTree], entries: Sequence[Array]) -> list[Array]:
     """The entries of every output of `function(jnp.stack(entries))`, in order."""
     closed = jax.make_jaxpr(function)(jax.ShapeDtypeStruct((len(entries),), entries[0].dtype))
     outputs = _interpret(closed, [_boxed(entries, (len(entries),))])
     return [entry for output in outputs for entry in _apart(output).flat]
 
 
-def _interpret(closed: Any, arguments: Sequence[Any]) -> list[Any]:
+def _interpret(closed: ClosedJaxpr, arguments: Sequence[NumArray]) -> list[NumArray]:
     """Evaluate a jaxpr whose values are arrays, or object arrays of scalars."""
     return interpret(closed.jaxpr, [*closed.consts, *arguments], _apply)
 
 
-def _apply(equation: Any, operands: list[Any]) -> list[Any]:
+def _apply(equation: JaxprEqn, operands: list[NumArray]) -> Sequence[NumArray]:
     name = equation.primitive.name
     if name in _CALLS:
         return _interpret(equation.params[_CALLS[name]], operands)
-    filled = all(v.aval.size for v in [*equation.invars, *equation.outvars])
+    filled = all(type_of(v).size for v in [*equation.invars, *equation.outvars])
     if filled and any(map(_is_apart, operands)):
         results = _by_entry(equation, operands)
         if results is not None:
@@ -62,8 +64,8 @@ def _apply(equation: Any, operands: list[Any]) -> list[Any]:
         return bind(equation, operands)
 
 
-def _by_entry(equation: Any, operands: list[Any]) -> list[Any] | None:
-    name, shape = equation.primitive.name, equation.outvars[0].aval.shape
+def _by_entry(equation: JaxprEqn, operands: list[NumArray]) -> Sequence[NumArray] | None:
+    name, shape = equation.primitive.name, type_of(equation.outvars[0]).shape
     if name in ELEMENTWISE or name in ("copy", "stop_gradient"):
         columns = [np.broadcast_to(_apart(operand), shape).flat for operand in operands]
         return [_boxed([bind(equation, row)[0] for row in zip(*columns, strict=True)], shape)]
@@ -78,7 +80,9 @@ def _by_entry(equation: Any, operands: list[Any]) -> list[Any] | None:
     return None
 
 
-def _move(equation: Any, operands: list[Any], data: Sequence[int]) -> list[Any] | None:
+def _move(
+    equation: JaxprEqn, operands: list[NumArray], data: Sequence[int]
+) -> list[NumArray] | None:
     """Run the operation on the positions of the entries, and look the entries up."""
     indices = [operand for place, operand in enumerate(operands) if place not in data]
     if any(_is_apart(index) or isinstance(index, jax.core.Tracer) for index in indices):
@@ -89,7 +93,7 @@ def _move(equation: Any, operands: list[Any], data: Sequence[int]) -> list[Any] 
         entries = _apart(operands[place])
         labelled[place] = len(pool) + _MARK + np.arange(entries.size).reshape(entries.shape)
         pool += entries.flat
-    if equation.outvars[0].aval.dtype != np.float64:
+    if type_of(equation.outvars[0]).dtype != np.float64:
         return None
     with jax.ensure_compile_time_eval():
         moved = [np.asarray(labels) for labels in bind(equation, labelled)]
@@ -98,10 +102,10 @@ def _move(equation: Any, operands: list[Any], data: Sequence[int]) -> list[Any] 
     return [_boxed([pool[int(label)] for label in labels.flat], labels.shape) for labels in moved]
 
 
-def _contract(equation: Any, left: np.ndarray, right: np.ndarray) -> list[Any] | None:
+def _contract(equation: JaxprEqn, left: np.ndarray, right: np.ndarray) -> list[NumArray] | None:
     (left_axes, right_axes), batch = equation.params["dimension_numbers"]
-    out = equation.outvars[0].aval
-    mixed = any(variable.aval.dtype != out.dtype for variable in equation.invars)
+    out = type_of(equation.outvars[0])
+    mixed = any(type_of(variable).dtype != out.dtype for variable in equation.invars)
     if batch[0] or mixed:
         return None
     rows, columns = _last(left, left_axes), _last(right, right_axes)
@@ -122,27 +126,25 @@ def _last(entries: np.ndarray, axes: Sequence[int]) -> np.ndarray:
 _total = functools.partial(functools.reduce, operator.add)
 
 
-def _boxed(entries: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
+def _boxed(entries: Sequence[NumArray], shape: tuple[int, ...]) -> np.ndarray:
     box = np.empty(len(entries), dtype=object)
     for index, entry in enumerate(entries):
         box[index] = entry
     return box.reshape(shape)
 
 
-def _is_apart(value: Any) -> bool:
+def _is_apart(value: NumArray) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == object
 
 
-def _apart(value: Any) -> np.ndarray:
-    if _is_apart(value):
-        return value
+def _apart(value: NumArray) -> np.ndarray:
     if not isinstance(value, jax.core.Tracer):
         known = np.asarray(value)
         return _boxed(list(known.flat), known.shape)
     return _boxed([value[index] for index in np.ndindex(value.shape)], value.shape)
 
 
-def _together(value: Any) -> Any:
+def _together(value: NumArray) -> NumArray:
     if not _is_apart(value):
         return value
-    return jnp.stack(list(value.flat)).reshape(value.shape) if value.ndim else value.item()
+    return jnp.stack(list(np.ravel(value))).reshape(value.shape) if value.ndim else value.item()

@@ -1,7 +1,6 @@
 """One step of any diffrax solver for ODEs, outside `diffeqsolve` and its host callbacks."""
 
 import typing
-from typing import Any, cast
 
 import diffrax
 import equinox as eqx
@@ -9,16 +8,14 @@ import jax
 import jax.numpy as jnp
 import optimistix
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from jid.integrate.flow import State
 from jid.integrate.methods import Velocity, explicit_step
-from jid.runtime.traces import equations
 
 _TIGHTEST = 1e-12
 # Newton's method cannot get much closer than this when the Jacobian is ill-conditioned.
 _TIGHTEST_IMPLICIT = 1e-10
-_MOST_OPERATIONS = 250
 
 
 class Scheme(eqx.Module):
@@ -49,29 +46,31 @@ class Scheme(eqx.Module):
     @property
     def tableau(self) -> diffrax.ButcherTableau | None:
         """That of an explicit Runge–Kutta method, which is all that such a method is."""
-        solver = self.solver
-        return solver.tableau if isinstance(solver, diffrax.AbstractERK) else None  # type: ignore[return-value]
+        tableau = self.solver.tableau if isinstance(self.solver, diffrax.AbstractERK) else None
+        return tableau if isinstance(tableau, diffrax.ButcherTableau) else None
 
     def march(
-        self, velocity: Velocity, times: Float[Array, " nodes"], start: State
+        self, velocity: Velocity, times: Float[Array, " nodes"], start: State, unrolled: bool
     ) -> tuple[Float[Array, "nodes states"], State]:
         """The states at `times`, and an implicit solver's error estimate (inf if it failed)."""
         # Newton's tolerances apply to rates, so time is measured in units of the whole run.
         first, length = times[0], times[-1] - times[0]
         terms = self._terms(lambda s, y: length * velocity(first + length * s, y))
 
-        def general(carry: tuple[State, Any], span: tuple[Array, Array]) -> tuple[Any, Any]:
+        def general(
+            carry: tuple[State, PyTree], span: tuple[Array, Array]
+        ) -> tuple[PyTree, PyTree]:
             y, memory = carry
             y, error, _, memory, result = self.solver.step(terms, *span, y, None, memory, False)
             error = jnp.zeros_like(y) if error is None else jnp.abs(error)
             return (y, memory), (y, jnp.where(result == diffrax.RESULTS.successful, error, jnp.inf))
 
-        def explicit(y: State, span: tuple[Array, Array]) -> tuple[State, Any]:
-            y, error = explicit_step(tableau, velocity, *span, y, unrolled=short)
-            return y, (y, error)
+        if (tableau := self.tableau) is not None:
 
-        if (tableau := cast(Any, self.tableau)) is not None:
-            short = is_short(velocity, start)
+            def explicit(y: State, span: tuple[Array, Array]) -> tuple[PyTree, PyTree]:
+                y, error = explicit_step(tableau, velocity, *span, y, unrolled=unrolled)
+                return y, (y, error)
+
             _, (states, errors) = jax.lax.scan(explicit, start, (times[:-1], jnp.diff(times)))
         else:
             times = (times - first) / length
@@ -79,7 +78,7 @@ class Scheme(eqx.Module):
             _, (states, errors) = jax.lax.scan(general, (start, memory), (times[:-1], times[1:]))
         return jnp.concatenate([start[None], states]), errors.sum(axis=0)
 
-    def _terms(self, velocity: Velocity) -> Any:
+    def _terms(self, velocity: Velocity) -> diffrax.AbstractTerm:
         term = diffrax.ODETerm(lambda t, y, _: velocity(jnp.asarray(t), y))
         structure = self.solver.term_structure
         if typing.get_origin(structure) is diffrax.MultiTerm and self.implicit:
@@ -92,13 +91,15 @@ class Scheme(eqx.Module):
             )
         return term
 
-    def _prepared(self, solver: Any) -> Any:
+    def _prepared(self, solver: diffrax.AbstractSolver) -> diffrax.AbstractSolver:
         """Give Newton's method its tolerances, and let both modes of differentiation through."""
         if isinstance(solver, diffrax.AbstractWrappedSolver):
             return eqx.tree_at(lambda s: s.solver, solver, self._prepared(solver.solver))
         if isinstance(solver, diffrax.AbstractImplicitSolver) and _has_no_tolerance(solver):
             # diffrax's default gives up on easy steps when the tolerance is this tight.
-            chord: Any = optimistix.Chord(self.rtol, self.rtol, optimistix.max_norm)
+            chord: optimistix.AbstractRootFinder = optimistix.Chord(
+                self.rtol, self.rtol, optimistix.max_norm
+            )
             solver = eqx.tree_at(lambda s: s.root_finder, solver, chord)
         if isinstance(solver, diffrax.AbstractRungeKutta):
             solver = eqx.tree_at(
@@ -107,18 +108,12 @@ class Scheme(eqx.Module):
         return solver
 
 
-def is_short(velocity: Velocity, state: State) -> bool:
-    """Whether a field may be written out in every stage, with no long wait for the compiler."""
-    traced = jax.make_jaxpr(velocity)(jnp.zeros(()), state).jaxpr
-    return sum(1 for _ in equations(traced)) <= _MOST_OPERATIONS
-
-
-def _unwrapped(solver: Any) -> Any:
+def _unwrapped(solver: diffrax.AbstractSolver) -> diffrax.AbstractSolver:
     return (
         _unwrapped(solver.solver) if isinstance(solver, diffrax.AbstractWrappedSolver) else solver
     )
 
 
-def _has_no_tolerance(solver: Any) -> bool:
+def _has_no_tolerance(solver: diffrax.AbstractImplicitSolver) -> bool:
     """By default, a root finder leaves its tolerance to the controller of `diffeqsolve`."""
     return not eqx.is_array_like(solver.root_finder.rtol)

@@ -5,8 +5,8 @@ fixed block of samples and any number of lanes, so records of any length share i
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import diffrax
 import equinox as eqx
@@ -14,20 +14,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import PyTreeDef
+from jaxtyping import Bool, Float
 
 from jid.formula.dynamics import Dynamics, Forcings
-from jid.integrate.crossing import Switches
-from jid.integrate.forcing import PiecewiseCubic
-from jid.integrate.methods import explicit_step
+from jid.integrate.adaptive import Allowance, Position, Progress, in_stretches, judged, next_stop
+from jid.integrate.crossing import Thresholds
+from jid.integrate.forcing import polynomial
+from jid.integrate.methods import explicit_step, stiff_step, with_columns
 from jid.runtime.arrays import EPS, golden_fractions
+from jid.runtime.caching import jit
+from jid.runtime.traces import without_collecting
 from jid.runtime.vector.admission import admit
 
 LANES, _BLOCK = 16, 32
 # Lanes go through the program this many at a time, which keeps their results in the cache.
 _AT_ONCE = 2_048
 # Each method's order of convergence, as its error estimate shows it.
-ORDERS = {"explicit": 5, "accurate": 8, "stiff": 6}
-_TABLEAUS = {"explicit": diffrax.Tsit5.tableau, "accurate": diffrax.Dopri8.tableau}
+_ORDERS = {"explicit": 5, "accurate": 8, "stiff": 6}
 # Sensitivities may be this many times less accurate than the state.
 _LOOSER = 100.0
 # Once a lane has stuck to a switch on its state, as by dry friction, such switches turn within this
@@ -43,10 +47,10 @@ class Steps(NamedTuple):
     A run that is short is padded with spans of no length, in which nothing was seen.
     """
 
-    times: Any
-    lengths: Any
-    forcings: Any
-    observed: Any
+    times: Float[np.ndarray, "runs samples"]
+    lengths: Float[np.ndarray, "runs samples"]
+    forcings: Float[np.ndarray, "runs samples forcings 4"]
+    observed: Float[np.ndarray, "runs samples sensors"]
 
 
 class Control(NamedTuple):
@@ -68,25 +72,24 @@ class Marched(NamedTuple):
     """Each lane's sensors at every sample, NaN after a failure, and its last state.
 
     Their last axis holds the value, then its derivatives by the start and by the parameters.
-    `error` adds up the estimates of all steps, and `effort` is the share of steps used.
+    The `effort` is the share of steps used.
     """
 
     sensors: np.ndarray
     end: np.ndarray
-    error: np.ndarray
     effort: np.ndarray
     states: np.ndarray
 
 
-class _Lane(NamedTuple):
-    state: Any
-    length: Any
-    size: Any
-    error: Any
-    taken: Any
-    allowed: Any
-    failed: Any
-    stuck: Any
+class _Budget(NamedTuple):
+    """How many steps a lane may take so far, and whether it has stuck to a switch."""
+
+    allowed: Float[Array, ""]
+    stuck: Bool[Array, ""]
+
+
+# Its time counts from the latest sample.
+_Lane = Position[_Budget]
 
 
 def march(
@@ -105,12 +108,11 @@ def march(
     `nudging`, of shape `(lanes, states, sensors)`, draws the state to the samples at that rate.
     """
     (count, size), samples = starts.shape, steps.times.shape[1]
-    sensors, width = steps.observed.shape[2], 1 + sensitive * (size + values.shape[1])
+    sensors, width = steps.observed.shape[2], 1 + size + values.shape[1] if sensitive else 1
     block = min(_BLOCK, samples) if count > _AT_ONCE else _BLOCK
     found = Marched(
         np.empty((count, samples, sensors, width)),
         np.empty((count, size, width)),
-        np.empty((count, size)),
         np.empty(count),
         np.empty((count, samples, size)),
     )
@@ -120,36 +122,38 @@ def march(
     shared = [limits, *(np.asarray(leaf) for leaf in leaves if eqx.is_array(leaf))]
     nudging = np.zeros((count, size, sensors)) if nudging is None else nudging
     for first in range(0, count, _AT_ONCE):
-        own = slice(first, first + _AT_ONCE)
-        zeros, sizes = np.zeros(len(starts[own])), abs(starts[own])
-        state = np.tile(np.eye(size, width, 1), (len(zeros), 1, 1))
-        state[..., 0] = starts[own]
-        here = _Lane(
-            state,
-            zeros + np.inf,
-            sizes,
-            0 * sizes,
-            zeros,
-            zeros + control.spare,
-            zeros > 0,
-            zeros > 0,
-        )
-        program = None
+        lanes = slice(first, first + _AT_ONCE)
+        carried, program = _at_start(starts[lanes], width, control.spare), None
         for start in range(0, samples, block):
-            left = samples - start
-            lanes = [*here, values[own], nudging[own], *_rows(steps, runs[own], start, block)]
+            rows = [
+                *carried,
+                values[lanes],
+                nudging[lanes],
+                *_rows(steps, runs[lanes], start, block),
+            ]
             if program is None:
-                kinds = [(a.shape, a.dtype) for a in shared] + [
-                    (a.shape[1:], a.dtype) for a in lanes
+                kinds = [
+                    *((a.shape, a.dtype) for a in shared),
+                    *((a.shape[1:], a.dtype) for a in rows),
                 ]
                 program = _program(code, structure, control.method, len(shared), tuple(kinds))
-            *carried, seen, states = program(len(zeros), *shared, *lanes)
-            here = _Lane(*carried)
-            found.sensors[own, start : start + block] = seen[:, :left]
-            found.states[own, start : start + block] = states[:, :left]
-        found.end[own] = np.where(here.failed[:, None, None], np.nan, here.state)
-        found.error[own], found.effort[own] = here.error, here.taken / here.allowed
+            *carried, seen, states = program(len(carried[0]), *shared, *rows)
+            found.sensors[lanes, start : start + block] = seen[:, : samples - start]
+            found.states[lanes, start : start + block] = states[:, : samples - start]
+        _, y, _, _, attempts, _, failed, allowed, _ = carried
+        found.end[lanes] = np.where(failed[:, None, None], np.nan, y)
+        found.effort[lanes] = attempts / allowed
     return found
+
+
+def _at_start(starts: np.ndarray, width: int, spare: float) -> list[np.ndarray]:
+    """The leaves of each lane's position."""
+    zeros, y = (
+        np.zeros(len(starts)),
+        np.tile(np.eye(starts.shape[1], width, 1), (len(starts), 1, 1)),
+    )
+    y[..., 0], none, never = starts, zeros.astype(int), zeros.astype(bool)
+    return [zeros, y, zeros + np.inf, abs(starts), none, none, never, zeros + spare, never]
 
 
 def _rows(steps: Steps, runs: np.ndarray, start: int, count: int) -> Steps:
@@ -160,20 +164,28 @@ def _rows(steps: Steps, runs: np.ndarray, start: int, count: int) -> Steps:
 
 
 @functools.lru_cache(maxsize=128)
+@without_collecting()
 def _program(
-    code: Any, structure: Any, method: str, shared: int, kinds: Any
+    code: tuple[object, ...],
+    structure: PyTreeDef,
+    method: str,
+    shared: int,
+    kinds: tuple[tuple[tuple[int, ...], np.dtype], ...],
 ) -> Callable[..., list[np.ndarray]]:
-    """`_block` for a batch: as vector code, or by XLA if the user's functions have none.
+    """`_Stepper.through` for a batch: as vector code, or by XLA if the user's functions have none.
 
     The dynamics are the leaves in `code`, with the `shared` arguments in place of each None.
     """
 
     def flat(*arguments: Array) -> list[Array]:
         limits, arrays = arguments[0], iter(arguments[1:shared])
-        *lane, values, gain, times, lengths, forcings, observed = arguments[shared:]
-        dynamics = structure.unflatten(next(arrays) if own is None else own for own in code)
-        steps = Steps(times, lengths, forcings, observed)
-        return jax.tree.leaves(_block(dynamics, method, limits, _Lane(*lane), values, gain, steps))
+        *lane, allowed, stuck, values, gain, times, lengths, forcings, observed = arguments[shared:]
+        dynamics = structure.unflatten(next(arrays) if leaf is None else leaf for leaf in code)
+        stepper = _Stepper(
+            dynamics, method, values, gain, limits[0], limits[1], limits[2], limits[3:]
+        )
+        start: _Lane = Position._make([*lane, _Budget(allowed, stuck)])
+        return jax.tree.leaves(stepper.through(start, _Sample(times, lengths, forcings, observed)))
 
     closed = jax.make_jaxpr(flat)(*(jax.ShapeDtypeStruct(*kind) for kind in kinds))
     if kernel := admit(closed, [place >= shared for place in range(len(kinds))]).kernel:
@@ -188,162 +200,128 @@ def _program(
     return by_xla
 
 
-def _block(
-    dynamics: Dynamics,
-    method: str,
-    limits: Array,
-    lane: _Lane,
-    values: Array,
-    gain: Array,
-    steps: Steps,
-) -> tuple[_Lane, tuple[Array, Array]]:
-    """One lane through a block of samples, with its sensors and its state at each."""
-    rtol, pace, substeps, floor = limits[0], limits[1], limits[2], limits[3:]
-    size, width = lane.state.shape
-    seeds = np.eye(size + len(values))[size:, : width - 1]
-    shares = 1 + golden_fractions(np.arange(1, size + 1))
+class _Sample(NamedTuple):
+    """One of a lane's `Steps`, or a block of them."""
 
-    def tolerances(lane: _Lane) -> Array:
-        return shares * (rtol * lane.size + floor * jnp.where(rtol > 0, 1 / FLOOR, 1.0))
+    time: Array
+    length: Array
+    forcings: Array
+    observed: Array
 
-    def forcings_in(step: Steps) -> Forcings:
-        pieces = (PiecewiseCubic(step.times[None], cubic[None]) for cubic in step.forcings)
-        return dict(zip(dynamics.forcings, pieces, strict=True))
 
-    # The stages share one trace.
-    @functools.partial(jax.jit, static_argnums=0)
-    def extended(name: str, step: Steps, lane: _Lane, t: Array, state: Array, seeds: Any) -> Array:
-        blur = [*(_BLUR * lane.stuck * tolerances(lane)), jnp.zeros(())]
+class _Stepper(eqx.Module):
+    """One lane's model and `Control`. The `gain` is the rate of its nudging."""
 
-        def function(y: Any, own: Any) -> Any:
-            return getattr(dynamics.with_values(own, blur), name)(t, y, forcings_in(step))
+    dynamics: Dynamics
+    method: str = eqx.field(static=True)
+    values: Float[Array, " parameters"]
+    gain: Float[Array, "states sensors"]
+    rtol: Float[Array, ""]
+    pace: Float[Array, ""]
+    substeps: Float[Array, ""]
+    floor: Float[Array, " states"]
 
-        return _with_tangents(function, state, list(values), seeds)
+    def through(self, start: _Lane, block: _Sample) -> tuple[_Lane, list[Array]]:
+        """Through a block of samples, with the sensors and the state at each."""
+        count = len(block.time)
 
-    first = forcings_in(Steps(*(part[0] for part in steps)))
-    field = dynamics.with_values(list(values))
-    jumps = bool(jax.eval_shape(lambda: field.levels(steps.times[0], list(lane.size), first)))
+        def attempt(now: Progress[_Budget, _Sample], end: Array) -> Progress[_Budget, _Sample]:
+            return now._replace(here=self._attempt(now.here, now.gathered, end))
 
-    def sample(lane: _Lane, step: Steps) -> tuple[_Lane, tuple[Array, Array]]:
-        def attempt(carry: tuple[_Lane, Array]) -> tuple[_Lane, Array]:
-            here, left = carry
-            wanted = jnp.minimum(here.length, step.lengths / substeps * (1 + 1e-9))
-            # Two even steps are better than a long one and a sliver.
-            length = jnp.where(left <= wanted, left, jnp.minimum(wanted, left / 2))
+        def arrive(now: Progress[_Budget, _Sample]) -> tuple[Progress, list[Array]]:
+            """A stretch ends at a sample. The last ends past the block, and reads nothing new."""
+            sample = _Sample(*(part[jnp.minimum(now.stretch, count - 1)] for part in block))
+            sample = sample._replace(length=jnp.where(now.stretch < count, sample.length, 0.0))
+            here, seen = self._read(now.here, sample)
+            return Progress(now.stretch, here, sample), seen
 
-            def velocity(t: Array, state: Array, seeds: Any = seeds) -> Array:
-                return extended("rates", step, here, t, state, seeds)
-
-            def levels(t: Array, state: Array) -> Array:
-                return extended("levels", step, here, t, state, seeds)
-
-            t, stuck = step.times + (step.lengths - left), here.stuck
-            if jumps:
-                rates, sharp = velocity(t, here.state), _SHARP * tolerances(here)
-                switches = Switches.at(levels, t, here.state, rates, step.lengths, sharp, stuck)
-                length = jnp.minimum(length, switches.room)
-            state, error = _step(method, velocity, t, length, here.state, len(values))
-            if jumps:
-                # Rounded as the next step's start will be, so that no zero is passed twice.
-                lapse, hops = step.times + (step.lengths - (left - length)) - t, switches.hop > 0
-                hopped, sticks = switches.hopped(levels, velocity, t, lapse, here.state, rates)
-                overrun = switches.overrun(levels(t + lapse, state[:, :1])[:, 0], length)
-                state, stuck = jnp.where(hops, hopped, state), stuck | sticks
-                error = jnp.where(hops, 0.0, jnp.where(overrun, jnp.inf, error))
-            sizes = jnp.maximum(here.size, abs(state[:, 0]))
-            excess = _excess(state, error, sizes, values, rtol, floor)
-            accepted = excess <= 1
-            factor = jnp.clip(0.85 * excess ** (-1 / ORDERS[method]), 0.1, 5.0)
-            return _Lane(
-                jnp.where(accepted, state, here.state),
-                jnp.where(factor == 5.0, jnp.maximum(5 * length, here.length), factor * length),
-                jnp.where(accepted, sizes, here.size),
-                here.error + jnp.where(accepted, error[:, 0], 0.0),
-                here.taken + 1,
-                here.allowed,
-                (here.taken >= here.allowed) | (~accepted & (length < 64 * EPS * step.lengths)),
-                stuck,
-            ), left - accepted * length
-
-        sensors = extended("observe", step, lane, step.times, lane.state, seeds)
-        seen = jnp.where(lane.failed, jnp.nan, sensors), lane.state[:, 0]
-        misses = jnp.where(np.arange(width) == 0, step.observed[:, None], 0.0) - sensors
-        drawn = (gain > 0) & ~jnp.isnan(step.observed)
-        # The share of the miss that is made up rises to one with the span to the next sample.
-        moves = (1 - 1 / (1 + gain * step.lengths * (1 + gain * step.lengths / 2)))[
-            ..., None
-        ] * misses
-        lane = lane._replace(
-            state=lane.state + jnp.where(drawn[..., None], moves, 0.0).sum(axis=1),
-            allowed=lane.allowed + pace * ((step.lengths > 0) & ~lane.failed),
+        blank = _Sample(*(jnp.zeros_like(part[0]) for part in block))
+        last, seen = in_stretches(
+            start, blank, count + 1, lambda now: now.gathered.length, attempt, arrive, count + 1, 0
         )
-        carry = lane, step.lengths
-        return jax.lax.while_loop(lambda c: (c[1] > 0) & ~c[0].failed, attempt, carry)[0], seen
+        return last.here, [part[:count] for part in seen]
 
-    return jax.lax.scan(sample, lane, steps)
+    def _read(self, here: _Lane, sample: _Sample) -> tuple[_Lane, list[Array]]:
+        """The lane as it leaves a sample, drawn towards it; and its sensors and state before."""
+        sensors = _extended(self, "observe", sample, here, sample.time, here.y)
+        is_value = np.arange(here.y.shape[1]) == 0
+        misses = jnp.where(is_value, sample.observed[:, None], 0.0) - sensors
+        # The share of the miss that is made up rises to one with the span to the next sample.
+        rate, drawn = self.gain * sample.length, (self.gain > 0) & ~jnp.isnan(sample.observed)
+        shares = 1 - 1 / (1 + rate * (1 + rate / 2))
+        y = here.y + jnp.where(drawn[..., None], shares[..., None] * misses, 0.0).sum(axis=1)
+        allowed = here.notes.allowed + jnp.where((sample.length > 0) & ~here.failed, self.pace, 0.0)
+        after = here._replace(t=jnp.zeros(()), y=y, notes=_Budget(allowed, here.notes.stuck))
+        return after, [jnp.where(here.failed, jnp.nan, sensors), here.y[:, 0]]
+
+    def _attempt(self, here: _Lane, sample: _Sample, end: Array) -> _Lane:
+        velocity, levels = (
+            functools.partial(_extended, self, name, sample, here) for name in ("rates", "levels")
+        )
+        t, (allowed, stuck) = sample.time + here.t, here.notes
+        stop = next_stop(here, end, sample.length / self.substeps * (1 + 1e-9))
+        field, forcings = self.dynamics.with_values(list(self.values)), self.forcings_in(sample)
+        jumps = bool(jax.eval_shape(lambda: field.levels(t, list(here.scale), forcings)))
+        if jumps:
+            rates, sharp = velocity(t, here.y), _SHARP * self.tolerances(here)
+            nearby = Thresholds.at(levels, t, here.y, rates, sample.length, sharp, stuck)
+            stop = jnp.minimum(stop, here.t + nearby.room)
+        y, error = self._step(velocity, t, stop - here.t, here.y)
+        if jumps:
+            # Rounded as the next step's start will be, so that no zero is passed twice.
+            lapse, hops = sample.time + stop - t, nearby.hop > 0
+            hopped, sticks = nearby.hopped(levels, velocity, t, lapse, here.y, rates)
+            overrun = nearby.overrun(levels(t + lapse, y[:, :1])[:, 0], stop - here.t)
+            y, stuck = jnp.where(hops, hopped, y), stuck | sticks
+            error = jnp.where(hops, 0.0, jnp.where(overrun, jnp.inf, error))
+        scale = jnp.maximum(here.scale, abs(y[:, 0]))
+        allowance = Allowance(_ORDERS[self.method], 64 * EPS * sample.length, allowed, forced=0)
+        after, _ = judged(here, stop, y, scale, self._excess(y, error, scale), allowance)
+        return after._replace(notes=_Budget(allowed, stuck))
+
+    def _step(
+        self, velocity: Callable[..., Array], t: Array, length: Array, y: Array
+    ) -> tuple[Array, Array]:
+        """The state after one step, and its error."""
+        if self.method == "explicit":
+            return explicit_step(diffrax.Tsit5.tableau, velocity, t, length, y, True, unrolled=True)
+        if self.method == "accurate":
+            return explicit_step(diffrax.Dopri8.tableau, velocity, t, length, y, True)
+        probes = jnp.concatenate([y[:, :1], np.eye(len(y))], axis=1)
+        return stiff_step(_ORDERS["stiff"], velocity(t, probes)[:, 1:], velocity, t, length, y)
+
+    def _excess(self, y: Array, error: Array, scale: Array) -> Array:
+        """The error over what it may be. A sensitivity counts for a doubling of its unknown."""
+        width = y.shape[1]
+        units = jnp.concatenate([jnp.full(1, _LOOSER), scale, abs(self.values)])[:width]
+        reach = jnp.maximum(scale[:, None], abs(y) * units * (np.arange(width) > 0))
+        ratios = error * units / (_LOOSER * (self.rtol * reach + self.floor[:, None]))
+        return jnp.where(jnp.isfinite(y + ratios), ratios, jnp.inf).max()
+
+    def tolerances(self, here: _Lane) -> Array:
+        # Unequal shares, so that the terms of a difference such as x − y do not cancel.
+        shares = 1 + golden_fractions(np.arange(1, len(here.y) + 1))
+        floor = self.floor * jnp.where(self.rtol > 0, 1 / FLOOR, 1.0)
+        return shares * (self.rtol * here.scale + floor)
+
+    def forcings_in(self, sample: _Sample) -> Forcings:
+        cubics = (functools.partial(polynomial, cubic, sample.time) for cubic in sample.forcings)
+        return dict(zip(self.dynamics.forcings, cubics, strict=True))
 
 
-def _with_tangents(
-    function: Callable[..., Any], state: Array, values: Sequence[Array], seeds: Array
+@jit
+def _extended(
+    stepper: _Stepper, name: str, sample: _Sample, here: _Lane, t: Array, y: Array
 ) -> Array:
-    """`function(state, values)`, in the state's layout: the value, and then its derivatives."""
-    point = list(state[:, 0]), values
-    if state.shape[1] == 1:
-        return jnp.stack(function(*point))[:, None]
-    along = jax.vmap(lambda *own: jax.jvp(function, point, own), out_axes=(None, 0))
-    results, tangents = along(list(state[:, 1:]), list(seeds))
-    return jnp.concatenate([jnp.stack(results)[:, None], jnp.stack(tangents)], axis=1)
+    """The dynamics' method of this `name`, with as many derivatives as `y` has columns for.
 
-
-def _excess(
-    state: Array, error: Array, sizes: Array, values: Array, rtol: Array, floor: Array
-) -> Array:
-    """A step's error over what it may be. A sensitivity counts for a doubling of its unknown."""
-    width = state.shape[1]
-    units = jnp.concatenate([jnp.full(1, _LOOSER), sizes, abs(values)])[:width]
-    reach = jnp.maximum(sizes[:, None], abs(state) * units * (np.arange(width) > 0))
-    ratios = error * units / (_LOOSER * (rtol * reach + floor[:, None]))
-    return jnp.where(jnp.isfinite(state + ratios), ratios, jnp.inf).max()
-
-
-def _step(
-    method: str, velocity: Callable[..., Array], t: Array, length: Array, state: Array, count: int
-) -> tuple[Array, Array]:
-    """The state after one step, and its error. There are `count` parameters."""
-    if method == "stiff":
-        return _extrapolated(velocity, t, length, state, count)
-    if method == "explicit":
-        return explicit_step(_TABLEAUS[method], velocity, t, length, state, True, unrolled=True)
-
-    def flat(t: Array, y: Array) -> Array:
-        return velocity(t, y.reshape(state.shape)).ravel()
-
-    new, error = explicit_step(_TABLEAUS[method], flat, t, length, state.ravel(), estimate=True)
-    return new.reshape(state.shape), error.reshape(state.shape)
-
-
-def _extrapolated(
-    velocity: Callable[..., Array], t: Array, length: Array, state: Array, count: int
-) -> tuple[Array, Array]:
-    """Linearly implicit Euler in 1, 2, … parts, extrapolated to infinitely many.
-
-    It keeps its order with an inexact Jacobian, so the state's serves the sensitivities too.
+    Those are by the start, and then by the parameters. The stages of a step share this one trace.
     """
-    size, counts = len(state), np.arange(1, ORDERS["stiff"] + 1)
-    probes = jnp.concatenate([state[:, :1], np.eye(size)], axis=1)
-    jacobian = velocity(t, probes, np.zeros((count, size)))[:, 1:]
-    best, lower = (np.linalg.inv(np.vander(1 / own))[-1] for own in (counts, counts[1:]))
+    blur = [*(_BLUR * here.notes.stuck * stepper.tolerances(here)), jnp.zeros(())]
 
-    def row(total: Array, own: tuple[Any, Any]) -> tuple[Array, None]:
-        parts, weights = own
-        inverse = length * jnp.linalg.inv(parts * np.eye(size) - length * jacobian)
+    def function(state: list[Array], values: list[Array]) -> list[Array]:
+        method = getattr(stepper.dynamics.with_values(values, blur), name)
+        return method(t, state, stepper.forcings_in(sample))
 
-        def part(index: Array, moved: Array) -> Array:
-            return moved + inverse @ velocity(t + length * (index + 1) / parts, state + moved)
-
-        moved = jax.lax.fori_loop(0, parts, part, jnp.zeros_like(state))
-        return total + weights[:, None, None] * moved, None
-
-    weights = np.column_stack([best, best - np.r_[0.0, lower]])
-    (moved, error), _ = jax.lax.scan(row, jnp.zeros((2, *state.shape)), (counts, weights))
-    return state + moved, abs(error)
+    seeds = np.eye(len(stepper.values), y.shape[1] - 1, len(y))
+    return with_columns(function, y, list(stepper.values), seeds)

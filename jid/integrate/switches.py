@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from jid.integrate.flow import Flow, State
-from jid.integrate.lobatto import Block
+from jid.integrate.flow import Flow, State, traced_velocity
+from jid.integrate.lobatto import LobattoBlock
 from jid.runtime.arrays import EPS, ratio
 from jid.runtime.backend import if_any, stop_gradient
 from jid.runtime.caching import jit
@@ -90,7 +90,9 @@ class Crossings(eqx.Module):
         every, in_time = (trace.out_info[0].modes.size for trace in traces)
         return every > in_time
 
-    def first(self, block: Block, precision: Array) -> tuple[Float[Array, ""], Bool[Array, ""]]:
+    def first(
+        self, block: LobattoBlock, precision: Array
+    ) -> tuple[Float[Array, ""], Bool[Array, ""]]:
         """The time of the first, and whether there is one.
 
         The nodes after it are spoilt, so it is sought on the cubic through the two before it.
@@ -116,7 +118,7 @@ class Crossings(eqx.Module):
 
         return _first_change(modes_at, times[1:], precision)[0], changed.any()
 
-    def delay(self, block: Block) -> Array:
+    def delay(self, block: LobattoBlock) -> Array:
         """Zero, with the derivative of the time at which a brief block's rates jump, if they do."""
         fixed, nodes = stop_gradient((self, block))
 
@@ -135,7 +137,8 @@ class Crossings(eqx.Module):
 
 @jit
 def _modes_at(flow: Flow, t: Array, y: State | None = None, kinks: bool = True) -> Modes:
-    return modes_of(jax.make_jaxpr(flow.velocity)(t, flow.start), [t, y], kinks)
+    closed = jax.make_jaxpr(lambda t, y: traced_velocity(flow, t, y))(t, flow.start)
+    return modes_of(closed, [t, y], kinks)
 
 
 def _first_change(

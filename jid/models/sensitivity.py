@@ -1,7 +1,6 @@
 """A mechanism as an experiment: the derivatives of its sensors by its unknowns."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,9 +10,10 @@ from jax import Array
 from jaxtyping import Float, PyTree
 
 from jid.formula.dynamics import Dynamics, Forcings
-from jid.integrate.adaptive import Integrator
+from jid.integrate.blocks import LONGEST, Integrator
 from jid.integrate.flow import Flow
 from jid.integrate.forcing import forcings_of
+from jid.integrate.methods import with_columns
 from jid.integrate.scheme import Scheme
 from jid.runtime.arrays import is_traced, ratio
 from jid.runtime.caching import jit
@@ -24,8 +24,6 @@ from jid.solver.system import LinearSystem
 
 # A column's error against the integrator's tolerance, which holds for each step and not for a run.
 _ACCUMULATED = 10.0
-# No block is longer than this share of the span, so that no pulse of an input is missed.
-_LONGEST = 0.05
 # A switch turns within this share of the span, which is also about the error that it leaves.
 _TURN = 1e-6
 
@@ -45,13 +43,10 @@ class _Variational(eqx.Module):
         if self.lapse is not None and name == "rates":
             blur = [*(self.lapse * self.field(t, state[:, 0], forcings)), self.lapse]
 
-        def function(y: Array, values: Any) -> Array:
-            field = self.field.with_values(values, blur)
-            return jnp.stack(getattr(field, name)(t, list(y), forcings))
+        def function(y: list[Array], values: list[Array]) -> list[Array]:
+            return getattr(self.field.with_values(values, blur), name)(t, y, forcings)
 
-        point = state[:, 0], list(self.field.values)
-        along = jax.vmap(lambda *own: jax.jvp(function, point, own), -1, (None, 1))
-        return jnp.column_stack(along(state[:, 1:], list(self.seeds)))
+        return with_columns(function, state, list(self.field.values), self.seeds)
 
 
 class SensitivityExperiment(eqx.Module):
@@ -61,7 +56,7 @@ class SensitivityExperiment(eqx.Module):
     values: dict[str, Array]
     times: Float[Array, " times"]
     noise: tuple[Noise, ...]
-    setup: Callable[[PyTree], Mapping[str, Any]] | None
+    setup: Callable[[PyTree], Mapping[str, PyTree]] | None
     scheme: Scheme
     names: tuple[str, ...] = eqx.field(static=True)
     terms: tuple[str, ...] = eqx.field(static=True)
@@ -90,7 +85,7 @@ class SensitivityExperiment(eqx.Module):
         return values, times, forcings_of(self.field.with_values(values), every)
 
 
-def _ordered(times: Any) -> bool:
+def _ordered(times: Array) -> bool:
     return bool((np.diff(times) >= 0).all() and np.ptp(np.asarray(times)) > 0)
 
 
@@ -109,12 +104,14 @@ def _system(
     start = jnp.column_stack([values[count:], seeds[count:]])
     flow = Flow(field, start, forcings, {}, {}, tuple(map(str, range(start.size))))
     integrator = Integrator(flow, experiment.scheme, times[np.array([0, -1])], experiment.max_steps)
-    states, failed = integrator.record(times, _LONGEST * (times[-1] - times[0]))
+    states, failed = integrator.record(times, LONGEST)
     states = jnp.where((times > times[0])[:, None, None], states.reshape(-1, *start.shape), start)
     seen = jax.vmap(lambda t, y: field(t, y, forcings, "observe"))(times[1:], states[1:])
     pairs = zip(experiment.noise, seen[..., 0].T, strict=True)
     deviations = jnp.column_stack([jnp.broadcast_to(n.deviation(y), y.shape) for n, y in pairs])
     G = ratio(seen[..., 1:], deviations[..., None]).reshape(-1, len(experiment.terms))
-    error = _ACCUMULATED * (experiment.scheme.rtol + jumps * _TURN) * jnp.abs(G).max(axis=0)
+    error = (
+        _ACCUMULATED * (experiment.scheme.rtol + (_TURN if jumps else 0.0)) * jnp.abs(G).max(axis=0)
+    )
     b = G @ (values @ seeds)
     return LinearSystem(G, b, terms=experiment.terms, G_error=error, valid=~failed)

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jid.formula.dynamics import Dynamics, Forcings
 from jid.formula.expression import Name, may_have_kinks
-from jid.integrate.adaptive import SEGMENT, Integrator, require_success
+from jid.integrate.blocks import LONGEST, SEGMENT, Integrator, require_success
 from jid.integrate.delays import march
 from jid.integrate.discrete import iterate
 from jid.integrate.flow import Flow
@@ -25,9 +25,8 @@ from jid.runtime.vector.primitive import vectorised
 from jid.samples.signals import cubics
 
 RTOL, MOST_STEPS = 1e-10, 2**21
-# As shares of the span: the blocks in which a model crosses a jump at which it may stick, and the
-# longest, so that no pulse of an input is missed.
-_FINEST, _LONGEST = 5e-6, 0.05
+# A model crosses a jump at which it may stick in blocks of this share of the span.
+_FINEST = 5e-6
 
 Numbers = ArrayLike | Sequence[float]
 # A function of time, a number, values at the times of the run, or a pair (times, values).
@@ -143,7 +142,7 @@ def _solve(
 ) -> tuple[dict[str, Array], Array]:
     flow = Flow(field, start, forcings, {}, {}, field.names)
     integrator = Integrator(flow, scheme, times[np.array([0, -1])], max_steps, finest)
-    states, failed = integrator.record(times, _LONGEST * (times[-1] - times[0]))
+    states, failed = integrator.record(times, LONGEST)
     columns = list(jnp.where(failed, jnp.nan, states).T)
     found = dict(zip(field.states, columns, strict=True))
     if any(expression != Name(name) for name, expression in field.outputs):

@@ -1,23 +1,27 @@
 """`Attempt`: one way to run a trial, from its input to its certificate."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from jid.montecarlo.inputs import Keyed
 from jid.montecarlo.noise import add_noise
 from jid.ode import lockstep
-from jid.ode.experiment import recorded
+from jid.ode.experiment import ODEExperiment, recorded
+from jid.ode.grid import EvenSteps, Grid
 from jid.ode.sampled import sampled_system, sweep_for
 from jid.ode.sampling import Sampling
 from jid.runtime.arrays import changed
 from jid.runtime.caching import jit
-from jid.solver.experiment import run_once
+from jid.solver.experiment import Experiment, run_once
+from jid.solver.noise import NoiseOption
 from jid.solver.recover import Method, Recovery, recover
 from jid.solver.system import LinearSystem
 
@@ -41,10 +45,10 @@ class Attempt(eqx.Module):
         limits: The largest defect and sweep of a trial that is accepted.
     """
 
-    experiment: Any
-    noise: Any
+    experiment: Experiment
+    noise: NoiseOption
     method: Method = eqx.field(static=True)
-    steps: Any = None
+    steps: Grid | EvenSteps | None = None
     sampling: Sampling | None = None
     limits: np.ndarray = eqx.field(default_factory=lambda: np.full(2, math.inf))
 
@@ -59,23 +63,24 @@ class Attempt(eqx.Module):
         system = changed(system, valid=system.valid & accepted)
         return Outcome(recover(system, self.method), accepted, *checks)
 
-    def system(self, input: Any) -> tuple[LinearSystem, Any, Any]:
+    def system(self, input: PyTree) -> tuple[LinearSystem, ArrayLike, ArrayLike]:
         """Without noise, and with the defect and the sweep."""
-        experiment = self.experiment
-        if self.steps is None and self.sampling is None:
+        experiment, steps, sampling = self.experiment, self.steps, self.sampling
+        if not isinstance(experiment, ODEExperiment) or (steps is None and sampling is None):
             return run_traced(experiment, input), 0.0, 0.0
         form, span, flow = experiment.form, experiment.span, experiment.flow(input)
-        solver, fixed = experiment.scheme.solver, experiment.test_functions
-        if self.sampling is None:
-            integrals = lockstep.integrate(flow, solver, form, span, self.steps)
-            tests = form.tests(span, experiment.rows, self.steps.sweep)
+        scheme, fixed = experiment.scheme, experiment.test_functions
+        if isinstance(steps, Grid):
+            integrals = lockstep.integrate(flow, scheme, form, span, steps)
+            tests = form.tests(span, experiment.rows, steps.sweep)
             system = form.system(integrals, flow, span, tests, jnp.asarray(True))
             defect = jnp.where(system.valid, form.defect(integrals, tests), jnp.nan)
             rates = form.rates(integrals.weak)
             return system, defect, 0.0 if fixed else form.sweep(rates, integrals.statistics, tests)
-        if self.steps is None:
+        assert sampling is not None
+        if steps is None:
             states, defect = recorded(experiment, flow, experiment.samples)[1], jnp.zeros(())
         else:
-            states, defect = lockstep.record(flow, solver, span, experiment.samples, self.steps)
-        system = sampled_system(form, flow, span, states, self.sampling)
-        return system, defect, 0.0 if fixed else sweep_for(form, span, states, self.sampling)
+            states, defect = lockstep.record(flow, scheme, span, experiment.samples, steps)
+        system = sampled_system(form, flow, span, states, sampling)
+        return system, defect, 0.0 if fixed else sweep_for(form, span, states, sampling)

@@ -3,11 +3,11 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import equinox as eqx
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
 from jid.integrate.switches import Switches
 from jid.montecarlo.attempt import Attempt, Outcome
@@ -15,7 +15,7 @@ from jid.montecarlo.inputs import Keyed
 from jid.ode.experiment import DEFAULT_SAMPLES, ODEExperiment
 from jid.ode.grid import STEPS_PER_NODE, EvenSteps, Grid, Knots, block_steps, grid_of, padded
 from jid.ode.sampling import tabulated
-from jid.runtime.arrays import changed
+from jid.runtime.arrays import NumArray, changed
 from jid.runtime.devices import on_cpu
 from jid.samples import sines
 
@@ -33,7 +33,9 @@ _PIECE_STEPS, _MOST_KNOTS = 4 * STEPS_PER_NODE, 8_192
 _SAMPLES_PER_WAVENUMBER, _MOST_NOISY_ROWS = 16, 1_024
 
 
-def plan(plain: Attempt, member: Keyed, on_pilot: Callable[[Any], Any]) -> list[Attempt]:
+def plan(
+    plain: Attempt, member: Keyed, on_pilot: Callable[[Callable[[Keyed], PyTree]], PyTree]
+) -> list[Attempt]:
     """Shared steps if they suit the problem, then more of them, and last a trial's own.
 
     `on_pilot` runs a function of one trial, whose input has the shapes of the `member`.
@@ -42,11 +44,7 @@ def plan(plain: Attempt, member: Keyed, on_pilot: Callable[[Any], Any]) -> list[
     if not isinstance(experiment, ODEExperiment):
         return [plain]
     samples, rows, order = experiment.samples, experiment.rows, experiment.form.order
-    unit, length = (
-        samples - 1 if samples else block_steps(),
-        float(np.ptp(experiment.span)),
-    )
-
+    unit, length = samples - 1 if samples else block_steps(), float(np.ptp(experiment.span))
     switches, precision = eqx.filter_eval_shape(_traits, experiment, member)
     tolerance = _DEFECT * max(experiment.scheme.rtol, precision)
     stepped = experiment.scheme.tableau is not None
@@ -90,7 +88,9 @@ def plan(plain: Attempt, member: Keyed, on_pilot: Callable[[Any], Any]) -> list[
 def shortened(attempt: Attempt) -> Iterator[Attempt]:
     """The same on ever less of an ODE's span, which compiles nothing."""
     experiment, steps = attempt.experiment, attempt.steps
-    for share in _OPENINGS if isinstance(experiment, ODEExperiment) else ():
+    if not isinstance(experiment, ODEExperiment):
+        return
+    for share in _OPENINGS:
         start, end = np.asarray(experiment.span)
         length = share * float(end - start)
         if isinstance(steps, Grid):
@@ -126,7 +126,7 @@ def _shared(knots: np.ndarray) -> Knots:
     return tuple(common[np.isfinite(common)].tolist()) if np.isinf(knots[:, -1]).all() else ()
 
 
-def _typical(sweeps: Any) -> float:
+def _typical(sweeps: NumArray) -> float:
     return float(np.quantile(sweeps, 0.75, method="higher"))
 
 
@@ -172,7 +172,7 @@ def _fit(
     return None
 
 
-def with_samples(experiment: ODEExperiment, wavenumbers: Any) -> ODEExperiment:
+def with_samples(experiment: ODEExperiment, wavenumbers: NumArray) -> ODEExperiment:
     """With enough samples and sines for a typical one of these trajectories."""
     found = np.ravel(wavenumbers)
     wavenumber = np.median(found[np.isfinite(found)]) if np.isfinite(found).any() else 1.0

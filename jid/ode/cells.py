@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
+from jax.typing import ArrayLike
 from jaxtyping import Float
 from numpy.polynomial import chebyshev
 
-from jid.integrate.adaptive import Integrator
-from jid.integrate.lobatto import Block, chebyshev_basis
+from jid.integrate.blocks import Integrator
+from jid.integrate.lobatto import LobattoBlock, chebyshev_basis
 from jid.ode.statistics import Statistics
 from jid.ode.weak_form import WeakForm
 from jid.samples.sines import Sines
@@ -29,7 +30,7 @@ _POINTS = chebyshev.chebpts1(28)
 _WEIGHTS = np.linalg.inv(chebyshev.chebvander(_POINTS, len(_POINTS) - 1)).T
 
 
-class _Gathered(NamedTuple):
+class _Cell(NamedTuple):
     moments: Float[Array, "points integrands"]
     statistics: Statistics
 
@@ -44,10 +45,10 @@ def integrate(
     width = tests.length / count
     integrands = list(dict.fromkeys(piece.integrand for group in form.groups for piece in group))
 
-    def end_of(cell: Array) -> Array:
+    def end_of(cell: ArrayLike) -> Array:
         return jnp.where(cell + 1 < count, span[0] + (cell + 1) * width, span[1])
 
-    def take(gathered: _Gathered, cell: Array, block: Block, accepted: Array) -> _Gathered:
+    def take(gathered: _Cell, cell: Array, block: LobattoBlock, accepted: Array) -> _Cell:
         block = block.or_start(accepted)
         values = jax.vmap(lambda t, y: flow.values(integrands, t, y))(
             block.clear_times, block.states
@@ -61,9 +62,9 @@ def integrate(
             one = slice(node, node + 1)
             wanted = form.snapshot_times(stop_gradient(span))
             statistics = statistics.with_snapshots(wanted, block.times[one], block.states[one])
-        return _Gathered(moments, statistics)
+        return _Cell(moments, statistics)
 
-    def close(gathered: _Gathered, cell: Array) -> tuple[_Gathered, list[Array]]:
+    def close(gathered: _Cell, cell: Array) -> tuple[_Cell, list[Array]]:
         tested, weights = (
             tests.tested((cell + (_POINTS + 1) / 2) * width),
             _WEIGHTS @ gathered.moments,
@@ -75,10 +76,8 @@ def integrate(
         sums = form.added(form.blank_sums(tests.count), tested, columns)
         return gathered._replace(moments=blank.moments), sums
 
-    blank = _Gathered(
-        jnp.zeros((len(_POINTS), len(integrands))), form.initial_statistics(flow.start)
-    )
+    blank = _Cell(jnp.zeros((len(_POINTS), len(integrands))), form.initial_statistics(flow.start))
     last, gathered, sums = integrator.in_stretches(
-        count * wanted, end_of, BLOCK_PHASE / fastest, blank, take, close, rows=1
+        count * wanted, end_of, BLOCK_PHASE / fastest, blank, take, close
     )
     return [total[0] for total in sums], stop_gradient(gathered.statistics), last.failed

@@ -1,7 +1,6 @@
 """`ODEExperiment`: simulate the user's vector field, and assemble a formula along the way."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import diffrax
 import equinox as eqx
@@ -16,9 +15,9 @@ from jaxtyping import ArrayLike, Float, PyTree
 from jid.formula.expression import Functions
 from jid.formula.formula import check_names, parse
 from jid.formula.parsing import Vocabulary
-from jid.integrate.adaptive import Integrator, Position, require_success
+from jid.integrate.blocks import Integrator, Place, require_success
 from jid.integrate.flow import Field, Flow, initial_state
-from jid.integrate.lobatto import Block
+from jid.integrate.lobatto import LobattoBlock
 from jid.integrate.scheme import Scheme
 from jid.ode import cells
 from jid.ode.sampled import sampled_system, sweep_for
@@ -112,12 +111,12 @@ class ODEExperiment(eqx.Module):
         names = [*states, *self.signals]
         check_names(["t", *names])
         self.field, self.setup = field, setup
-        self.formula = tuple(formula) if isinstance(formula, list) else formula  # type: ignore[assignment]
         # As arrays, other values of the parameters do not compile anything again.
         self.args = jax.tree.map(lambda v: np.asarray(v) if isinstance(v, float) else v, args)
         self.span = jnp.asarray(span if is_traced(span) else np.array(interval(span)), jnp.float64)
         self.scheme = Scheme(diffrax.Dopri8() if solver is None else solver, rtol)
         parsed = parse(formula, Vocabulary(["t"], names, self.functions))
+        self.formula = formula if isinstance(formula, str) else tuple(formula)
         self.form = WeakForm(parsed, tuple(states), self.scheme.implicit)
         self.max_steps = whole_number(max_steps, "max_steps", 1, 10**9)
         self.samples = _optional(samples, "samples", MIN_SAMPLES, MAX_SAMPLES)
@@ -168,7 +167,9 @@ class ODEExperiment(eqx.Module):
     @property
     def rows(self) -> int:
         """How many sines test a trajectory."""
-        largest = max((len(own) for own, _ in self.form.formula.blocks), default=len(self.terms))
+        largest = max(
+            (len(columns) for columns, _ in self.form.formula.blocks), default=len(self.terms)
+        )
         count = sines.dictionary_count(largest)
         return self.test_functions or min(count, self.samples // 2 if self.samples else count)
 
@@ -177,7 +178,7 @@ class ODEExperiment(eqx.Module):
         return [*self.form.states, *self.signals]
 
 
-def more_accurate(experiment: Any) -> ODEExperiment | None:
+def more_accurate(experiment: object) -> ODEExperiment | None:
     """An `ODEExperiment` with no samples and the tightest default tolerance, if that is new."""
     if not isinstance(experiment, ODEExperiment):
         return None
@@ -187,7 +188,7 @@ def more_accurate(experiment: Any) -> ODEExperiment | None:
     return changed(experiment, scheme=best, samples=None)
 
 
-def _optional(value: Any, what: str, least: int, most: int) -> int | None:
+def _optional(value: object, what: str, least: int, most: int) -> int | None:
     return None if value is None else whole_number(value, what, least, most)
 
 
@@ -243,12 +244,12 @@ def wavenumber_of(experiment: ODEExperiment, input: PyTree) -> Array:
 
 @jit
 @vectorised
-def survey(experiment: ODEExperiment, input: PyTree, rtol: float) -> tuple[Position, Statistics]:
+def survey(experiment: ODEExperiment, input: PyTree, rtol: float) -> tuple[Place, Statistics]:
     """Where one trajectory ends, and its sizes and speeds."""
     flow, span = experiment.flow(input), experiment.span
     integrator = Integrator(flow, changed(experiment.scheme, rtol=rtol), span, experiment.max_steps)
 
-    def take(statistics: Statistics, _: Array, block: Block, accepted: Array) -> Statistics:
+    def take(statistics: Statistics, _: Array, block: LobattoBlock, accepted: Array) -> Statistics:
         block = block.or_start(accepted)
         return statistics.add(block.weights, block.states, block.rates)
 
@@ -259,7 +260,6 @@ def survey(experiment: ODEExperiment, input: PyTree, rtol: float) -> tuple[Posit
         experiment.form.initial_statistics(flow.start),
         take,
         lambda statistics, _: (statistics, []),
-        rows=1,
     )
     return last, statistics
 
@@ -276,7 +276,9 @@ def recorded(experiment: ODEExperiment, flow: Flow, samples: int) -> tuple[Array
 
 @jit
 @on_each_device
-def _simulated(experiment: ODEExperiment, flow: Flow, samples: int) -> tuple[Any, ...]:
+def _simulated(
+    experiment: ODEExperiment, flow: Flow, samples: int
+) -> tuple[Array, dict[str, Array], Array]:
     times, states, failed = recorded(experiment, flow, samples)
     return times, flow.variables(times, states), failed
 

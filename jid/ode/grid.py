@@ -2,10 +2,10 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from scipy.special import erf, erfc, roots_legendre
 
 from jid.runtime.arrays import EPS
@@ -36,21 +36,21 @@ class Grid(NamedTuple):
     If it has `knots`, a step ends at each. A `mirrored` one is the same when read backwards.
     """
 
-    blocks: Any
-    sweep: Any
-    starts: Float[Any, "room nodes steps"]
-    lengths: Float[Any, "room nodes steps"]
-    weights: Float[Any, "room nodes"]
-    tested: Float[Any, "room orders rows nodes"]
-    knots: Float[Any, " padded"] | None
+    blocks: Int[np.ndarray, ""]
+    sweep: Float[np.ndarray, ""]
+    starts: Float[np.ndarray, "room nodes steps"]
+    lengths: Float[np.ndarray, "room nodes steps"]
+    weights: Float[np.ndarray, "room nodes"]
+    tested: Float[np.ndarray, "room orders rows nodes"]
+    knots: Float[np.ndarray, " padded"] | None
     mirrored: bool
 
 
 class EvenSteps(NamedTuple):
     """So many steps between two samples. One that holds any of the `knots` is cut there."""
 
-    count: Any
-    knots: Float[Any, " padded"] | None
+    substeps: Int[np.ndarray, ""]
+    knots: Float[np.ndarray, " padded"] | None
 
 
 def block_steps() -> int:

@@ -2,13 +2,13 @@
 
 import copy
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from jid.formula.dynamics import Dynamics
-from jid.integrate.delayed import with_knots
-from jid.integrate.forcing import Pieces, ramped
+from jid.integrate.forcing import Pieces, expanded, ramped
 from jid.integrate.stepping import FLOOR, Control, Marched, Steps, march
 from jid.runtime.arrays import EPS
 from jid.shooting.track import Track
@@ -121,7 +121,7 @@ class Segments:
         if lags := self.field.lags(values.T):
             late = np.column_stack([np.broadcast_to(lag, len(lanes)) for lag in lags])
             steps = Steps(*(part[lanes] for part in steps))
-            steps, samples = with_knots(steps, self.runs[lanes], self._signals, late)
+            steps, samples = _with_knots(steps, self.runs[lanes], self._signals, late)
             lanes = np.arange(len(lanes))
         if self.offsets.any():
             steps = steps._replace(forcings=steps.forcings + self.offsets)
@@ -143,6 +143,40 @@ class Segments:
                 track.by_run(track.times), track.by_run(track.forcings), strict=True
             )
         ]
+
+
+def _with_knots(
+    steps: Steps, runs: np.ndarray, signals: Sequence[Sequence[Pieces]], lags: np.ndarray
+) -> tuple[Steps, np.ndarray]:
+    """The `steps` of each lane with its late knots among them, and where its samples now are.
+
+    `signals` holds each run's forcings, and `lags` each lane's delay of each.
+    """
+    first, last = steps.times[:, :1], steps.times[:, -1:] + steps.lengths[:, -1:]
+    groups, parts = [(runs == run, pieces) for run, pieces in enumerate(signals)], [steps.times]
+    for column, lag in enumerate(lags.T[..., None]):
+        if not lag.any():
+            continue
+        ends = np.zeros((len(runs), 2), int)
+        for rows, pieces in groups:
+            ends[rows] = np.searchsorted(pieces[column][0], (np.hstack([first, last]) - lag)[rows])
+        places = ends[:, :1] + np.arange(np.ptp(ends, axis=1).max())
+        late = np.zeros(places.shape)
+        for rows, pieces in groups:
+            late[rows] = pieces[column][0].take(places[rows], mode="clip")
+        parts.append(np.where(places < ends[:, 1:], late + lag, last).clip(first, last))
+    order = np.argsort(times := np.hstack(parts), axis=1, kind="stable")
+    times, count = np.take_along_axis(times, order, axis=1), steps.times.shape[1]
+    lengths, samples = np.diff(times, append=last), np.argsort(order, axis=1)[:, :count]
+    observed = np.full((*times.shape, steps.observed.shape[2]), np.nan)
+    np.put_along_axis(observed, samples[..., None], steps.observed, axis=1)
+    forcings = np.zeros((*times.shape, lags.shape[1], 4))
+    for rows, pieces in groups:
+        for column, (knots, cubics) in enumerate(pieces):
+            then = times[rows] - lags[rows, column, None]
+            piece = (np.searchsorted(knots, then + lengths[rows] / 2, "right") - 1).clip(min=0)
+            forcings[rows, :, column] = expanded(cubics[piece], then - knots[piece])
+    return Steps(times, lengths, forcings, observed), samples
 
 
 def readings_along(

@@ -171,4 +171,4 @@ def test_a_threshold_takes_few_blocks_and_keeps_the_energy(pull):
     energy = v**2 / 2 + (abs(x) - width / 2 if abs(x) > width else x**2 / 2 / width)
     np.testing.assert_allclose(energy, 1 - width / 2, rtol=1e-10)
     # It passes zero 21 times. Closing in by refusals alone takes over 40 blocks for each.
-    assert last.blocks < 100 + 21 * 16
+    assert last.attempts < 100 + 21 * 16
