@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, PyTree
 
-from jid.runtime.loops import Stages, run_stages
+from jid.runtime.loops import Leaves, Stages, run_stages
 
 Notes = TypeVar("Notes")
 Gathered = TypeVar("Gathered")
@@ -95,45 +95,51 @@ def judged(
     ), accepted
 
 
-class Progress(NamedTuple, Generic[Notes, Gathered]):
-    """The number of a stretch of time, where the integration stands, and what it has gathered."""
-
-    stretch: Int[Array, ""]
-    here: Position[Notes]
-    gathered: Gathered
-
-
 def in_stretches(
-    start: Position[Notes],
-    gathered: Gathered,
+    start: tuple[Position[Notes], Gathered],
     count: ArrayLike,
-    end_of: Callable[[Progress[Notes, Gathered]], Array],
-    attempt: Callable[[Progress[Notes, Gathered], Array], Progress[Notes, Gathered]],
-    close: Callable[[Progress[Notes, Gathered]], tuple[Progress[Notes, Gathered], list[Array]]],
+    end_of: Callable[[Array], Array],
+    attempt: Callable[[Array, Position[Notes], Gathered, Array], tuple[Position[Notes], Gathered]],
+    close: Callable[[Array, Position[Notes], Gathered], tuple[Position[Notes], Gathered, Leaves]],
     rows: int,
-    most: int,
-) -> tuple[Progress[Notes, Gathered], list[Array]]:
-    """Through `count` stretches, each by `attempt(progress, end)` until its end; and the totals.
+    most: int | None = None,
+) -> tuple[Position[Notes], Gathered, Leaves]:
+    """Through `count` stretches of time. Returns where it ends, what it gathered, and totals.
 
-    After each stretch, `close` gives arrays that are added to the totals' row of that number, or to
-    the last of the `rows`. A member of a batch that waits for the others stays where it is. Reverse
-    mode has room for the `most` attempts.
+    It repeats `attempt(stretch, here, gathered, end)` until the stretch's end. Then `close` gives
+    arrays that are added to the totals' row of that number, or to the last of the `rows`.
+
+    Reverse mode needs room for the `most` attempts. Without that, each stretch has its own row, and
+    the loop compiles faster.
     """
 
-    def going(now: Progress[Notes, Gathered]) -> Array:
-        return now.stretch < count
+    def going(state: PyTree) -> Array:
+        return state[0] < count
 
-    def unfinished(now: Progress[Notes, Gathered]) -> Array:
-        return going(now) & now.here.short_of(end_of(now))
+    def unfinished(state: PyTree) -> Array:
+        return going(state) & state[1].short_of(end_of(state[0]))
 
-    def step(now: Progress[Notes, Gathered]) -> Progress[Notes, Gathered]:
-        after = attempt(now, jnp.where(going(now), stop_gradient(end_of(now)), now.here.t))
-        here = jax.tree.map(partial(jnp.where, unfinished(now)), after.here, now.here)
-        return after._replace(here=here)
+    def step(state: PyTree) -> PyTree:
+        stretch, here, gathered = state
+        end = jnp.where(going(state), stop_gradient(end_of(stretch)), here.t)
+        after, gathered = attempt(stretch, here, gathered, end)
+        if most is not None:
+            # A whole batch then takes each turn, and a member that waits must stay where it is.
+            after = jax.tree.map(partial(jnp.where, unfinished(state)), after, here)
+        return stretch, after, gathered
 
-    def closed(now: Progress[Notes, Gathered]) -> tuple[Progress[Notes, Gathered], Array, list]:
-        after, terms = close(now)
-        return after._replace(stretch=now.stretch + 1), jnp.minimum(now.stretch, rows - 1), terms
+    def closed(state: PyTree) -> tuple[PyTree, Array, Leaves]:
+        here, gathered, terms = close(*state)
+        return (state[0] + 1, here, gathered), jnp.minimum(state[0], rows - 1), terms
 
-    first = Progress(jnp.zeros((), int), start, gathered)
-    return run_stages(Stages(going, unfinished, step, closed), first, rows, most + rows)
+    def whole(state: PyTree, nothing: None) -> tuple[PyTree, Leaves]:
+        state, _, terms = closed(jax.lax.while_loop(unfinished, step, state))
+        return state, terms
+
+    first = jnp.zeros((), int), *start
+    if most is None:
+        (_, last, gathered), totals = jax.lax.scan(whole, first, length=rows)
+    else:
+        stages = Stages(going, unfinished, step, closed)
+        (_, last, gathered), totals = run_stages(stages, first, rows, most + rows)
+    return last, gathered, totals

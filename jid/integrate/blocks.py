@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
 from jid.integrate import adaptive
-from jid.integrate.adaptive import Allowance, Gathered, Position, Progress, judged, next_stop
+from jid.integrate.adaptive import Allowance, Gathered, Position, judged, next_stop
 from jid.integrate.flow import Flow, State
 from jid.integrate.forcing import smooth_from
 from jid.integrate.lobatto import FRACTIONS, STEPS, LobattoBlock
@@ -79,17 +79,20 @@ class Integrator(NamedTuple):
     ) -> tuple[Place, Gathered, list[Array]]:
         """As the driver's own, where `take(gathered, stretch, block, accepted)` sees each block."""
 
-        def attempt(now: Progress, end: Array) -> Progress:
-            here, block, accepted = self._attempt(now.here, end, stop_gradient(longest))
-            return Progress(now.stretch, here, take(now.gathered, now.stretch, block, accepted))
+        def attempt(
+            k: Array, here: Place, gathered: Gathered, end: Array
+        ) -> tuple[Place, Gathered]:
+            here, block, accepted = self._attempt(here, end, stop_gradient(longest))
+            return here, take(gathered, k, block, accepted)
 
-        def closed(now: Progress) -> tuple[Progress, list[Array]]:
-            gathered, terms = close(now.gathered, now.stretch)
-            return now._replace(gathered=gathered), terms
+        def closed(
+            k: Array, here: Place, gathered: Gathered
+        ) -> tuple[Place, Gathered, list[Array]]:
+            return here, *close(gathered, k)
 
-        start, most = self._start(), _SLACK * self._max_blocks
-        (_, last, gathered), totals = adaptive.in_stretches(
-            start, gathered, count, lambda now: end_of(now.stretch), attempt, closed, rows, most
+        start, most = (self._start(), gathered), _SLACK * self._max_blocks
+        last, gathered, totals = adaptive.in_stretches(
+            start, count, end_of, attempt, closed, rows, most
         )
         failed = last.failed | (jnp.greater(count, 0) & (last.t < end_of(count - 1)))
         return last._replace(failed=failed), gathered, totals

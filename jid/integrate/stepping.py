@@ -18,7 +18,7 @@ from jax.tree_util import PyTreeDef
 from jaxtyping import Bool, Float
 
 from jid.formula.dynamics import Dynamics, Forcings
-from jid.integrate.adaptive import Allowance, Position, Progress, in_stretches, judged, next_stop
+from jid.integrate.adaptive import Allowance, Position, in_stretches, judged, next_stop
 from jid.integrate.crossing import Thresholds
 from jid.integrate.forcing import polynomial
 from jid.integrate.methods import explicit_step, stiff_step, with_columns
@@ -224,22 +224,21 @@ class _Stepper(eqx.Module):
     def through(self, start: _Lane, block: _Sample) -> tuple[_Lane, list[Array]]:
         """Through a block of samples, with the sensors and the state at each."""
         count = len(block.time)
+        # A stretch leads up to a sample. The last leads past the block, and reads nothing new.
+        ends = jnp.pad(block.length, 1)
 
-        def attempt(now: Progress[_Budget, _Sample], end: Array) -> Progress[_Budget, _Sample]:
-            return now._replace(here=self._attempt(now.here, now.gathered, end))
+        def attempt(_: Array, here: _Lane, left: _Sample, end: Array) -> tuple[_Lane, _Sample]:
+            return self._attempt(here, left, end), left
 
-        def arrive(now: Progress[_Budget, _Sample]) -> tuple[Progress, list[Array]]:
-            """A stretch ends at a sample. The last ends past the block, and reads nothing new."""
-            sample = _Sample(*(part[jnp.minimum(now.stretch, count - 1)] for part in block))
-            sample = sample._replace(length=jnp.where(now.stretch < count, sample.length, 0.0))
-            here, seen = self._read(now.here, sample)
-            return Progress(now.stretch, here, sample), seen
+        def arrive(k: Array, here: _Lane, _: _Sample) -> tuple[_Lane, _Sample, list[Array]]:
+            rows = (jax.lax.dynamic_index_in_dim(part, k, keepdims=False) for part in block)
+            sample = _Sample(*rows)._replace(length=ends[k + 1])
+            here, seen = self._read(here, sample)
+            return here, sample, seen
 
-        blank = _Sample(*(jnp.zeros_like(part[0]) for part in block))
-        last, seen = in_stretches(
-            start, blank, count + 1, lambda now: now.gathered.length, attempt, arrive, count + 1, 0
-        )
-        return last.here, [part[:count] for part in seen]
+        first = start, _Sample(*(part[0] for part in block))
+        last, _, seen = in_stretches(first, count + 1, ends.__getitem__, attempt, arrive, count + 1)
+        return last, [part[:count] for part in seen]
 
     def _read(self, here: _Lane, sample: _Sample) -> tuple[_Lane, list[Array]]:
         """The lane as it leaves a sample, drawn towards it; and its sensors and state before."""
