@@ -109,8 +109,8 @@ def in_stretches(
     It repeats `attempt(stretch, here, gathered, end)` until the stretch's end. Then `close` gives
     arrays that are added to the totals' row of that number, or to the last of the `rows`.
 
-    Reverse mode needs room for the `most` attempts. Without that, each stretch has its own row, and
-    the loop compiles faster.
+    Reverse mode needs room for the `most` attempts. Without that the loop compiles faster, and
+    there must be as many `rows` as stretches.
     """
 
     def going(state: PyTree) -> Array:

@@ -9,7 +9,6 @@ from jax import Array
 from jid.formula.dynamics import Dynamics, Forcings
 from jid.integrate.fixed import FixedSteps, ModelStepper, Recall, path_of
 from jid.integrate.forcing import PiecewiseCubic
-from jid.integrate.forcing import forcings_of as forcings_of
 from jid.runtime.arrays import is_traced
 from jid.runtime.compiling import is_outermost
 

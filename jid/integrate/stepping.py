@@ -108,7 +108,8 @@ def march(
     `nudging`, of shape `(lanes, states, sensors)`, draws the state to the samples at that rate.
     """
     (count, size), samples = starts.shape, steps.times.shape[1]
-    sensors, width = steps.observed.shape[2], 1 + size + values.shape[1] if sensitive else 1
+    sensors = steps.observed.shape[2]
+    width = 1 + size + values.shape[1] if sensitive else 1
     block = min(_BLOCK, samples) if count > _AT_ONCE else _BLOCK
     found = Marched(
         np.empty((count, samples, sensors, width)),
@@ -125,17 +126,11 @@ def march(
         lanes = slice(first, first + _AT_ONCE)
         carried, program = _at_start(starts[lanes], width, control.spare), None
         for start in range(0, samples, block):
-            rows = [
-                *carried,
-                values[lanes],
-                nudging[lanes],
-                *_rows(steps, runs[lanes], start, block),
-            ]
+            samples_ahead = _rows(steps, runs[lanes], start, block)
+            rows = [*carried, values[lanes], nudging[lanes], *samples_ahead]
             if program is None:
-                kinds = [
-                    *((a.shape, a.dtype) for a in shared),
-                    *((a.shape[1:], a.dtype) for a in rows),
-                ]
+                kinds = [(a.shape, a.dtype) for a in shared]
+                kinds += [(a.shape[1:], a.dtype) for a in rows]
                 program = _program(code, structure, control.method, len(shared), tuple(kinds))
             *carried, seen, states = program(len(carried[0]), *shared, *rows)
             found.sensors[lanes, start : start + block] = seen[:, : samples - start]
@@ -147,12 +142,11 @@ def march(
 
 
 def _at_start(starts: np.ndarray, width: int, spare: float) -> list[np.ndarray]:
-    """The leaves of each lane's position."""
-    zeros, y = (
-        np.zeros(len(starts)),
-        np.tile(np.eye(starts.shape[1], width, 1), (len(starts), 1, 1)),
-    )
-    y[..., 0], none, never = starts, zeros.astype(int), zeros.astype(bool)
+    """The leaves of each lane's `Position`, in the order of its fields."""
+    (count, size), zeros = starts.shape, np.zeros(len(starts))
+    y = np.tile(np.eye(size, width, 1), (count, 1, 1))
+    y[..., 0] = starts
+    none, never = zeros.astype(int), zeros.astype(bool)
     return [zeros, y, zeros + np.inf, abs(starts), none, none, never, zeros + spare, never]
 
 
@@ -160,7 +154,7 @@ def _rows(steps: Steps, runs: np.ndarray, start: int, count: int) -> Steps:
     """Past the last sample, they have no length."""
     rows, last = np.arange(start, start + count), steps.times.shape[1] - 1
     found = Steps(*(part[runs[:, None], np.minimum(rows, last)] for part in steps))
-    return found._replace(lengths=found.lengths * (rows <= last))
+    return found._replace(lengths=np.where(rows <= last, found.lengths, 0.0))
 
 
 @functools.lru_cache(maxsize=128)
