@@ -28,7 +28,7 @@ def designed(model, rig, values, seed=0):
 
 def plans_of(case, seeds):
     found = (designed(*case[:3], seed) for seed in range(seeds))
-    return [(own.inputs.get("u", np.zeros_like), own.sample_times) for own in found]
+    return [(best.inputs.get("u", np.zeros_like), best.sample_times) for best in found]
 
 
 def real_error(bench, plan, draws):
@@ -40,10 +40,10 @@ def real_error(bench, plan, draws):
     exact = case.model.simulate(case.values | known, t, inputs)
     errors = []
     for _ in range(draws):
-        noise = case.rig.noise.constant * random.normal(size=(len(case.read), len(t)))
+        noise = float(case.rig.noise.size) * random.normal(size=(len(case.read), len(t)))
         noise[:, ~np.isin(t, times)] = np.nan
         read = {
-            name: exact[name] + own for name, own in zip(case.model.observe, noise, strict=True)
+            name: exact[name] + row for name, row in zip(case.model.observe, noise, strict=True)
         }
         data = jid.Samples({"t": t}, read | inputs)
         fit = jid.estimate(
@@ -51,7 +51,7 @@ def real_error(bench, plan, draws):
             data,
             known=known,
             guess=case.values,
-            noise=case.rig.noise.constant,
+            noise=case.rig.noise,
             limits=dict.fromkeys(case.values, (0, None)),
         )
         errors.append([fit.values[name] / value - 1 for name, value in case.values.items()])
@@ -68,14 +68,14 @@ def errors(name, draws):
     bench = Bench(case := rigs.cases()[name])
     (plan,), (kind, rival, bound) = plans_of(case, 1), best_conventional(bench)
     (expected,), (excess,) = bench.errors([plan])
-    own, other = (real_error(bench, each, draws) for each in (plan, rival))
+    real, other = (real_error(bench, each, draws) for each in (plan, rival))
     return {
         "rig": name,
-        "designed: real error": f"{own:.2e}",
+        "designed: real error": f"{real:.2e}",
         "expected": f"{expected:.2e}",
         "limits kept": "yes" if excess <= 0 else f"no, by {excess:.1e}",
         "best conventional": kind,
-        "its real error ÷ designed": f"{other / own:.2f}",
+        "its real error ÷ designed": f"{other / real:.2f}",
         "expected ratio": f"{bound / expected:.2f}",
     }
 
@@ -83,14 +83,14 @@ def errors(name, draws):
 def search(name):
     bench, random = Bench(case := rigs.cases()[name]), np.random.default_rng(0)
     by_hand = bench.plan(hand_written(bench)(random.uniform(-0.5, 0.5, case.knots))[0])
-    own = bench.errors(plans := plans_of(case, SEEDS))[0]
+    by_key = bench.errors(plans := plans_of(case, SEEDS))[0]
     (least, hand), _ = bench.errors([direct_search(bench, random, plans), by_hand])
     return {
         "rig": name,
         "best conventional ÷ direct search": f"{best_conventional(bench)[2] / least:.2f}",
-        f"designed ÷ direct search, median of {SEEDS} keys": f"{np.median(own) / least:.3f}",
-        "worst key": f"{own.max() / least:.3f}",
-        "hand-written ÷ designed": f"{hand / np.median(own):.2f}",
+        f"designed ÷ direct search, median of {SEEDS} keys": f"{np.median(by_key) / least:.3f}",
+        "worst key": f"{by_key.max() / least:.3f}",
+        "hand-written ÷ designed": f"{hand / np.median(by_key):.2f}",
     }
 
 

@@ -35,8 +35,8 @@ class Bench:
         return jnp.array(self.case.field(state, u, *values))
 
     def states(self, inputs, values):
-        def step(y, own):
-            h, (first, middle, last) = own
+        def step(y, row):
+            h, (first, middle, last) = row
             a = self.rates(y, first, values)
             b = self.rates(y + h / 2 * a, middle, values)
             c = self.rates(y + h / 2 * b, middle, values)
@@ -50,8 +50,8 @@ class Bench:
         """The RMS relative error, and how far the states pass their limits."""
         rows = slopes[:, np.array(self.case.read)].reshape(len(self.nodes), -1)
         if self.rig.sample_times:
-            rows = jax.vmap(lambda own: jnp.interp(times, self.nodes, own), 1, 1)(rows)
-        G = rows.reshape(-1, len(self.truth)) * self.truth / self.rig.noise.constant
+            rows = jax.vmap(lambda column: jnp.interp(times, self.nodes, column), 1, 1)(rows)
+        G = rows.reshape(-1, len(self.truth)) * self.truth / self.rig.noise.size
         variance = jnp.trace(jnp.linalg.inv(G.T @ G + 1e-9 * jnp.eye(G.shape[1]))) / G.shape[1]
         excess = jnp.maximum(states - self.box[1], self.box[0] - states).max()
         return jnp.sqrt(variance), excess
@@ -65,9 +65,9 @@ class Bench:
     def errors(self, plans):
         """Each plan's error and excess, in batches of one size."""
         inputs = np.array([u(self.stages) for u, _ in plans])
-        times = np.array([own for _, own in plans])
+        times = np.array([at for _, at in plans])
         batches = np.resize(np.arange(len(plans)), (-(-len(plans) // DRAWS), DRAWS))
-        found = np.hstack([self.judge(inputs[own], times[own]) for own in batches])
+        found = np.hstack([self.judge(inputs[rows], times[rows]) for rows in batches])
         return np.nan_to_num(found[:, : len(plans)], nan=np.inf)
 
     def within_limits(self, plans, centre):
@@ -131,7 +131,7 @@ def conventional(bench, random):
     # Scaled inputs shrink towards the level that keeps the states furthest from their limits.
     levels = np.linspace(bench.low, bench.high, DRAWS)
     steady = levels[
-        bench.errors([(lambda s, own=own: own + 0 * s, t) for own in levels])[1].argmin()
+        bench.errors([(lambda s, u=level: u + 0 * s, t) for level in levels])[1].argmin()
     ]
 
     def played(values, held=False):
@@ -157,17 +157,17 @@ def conventional(bench, random):
         for share in (0, 0.25, 0.5)
     }
     families["step down at 50%"] = [played(np.where(t < end / 2, 1.0, -1.0), True)]
-    for cycles in (own for own in (3, 5, 10, 20, 40, 80) if 20 * own < len(t)):
+    for cycles in (n for n in (3, 5, 10, 20, 40, 80) if 20 * n < len(t)):
         angles = 2 * np.pi * np.outer(t / end, np.arange(1, cycles + 1))
         phases = random.uniform(0, 2 * np.pi, (DRAWS, cycles))
         signs = random.choice([-1.0, 1.0], (DRAWS, 2 * cycles + 1))
         families |= {
             f"chirp to {cycles} cycles": [played(np.sin(np.pi * cycles * (t / end) ** 2))],
             f"multisine to {cycles} cycles": [
-                played(np.cos(angles + own).sum(axis=1)) for own in phases
+                played(np.cos(angles + draw).sum(axis=1)) for draw in phases
             ],
             f"{2 * cycles} random binary levels": [
-                played(own[(2 * cycles * t / end).astype(int)], True) for own in signs
+                played(draw[(2 * cycles * t / end).astype(int)], True) for draw in signs
             ],
         }
     medians = {}
@@ -215,10 +215,10 @@ def direct_search(bench, random, designs):
     if points is None:
         blocks = (random.uniform(-1, 1, random.integers(3, max(knots // 4, 9))) for _ in range(512))
         points = np.array(
-            [np.interp(np.linspace(0, len(own) - 1, knots), range(len(own)), own) for own in blocks]
+            [np.interp(np.linspace(0, len(row) - 1, knots), range(len(row)), row) for row in blocks]
         )
     screened = jax.jit(
-        lambda points: jax.lax.map(lambda own: loss(own)[1], points, batch_size=DRAWS)
+        lambda points: jax.lax.map(lambda point: loss(point)[1], points, batch_size=DRAWS)
     )(points)
     starts = points[np.argsort(screened)[:SEARCH_STARTS]]
     rates = np.r_[np.full(len(starts), RATE), np.full(len(designs), RATE / 4)]

@@ -6,6 +6,7 @@ The times are those of the processor, summed over its cores, for one input of a 
 """
 
 import argparse
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from systems import SYSTEMS
 from tables import show
 
 import jid
-from jid.experiment_design.criteria import CRITERIA, predicted_variance
+from jid.experiment_design.linear_fit import criterion_of, predicted_variance
 
 BATCH = 128
 
@@ -56,7 +57,7 @@ CASES = {
     "lorenz96": (SYSTEMS["lorenz96"]._replace(end=4.0).experiment(), 8.0, jid.log_phi),
     "samples": (SAMPLED, 0.0, jid.log_phi),
     "coefficients": (SINES, 0.0, coefficients),
-    **{name: (SINES, 0.0, CRITERIA[name]) for name in ("A", "E", "condition")},
+    **{name: (SINES, 0.0, partial(criterion_of, name)) for name in ("A", "E", "condition")},
     "error": (SAMPLED, 0.0, error),
 }
 

@@ -22,7 +22,7 @@ from studies import duffing_design, first_attempt
 from systems import NOISE, NOISY, SAMPLES
 from tables import show
 
-from jid.experiment_design import search
+from jid.experiment_design.lanes import Lanes
 from jid.ode.grid import block_steps, grid_of
 from jid.paper.odes import lorenz
 from jid.runtime import devices
@@ -129,14 +129,14 @@ def design_step():
     class Seen(Exception):
         pass
 
-    def seen(self, vectors, reference):
-        raise Seen((self.objective, self.scale, reference), vectors[0])
+    def seen(self, batch):
+        raise Seen(self.function, jax.tree.map(lambda leaf: leaf[0], batch))
 
-    with mock.patch.object(search.Search, "_evaluate", seen):
+    with mock.patch.object(Lanes, "__call__", seen):
         try:
             duffing_design(starts=1, steps=1)
         except Seen as step:
-            return search.evaluate_each, *step.args, 1
+            return each, *step.args, 1
 
 
 def row(name: str, case: tuple, device, listed: int) -> dict:

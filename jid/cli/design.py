@@ -3,22 +3,32 @@
 import json
 import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 import typer
+from typer.models import OptionInfo
 
-from jid.cli.common import AsJson, Seed, assignments, one_line_errors, require_distinct
+from jid.cli.common import (
+    AsJson,
+    NoiseTexts,
+    Seed,
+    assignments,
+    noise_of,
+    one_line_errors,
+    require_distinct,
+)
 from jid.experiment_design.rig.design_run import design_run
 from jid.experiment_design.rig.protocol import Protocol
 from jid.experiment_design.rig.rig import Rig
-from jid.models.model import load
+from jid.models.model import Model, load
+from jid.runtime.arrays import whole_number
 
 _RIG, _MEASURING, _GOAL = "What the rig allows", "What is measured", "What the run is for"
 
 
-def _option(panel: str, text: str, *flags: str, metavar: str | None = None, **more: Any) -> Any:
-    return typer.Option(*flags, help=text, metavar=metavar, rich_help_panel=panel, **more)
+def _option(panel: str, text: str, *flags: str, metavar: str | None = None) -> OptionInfo:
+    return typer.Option(*flags, help=text, metavar=metavar, rich_help_panel=panel)
 
 
 def design(
@@ -60,7 +70,7 @@ def design(
         ),
     ] = None,
     harmonics: Annotated[
-        int | None, _option(_RIG, "The band, as the most cycles in the run.", min=1, max=10_000)
+        int | None, _option(_RIG, "The band, as the most cycles in the run.")
     ] = None,
     hold: Annotated[
         float | None, _option(_RIG, "Use levels that each last this long, and not sines.")
@@ -75,14 +85,7 @@ def design(
         str | None,
         _option(_MEASURING, "How many sensors to choose, or which to read.", metavar="N|NAME,NAME"),
     ] = None,
-    noise: Annotated[
-        list[str] | None,
-        _option(
-            _MEASURING,
-            "The noise of all sensors or of one, such as 0.01 or y=5%, to predict the errors.",
-            metavar="STD|NAME=STD",
-        ),
-    ] = None,
+    noise: NoiseTexts = None,
     criterion: Annotated[
         str, _option(_GOAL, "error (relative, of the likelihood fit), D, A, E or condition.")
     ] = "error",
@@ -112,22 +115,23 @@ def design(
     """Design the inputs, the start and the sampling that will determine a model best."""
     with one_line_errors():
         require_distinct([model], [output])
+        fitted = Model(load(model))
         rig = Rig(
             duration,
             assignments(limits or [], "--limit", 2),
             start={n: (v[0], v[-1]) for n, v in assignments(starts or [], "--start", 1, 2).items()},
-            slew={name: own[0] for name, own in assignments(slew or [], "--slew", 1).items()},
-            rms={name: own[0] for name, own in assignments(rms or [], "--rms", 1).items()},
+            slew={name: rate for name, (rate,) in assignments(slew or [], "--slew", 1).items()},
+            rms={name: size for name, (size,) in assignments(rms or [], "--rms", 1).items()},
             at_rest=at_rest,
             band=_band(band, harmonics, duration),
             hold=hold,
             samples=samples,
             sample_times=sample_times,
             sensors=sensors and (int(sensors) if sensors.isdecimal() else sensors.split(",")),
-            noise=_noise(noise or []),
+            noise=noise_of(noise, fitted.field.sensors),
         )
         best = design_run(
-            load(model),
+            fitted,
             rig,
             key=jax.random.key(seed),
             criterion=criterion,
@@ -148,26 +152,22 @@ def design(
                 typer.echo(f"Add --output FILE for the course of {', '.join(best.inputs)}.")
 
 
-def _band(text: str | None, harmonics: int | None, duration: float) -> Any:
-    if text is None:
-        return (0.0, harmonics / duration) if harmonics and duration > 0 else None
-    if harmonics:
+def _band(
+    text: str | None, harmonics: int | None, duration: float
+) -> list[str] | list[float] | None:
+    if harmonics is None:
+        return None if text is None else text.split(":")
+    if text is not None:
         raise ValueError("Give --band or --harmonics, not both.")
-    return text.split(":")
-
-
-def _noise(options: list[str]) -> str | dict[str, str] | None:
-    levels = {name: level for name, _, level in (option.rpartition("=") for option in options)}
-    if "" in levels and len(levels) > 1:
-        raise ValueError("Give one --noise for all sensors, or --noise NAME=STD for each.")
-    return levels.get("", levels or None)
+    cycles = whole_number(harmonics, "--harmonics", 1, 10_000)
+    return [0.0, cycles / duration] if duration > 0 else None
 
 
 def _by_target(best: Protocol) -> list[list[float | None]] | None:
     """A row for each equation and a column for each term, with zero for a term that it lacks."""
     if best.standard_errors is None:
         return None
-    errors = {name.rpartition(": ")[::2]: own for name, own in best.standard_errors.items()}
-    targets, terms = (dict.fromkeys(own) for own in zip(*errors, strict=True))
+    errors = {name.rpartition(": ")[::2]: error for name, error in best.standard_errors.items()}
+    targets, terms = map(dict.fromkeys, zip(*errors, strict=True))
     rows = ([errors.get((target, term), 0.0) for term in terms] for target in targets)
-    return [[own if own < math.inf else None for own in row] for row in rows]
+    return [[error if error < math.inf else None for error in row] for row in rows]

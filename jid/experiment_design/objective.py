@@ -1,159 +1,175 @@
-"""One input's worth, as a differentiable function of a flat vector."""
+"""`ExperimentObjective`: any experiment and any projection, as the search sees them."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import math
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
+import numpy as np
+import optax
 from jax import Array
-from jax.flatten_util import ravel_pytree
-from jax.lax import stop_gradient
-from jaxtyping import Bool, Float, PyTree
+from jaxtyping import PyTree
 
-from jid.experiment_design.criteria import Criterion, predicted_variance
-from jid.experiment_design.projections import Projection
-from jid.runtime.arrays import norm, ratio
-from jid.solver.experiment import Experiment, run_once
-from jid.solver.system import LinearSystem, stack
+from jid.experiment_design.descent import Starts, StepRule, directions
+from jid.experiment_design.lanes import Lanes, in_each_lane
+from jid.experiment_design.limits import Limits, typical
+from jid.experiment_design.scoring import Reference, Score, Scorer, Setting, Vector
+from jid.experiment_design.search import Judged, Objective
+from jid.runtime.arrays import ratio
+from jid.runtime.batches import in_chunks, rows_of
+from jid.runtime.compiling import fast_compile_jit
+from jid.runtime.devices import Devices
 
-Vector = Float[Array, " entries"]
-
-# The criterion, a logarithm, must gain this much to pay for passing a limit by the state's size.
-_PENALTY = 30.0
-_PROBE = 1e-3
-
-
-class Reference(NamedTuple):
-    """Typical sizes, which take the units out of the objective. The name "" stands for b."""
-
-    sizes: dict[str, Array]
-    importance: Float[Array, "terms targets"]
+_SCALE_PROBES, _FAR = 32, (1e24, 1e12, 1e6)
+_LARGEST_GRADIENT = 10.0
 
 
-class Score(NamedTuple):
-    """`loss` is `value` with a penalty. `excess` is positive past a limit on the state."""
+class ExperimentObjective(Objective):
+    """The `base` is the input that was given.
 
-    loss: Float[Array, ""]
-    value: Float[Array, ""]
-    variance: Float[Array, "terms targets"]
-    excess: Float[Array, ""]
-    valid: Bool[Array, ""]
-    reference: Reference
+    Attributes:
+        scale: For each entry, the room that the projection leaves it.
+        reference: Its importance is zero for a term that does not matter.
+        seen: Each batch of vectors that was run, and its scores by member.
+    """
 
+    # A logarithm this steep changes beyond recognition within any step.
+    steepest = 1e4
 
-class Objective(eqx.Module):
-    """`members` is a batch of experiments, all averaged over; `template` is one whole input."""
+    def __init__(
+        self,
+        scorer: Scorer,
+        limits: Limits,
+        reference: Reference,
+        optimizer: optax.GradientTransformation | None,
+        devices: Devices,
+        random: np.random.Generator,
+    ) -> None:
+        self.scorer, self.limits, self.reference = scorer, limits, reference
+        self.loose, self.firm = (
+            ((10.0, 100.0), (1e4,)) if limits.names else ((10.0, 30.0, 100.0), ())
+        )
+        self.seen: list[tuple[np.ndarray, Score]] = []
+        self._lanes, self._random = Lanes(scorer, devices), random
+        self._optax = None if optimizer is None else _OptaxRule(optimizer, self)
+        leaves = jax.tree.leaves(scorer.template)
+        sizes = np.concatenate([np.full(x.size, np.sqrt(np.mean(x**2)) or 1.0) for x in leaves])
+        self.base = self.project(np.concatenate([leaf.ravel() for leaf in leaves])[None])[0]
+        if not np.isfinite(self.base).all():
+            # Such as zero, projected onto a sphere.
+            self.base = self.project(sizes * random.normal(size=(1, len(sizes))))[0]
+        # Where far-off points land shows the size of the allowed set.
+        scale, directions = sizes, random.normal(size=(_SCALE_PROBES, len(sizes)))
+        for far in _FAR:
+            landed = self.project(self.base + far * sizes * directions).std(axis=0)
+            scale = np.where(landed < 1e-3 * far * sizes, landed, scale)
+        self.scale = np.where(scale > 0, scale, 1e-12 * sizes)
+        self.units = self.scale * math.sqrt(len(sizes))
 
-    members: Experiment
-    template: PyTree
-    project: Projection
-    criterion: Criterion | None
-    noise: Any
-    given: LinearSystem | None
-    limits: dict[str, Array]
-    shots: int | None = eqx.field(static=True)
+    def first(self, count: int) -> np.ndarray:
+        """The base, and other starts around it."""
+        vectors = self.base + self.units * directions(self._random, (count, len(self.base)))
+        return np.vstack([self.base, self.project(vectors)[1:]])
 
-    def input(self, vector: Vector) -> PyTree:
-        return ravel_pytree(self.template)[1](vector)
+    def project(self, vectors: np.ndarray) -> np.ndarray:
+        """In batches of one size, so that it compiles once."""
+        return np.array(in_chunks(lambda x: _project_each(self.scorer, x), vectors, _SCALE_PROBES))
 
-    def projected(self, vector: Vector) -> Vector:
-        input = self.input(vector)
-        result = (self.project if self.shots is None else jax.vmap(self.project))(input)
-        if jax.tree.map(jnp.shape, result) != jax.tree.map(jnp.shape, input):
-            raise ValueError("project must return an input with the shapes that it was given.")
-        return ravel_pytree(result)[0].astype(vector.dtype)
+    def loss(
+        self, vectors: np.ndarray, limits: Limits, strength: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        shared = in_each_lane((strength, self.reference, self.scale), len(vectors))
+        self.setting = Setting(limits, *shared)
+        scores, gradients = self._lanes((vectors, self.setting))
+        self.seen.append((vectors, scores))
+        return _over_members(scores.loss, scores), gradients
 
-    def system(self, experiment: Experiment, input: PyTree) -> LinearSystem:
-        if self.shots is None:
-            return run_once(experiment, input)
-        return stack(jax.vmap(lambda shot: run_once(experiment, shot))(input))
+    def judge(self, vectors: np.ndarray) -> Judged:
+        self._run(self.project(vectors))
+        return self.judged(*self.seen[-1])
 
-    def with_given(self, system: LinearSystem) -> LinearSystem:
-        if self.given is None:
-            return system
-        readings = system.readings + self.given.readings if system.readings else ()
-        return stack([system, self.given]).with_readings(readings)
+    def judged(self, vectors: np.ndarray, scores: Score) -> Judged:
+        """Under the latest weights of the coefficients, which move from stage to stage."""
+        values = np.asarray(scores.value)
+        if self.scorer.criterion == "error":
+            values = np.log(np.sum(self.reference.importance * scores.variance, axis=(2, 3))) / 2
+        excess = self.limits.excess(np.asarray(scores.reached))
+        worst = np.where(scores.valid[..., None, None], excess, -np.inf).max(axis=1)
+        return Judged(np.array(vectors), _over_members(values, scores), worst)
 
-    def score(self, experiment: Experiment, vector: Vector, reference: Reference) -> Score:
-        own = self.system(experiment, self.input(vector))
-        system = self.with_given(own)
-        variance = jnp.zeros_like(reference.importance)
-        if self.criterion is None:
-            guessed = {name: 1e-3 * size for name, size in reference.sizes.items()}
-            variance = predicted_variance(system, self.noise, guessed)
-            value = jnp.log(jnp.sum(reference.importance * variance)) / 2
+    def renewed(self, vectors: np.ndarray) -> np.ndarray:
+        """A coefficient is weighed by its term's size in the best run; at first in a median one."""
+        if not self.seen:
+            self._run(vectors)
+            scores = self.seen.pop()[1]
+            runs = rows_of(scores, np.asarray(scores.valid))
+            spreads = {n: typical(x[:, None])[0] for n, x in runs.reference.spreads.items()}
+            self.limits = self.limits.sized(np.ptp(runs.reached, axis=1))
         else:
-            value = jnp.asarray(self.criterion(system), dtype=jnp.float64)
-            if value.shape != ():
-                raise ValueError(f"A criterion returns one number, not the shape {value.shape}.")
-        excess = _excess(own, self.limits, reference.sizes)
-        loss = value + _PENALTY * jnp.maximum(excess, 0.0)
-        valid = system.valid & jnp.isfinite(system.G).all() & ~jnp.isnan(loss)
-        return Score(loss, value, variance, excess, valid, stop_gradient(reference_of(system)))
+            scores, spreads = self.seen[-1][1], self.reference.spreads
+            best = rows_of(scores, int(_over_members(scores.loss, scores).argmin()))
+            runs = rows_of(best, best.valid)
+        before = np.asarray(self.reference.importance)
+        found = typical(
+            np.reshape(runs.reference.importance, (-1, before.size)), before.reshape(1, -1)
+        )
+        self.reference = Reference(spreads, np.where(before > 0, found.reshape(before.shape), 0.0))
+        return vectors
 
-    def loss(self, vector: Vector, reference: Reference) -> Array:
-        scores = self._over_members(lambda member: self.score(member, vector, reference))
-        return _mean_of_valid(scores.loss, scores.valid)
+    def rule(self, first: Starts, radius: float) -> StepRule:
+        return self._optax or super().rule(first, radius)
 
-    def evaluate(self, vector: Vector, scale: Vector, reference: Reference) -> tuple[Score, Vector]:
-        """Each member's score, and the gradient of their mean along what the constraint allows."""
-
-        def scored(vector: Vector, member: Experiment) -> tuple[Array, Score]:
-            score = self.score(member, vector, reference)
-            return score.loss, score
-
-        def of(member: Experiment) -> tuple[Vector, Score]:
-            return jax.grad(scored, has_aux=True)(vector, member)
-
-        gradients, scores = self._over_members(of)
-        gradient = _mean_of_valid(gradients, scores.valid[:, None])
-        # Just downhill of the input, the projection's Jacobian drops what pushes on the constraint.
-        downhill = -_PROBE * scale * ratio(scale * gradient, norm(scale * gradient))
-        (allowed,) = jax.vjp(self.projected, vector + downhill)[1](gradient)
-        return scores, scale * allowed
-
-    def _over_members(self, function: Callable[[Experiment], Any]) -> Any:
-        arrays, code = eqx.partition(self.members, eqx.is_array)
-        if any(len(leaf) > 1 for leaf in jax.tree.leaves(arrays)):
-            return eqx.filter_vmap(function)(self.members)
-        # A batch of one would only be slower to trace.
-        only = eqx.combine(jax.tree.map(lambda leaf: leaf[0], arrays), code)
-        return jax.tree.map(lambda leaf: leaf[None], function(only))
+    def _run(self, vectors: np.ndarray) -> None:
+        margins = np.zeros((len(vectors), *self.limits.ends.shape))
+        self.loss(vectors, self.limits.drawn_in(margins), 0.0)
 
 
-def reference_of(system: LinearSystem) -> Reference:
-    """Each reading's spread, and the square of each term's size relative to each target's."""
-    G, b = system.weighted()
-    sizes = {"": jnp.sqrt(jnp.mean(system.b**2))}
-    for readings in system.readings[::-1]:
-        sizes |= {name: values.std().astype(float) for name, values in readings.values.items()}
-    return Reference(sizes, ratio(norm(G)[:, None], norm(b)) ** 2)
+class _OptaxRule:
+    """The user's optimiser. It works in units of the objective's `scale`, on clipped gradients."""
+
+    def __init__(
+        self, optimizer: optax.GradientTransformation, objective: ExperimentObjective
+    ) -> None:
+        self.optimizer, self.objective = optimizer, objective
+        self.state: PyTree = None
+        self.shares: np.ndarray | float = 1.0
+
+    def moves(self, here: Starts) -> np.ndarray:
+        objective, size = self.objective, math.sqrt(here.vectors.shape[1])
+        gradients = here.gradients / size
+        norms = np.linalg.norm(gradients, axis=1, keepdims=True)
+        clipped = gradients * np.minimum(ratio(_LARGEST_GRADIENT, norms), 1.0)
+        lanes = here.vectors / objective.scale, clipped, here.losses, objective.setting, self.state
+        changes, self.state = _updates(self.optimizer, objective.scorer, lanes)
+        return self.shares * np.nan_to_num(changes) / size
+
+    def accepts(self, here: Starts, moves: np.ndarray, there: Starts) -> np.ndarray:
+        """A start whose move failed tries half as much."""
+        ran = np.isfinite(there.losses)
+        self.shares = np.where(ran[:, None], 1.0, self.shares / 2)
+        return ran
 
 
-def _mean_of_valid(values: Array, valid: Array) -> Array:
-    return jnp.sum(jnp.where(valid, values, 0.0), axis=0) / valid.sum()
+def _over_members(values: np.ndarray | Array, scores: Score) -> np.ndarray:
+    """The mean over the members that an input works for; infinite unless those are most."""
+    valid = np.asarray(scores.valid)
+    mean = ratio(np.where(valid, values, 0.0).sum(axis=1), valid.sum(axis=1))
+    return np.where(valid.mean(axis=1) > 0.5, np.minimum(mean, np.finfo(float).max), np.inf)
 
 
-def _excess(system: LinearSystem, limits: Mapping[str, Array], sizes: Mapping[str, Array]) -> Array:
-    excesses = [jnp.asarray(-1.0)]
-    for name, (lower, upper) in limits.items():
-        records = [each.values[name] for each in system.readings if name in each.values]
-        if not records:
-            known = ", ".join(system.readings[0].values) if system.readings else "none"
-            raise ValueError(f"limits names {name!r}; the experiment's readings are {known}.")
-        for values in records:
-            excesses += [
-                _highest(values, upper) / sizes[name],
-                _highest(-values, -lower) / sizes[name],
-            ]
-    return jnp.stack(excesses).max()
+@fast_compile_jit
+def _project_each(scorer: Scorer, vectors: np.ndarray) -> Vector:
+    return jax.vmap(scorer.projected)(vectors)
 
 
-def _highest(values: Array, limit: Array) -> Array:
-    """How far the values pass `limit`, allowing for a peak between two samples."""
-    bulge = jnp.zeros_like(values)
-    for axis in range(values.ndim):
-        edges = [(int(other == axis),) * 2 for other in range(values.ndim)]
-        bulge += jnp.pad(jnp.maximum(-jnp.diff(values, 2, axis), 0.0), edges) / 6
-    return jnp.where(jnp.isfinite(limit), jnp.max(values + bulge) - jnp.nan_to_num(limit), -1.0)
+@fast_compile_jit
+def _updates(optimizer: optax.GradientTransformation, scorer: Scorer, lanes: PyTree) -> PyTree:
+    def update(
+        point: Array, gradient: Array, value: Array, setting: Setting, state: PyTree
+    ) -> PyTree:
+        def loss(point: Array) -> Array:
+            return scorer.loss(scorer.projected(point * setting.units), setting)
+
+        state = optimizer.init(point) if state is None else state
+        extended = optax.with_extra_args_support(optimizer)
+        return extended.update(gradient, state, point, value=value, grad=gradient, value_fn=loss)
+
+    return jax.vmap(update)(*lanes)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -16,84 +15,9 @@ from jid.montecarlo.samplers import FourierSeries
 from jid.runtime.arrays import changed, is_vector, nonnegative, real_array
 
 Projection = Callable[[PyTree], PyTree]
+Signal = FourierSeries | HeldLevels
 
 _POINTS_PER_CYCLE = 64
-
-
-class _Shrink(eqx.Module):
-    size: Callable[[Any], Array]
-    limit: Array
-
-    def __call__(self, input: PyTree) -> PyTree:
-        def shrink(signal: Any) -> Any:
-            factor = _share(self.size(signal), self.limit)
-            return jax.tree.map(lambda leaf: factor * leaf, signal)
-
-        return jax.tree.map(shrink, input, is_leaf=_is_series)
-
-
-class _Amplitude(eqx.Module):
-    limit: Array
-
-    def __call__(self, input: PyTree) -> PyTree:
-        def cap(signal: Any) -> Any:
-            if _is_series(signal):
-                return _Shrink(_peak, self.limit)(signal)
-            return _clip(signal, -self.limit, self.limit)
-
-        return jax.tree.map(cap, input, is_leaf=_is_series)
-
-
-class _Box(eqx.Module):
-    lower: PyTree
-    upper: PyTree
-
-    def __call__(self, input: PyTree) -> PyTree:
-        ends = (jax.tree.broadcast(end, input) for end in (self.lower, self.upper))
-        return jax.tree.map(_clip, input, *ends)
-
-
-class _Slew(eqx.Module):
-    limit: Array
-
-    def __call__(self, input: PyTree) -> PyTree:
-        def slow(signal: Any) -> Any:
-            if isinstance(signal, HeldLevels):
-                levels = jnp.asarray(signal.levels)
-                steepest = jnp.abs(jnp.diff(levels)).max(initial=0.0) / (signal.ramp or signal.hold)
-                scaled = levels[0] + _share(steepest, self.limit) * (levels - levels[0])
-                return changed(signal, levels=scaled)
-            rates = 2 * np.pi / signal.period * np.arange(len(signal.cosines))
-            slope = changed(signal, cosines=rates * signal.sines, sines=-rates * signal.cosines)
-            share = _share(_peak(slope), self.limit)
-            cosines = (share * signal.cosines).at[0].add((1 - share) * signal.cosines.sum())
-            return changed(signal, cosines=cosines, sines=share * signal.sines)
-
-        return _on_signals(slow, input)
-
-
-class _Rest(eqx.Module):
-    def __call__(self, input: PyTree) -> PyTree:
-        def still(signal: Any) -> Any:
-            if isinstance(signal, HeldLevels):
-                return changed(
-                    signal, levels=jnp.asarray(signal.levels).at[np.array([0, -1])].set(0)
-                )
-            numbers = np.arange(len(signal.sines))
-            slope = signal.sines @ numbers / max(numbers @ numbers, 1)
-            cosines = signal.cosines - signal.cosines.mean()
-            return changed(signal, cosines=cosines, sines=signal.sines - slope * numbers)
-
-        return _on_signals(still, input)
-
-
-class _All(eqx.Module):
-    projections: tuple[Projection, ...]
-
-    def __call__(self, input: PyTree) -> PyTree:
-        for project in self.projections:
-            input = project(input)
-        return input
 
 
 def limit_rms(rms: float) -> Projection:
@@ -105,7 +29,7 @@ def limit_rms(rms: float) -> Projection:
     Returns:
         A projection for the `project` of `design`.
     """
-    return _Shrink(_rms, nonnegative(rms, "rms"))
+    return eqx.Partial(_within_rms, nonnegative(rms, "rms"))
 
 
 def limit_amplitude(amplitude: float) -> Projection:
@@ -117,7 +41,7 @@ def limit_amplitude(amplitude: float) -> Projection:
     Returns:
         A projection for the `project` of `design`.
     """
-    return _Amplitude(nonnegative(amplitude, "amplitude"))
+    return eqx.Partial(_within_amplitude, nonnegative(amplitude, "amplitude"))
 
 
 def limit_box(lower: PyTree, upper: PyTree) -> Projection:
@@ -136,7 +60,7 @@ def limit_box(lower: PyTree, upper: PyTree) -> Projection:
     lows, highs = jax.tree.leaves(lower), jax.tree.leaves(upper)
     if len(lows) == len(highs) and not all(map(np.all, map(np.less_equal, lows, highs))):
         raise ValueError("The lower end of a box must not lie above its upper end.")
-    return _Box(lower, upper)
+    return eqx.Partial(_within_box, lower, upper)
 
 
 def limit_slew(rate: float) -> Projection:
@@ -148,7 +72,7 @@ def limit_slew(rate: float) -> Projection:
     Returns:
         A projection for the `project` of `design`.
     """
-    return _Slew(nonnegative(rate, "rate"))
+    return eqx.Partial(_within_slew, nonnegative(rate, "rate"))
 
 
 def at_rest() -> Projection:
@@ -157,7 +81,7 @@ def at_rest() -> Projection:
     Returns:
         A projection for the `project` of `design`.
     """
-    return _Rest()
+    return eqx.Partial(_at_rest)
 
 
 def limit_all(*projections: Projection) -> Projection:
@@ -177,10 +101,68 @@ def limit_all(*projections: Projection) -> Projection:
     """
     if not all(map(callable, projections)):
         raise TypeError("limit_all takes projections, such as jid.limit_amplitude(1.0).")
-    flat = [own for each in projections for own in getattr(each, "projections", [each])]
-    return _All(
-        tuple(sorted(flat, key=lambda own: (type(own) is not _Rest, type(own) is not _Slew)))
-    )
+    flat: list[Projection] = []
+    for each in projections:
+        flat += each.args[0] if isinstance(each, eqx.Partial) and each.func is _in_turn else [each]
+    turns = {_at_rest: 0, _within_slew: 1}
+    flat.sort(key=lambda each: turns.get(each.func, 2) if isinstance(each, eqx.Partial) else 2)
+    return eqx.Partial(_in_turn, tuple(flat))
+
+
+def _in_turn(projections: tuple[Projection, ...], input: PyTree) -> PyTree:
+    for project in projections:
+        input = project(input)
+    return input
+
+
+def _within_rms(limit: Array, input: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: _scaled(x, _share(_rms(x), limit)), input, is_leaf=_is_series)
+
+
+def _within_amplitude(limit: Array, input: PyTree) -> PyTree:
+    def capped(x: FourierSeries | Array) -> PyTree:
+        if isinstance(x, FourierSeries):
+            return _scaled(x, _share(_peak(x), limit))
+        return _clip(x, -limit, limit)
+
+    return jax.tree.map(capped, input, is_leaf=_is_series)
+
+
+def _within_box(lower: PyTree, upper: PyTree, input: PyTree) -> PyTree:
+    return jax.tree.map(_clip, input, *(jax.tree.broadcast(end, input) for end in (lower, upper)))
+
+
+def _within_slew(limit: Array, input: PyTree) -> PyTree:
+    def slowed(signal: Signal) -> Signal:
+        if isinstance(signal, HeldLevels):
+            levels = jnp.asarray(signal.levels)
+            steepest = jnp.abs(jnp.diff(levels)).max(initial=0.0) / (signal.ramp or signal.hold)
+            return changed(
+                signal, levels=levels[0] + _share(steepest, limit) * (levels - levels[0])
+            )
+        rates = 2 * np.pi / signal.period * np.arange(len(signal.cosines))
+        slope = changed(signal, cosines=rates * signal.sines, sines=-rates * signal.cosines)
+        share = _share(_peak(slope), limit)
+        cosines = (share * signal.cosines).at[0].add((1 - share) * signal.cosines.sum())
+        return changed(signal, cosines=cosines, sines=share * signal.sines)
+
+    return _on_signals(slowed, input)
+
+
+def _at_rest(input: PyTree) -> PyTree:
+    def stilled(signal: Signal) -> Signal:
+        if isinstance(signal, HeldLevels):
+            return changed(signal, levels=jnp.asarray(signal.levels).at[np.array([0, -1])].set(0))
+        numbers = np.arange(len(signal.sines))
+        slope = signal.sines @ numbers / max(int(numbers @ numbers), 1)
+        cosines = signal.cosines - signal.cosines.mean()
+        return changed(signal, cosines=cosines, sines=signal.sines - slope * numbers)
+
+    return _on_signals(stilled, input)
+
+
+def _scaled(signal: PyTree, factor: Array) -> PyTree:
+    return jax.tree.map(lambda leaf: factor * leaf, signal)
 
 
 def _share(size: Array, limit: Array) -> Array:
@@ -188,22 +170,20 @@ def _share(size: Array, limit: Array) -> Array:
     return jnp.where(over, limit / jnp.where(over, size, 1.0), 1.0)
 
 
-def _on_signals(function: Callable[[Any], Any], input: PyTree) -> PyTree:
+def _on_signals(function: Callable[[Signal], Signal], input: PyTree) -> PyTree:
     """Plain arrays, such as a start, have no time and stay as they are."""
 
-    def is_signal(node: Any) -> bool:
-        return isinstance(node, FourierSeries | HeldLevels)
+    def is_signal(node: object) -> bool:
+        return isinstance(node, Signal)
 
     if not any(map(is_signal, jax.tree.leaves(input, is_leaf=is_signal))):
         raise TypeError(
             "This limit needs an input with a jid.FourierSeries or jid.HeldLevels in it."
         )
-    return jax.tree.map(
-        lambda own: function(own) if is_signal(own) else own, input, is_leaf=is_signal
-    )
+    return jax.tree.map(lambda x: function(x) if is_signal(x) else x, input, is_leaf=is_signal)
 
 
-def _is_series(node: Any) -> bool:
+def _is_series(node: object) -> bool:
     return isinstance(node, FourierSeries)
 
 
@@ -211,13 +191,13 @@ def _clip(values: Array, lower: Array, upper: Array) -> Array:
     return jnp.where(values < lower, lower, jnp.where(values > upper, upper, values))
 
 
-def _rms(signal: Any) -> Array:
-    if _is_series(signal):
+def _rms(signal: FourierSeries | Array) -> Array:
+    if isinstance(signal, FourierSeries):
         waves = jnp.sum(signal.cosines[1:] ** 2 + signal.sines[1:] ** 2)
         power = signal.cosines[0] ** 2 + waves / 2
     else:
         power = jnp.mean(jnp.square(signal))
-    return jnp.sqrt(jnp.where(power > 0, power, 1.0)) * (power > 0)
+    return jnp.where(power > 0, jnp.sqrt(jnp.where(power > 0, power, 1.0)), 0.0)
 
 
 def _peak(series: FourierSeries) -> Array:

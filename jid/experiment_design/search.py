@@ -1,220 +1,214 @@
-"""Projected descent from many starts at once, which survives blow-ups and chaos."""
+"""The one search: loose limits first and from many starts, then firm ones, until they hold.
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+A design is a vector. A projection keeps some of its limits, and a penalty keeps the rest, with a
+strength that grows from stage to stage.
+"""
 
-import equinox as eqx
+import abc
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
+
 import jax
 import numpy as np
-import optax
 from jax import Array
 
-from jid.experiment_design.lanes import in_chunks
-from jid.experiment_design.objective import Objective, Reference, Score
-from jid.runtime.batched import Batched, chunk_size, each
-from jid.runtime.compiling import fast_compile_jit, fast_compile_options
-from jid.runtime.devices import Devices
+from jid.experiment_design.descent import Evolution, QuasiNewton, Starts, StepRule, directions
+from jid.experiment_design.limits import Limits
+from jid.runtime.arrays import ratio, require_key, require_x64, whole_number
+from jid.runtime.batches import joined, rows_of
+from jid.runtime.compiling import is_outermost
 
-_LARGEST_GRADIENT = 10.0
-# In units of the input's scale, a logarithm this steep changes beyond recognition within any step.
-_EXPLODED = 1e4
-_ELITE_SHARE, _WIDEST_MUTATION, _NARROWEST_MUTATION = 0.25, 0.7, 0.05
-_SCALE_PROBES, _FAR = 32, (1e6, 1e12, 1e24)
-_PATIENCE = 12
-_PROJECTED = 32
-# Up to this many starts on a device run at once, without a look at their memory.
-_FEW_STARTS = 32
+_MOST_CHECKS, _BISECTIONS = 7, 9
+# The least by which a limit that is passed is drawn in, and the gain that is worth another check.
+_LEAST_MARGIN, _WORTHWHILE = 2e-4, 0.01
+# A start moves this far at random, which takes it off a degenerate or a symmetric input.
+_NUDGE = 1e-3
+# The share of the starts that outlives a stage, and how far the others land from those.
+_KEPT, _MUTATION = 0.5, 1.0
 
 
-class Iterates(NamedTuple):
-    """Everything that a search saw, indexed by step, start and member."""
+class Judged(NamedTuple):
+    """Some vectors, their criteria, and how far each passes each low and high limit.
+
+    A run that fails has an infinite criterion.
+    """
 
     vectors: np.ndarray
-    scores: Score
-    reference: Reference
-    chaotic: bool
+    values: np.ndarray
+    excess: np.ndarray
+
+    @property
+    def allowed(self) -> np.ndarray:
+        """A state may start on its limit, to within rounding."""
+        return np.isfinite(self.values) & np.all(self.excess <= 1e-9, axis=(1, 2))
+
+    def best(self, *others: Self) -> Self:
+        """The best vector that is allowed, or else the nearest that ran, as a batch of one."""
+        every = joined([self, *others])
+        passed = np.where(every.allowed, 0.0, every.excess.max(axis=(1, 2), initial=0.0))
+        return rows_of(every, np.lexsort([every.values, passed, np.isinf(every.values)])[:1])
 
 
-def default_optimizer(steps: int) -> optax.GradientTransformation:
-    return optax.adam(optax.cosine_decay_schedule(0.3, max(steps, 1), alpha=0.01), b1=0.8, b2=0.95)
+class Objective(abc.ABC):
+    """What a search needs to know of an experiment. Each method takes a batch of vectors.
+
+    Attributes:
+        units: For each entry, a change that costs about as much as the others'; zero if it is held.
+        base: A gentle vector, towards which one retreats that fails or passes a limit.
+        loose, firm: The penalty's strengths: for all starts, and then for the finalists.
+        finalists: How many of the best starts go on to the firm stages, if not all.
+        steepest: A gradient this many times the loss is taken for a sign of chaos.
+    """
+
+    units: np.ndarray
+    base: np.ndarray
+    limits: Limits
+    loose: Sequence[float]
+    firm: Sequence[float]
+    finalists: int | None = None
+    steepest = math.inf
+
+    @abc.abstractmethod
+    def project(self, vectors: np.ndarray) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def loss(
+        self, vectors: np.ndarray, limits: Limits, strength: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The criterion plus the penalty, and its gradient along what the projection allows."""
+
+    @abc.abstractmethod
+    def judge(self, vectors: np.ndarray) -> Judged:
+        """The nearest vectors that keep the limits on the inputs, and what their runs are worth."""
+
+    @abc.abstractmethod
+    def renewed(self, vectors: np.ndarray) -> np.ndarray:
+        """The starts of a loose stage, after any change that a gradient cannot make."""
+
+    def rule(self, first: Starts, radius: float) -> StepRule:
+        return QuasiNewton(first, radius)
+
+    def towards_base(self, vectors: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        return self.base + shares[:, None] * (vectors - self.base)
 
 
 class Search:
-    """Works in units of `scale`: for each entry, the room that the constraint leaves it."""
+    """Takes this many `steps` in each stage, and tells `advance` of them.
+
+    Attributes:
+        history: The losses of the starts at each step.
+        evolution: The rule that took over when gradients exploded, if they did.
+    """
 
     def __init__(
+        self, steps: int, random: np.random.Generator, advance: Callable[[int], None]
+    ) -> None:
+        self.steps, self.random, self.advance = steps, random, advance
+        self.history: list[np.ndarray] = []
+        self.evolution: Evolution | None = None
+
+    def explore(self, objective: Objective, vectors: np.ndarray) -> Starts:
+        """Before each later stage, the worse starts give way to mutations of the better ones."""
+        ends = self._descend(objective, objective.renewed(vectors), objective.loose[0])
+        for strength in objective.loose[1:]:
+            if np.isinf(ends.losses).all():
+                break
+            vectors, order = ends.vectors.copy(), np.argsort(ends.losses)
+            better, worse = np.split(order, [math.ceil(_KEPT * len(order))])
+            mutations = _MUTATION * objective.units * directions(self.random, vectors[worse].shape)
+            vectors[worse] = vectors[np.resize(better, len(worse))] + mutations
+            ends = self._descend(objective, objective.renewed(objective.project(vectors)), strength)
+        return ends
+
+    def settle(self, objective: Objective, explored: Starts) -> Judged:
+        """The best of the finalists. Limits that they still pass are drawn in, until they hold."""
+        vectors = explored.vectors[np.sort(np.argsort(explored.losses)[: objective.finalists])]
+        for strength in objective.firm:
+            vectors = self._descend(objective, vectors, strength).vectors
+        judged = objective.judge(vectors)
+        best, margins = judged.best(), np.zeros_like(judged.excess)
+        for check in range(_MOST_CHECKS if objective.firm else 0):
+            if best.allowed and not np.any(judged.values < best.values - _WORTHWHILE):
+                break
+            if check == _MOST_CHECKS - 1:
+                return best.best(kept_within(objective, judged.vectors))
+            passed = np.nan_to_num(judged.excess, posinf=0.0).clip(0, 0.2)
+            margins += np.where(passed > 0, 1.2 * passed + _LEAST_MARGIN * 2**check, 0.0)
+            vectors = self._descend(objective, vectors, objective.firm[-1], margins).vectors
+            judged = objective.judge(vectors)
+            best = best.best(judged)
+        return best
+
+    def _descend(
         self,
         objective: Objective,
-        start: np.ndarray,
-        sizes: np.ndarray,
-        seed: Any,
-        devices: Devices,
-    ) -> None:
-        self.objective, self.random = objective, np.random.default_rng(seed)
-        self.devices, self.lanes = devices, 0
-        self.start = self.project(start[None])[0]
-        if not np.isfinite(self.start).all():
-            # Such as zero, projected onto a sphere.
-            self.start = self.project(sizes * self.random.normal(size=(1, len(start))))[0]
-        self.scale = self._scale(sizes)
+        vectors: np.ndarray,
+        strength: float,
+        margins: np.ndarray | None = None,
+    ) -> Starts:
+        """One stage, or half of one if it only draws the limits in by some `margins`."""
+        units, steps = objective.units, self.steps if margins is None else self.steps // 2
+        unchanged = np.zeros((len(vectors), *objective.limits.ends.shape))
+        limits = objective.limits.drawn_in(unchanged if margins is None else margins)
 
-    def project(self, vectors: np.ndarray) -> np.ndarray:
-        """In batches of one size, so that it compiles once."""
-        batches = np.resize(vectors, (-(-len(vectors) // _PROJECTED), _PROJECTED, vectors.shape[1]))
-        projected = [_project_each(self.objective, batch) for batch in batches]
-        return np.concatenate(projected)[: len(vectors)]
+        def at(vectors: np.ndarray) -> Starts:
+            losses, gradients = objective.loss(vectors, limits, strength)
+            gradients = units * gradients
+            known = np.isfinite(losses + np.vecdot(gradients, gradients))
+            return Starts(vectors, losses, np.where(known[:, None], gradients, 0.0))
 
-    def run(
-        self,
-        optimizer: optax.GradientTransformation,
-        starts: int,
-        steps: int,
-        blank: Reference,
-        chosen: np.ndarray,
-        report: Callable[[int], None],
-    ) -> Iterates:
-        vectors = self._scattered(self.start, 1.0, starts)
-        vectors[0] = self.start
-        reference, anchors = self._reference(vectors, blank, chosen), np.full_like(vectors, np.nan)
-        state, seen, chaotic = _initial(optimizer, vectors / self.scale), [], False
-        for step in range(steps + 1):
-            scores, gradients = self._evaluate(vectors, reference)
-            seen.append((vectors, scores))
-            valid = usable(scores)
-            losses = np.where(valid, mean_over_members(scores.loss, scores), np.inf)
-            anchors[valid] = vectors[valid]
-            if step >= _PATIENCE and np.isnan(anchors).all():
+        here = at(vectors)
+        rule = self.evolution or objective.rule(here, 1 / math.sqrt(strength))
+        self.history.append(here.losses)
+        for step in range(steps):
+            if step >= 2 and not self.evolution and self._exploded(objective, here, strength):
+                left = len(objective.loose) * steps - len(self.history)
+                rule = self.evolution = Evolution(units, max(left, 1), self.random)
+            moves, failed = rule.moves(here), np.isinf(here.losses)
+            if len(self.history) == 1:
+                moves += _NUDGE * directions(self.random, moves.shape)
+            if not (moves.any() or failed.any()):
+                self.advance(steps - step if margins is None else 0)
                 break
-            if valid.any():
-                reference = _led_by(scores, int(losses.argmin()), reference, chosen)
-                with np.errstate(over="ignore"):
-                    steep = ~(np.linalg.norm(gradients[valid], axis=1) < _EXPLODED)
-                chaotic |= step >= 2 and steep.mean() > 0.5
-            if chaotic and valid.any():
-                vectors = self._evolved(vectors, losses, step / max(steps, 1))
-            else:
-                arguments = vectors / self.scale, self._clipped(gradients), losses, state
-                moved, state = _update(optimizer, self.objective, self.scale, reference, *arguments)
-                # A start that failed retreats towards its last success, or towards the best one.
-                home = vectors[losses.argmin()] if valid.any() else self.start
-                retreat = (vectors + np.where(np.isnan(anchors), home, anchors)) / 2
-                moved = np.asarray(moved) * self.scale
-                fine = valid & np.isfinite(moved).all(axis=1)
-                vectors = self.project(np.where(fine[:, None], moved, retreat))
-            report(int(step < steps))
-        vectors, scores = jax.tree.map(lambda *leaves: np.stack(leaves), *seen)
-        return Iterates(vectors, scores, reference, chaotic)
+            vectors = here.vectors + units * moves
+            home = objective.base if failed.all() else here.vectors[here.losses.argmin()]
+            vectors[failed] = (here.vectors[failed] + home) / 2
+            there = at(objective.project(vectors))
+            moved = rule.accepts(here, ratio(there.vectors - here.vectors, units), there) | failed
+            here = Starts(*(np.where(moved, a.T, b.T).T for a, b in zip(there, here, strict=True)))
+            self.history.append(here.losses)
+            self.advance(1 if margins is None else 0)
+        return here
 
-    def _evaluate(self, vectors: np.ndarray, reference: Reference) -> tuple[Score, np.ndarray]:
-        devices, shared = self.devices, (self.objective, self.scale, reference)
-        count = len(vectors)
-        if (batched := Batched(eqx.Partial(_evaluate_one, shared), vectors[0], devices)).kernel:
-            return batched(vectors)
-        if not self.lanes:
-            self.lanes = -(-count // devices.size)
-            if self.lanes > _FEW_STARTS:
-                fitting = chunk_size(evaluate_each, shared, vectors[0], devices, count)
-                self.lanes = min(self.lanes, fitting)
-        options, width = fast_compile_options(1) if devices.cpu else None, self.lanes * devices.size
-
-        def run(chunk: np.ndarray) -> Any:
-            return devices.gather(devices.run(evaluate_each, shared, chunk, options))
-
-        return in_chunks(run, vectors, width, whole=True)
-
-    def _scale(self, sizes: np.ndarray) -> np.ndarray:
-        """Project far-off points: where they land shows the size of the allowed set."""
-        scale, directions = sizes, self.random.normal(size=(_SCALE_PROBES, len(sizes)))
-        for far in _FAR[::-1]:
-            landed = self.project(self.start + far * sizes * directions).std(axis=0)
-            scale = np.where(landed < 1e-3 * far * sizes, landed, scale)
-        return np.where(scale > 0, scale, 1e-12 * sizes)
-
-    def _scattered(self, centre: np.ndarray, width: float, count: int) -> np.ndarray:
-        return self.project(
-            centre + width * self.scale * self.random.normal(size=(count, len(centre)))
-        )
-
-    def _reference(self, vectors: np.ndarray, blank: Reference, chosen: np.ndarray) -> Reference:
-        """The median sizes over the starts that work."""
-        scores, _ = self._evaluate(vectors, blank)
-
-        def typical(values: np.ndarray) -> np.ndarray:
-            known = np.ma.masked_invalid(np.ma.masked_equal(values[scores.valid], 0.0))
-            return np.ma.median(known, axis=0) if known.count() else np.ones(values.shape[2:])
-
-        sizes, importance = jax.tree.map(lambda v: np.ma.filled(typical(v), 1.0), scores.reference)
-        return Reference(jax.tree.map(np.asarray, sizes), importance * chosen)
-
-    def _clipped(self, gradients: np.ndarray) -> np.ndarray:
-        """Clipped; and random where there is none, as at a degenerate start."""
-        with np.errstate(all="ignore"):
-            norms = np.linalg.norm(gradients, axis=1, keepdims=True)
-            clipped = gradients * np.minimum(_LARGEST_GRADIENT / norms, 1.0)
-        return np.where(
-            (norms > 0) & (norms < np.inf), clipped, self.random.normal(size=clipped.shape)
-        )
-
-    def _evolved(self, vectors: np.ndarray, losses: np.ndarray, progress: float) -> np.ndarray:
-        """A generation of an evolution strategy, which follows the trend under chaotic detail."""
-        count = min(max(round(_ELITE_SHARE * len(vectors)), 1), int(np.sum(losses < np.inf)) or 1)
-        width = _WIDEST_MUTATION * (_NARROWEST_MUTATION / _WIDEST_MUTATION) ** progress
-        return self._scattered(
-            vectors[np.argsort(losses)[:count]].mean(axis=0), width, len(vectors)
-        )
+    def _exploded(self, objective: Objective, here: Starts, strength: float) -> bool:
+        """A firm penalty is steep by itself."""
+        steep = np.linalg.norm(here.gradients, axis=1) > objective.steepest * (1 + abs(here.losses))
+        return strength in objective.loose and 2 * steep.sum() > np.isfinite(here.losses).sum()
 
 
-def usable(scores: Score) -> np.ndarray:
-    """Whether an input works for most members."""
-    return np.mean(scores.valid, axis=-1) > 0.5
+def kept_within(objective: Objective, vectors: np.ndarray) -> Judged:
+    """Each vector, scaled towards the base until its run keeps the limits, if any does."""
+    found = objective.judge(vectors)
+    good, bad = 1.0 * found.allowed, np.ones(len(vectors))
+    for _ in range(_BISECTIONS - 1):
+        if not (active := np.flatnonzero(good < 0.98 * bad)).size:
+            break
+        shares = np.where(good > 0, np.sqrt(good * bad), bad / 4)[active]
+        tried = objective.judge(objective.towards_base(vectors[active], shares))
+        nearer = tried.allowed | (good[active] == 0)
+        for whole, part in zip(found, tried, strict=True):
+            whole[active[nearer]] = part[nearer]
+        good[active[tried.allowed]] = shares[tried.allowed]
+        bad[active[~tried.allowed]] = shares[~tried.allowed]
+    return found
 
 
-def mean_over_members(values: Any, scores: Score) -> np.ndarray:
-    return np.where(scores.valid, values, 0.0).sum(axis=-1) / np.sum(scores.valid, axis=-1).clip(1)
-
-
-def _led_by(scores: Score, leader: int, before: Reference, chosen: np.ndarray) -> Reference:
-    """Weigh each coefficient by how much its term matters in the best experiment so far."""
-    member = int(np.argmax(scores.valid[leader]))
-    importance = np.asarray(scores.reference.importance[leader, member]) * chosen
-    known = np.isfinite(importance) & (importance > 0)
-    return before._replace(importance=np.where(known, importance, before.importance))  # type: ignore[arg-type]
-
-
-@fast_compile_jit
-def _project_each(objective: Objective, vectors: Any) -> Array:
-    return jax.vmap(objective.projected)(vectors)
-
-
-def _evaluate_one(shared: tuple[Objective, Any, Reference], vector: Any) -> tuple[Score, Array]:
-    objective, scale, reference = shared
-    return objective.evaluate(vector, scale, reference)
-
-
-def evaluate_each(shared: tuple[Objective, Any, Reference], vectors: Any) -> Any:
-    return each(eqx.Partial(_evaluate_one, shared), vectors)
-
-
-@fast_compile_jit
-def _initial(optimizer: optax.GradientTransformation, points: Any) -> Any:
-    return jax.vmap(optimizer.init)(points)
-
-
-@fast_compile_jit
-def _update(
-    optimizer: optax.GradientTransformation,
-    objective: Objective,
-    scale: Any,
-    reference: Reference,
-    *batch: Any,
-) -> tuple[Array, Any]:
-    def loss(point: Array) -> Array:
-        return objective.loss(objective.projected(point * scale), reference)
-
-    def one(point: Array, gradient: Array, value: Array, state: Any) -> tuple[Any, Any]:
-        change, state = optax.with_extra_args_support(optimizer).update(
-            gradient, state, point, value=value, grad=gradient, value_fn=loss
-        )
-        return optax.apply_updates(point, change), state
-
-    return jax.vmap(one)(*batch)
+def checked_search(starts: int, steps: int, key: Array) -> tuple[int, int, np.random.Generator]:
+    require_x64()
+    require_key(key)
+    if not is_outermost():
+        raise TypeError("A design drives its own loop, so call it outside jit, vmap and grad.")
+    random = np.random.default_rng(np.asarray(jax.random.key_data(key)).ravel())
+    starts = whole_number(starts, "starts", 1, 65_536)
+    return starts, whole_number(steps, "steps", 0, 1_000_000), random

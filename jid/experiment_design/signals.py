@@ -1,7 +1,6 @@
 """Inputs that a rig can play, besides the multisine, which is a `FourierSeries`."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -44,7 +43,7 @@ class HeldLevels(eqx.Module):
 class Clipped(eqx.Module):
     """A signal that never leaves its range."""
 
-    signal: Callable[[Any], Array]
+    signal: Callable[[Array | float], Array]
     low: float = eqx.field(static=True)
     high: float = eqx.field(static=True)
 

@@ -153,7 +153,7 @@ class ModelStepper(eqx.Module):
     speeds: Float[NumArray, " states"] | None = None
     watched: tuple[Expression, ...] = eqx.field(static=True, default=())
 
-    def memory(self, start: Float[Array, " states *unknowns"], depth: int = 0) -> Memory:
+    def memory(self, start: Float[NumArray, " states *unknowns"], depth: int = 0) -> Memory:
         """That of a run at its start, or the derivatives of that from those of the start."""
         if not self.field.state_delays:
             return Memory(tuple(start), None)

@@ -8,7 +8,7 @@ from helpers import APART, oscillator, samples, trajectory
 from scipy.linalg import block_diag
 
 import jid
-from jid.experiment_design.criteria import CRITERIA
+from jid.experiment_design.linear_fit import criterion_of
 from jid.runtime.devices import Devices
 
 matplotlib.use("Agg")
@@ -71,6 +71,29 @@ def test_the_default_does_not_depend_on_units_even_from_one_start_at_zero():
     )
     np.testing.assert_allclose(np.sort(plain), [-1, 0, 1], atol=0.1)
     np.testing.assert_allclose([tiny, huge], [plain, plain], atol=0.01)
+
+
+def test_a_start_that_determines_nothing_is_no_measure_of_the_gain():
+    lone, several = (
+        jid.design(quadratic, np.zeros(3), project=jid.limit_rms(1.0), key=KEY, starts=starts)
+        for starts in (1, 8)
+    )
+    assert lone.certificate.certified and "times better" not in str(lone)
+    gain = np.exp(np.median(several.history[0]) - several.value)
+    assert 1 < gain < 1e3 and f"{gain:.3g} times better" in str(several)
+
+
+def test_noise_may_be_a_share_of_the_reading_or_only_a_kind():
+    options = {"project": jid.limit_box(0.0, 1.0), "key": KEY, "terms": ["x^2"]}
+    sized, kind = (
+        jid.design(quadratic, np.zeros(3), noise=noise, **options)
+        for noise in ("2%", "proportional")
+    )
+    exact = quadratic(sized.input)
+    expected = np.linalg.norm(np.linalg.inv(exact.G) * 0.02 * exact.b, axis=1)
+    np.testing.assert_allclose(sized.predicted_error, expected, rtol=1e-4)
+    np.testing.assert_allclose(np.sort(kind.input), np.sort(sized.input), atol=1e-3)
+    assert kind.predicted_error is None
 
 
 def test_shots_are_designed_together_or_to_complete_the_data_in_hand():
@@ -159,7 +182,7 @@ def test_the_criteria_of_several_dictionaries_are_those_of_the_block_diagonal():
         "E": -np.log(values.min()),
         "condition": np.log(np.linalg.cond(weighted / np.linalg.norm(weighted, axis=0))),
     }
-    found = jax.jit(lambda system: {name: CRITERIA[name](system) for name in expected})(system)
+    found = jax.jit(lambda system: {name: criterion_of(name, system) for name in expected})(system)
     assert jax.tree.map(float, found) == pytest.approx(expected, rel=1e-8)
 
 
@@ -223,7 +246,7 @@ def test_many_starts_go_in_chunks_under_xla(monkeypatch):
     whole, sizes, run = jid.design(quadratic, np.zeros(3), **options), [], Devices.run
 
     def counted(self, function, shared, batch, options):
-        sizes.append(len(batch))
+        sizes.append(len(jax.tree.leaves(batch)[0]))
         return run(self, function, shared, batch, options)
 
     monkeypatch.setattr("jid.runtime.batched._CPU_LANES", 8)
@@ -249,7 +272,7 @@ def test_plots_show_the_results():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"criterion": "Z"}, "one of error, D, A, E, condition"),
+        ({"criterion": "Z"}, "one of error, A, D, E, condition"),
         ({"terms": ["y"]}, "some of 1, x, x\\^2"),
         ({"limits": {"u": (1, 0)}}, "in that order"),
         ({"limits": {"u": (0, 1)}}, "readings are none"),

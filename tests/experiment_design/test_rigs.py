@@ -12,13 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.integrate import solve_ivp
 from scipy.linalg import expm
-from scipy.optimize import linprog, rosen, rosen_der
+from scipy.optimize import linprog
 from typer.testing import CliRunner
 
 import jid
 from jid.cli import app
 from jid.experiment_design.rig import grid
-from jid.experiment_design.rig.descent import descend
 from jid.experiment_design.rig.waveforms import Allowed, Levels, Multisine
 from jid.runtime import batched
 
@@ -43,7 +42,7 @@ def drug_slopes(times):
 def scipy_run(field, start, u, times):
     """The input is joined by lines through so many points that it is exact enough."""
     dense = np.linspace(0, times[-1], 20_001)
-    table = np.concatenate([u(own) for own in np.split(dense[1:], 4)])
+    table = np.concatenate([u(part) for part in np.split(dense[1:], 4)])
     table = np.r_[u(dense[:5_000])[0], table]
 
     def rates(t, y):
@@ -114,11 +113,11 @@ def test_a_resonance_is_found_and_limits_hold_between_samples():
 
     # refine fits the start too, so the Cramér–Rao bound has five unknowns.
     def sensed(point):
-        own = lambda y, u: field(y, u, *point[:3])  # noqa: E731
-        return scipy_run(own, point[3:], best.inputs["u"], best.sample_times)[1][0]
+        moved = lambda y, u: field(y, u, *point[:3])  # noqa: E731
+        return scipy_run(moved, point[3:], best.inputs["u"], best.sample_times)[1][0]
 
     point, moves = np.array([2e4, 4e4, 20, 0, 0]), np.diag([200, 4, 0.02, 0.01, 1])
-    G = np.array([(sensed(point + own) - sensed(point)) / own.sum() for own in moves]).T / 0.01
+    G = np.array([(sensed(point + d) - sensed(point)) / d.sum() for d in moves]).T / 0.01
     bound = np.sqrt(np.diag(np.linalg.inv(G.T @ G)))[:3]
     np.testing.assert_allclose(list(best.standard_errors.values()), bound, rtol=0.03)
 
@@ -149,7 +148,7 @@ def test_held_levels_are_the_best_of_all_corners_and_go_in_chunks(monkeypatch):
             rows.append((state := step @ np.r_[state[:3], level])[1:3] / 0.01)
         return np.sqrt(np.trace(np.linalg.inv(np.transpose(rows) @ rows)) / 2)
 
-    least = min(error(own) for own in itertools.product([0, 1], repeat=8) if any(own))
+    least = min(error(corner) for corner in itertools.product([0, 1], repeat=8) if any(corner))
     assert error(best.inputs["u"].levels) <= 1.001 * least
     assert np.exp(best.value) == pytest.approx(least, rel=2e-3)
     np.testing.assert_allclose(best.run["u"][:-1], np.repeat(best.inputs["u"].levels, 4))
@@ -167,7 +166,7 @@ def test_limits_hold_for_every_plausible_model_or_are_named():
     def rig(low):
         return jid.Rig(8, {"u": (low, 1), "x": (None, 1)}, start={"x": 0}, hold=1, samples=33)
 
-    sure, unsure = (plan(LAG, rig(0), LAGGED, spread=own).run["x"].max() for own in (0, 0.2))
+    sure, unsure = (plan(LAG, rig(0), LAGGED, spread=s).run["x"].max() for s in (0, 0.2))
     assert 0.98 < sure <= 1 and 0.5 < unsure < 0.9
     with pytest.raises(RuntimeError, match=r"keeps x at most 1 \(the nearest reaches 1\.59"):
         plan(LAG, rig(0.8), LAGGED)
@@ -181,6 +180,8 @@ def test_the_sensor_that_tells_most_is_chosen_and_ties_are_named():
     assert best.sensors == ("clear",) and best.status == jid.Status.NOT_IDENTIFIABLE
     assert best.standard_errors["a"] == np.inf and best.standard_errors["a*b"] < 0.01
     assert "cannot determine a." in str(best)
+    untied = plan(model, rig, {"a": 2, "b": 1, "k": 1}, aim=["a*b", "k"], known=["a"])
+    assert best.standard_errors["k"] == pytest.approx(untied.standard_errors["k"], rel=0.02)
 
 
 def test_a_stiff_model_is_sampled_at_each_of_its_time_scales():
@@ -219,7 +220,7 @@ def test_any_vector_is_brought_within_an_inputs_limits(seed, held, at_rest, low)
         and abs(np.diff(u)).max() <= allowed.slew * t[1] * (1 + 1e-9)
     )
     assert np.sqrt(np.trapezoid(u**2, t) / 3) <= allowed.rms * (1 + 1e-6)
-    np.testing.assert_allclose(waveform.at(waveform.table(vector[None], True)[0], t), u, atol=1e-5)
+    np.testing.assert_allclose(waveform.at(vector, t), u, atol=1e-5)
     if at_rest:
         np.testing.assert_allclose(u[[0, -1]], max(low, 0), atol=1e-9)
 
@@ -232,7 +233,7 @@ def test_the_gradient_of_an_inputs_penalty(held):
         random.uniform(-0.9, 0.9, len(waveform.units)),
         1e-6 * np.eye(len(waveform.units)),
     )
-    above, below = (waveform.penalty(waveform.table(vector + own))[0] for own in (moves, -moves))
+    above, below = (waveform.penalty(waveform.table(vector + d))[0] for d in (moves, -moves))
     gradient = waveform.pulled_back(waveform.penalty(waveform.table(vector[None]))[1])[0]
     np.testing.assert_allclose(gradient, (above - below) / 2e-6, rtol=1e-5, atol=1e-8)
 
@@ -240,12 +241,6 @@ def test_the_gradient_of_an_inputs_penalty(held):
 def test_a_peak_between_nodes_is_seen():
     t = np.sort(np.random.default_rng(0).uniform(0, 3, 12))
     assert grid.highest(t, 2 - (t - 1.4) ** 2) == pytest.approx(2)
-
-
-def test_each_start_descends_to_the_minimum():
-    starts = np.random.default_rng(0).uniform(-2, 2, (8, 2))
-    points, _ = descend(lambda x: (rosen(x.T), rosen_der(x.T).T), starts, 150, 0.3)
-    np.testing.assert_allclose(points, 1, atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -268,7 +263,7 @@ def test_each_start_descends_to_the_minimum():
         ({"hold": 1e-9}, {}, "the limit is 50,000"),
         ({"sample_times": 1}, {}, "cannot determine b, k"),
         ({"sensors": ["y"]}, {}, "'y' is no sensor"),
-        ({"noise": "much"}, {}, "such as 5%"),
+        ({"noise": "much"}, {}, "such as '2%'"),
         ({}, {"criterion": "Z"}, "one of error, A, D, E"),
         ({}, {"aim": "b*z"}, "names 'z'"),
         ({}, {"aim": "b", "known": ["b"]}, "must change smoothly with some unknown"),

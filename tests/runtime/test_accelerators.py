@@ -17,7 +17,7 @@ import pytest
 from helpers import PREDATOR_PREY_TRUTH, QUADRATIC, predator_prey
 
 import jid
-from jid.experiment_design import search
+from jid.experiment_design.lanes import Lanes
 from jid.montecarlo.attempt import Attempt
 from jid.montecarlo.results import results_of
 from jid.ode.grid import EvenSteps, block_steps, grid_of
@@ -149,10 +149,10 @@ def test_a_design_step_stays_on_the_device(states, criterion, monkeypatch):
     class Seen(Exception):
         pass
 
-    def seen(self, vectors, reference):
-        raise Seen((self.objective, self.scale, reference), vectors)
+    def seen(self, batch):
+        raise Seen(self.function, batch)
 
-    monkeypatch.setattr(search.Search, "_evaluate", seen)
+    monkeypatch.setattr(Lanes, "__call__", seen)
     monkeypatch.setattr("jid.experiment_design.design._certificate", lambda *_: None)
     monkeypatch.setattr("jid.experiment_design.design.worker_pool", lambda _: ThreadPoolExecutor(1))
     monkeypatch.setattr(devices.Devices, "chosen", lambda _: None)
@@ -160,7 +160,7 @@ def test_a_design_step_stays_on_the_device(states, criterion, monkeypatch):
         jid.design(
             ring(states, samples=501), np.ones(states), criterion=criterion, key=jax.random.key(0)
         )
-    assert not faults(search.evaluate_each, *step.value.args)
+    assert not faults(each, *step.value.args)
 
 
 def lanes(function, member, gigabytes=80, trials=10**6, count=1):

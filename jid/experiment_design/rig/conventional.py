@@ -7,7 +7,7 @@ import numpy as np
 import scipy.fft
 
 from jid.experiment_design.rig.scales import Scales
-from jid.experiment_design.rig.space import Space
+from jid.experiment_design.rig.space import RunSpace
 from jid.experiment_design.rig.waveforms import Waveform
 
 MULTISINE, CHIRP, STEP, OTHER = "random multisine", "chirp", "step", ""
@@ -16,11 +16,11 @@ KINDS = np.array([MULTISINE] * 16 + [CHIRP] * 4 + [STEP] * 4 + [OTHER] * 16)
 SWEPT = np.array([[0.8], [0.4], [0.2], [0.08]])
 
 
-def candidates(space: Space, scales: Scales, random: np.random.Generator) -> np.ndarray:
+def candidates(space: RunSpace, scales: Scales, random: np.random.Generator) -> np.ndarray:
     """A vector for each of the `KINDS`, as large as the limits on the inputs allow."""
     inputs = [
-        own.like(functools.partial(_shapes, own, place, scales, random))
-        for place, own in enumerate(space.waveforms)
+        waveform.like(functools.partial(_shapes, waveform, place, scales, random))
+        for place, waveform in enumerate(space.waveforms)
     ]
     starts = random.uniform(-1, 1, (len(KINDS), len(space.half)))
     return space.within_limits(space.vectors(inputs, starts), enlarged=True)
@@ -53,16 +53,14 @@ def _shapes(
     steps = [2 * pulse(late) - 1, 1 - 2 * pulse(late), pulse(late / 5)]
     steps.append(pulse(0.5 - late) if place else np.ones_like(s))
     # Under a slew limit, an engineer would give the high frequencies less.
-    falling = 1 / np.hypot(
-        1, 2 * np.pi * numbers / duration * waveform.half / waveform.allowed.slew
-    )
+    steepness = 2 * np.pi * numbers / duration * waveform.half / waveform.allowed.slew
+    falling = 1 / np.hypot(1, steepness)
     bands = falling * (numbers <= low + np.maximum(SWEPT * (high - low), 2))
     flat = multisines(bands.repeat(np.sum(KINDS == MULTISINE) // len(bands), axis=0))
     # The rest are squared off, and favour the model's own frequency or one drawn at random.
     centres = np.exp(random.uniform(math.log(low), math.log(high), (others, 1)))
-    centres[: others // 4] = (
-        scales.modes.oscillation * duration / (2 * np.pi) or centres[: others // 4]
-    )
+    if ringing := scales.modes.oscillation * duration / (2 * np.pi):
+        centres[: others // 4] = ringing
     widths = random.choice([0.1, 0.3, 1.0], (others, 1))
     rest = np.tanh(4 * multisines(falling / (1 + (np.log(numbers / centres) / widths) ** 4)))
     shapes = np.vstack([flat, chirps, steps, rest])

@@ -2,32 +2,29 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
 
 import jax
 import numpy as np
 from jax import Array
 
-from jid.experiment_design.rig import conventional
-from jid.experiment_design.rig.aims import (
-    Aim,
-    aimed,
-    aims_of,
-    noise_of,
-    precision_of,
-)
+from jid.experiment_design.rig.aims import Aim, aimed, aims_of
+from jid.experiment_design.rig.allowances import Allowances
 from jid.experiment_design.rig.choices import ranked_sensors
-from jid.experiment_design.rig.limits import Limits
+from jid.experiment_design.rig.conventional import candidates
+from jid.experiment_design.rig.experiment import RigExperiment
+from jid.experiment_design.rig.objective import RigObjective
 from jid.experiment_design.rig.outcome import compared, protocol_of
-from jid.experiment_design.rig.problem import Problem
 from jid.experiment_design.rig.protocol import Protocol
-from jid.experiment_design.rig.retreat import kept_within
 from jid.experiment_design.rig.rig import Rig
-from jid.experiment_design.rig.stages import STAGES, explore, settle
+from jid.experiment_design.rig.scales import on_steps
 from jid.experiment_design.rig.subject import Subject, subject_of
 from jid.experiment_design.rig.survey import survey
-from jid.runtime.arrays import require_key, require_x64, whole_number
-from jid.runtime.compiling import is_outermost
+from jid.experiment_design.search import Search, checked_search, kept_within
+from jid.models.estimate import Estimate
+from jid.models.fit import Fit
+from jid.models.mechanism import Mechanism
+from jid.models.model import Model
 from jid.runtime.devices import Devices, one_blas_thread
 from jid.runtime.progress import progress_bar
 
@@ -35,7 +32,7 @@ _SENSOR_SETS, _RETREATS = 4, 6
 
 
 def design_run(
-    model: Any,
+    model: Model | Mechanism | Fit | Estimate,
     rig: Rig,
     *,
     key: Array,
@@ -48,12 +45,13 @@ def design_run(
     formula: str | Sequence[str] | None = None,
     starts: int = 16,
     steps: int = 50,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
     progress: bool | None = None,
 ) -> Protocol:
     """Design the run within a rig's limits after which `refine` or `estimate` will err least.
 
-    The error is averaged over the models that the last fit allows, and the limits hold for each.
+    This is the search of `design`, on the experiment, the inputs and the limits of the rig. The
+    error is averaged over the models that the last fit allows, and the limits hold for each.
 
     Args:
         model: A `Model`, the result of `identify`, `refine` or `estimate`, or a `Mechanism`.
@@ -83,73 +81,70 @@ def design_run(
         >>> best.sample_times.round(2).tolist()
         [2.0]
     """
-    require_x64()
-    require_key(key)
-    if not is_outermost():
-        raise TypeError("design_run drives its own loop, so call it outside jit, vmap and grad.")
+    starts, steps, random = checked_search(starts, steps, key)
     if not isinstance(rig, Rig):
         raise TypeError("rig must be a jid.Rig, such as jid.Rig(10.0, {'u': (-1, 1)}).")
-    starts = whole_number(starts, "starts", 1, 65_536)
-    steps = whole_number(steps, "steps", 0, 1_000_000)
-    subject = subject_of(model, rig, values, known, spread, formula)
-    limits, noise = Limits.of(rig, subject), noise_of(subject, rig)
-    aims = aims_of(subject, aim, criterion)
-    prior = precision_of(subject) if pooled else np.zeros((subject.unknown.sum(),) * 2)
-    if pooled and noise is None:
-        raise ValueError("To weigh the next run against the data in hand, give the rig's noise.")
-    _require_choices(subject, rig, limits, pooled)
-    random = np.random.default_rng(np.asarray(jax.random.key_data(key)).ravel())
+    if not 0 <= spread <= 1:
+        raise ValueError(f"spread is a relative uncertainty from 0 to 1, not {spread!r}.")
+    subject = subject_of(model, rig, values, known, formula)
+    rig = on_steps(rig, subject.field)
+    allowances = Allowances.of(rig, subject)
+    _require_choices(subject, rig, allowances, pooled)
+    aims = aims_of(subject, rig, aim, criterion, pooled)
 
+    stages, notes = len(RigObjective.loose) + len(RigObjective.firm), []
     with (
-        progress_bar("Design", STAGES + 1, progress) as report,
+        progress_bar("Design", stages * steps, progress) as advance,
         np.errstate(all="ignore"),
         one_blas_thread(),
     ):
-        surveyed = survey(subject, rig, limits, Devices.chosen(devices), random)
-        problem, ties = aimed(surveyed, subject, aims, criterion, noise, prior)
-        masks = _sensor_sets(problem, surveyed.vectors, subject, rig)
-        rivals, base, members = surveyed.vectors.copy(), surveyed.base, subject.members(random)
-        rivals[:, problem.space.sensors] = masks[0]
-        vectors = _first(problem, rivals, base, members[:1], starts, random)
-        vectors[:, problem.space.sensors] = np.resize(masks, (starts, masks.shape[1]))
-        members = _viable(problem, vectors[:1], members)
-        report(1)
-        vectors = explore(problem, vectors, members[:1], steps, random, lambda: report(1))
-        best, notes = settle(problem, vectors, base, members, steps, lambda: report(1)), []
-        if surveyed.limits is not limits:
+        surveyed = survey(subject, rig, allowances, Devices.chosen(devices), random)
+        experiment, ties = aimed(surveyed, subject, aims)
+        if experiment.limits.names != allowances.course.names:
             notes.append(
                 "The model blows up under some of the inputs that are allowed, so the design keeps "
                 "its states moderate. Give their limits to say how far they may go."
             )
+        members, rivals = subject.members(spread, random), surveyed.vectors.copy()
+        nominal = RigObjective(experiment, members[:1], surveyed.base, random)
+        masks = _sensor_sets(nominal, rivals, rig)
+        rivals[:, nominal.space.sensors] = masks[0]
+        vectors = _first(nominal, rivals, starts)
+        vectors[:, nominal.space.sensors] = np.resize(masks, (starts, masks.shape[1]))
+        final = replace(nominal, members=_viable(experiment, vectors[:1], members), exact=True)
+
+        search = Search(steps, random, advance)
+        explored = search.explore(nominal, vectors)
+        best = search.settle(final, explored)
         if not best.allowed and len(members) > 1:
-            members = members[:1]
-            best = settle(problem, vectors, base, members, steps, lambda: None)
+            final = replace(nominal, exact=True)
+            best = search.settle(final, explored)
             notes.append(
                 "The limits hold for the model as given, but no run was found that keeps them for "
                 "all that its uncertainty allows."
             )
-        best, comparison = compared(problem, best, rivals, base, members)
+        best, comparison = compared(final, best, rivals)
         if not best.allowed:
-            unmet = (
-                surveyed.limits.unmet(best.excess, problem.sizes) if best.value < math.inf else ""
-            )
+            unmet = final.limits.unmet(best.excess[0]) if best.values < math.inf else ""
             raise RuntimeError(
                 f"No run was found that keeps {unmet or 'the model from blowing up'}. Widen the "
                 "limits, or change the start or the duration."
             )
-        report(1)
-        best, stated = best._replace(information=best.information + prior), noise is not None
-        return protocol_of(problem, best, subject, rig, aims, ties, stated, comparison, notes)
+        return protocol_of(experiment, members, best, rig, aims, ties, comparison, search, notes)
 
 
-def _require_choices(subject: Subject, rig: Rig, limits: Limits, pooled: bool) -> None:
-    ranges = [*((own.low, own.high) for own in limits.inputs), *limits.starts]
-    if not (any(a < b for a, b in ranges) or rig.sample_times or isinstance(rig.sensors, int)):
+def _require_choices(subject: Subject, rig: Rig, allowances: Allowances, pooled: bool) -> None:
+    sensors, free_start = subject.field.sensors, np.any(np.diff(allowances.starts) > 0)
+    read = rig.sensors or sensors
+    if not (allowances.driven or free_start or rig.sample_times or isinstance(read, int)):
         raise ValueError(
             "The start is fixed and the model has no input to vary: nothing is left to design but "
             "sample times or sensors."
         )
-    read = rig.sensors or subject.field.sensors
+    if isinstance(read, int) and read > len(sensors):
+        raise ValueError(f"The design cannot choose {read} of {', '.join(sensors)}.")
+    if isinstance(read, tuple) and (stray := [name for name in read if name not in sensors]):
+        raise ValueError(f"{stray[0]!r} is no sensor; the sensors are {', '.join(sensors)}.")
     readings = (rig.sample_times or math.inf) * (read if isinstance(read, int) else len(read))
     if readings < subject.unknown.sum() and not pooled:
         names = ", ".join(np.array(subject.names)[subject.unknown])
@@ -158,40 +153,30 @@ def _require_choices(subject: Subject, rig: Rig, limits: Limits, pooled: bool) -
         )
 
 
-def _sensor_sets(problem: Problem, vectors: np.ndarray, subject: Subject, rig: Rig) -> np.ndarray:
+def _sensor_sets(nominal: RigObjective, vectors: np.ndarray, rig: Rig) -> np.ndarray:
+    experiment, sensors = nominal.experiment, nominal.experiment.field.sensors
     if isinstance(rig.sensors, int):
-        information = problem.sweep(vectors, subject.values[None]).information[:, 0]
-        return ranked_sensors(problem.criterion, information, rig.sensors)[:_SENSOR_SETS]
-    return 1.0 * np.isin(subject.field.sensors, rig.sensors or subject.field.sensors)[None]
+        moments = experiment.sweep(vectors, nominal.members).moments[:, 0]
+        return ranked_sensors(experiment.goal, moments, rig.sensors)[:_SENSOR_SETS]
+    return np.isin(sensors, rig.sensors or sensors).astype(float)[None]
 
 
-def _first(
-    problem: Problem,
-    rivals: np.ndarray,
-    base: np.ndarray,
-    member: np.ndarray,
-    count: int,
-    random: Any,
-) -> np.ndarray:
+def _first(nominal: RigObjective, vectors: np.ndarray, count: int) -> np.ndarray:
     """Half of the starts are the best candidates, and half are any of the others."""
-    batches = [rivals]
-    while len(rivals) * len(batches) < count:
-        batches.append(conventional.candidates(problem.space, problem.scales, random))
-    vectors = np.vstack(
-        [rivals, kept_within(problem, np.vstack(batches)[len(rivals) :], base, member)]
-    )
-    values = problem.judge(vectors, member).values
+    while len(vectors) < count:
+        more = candidates(nominal.space, nominal.experiment.scales, nominal.random)
+        vectors = np.vstack([kept_within(nominal, more).vectors, vectors])
+    values = nominal.judge(vectors).values
     order, half = np.argsort(values), -(-count // 2)
-    random.shuffle(order[half : max(np.isfinite(values).sum(), half)])
+    nominal.random.shuffle(order[half : max(np.isfinite(values).sum(), half)])
     return np.asarray(vectors[order[:count]])
 
 
-def _viable(problem: Problem, vector: np.ndarray, members: np.ndarray) -> np.ndarray:
+def _viable(experiment: RigExperiment, vector: np.ndarray, members: np.ndarray) -> np.ndarray:
     """A member that cannot even make a conventional run retreats towards the first."""
-    for retreat in range(_RETREATS * (len(members) > 1)):
-        failed = ~np.isfinite(problem.sweep(vector, members).information[0]).all(axis=(1, 2, 3))
-        if not failed.any():
+    for kept in [0.5] * (_RETREATS - 1) + [0.0] if len(members) > 1 else []:
+        moments = experiment.sweep(vector, members).moments.reshape(len(members), -1)
+        if not (failed := ~np.isfinite(moments).all(axis=1, keepdims=True)).any():
             break
-        kept = 0.5 * (retreat < _RETREATS - 1)
-        members = np.where(failed[:, None], members[0] + kept * (members - members[0]), members)
+        members = np.where(failed, members[0] + kept * (members - members[0]), members)
     return members

@@ -1,9 +1,13 @@
-"""The times that a run steps onto, and how values and readings between them are shared out."""
+"""The times that a run steps onto, and how its inputs and readings relate to them."""
 
 from collections.abc import Sequence
-from typing import Any
 
+import equinox as eqx
 import numpy as np
+from jaxtyping import Float, Int
+
+from jid.experiment_design.rig.information import moments_of
+from jid.runtime.arrays import NumArray, namespace
 
 # Times closer than this share of the later one are the same.
 _SAME = 1e-10
@@ -12,51 +16,70 @@ _GROWTH = 1.12
 _CUBIC = np.arange(4)
 
 
+class Schedule(eqx.Module):
+    """The even samples of a run, as seen from its `nodes`, and the `memory` of their noise."""
+
+    nodes: Float[np.ndarray, " nodes"]
+    memory: Float[np.ndarray, " sensors"] | None
+    counts: Float[np.ndarray, " nodes"]
+    worth: Float[np.ndarray, "sensors nodes 1"]
+
+    def __init__(self, nodes: np.ndarray, samples: np.ndarray, memory: np.ndarray) -> None:
+        """A sample between two nodes counts for both. The last node may be repeated."""
+        distinct, spacing = np.unique(nodes), samples[1]
+        places = np.interp(samples, distinct, np.arange(len(distinct)))
+        below = np.minimum(places.astype(int), len(distinct) - 2)
+        shares = np.r_[below + 1 - places, places - below]
+        self.nodes, self.counts = nodes, np.bincount(np.r_[below, below + 1], shares, len(nodes))
+        memory = np.maximum(memory, _SAME * spacing)
+        self.memory = memory if memory.max() > _SAME * spacing else None
+        # Noise at intervals h has the power h / tanh(h / 2τ) at low frequencies. Where nodes are
+        # sparser than the samples, they are weighed so that they keep the samples' power.
+        gaps = np.pad(np.gradient(distinct), (0, len(nodes) - len(distinct))).clip(min=spacing)
+        at_samples, at_nodes = (h / np.tanh(h / (2 * memory[:, None])) for h in (spacing, gaps))
+        self.worth = (self.counts * np.sqrt(at_samples / at_nodes))[..., None]
+
+    def moments(
+        self,
+        slopes: Float[NumArray, "*runs nodes sensors unknowns"],
+        times: Float[NumArray, "*runs times"],
+        places: Int[NumArray, "*runs times 4"],
+    ) -> NumArray:
+        """From the readings at these `times`, in order, or from the even ones if there are none."""
+        if not times.shape[-1]:
+            return moments_of(slopes, self.nodes, self.memory, self.counts, self.worth)
+        xp, flat = namespace(slopes), places.reshape(*places.shape[:-2], -1, 1, 1)
+        near = xp.take_along_axis(slopes, flat, axis=-3).reshape(*places.shape, *slopes.shape[-2:])
+        weights = cubic_weights(xp.asarray(self.nodes)[places], times)
+        return moments_of(xp.sum(weights[..., None, None] * near, axis=-3), times, self.memory)
+
+
 def nodes_of(duration: float, step: float, first: float, stops: Sequence[np.ndarray]) -> np.ndarray:
     """From zero to `duration` by way of all `stops`, in steps that grow from `first` to `step`."""
     count = max(int(np.ceil(np.log(step / first) / np.log(_GROWTH))), 0)
     graded = np.cumsum(first * _GROWTH ** np.arange(count))
     ends = np.sort(np.concatenate([[0.0], graded, *stops]))
-    ends = np.r_[ends[ends < duration], duration]
+    ends = np.r_[ends[(ends >= 0) & (ends < duration)], duration]
     ends = ends[np.r_[np.diff(ends) > _SAME * ends[1:], True]]
     parts = np.ceil(np.diff(ends) / step * (1 - 1e-6)).astype(int)
     return np.interp(np.arange(parts.sum() + 1), np.r_[0, np.cumsum(parts)], ends)
-
-
-def padded(nodes: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The starts and lengths of `count` steps. Those from the last node on have no length."""
-    times = np.pad(nodes, (0, count - len(nodes)), mode="edge")
-    return times, np.diff(times, append=times[-1])
 
 
 def nearest(nodes: np.ndarray, times: np.ndarray) -> np.ndarray:
     return np.rint(np.interp(times, nodes, np.arange(len(nodes)))).astype(int)
 
 
-def counts(nodes: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """For each row of `times`, the readings at each node. One between two counts for both."""
-    places = np.interp(times, nodes, np.arange(len(nodes)))
-    below = np.minimum(places.astype(int), len(nodes) - 2)
-    weights = np.stack([below + 1 - places, places - below], axis=-1)
-    return shared_out(below[..., None] + [0, 1], weights, len(nodes))
+def around(nodes: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """The places of the four nodes around each time."""
+    return np.clip(np.searchsorted(nodes, times) - 2, 0, len(nodes) - 4)[..., None] + _CUBIC
 
 
-def cubic_weights(nodes: np.ndarray, times: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The four nodes around each time, and Lagrange's weight for each. Times may be complex."""
-    first = np.clip(np.searchsorted(nodes, times.real) - 2, 0, len(nodes) - 4)
-    places = first[..., None] + _CUBIC
-    around, weights = nodes[places], np.ones(places.shape, times.dtype)
-    for shift in _CUBIC[1:]:
-        other = np.roll(around, shift, axis=-1)
-        weights *= (times[..., None] - other) / (around - other)
-    return places, weights
-
-
-def shared_out(places: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
-    """For each row, the sum of the `weights` that each of `count` nodes gets."""
-    rows = count * np.arange(len(places))[:, None]
-    flat = places.reshape(len(places), -1) + rows
-    return np.bincount(flat.ravel(), weights.ravel(), count * len(places)).reshape(-1, count)
+def cubic_weights(nodes: Float[NumArray, "*times 4"], times: NumArray) -> NumArray:
+    """Lagrange's weight for each of the four nodes around a time."""
+    xp = namespace(nodes, times)
+    others = (xp.roll(nodes, shift, axis=-1) for shift in (1, 2, 3))
+    first, second, third = ((times[..., None] - other) / (nodes - other) for other in others)
+    return first * second * third
 
 
 def highest(times: np.ndarray, values: np.ndarray) -> np.ndarray:

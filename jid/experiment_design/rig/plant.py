@@ -1,156 +1,110 @@
-"""One run of a model with its sensitivities, on steps that are fixed beforehand.
+"""`Plant`: a model on its rig, stepped with its sensitivities by the driver for fixed steps."""
 
-Fixed steps let reverse mode pass, and let a batch run as vector code. The sensitivities are the
-exact derivatives of those steps, so that a search cannot find information in their error.
-"""
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import stop_gradient
 from jaxtyping import Float
 
-from jid.formula.dynamics import Dynamics
-from jid.formula.expression import Expression
-from jid.integrate.scheme import explicit_step
-
-Scalars = tuple[Array, ...]
-
-_CLASSICAL = diffrax.ButcherTableau(
-    c=np.array([0.5, 0.5, 1.0]),
-    b_sol=np.array([1.0, 2.0, 2.0, 1.0]) / 6,
-    b_error=np.zeros(4),
-    a_lower=(np.array([0.5]), np.array([0.0, 0.5]), np.array([0.0, 0.0, 1.0])),
-)
+from jid.formula.dynamics import Dynamics, Forcings
+from jid.integrate.fixed import FixedSteps, Memory, ModelStepper, Noted, Scalars, march
+from jid.integrate.forcing import polynomial
+from jid.runtime.arrays import NumArray
 
 
-class Steps(NamedTuple):
-    """`inputs` holds each input's first three Taylor coefficients at the start of each step."""
-
-    times: Float[Any, " steps"]
-    lengths: Float[Any, " steps"]
-    inputs: Float[Any, "inputs steps 3"]
-
-
-class Course(NamedTuple):
+class Trajectory(NamedTuple):
     """What holds at the start of each step. `watched` is there and at the step's end.
 
     `slopes` are the derivatives of the sensors by the unknowns, in units of the noise.
     """
 
-    states: Float[Any, "steps states"]
-    sensors: Float[Any, "steps sensors"]
-    slopes: Float[Any, "steps sensors unknowns"]
-    watched: Float[Any, "steps 2 limits"]
+    states: Float[np.ndarray, "*runs steps states"]
+    sensors: Float[np.ndarray, "*runs steps sensors"]
+    slopes: Float[np.ndarray, "*runs steps sensors unknowns"]
+    watched: Float[np.ndarray, "*runs steps 2 limits"]
 
 
 class Plant(eqx.Module):
-    """A model, the expressions that its rig limits, and how it is to be stepped.
+    """An input's row for a step holds three Taylor coefficients. If a lag is unknown, it then holds
+    the level just before the step.
 
     Attributes:
-        seeds: The derivative of each parameter by each unknown.
+        seeds: The derivative of each start, and then of each parameter, by each unknown.
         noise: Each sensor's constant noise, and then its share of the reading.
-        speeds: How fast each state changes at most. A switch turns within what one step covers.
         fade: The rate at which sensitivities are forgotten, as a fit of chaos has to.
     """
 
-    field: Dynamics
-    seeds: Float[Any, "parameters unknowns"]
-    noise: Float[Any, "2 sensors"]
-    speeds: Float[Any, " states"]
-    fade: Float[Any, ""]
-    watched: tuple[Expression, ...] = eqx.field(static=True)
-    stiff: bool = eqx.field(static=True)
+    stepper: ModelStepper
+    seeds: Float[np.ndarray, "values unknowns"]
+    noise: Float[np.ndarray, "2 sensors"]
+    fade: Float[np.ndarray, ""]
 
-    def __call__(self, run: tuple[Array, Array, Array, Steps]) -> tuple[Any, Course]:
-        """From a state, its sensitivities and the parameters: the last two, and the course."""
-        start, tangents, values, steps = run
+    def begun(self, start: NumArray, depth: int) -> tuple[Memory, Memory]:
+        """What the steps carry from this start, and its derivatives."""
+        tangents = self.seeds[: len(start)]
+        return self.stepper.memory(start, depth), self.stepper.memory(tangents, depth)
 
-        def advance(carry: tuple[Scalars, Scalars], step: Steps) -> tuple[Any, Course]:
-            def along(*moves: Any) -> Any:
-                point = carry[0], tuple(values)
-                return jax.jvp(functools.partial(self._step, step), point, moves, has_aux=True)
+    def __call__(
+        self, run: tuple[tuple[Memory, Memory], NumArray, FixedSteps]
+    ) -> tuple[tuple[Memory, Memory | None], tuple[Array, ...]]:
+        """From what is carried, the parameters and some steps: the same, and a `Trajectory`."""
+        (start, tangents), values, steps = run
+        seeds = tangents, tuple(self.seeds[len(start.state) :])
+        fade = 1 / (1 + self.fade * steps.lengths)
+        course = march(self._step, start, steps, tuple(values), seeds, fade)
+        noise = jnp.sqrt(self.noise[0] ** 2 + (self.noise[1] * course.readings) ** 2)
+        slopes, notes = course.slopes / noise[..., None], course.notes
+        return (course.end, course.tangents), (notes.states, course.readings, slopes, notes.watched)
 
-            (state, seen), (moved, slopes), watched = jax.vmap(along, out_axes=(None, 0, None))(
-                carry[1], tuple(self.seeds)
-            )
-            seen, kept = jnp.stack(seen), 1 / (1 + self.fade * step.lengths)
-            noise = jnp.sqrt(self.noise[0] ** 2 + (self.noise[1] * seen) ** 2)
-            course = Course(jnp.stack(carry[0]), seen, jnp.stack(slopes) / noise[:, None], watched)
-            return (state, tuple(kept * own for own in moved)), course
-
-        rows = steps._replace(inputs=jnp.moveaxis(steps.inputs, 1, 0))
-        # Taking a step again is cheaper than storing all its stages.
-        again = jax.checkpoint(advance, prevent_cse=False)
-        last, course = jax.lax.scan(again, (tuple(start), tuple(tangents)), rows)
-        return tuple(map(jnp.stack, last)), course
-
-    def _step(self, step: Steps, state: Scalars, values: Scalars) -> tuple[Any, Array]:
-        t, length = step.times, step.lengths
-        field = self.field.with_values(values, [*(length * self.speeds), length])
-        forcings = {
-            name: functools.partial(_quadratic, t, *own)
-            for name, own in zip(field.forcings, step.inputs, strict=True)
-        }
-
-        @jax.jit
-        def rates(t: Array, state: Scalars) -> Scalars:
-            return tuple(own.astype(float) for own in field.rates(t, state, forcings))
-
-        if self.stiff:
-            new = _implicit_step(rates, t, length, state)
-        else:
-            new = explicit_step(_CLASSICAL, rates, t, length, state, unrolled=True)[0]
-        ends = (t, state), (t + length, new)
-        watched = jnp.array([field.evaluate(self.watched, *end, forcings) for end in ends], float)
-        return (new, tuple(field.observe(t, state, forcings))), watched
+    def _step(
+        self, step: FixedSteps, here: Memory, values: Scalars
+    ) -> tuple[tuple[Memory, Array], Noted]:
+        """An input that jumps δ later leaves the old rates in force for δ more."""
+        field, t, state = (
+            self.stepper.field.with_values(values),
+            jnp.asarray(step.times),
+            here.state,
+        )
+        after = {name: row[:3] for name, row in step.forcings.items()}
+        for lag in unknown_lags(field):
+            late = [n for n, x in zip(field.forcings, field.sources, strict=True) if x.lag == lag]
+            before = after | {n: jnp.r_[step.forcings[n][3], after[n][1:]] for n in late}
+            old, new = (field.rates(t, here.state, _curves(t, rows)) for rows in (before, after))
+            delay = values[field.parameters.index(lag)]
+            delay = delay - stop_gradient(delay)
+            state = tuple(x + delay * (a - b) for x, a, b in zip(state, old, new, strict=True))
+        return self.stepper(step._replace(forcings=after), here._replace(state=state), values)
 
 
-class Point(NamedTuple):
-    """A time, a state, the parameters, and inputs that are taken to be steady."""
+class LocalRates(eqx.Module):
+    """The rates at a time, a state and steady inputs, and their Jacobian.
 
-    t: Any
-    state: Any
-    values: Any
-    inputs: Any
-
-
-class Linearised(eqx.Module):
-    """The rates and their Jacobian at a point."""
+    A delayed state counts as a quarter of a cycle late, which is where it makes a model ring.
+    """
 
     field: Dynamics
 
-    def __call__(self, point: Point) -> tuple[Array, Array]:
-        t, state, values, inputs = point
-        field = self.field.with_values(list(values))
-        forcings = {
-            name: functools.partial(_quadratic, t, level, 0.0, 0.0)
-            for name, level in zip(field.forcings, inputs, strict=True)
-        }
-        return field(t, state, forcings), jax.jacfwd(field, 1)(t, state, forcings)
+    def __call__(self, point: tuple[Array, Array, dict[str, Array]]) -> tuple[Array, Array, Array]:
+        (t, state, levels), field = point, self.field
+
+        def rates(state: Array, earlier: Array) -> Array:
+            pairs = zip(field.forcings, field.sources, strict=True)
+            past = {n: earlier[field.states.index(x)] for n, (x, _) in pairs if n not in levels}
+            return field(t, state, _curves(t, {n: x[None] for n, x in (levels | past).items()}))
+
+        by_state, by_past = jax.jacfwd(rates, (0, 1))(state, state)
+        return rates(state, state), by_state, by_past
 
 
-def _quadratic(origin: Array, level: Array, slope: Any, bend: Any, t: Array) -> Array:
-    return level + (t - origin) * (slope + (t - origin) * bend)
+def unknown_lags(field: Dynamics) -> list[str]:
+    return sorted({lag for _, lag in field.sources if isinstance(lag, str)})
 
 
-def _implicit_step(
-    rates: Callable[[Array, Scalars], Scalars], t: Array, length: Array, state: Scalars
-) -> Scalars:
-    """Linearly implicit Euler, whole and in halves, extrapolated to the second order."""
-
-    def velocity(t: Array, y: Array) -> Array:
-        return jnp.stack(rates(t, tuple(y)))
-
-    y, half, unit = jnp.stack(state), length / 2, np.eye(len(state))
-    jacobian = jax.jacfwd(velocity, 1)(t, y)
-    whole = jnp.linalg.inv(unit - length * jacobian) @ (length * velocity(t + length, y))
-    damped = half * jnp.linalg.inv(unit - half * jacobian)
-    first = damped @ velocity(t + half, y)
-    return tuple(y + 2 * (first + damped @ velocity(t + length, y + first)) - whole)
+def _curves(origin: NumArray, coefficients: Mapping[str, NumArray]) -> Forcings:
+    return {name: partial(polynomial, row, origin) for name, row in coefficients.items()}

@@ -5,21 +5,21 @@ import io
 import math
 import os
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
+from jid.experiment_design.result import Design
 from jid.io.atomic import write_atomically
 from jid.models.text import wrapped
-from jid.runtime.serialisation import Picklable
-from jid.solver.certificate import Certificate, Status
 
 _MOST_TIMES_SHOWN = 40
 
 
-class Protocol(Picklable):
-    """The result of `design_run`. Print it for a report.
+class Protocol(Design):
+    """The result of `design_run`: a `Design`, with all that the rig needs. Print it for a report.
 
     Attributes:
         inputs: Each input, as a function of time.
@@ -32,36 +32,40 @@ class Protocol(Picklable):
         values: Each aim's present value.
         standard_errors: Each aim's after the run; infinite if it is undetermined. None unless the
             noise is known.
-        value: The criterion, a logarithm of an error; lower is better.
-        comparison: The error of each conventional run as a multiple of this one's. It is infinite
-            for one that determines too little or cannot keep the limits.
+        comparison: The error of each conventional run as a multiple of this one's.
         certificate: That of the likelihood fit to this run without noise.
+        history: The criterion at each step of each start, with the penalty for passing limits.
         notes: What else to know, in sentences.
     """
 
-    inputs: dict[str, Callable[[Any], Any]]
     start: dict[str, float]
     sample_times: np.ndarray
     sensors: tuple[str, ...] = eqx.field(static=True)
     run: dict[str, np.ndarray]
     band: tuple[float, float] | None
-    values: dict[str, float]
-    standard_errors: dict[str, float] | None
-    value: float
-    comparison: dict[str, float]
-    certificate: Certificate
+    aims: tuple[str, ...] = eqx.field(static=True)
+    aim_values: np.ndarray
     notes: tuple[str, ...] = eqx.field(static=True)
 
     @property
-    def status(self) -> Status:
-        """`certified` if the run determines every unknown."""
-        return Status(int(np.max(self.certificate.status)))
+    def inputs(self) -> dict[str, Callable[[ArrayLike], Array]]:
+        return self.input
 
-    def to_dict(self) -> dict[str, Any]:
+    @property
+    def values(self) -> dict[str, float]:
+        return dict(zip(self.aims, self.aim_values.tolist(), strict=True))
+
+    @property
+    def standard_errors(self) -> dict[str, float] | None:
+        if self.predicted_error is None:
+            return None
+        return dict(zip(self.aims, self.predicted_error.tolist(), strict=True))
+
+    def to_dict(self) -> dict[str, object]:
         """Returns plain JSON values, in which an infinite number is None."""
 
         def finite(numbers: dict[str, float]) -> dict[str, float | None]:
-            return {name: own if math.isfinite(own) else None for name, own in numbers.items()}
+            return {name: x if math.isfinite(x) else None for name, x in numbers.items()}
 
         return {
             "status": str(self.status),
@@ -95,14 +99,11 @@ class Protocol(Picklable):
         return len(even) > 2 and bool(np.allclose(self.sample_times, even))
 
     def __str__(self) -> str:
-        times, rank = (
-            self.sample_times,
-            f"{self.certificate.rank} of {len(self.certificate.clearance)}",
-        )
+        times = self.sample_times
         when = f"{len(times):,} even samples"
         if not self._evenly_read:
             when = ", ".join(f"{t:.4g}" for t in times[:_MOST_TIMES_SHOWN])
-            when = f"t = {when}{', …' * (len(times) > _MOST_TIMES_SHOWN)}"
+            when = f"t = {when}, …" if len(times) > _MOST_TIMES_SHOWN else f"t = {when}"
         ratios = [
             f"{name} {ratio:.3g}×" if ratio < math.inf else f"{name} fails"
             for name, ratio in self.comparison.items()
@@ -113,7 +114,7 @@ class Protocol(Picklable):
             "Read:": f"{', '.join(self.sensors)} at {when}",
             "Others:": ratios and f"against this run's error, {', '.join(ratios)}",
         }
-        lines = [f"Designed input: {self.status}, rank {rank}."]
+        lines = [self._headline]
         lines += [wrapped(text, label.ljust(8)) for label, text in parts.items() if text]
         lines += [
             f"  {name} stays between {values.min():.4g} and {values.max():.4g}"

@@ -3,22 +3,21 @@
 import math
 import numbers
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TypeVar
 
+import jax
+import numpy as np
+
+from jid.experiment_design.limits import Ends, Range, checked_range
 from jid.runtime.arrays import whole_number
+from jid.solver.noise import Noise, NoiseOption, Written
 
 MAX_SAMPLES, MAX_SAMPLE_TIMES = 100_000, 500
 
-Range = tuple[float, float]
-
-
-class Noise(NamedTuple):
-    """A standard deviation of hypot(`constant`, `share` × the reading)."""
-
-    constant: float
-    share: float
+Given = TypeVar("Given")
+Checked = TypeVar("Checked")
 
 
 @dataclass(frozen=True, init=False)
@@ -39,8 +38,8 @@ class Rig:
         samples: How many even samples the run has. By default they follow the band.
         sample_times: Measure only this many times, and let the design choose when.
         sensors: The names of those to read, or how many of them the design may choose.
-        noise: The sensors' standard deviation, or a share of the reading such as `"5%"`, for all
-            or by name. By default it is the fit's, or else the same share of each one's spread.
+        noise: A standard deviation, a share of the reading such as "5%", "constant" or
+            "proportional", for all sensors or by name. What is not stated is as the fit found it.
 
     Example:
         >>> rig = jid.Rig(10.0, {"u": (-1, 1), "dt(x)": (None, 2)}, start={"x": 0}, slew={"u": 5})
@@ -59,110 +58,95 @@ class Rig:
     samples: int | None
     sample_times: int | None
     sensors: int | tuple[str, ...] | None
-    noise: Noise | dict[str, Noise] | None
+    noise: Noise | dict[str, Noise | None] | None
 
     def __init__(
         self,
         duration: float,
-        limits: Mapping[str, Any] | None = None,
+        limits: Mapping[str, Ends] | None = None,
         *,
-        start: Mapping[str, Any] | None = None,
+        start: Mapping[str, float | Ends] | None = None,
         slew: Mapping[str, float] | None = None,
         rms: Mapping[str, float] | None = None,
         at_rest: bool = False,
-        band: Sequence[float] | None = None,
+        band: Sequence[float] | Sequence[str] | None = None,
         hold: float | None = None,
         samples: int | None = None,
         sample_times: int | None = None,
         sensors: int | Sequence[str] | None = None,
-        noise: float | str | Mapping[str, float | str] | None = None,
+        noise: NoiseOption = None,
     ) -> None:
         if band is not None and hold is not None:
             raise ValueError("Give a band for a multisine or a hold for held levels, not both.")
         duration = _positive(duration, "The duration")
-        if hold is not None and duration < _positive(hold, "The hold") * (1 + 2 * at_rest - 1e-9):
+        holds = 3 if at_rest else 1
+        if hold is not None and duration < _positive(hold, "The hold") * (holds - 1e-9):
             raise ValueError("The run must last one hold at least, or three if it is at rest.")
-        if band is not None:
-            band = _range(band, "The band")
-            if band[0] < 0 or band[1] == math.inf:
-                raise ValueError(f"The band must be two frequencies from zero up, not {band}.")
+        frequencies = None if band is None else checked_range(band, "The band")
+        if frequencies and (frequencies[0] < 0 or frequencies[1] == math.inf):
+            raise ValueError(f"The band must be two frequencies from zero up, not {frequencies}.")
         vars(self).update(
             duration=duration,
-            limits=_by_name(limits, "limits", _range),
+            limits=_by_name(limits, "limits", checked_range),
             start=_by_name(start, "start", _start),
             slew=_by_name(slew, "slew", _positive),
             rms=_by_name(rms, "rms", _positive),
             at_rest=bool(at_rest),
-            band=band,
+            band=frequencies,
             hold=None if hold is None else float(hold),
             samples=_count(samples, "samples", 3, MAX_SAMPLES),
             sample_times=_count(sample_times, "sample_times", 1, MAX_SAMPLE_TIMES),
             sensors=_sensors(sensors),
             noise=_by_name(noise, "noise", _noise)
             if isinstance(noise, Mapping)
-            else None
-            if noise is None
             else _noise(noise, "The noise"),
         )
 
 
-def spelt(name: Any) -> str:
+def spelt(name: object) -> str:
     """One spelling for `dt(q, 2)` and `dt(q,2)`."""
     return re.sub(r"\s", "", str(name)).replace(",", ", ")
 
 
-def _by_name(given: Any, what: str, check: Any) -> dict[str, Any]:
+def _by_name(
+    given: Mapping[str, Given] | None, what: str, check: Callable[[Given, str], Checked]
+) -> dict[str, Checked]:
     if given is not None and not isinstance(given, Mapping):
         raise TypeError(f"{what} must be a dict by name, not {given!r}.")
     return {spelt(n): check(value, f"The {what} of {n}") for n, value in (given or {}).items()}
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
-
-
-def _positive(value: Any, what: str) -> float:
-    if not _is_number(value) or not 0 < value < math.inf:
+def _positive(value: float, what: str) -> float:
+    is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+    if not is_number or not 0 < value < math.inf:
         raise ValueError(f"{what} must be positive, not {value!r}.")
     return float(value)
 
 
-def _count(value: Any, what: str, least: int, most: int) -> int | None:
+def _count(value: object, what: str, least: int, most: int) -> int | None:
     return None if value is None else whole_number(value, what, least, most)
 
 
-def _range(ends: Any, what: str) -> Range:
-    try:
-        pairs = zip(ends, (-math.inf, math.inf), strict=True)
-        low, high = (endless if end is None else float(end) for end, endless in pairs)
-    except (TypeError, ValueError):
-        low = high = math.nan
-    if not low <= high or low == math.inf or high == -math.inf:
-        raise ValueError(f"{what} must be (low, high), in that order, not {ends!r}.")
-    return low, high
-
-
-def _start(value: Any, what: str) -> Range:
-    ends = (float(value),) * 2 if _is_number(value) else _range(value, what)
+def _start(value: float | Ends, what: str) -> Range:
+    given = np.asarray(value, object)
+    ends = checked_range((given if given.ndim else given.repeat(2)).tolist(), what)
     if not math.isfinite(sum(ends)):
         raise ValueError(f"{what} must be finite, not {value!r}.")
     return ends
 
 
-def _sensors(sensors: Any) -> int | tuple[str, ...] | None:
-    if sensors is None or isinstance(sensors, numbers.Real):
+def _sensors(sensors: int | Sequence[str] | None) -> int | tuple[str, ...] | None:
+    if sensors is None or isinstance(sensors, int | numbers.Real):
         return _count(sensors, "sensors", 1, 1_000)
     if not (names := tuple(dict.fromkeys([sensors] if isinstance(sensors, str) else sensors))):
         raise ValueError("sensors must name at least one sensor.")
     return names
 
 
-def _noise(level: Any, what: str) -> Noise:
-    if not isinstance(level, str):
-        return Noise(_positive(level, what), 0.0)
-    try:
-        number = float(level.removesuffix("%"))
-    except ValueError:
-        raise ValueError(f"{what} must be a number or a share such as 5%, not {level!r}.") from None
-    number = _positive(number, what)
-    return Noise(0.0, number / 100) if level.endswith("%") else Noise(number, 0.0)
+def _noise(written: Written | None, what: str) -> Noise | None:
+    # A rig may be described before 64-bit floats are turned on.
+    with jax.enable_x64(True):
+        noise = None if written is None else Noise.of(written)
+    if noise is not None and noise.size is not None:
+        _positive(np.asarray(noise.size).tolist(), what)
+    return noise

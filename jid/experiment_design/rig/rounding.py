@@ -22,13 +22,13 @@ def rounded_off(field: Dynamics) -> Dynamics:
     def rounded(term: Expression) -> Expression:
         if not isinstance(term, Call):
             return term
-        own = replace(term, arguments=tuple(map(rounded, term.arguments)))
-        match own:
+        call = replace(term, arguments=tuple(map(rounded, term.arguments)))
+        match call:
             case Call("sqrt", (base,)) if "sqrt" not in field.functions:
-                return Call("*", (own, Call("sign", (base,))))
+                return Call("*", (call, Call("sign", (base,))))
             case Call("^", (base, Number(power))) if 0 < power < 1:
-                return Call("*", (own, Call("sign", (base,))))
-        return own
+                return Call("*", (call, Call("sign", (base,))))
+        return call
 
     terms = tuple(tuple(map(rounded, side)) for side in field.terms)
     return changed(field, terms=terms, functions={"sqrt": _root, "^": _power, **field.functions})

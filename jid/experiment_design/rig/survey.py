@@ -1,31 +1,30 @@
 """Trial runs before a search: they show the model's time scales, and how large its signals get."""
 
-import functools
-import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jid.experiment_design.lanes import Lanes
+from jid.experiment_design.limits import Limits, typical
+from jid.experiment_design.rig.allowances import Allowances, limited_expression
 from jid.experiment_design.rig.conventional import candidates
+from jid.experiment_design.rig.experiment import RigExperiment
 from jid.experiment_design.rig.grid import nearest
-from jid.experiment_design.rig.limits import Limits
-from jid.experiment_design.rig.merit import CRITERIA, Criterion
-from jid.experiment_design.rig.plant import Linearised, Plant, Point
-from jid.experiment_design.rig.problem import Problem, Swept
-from jid.experiment_design.rig.retreat import kept_within, steadiest
+from jid.experiment_design.rig.information import Goal
+from jid.experiment_design.rig.objective import RigObjective
+from jid.experiment_design.rig.plant import LocalRates, Plant, Trajectory
 from jid.experiment_design.rig.rig import Rig
 from jid.experiment_design.rig.rounding import rounded_off, switches
-from jid.experiment_design.rig.scales import Modes, Scales
-from jid.experiment_design.rig.space import Space
+from jid.experiment_design.rig.scales import ModeRates, Scales
+from jid.experiment_design.rig.space import RunSpace
 from jid.experiment_design.rig.subject import Subject
-from jid.experiment_design.rig.waveforms import Levels, Multisine, Waveform
-from jid.formula.dynamics import Dynamics
+from jid.experiment_design.search import kept_within
+from jid.integrate.fixed import ModelStepper
 from jid.runtime.arrays import changed, golden_fractions
 from jid.runtime.devices import Devices
 
-_POINTS_IN_A_RUN, _PASSES = 8, 3
+_POINTS_IN_A_RUN, _PASSES, _STEADY_LEVELS = 8, 3, 16
 # The scales are chosen again if the runs show a rate this many times as high.
 _FASTER = 1.3
 # If even a steady input fails, the model is taken to be this stiff against the duration.
@@ -37,52 +36,76 @@ _EMPTIED = 0.01
 # A root needs this share of the rounding that a switch does.
 _ROUNDED = 0.1
 
+# Times, and the states and the inputs at those.
+Points = tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]
+
 
 class Survey(NamedTuple):
-    """`vectors` are the candidates, scaled towards the steady `base` to keep the `limits`.
+    """`vectors` are the candidates, scaled towards the steady `base` to keep the limits.
 
     `spreads` say how far each sensor typically moves.
     """
 
-    problem: Problem
-    limits: Limits
+    experiment: RigExperiment
     vectors: np.ndarray
     base: np.ndarray
     spreads: np.ndarray
 
 
 def survey(
-    subject: Subject, rig: Rig, limits: Limits, devices: Devices, random: np.random.Generator
+    subject: Subject,
+    rig: Rig,
+    allowances: Allowances,
+    devices: Devices,
+    random: np.random.Generator,
 ) -> Survey:
-    member, count = subject.values[None], len(subject.field.states)
-    linearised = Lanes(Linearised(rounded_off(subject.field)), devices)
-    problem_for = functools.partial(_problem, subject, rig, limits, devices)
+    member, limits, states = subject.values[None], allowances.course, subject.field.states
+    field = rounded_off(subject.field).with_values(subject.values[len(states) :])
+    watched = tuple(limited_expression(name, subject.field) for name in limits.names)
+    local_rates, unknowns = Lanes(LocalRates(field), devices), subject.unknown.sum()
 
-    problem = problem_for(Modes(0.0, 0.0, 0.0), np.zeros(count))
-    vectors = candidates(problem.space, problem.scales, random)
-    starts = problem.space.starts(vectors)
-    starts = np.where(np.isnan(starts), member[:, :count], starts)[:, None]
+    def experiment_for(modes: ModeRates, speeds: np.ndarray | None) -> RigExperiment:
+        """With unit noise and a plain goal, until the runs have shown what they should be."""
+        scales = Scales.of(rig, subject.field, modes, allowances.driven)
+        stepper = ModelStepper(field, "stiff" if scales.stiff else "classical", {}, speeds, watched)
+        seeds, white = np.eye(len(subject.names))[:, subject.unknown], np.zeros(len(field.sensors))
+        plant = Plant(stepper, seeds, np.array([white + 1, white]), np.zeros(()))
+        goal = Goal("A", np.eye(unknowns), np.zeros((unknowns, unknowns)))
+        space = RunSpace(rig, allowances, scales, len(field.sensors))
+        return RigExperiment(plant, goal, space, scales, limits, white, devices)
+
+    def paces(points: Points) -> tuple[ModeRates, np.ndarray | None]:
+        """No two states get like speeds, which would cancel in a switch on their difference."""
+        if field.discrete:
+            return ModeRates(0.0, 0.0, 0.0), None
+        rates, by_state, by_past = local_rates(points)
+        unlike = 1 + golden_fractions(np.arange(len(states))) / 2
+        unlike *= 1.0 if switches(subject.field) else _ROUNDED
+        modes = ModeRates.of(by_state + 1j * by_past, rig.duration)
+        return modes, unlike * np.nan_to_num(abs(rates), posinf=0).max(axis=0)
+
+    experiment = experiment_for(ModeRates(0.0, 0.0, 0.0), None)
+    vectors = candidates(experiment.space, experiment.scales, random)
     times = rig.duration * random.random((len(vectors), _POINTS_IN_A_RUN))
-    points = _points(problem, vectors, member, times, starts.repeat(_POINTS_IN_A_RUN, axis=1))
-    modes, speeds = _paces(linearised(points), subject.field, rig.duration)
+    modes, speeds = paces(_points(experiment, vectors, member, times, None))
     for _ in range(_PASSES):
-        problem = problem_for(modes, speeds)
-        if (base := steadiest(problem, member)) is None:
+        experiment = experiment_for(modes, speeds)
+        if (base := _steadiest(experiment, member)) is None:
             modes = modes._replace(stiffest=max(modes.stiffest, _VERY_STIFF / rig.duration))
-            if problem.scales.stiff:
+            if experiment.scales.stiff or field.discrete:
                 break
             continue
-        whole = candidates(problem.space, problem.scales, random)
-        if (limits.ends == 0).any():
-            problem = _lenient(
-                problem, limits, linearised, _visited(problem, whole, member, times)[1]
-            )
-        vectors = kept_within(problem, whole, base, member)
-        swept, points = _visited(problem, vectors, member, times)
-        found, speeds = _paces(linearised(points), subject.field, rig.duration)
+        whole = candidates(experiment.space, experiment.scales, random)
+        if (limits.ends[0] == 0).any() and not field.discrete:
+            points = _points(experiment, whole, member, times, experiment.sweep(whole, member).run)
+            experiment = replace(experiment, limits=_lenient(limits, states, local_rates, points))
+        objective = RigObjective(experiment, member, base, random)
+        vectors = kept_within(objective, whole).vectors
+        run = experiment.sweep(vectors, member).run
+        found, speeds = paces(_points(experiment, vectors, member, times, run))
         if np.all(found <= _FASTER * np.maximum(modes, 1 / rig.duration)):
             break
-        modes = Modes(*np.maximum(modes, found))
+        modes = ModeRates(*np.maximum(modes, found))
     if base is None:
         raise RuntimeError(
             "The model cannot be run for this long, even with steady inputs: it blows up, or "
@@ -90,103 +113,55 @@ def survey(
         )
     if not limits.names and not np.allclose(vectors, whole):
         # The brink of a blow-up tells most, but no rig or fit could follow a run there.
-        gentler = problem.space.towards(base, vectors, np.full(len(vectors), 0.5))
-        peaks = abs(problem.sweep(gentler, member).course.states[:, 0]).max(axis=1)
-        reach = _ROOM * _typical(peaks)
-        own = {name: (-far, far) for name, far in zip(subject.field.states, reach, strict=True)}
-        return survey(subject, rig, limits.along(own, subject.field), devices, random)
-    plant, sensors = changed(problem.plant, speeds=speeds), swept.course.sensors[:, 0]
-    problem = replace(problem, plant=plant, sizes=_sizes(swept, limits))
-    spreads = _typical(sensors.std(axis=1), abs(sensors).max(axis=1))
-    return Survey(problem, limits, vectors, base, spreads)
+        gentler = objective.towards_base(vectors, np.full(len(vectors), 0.5))
+        reach = _ROOM * typical(abs(experiment.sweep(gentler, member).run.states[:, 0]).max(axis=1))
+        moderate = Limits.of({name: (-far, far) for name, far in zip(states, reach, strict=True)})
+        return survey(subject, rig, allowances._replace(course=moderate), devices, random)
+    plant = changed(experiment.plant, stepper=changed(experiment.plant.stepper, speeds=speeds))
+    limits = experiment.limits.sized(np.ptp(run.watched[:, 0, :, 0], axis=1))
+    spreads = typical(run.sensors[:, 0].std(axis=1), abs(run.sensors[:, 0]).max(axis=1))
+    return Survey(replace(experiment, plant=plant, limits=limits), vectors, base, spreads)
 
 
-def _visited(
-    problem: Problem, vectors: np.ndarray, member: np.ndarray, times: np.ndarray
-) -> tuple[Swept, Point]:
-    """The vectors' runs, and their points at about these `times`."""
-    swept = problem.sweep(vectors, member)
-    at = nearest(swept.nodes, times)
-    states = np.take_along_axis(swept.course.states[:, 0], at[..., None], axis=1)
-    return swept, _points(problem, vectors, member, swept.nodes[at], states)
+def _steadiest(experiment: RigExperiment, member: np.ndarray) -> np.ndarray | None:
+    """The steady inputs and the start nearest to the anchors that keep the limits best."""
+    space, inputs = experiment.space, len(experiment.space.waveforms)
+    numbers = np.outer(1 + np.arange(inputs + len(space.half)), np.arange(_STEADY_LEVELS))
+    shares = np.where(golden_fractions(numbers) < 0.5, -1, 1) * np.linspace(0, 1, _STEADY_LEVELS)
+    levels = [
+        waveform.steady(waveform.anchor + 2 * waveform.half * share)
+        for waveform, share in zip(space.waveforms, shares[:inputs], strict=True)
+    ]
+    vectors = space.within_limits(space.vectors(levels, shares[inputs:].T))
+    judged = experiment.judge(vectors, member, experiment.grid)
+    ran = np.isfinite(judged.values)
+    return judged._replace(values=np.where(ran, 0, np.inf)).best().vectors[0] if ran.any() else None
 
 
 def _points(
-    problem: Problem, vectors: np.ndarray, member: np.ndarray, times: np.ndarray, states: np.ndarray
-) -> Point:
-    count, size = times.size, states.shape[-1]
-    inputs = np.zeros((count, len(problem.space.waveforms)))
-    for place, table in enumerate(problem.space.tables(vectors)):
-        at = np.rint(times / problem.nodes[-1] * (table.shape[1] - 1)).astype(int)
-        own = np.take_along_axis(table, at, axis=1).ravel()
-        inputs[:, place] = problem.space.waveforms[place].clipped(own)
-    values = member[:, size:].repeat(count, axis=0)
-    return Point(times.ravel(), states.reshape(count, size), values, inputs)
+    experiment: RigExperiment,
+    vectors: np.ndarray,
+    member: np.ndarray,
+    times: np.ndarray,
+    run: Trajectory | None,
+) -> Points:
+    """Those of the vectors at about these `times`. With no `run` yet, the states stay put."""
+    grid, rows = experiment.grid, np.arange(len(vectors)).repeat(times.shape[1])
+    trial = experiment.trial(vectors, member, grid, experiment.space.tables(vectors))[0]
+    at = nearest(grid.nodes, times.ravel())
+    states = trial.start[rows] if run is None else run.states[rows, 0, at]
+    return grid.nodes[at], states, {name: x[rows, at, 0] for name, x in trial.inputs.items()}
 
 
-def _paces(linear: tuple[Any, Any], field: Dynamics, duration: float) -> tuple[Modes, np.ndarray]:
-    """No two states get like speeds, which would cancel in a switch on their difference."""
-    rates, jacobians = linear
-    unlike = 1 + golden_fractions(np.arange(rates.shape[1])) / 2
-    unlike *= 1.0 if switches(field) else _ROUNDED
-    return Modes.of(jacobians, duration), unlike * np.nan_to_num(abs(rates), posinf=0).max(axis=0)
-
-
-def _lenient(problem: Problem, limits: Limits, linearised: Lanes, points: Point) -> Problem:
+def _lenient(limits: Limits, labels: tuple[str, ...], local_rates: Lanes, points: Points) -> Limits:
     """A state that cannot fall below zero, such as a level, may do so by the steps' error."""
-    ends, labels = problem.ends.copy(), problem.plant.field.states
+    (times, states, inputs), ends = points, limits.ends.copy()
     floors = [name for name, low in zip(limits.names, ends[0], strict=True) if low == 0]
-    states = np.where(np.isin(labels, floors), np.maximum(points.state, 0.0), points.state)
+    states = np.where(np.isin(labels, floors), np.maximum(states, 0.0), states)
     for name in set(floors) & set(labels):
-        own = np.array(labels) == name
-        rates = linearised(points._replace(state=np.where(own, 0.0, states)))[0][:, own]
-        if not np.any(rates < 0):
-            ends[0, limits.names.index(name)] = -_EMPTIED * _typical(abs(states[:, own]))[0]
-    return replace(problem, ends=ends)
-
-
-def _problem(
-    subject: Subject, rig: Rig, limits: Limits, devices: Devices, modes: Modes, speeds: np.ndarray
-) -> Problem:
-    """With unit noise and a plain criterion, until the runs have shown what they should be."""
-    field, count = subject.field, subject.unknown.sum()
-    driven = any(own.low < own.high for own in limits.inputs)
-    scales = Scales.of(rig, modes, driven, switches(field))
-    tangents, seeds = np.split(np.eye(len(subject.names))[:, subject.unknown], [len(field.states)])
-    waveforms: list[Waveform] = [
-        Levels(own, rig.duration, rig.hold or rig.duration)
-        if rig.hold or own.low == own.high
-        else Multisine(own, rig.duration, scales.harmonics, not (rig.band and rig.band[0]))
-        for own in limits.inputs
-    ]
-    sensors = len(field.sensors)
-    noise = np.outer([1.0, 0.0], np.ones(sensors))
-    return Problem(
-        Plant(
-            rounded_off(field), seeds, noise, speeds, np.zeros(()), limits.expressions, scales.stiff
-        ),
-        Criterion(CRITERIA["A"], np.eye(count), np.zeros((count, count))),
-        Space(waveforms, limits.starts, scales.nodes([]), rig.sample_times or 0, sensors),
-        scales,
-        tangents,
-        limits.ends,
-        _typical(np.diff(limits.ends, axis=0), abs(limits.ends)),
-        devices,
-    )
-
-
-def _sizes(swept: Swept, limits: Limits) -> np.ndarray:
-    """A limit's unit is its range, unless that is far more than any run uses."""
-    watched = swept.course.watched[:, 0, :, 0]
-    used = np.fmax.reduce(np.ptp(watched, axis=1), keepdims=True)
-    return _typical(np.minimum(np.diff(limits.ends, axis=0), 4 * used), abs(limits.ends))
-
-
-def _typical(*choices: np.ndarray) -> np.ndarray:
-    """For each column, the median of the first choice that has positive numbers, or else one."""
-    found = np.ones(choices[0].shape[1])
-    for choice in reversed(choices):
-        for place, column in enumerate(choice.T):
-            if (usable := column[(column > 0) & (column < math.inf)]).size:
-                found[place] = np.median(usable)
-    return found
+        column = np.array(labels) == name
+        if not np.any(
+            local_rates((times, np.where(column, 0.0, states), inputs))[0][:, column] < 0
+        ):
+            ends[0, limits.names.index(name)] = -_EMPTIED * typical(states[:, column])[0]
+    return changed(limits, ends=ends)

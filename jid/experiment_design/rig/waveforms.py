@@ -6,23 +6,20 @@ Vectors are rows of a batch. Each stands for a table of values, of which a run's
 import abc
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.fft
 import scipy.sparse
 
-from jid.experiment_design.rig.grid import cubic_weights
+from jid.experiment_design.rig.grid import around, cubic_weights
 from jid.experiment_design.signals import ON_A_SWITCH, Clipped, HeldLevels
 from jid.montecarlo.samplers import FourierSeries
-from jid.runtime.arrays import ratio
 
 # Points in the fastest cycle of a table: for the search, and for limits that must hold.
 _ROUGH, _DENSE = 12, 64
 # Between the points of a dense table, a multisine's slope grows by less than this.
 _BETWEEN = 1 / math.cos(math.pi / _DENSE) ** 2
-# From the values at the start, middle and end of a step of length one to Taylor coefficients.
-_TAYLOR = np.array([[1.0, 0.0, 0.0], [-3.0, 4.0, -1.0], [2.0, -4.0, 2.0]])
 
 
 class Allowed(NamedTuple):
@@ -72,31 +69,32 @@ class Waveform(abc.ABC):
         """The vectors nearest to some functions of time, whose values ±1 are the range's ends."""
 
     @abc.abstractmethod
-    def signal(self, vector: np.ndarray) -> Any: ...
+    def signal(self, vector: np.ndarray) -> Clipped | HeldLevels: ...
 
     @abc.abstractmethod
-    def _reading(self, times: np.ndarray, dense: bool) -> tuple[np.ndarray, np.ndarray, int]:
-        """For three `times` in each step: places in the table, their weights, and its length."""
+    def _weights(
+        self, times: np.ndarray, pieces: np.ndarray, dense: bool
+    ) -> tuple[np.ndarray, np.ndarray, int]:
+        """For each time: some places in the table, and their weights. Last comes its length."""
 
     @abc.abstractmethod
     def _spacing(self, length: int) -> tuple[float, np.ndarray]:
         """The time in which a table moves to its next value, and each one's share of the run."""
 
-    def to_steps(self, times: np.ndarray, lengths: np.ndarray, dense: bool = False) -> Any:
-        """The sparse matrix from a table to three Taylor coefficients for each step."""
-        inside = times[:, None] + lengths[:, None] * np.array([0.0, 0.5, 1.0])
-        places, weights, size = self._reading(inside, dense)
-        rows = np.repeat(np.arange(inside.size), places.shape[-1])
-        values = scipy.sparse.csr_array(
-            (weights.ravel(), (rows, places.ravel())), (inside.size, size)
-        )
-        powers = ratio(1.0, lengths)[:, None] ** np.arange(3)
-        taylor = scipy.sparse.kron(scipy.sparse.eye_array(len(times)), _TAYLOR, "csr")
-        return scipy.sparse.diags_array(powers.ravel()) @ taylor @ values
+    def reading(self, times: np.ndarray, pieces: np.ndarray, dense: bool) -> scipy.sparse.csr_array:
+        """The matrix from a table to its values at `times`, on the pieces that hold at `pieces`.
 
-    def at(self, dense: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """The values at these times, from a `dense` table."""
-        return self.clipped((self.to_steps(times, 0 * times, True) @ dense)[::3])
+        Before the run, an input has its first value.
+        """
+        times, pieces = (each.ravel().clip(0, self.duration) for each in (times, pieces))
+        places, weights, length = self._weights(times, pieces, dense)
+        rows = np.repeat(np.arange(len(times)), places.shape[1])
+        return scipy.sparse.csr_array(
+            (weights.ravel(), (rows, places.ravel())), (len(times), length)
+        )
+
+    def at(self, vector: np.ndarray, times: np.ndarray) -> np.ndarray:
+        return self.clipped(self.reading(times, times, True) @ self.table(vector[None], True)[0])
 
     def clipped(self, tables: np.ndarray) -> np.ndarray:
         return np.asarray(tables.clip(self.allowed.low, self.allowed.high))
@@ -119,13 +117,9 @@ class Waveform(abc.ABC):
             gradient += strong[:, None] * tables * (shares / (5 * allowed.rms**2))
         return penalty, gradient
 
-    def steady(self, levels: Any) -> np.ndarray:
+    def steady(self, levels: np.ndarray | float) -> np.ndarray:
         shares = (self.clipped(np.reshape(levels, (-1, 1))) - self.centre) / self.half
         return self.like(lambda t: shares + 0 * t)
-
-    def nearest(self, shapes: np.ndarray) -> np.ndarray:
-        """As `like`, for shapes that are given at the points of a table."""
-        return self.like(lambda t: shapes[:, : len(t)])
 
     def within_limits(self, vectors: np.ndarray, enlarged: bool = False) -> np.ndarray:
         """Scaled about the anchor. An end of the range that lies near it is left to clipping."""
@@ -156,13 +150,14 @@ class Multisine(Waveform):
         offset |= not allowed.low < 0 < allowed.high
         reach = allowed.rms * math.sqrt(2 * len(harmonics) + 1)
         super().__init__(allowed, duration, reach, not offset)
-        self.harmonics, self.bounded, self.switches = np.array(harmonics), False, np.zeros(0)
+        self.harmonics, self.bounded, self.switches = np.array(harmonics), False, np.zeros(1)
         numbers, zeros = self.harmonics, 0.0 * self.harmonics
         steepness = 2 * np.pi / duration * np.r_[0, numbers, numbers] * self.half / allowed.slew
         self.units = min(allowed.rms / self.half, 1.0) / np.hypot(1.0, steepness)
         # Rows that are held at those of the anchor: the mean, the first value and the first slope.
-        held = [np.r_[1.0, zeros, zeros]] * (not offset)
-        held += [np.r_[1.0, zeros + 1, zeros], np.r_[0.0, zeros, numbers]] * allowed.at_rest
+        held = [] if offset else [np.r_[1.0, zeros, zeros]]
+        if allowed.at_rest:
+            held += [np.r_[1.0, zeros + 1, zeros], np.r_[0.0, zeros, numbers]]
         if len(held) >= len(self.units):
             raise ValueError("The band is too narrow for an input that starts and ends at rest.")
         self._held = np.reshape(held, (-1, len(self.units)))
@@ -191,9 +186,8 @@ class Multisine(Waveform):
         return Clipped(series, self.allowed.low, self.allowed.high)
 
     def _points(self, dense: bool) -> int:
-        return int(
-            scipy.fft.next_fast_len(self.harmonics[-1] * (_DENSE if dense else _ROUGH), True)
-        )
+        per_cycle = _DENSE if dense else _ROUGH
+        return int(scipy.fft.next_fast_len(self.harmonics[-1] * per_cycle, True))
 
     def _kept(self, vectors: np.ndarray) -> np.ndarray:
         return vectors - (vectors - self._origin) @ self._held.T @ self._release
@@ -206,12 +200,15 @@ class Multisine(Waveform):
         return spectrum
 
     def _entries(self, spectrum: np.ndarray) -> np.ndarray:
-        own = spectrum[:, self.harmonics]
-        return np.column_stack([spectrum[:, 0].real, own.real, -own.imag])
+        waves = spectrum[:, self.harmonics]
+        return np.column_stack([spectrum[:, 0].real, waves.real, -waves.imag])
 
-    def _reading(self, times: np.ndarray, dense: bool) -> tuple[np.ndarray, np.ndarray, int]:
+    def _weights(
+        self, times: np.ndarray, pieces: np.ndarray, dense: bool
+    ) -> tuple[np.ndarray, np.ndarray, int]:
         knots = np.linspace(0, self.duration, self._points(dense) + 1)
-        return *cubic_weights(knots, times), len(knots)
+        places = around(knots, times)
+        return places, np.asarray(cubic_weights(knots[places], times)), len(knots)
 
     def _spacing(self, length: int) -> tuple[float, np.ndarray]:
         return self.duration / (length - 1), np.r_[0.0, np.full(length - 1, 1 / (length - 1))]
@@ -243,8 +240,10 @@ class Levels(Waveform):
     def signal(self, vector: np.ndarray) -> HeldLevels:
         return HeldLevels(self.table(vector[None])[0], self.hold, self.ramp)
 
-    def _reading(self, times: np.ndarray, dense: bool) -> tuple[np.ndarray, np.ndarray, int]:
-        place = np.searchsorted(self.edges - ON_A_SWITCH * self.hold, times[:, [1, 1, 1]]) - 1
+    def _weights(
+        self, times: np.ndarray, pieces: np.ndarray, dense: bool
+    ) -> tuple[np.ndarray, np.ndarray, int]:
+        place = np.searchsorted(self.edges - ON_A_SWITCH * self.hold, pieces) - 1
         left = (1 - (times - self.edges[place]) / self.ramp).clip(0, 1) if self.ramp else 0 * times
         places = np.stack([np.maximum(place - 1, 0), place], axis=-1)
         return places, np.stack([left, 1 - left], axis=-1), len(self.edges)
