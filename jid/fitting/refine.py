@@ -24,7 +24,7 @@ from jid.shooting.rivals import on_host
 from jid.shooting.smoothed import from_samples
 from jid.shooting.spectrum import WINDOW
 from jid.shooting.timing import with_best_timing
-from jid.shooting.track import with_smoothed_states
+from jid.shooting.track import Recording, change_time, track_of, with_smoothed_states
 from jid.solver.certificate import Status
 from jid.solver.noise import NoiseOption, noise_by_name
 from jid.solver.recover import recover
@@ -79,9 +79,12 @@ def refine(
             raise ValueError("refine needs an ODE, but this fit has shifts in time.")
         if Number(0.0) in field.targets:
             raise ValueError("To refine '0 ~ …', make one of its terms the target.")
-        problem = _problem(fit, field, as_runs(data, fit.variables, time, dt), noise)
+        runs = as_runs(data, fit.variables, time, dt)
+        problem = _problem(fit, field, runs, noise)
         try:
-            return _refined(fit, with_best_timing(problem, from_samples))
+            # A jump that was cut out may be an input's doing, which the trajectory then never sees.
+            blind = bool(field.inputs) and len(problem.recordings) > len(runs)
+            return _refined(fit, with_best_timing(problem, from_samples), blind)
         except FAILURES as failure:
             note = f"The refinement did not converge ({failure}), so this is still the weak fit."
     warnings.warn(note, RuntimeWarning, stacklevel=2)
@@ -89,8 +92,11 @@ def refine(
 
 
 def _problem(fit: Fit, field: Dynamics, runs: Sequence[Samples], noise: NoiseOption) -> Problem:
-    """Each stretch between gaps and jumps is a run, which starts on the smoothed samples."""
+    """Each stretch between long gaps and jumps is a run, which starts on the smoothed samples."""
     pieces = [piece for run in between_jumps(runs, fit.equations, field) for piece in run]
+    if any(len(piece.stretches) > 1 for piece in pieces):
+        longest = change_time(track_of([Recording.of(run, field) for run in runs], field))
+        pieces = [piece.bridged(longest) for piece in pieces]
     anchored = sum(len(piece.stretches) for piece in pieces) * len(field.states) <= _MOST_STARTS
     stated = noise_by_name(noise, runs[0].variables, field.sensors)
     used = {name: stated[name] for name in (*field.sensors, *field.inputs) if name in stated}
@@ -118,13 +124,16 @@ def _start(weak: Equation, runs: Sequence[Samples], functions: Functions) -> np.
     return np.asarray(least_squares(G, b[:, 0]))
 
 
-def _refined(fit: Fit, optimum: Optimum) -> Fit:
+def _refined(fit: Fit, optimum: Optimum, blind: bool) -> Fit:
     """With the trajectory's certificate where that stands, and else with the weak fit's."""
     summary, field = EstimateSummary.of(optimum), optimum.problem.field
     if np.isinf(summary.standard_errors).any():
         raise NotConverged("the trajectory does not determine every coefficient")
     # A term that was pruned may be real, and the trajectory's bounds do not allow for it.
     stands = summary.status == Status.CERTIFIED and not any(e.pruned for e in fit.equations)
+    residual = optimum.linearised.residual
+    if blind or (fit.status == Status.MISFIT and residual.correlated):
+        stands = False
     ends, equations = np.cumsum([len(each.terms) for each in fit.equations]), []
     for weak, end in zip(fit.equations, ends, strict=True):
         places = slice(end - len(weak.terms), end)
@@ -139,9 +148,7 @@ def _refined(fit: Fit, optimum: Optimum) -> Fit:
             equation = replace(
                 equation,
                 # A slow residual leaves the trajectory's bounds far wider than they need be.
-                error_bounds=np.minimum(bounds, moved)
-                if optimum.linearised.residual.slow
-                else bounds,
+                error_bounds=np.minimum(bounds, moved) if residual.slow else bounds,
                 status=summary.status,
                 rank=len(values),
                 relations=weak.relations[:0],

@@ -46,10 +46,6 @@ class Position(NamedTuple, Generic[Notes]):
     def short_of(self, end: Array) -> Array:
         return (self.t < end) & ~self.failed
 
-    @property
-    def blocks(self) -> Array:
-        return self.attempts
-
 
 class Allowance(NamedTuple):
     """The error falls as this `power` of the length. A run fails past either of the two counts."""

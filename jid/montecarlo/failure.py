@@ -34,7 +34,7 @@ def _of_the_run(experiment: ODEExperiment, input: PyTree) -> str:
     last, _ = survey(experiment, input, experiment.scheme.rtol)
     if not last.failed:
         return ""
-    if last.blocks < experiment.max_steps // STEPS:
+    if last.attempts < experiment.max_steps // STEPS:
         return (
             f"the run cannot pass t = {last.t:.4g}, where its largest state is "
             f"{abs(last.y).max():.2g}. It blows up, leaves the field's domain, or sticks at a jump."

@@ -129,23 +129,22 @@ class Problem(NamedTuple):
     @property
     def stated(self) -> np.ndarray:
         """The noise that was given for each sensor, as it is fitted, or zero."""
-        logged = [self.field.sensors[place] for place in self.proportional()]
-        return np.array([self._stated(name, name in logged) for name in self.field.sensors])
+        sizes = np.sqrt(np.nanmean(self.track.observed**2, axis=0))
+        sizes[list(self.proportional())] = 1.0
+        return self._stated(self.field.sensors, sizes)
 
     @property
     def stated_inputs(self) -> np.ndarray:
-        """The same for each forcing. A share counts by the forcing's root mean square."""
         sizes = np.sqrt(np.mean(self.track.forcings[..., 0] ** 2, axis=0))
-        pairs = zip(self.field.sources, sizes, strict=True)
-        return np.array(
-            [self._stated(n, False) + size * self._stated(n, True) for (n, _), size in pairs]
-        )
+        return self._stated([name for name, _ in self.field.sources], sizes)
 
-    def _stated(self, name: str, proportional: bool) -> float:
-        noise = self.noise.get(name)
-        if noise is None or noise.size is None or noise.proportional != proportional:
-            return 0.0
-        return float(noise.size)
+    def _stated(self, names: Sequence[str], sizes: np.ndarray) -> np.ndarray:
+        """A share is one of these `sizes`."""
+        found = np.zeros(len(names))
+        for place, noise in enumerate(map(self.noise.get, names)):
+            if noise is not None and noise.size is not None:
+                found[place] = float(noise.size) * (sizes[place] if noise.proportional else 1.0)
+        return found
 
 
 def number(value: object, name: str) -> float:

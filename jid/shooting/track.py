@@ -58,6 +58,19 @@ class Recording(NamedTuple):
         common, _ = overlap(self.times, np.zeros(len(self.times), int), lines)
         return self._replace(stretches=[np.arange(r[0], r[-1] + 1) for r in common.stretches()])
 
+    def bridged(self, longest: float) -> Self:
+        """With stretches joined, where no variable goes unread for this long between them."""
+        stretches = self.stretches[:1]
+        for rows in self.stretches[1:]:
+            between = np.arange(stretches[-1][-1], rows[0] + 1)
+            known = (between[~np.isnan(values[between])] for values in self.series.values())
+            times = (self.times[np.r_[between[0], read, between[-1]]] for read in known)
+            if all(np.diff(read).max() < longest for read in times):
+                stretches[-1] = np.arange(stretches[-1][0], rows[-1] + 1)
+            else:
+                stretches.append(rows)
+        return self._replace(stretches=stretches)
+
     def cut_at(self, moments: np.ndarray) -> list["Recording"]:
         """The parts between these times that are long enough to use."""
         parts = np.split(np.arange(len(self.times)), np.searchsorted(self.times, moments))
@@ -146,10 +159,13 @@ def with_smoothed_states(track: Track, recordings: Sequence[Recording], field: D
         estimates([(times, series[name]) for times, series, _ in used], order)
         for name, order in field.orders
     ]
-    return track._replace(
-        guess=np.hstack([_joined(used, jets) for jets, _ in smoothed]),
-        stride=min(stride or 4.0 for _, stride in smoothed),
-    )
+    guess = np.hstack([_joined(used, jets) for jets, _ in smoothed])
+    for state in guess.T:
+        if (unknown := np.isnan(state)).any():
+            state[unknown] = np.interp(
+                np.flatnonzero(unknown), np.flatnonzero(~unknown), state[~unknown]
+            )
+    return track._replace(guess=guess, stride=min(stride or 4.0 for _, stride in smoothed))
 
 
 def _joined(recordings: Sequence[Recording], arrays: Sequence[np.ndarray]) -> np.ndarray:

@@ -185,9 +185,9 @@ def certify(fit: Linearised, rise: Callable[[int, float], float]) -> Ruling:
     linear = linear + abs(np.asarray(found.coefficients) - fit.point)
     absorbed = SAFETY * residual.correlated + MIMICRY * residual.slow
     bounds = linear + absorbed * errors if absorbed else linear
-    # What is slow passes for noise only while it is faint, and the bounds still say something.
+    # What is not white passes for noise only while the bounds say something, and if slow is faint.
     clear, still_clear = (np.sum(abs(fit.point) > sizes) for sizes in (linear, bounds))
-    suspect = residual.slow and (2 * still_clear <= clear or residual.loudness > HIDDEN)
+    suspect = 2 * still_clear <= clear or (residual.slow and residual.loudness > HIDDEN)
     chance = residual.white if suspect else residual.noise
     if status != Status.INVALID and (chance < MISFIT or residual.too_large):
         status = Status.MISFIT

@@ -52,7 +52,7 @@ def test_a_forced_second_order_model_simulates():
     t, expected = duffing(lambda t: float(t >= 2), [0, 0])
     found = model.simulate([0, 0], t, {"f": (t, 1.0 * (t >= 2))})
     np.testing.assert_allclose(found["q"], expected[0], atol=1e-7)
-    with pytest.raises(ValueError, match="exactly the forcings: f"):
+    with pytest.raises(ValueError, match="exactly: f"):
         model.simulate([0, 0], t)
 
 
