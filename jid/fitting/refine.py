@@ -26,12 +26,11 @@ from jid.shooting.spectrum import WINDOW
 from jid.shooting.timing import with_best_timing
 from jid.shooting.track import Recording, change_time, track_of, with_smoothed_states
 from jid.solver.certificate import Status
+from jid.solver.margins import ALIKE
 from jid.solver.noise import NoiseOption, noise_by_name
 from jid.solver.recover import recover
 from jid.solver.system import LinearSystem
 
-# The error of a trajectory is a χ with few degrees of freedom, which seldom exceeds this.
-_TRAJECTORY_MARGIN = 1.5
 # More starts than this are left to the samples, so that the time does not grow with their square.
 _MOST_STARTS = 32
 # The equations are linear in their coefficients. Given samples enough, the fit is taken to be so
@@ -193,6 +192,6 @@ def _independent(weak: Equation, optimum: Optimum) -> bool:
         )
 
     misses = np.sqrt(np.nanmean((optimum.problem.track.observed - readings) ** 2, axis=0))
-    errors = _TRAJECTORY_MARGIN * np.sqrt(best.fitted_count / len(system(None).G)) * misses
+    errors = ALIKE * np.sqrt(best.fitted_count / len(system(None).G)) * misses
     rank = recover(system(dict(zip(field.sensors, errors, strict=True)))).certificate.rank
     return bool(rank == len(weak.terms))

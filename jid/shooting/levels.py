@@ -5,8 +5,9 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy.special import chdtri
 
-from jid.shooting.spectrum import FALSE_ALARM, independent
+from jid.shooting.spectrum import independent
 from jid.shooting.track import Track
+from jid.solver.margins import FALSE_ALARM
 
 # The least noise that a descent assumes while it is far from the samples, against their spread.
 FIRST_NOISE = 1e-3

@@ -20,6 +20,7 @@ from jid.shooting.levels import NoiseLevels
 from jid.shooting.segments import Segments, Solution
 from jid.shooting.track import Track
 from jid.shooting.unknowns import Unknowns
+from jid.solver.margins import ALIKE
 
 _MOST_STEPS, _MOST_HALVINGS = 40, 12
 _LEAST_SEGMENTS = 128
@@ -261,7 +262,7 @@ class MultipleShooting:
         found = levels.pooled(np.sum(self.solution.residuals**2, axis=(0, 1)), free * self.counts)
         if last:
             # Stated noise replaces the estimate, unless the residuals plainly show more.
-            found = np.where(found < 1.5 * levels.stated, levels.stated, found)
+            found = np.where(found < ALIKE * levels.stated, levels.stated, found)
         self.noise = np.maximum(found, levels.least if last else levels.first)
         if np.any(self.noise < self._solved_for / 4):
             self._solve()

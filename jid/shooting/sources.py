@@ -21,7 +21,6 @@ from jid.runtime.arrays import EPS, hashed, norm, ratio, signs
 from jid.shooting.likelihood import MultipleShooting
 from jid.shooting.linearisation import MOST_AT_ONCE, Linearisation, triangle_of
 from jid.shooting.spectrum import (
-    FALSE_ALARM,
     PRICE,
     WINDOW,
     Bands,
@@ -34,11 +33,10 @@ from jid.shooting.spectrum import (
 )
 from jid.shooting.track import input_noise
 from jid.shooting.unevenness import mixing, rough, unevenness
+from jid.solver.margins import FALSE_ALARM, STRETCHES
 from jid.solver.nonlinear import MISFIT, Residual
 from jid.solver.system import DRAWS
 
-# The blocks whose scatter gives a disturbed fit its errors.
-_BLOCKS = 24
 # A band counts if the fit leaves at least this share of white noise in it.
 _ABSORBED = 0.01
 
@@ -108,9 +106,9 @@ class Sources:
 
     def scatter(self, tests: np.ndarray, at_gaps: np.ndarray) -> np.ndarray:
         """The same for a disturbance of unknown spectrum, from the scatter of long blocks."""
-        blocks = np.array_split(self.linear.tested(tests, at_gaps), _BLOCKS)
+        blocks = np.array_split(self.linear.tested(tests, at_gaps), STRETCHES)
         sums = np.array([block.sum(axis=0) for block in blocks])
-        return np.hstack([sums.T, np.eye(sums.shape[1]) / np.sqrt(_BLOCKS)])
+        return np.hstack([sums.T, np.eye(sums.shape[1]) / np.sqrt(STRETCHES)])
 
     def _explain(self, vouched: np.ndarray, floors: np.ndarray, widest: np.ndarray) -> None:
         """`vouched` is the share of each push that the user stated as a forcing's noise."""

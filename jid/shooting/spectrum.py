@@ -10,9 +10,8 @@ from scipy.optimize import nnls
 from scipy.special import chdtrc, fdtrc
 
 from jid.runtime.arrays import EPS, norm, ratio
+from jid.solver.margins import FALSE_ALARM
 
-# How often white noise of one size may be taken for something else.
-FALSE_ALARM = 0.01
 # The fall in deviance that admits a source to the standard errors: by chance, one time in 25.
 PRICE = 3.0
 # A local variance needs about this many samples, and no spectrum can be judged from fewer.

@@ -11,8 +11,8 @@ from scipy.special import chdtri
 
 from jid.runtime.arrays import norm, ratio, rms
 from jid.runtime.linalg import triangle
-from jid.shooting.spectrum import FALSE_ALARM, PRICE, WINDOW, Periodogram
-from jid.solver.margins import CHANCE
+from jid.shooting.spectrum import PRICE, WINDOW, Periodogram
+from jid.solver.margins import CHANCE, FALSE_ALARM
 
 # Where a sensor is quieter than this share of its usual noise, the fit's own error is what shows.
 _QUIETEST = 0.1

@@ -7,7 +7,7 @@ a second solution lies beyond that reach.
 
 A residual that passes for correlated noise may yet come from a missing term. Such a term moves an
 unknown by at most its standard error under white noise, times the size of the part that the fit
-has absorbed. The bounds take that part to be a multiple of the one that shows.
+has absorbed. The bounds take that to be what noise can conceal, plus a multiple of what shows.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from scipy.special import ndtri, stdtrit
 
 from jid.runtime.arrays import changed, norm, ratio
 from jid.solver.certificate import Status
-from jid.solver.margins import HIDDEN, MIMICRY, SAFETY
+from jid.solver.margins import CHANCE, HIDDEN, MIMICRY, SAFETY
 from jid.solver.rank import CLEAR
 from jid.solver.recover import recover
 from jid.solver.system import LinearSystem
@@ -29,7 +29,7 @@ RESOLUTION = 1e-6
 # A quantity takes part in a tie if its share in it is larger than this.
 TIED = 1e-4
 # The chance, on each side, that the truth lies where the profile has ruled it out.
-_CHANCE = 1e-5
+_RULED_OUT = 1e-5
 # A residual is put down to a wrong model if noise would leave one so odd less often than this.
 MISFIT = 1e-4
 # The profile is first tried this far beyond where a parabola would do, and then at doubled steps.
@@ -127,7 +127,7 @@ class Linearised(NamedTuple):
     @property
     def level(self) -> float:
         """The rise in χ² that rules a point out."""
-        return float(stdtrit(self.freedom, _CHANCE) ** 2)
+        return float(stdtrit(self.freedom, _RULED_OUT) ** 2)
 
     @property
     def weak(self) -> np.ndarray:
@@ -181,10 +181,9 @@ def certify(fit: Linearised, rise: Callable[[int, float], float]) -> Ruling:
     found, residual, errors = recover(fit.system()), fit.residual, fit.errors
     status, rank = Status(int(found.certificate.status)), int(found.certificate.rank)
     # The solver takes the noise as known.
-    linear = np.asarray(found.certificate.error_bounds) * np.sqrt(fit.level) / -ndtri(_CHANCE)
+    linear = np.asarray(found.certificate.error_bounds) * np.sqrt(fit.level) / -ndtri(_RULED_OUT)
     linear = linear + abs(np.asarray(found.coefficients) - fit.point)
-    absorbed = SAFETY * residual.correlated + MIMICRY * residual.slow
-    bounds = linear + absorbed * errors if absorbed else linear
+    bounds = linear + (CHANCE + SAFETY * residual.correlated + MIMICRY * residual.slow) * errors
     # What is not white passes for noise only while the bounds say something, and if slow is faint.
     clear, still_clear = (np.sum(abs(fit.point) > sizes) for sizes in (linear, bounds))
     suspect = 2 * still_clear <= clear or (residual.slow and residual.loudness > HIDDEN)
