@@ -190,7 +190,7 @@ class WeakForm:
             level=level,
             bias=jnp.zeros(()),
             # Relations that hold only along exact solutions are off by the drift, times a slope.
-            allowance=HIDDEN * level,
+            allowance=SAFETY * HIDDEN * level,
         )
 
     @property

@@ -6,7 +6,7 @@ import pytest
 from scipy.sparse.linalg import aslinearoperator
 
 import jid
-from jid.runtime.sparse import along, dense, sparse
+from jid.runtime.sparse import Mirrored, along, dense, sparse
 from jid.samples.dealing import DEALS, Deal
 
 
@@ -27,6 +27,16 @@ def test_every_kind_of_matrix_is_dealt_alike(size, hands):
             np.testing.assert_allclose(found, expected, atol=1e-12)
     assert sorted(deal.order) == list(range(DEALS * hands))
     assert len(set(holders[0, :hands])) == hands
+
+
+@pytest.mark.parametrize("size", [37, 64])
+@pytest.mark.parametrize("order", [0, 1])
+def test_a_mirrored_matrix_is_dealt_as_the_whole_one(size, order):
+    random, deal = np.random.default_rng(size), Deal(size, 4)
+    matrix, values = random.normal(size=(9, size)), jnp.asarray(random.normal(size=(2, 2 * size)))
+    matrix += (-1.0) ** (order + np.arange(9)[:, None]) * matrix[:, ::-1]
+    found, expected = (along(deal.of(m), values, -1) for m in (Mirrored.of(matrix, order), matrix))
+    np.testing.assert_allclose(found, expected, atol=1e-12)
 
 
 @pytest.mark.parametrize("tests", ["sines", "compact"])
