@@ -55,8 +55,8 @@ class Layout(eqx.Module):
             names = [inner.name for inner in leaves(node.operand) if isinstance(inner, Name)]
 
             def operand(*values: Array) -> Array:
-                known = dict(zip(map(Name, names), values, strict=True))
-                return evaluate(node.operand, known.__getitem__, functions)  # type: ignore[arg-type]
+                known: dict[Expression, Array] = dict(zip(map(Name, names), values, strict=True))
+                return evaluate(node.operand, known.__getitem__, functions)
 
             pairs = [jnp.broadcast_arrays(value(n, None), value(n, node.axis)) for n in names]
             if isinstance(node.operand, Name):

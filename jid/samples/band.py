@@ -43,8 +43,8 @@ def sine_scales(
             most = min(_COUNT_LIMIT[len(data.lines)], _WORK_LIMIT // line.size)
             count = max(count, min(int(reach), most)) if xp is np else count
             # One sweep for a whole batch keeps the test functions a shared matrix.
-            sweep = reach * (reach > count)
-            sweep = 1.0 * (sweep if xp is np else eqxi.unvmap_max(sweep))
+            wanted = xp.where(reach > count, reach, 0)
+            sweep = 1.0 * (wanted if xp is np else eqxi.unvmap_max(wanted))
         lag = line.usable.sum() / (np.pi * wavenumber)
         scales.append(Scale(lag, None, sweep, count, line.size))
     return tuple(scales), enough

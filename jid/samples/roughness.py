@@ -25,6 +25,7 @@ from jid.solver.margins import (
     ORDER,
     RIPPLE_GROWTH,
     SAFETY,
+    SHELF_GROWTH,
 )
 
 _SHARPER = 2 * ORDER
@@ -202,7 +203,7 @@ def _unwhite(sizes: NumArray, typical: NumArray, counts: NumArray, samples: NumA
     """
     xp, strides = namespace(sizes), 2.0 ** np.arange(len(sizes) - 1)
     growth = sizes[1:] / sizes[:-1]
-    gentle, level = growth <= RIPPLE_GROWTH, growth < SAFETY
+    gentle, level = growth <= RIPPLE_GROWTH, growth < SHELF_GROWTH
     even = ((sizes > LARGEST_SHELF).cumsum() == 0) & (sizes < ALIKE * typical)
     later, sizes = (~gentle).cumsum() > 0, xp.nan_to_num(sizes)
     small = sizes[1:] <= LARGEST_RIPPLE

@@ -47,8 +47,9 @@ VISIBLE = 0.05
 # Differences of this order pass under a ten-thousandth of a signal with nine samples to a cycle.
 ORDER = 10
 # Thinning the samples by two makes a signal's differences 2¹⁰ times as large. An integrator's
-# ripple grows by less than this.
+# ripple grows by less than the first factor, and correlated noise by less than the second.
 RIPPLE_GROWTH = 16.0
+SHELF_GROWTH = 3.0
 # What is larger than these is signal, and no ripple or correlated noise.
 LARGEST_RIPPLE = 3e-3
 LARGEST_SHELF = 0.15

@@ -57,8 +57,8 @@ def holes(noisy, random):
 
 
 def clocks(noisy, random):
-    own = {"x": T, "y": np.arange(0.0123, 9.5, 0.0071)}
-    pairs = {name: (t, noisy(ORBIT(t)[k])) for k, (name, t) in enumerate(own.items())}
+    clocks = {"x": T, "y": np.arange(0.0123, 9.5, 0.0071)}
+    pairs = {name: (t, noisy(ORBIT(t)[k])) for k, (name, t) in enumerate(clocks.items())}
     return jid.Samples.from_channels(pairs)
 
 

@@ -164,6 +164,7 @@ CHECKS = {
     "VISIBLE": (np.inf, a_broken_relation_is_not_reported),
     "ORDER": (2, is_useful, "fixed steps", 233),
     "RIPPLE_GROWTH": (0.0, is_certified, "default tolerance", 2),
+    "SHELF_GROWTH": (0.0, is_certified, "correlated", 1),
     "LARGEST_RIPPLE": (np.inf, is_certified, "mixed", 82),
     "LARGEST_SHELF": (np.inf, is_certified, "white", 4),
     "RICHER_DEGREE": (0, a_map_is_a_misfit, lambda x, _: 16 * x**5 - 20 * x**3 + 5 * x, "x + x^3"),
