@@ -58,7 +58,7 @@ def standard_errors_are_steady():
         data = samples(T, [2 * u + 0.1 * white(rate), u], "yu")
         fit = jid.identify(data, "y ~ u", noise={"y": 0.1}, inputs=["u"])
         found.append(fit.equations[0].standard_errors[0] * np.linalg.norm(u) / 0.1)
-    return 0.7 < min(found) and max(found) < 1.5
+    return min(found) > 0.7 and max(found) < 1.5
 
 
 def slow_errors_are_counted():
