@@ -129,10 +129,9 @@ def _refined(fit: Fit, optimum: Optimum, blind: bool) -> Fit:
     if np.isinf(summary.standard_errors).any():
         raise NotConverged("the trajectory does not determine every coefficient")
     # A term that was pruned may be real, and the trajectory's bounds do not allow for it.
-    stands = summary.status == Status.CERTIFIED and not any(e.pruned for e in fit.equations)
-    residual = optimum.linearised.residual
-    if blind or (fit.status == Status.MISFIT and residual.correlated):
-        stands = False
+    pruned, residual = any(each.pruned for each in fit.equations), optimum.linearised.residual
+    doubtful = blind or (fit.status == Status.MISFIT and residual.correlated > 0)
+    stands = summary.status == Status.CERTIFIED and not pruned and not doubtful
     ends, equations = np.cumsum([len(each.terms) for each in fit.equations]), []
     for weak, end in zip(fit.equations, ends, strict=True):
         places = slice(end - len(weak.terms), end)
@@ -154,9 +153,9 @@ def _refined(fit: Fit, optimum: Optimum, blind: bool) -> Fit:
             )
         equations.append(equation)
     notes = list(summary.notes)
-    if summary.status != Status.CERTIFIED:
+    if not stands and not pruned:
         notes.append(
-            f"The trajectory's own status is {summary.status}, so the bounds rest on the weak fit. "
+            "The trajectory has no certificate of its own, so the bounds rest on the weak fit. "
             "The standard errors allow for correlated noise and for a disturbance."
         )
     settled = all(each.status == Status.CERTIFIED for each in equations)

@@ -118,3 +118,36 @@ def test_many_short_runs_leave_their_starts_to_the_samples():
     errors = np.sqrt(np.diag(np.linalg.inv(slopes.T @ slopes)))[:2]
     assert equation.status == "certified"
     np.testing.assert_allclose(equation.standard_errors, errors, rtol=0.1)
+
+
+def test_both_use_every_sample_of_a_record_with_short_gaps():
+    random = np.random.default_rng(0)
+    t = np.sort(random.uniform(0, 8, 300))
+    x = 3 + 6 * np.exp(-0.6 * t) + 0.02 * random.normal(size=t.size)
+    data = jid.Samples({"t": t}, {"x": np.where(random.random(t.size) < 0.2, np.nan, x)})
+    refined = jid.refine(jid.identify(data, "dt(x) ~ 1 + x"), data)["dt(x)"]
+    errors = jid.estimate(DECAY, data).standard_errors
+    np.testing.assert_allclose(refined.standard_errors, [errors["a"], errors["b"]], rtol=0.1)
+
+
+def test_doses_that_the_model_lacks_do_not_pass_for_correlated_noise():
+    x = np.exp(-0.6 * (T % 2.1)) + 0.005 * noise(0.0)
+    fit = jid.estimate(jid.Mechanism("dt(x) = b*x"), jid.Samples({"t": T}, {"x": x}))
+    assert fit.status == "misfit"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_sensor_that_sees_the_steps_of_its_input_breaks_no_bound(seed):
+    """refine cuts the record at those steps, and so never sees what is wrong."""
+    u, kept = np.sign(np.sin(2.5 * T + 0.1)), np.exp(-2 * T[1])
+    x = lfilter([0, 2 * (1 - kept)], [1, -kept], u) + 0.2 * u + 0.005 * noise(0.9, seed)
+    data = jid.Samples({"t": T}, {"x": x, "u": u})
+    weak = jid.identify(data, "dt(x) ~ x + u", inputs=["u"])
+    refined = jid.refine(weak, data)["dt(x)"]
+    assert (refined.error_bounds >= weak["dt(x)"].error_bounds).all()
+    assert jid.estimate(jid.Mechanism("dt(x) = a*x + b*u", inputs=["u"]), data).status == "misfit"
+
+
+def test_a_share_that_is_far_too_small_is_a_misfit_whatever_the_sign():
+    data = jid.Samples({"t": T}, {"x": (EXACT - 5) * (1 + 0.01 * noise(0.0))})
+    assert jid.estimate(DECAY, data, noise="0.1%").status == "misfit"
