@@ -88,6 +88,10 @@ class MultipleShooting:
         spreads = np.maximum(track.guess.std(axis=0), least * sizes)
         self.spreads = np.where(spreads > 0, spreads, 1.0)
         self.sizes = np.maximum(sizes, self.spreads)
+        # In logarithms, the smallest reading says what is negligible.
+        logs = track.observed[:, list(track.logarithmic)]
+        decay = np.max(np.nanmax(logs, axis=0) - np.nanmin(logs, axis=0), initial=0.0)
+        self.negligible = _NEGLIGIBLE * np.exp(-decay)
 
     def run(self, stages: Sequence[float] = STAGES) -> Self:
         self.stage = stages[0]
@@ -233,7 +237,7 @@ class MultipleShooting:
 
     @property
     def _control(self) -> Control:
-        allowed = _NEGLIGIBLE * self._scales / np.sqrt(len(self.nodes)) / self.size
+        allowed = self.negligible * self._scales / np.sqrt(len(self.nodes)) / self.size
         rtol = np.clip(np.min(allowed / self.sizes), 16 * EPS, self.start.rtol)
         return Control(rtol, FLOOR * rtol * self.spreads, self.method)
 
@@ -287,7 +291,7 @@ class MultipleShooting:
 
     def _link(self) -> None:
         scales, longest = self._scales, self.track.lengths.max()
-        least = _NEGLIGIBLE * self.size / longest * (_RIGID if self.rigid else 1.0)
+        least = self.negligible * self.size / longest * (_RIGID if self.rigid else 1.0)
         slack = max(self.stage, least) / np.sqrt(self.size)
         slack += (16 * EPS * self.sizes + self.disturbance) / scales
         gaps = self._gaps(self.solution, self.nodes)

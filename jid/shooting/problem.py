@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jid.formula.dynamics import Dynamics
+from jid.runtime.arrays import EPS
 from jid.shooting.track import Recording, Track, track_of
 from jid.shooting.unknowns import Unknowns
 from jid.solver.noise import Noise, NoiseOption, noise_by_name
@@ -112,10 +113,11 @@ class Problem(NamedTuple):
     def proportional(self, shown: np.ndarray | bool = False) -> tuple[int, ...]:
         """The sensors to fit in logarithms: as the user said, or else as residuals have `shown`.
 
-        One with samples that are not positive keeps even weights. Its errors still allow for noise
-        that grows with the reading.
+        One with samples that are not positive, or that no tolerance tells from zero, keeps even
+        weights. Its errors still allow for noise that grows with the reading.
         """
-        sensors, positive = self.field.sensors, np.nanmin(self.track.observed, axis=0) > 0
+        sensors, observed = self.field.sensors, self.track.observed
+        positive = np.nanmin(observed, axis=0) > np.sqrt(EPS) * np.nanmax(abs(observed), axis=0)
         said = [name in self.noise and self.noise[name].proportional for name in sensors]
         chosen = np.where([name in self.noise for name in sensors], said, shown)
         return tuple(np.flatnonzero(chosen & positive).tolist())

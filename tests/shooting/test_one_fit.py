@@ -151,3 +151,19 @@ def test_a_sensor_that_sees_the_steps_of_its_input_breaks_no_bound(seed):
 def test_a_share_that_is_far_too_small_is_a_misfit_whatever_the_sign():
     data = jid.Samples({"t": T}, {"x": (EXACT - 5) * (1 + 0.01 * noise(0.0))})
     assert jid.estimate(DECAY, data, noise="0.1%").status == "misfit"
+
+
+@pytest.mark.parametrize("decades", [3, 7])
+def test_a_decay_over_decades_has_the_errors_of_a_line_through_its_logarithms(decades):
+    rate = decades * np.log(10) / T[-1]
+    data = jid.Samples({"t": T}, {"x": 5 * np.exp(-rate * T + 0.02 * noise(0.0))})
+    (slope, _), covariance = np.polyfit(T, np.log(data.variables["x"]), 1, cov=True)
+    refined = jid.refine(jid.identify(data, "dt(x) ~ x"), data)["dt(x)"]
+    estimated = jid.estimate(jid.Mechanism("dt(x) = b*x"), data)
+    error = covariance[0, 0] ** 0.5
+    assert [*refined.coefficients, estimated.values["b"]] == pytest.approx(
+        [slope] * 2, abs=error / 10
+    )
+    assert [*refined.standard_errors, estimated.standard_errors["b"]] == pytest.approx(
+        [error] * 2, rel=0.05
+    )
