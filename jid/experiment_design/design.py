@@ -113,7 +113,7 @@ def design(
     objective = ExperimentObjective(
         scorer, Limits.of(ranges), reference, optimizer, Devices.chosen(devices), random
     )
-    stages = len(objective.loose) + len(objective.firm)
+    stages = len(objective.loose) + (1 if objective.firm else 0)
     steps = -(-steps // stages)
     with (
         progress_bar("Design", stages * steps, progress) as advance,

@@ -41,9 +41,11 @@ class Limits(eqx.Module):
         used = np.minimum(np.diff(self.ends, axis=0), 4 * np.fmax.reduce(spans, initial=0.0))
         return changed(self, sizes=typical(used, abs(self.ends)))
 
-    def drawn_in(self, margins: Float[np.ndarray, "lanes 2 limits"]) -> Self:
-        sizes = np.tile(self.sizes, (len(margins), 1))
-        return changed(self, ends=self.ends - OUTWARD * margins * self.sizes, sizes=sizes)
+    def for_lanes(self, count: int, margins: np.ndarray | None = None) -> Self:
+        """A copy for each lane, which is drawn in by its `margins`."""
+        ends, sizes = np.tile(self.ends, (count, 1, 1)), np.tile(self.sizes, (count, 1))
+        ends = ends if margins is None else ends - OUTWARD * margins * self.sizes
+        return changed(self, ends=ends, sizes=sizes)
 
     def excess(self, reached: Float[np.ndarray, "*runs 2 limits"]) -> np.ndarray:
         """How far the lowest and the highest values pass their ends; infinite if a run failed."""

@@ -44,9 +44,8 @@ class ExperimentObjective(Objective):
         random: np.random.Generator,
     ) -> None:
         self.scorer, self.limits, self.reference = scorer, limits, reference
-        self.loose, self.firm = (
-            ((10.0, 100.0), (1e4,)) if limits.names else ((10.0, 30.0, 100.0), ())
-        )
+        self.loose = (10.0, 100.0) if limits.names else (10.0, 30.0, 100.0)
+        self.firm = 1e4 if limits.names else None
         self.seen: list[tuple[np.ndarray, Score]] = []
         self._lanes, self._random = Lanes(scorer, devices), random
         self._optax = None if optimizer is None else _OptaxRule(optimizer, self)
@@ -57,9 +56,9 @@ class ExperimentObjective(Objective):
             # Such as zero, projected onto a sphere.
             self.base = self.project(sizes * random.normal(size=(1, len(sizes))))[0]
         # Where far-off points land shows the size of the allowed set.
-        scale, directions = sizes, random.normal(size=(_SCALE_PROBES, len(sizes)))
+        scale, probes = sizes, random.normal(size=(_SCALE_PROBES, len(sizes)))
         for far in _FAR:
-            landed = self.project(self.base + far * sizes * directions).std(axis=0)
+            landed = self.project(self.base + far * sizes * probes).std(axis=0)
             scale = np.where(landed < 1e-3 * far * sizes, landed, scale)
         self.scale = np.where(scale > 0, scale, 1e-12 * sizes)
         self.units = self.scale * math.sqrt(len(sizes))
@@ -83,7 +82,7 @@ class ExperimentObjective(Objective):
         return _over_members(scores.loss, scores), gradients
 
     def judge(self, vectors: np.ndarray) -> Judged:
-        self._run(self.project(vectors))
+        self.loss(self.project(vectors), self.limits.for_lanes(len(vectors)), 0.0)
         return self.judged(*self.seen[-1])
 
     def judged(self, vectors: np.ndarray, scores: Score) -> Judged:
@@ -98,7 +97,7 @@ class ExperimentObjective(Objective):
     def renewed(self, vectors: np.ndarray) -> np.ndarray:
         """A coefficient is weighed by its term's size in the best run; at first in a median one."""
         if not self.seen:
-            self._run(vectors)
+            self.judge(vectors)
             scores = self.seen.pop()[1]
             runs = rows_of(scores, np.asarray(scores.valid))
             spreads = {n: typical(x[:, None])[0] for n, x in runs.reference.spreads.items()}
@@ -108,18 +107,13 @@ class ExperimentObjective(Objective):
             best = rows_of(scores, int(_over_members(scores.loss, scores).argmin()))
             runs = rows_of(best, best.valid)
         before = np.asarray(self.reference.importance)
-        found = typical(
-            np.reshape(runs.reference.importance, (-1, before.size)), before.reshape(1, -1)
-        )
+        sizes = np.reshape(runs.reference.importance, (-1, before.size))
+        found = typical(sizes, before.reshape(1, -1))
         self.reference = Reference(spreads, np.where(before > 0, found.reshape(before.shape), 0.0))
         return vectors
 
     def rule(self, first: Starts, radius: float) -> StepRule:
         return self._optax or super().rule(first, radius)
-
-    def _run(self, vectors: np.ndarray) -> None:
-        margins = np.zeros((len(vectors), *self.limits.ends.shape))
-        self.loss(vectors, self.limits.drawn_in(margins), 0.0)
 
 
 class _OptaxRule:

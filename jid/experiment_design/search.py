@@ -19,13 +19,11 @@ from jid.runtime.arrays import ratio, require_key, require_x64, whole_number
 from jid.runtime.batches import joined, rows_of
 from jid.runtime.compiling import is_outermost
 
-_MOST_CHECKS, _BISECTIONS = 7, 9
+_MOST_CHECKS, _BISECTIONS = 6, 8
 # The least by which a limit that is passed is drawn in, and the gain that is worth another check.
 _LEAST_MARGIN, _WORTHWHILE = 2e-4, 0.01
 # A start moves this far at random, which takes it off a degenerate or a symmetric input.
 _NUDGE = 1e-3
-# The share of the starts that outlives a stage, and how far the others land from those.
-_KEPT, _MUTATION = 0.5, 1.0
 
 
 class Judged(NamedTuple):
@@ -56,8 +54,10 @@ class Objective(abc.ABC):
     Attributes:
         units: For each entry, a change that costs about as much as the others'; zero if it is held.
         base: A gentle vector, towards which one retreats that fails or passes a limit.
-        loose, firm: The penalty's strengths: for all starts, and then for the finalists.
-        finalists: How many of the best starts go on to the firm stages, if not all.
+        loose, firm: The penalty's strengths: in each stage for all starts, and then for the
+            finalists, unless there is no penalty.
+        finalists: How many of the best starts go on to the firm stage, if not all.
+        surviving: The share of the starts that outlives a loose stage.
         steepest: A gradient this many times the loss is taken for a sign of chaos.
     """
 
@@ -65,9 +65,9 @@ class Objective(abc.ABC):
     base: np.ndarray
     limits: Limits
     loose: Sequence[float]
-    firm: Sequence[float]
+    firm: float | None
     finalists: int | None = None
-    steepest = math.inf
+    surviving, steepest = 0.5, math.inf
 
     @abc.abstractmethod
     def project(self, vectors: np.ndarray) -> np.ndarray: ...
@@ -115,8 +115,8 @@ class Search:
             if np.isinf(ends.losses).all():
                 break
             vectors, order = ends.vectors.copy(), np.argsort(ends.losses)
-            better, worse = np.split(order, [math.ceil(_KEPT * len(order))])
-            mutations = _MUTATION * objective.units * directions(self.random, vectors[worse].shape)
+            better, worse = np.split(order, [math.ceil(objective.surviving * len(order))])
+            mutations = objective.units * directions(self.random, vectors[worse].shape)
             vectors[worse] = vectors[np.resize(better, len(worse))] + mutations
             ends = self._descend(objective, objective.renewed(objective.project(vectors)), strength)
         return ends
@@ -124,21 +124,19 @@ class Search:
     def settle(self, objective: Objective, explored: Starts) -> Judged:
         """The best of the finalists. Limits that they still pass are drawn in, until they hold."""
         vectors = explored.vectors[np.sort(np.argsort(explored.losses)[: objective.finalists])]
-        for strength in objective.firm:
-            vectors = self._descend(objective, vectors, strength).vectors
+        if objective.firm is None:
+            return objective.judge(vectors).best()
+        vectors = self._descend(objective, vectors, objective.firm).vectors
         judged = objective.judge(vectors)
         best, margins = judged.best(), np.zeros_like(judged.excess)
-        for check in range(_MOST_CHECKS if objective.firm else 0):
+        for check in range(_MOST_CHECKS):
             if best.allowed and not np.any(judged.values < best.values - _WORTHWHILE):
-                break
-            if check == _MOST_CHECKS - 1:
-                return best.best(kept_within(objective, judged.vectors))
+                return best
             passed = np.nan_to_num(judged.excess, posinf=0.0).clip(0, 0.2)
             margins += np.where(passed > 0, 1.2 * passed + _LEAST_MARGIN * 2**check, 0.0)
-            vectors = self._descend(objective, vectors, objective.firm[-1], margins).vectors
-            judged = objective.judge(vectors)
-            best = best.best(judged)
-        return best
+            vectors = self._descend(objective, vectors, objective.firm, margins).vectors
+            best = best.best(judged := objective.judge(vectors))
+        return best.best(kept_within(objective, judged.vectors))
 
     def _descend(
         self,
@@ -149,8 +147,7 @@ class Search:
     ) -> Starts:
         """One stage, or half of one if it only draws the limits in by some `margins`."""
         units, steps = objective.units, self.steps if margins is None else self.steps // 2
-        unchanged = np.zeros((len(vectors), *objective.limits.ends.shape))
-        limits = objective.limits.drawn_in(unchanged if margins is None else margins)
+        limits = objective.limits.for_lanes(len(vectors), margins)
 
         def at(vectors: np.ndarray) -> Starts:
             losses, gradients = objective.loss(vectors, limits, strength)
@@ -191,7 +188,7 @@ def kept_within(objective: Objective, vectors: np.ndarray) -> Judged:
     """Each vector, scaled towards the base until its run keeps the limits, if any does."""
     found = objective.judge(vectors)
     good, bad = 1.0 * found.allowed, np.ones(len(vectors))
-    for _ in range(_BISECTIONS - 1):
+    for _ in range(_BISECTIONS):
         if not (active := np.flatnonzero(good < 0.98 * bad)).size:
             break
         shares = np.where(good > 0, np.sqrt(good * bad), bad / 4)[active]

@@ -11,7 +11,7 @@ from jid.experiment_design.search import Judged, Objective, Search
 class Valley(Objective):
     """A projection keeps the first entry below a wall, and a penalty the second below a roof."""
 
-    units, base, loose, firm = np.full(2, 2.0), np.zeros(2), (10.0, 100.0), (1e4,)
+    units, base, loose, firm = np.full(2, 2.0), np.zeros(2), (10.0, 100.0), 1e4
 
     def __init__(self, wall, roof):
         self.wall, self.limits = wall, Limits.of({"y": (-2.0, roof)})

@@ -10,9 +10,9 @@ from jax import Array
 
 from jid.experiment_design.rig.aims import Aim, aimed, aims_of
 from jid.experiment_design.rig.allowances import Allowances
-from jid.experiment_design.rig.choices import ranked_sensors
 from jid.experiment_design.rig.conventional import candidates
 from jid.experiment_design.rig.experiment import RigExperiment
+from jid.experiment_design.rig.information import ranked_sensors
 from jid.experiment_design.rig.objective import RigObjective
 from jid.experiment_design.rig.outcome import compared, protocol_of
 from jid.experiment_design.rig.protocol import Protocol
@@ -28,7 +28,7 @@ from jid.models.model import Model
 from jid.runtime.devices import Devices, one_blas_thread
 from jid.runtime.progress import progress_bar
 
-_SENSOR_SETS, _RETREATS = 4, 6
+_SENSOR_SETS = 4
 
 
 def design_run(
@@ -92,7 +92,7 @@ def design_run(
     _require_choices(subject, rig, allowances, pooled)
     aims = aims_of(subject, rig, aim, criterion, pooled)
 
-    stages, notes = len(RigObjective.loose) + len(RigObjective.firm), []
+    stages, notes = len(RigObjective.loose) + 1, []
     with (
         progress_bar("Design", stages * steps, progress) as advance,
         np.errstate(all="ignore"),
@@ -174,9 +174,9 @@ def _first(nominal: RigObjective, vectors: np.ndarray, count: int) -> np.ndarray
 
 def _viable(experiment: RigExperiment, vector: np.ndarray, members: np.ndarray) -> np.ndarray:
     """A member that cannot even make a conventional run retreats towards the first."""
-    for kept in [0.5] * (_RETREATS - 1) + [0.0] if len(members) > 1 else []:
-        moments = experiment.sweep(vector, members).moments.reshape(len(members), -1)
-        if not (failed := ~np.isfinite(moments).all(axis=1, keepdims=True)).any():
+    for kept in (0.5, 0.5, 0.5, 0.0):
+        states = experiment.sweep(vector, members).run.states[0, :, -1]
+        if not (failed := ~np.isfinite(states).all(axis=1, keepdims=True)).any():
             break
         members = np.where(failed, members[0] + kept * (members - members[0]), members)
     return members

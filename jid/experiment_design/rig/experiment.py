@@ -55,9 +55,8 @@ class StepGrid(NamedTuple):
 
 
 class Swept(NamedTuple):
-    """For each vector and member: the run at the `nodes`, and the moments of each sensor."""
+    """For each vector and member: the run at the nodes, and the moments of each sensor."""
 
-    nodes: np.ndarray
     run: Trajectory
     moments: np.ndarray
 
@@ -83,10 +82,9 @@ class Merit(eqx.Module):
         trial, (values, places, sensors, limits, strength) = lane
 
         def loss(trial: Trial) -> Array:
-            start, steps = self.plant.begun(trial.start, self.depth), self.steps
-            *_, slopes, watched = self.plant(
-                (start, values, steps._replace(forcings=trial.inputs))
-            )[1]
+            steps = self.steps._replace(forcings=trial.inputs)
+            start = self.plant.begun(trial.start, self.depth)
+            *_, slopes, watched = self.plant((start, values, steps))[1]
             moments = self.schedule.moments(slopes, trial.times, places)
             value = self.goal(jnp.tensordot(sensors, moments, 1), guarded=True)
             return value + strength * limits.penalty(list(watched.T))
@@ -143,7 +141,7 @@ class RigExperiment:
         moments = grid.schedule.moments(run.slopes, trial.times, around(grid.nodes, trial.times))
         parts = *(part[:, : len(grid.nodes)] for part in run), np.asarray(moments)
         *apart, moments = (part.reshape(*shape, *part.shape[1:]) for part in parts)
-        return Swept(grid.nodes, Trajectory(*apart), moments)
+        return Swept(Trajectory(*apart), moments)
 
     def judge(self, vectors: np.ndarray, members: np.ndarray, grid: StepGrid) -> Judged:
         """The criterion is the logarithm of the members' mean error."""
@@ -153,7 +151,8 @@ class RigExperiment:
             moments = np.einsum("vs,vms...->vm...", vectors[:, self.space.sensors], swept.moments)
             values = logsumexp(self.goal.values(moments), axis=1, b=1 / len(members))
             ran = np.isfinite(swept.run.states[:, :, -1]).all(axis=(1, 2))
-            return Judged(vectors.copy(), np.where(ran, values, np.inf), self._excess(swept))
+            excess = self._excess(grid.nodes, swept.run.watched)
+            return Judged(vectors.copy(), np.where(ran, values, np.inf), excess)
 
         slopes = len(members) * len(grid.nodes) * len(self.memory) * len(self.goal.prior)
         return in_chunks(judged, vectors, max(_MOST_SLOPES // slopes, 1), whole=False)
@@ -165,12 +164,9 @@ class RigExperiment:
         space, (merit, grid) = self.space, self._merit
         tables, lanes = space.tables(vectors), np.arange(len(vectors)).repeat(len(members))
         trial, values = self.trial(vectors, members, grid, tables)
-        held = (
-            around(grid.nodes, trial.times),
-            vectors[lanes, space.sensors],
-            rows_of(limits, lanes),
-        )
-        losses, slopes = merit((trial, (values, *held, np.full(len(lanes), strength))))
+        places, sensors = around(grid.nodes, trial.times), vectors[lanes, space.sensors]
+        held = values, places, sensors, rows_of(limits, lanes), np.full(len(lanes), strength)
+        losses, slopes = merit((trial, held))
         if len(members) > 1:
             each = losses.reshape(len(vectors), -1)
             losses = logsumexp(each, axis=1, b=1 / len(members))
@@ -207,13 +203,13 @@ class RigExperiment:
         starts, values = np.split(np.tile(members, (len(vectors), 1)), [len(space.half)], axis=1)
         return trial._replace(start=np.where(np.isnan(trial.start), starts, trial.start)), values
 
-    def _excess(self, swept: Swept) -> np.ndarray:
+    def _excess(self, nodes: np.ndarray, watched: np.ndarray) -> np.ndarray:
         """For the worst member, and a little beyond."""
-        signed = np.moveaxis(swept.run.watched, 2, -1)[:, :, :, None] * OUTWARD[..., None]
+        signed = np.moveaxis(watched, 2, -1)[:, :, :, None] * OUTWARD[..., None]
         # A jump of an input may make a step end on a value that the next does not start from.
         peaks = signed.max(axis=(2, -1))
         if not self.field.discrete:
-            peaks = np.maximum(peaks, highest(swept.nodes, signed[:, :, 0]))
+            peaks = np.maximum(peaks, highest(nodes, signed[:, :, 0]))
         worst = peaks.max(axis=1)
         beyond = np.minimum(worst - peaks[:, 0], _WIDEST_MARGIN * self.limits.sizes)
         return self.limits.excess(OUTWARD * (worst + beyond))
@@ -257,18 +253,14 @@ class RigExperiment:
         pieces = np.column_stack([middles, middles, middles, np.r_[0.0, middles[:-1]]][:width])
         pieces = points if field.discrete else pieces
         powers = ratio(1.0, lengths)[:, None] ** np.array([0, 1, 2, 0][:width])
-        taylor = scipy.sparse.kron(
-            scipy.sparse.eye_array(len(times)), _TAYLOR[:width, :width], "csr"
-        )
-        taylor, inputs = scipy.sparse.diags_array(powers.ravel()) @ taylor, {}
+        blocks = scipy.sparse.kron(scipy.sparse.eye_array(len(times)), _TAYLOR[:width, :width])
+        taylor, inputs = scipy.sparse.diags_array(powers.ravel()) @ blocks.tocsr(), {}
         for name, (place, lag) in self._inputs.items():
             values = self.space.waveforms[place].reading(points - lag, pieces - lag, dense)
             inputs[name] = place, taylor @ values
         recall = Recall.of(field, times, lengths) if field.state_delays else None
-        steps = FixedSteps(times, lengths, {}, recall)
-        return StepGrid(
-            nodes, steps, Schedule(times, self.scales.times, self.memory), inputs, dense
-        )
+        schedule = Schedule(times, self.scales.times, self.memory)
+        return StepGrid(nodes, FixedSteps(times, lengths, {}, recall), schedule, inputs, dense)
 
 
 def _depth(steps: FixedSteps) -> int:

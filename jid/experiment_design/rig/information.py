@@ -7,12 +7,15 @@ These two are the *moments*, and H V⁻¹ H is the information. Under white nois
 Everything takes one run in JAX, or a batch of them in NumPy.
 """
 
+import itertools
+import math
 from collections.abc import Callable
 
 import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
 from jid.experiment_design.criteria import CRITERIA, d_criterion
@@ -27,7 +30,7 @@ Moments = Float[NumArray, "*runs kinds unknowns unknowns"]
 # The name of a criterion, or a function of the covariance.
 Measure = str | Callable[[Array], Array]
 
-_GUARD = 0.03
+_GUARD, _MOST_SUBSETS = 0.03, 300
 
 
 def moments_of(
@@ -95,6 +98,24 @@ class Goal(eqx.Module):
         return np.where(ran & ~np.isnan(values), values, np.inf)
 
 
+def ranked_sensors(goal: Goal, moments: np.ndarray, count: int) -> np.ndarray:
+    """Masks of `count` sensors, best first, by the best of some runs' `(runs, sensors, …)`.
+
+    While there are too many sets to try, the sensor that is missed least is dropped.
+    """
+
+    def ranked(among: np.ndarray, count: int) -> np.ndarray:
+        subsets = itertools.combinations(np.flatnonzero(among), count)
+        masks = np.array([np.isin(np.arange(len(among)), subset) for subset in subsets], float)
+        values = [goal.values(np.tensordot(mask, moments, (0, 1))).min() for mask in masks]
+        return masks[np.argsort(values)]
+
+    among = np.ones(moments.shape[1])
+    while math.comb(int(among.sum()), count) > _MOST_SUBSETS:
+        among = ranked(among, int(among.sum()) - 1)[0]
+    return ranked(among, count)
+
+
 def slopes_of(information: NumArray) -> np.ndarray:
     """A square G whose GᵀG is this information."""
     sizes = np.sqrt(np.diag(information))
@@ -122,11 +143,12 @@ def standard_errors(
 
 def _inverse_root(matrix: NumArray, ridge: float = RESOLUTION**2) -> NumArray:
     """F such that F Fᵀ is the inverse. It is large, but finite, where the matrix is singular."""
-    xp = namespace(matrix)
+    xp, unit = namespace(matrix), np.eye(matrix.shape[-1])
     sizes = xp.sqrt(abs(xp.linalg.diagonal(matrix)) + np.finfo(float).tiny ** 0.5)[..., None]
     try:
-        lower = xp.linalg.cholesky(matrix / sizes / sizes.mT + ridge * np.eye(matrix.shape[-1]))
+        lower = xp.linalg.cholesky(matrix / sizes / sizes.mT + ridge * unit)
     except np.linalg.LinAlgError:
         # Rounding has outweighed the ridge. JAX gives NaN there, which marks the run as failed.
         return _inverse_root(matrix, 100 * ridge) if ridge < 1 else np.nan * matrix
-    return xp.linalg.inv(lower).mT / sizes
+    inverse = np.linalg.inv(lower) if xp is np else solve_triangular(lower, unit, lower=True)
+    return inverse.mT / sizes

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from jid.experiment_design.limits import Limits
-from jid.experiment_design.rig.choices import retimed
 from jid.experiment_design.rig.experiment import RigExperiment
+from jid.experiment_design.rig.grid import nearest
+from jid.experiment_design.rig.information import moments_of
 from jid.experiment_design.search import Judged, Objective
 
-FINER = 4
+FINER, _CANDIDATE_TIMES, _LEAST_GROUPS = 4, 64, 16
 
 
 @dataclass(eq=False)
@@ -22,11 +23,12 @@ class RigObjective(Objective):
     random: np.random.Generator
     exact: bool = False
 
-    loose, firm, finalists = (10.0, 30.0, 100.0, 1e3), (2e4, 5e5), 2
+    loose, firm, finalists = (10.0, 30.0, 100.0, 1e3), 1e5, 2
 
     def __post_init__(self) -> None:
         self.space, self.limits = self.experiment.space, self.experiment.limits
-        self.units = self.space.units
+        # With no input, the starts that were found are worth more than mutations.
+        self.units, self.surviving = self.space.units, 0.5 if self.space.driven else 1.0
 
     def project(self, vectors: np.ndarray) -> np.ndarray:
         return np.where(self.space.bounded, vectors.clip(-1, 1), vectors)
@@ -47,12 +49,34 @@ class RigObjective(Objective):
         if not self.limits.names:
             return judged
         rough = experiment.judge(vectors, members, experiment.finer_grid(FINER // 2, vectors))
-        return judged._replace(
-            excess=judged.excess + np.nan_to_num(abs(judged.excess - rough.excess))
-        )
+        error = np.nan_to_num(abs(judged.excess - rough.excess))
+        return judged._replace(excess=judged.excess + error)
 
     def renewed(self, vectors: np.ndarray) -> np.ndarray:
-        return retimed(self.experiment, vectors, self.members, self.random)
+        """Fedorov's exchange: each sample time in turn moves to the node where it tells most.
+
+        Under white noise many times move in groups, since an optimal design repeats a few anyway.
+        """
+        experiment, space, random = self.experiment, self.space, self.random
+        vectors, nodes = vectors.copy(), experiment.grid.nodes
+        if not (times := space.times(vectors)[0]).size:
+            return vectors
+        slopes = experiment.sweep(vectors, self.members).run.slopes[:, 0]
+        memory, count = experiment.grid.schedule.memory, max(_LEAST_GROUPS, 2 * slopes.shape[-1])
+        for vector, chosen, rows in zip(vectors, times, slopes, strict=True):
+            rows, places = rows * vector[space.sensors, None], nearest(nodes, chosen)
+            groups = np.array_split(np.argsort(chosen), min(len(chosen), count))
+            for group in (groups[k] for k in random.permutation(len(groups))):
+                group = group if memory is None else random.choice(group, 1)
+                others = random.permutation(len(nodes))[:_CANDIDATE_TIMES]
+                tried = np.tile(places, (1 + len(others), 1))
+                tried[1:, group] = others[:, None]
+                ordered = np.sort(tried)
+                moments = moments_of(rows[ordered], nodes[ordered], memory).sum(axis=1)
+                if best := int(experiment.goal.values(moments, guarded=True).argmin()):
+                    places = tried[best]
+                    vector[space.timing][group] = space.placed(nodes[places[group]])
+        return vectors
 
     def towards_base(self, vectors: np.ndarray, shares: np.ndarray) -> np.ndarray:
         """The sample times and the sensors stay."""

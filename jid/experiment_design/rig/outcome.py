@@ -61,10 +61,11 @@ def protocol_of(
 ) -> Protocol:
     space, field, samples = experiment.space, experiment.field, experiment.scales.times
     (vector,), (chosen,) = best.vectors, space.times(best.vectors)[0]
-    swept = experiment.sweep(best.vectors, members[:1], experiment.finer_grid(FINER, best.vectors))
+    grid = experiment.finer_grid(FINER, best.vectors)
+    swept = experiment.sweep(best.vectors, members[:1], grid)
     # The table must hold each change of an input, or playing it would be another run.
     changes = np.unique(np.concatenate([chosen[:0], *(x.switches for x in space.waveforms)]))
-    changes = swept.nodes if field.discrete else changes[changes < samples[-1]]
+    changes = grid.nodes if field.discrete else changes[changes < samples[-1]]
     between = ~np.isclose(changes, samples[nearest(samples, changes)], 1e-9, 0)
     times = np.unique(np.r_[samples, changes[between], chosen])
     inputs, applied, predicted = {}, {}, {}
@@ -75,7 +76,7 @@ def protocol_of(
     for name, course in zip([*field.states, *field.sensors], courses, strict=True):
         # Where it rests on a limit, the steps' error may have put it just beyond.
         ends = rig.limits.get(name, (-math.inf, math.inf))
-        predicted[name] = course[nearest(swept.nodes, times)].clip(*ends)
+        predicted[name] = course[nearest(grid.nodes, times)].clip(*ends)
 
     moments = np.tensordot(vector[space.sensors], swept.moments[0, 0], 1)
     information = information_of(moments) + aims.prior

@@ -160,8 +160,7 @@ def _lenient(limits: Limits, labels: tuple[str, ...], local_rates: Lanes, points
     states = np.where(np.isin(labels, floors), np.maximum(states, 0.0), states)
     for name in set(floors) & set(labels):
         column = np.array(labels) == name
-        if not np.any(
-            local_rates((times, np.where(column, 0.0, states), inputs))[0][:, column] < 0
-        ):
+        rates = local_rates((times, np.where(column, 0.0, states), inputs))[0]
+        if not np.any(rates[:, column] < 0):
             ends[0, limits.names.index(name)] = -_EMPTIED * typical(states[:, column])[0]
     return changed(limits, ends=ends)
