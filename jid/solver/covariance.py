@@ -73,8 +73,9 @@ def _factors(solved: Solved, stated: bool) -> list[np.ndarray]:
     """The columns for the draws, and those that only this system's targets share."""
     system, coefficients, relations, _ = solved
     scaled, terms, errors = scale(system), len(system.terms), system.uncertainty
+    draws = scaled.draws
     if not scaled.valid:
-        return [np.full((coefficients.size, n), np.nan) for n in (len(scaled.draws), 1)]
+        return [np.full((coefficients.size, n), np.nan) for n in (len(draws), 1)]
     units = scaled.scales[terms:] / scaled.scales[:terms, None]
     vectors = np.r_[-coefficients / units, np.eye(len(system.targets))]
     # A null vector is the fit of its largest term by the others.
@@ -84,7 +85,9 @@ def _factors(solved: Solved, stated: bool) -> list[np.ndarray]:
     U, gains = U[:, real] * (errors.weights > 0)[:, None], V[real].T / strengths[real]
     tied = (relations * scaled.scales[:terms]).T
     tied = np.pad(ratio(tied, norm(tied)), ((0, len(system.targets)), (0, 0)))
-    rows = _RowErrors(scaled, U, _echoes(U), bool(errors.counted > np.sum(errors.weights > 0)))
+    rows = _RowErrors(
+        scaled, draws, U, _echoes(U), bool(errors.counted > np.sum(errors.weights > 0))
+    )
     found = []
     for vector, unit, answer in zip(vectors.T, units.T, coefficients.T, strict=True):
         # What the data leave free may be as large as the largest term. A relation leaves it free
@@ -95,7 +98,7 @@ def _factors(solved: Solved, stated: bool) -> list[np.ndarray]:
         free = size * np.column_stack([(V[~real] * fitted).T, shares * tied[:terms]])
         moves = unit[:, None] * np.column_stack([gains @ rows.errors(vector, gains, stated), free])
         found.append(moves - np.outer(answer, answer @ moves) if system.homogeneous else moves)
-    return np.split(np.concatenate(found), [len(scaled.draws)], axis=1)
+    return np.split(np.concatenate(found), [len(draws)], axis=1)
 
 
 def _narrowed(factor: np.ndarray) -> np.ndarray:
@@ -119,6 +122,7 @@ class _RowErrors(NamedTuple):
     """If they were `rotated`, only the residual's total can be held against the draws'."""
 
     scaled: Scaled
+    draws: NumArray
     U: np.ndarray
     echoes: np.ndarray
     rotated: bool
@@ -126,13 +130,13 @@ class _RowErrors(NamedTuple):
     def errors(self, vector: np.ndarray, gains: np.ndarray, stated: bool) -> np.ndarray:
         """Independent parts of Uᵀe for the fit [G | b] v = 0, as columns: first the draws."""
         scaled, U, terms = self.scaled, self.U, self.scaled.terms
-        root = np.sqrt(max(len(scaled.draws), 1))
-        draws, residual = scaled.draws @ vector / root, scaled.columns @ vector
+        root = np.sqrt(max(len(self.draws), 1))
+        draws, residual = self.draws @ vector / root, scaled.columns @ vector
         in_b = 0 * residual if scaled.target_noise is None else scaled.target_noise @ vector[terms:]
         residual, outside = (each - each @ U @ U.T for each in (residual, draws))
         loudness, echoed = self._weights(residual, outside, in_b, stated)
         # Noise in the terms biases least squares by (GᵀG)⁻¹ δGᵀe.
-        bias = np.tensordot(loudness**2 * outside, scaled.draws, 2)[:terms] @ gains / root
+        bias = np.tensordot(loudness**2 * outside, self.draws, 2)[:terms] @ gains / root
         return np.column_stack(
             [
                 (loudness * draws @ U).T,
