@@ -164,7 +164,11 @@ class Rule:
 def columns_of(formula: Formula, tested: NumArray, pieces: Sequence[Piece]) -> NumArray:
     """[G | b] from some finite `tested` pieces, with zero for the others."""
     places = {piece: place for place, piece in enumerate(formula.pieces)}
-    return tested @ formula.mixing[[places[piece] for piece in pieces]]
+    mixing = formula.mixing[[places[piece] for piece in pieces]]
+    if namespace(tested) is np or np.count_nonzero(mixing, axis=0).max() > 1:
+        return tested @ mixing
+    # Mostly a column is a single piece, which compiled code picks faster than it multiplies.
+    return tested[..., abs(mixing).argmax(axis=0)] * mixing.sum(axis=0)
 
 
 @dataclass
