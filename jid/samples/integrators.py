@@ -7,7 +7,7 @@ import numpy as np
 from jid.runtime.arrays import EPS, NumArray, namespace, norm, ratio
 from jid.runtime.linalg import left_inverse, triangle
 from jid.samples.roughness import Roughness
-from jid.solver.margins import ALWAYS_HIDDEN, CHANCE, HIDDEN, LOOSEST, VISIBLE
+from jid.solver.margins import ALWAYS_HIDDEN, CHANCE, FADE, HIDDEN, LOOSEST, VISIBLE
 
 
 class SmoothError(NamedTuple):
@@ -29,8 +29,7 @@ def smooth_error(rough: Roughness, turn: NumArray, held: bool) -> SmoothError:
     """
     xp, white = namespace(rough.white, turn), rough.white
     limits = xp.stack([xp.minimum(turn**3 / 24, LOOSEST), xp.asarray(LOOSEST)])
-    # Past a limit the roughness is a sensor's. The integrator's share fades, so no bound jumps.
-    level, hidden = rough.ripple + white * xp.exp(-((white / limits) ** 2)) + EPS
+    level, hidden = rough.ripple + white / (1 + (white / limits) ** FADE) + EPS
     stepping = xp.minimum(turn**4 / 4, LOOSEST)
     bias = hidden ** (2 / 3) + (turn**2 / 2 if held else stepping)
     allowance = (HIDDEN * xp.maximum(level, rough.filtered) ** (2 / 3)).clip(max=VISIBLE)

@@ -62,6 +62,8 @@ RICHER_PAST = 3
 
 # No one integrates so loosely that each step errs by more. Rougher samples are a sensor's.
 LOOSEST = 3e-4
+# Past that, an integrator's share in the roughness falls as this power, so that no bound jumps.
+FADE = 6
 # Step-size control can give a bias any shape, so this share of it may always hide.
 ALWAYS_HIDDEN = 0.25
 # A PDE solver's error is smooth along every axis, so this much residual needs no other sign.

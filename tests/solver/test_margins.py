@@ -39,6 +39,10 @@ def is_certified(kind, index):
     return fitted(kind, index)[0].certified and bounds_hold(kind, index)
 
 
+def is_no_misfit(kind, index):
+    return "misfit" not in statuses(fitted(kind, index)[0])
+
+
 def is_useful(kind, index):
     fit, truth = fitted(kind, index)
     return bounds(fit).max() < abs(truth).max() / 10
@@ -170,6 +174,7 @@ CHECKS = {
     "RICHER_DEGREE": (0, a_map_is_a_misfit, lambda x, _: 16 * x**5 - 20 * x**3 + 5 * x, "x + x^3"),
     "RICHER_PAST": (0, a_map_is_a_misfit, lambda x, y: 1 - 1.4 * x**2 + 0.3 * y, "1 + x^2"),
     "LOOSEST": (np.inf, is_useful, "mixed", 7),
+    "FADE": (np.inf, is_no_misfit, "mixed", 412),
     "ALWAYS_HIDDEN": (0.0, bounds_hold, "mixed", 80),
     "SOLVER_TOLERANCE": (0.0, a_solvers_small_error_is_no_misfit),
     "FALSE_ALARM": (1.0, selects_the_true_terms, "white", 0),

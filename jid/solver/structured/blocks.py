@@ -54,4 +54,4 @@ def solve_blocks(
         singular_values=merged(parts.singular_values),
         clearance=merged(parts.clearance),
     )
-    return Recovery.of(each.coefficients[used], certificate)
+    return Recovery.of(each.coefficients[used], status != Status.INVALID, certificate)

@@ -58,4 +58,4 @@ def certified(
         singular_values=ratio(ordered, norm(ordered) / np.sqrt(terms)),
         clearance=ordered,
     )
-    return Recovery.of(fit.solution * unit, jax.lax.stop_gradient(certificate))
+    return Recovery.of(fit.solution * unit, valid, jax.lax.stop_gradient(certificate))
