@@ -5,6 +5,7 @@ import graphlib
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import jid
@@ -43,13 +44,24 @@ def imports():
 def test_imports_point_down():
     depth = {name: place for place, names in enumerate(LAYERS) for name in names}
     depth |= {"__init__": 0, "__main__": 0}
-    pairs = [(module, used) for module, own in imports().items() for used in own]
+    pairs = [(module, used) for module, uses in imports().items() for used in uses]
     assert len(pairs) > 100
     assert [p for p in pairs if depth[p[0].split(".")[1]] > depth[p[1].split(".")[1]]] == []
 
 
 def test_no_imports_form_a_circle():
     graphlib.TopologicalSorter(imports()).prepare()
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py"))
+    names = Counter(n.name for tree in trees for n in tree.body if isinstance(n, ast.ClassDef))
+    assert len(names) > 100 and [name for name, count in names.items() if count > 1] == []
+
+
+def test_the_tests_mirror_the_package():
+    folders = {path.parent.name for path in Path(__file__).parent.glob("*/test_*.py")}
+    assert folders and folders <= {path.name for path in PACKAGE.iterdir()}
 
 
 def test_importing_changes_no_setting():

@@ -10,7 +10,7 @@ from jid.shooting.linearisation import Linearisation
 from jid.shooting.problem import Problem
 from jid.shooting.sources import Sources
 from jid.shooting.spectrum import WINDOW
-from jid.solver.nonlinear import Linearised, Residual, Ruling, certify
+from jid.solver.nonlinear import Linearised, ResidualEvidence, Ruling, certify
 
 # A fit with kinks is taken to be far from linear this many times as far off as the data allow.
 _LINEAR_REACH = 10.0
@@ -69,7 +69,7 @@ def certified(problem: Problem, best: MultipleShooting) -> Optimum:
         low=unknowns.low,
         high=unknowns.high,
         freedom=np.inf if np.all(believed | exact) else max(spare, 0.5),
-        residual=Residual(1.0, 1.0) if exact.all() else residual,
+        residual=ResidualEvidence(1.0, 1.0) if exact.all() else residual,
     )
     checked = linearised
     if problem.field.movable_kinks:

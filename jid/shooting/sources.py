@@ -34,7 +34,7 @@ from jid.shooting.spectrum import (
 from jid.shooting.track import input_noise
 from jid.shooting.unevenness import mixing, rough, unevenness
 from jid.solver.margins import FALSE_ALARM, STRETCHES
-from jid.solver.nonlinear import MISFIT, Residual
+from jid.solver.nonlinear import MISFIT, ResidualEvidence
 from jid.solver.system import DRAWS
 
 # A band counts if the fit leaves at least this share of white noise in it.
@@ -76,7 +76,10 @@ class Sources:
                 # So few samples rule out little, and their bounds are checked by profiles.
                 spectra = list(floors.clip(min=1)[:, None])
                 self.likeliest = self.possible = Variances(spectra, self.profile, vouched)
-                self.mixing, self.residual = np.eye(len(self.seen)), Residual(smooth, smooth)
+                self.mixing, self.residual = (
+                    np.eye(len(self.seen)),
+                    ResidualEvidence(smooth, smooth),
+                )
                 return
         steps = np.zeros_like(linear.residuals)
         for samples in self.seen:
@@ -84,7 +87,7 @@ class Sources:
         self.mixing = mixing(steps.reshape(-1, len(self.seen)))
         self._explain(vouched, np.maximum((fit.levels.least / fit.noise) ** 2, floors), widest)
         if smooth <= MISFIT:
-            self.residual = Residual(smooth, smooth)
+            self.residual = ResidualEvidence(smooth, smooth)
 
     def errors(self, tests: np.ndarray, at_gaps: np.ndarray, variances: Variances) -> np.ndarray:
         """F such that F Fᵀ is the covariance of the samples' errors, summed against `tests`.
@@ -135,7 +138,7 @@ class Sources:
         def chance(mixture: Mixture) -> float:
             return min(mixture.chance_against(other, ~white) for other in (pushed, whole))
 
-        self.residual = Residual(white_chance := chance(plain), white_chance)
+        self.residual = ResidualEvidence(white_chance := chance(plain), white_chance)
         if white_chance < FALSE_ALARM:
             gentle, brief, within = self._kinds_of_noise()
             noise, short_lived = allowing(gentle), allowing(brief)
@@ -143,7 +146,7 @@ class Sources:
             slow = 0.0
             if chance(short_lived) < FALSE_ALARM:
                 slow = periodogram.excess(np.where(brief, noise.variances, floor), within)
-            self.residual = Residual(
+            self.residual = ResidualEvidence(
                 white=white_chance,
                 noise=max(white_chance, min(chance(noise), periodogram.chance(noise))),
                 correlated=periodogram.excess(floor),

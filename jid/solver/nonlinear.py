@@ -69,7 +69,7 @@ def separated(slopes: np.ndarray) -> tuple[np.ndarray, Ties]:
     return changes[seen].T / strengths[seen], Ties(changes[~seen], scales)
 
 
-class Residual(NamedTuple):
+class ResidualEvidence(NamedTuple):
     """What a fit has left. Sizes are in units of one sample's noise.
 
     Attributes:
@@ -112,7 +112,7 @@ class Linearised(NamedTuple):
     low: np.ndarray
     high: np.ndarray
     freedom: float
-    residual: Residual
+    residual: ResidualEvidence
 
     @property
     def factor(self) -> np.ndarray:

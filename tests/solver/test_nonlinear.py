@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jid.solver.nonlinear import Linearised, Residual, certify, separated
+from jid.solver.nonlinear import Linearised, ResidualEvidence, certify, separated
 
 ERROR = 0.1
 
@@ -23,7 +23,7 @@ def linearised(residual=None, size=1.0, value=50.0):
         low=np.array([-np.inf]),
         high=np.array([np.inf]),
         freedom=np.inf,
-        residual=residual or Residual(1.0, 1.0),
+        residual=residual or ResidualEvidence(1.0, 1.0),
     )
 
 
@@ -49,12 +49,12 @@ def test_a_profile_that_does_not_close_nearby_gives_no_bound(size, rise):
 @pytest.mark.parametrize(
     ("residual", "value", "status"),
     [
-        (Residual(1e-9, 1e-9), 50.0, "misfit"),
-        (Residual(1.0, 1.0, too_large=True), 50.0, "misfit"),
-        (Residual(1e-9, 0.5, 5.0, 5.0, loudness=1.0), 50.0, "certified"),
-        (Residual(1e-9, 0.5, 5.0, 5.0, loudness=20.0), 50.0, "misfit"),
-        (Residual(1e-9, 0.5, 5.0, 5.0, loudness=1.0), 5.0, "misfit"),
-        (Residual(1e-3, 0.5, 5.0, 5.0, loudness=1.0), 5.0, "certified"),
+        (ResidualEvidence(1e-9, 1e-9), 50.0, "misfit"),
+        (ResidualEvidence(1.0, 1.0, too_large=True), 50.0, "misfit"),
+        (ResidualEvidence(1e-9, 0.5, 5.0, 5.0, loudness=1.0), 50.0, "certified"),
+        (ResidualEvidence(1e-9, 0.5, 5.0, 5.0, loudness=20.0), 50.0, "misfit"),
+        (ResidualEvidence(1e-9, 0.5, 5.0, 5.0, loudness=1.0), 5.0, "misfit"),
+        (ResidualEvidence(1e-3, 0.5, 5.0, 5.0, loudness=1.0), 5.0, "certified"),
     ],
 )
 def test_a_slow_residual_passes_only_while_it_is_faint_and_harmless(residual, value, status):
