@@ -16,7 +16,7 @@ from jid.samples.scales import moving_names, pace
 from jid.samples.smoothing import smoothing_stride
 from jid.samples.switching import is_staircase, is_switched
 from jid.samples.weak_form import SampleForm
-from jid.solver.margins import ALIKE
+from jid.solver.margins import CLEARLY_WORSE
 
 FormOf = Callable[[Sequence[Run], Plan], SampleForm]
 Jumping = tuple[tuple[str, int], ...]
@@ -39,7 +39,7 @@ def planned(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleForm:
         return form if _forcings(form) and (rest < whole / 4).any() else apart
 
     def better(apart: SampleForm) -> SampleForm:
-        limit = max(ALIKE * _residual(apart, apart.raw), _EXPLAINED)
+        limit = max(CLEARLY_WORSE * _residual(apart, apart.raw), _EXPLAINED)
         return form if _residual(form, form.raw) < limit else apart
 
     if states:
@@ -155,7 +155,7 @@ def _timed(form: SampleForm) -> SampleForm:
     # It also puts kinks into the response, which a higher derivative makes milder.
     kinks = turn ** (form.formula.orders[0] + 1) * np.array([1, 0, 1])
     slack = np.fmax(form.scales[0].lag ** -2.0 / 6, kinks)
-    limits = ALIKE * residuals.min() + slack
+    limits = CLEARLY_WORSE * residuals.min() + slack
     allowed = [rules[k] for k in np.argsort(residuals) if residuals[k] <= limits[k]]
     if not form.plan.switched and any(rule.timing == 0 for rule in allowed):
         allowed = sorted(allowed, key=lambda rule: rule.timing != 0)[: None if declared else 1]

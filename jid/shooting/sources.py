@@ -33,9 +33,8 @@ from jid.shooting.spectrum import (
 )
 from jid.shooting.track import input_noise
 from jid.shooting.unevenness import mixing, rough, unevenness
-from jid.solver.margins import FALSE_ALARM, STRETCHES
+from jid.solver.margins import DRAWS, FALSE_ALARM, STRETCHES
 from jid.solver.nonlinear import MISFIT, ResidualEvidence
-from jid.solver.system import DRAWS
 
 # A band counts if the fit leaves at least this share of white noise in it.
 _ABSORBED = 0.01

@@ -12,6 +12,8 @@ CHANCE = 3.0
 SAFETY = 2.0
 # Two sizes from the same few samples may differ by this factor.
 ALIKE = 1.5
+# A residual that is this many times another's rules out what left it, such as an input's timing.
+CLEARLY_WORSE = 1.3
 # However many the samples, the size of their noise is known only to this share.
 NOISE_ERROR = 0.1
 # The fewest independent values that say anything about a size.

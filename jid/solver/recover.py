@@ -37,17 +37,17 @@ class Recovery(eqx.Module):
     coefficients: Float[Array, "terms *targets"]
     certificate: Certificate
 
-    @classmethod
-    def of(cls, coefficients: NumArray, valid: NumArray, certificate: Certificate) -> "Recovery":
-        """Without what the status rules out: a misfit has no bounds, and a failure no numbers.
 
-        The coefficients depend on `valid` alone, so a program that needs only them has no bounds.
-        """
-        xp, status = namespace(coefficients), certificate.status
-        bounds = xp.where(status < Status.MISFIT, certificate.error_bounds, np.inf)
-        residual = xp.where(valid, certificate.residual, np.nan)
-        certificate = changed(certificate, error_bounds=bounds, residual=residual)
-        return cls(xp.where(valid, coefficients, np.nan), certificate)
+def recovery_of(coefficients: NumArray, valid: NumArray, certificate: Certificate) -> Recovery:
+    """Without what the status rules out: a misfit has no bounds, and a failure no numbers.
+
+    The coefficients depend on `valid` alone, so a program that needs only them has no bounds.
+    """
+    xp, status = namespace(coefficients), certificate.status
+    bounds = xp.where(status < Status.MISFIT, certificate.error_bounds, np.inf)
+    residual = xp.where(valid, certificate.residual, np.nan)
+    certificate = changed(certificate, error_bounds=bounds, residual=residual)
+    return Recovery(xp.where(valid, coefficients, np.nan), certificate)
 
 
 def recover(system: LinearSystem, method: Method = "qr") -> Recovery:
@@ -207,7 +207,7 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
         singular_values=xp.asarray(with_derivative(found.singular_values, _singular_values, G)),
         clearance=xp.asarray(without_derivative(found.clearance, live.columns, "clearance")),
     )
-    return Recovery.of(coefficients.reshape(terms, *shape), valid.reshape(shape), certificate)
+    return recovery_of(coefficients.reshape(terms, *shape), valid.reshape(shape), certificate)
 
 
 def _completion(

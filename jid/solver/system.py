@@ -28,7 +28,6 @@ from jid.runtime.arrays import (
 )
 from jid.runtime.backend import on_device, on_host, stop_gradient
 from jid.runtime.serialisation import Picklable
-from jid.solver.margins import DRAWS as DRAWS
 
 # An array, a number, or nested lists of numbers.
 Entries = ArrayLike | Sequence[object]

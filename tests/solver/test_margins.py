@@ -54,6 +54,13 @@ def selects_the_true_terms(kind, index):
     return [list(e.terms) for e in fit.equations] == [list(terms[c != 0]) for c in truth.T]
 
 
+def a_smooth_input_is_not_taken_to_be_held():
+    """A hold would make it half a step late, and the errors would have to allow for that."""
+    x = (np.sin(2 * T) - 2 * np.cos(2 * T)) / 5 + 0.3 * np.exp(-T)
+    data = samples(T, [x + 1e-3 * white(0), np.sin(2 * T)], "xu")
+    return bounds(jid.identify(data, "dt(x) ~ x + u", inputs=["u"])).max() < 0.02
+
+
 def standard_errors_are_steady():
     """Under noise of a known size, that of a gain is the noise over the norm of the input."""
     found = []
@@ -151,6 +158,7 @@ def lorenz_keeps_its_simple_terms():
 # The value that takes a constant out, and a check with its arguments. The checks run in NumPy,
 # since a compiled program would keep the value that it was traced with.
 CHECKS = {
+    "CLEARLY_WORSE": (1e3, a_smooth_input_is_not_taken_to_be_held),
     "CHANCE": (1.0, bounds_hold, "drift", 54),
     "SAFETY": (1.0, bounds_hold, "mixed", 106),
     "ALIKE": (1.0, is_certified, "correlated", 1),

@@ -11,7 +11,7 @@ from jaxtyping import Bool
 from jid.runtime.arrays import norm, ratio
 from jid.solver.certificate import Certificate, Status
 from jid.solver.margins import ALIKE
-from jid.solver.recover import Recovery, recover
+from jid.solver.recover import Recovery, recover, recovery_of
 from jid.solver.system import LinearSystem
 
 _BATCH_ENTRIES = 1 << 16
@@ -54,4 +54,4 @@ def solve_blocks(
         singular_values=merged(parts.singular_values),
         clearance=merged(parts.clearance),
     )
-    return Recovery.of(each.coefficients[used], status != Status.INVALID, certificate)
+    return recovery_of(each.coefficients[used], status != Status.INVALID, certificate)

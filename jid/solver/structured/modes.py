@@ -12,7 +12,7 @@ from jid.runtime.arrays import norm, ratio
 from jid.solver.bounds import Residual, Terms
 from jid.solver.certificate import Certificate, status_of
 from jid.solver.rank import CLEAR
-from jid.solver.recover import Recovery
+from jid.solver.recover import Recovery, recovery_of
 
 
 class ModalFit(NamedTuple):
@@ -58,4 +58,4 @@ def certified(
         singular_values=ratio(ordered, norm(ordered) / np.sqrt(terms)),
         clearance=ordered,
     )
-    return Recovery.of(fit.solution * unit, valid, jax.lax.stop_gradient(certificate))
+    return recovery_of(fit.solution * unit, valid, jax.lax.stop_gradient(certificate))
