@@ -56,9 +56,11 @@ def selects_the_true_terms(kind, index):
 
 def a_smooth_input_is_not_taken_to_be_held():
     """A hold would make it half a step late, and the errors would have to allow for that."""
-    x = (np.sin(2 * T) - 2 * np.cos(2 * T)) / 5 + 0.3 * np.exp(-T)
-    data = samples(T, [x + 1e-3 * white(0), np.sin(2 * T)], "xu")
-    return bounds(jid.identify(data, "dt(x) ~ x + u", inputs=["u"])).max() < 0.02
+    rates = np.array([1.3, 2.9, 5.0])
+    waves = np.exp(1j * np.outer(T, rates))
+    x, u = (waves / (1 + 1j * rates)).imag.sum(axis=1), waves.imag.sum(axis=1)
+    data = samples(T, [x + 1e-3 * white(0), u], "xu")
+    return bounds(jid.identify(data, "dt(x) ~ x + u", inputs=["u"])).max() < 0.01
 
 
 def standard_errors_are_steady():
