@@ -7,7 +7,7 @@ a second solution lies beyond that reach.
 
 A residual that passes for correlated noise may yet come from a missing term. Such a term moves an
 unknown by at most its standard error under white noise, times the size of the part that the fit
-has absorbed. The bounds take that to be what noise can conceal, plus a multiple of what shows.
+has absorbed. The bounds take that to be a multiple of what shows, plus what one sample's noise hides.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from scipy.special import ndtri, stdtrit
 
 from jid.runtime.arrays import changed, norm, ratio
 from jid.solver.certificate import Status
-from jid.solver.margins import CHANCE, HIDDEN, MIMICRY, SAFETY
+from jid.solver.margins import HIDDEN, MIMICRY, SAFETY
 from jid.solver.rank import CLEAR
 from jid.solver.recover import recover
 from jid.solver.system import LinearSystem
@@ -183,7 +183,7 @@ def certify(fit: Linearised, rise: Callable[[int, float], float]) -> Ruling:
     # The solver takes the noise as known.
     linear = np.asarray(found.certificate.error_bounds) * np.sqrt(fit.level) / -ndtri(_RULED_OUT)
     linear = linear + abs(np.asarray(found.coefficients) - fit.point)
-    bounds = linear + (CHANCE + SAFETY * residual.correlated + MIMICRY * residual.slow) * errors
+    bounds = linear + (SAFETY * (1 + residual.correlated) + MIMICRY * residual.slow) * errors
     # What is not white passes for noise only while the bounds say something, and if slow is faint.
     clear, still_clear = (np.sum(abs(fit.point) > sizes) for sizes in (linear, bounds))
     suspect = 2 * still_clear <= clear or (residual.slow and residual.loudness > HIDDEN)

@@ -41,8 +41,9 @@ def test_any_name_keeps_its_meaning(axis, variable, function, tmp_path):
         assert rf"\operatorname{{{function.rstrip('2')}}}" in each.to_latex()
         rate = jid.Model(each, functions).field(0.0, jnp.array([3.0]), None)
         np.testing.assert_allclose(rate, [2 * 3 - 3**2], rtol=1e-5)
-        with pytest.raises(ValueError, match=f"Unknown function '{function}'"):
-            jid.Model(each)
+    np.testing.assert_array_equal(jid.Model(fit).field(0.0, jnp.array([3.0]), None), rate)
+    with pytest.raises(ValueError, match=f"Unknown function '{function}'"):
+        jid.Model.load(tmp_path / "fit.json")
 
 
 def test_a_file_states_names_only_where_its_terms_do_not_tell_them():
