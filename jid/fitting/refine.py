@@ -130,8 +130,7 @@ def _refined(fit: Fit, optimum: Optimum, blind: bool) -> Fit:
         raise NotConverged("the trajectory does not determine every coefficient")
     # A term that was pruned may be real, and the trajectory's bounds do not allow for it.
     pruned, residual = any(each.pruned for each in fit.equations), optimum.linearised.residual
-    doubtful = blind or (fit.status == Status.MISFIT and residual.correlated > 0)
-    stands = summary.status == Status.CERTIFIED and not pruned and not doubtful
+    stands = summary.status == Status.CERTIFIED and not pruned and not blind
     ends, equations = np.cumsum([len(each.terms) for each in fit.equations]), []
     for weak, end in zip(fit.equations, ends, strict=True):
         places = slice(end - len(weak.terms), end)

@@ -7,7 +7,7 @@ a second solution lies beyond that reach.
 
 A residual that passes for correlated noise may yet come from a missing term. Such a term moves an
 unknown by at most its standard error under white noise, times the size of the part that the fit
-has absorbed. The bounds take that to be a multiple of what shows, plus what one sample's noise hides.
+has absorbed. The bounds take that to be a multiple of what shows, plus what the noise hides.
 """
 
 from collections.abc import Callable
