@@ -115,7 +115,7 @@ def counts(text: str, turns: int, sources: Counter) -> Counter:
 def study(experiment, sampler, noise=None):
     """The first attempt of a real study, planned on the CPU."""
     attempt, runner = first_attempt(experiment, sampler, noise)
-    turns = int(getattr(attempt.steps, "blocks", attempt.steps))
+    turns = int(attempt.steps.substeps if experiment.samples else attempt.steps.blocks)
     if not experiment.samples:
         with mock.patch.object(devices, "default_device", lambda: CARD):
             steps = block_steps()
