@@ -3,6 +3,7 @@
 import _thread
 import gc
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -90,11 +91,14 @@ def test_a_failed_check_raises_inside_a_users_program():
         roots(np.arange(20.0) - 1).block_until_ready()
 
 
-def test_ctrl_c_ends_a_kernel_that_would_run_for_ever():
+def test_ctrl_c_ends_a_kernel_that_would_run_for_ever(request):
     def endless(x):
         return jax.lax.while_loop(lambda x: x > 0, lambda x: x * x, x)
 
     kernel = Kernel(jax.make_jaxpr(endless)(1.0), [True])
+    # A job in the background ignores the signal, and would wait here for ever.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     threading.Timer(0.2, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
         kernel(64, np.ones(64))
