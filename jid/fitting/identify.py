@@ -1,28 +1,18 @@
 """`identify`: from data and formulas to a `Fit`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from jid.fitting.advice import advise
-from jid.fitting.assemble import Run, check_options, jumps, runs_of
-from jid.fitting.pruning import pruned
-from jid.fitting.regression import Options, Regression
+from jid.fitting.assemble import Run, check_options, runs_of
+from jid.fitting.regression import Options
+from jid.fitting.weak_fit import weak_fit
 from jid.formula.expression import Functions
-from jid.formula.parsing import Vocabulary
 from jid.io.read import as_runs
-from jid.models.equation import Equation, with_factor
 from jid.models.fit import Fit
-from jid.models.text import listed
-from jid.runtime.arrays import NumArray, is_traced, norm, ratio, require_x64
-from jid.runtime.backend import on_host
-from jid.samples.samples import Samples
-from jid.solver.certificate import Status
-from jid.solver.covariance import Solved, joint_factor
-from jid.solver.noise import NoiseOption, is_stated
-from jid.solver.recover import Method, check_method, recover
-from jid.solver.relations import relations
-from jid.solver.system import LinearSystem
+from jid.runtime.arrays import NumArray, is_traced, require_x64
+from jid.solver.noise import NoiseOption
+from jid.solver.recover import Method, check_method
 
 
 def identify(
@@ -80,9 +70,6 @@ def identify(
     if is_traced(runs):
         raise TypeError("identify needs known values; under jit, use jid.assemble and jid.recover.")
     texts = formulas or [_default_formula(runs, inputs)]
-    if select and isinstance(runs[0], Samples) and quadrature is None:
-        # Only these are corrected for the bias that noise puts into powers, which would add terms.
-        test_functions = test_functions or "compact"
     options: Options = {
         "noise": noise,
         "inputs": inputs,
@@ -92,32 +79,7 @@ def identify(
         "quadrature": quadrature,
         "test": test,
     }
-    regressions = [Regression.of(runs, text, options) for text in texts]
-    for regression in regressions:
-        _require_rows(regression.system)
-    choices = [choice for each in regressions for choice in pruned(each)] if select else []
-    regressions = [choice.regression for choice in choices] or regressions
-    fitted = [_equations(regression, method) for regression in regressions]
-    for choice, group in zip(choices, fitted, strict=False):
-        group[:] = map(choice.certified, group)
-    notes = [note for choice in choices for note in choice.notes]
-
-    def advisor() -> list[str]:
-        pairs = zip(regressions, fitted, strict=True)
-        cuts = [text for regression in regressions for text in _jump_notes(regression)]
-        return list(dict.fromkeys([*(t for pair in pairs for t in advise(*pair)), *notes, *cuts]))
-
-    solved = [
-        Solved(
-            regression.system, np.column_stack([e.coefficients for e in group]), group[0].relations
-        )
-        for regression, group in zip(regressions, fitted, strict=True)
-    ]
-    for place, choice in enumerate(choices):
-        solved[place] = solved[place]._replace(omitted=choice.omitted)
-    factor = joint_factor(solved, is_stated(noise))
-    equations = [equation for group in fitted for equation in group]
-    return Fit(with_factor(equations, factor), advisor, functions)
+    return weak_fit(runs, texts, options, select, method)
 
 
 def _formulas(formula: str | Sequence[str] | None) -> list[str]:
@@ -128,61 +90,6 @@ def _formulas(formula: str | Sequence[str] | None) -> list[str]:
     if not formula:
         raise ValueError("identify needs at least one formula, such as 'dt(x) ~ x + y'.")
     return list(formula)
-
-
-def _equations(regression: Regression, method: Method) -> list[Equation]:
-    """One `Equation` for each target."""
-    system, parsed = regression.system, regression.parsed
-    variables = tuple(sorted(parsed.names - set(parsed.axes)))
-    functions = tuple(regression.options["functions"] or ())
-    words = Vocabulary(parsed.axes, variables, functions, bool(parsed.shifts))
-    recovery = on_host(recover(system, method))
-    certificate, terms = recovery.certificate, len(system.terms)
-    statuses = [Status(int(status)) for status in np.ravel(certificate.status)]
-    # The answer to a homogeneous equation is a relation too, but no deficiency.
-    deficient = certificate.rank < system.full_rank and Status.INVALID not in statuses
-    found = relations(system) if deficient else np.zeros((0, terms))
-    G, b = system.weighted()
-    return [
-        Equation(
-            target=target,
-            terms=system.terms,
-            expressions=(parsed.columns[terms + index], *parsed.columns[:terms]),
-            vocabulary=words,
-            coefficients=np.reshape(recovery.coefficients, (terms, -1))[:, index],
-            error_bounds=np.reshape(certificate.error_bounds, (terms, -1))[:, index],
-            rank=int(certificate.rank),
-            status=statuses[index],
-            relations=found,
-            residual=float(np.ravel(certificate.residual)[index]),
-            factor=np.full((terms, 1), np.nan),
-            scales=np.asarray(ratio(norm(b[:, index]), norm(G))),
-        )
-        for index, target in enumerate(system.targets)
-    ]
-
-
-def _jump_notes(regression: Regression) -> Iterator[str]:
-    runs, options, axis = regression.runs, regression.options, regression.parsed.axes[0]
-    found = jumps(runs, regression.formula, options["functions"], options["inputs"])
-    for name in dict.fromkeys(name for in_run in found for name in in_run):
-        places = [
-            f"{time:.10g} in run {number}" if len(runs) > 1 else f"{time:.10g}"
-            for number, in_run in enumerate(found, 1)
-            for time in in_run.get(name, ())
-        ]
-        yield (
-            f"Check that {name} is meant to jump, or to turn abruptly, near {axis} = "
-            f"{listed(places)}. The equation was fitted between these times, and not across them."
-        )
-
-
-def _require_rows(system: LinearSystem) -> None:
-    rows, terms = system.G.shape
-    if rows < system.full_rank:
-        raise ValueError(
-            f"Too few samples or test functions: they give {rows} equations for {terms} terms."
-        )
 
 
 def _default_formula(runs: Sequence[Run], inputs: Sequence[str]) -> str:

@@ -18,9 +18,10 @@ from jid.models.equation import Equation, plausible_factor, shown_terms
 from jid.models.findings import Findings, Sensor
 from jid.models.replay import Replayed, along_samples, between_jumps
 from jid.models.runnable import Runnable
-from jid.models.text import Json, relation, wrapped
+from jid.models.text import Json, left_out, relation, wrapped
 from jid.models.vocabulary import names_of
 from jid.runtime.arrays import require_x64
+from jid.samples.outliers import Outlier
 from jid.shooting.rivals import on_host
 from jid.solver.certificate import Status
 
@@ -49,6 +50,7 @@ class _Circumstances:
     functions: Functions
     sensors: dict[str, Sensor]
     timing: int | None
+    outliers: tuple[Outlier, ...]
 
     @functools.cached_property
     def advice(self) -> list[str]:
@@ -72,6 +74,7 @@ class Fit(Runnable):
         advisor: A function that writes the `advice`. It is called once, when that is needed.
         functions: Your own functions in the formulas, which `simulate` needs.
         sensors, timing: What `refine` found of each variable's noise, and of the inputs.
+        outliers: The wild readings that were left out.
 
     Example:
         >>> t = np.linspace(0, 5, 201)
@@ -90,10 +93,16 @@ class Fit(Runnable):
         functions: Functions | None = None,
         sensors: Mapping[str, Sensor] | None = None,
         timing: int | None = None,
+        outliers: Sequence[Outlier] = (),
     ) -> None:
         self.equations = tuple(equations)
         self._circumstances = _Circumstances(
-            self.equations, advisor, dict(functions or {}), dict(sensors or {}), timing
+            self.equations,
+            advisor,
+            dict(functions or {}),
+            dict(sensors or {}),
+            timing,
+            tuple(outliers),
         )
 
     @property
@@ -133,6 +142,11 @@ class Fit(Runnable):
     def timing(self) -> int | None:
         return self._circumstances.timing
 
+    @property
+    def outliers(self) -> tuple[Outlier, ...]:
+        """The wild readings that were left out, each with its variable, run, time and value."""
+        return self._circumstances.outliers
+
     def __getitem__(self, target: str) -> Equation:
         for equation in self.equations:
             if equation.target.replace(" ", "") == str(target).replace(" ", ""):
@@ -142,16 +156,17 @@ class Fit(Runnable):
 
     def to_dict(self) -> Json:
         """Returns plain JSON values, in which a number that does not exist is None."""
-        return storage.formulas_to_json(self.equations, self._circumstances.sensors, self.timing)
+        sensors = self._circumstances.sensors
+        return storage.formulas_to_json(self.equations, sensors, self.timing, self.outliers)
 
     @classmethod
     def from_dict(
         cls, content: Json, functions: Functions | Collection[str] | None = None
     ) -> "Fit":
         """Returns the fit whose `to_dict` is `content`. `functions` is as in `load`."""
-        equations, sensors, timing = storage.formulas_from_json(content, functions or ())
+        equations, sensors, timing, outliers = storage.formulas_from_json(content, functions or ())
         code = functions if isinstance(functions, Mapping) else None
-        return cls(equations, list, code, sensors, timing)
+        return cls(equations, list, code, sensors, timing, outliers)
 
     def save(self, path: storage.FilePath) -> None:
         """Write `to_dict` as JSON to `path`. A failure leaves any file of that name as it was."""
@@ -215,6 +230,8 @@ class Fit(Runnable):
             lines += [wrapped(text, "  ") for text in found[:_MOST_RELATIONS]]
             if len(found) > _MOST_RELATIONS:
                 lines.append(f"  and {len(found) - _MOST_RELATIONS} more")
+        if self.outliers:
+            lines += ["", left_out(self.outliers)]
         if advice := self.advice:
             lines += ["", "What to do next:", *(wrapped(text, "  - ") for text in advice)]
         return "\n".join(lines)

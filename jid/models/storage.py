@@ -19,6 +19,7 @@ from jid.models.mechanism import Mechanism
 from jid.models.summary import EstimateSummary
 from jid.models.text import Json, json_numbers
 from jid.models.vocabulary import guessed, names_of
+from jid.samples.outliers import Outlier
 from jid.shooting.problem import number
 from jid.solver.certificate import Status
 from jid.solver.nonlinear import Ties
@@ -45,7 +46,10 @@ def read(path: FilePath) -> Json:
 
 
 def formulas_to_json(
-    equations: Sequence[Equation], sensors: Mapping[str, Sensor], timing: int | None
+    equations: Sequence[Equation],
+    sensors: Mapping[str, Sensor],
+    timing: int | None,
+    outliers: Sequence[Outlier],
 ) -> Json:
     content: Json = {"format": FORMULAS}
     # The vocabulary is written only where the text of the terms does not tell it.
@@ -60,12 +64,14 @@ def formulas_to_json(
                 "covariance_factor": equation.factor.tolist(),
                 "scales": equation.scales.tolist(),
             }
-    return content | _sampling_to_json(sensors, timing) if sensors else content
+    if sensors or timing is not None:
+        content |= _sampling_to_json(sensors, timing)
+    return content | _outliers_to_json(outliers)
 
 
 def formulas_from_json(
     content: Json, functions: Collection[str]
-) -> tuple[list[Equation], dict[str, Sensor], int | None]:
+) -> tuple[list[Equation], dict[str, Sensor], int | None, tuple[Outlier, ...]]:
     with _checked(content, FORMULAS, "model"):
         if not (stored := content["equations"]):
             raise ValueError("it has no equations")
@@ -86,7 +92,8 @@ def formulas_from_json(
         errors = np.concatenate([each.standard_errors for each in equations])
         if not any("covariance_factor" in each for each in stored) and not np.isnan(errors).all():
             equations = with_factor(equations, np.diag(errors))
-        return equations, *_sampling({"sensors": {}, "timing": None} | content)
+        sensors, timing = _sampling({"sensors": {}, "timing": None} | content)
+        return equations, sensors, timing, _outliers(content)
 
 
 def estimate_to_json(model: Mechanism, summary: EstimateSummary) -> Json:
@@ -184,6 +191,22 @@ def _sampling(content: Json) -> tuple[dict[str, Sensor], int | None]:
         proportional = bool(stored["proportional"])
         sensors[name] = Sensor(int(stored["samples"]), noise, residual, proportional, memory)
     return sensors, {None: None, -1: -1, 0: 0, 1: 1}[content["timing"]]
+
+
+def _outliers_to_json(outliers: Sequence[Outlier]) -> Json:
+    return {"outliers": [each._asdict() for each in outliers]} if outliers else {}
+
+
+def _outliers(content: Json) -> tuple[Outlier, ...]:
+    return tuple(
+        Outlier(
+            str(each["variable"]),
+            int(each["run"]),
+            number(each["time"], "time"),
+            number(each["value"], "value"),
+        )
+        for each in content.get("outliers", ())
+    )
 
 
 def _equation(stored: Json, words: Vocabulary) -> Equation:

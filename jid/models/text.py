@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jid.formula.formula import is_product
+from jid.samples.outliers import Outlier
 
 _WIDTH = 100
 MOST_LISTED = 12
@@ -60,6 +61,15 @@ def relation(vector: np.ndarray, terms: Sequence[str]) -> str:
 def listed(items: Sequence[str]) -> str:
     rest = len(items) - MOST_LISTED
     return ", ".join(items[:MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def left_out(outliers: Sequence[Outlier]) -> str:
+    several_runs, readings = any(each.run for each in outliers), []
+    for variable, run, time, value in outliers:
+        reading = f"{variable} = {value:.6g} at {time:.10g}"
+        readings.append(f"{reading} in run {run + 1}" if several_runs else reading)
+    count = f"{len(outliers):,} outliers were" if len(outliers) > 1 else "One outlier was"
+    return wrapped(f"{count} left out: {listed(readings)}.", "")
 
 
 def product(number: str, term: str) -> str:

@@ -1,0 +1,126 @@
+"""Wild readings, such as −999 or a dropout to 0: the few that their neighbours contradict.
+
+A divided difference through a sample and its neighbours removes a smooth signal. A sample is wild
+if that is far larger than the differences that remain once it is left out, and than the signal's
+own steps. A jump stays rough without any one sample, and a real spike has flanks.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import equinox as eqx
+import numpy as np
+from scipy.special import ndtri, stdtrit
+
+from jid.runtime.arrays import EPS, real_array
+from jid.samples.samples import Samples
+
+# The chance that noise alone makes some sample of a series wild.
+_FALSE_ALARM = 1e-3
+# The usual difference is a low quantile in each block of so many, since each wild sample spoils
+# several. It is then known as well as an RMS of that share of them.
+_BLOCK, _QUANTILE = 48, 1 / 3
+# Wild readings are few: at most this share of a series, and so many different ones in a row.
+_LARGEST_SHARE, _LONGEST_BURST = 0.2, 3
+
+
+class Outlier(NamedTuple):
+    """A reading that a fit left out. The first `run` is 0."""
+
+    variable: str
+    run: int
+    time: float
+    value: float
+
+
+def wild_level(freedom: float, count: int) -> float:
+    """How many deviations make one of `count` samples wild, if they have this `freedom`."""
+    return float(-stdtrit(freedom, _FALSE_ALARM / 2 / count))
+
+
+def wild(times: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Which of the `values` are wild. Equal ones in a row count as one; NaN is none."""
+    found, known = np.zeros(len(values), bool), np.flatnonzero(~np.isnan(values))
+    fresh = np.diff(values[known], prepend=np.nan) != 0
+    firsts = known[fresh]
+    # A short series has too few differences of a high order that no wild sample spoils.
+    order = 4 if len(firsts) >= _BLOCK else 2
+    if len(firsts) > 2 * order + 1:
+        # Repeats tell of rounding, whose error the differences of the rest no longer show.
+        rounding = 0.0 if fresh.all() else abs(np.diff(values[firsts])).min() / np.sqrt(12)
+        among = _among_distinct(times[firsts], values[firsts], order, rounding)
+        found[known] = among[fresh.cumsum() - 1]
+    return found & (found.sum() <= _LARGEST_SHARE * len(known))
+
+
+def tamed(runs: Sequence[Samples], names: Collection[str]) -> tuple[list[Samples], list[Outlier]]:
+    """The `runs` with NaN for each wild reading of these variables, and what those were."""
+    found, outliers = [], []
+    for number, run in enumerate(runs):
+        axis = run.axis_names.index("t") if "t" in run.axis_names else 0
+        times, arrays = np.asarray(run.coordinates[axis], float), list(run.values)
+        for place, name in enumerate(run.variable_names):
+            if name not in names or not (values := np.asarray(arrays[place])).ndim:
+                continue
+            # A field is read line after line, and the step from one line to the next is a jump.
+            along = times if values.ndim == 1 else np.arange(float(values.size))
+            if (mask := wild(along, values.ravel().astype(float)).reshape(values.shape)).any():
+                arrays[place] = real_array(np.where(mask, np.nan, values), name)
+                readings = zip(times[mask.nonzero()[axis]], values[mask], strict=True)
+                outliers += [Outlier(name, number, float(t), float(v)) for t, v in readings]
+        found.append(eqx.tree_at(lambda run: run.values, run, tuple(arrays)))
+    return found, outliers
+
+
+def _among_distinct(
+    times: np.ndarray, values: np.ndarray, order: int, rounding: float
+) -> np.ndarray:
+    count, half = len(values), order // 2
+    stencils = [slice(k, count - order + k) for k in range(order + 1)]
+    rough = _differences([times[s] for s in stencils], [values[s] for s in stencils])
+    blocks = -(-len(rough) // _BLOCK)
+    width = min(_BLOCK, len(rough))
+    # The last block ends with the series.
+    grouped = np.r_[rough[: width * (blocks - 1)], rough[-width:]].reshape(blocks, width)
+    usual = np.partition(grouped, low := int(_QUANTILE * width), axis=1)[:, low]
+    usual = np.maximum(usual / ndtri((1 + _QUANTILE) / 2), rounding + 1e3 * EPS * abs(values).max())
+    usual = np.pad(usual.repeat(width)[: len(rough)], half, "edge")
+    level = wild_level(_QUANTILE * width, count)
+    suspect = np.pad(rough, half, "edge") > level * usual
+
+    # Suspects are cleared from the outside in, so that each is judged by near neighbours.
+    for _ in range(_BLOCK):
+        places, kept = np.flatnonzero(suspect), np.flatnonzero(~suspect)
+        if not len(places) or len(kept) <= order:
+            return np.zeros(count, bool)
+        after = np.searchsorted(kept, places)
+        first = (after - half).clip(0, len(kept) - order)
+        through = [places, *(kept[first + k] for k in range(order))]
+        first = (after[:, None] + np.arange(-order - 1, 1)).clip(0, len(kept) - order - 1)
+        around = [kept[first + k] for k in range(order + 1)]
+        miss, rest = (
+            _differences([times[k] for k in rows], [values[k] for k in rows])
+            for rows in (through, around)
+        )
+        beside = (after[:, None] + [-2, 0]).clip(0, len(kept) - 2)
+        steps = abs(values[kept[beside + 1]] - values[kept[beside]])
+        nearby = np.maximum(usual[places], np.sqrt(np.mean(rest**2, axis=1)))
+        agrees = miss <= np.maximum(level * nearby, steps.max(axis=1) / 2)
+        if not agrees.any():
+            break
+        outermost = ~(suspect.take(places - 1, mode="clip") & suspect.take(places + 1, mode="clip"))
+        burst_ready = np.bincount(after, agrees & outermost)[after] > 0
+        suspect[places[agrees & (outermost | ~burst_ready)]] = False
+    bursts = np.cumsum(~suspect)
+    return np.asarray(suspect & (np.bincount(bursts, suspect)[bursts] <= _LONGEST_BURST))
+
+
+def _differences(times: Sequence[np.ndarray], values: Sequence[np.ndarray]) -> np.ndarray:
+    """The size of the divided differences through these points, in which white noise keeps its."""
+    span, total, squares = times[-1] - times[0], np.zeros(()), np.zeros(())
+    for place, (here, value) in enumerate(zip(times, values, strict=True)):
+        weight = np.ones(())
+        for there in (*times[:place], *times[place + 1 :]):
+            weight = weight * span / (here - there)
+        total, squares = total + weight * value, squares + weight**2
+    return np.asarray(abs(total) / np.sqrt(squares))
