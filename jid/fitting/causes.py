@@ -7,8 +7,8 @@ import numpy as np
 from jid.fitting.regression import Regression
 from jid.formula.expression import Derivative, Name, nodes
 from jid.formula.formula import expand
+from jid.formula.orders import highest_orders
 from jid.models.equation import Equation
-from jid.models.text import listed
 from jid.runtime.arrays import EPS, norm, ratio
 from jid.runtime.linalg import least_squares
 from jid.samples.samples import Samples
@@ -22,12 +22,18 @@ _MOST_CANDIDATES = 120
 # less than twice what the best does, and a further column must earn as much.
 _CONVINCING = 2.0
 # How many columns a group may spend. One bad sample lies under several test functions.
-_MOST_ADDED = {"terms": 3, "trends": 4, "lags": 2, "rows": 8}
+_MOST_ADDED = {"terms": 3, "trends": 4, "lags": 2, "orders": 2, "rows": 8}
+_HIGHEST_ADDED = 3
+# A group that does this much better than chance is a lead, though no explanation.
+_LEAD = 1.15
+# A residual is local if half of its power lies in this share of the record.
+_LOCAL = 0.125
 _CAUSES = {
     "terms": "Add {found} to the terms of {target}",
     "trends": "Check the sensors of {target} for drift, or let its coefficients vary in time",
     "lags": "Check the timing of {found} in {target}: a held input, a delay or a sensor's lag "
     "would act like its derivative",
+    "orders": "Raise the order of {target} by adding {found}, since a state seems to be missing",
     "rows": "Look for a jump, an outlier or a filter's transient in {target}{found}, and cut the "
     "record there or set those samples to NaN",
 }
@@ -39,16 +45,18 @@ def causes(regression: Regression, equations: Sequence[Equation]) -> Iterator[st
     G, b = (np.nan_to_num(side, posinf=0, neginf=0) for side in regression.extended(names))
     G, further = np.split(G, [len(system.terms)], axis=1)
     columns = np.split(further, np.cumsum(list(map(len, groups.values())))[:-1], axis=1)
-    offered, unexplained = dict(zip(groups, columns, strict=True)), []
+    offered = dict(zip(groups, columns, strict=True))
     moments = offered["rows"]
+    times = ratio(moments[:, 1], moments[:, 0]) if moments.size else np.zeros(0)
     for equation in equations:
         misfit, loudness = equation.status == Status.MISFIT, _loudness(system, equation)
         if not misfit and loudness < 1 / _CONVINCING:
             # What is left is rounding.
             continue
         target = b[:, system.targets.index(equation.target)]
+        residual = np.asarray(target - G @ least_squares(G, target))
         # A bad sample spoils a few rows, and a jump also shifts all that follow.
-        rows = np.argsort(-abs(target - G @ least_squares(G, target)))[: _MOST_CANDIDATES // 2]
+        rows = np.argsort(-abs(residual))[: _MOST_CANDIDATES // 2]
         after = np.arange(len(G))[:, None] - rows
         offered["rows"] = np.column_stack(
             [after == 0, (after >= 0) * moments[:, :1].sum(1)[:, None]]
@@ -57,31 +65,50 @@ def causes(regression: Regression, equations: Sequence[Equation]) -> Iterator[st
         best = max(score for _, _, score in found.values())
         # Even the true cause leaves the noise, so one that is little louder can gain little.
         enough = min(loudness ** (1 / 3), _CONVINCING) if loudness > _CONVINCING else _CONVINCING
-        # Of rival causes, a term is the easiest to try.
-        for group in sorted(found, key=lambda name: (name != "terms", -found[name][2])):
+        least = max(best / _CONVINCING, enough)
+        if best < enough and (misfit or loudness > _CONVINCING):
+            yield _described(equation.target, residual, times, loudness)
+            least = max(best, _LEAD)
+        # Of rival causes, a term is the easiest to try. A higher order can mimic most others.
+        for group in sorted(found, key=lambda g: (g != "terms", g == "orders", -found[g][2])):
             added, fall, score = found[group]
-            if score < max(best / _CONVINCING, enough):
+            if score < least:
                 continue
             if group == "rows":
-                when = moments[rows[added[0] % len(rows)]]
-                text = f" near t = {ratio(when[1], when[0]):.4g}" if when.size else ""
+                text = f" near t = {times[rows[added[0] % len(rows)]]:.4g}" if times.size else ""
+            elif group == "lags":
+                text = ", ".join(groups[group][place][3:-1] for place in added)
             else:
-                chosen = [groups[group][place] for place in added]
-                text = (
-                    " + ".join(chosen) if group == "terms" else ", ".join(n[3:-1] for n in chosen)
-                )
+                text = " + ".join(groups[group][place] for place in added)
             cause = _CAUSES[group].format(found=text, target=equation.target)
-            yield f"{cause}: the residual shrinks to {1 / fall:.0e} of its size."
-        if best < enough and (misfit or loudness > _CONVINCING):
-            unexplained.append(equation.target)
-    if unexplained:
-        yield (
-            f"The residual of {listed(unexplained)} is more than white noise leaves, and no "
-            "simple term or jump explains it. The record may be filtered or its noise correlated: "
-            "use the raw samples, or state noise=. Otherwise a sensor drifts, something disturbs "
-            "the system, a variable is missing, the model is approximate, or the data come from a "
-            "coarse solver (tolerance=)."
+            yield f"{cause}: the residual shrinks to {1 / fall:.2g} of its size."
+
+
+def _described(target: str, residual: np.ndarray, times: np.ndarray, loudness: float) -> str:
+    """What a residual that nothing explains is like. Its rows lie at these `times`, if any."""
+    size = f"{loudness:,.0f} times" if loudness > _CONVINCING else "more than"
+    text = f"The residual of {target} is {size} what white noise leaves"
+    if not times.size:
+        return f"{text}. A term or a variable may be missing, or a solver coarse (tolerance=)."
+    width = max(int(_LOCAL * len(residual)), 1)
+    shares = np.convolve(residual**2, np.ones(width), "valid") / (residual @ residual)
+    if shares.max() > 1 / 2:
+        span = times[shares.argmax() :][:width]
+        return (
+            f"{text}, and {100 * shares.max():.0f} % of it lies between t = {span.min():.4g} and "
+            f"{span.max():.4g}. Look there for a disturbance, or for a limit that the system meets."
         )
+    changes = np.count_nonzero(np.diff(np.sign(residual)))
+    if changes < len(residual) / 4:
+        return (
+            f"{text}, and slow: it keeps its sign for about {np.ptp(times) / (changes + 1):.2g} in "
+            "t. That points to an unmeasured input or state, or to noise that was filtered."
+        )
+    return (
+        f"{text}, and changes quickly all along the record. That points to a fast disturbance, to "
+        "noise that was filtered or correlated (use the raw samples, or state noise=), or to a "
+        "coarse solver (tolerance=)."
+    )
 
 
 def _candidates(regression: Regression) -> dict[str, list[str]]:
@@ -113,7 +140,12 @@ def _candidates(regression: Regression) -> dict[str, list[str]]:
         if isinstance(n, Name)
     }
     lags = [f"dt({name})" for name in variables if name in used and Name(name) not in moving]
-    return groups | {"trends": trends, "lags": lags, "rows": ["t^0", "t^1"]}
+    highest = highest_orders(parsed.columns)
+    governed = {name: highest[name] for name in variables if Name(name) in moving}
+    orders = [f"dt({name}, {k + 1})" for name, k in governed.items() if k < _HIGHEST_ADDED]
+    friction = [f"sign(dt({name}))" for name, order in governed.items() if order == 2]
+    groups["terms"] += [term for term in friction if term not in present]
+    return groups | {"trends": trends, "lags": lags, "orders": orders, "rows": ["t^0", "t^1"]}
 
 
 def _additions(

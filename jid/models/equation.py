@@ -1,14 +1,14 @@
 """`Equation`: one identified equation, and its text."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import equinox as eqx
 import numpy as np
 
-from jid.formula.expression import Expression
+from jid.formula.expression import Expression, shift_of
+from jid.formula.orders import derivatives_in, highest_orders
 from jid.formula.parsing import Vocabulary
 from jid.models.findings import held_in_check
 from jid.models.text import (
@@ -36,9 +36,14 @@ _CLEAR = 5.0
 # next number as round is `_APART` of them away, so that chance seldom lands so near.
 _NEAR, _APART = 3.5, 50.0
 # As much as one line can be read with.
-MOST_DIGITS, _MOST_GUESSED = 7, 6
+MOST_DIGITS = 7
+# Hiding and rounding may change an equation by a third of its residual, within these shares of the
+# target. A law in discrete time has no least share, since its errors add up from step to step.
+_UNSEEN, _MOST_CHANGE = 0.02, 0.05
+# A coefficient counts as determined if its standard error is at most this share of it.
+_DETERMINED = 0.25
 _MEANINGS = {
-    Status.MISFIT: "; this is only the closest fit",
+    Status.MISFIT: "; this is the closest fit, and has no bounds",
     Status.SELECTED: "; a term that was left out may be real",
 }
 
@@ -134,78 +139,107 @@ def plausible_factor(equation: Equation) -> np.ndarray:
     return held_in_check(equation.factor, equation.scales, _WIDEST)
 
 
-class Shown(NamedTuple):
-    """The places of the terms to show. They are only a guess unless they were `found`."""
-
-    places: list[int]
-    found: bool
-    approximate: bool
-    incomplete: bool
+def clear_terms(result: Equation) -> np.ndarray:
+    """Which terms stand clear of their errors or bounds, or were selected."""
+    least = np.fmin(result.error_bounds, _CLEAR * result.standard_errors)
+    return (np.abs(result.coefficients) > least) | result.pruned
 
 
-def shown_terms(result: Equation) -> Shown:
-    """The terms clear of their errors or bounds or, if none is, the strongest of the fit."""
-    sizes, bounds = np.abs(result.coefficients), result.error_bounds
-    chosen = result.pruned and result.status in (Status.CERTIFIED, Status.SELECTED)
-    shown = (sizes > np.fmin(bounds, _CLEAR * result.standard_errors)) | chosen
-    if not (found := bool(shown.any())):
-        strength = np.nan_to_num(ratio(sizes, np.nan_to_num(result.standard_errors, nan=1.0)))
-        shown[np.argsort(-strength)[:_MOST_GUESSED]] = True
-        shown &= strength > 0
-    unbounded = np.isinf(bounds) & (not chosen)
-    return Shown(
-        np.flatnonzero(shown).tolist(),
-        found,
-        not found or bool((unbounded & shown).any()),
-        bool((~shown & (unbounded | (not found and sizes > 0))).any()),
-    )
+def shown_terms(result: Equation) -> dict[int, str]:
+    """The places of the terms to print, with their rounded coefficients.
+
+    Terms that are not clear are hidden, and the others rounded to their errors, only as far as the
+    equation does as well that way. Terms that cancel each other may need more of both.
+    """
+    if result.status == Status.INVALID:
+        return {}
+    values, allowed = result.coefficients, _allowed_change(result)
+    digits = np.array([_digits(result, place) for place in range(len(values))])
+    shown = clear_terms(result)
+    while True:
+        printed = shown * np.array(list(map(_rounded, values, digits)))
+        changes = ratio(abs(printed - values), result.scales) * ~(shown & (digits >= MOST_DIGITS))
+        if not norm(changes) > allowed:
+            return {int(k): f"{printed[k]:.{MOST_DIGITS}g}" for k in np.flatnonzero(shown)}
+        worst = changes.argmax()
+        digits[worst] += shown[worst]
+        shown[worst] = True
 
 
-def rounded(result: Equation, place: int) -> str:
-    """A coefficient to the first digit of its standard error, or a round number that it may be."""
+def _allowed_change(result: Equation) -> float:
+    shifted = any(shift_of(name).by for name in highest_orders(result.expressions))
+    discrete = shifted and not derivatives_in(result.expressions)
+    least = 10.0**-MOST_DIGITS if discrete else _UNSEEN
+    return float(np.clip(np.nan_to_num(result.residual) / 3, least, _MOST_CHANGE))
+
+
+def _rounded(value: float, digits: int) -> float:
+    return float(f"{value:.{digits}g}")
+
+
+def _digits(result: Equation, place: int) -> int:
+    """To the first digit of the standard error, or those of a round number that it may be."""
     value, error = result.coefficients[place], result.standard_errors[place]
     if math.isnan(error):
         error = min(result.error_bounds[place] / _ERRORS_IN_A_BOUND, abs(value) / 100)
     for digits in range(1, MOST_DIGITS):
-        text, unit = f"{value:.{digits}g}", 10.0 ** (exponent(value) + 1 - digits)
-        near = abs(float(text) - value) <= _NEAR * error and unit >= _APART * error
+        unit = 10.0 ** (exponent(value) + 1 - digits)
+        near = abs(_rounded(value, digits) - value) <= _NEAR * error and unit >= _APART * error
         if near or (digits > 1 and unit <= error):
-            return f"{float(text):.{MOST_DIGITS}g}"
-    return f"{value:.{MOST_DIGITS}g}"
+            return digits
+    return MOST_DIGITS
+
+
+def undetermined_terms(result: Equation, shown: Collection[int]) -> list[str]:
+    """The hidden terms that have no bound, where others of the equation could have one."""
+    if result.status == Status.MISFIT:
+        return []
+    pairs = enumerate(zip(result.terms, result.error_bounds, strict=True))
+    return [term for place, (term, bound) in pairs if place not in shown and math.isinf(bound)]
+
+
+def what_holds(result: Equation) -> str:
+    """How much of its target an equation explains, and which coefficients are determined."""
+    left = min(result.residual**2, 1.0)
+    decimals = min(max(-1 - exponent(left), 0), MOST_DIGITS)
+    text = f"The fit explains {100 * (1 - left):.{decimals}f} % of the power of {result.target}."
+    shares = ratio(result.standard_errors, abs(result.coefficients))
+    sharp = (shares <= _DETERMINED) & (result.coefficients != 0)
+    if not sharp.any():
+        return f"{text} No coefficient is determined to {100 * _DETERMINED:g} %."
+    found = [f"{result.terms[k]} to {100 * shares[k]:.2g} %" for k in np.flatnonzero(sharp)]
+    loose = [result.terms[k] for k in np.flatnonzero(~sharp)]
+    text += f" By their standard errors, it determines the coefficients of {listed(found)}"
+    return f"{text}, but not of {listed(loose)}." if loose else f"{text}."
 
 
 def _text(result: Equation) -> str:
-    """The terms that the data support. One that could be zero is listed, not shown."""
+    """A term that the equation does as well without is listed, not shown."""
     if result.status == Status.INVALID:
         return f"{result.target} = ?\n    invalid: the terms or the target are not finite"
     shown, count = shown_terms(result), len(result.terms)
-    parts = [product(rounded(result, place), result.terms[place]) for place in shown.places]
+    parts = [product(number, result.terms[place]) for place, number in shown.items()]
     notes = [f"{result.status}: rank {result.rank} of {count}, residual {result.residual:.1e}"]
     notes[0] += _MEANINGS.get(result.status, "")
-    others = [
-        (t, result.error_bounds[k]) for k, t in enumerate(result.terms) if k not in shown.places
-    ]
+    others = [(t, result.error_bounds[k]) for k, t in enumerate(result.terms) if k not in shown]
     if zero := [(term, bound) for term, bound in others if math.isfinite(bound)]:
         notes.append(
             f"zero to within ±{_up(max(b for _, b in zero))}: " + listed([t for t, _ in zero])
         )
-    unknown = [term for term, bound in others if math.isinf(bound)]
-    if unknown and result.status != Status.MISFIT:
+    if unknown := undetermined_terms(result, shown):
         many = f"{len(unknown)} of the {count} terms"
         notes.append("undetermined: " + (many if len(unknown) > MOST_LISTED else listed(unknown)))
-        parts = [*parts, "(undetermined)"] if shown.found else ["(undetermined)"]
-    elif not shown.found:
-        parts = ["(nothing clear of its error)"]
-    elif shown.incomplete:
-        parts.append("…")
-    sign = "≈" if shown.approximate and shown.found else "="
+        parts.append("(undetermined)")
+    elif others and result.status == Status.MISFIT:
+        notes.append("too small to matter: " + listed([term for term, _ in others]))
+    sign = "≈" if result.status == Status.MISFIT else "="
     head = wrapped(f"{result.target} {sign} {summed(parts)}", "")
     return "\n".join([head, *_table(result, shown), *(wrapped(note, "    ") for note in notes)])
 
 
-def _table(result: Equation, shown: Shown) -> list[str]:
-    rows = [("term" if shown.found else "best guess", "estimate ± standard error", "bound")]
-    for k in shown.places:
+def _table(result: Equation, shown: Collection[int]) -> list[str]:
+    rows = [("term", "estimate ± standard error", "bound")]
+    for k in shown:
         value, error = result.coefficients[k], result.standard_errors[k]
         text = printed = f"{value:.12g}"
         if error > 0:
@@ -217,7 +251,7 @@ def _table(result: Equation, shown: Shown) -> list[str]:
         bound = result.error_bounds[k] + abs(float(printed) - value)
         rows.append((result.terms[k], text, f"±{_up(bound)}" if bound < math.inf else "none"))
     term, estimate = (max(len(row[column]) for row in rows) for column in (0, 1))
-    return [f"    {a:{term}}  {b:{estimate}}  {c}" for a, b, c in rows if shown.places]
+    return [f"    {a:{term}}  {b:{estimate}}  {c}" for a, b, c in rows if shown]
 
 
 def _up(bound: float) -> str:

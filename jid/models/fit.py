@@ -14,7 +14,7 @@ from jid.formula.equations import dynamics_of_formulas
 from jid.formula.expression import Functions
 from jid.io.read import as_runs
 from jid.models import storage
-from jid.models.equation import Equation, plausible_factor, shown_terms
+from jid.models.equation import Equation, clear_terms, plausible_factor, what_holds
 from jid.models.findings import Findings, Sensor
 from jid.models.replay import Replayed, along_samples, between_jumps
 from jid.models.runnable import Runnable
@@ -205,8 +205,7 @@ class Fit(Runnable):
         starts, units, covariance = len(field.starts), [], self.covariance
         for each in self.equations:
             # A term that may be zero is measured against the size at which it would matter.
-            real = np.isin(np.arange(len(each.terms)), shown_terms(each).places)
-            units.append(np.where(real, abs(each.coefficients), each.scales))
+            units.append(np.where(clear_terms(each), abs(each.coefficients), each.scales))
         carried = scipy.linalg.block_diag(np.diag([np.inf] * starts), covariance)
         return Findings(
             values=np.r_[[np.nan] * starts, np.asarray(field.values)],
@@ -232,9 +231,13 @@ class Fit(Runnable):
                 lines.append(f"  and {len(found) - _MOST_RELATIONS} more")
         if self.outliers:
             lines += ["", left_out(self.outliers)]
-        if advice := self.advice:
-            lines += ["", "What to do next:", *(wrapped(text, "  - ") for text in advice)]
-        return "\n".join(lines)
+        advice = [wrapped(text, "  - ") for text in self.advice]
+        if misfits := [each for each in self.equations if each.status == Status.MISFIT]:
+            lead = ["The model is approximate. What holds:"]
+            lead += [wrapped(what_holds(each), "  - ") for each in misfits]
+            lead += ["What the residual points to, and what to do next:", *advice] if advice else []
+            return "\n".join([*lead, "", *lines])
+        return "\n".join([*lines, "", "What to do next:", *advice] if advice else lines)
 
 
 def _stacked(factors: Sequence[np.ndarray]) -> np.ndarray:

@@ -10,7 +10,7 @@ from sympy.printing.latex import greek_letters_set
 from jid.formula.dynamics import Dynamics
 from jid.formula.expression import OPERATORS, Call, Derivative, Expression, Name, Number, shift_of
 from jid.formula.parsing import Vocabulary
-from jid.models.equation import MOST_DIGITS, Equation, rounded, shown_terms
+from jid.models.equation import MOST_DIGITS, Equation, shown_terms, undetermined_terms
 from jid.models.text import with_error
 from jid.models.vocabulary import names_of
 from jid.solver.certificate import Status
@@ -51,11 +51,11 @@ def formulas_to_latex(equations: Sequence[Equation]) -> str:
     for equation in equations:
         target, *terms = (_built(part, equation.vocabulary, []) for part in equation.expressions)
         shown = shown_terms(equation)
-        parts = [_part(equation, place, terms[place]) for place in shown.places]
-        if shown.incomplete or equation.status == Status.INVALID:
+        parts = [_part(equation, place, text, terms[place]) for place, text in shown.items()]
+        if undetermined_terms(equation, shown) or equation.status == Status.INVALID:
             parts.append(r"+ \cdots")
         right = " ".join(parts).removeprefix("+ ") or "0"
-        sign = r"\approx" if shown.approximate else "="
+        sign = r"\approx" if equation.status == Status.MISFIT else "="
         lines.append(f"{_latex(target)} &{sign} {right}")
     return _aligned(lines)
 
@@ -68,7 +68,8 @@ def mechanism_to_latex(
         number = r"\text{undetermined}"
         if math.isfinite(errors[name]):
             digits, size, power = with_error(value, errors[name])
-            number = _scaled(rf"({digits} \pm {size})", power) if power else rf"{digits} \pm {size}"
+            number = rf"{_number(digits)} \pm {_number(size)}"
+            number = _scaled(f"({number})", power) if power else number
         lines.append(f"{_latex(sympy.Symbol(name))} &= {number}")
     return _aligned(lines)
 
@@ -81,15 +82,21 @@ def _scaled(number: str, power: int) -> str:
     return rf"{number} \times 10^{{{power}}}" if power else number
 
 
-def _part(equation: Equation, place: int, term: sympy.Expr) -> str:
+def _number(text: str) -> str:
+    digits, _, power = text.partition("e")
+    return _scaled(digits, int(power or 0))
+
+
+def _part(equation: Equation, place: int, rounded: str, term: sympy.Expr) -> str:
     value, error = equation.coefficients[place], equation.standard_errors[place]
-    sign = "-" if value < 0 else "+"
+    sign, number = "-" if value < 0 else "+", _number(rounded.lstrip("-"))
     if error > abs(value) * 10.0**-MOST_DIGITS:
         digits, size, power = with_error(abs(value), error)
-        number = _scaled(rf"({digits} \pm {size})", power)
-    else:
-        digits, _, exponent = rounded(equation, place).lstrip("-").partition("e")
-        number = _scaled(digits, int(exponent or 0))
+        # The equation may need more digits than the error would leave.
+        needed = abs(float(rounded)) / 10.0**power
+        if abs(needed - abs(value) / 10.0**power) < abs(float(digits) - abs(value) / 10.0**power):
+            digits = f"{needed:.{MOST_DIGITS}g}"
+        number = _scaled(rf"({_number(digits)} \pm {_number(size)})", power)
     if term == 1:
         return f"{sign} {number}"
     text = _latex(term)

@@ -29,7 +29,12 @@ def exponent(value: float) -> int:
 
 
 def with_error(value: float, error: float) -> tuple[str, str, int]:
-    """Both to the second digit of the error, in units of a power of ten, and that power."""
+    """Both to the second digit of the error, in units of a power of ten, and that power.
+
+    A value that this would round away keeps three digits, and each then has its own exponent.
+    """
+    if value and exponent(value) < exponent(error):
+        return f"{value:.3g}", f"{error:.2g}", 0
     power = exponent(max(abs(value), error))
     power = 0 if -4 <= power < 5 and error < 100 else power
     decimals = min(max(power + 1 - exponent(error), 0), 17)
