@@ -1,14 +1,19 @@
 """What the subcommands share."""
 
 import contextlib
+import functools
+import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from inspect import Parameter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from jaxtyping import PyTree
 
 from jid.io.atomic import write_atomically
+from jid.io.options import ReadOptions
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,6 +44,45 @@ RunColumns = Annotated[
     list[str] | None, typer.Option(help="A column that labels runs.", rich_help_panel=FILES_PANEL)
 ]
 
+# Each option of `jid.read`, with its type, its flag, the word for its value, and its help.
+_FILE_OPTIONS = {
+    "time": (str, "--time", "COLUMN", "The time column."),
+    "dt": (float, "--dt", "STEP", "The time between rows."),
+    "time_format": (str, "--time-format", "LAYOUT", "Such as mm.ss, %y/%m/%d or number."),
+    "day_first": (bool, "--day-first/--month-first", None, "How dates start."),
+    "decimal": (str, "--decimal", "MARK", "'.' or ','."),
+    "encoding": (str, "--encoding", "NAME", "Of a text, such as cp1251."),
+    "sheet": (str, "--sheet", "NAME", "A workbook's sheet."),
+    "axes": (str, "--axes", "NAMES", "A field's axes in order, as x,y,t."),
+    "run": (list[str], "--run", "COLUMN", "A column that labels runs."),
+    "names": (str, "--names", "COLUMN", "The column of variables' names."),
+    "values": (str, "--values", "COLUMN", "The column of their values."),
+}
+
+
+def reads_files(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command every option of `jid.read`, in place of its parameter `options`."""
+    parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
+    for name, (kind, flag, word, text) in _FILE_OPTIONS.items():
+        option = typer.Option(flag, metavar=word, help=text, rich_help_panel="Reading files")
+        declared = Annotated[kind | None, option]  # type: ignore[valid-type]
+        parameters.append(
+            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=declared)
+        )
+
+    @functools.wraps(command)
+    def with_options(**arguments: PyTree) -> None:
+        given = {name: arguments.pop(name) for name in _FILE_OPTIONS}
+        given["axes"] = given["axes"] and [axis.strip() for axis in given["axes"].split(",")]
+        with one_line_errors():
+            options = ReadOptions(**given)
+        command(**arguments, options=options)
+
+    # typer reads both of these.
+    vars(with_options)["__signature__"] = inspect.Signature(parameters)
+    with_options.__annotations__ = {each.name: each.annotation for each in parameters}
+    return with_options
+
 
 @contextlib.contextmanager
 def one_line_errors() -> Iterator[None]:
@@ -46,6 +90,9 @@ def one_line_errors() -> Iterator[None]:
         yield
     except (ValueError, OSError, RuntimeError) as error:
         typer.echo(f"Error: {' '.join(str(error).split())}", err=True)
+        raise typer.Exit(1) from None
+    except MemoryError:
+        typer.echo("Error: This does not fit in memory.", err=True)
         raise typer.Exit(1) from None
 
 

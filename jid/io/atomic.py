@@ -1,5 +1,6 @@
 """Writing files so that a failure loses nothing."""
 
+import glob
 import os
 import uuid
 from collections.abc import Callable, Mapping
@@ -23,6 +24,13 @@ def write_atomically(path: str | os.PathLike[str], write: Callable[[BinaryIO], o
             os.fsync(file.fileno())
         draft.replace(target)
     finally:
+        draft.unlink(missing_ok=True)
+
+
+def remove_drafts(path: str | os.PathLike[str]) -> None:
+    """Those that killed writers left. Only a file's one writer may call this."""
+    target = Path(path).resolve()
+    for draft in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 32}"):
         draft.unlink(missing_ok=True)
 
 

@@ -3,18 +3,19 @@
 import re
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import pandas as pd
 
+from jid.io.layout import header_of, is_value, layout_of, step_in
 from jid.samples.line import MIN_SAMPLES
 
-MOST_COLUMNS, EXAMINED_ROWS = 2_000, 300
+MOST_COLUMNS, EXAMINED_ROWS = 2_000, 600
+# Floats hold whole numbers exactly up to here.
+EXACT = 2**53
 _TRUE, _FALSE = "true t on yes wahr vrai", "false f off no falsch faux"
 _TRUTHS = dict.fromkeys(_TRUE.split(), 1.0) | dict.fromkeys(_FALSE.split(), 0.0)
-MISSING = ("", "nan", "-nan", "na", "n/a", "n.a.", "#n/a", "null", "none", "nat", *"-—?", "--")
-_UNITS = re.compile(
-    r"[(\[].*[)\]]|.*[/^°%:].*|[-1]?|[mµunkM]?(s|m|V|A|N|g|W|J|Hz|Pa|K|C|T|M|[lL]|mol)"
-    r"|sec|min|h|d|days?|years?|deg[CF]?|rad|rpm|bar|cm|Nm|a\.?u\.?"
+MISSING = ("", "nan", "-nan", "na", "n/a", "n.a.", "#n/a", "null", "none", "nat", *"-—?.", "--")
+_SUMMARY = re.compile(
+    r"(?i)(grand )?(totals?|sum|summe|gesamt|mean|average|avg|median|sd|std|sem)\W*"
 )
 
 
@@ -30,21 +31,26 @@ def table_in(
     Of a text, the `grid` is only the top: `rows_from` parses it all, from a line and by a mark.
     """
     top = grid[:EXAMINED_ROWS].map(_plain).dropna(how="all")
-    start, width, valued = _first_data_row(top)
+    start, valued, beside = layout_of(top)
+    step = step_in(top[:start]) or step_in(top[beside])
+    top = top.drop(columns=beside)
+    lower = top[max(start, len(top) // 2) :]
+    width = int(lower[lower.map(is_value).any(axis=1)].notna().any().sum())
     # Above the data, Na is sodium.
     above = top[:start].mask(grid.loc[top.index[:start]] == "Na", "Na")
     # Between spaces, fewer words than values make a title. But row numbers may have no name.
     firsts = list(top.iloc[start:, 0])
     numbered = any(firsts == [str(k + n) for n in range(len(firsts))] for k in (0, 1))
-    least = valued - int(numbered) if separator == " " else 0
-    header, first = _header(above, width, least, remarks), top.index[start]
+    least = valued.sum() - int(numbered) if separator == " " else 0
+    header, first = header_of(above, width, least, remarks), top.index[start]
     mark = decimal or _decimal_mark(top[start:], separator)
-    body = (rows_from(first, mark) if rows_from else grid.loc[first:]).dropna(axis=1, how="all")
+    body = (rows_from(first, mark) if rows_from else grid.loc[first:]).drop(columns=beside)
+    body = _without_summary(body.dropna(how="all"), valued).dropna(axis=1, how="all")
     values = body.apply(_values, mark=mark)
     # A repeated header, or a remark below the table, holds no value at all.
     bare = body[values.isna().all(axis=1)]
     footer = (bare.count(axis=1) == 1) & (bare.index > values.last_valid_index())
-    values = values.drop(bare.index[footer | ~bare.map(_is_value).any(axis=1)])
+    values = values.drop(bare.index[footer | ~bare.map(is_value).any(axis=1)])
     for place in values:
         cells, known = body[place], values[place].notna()
         unread = cells[known.index[~known]].map(_plain).dropna()
@@ -61,6 +67,7 @@ def table_in(
                 f"{str(unread.iloc[0])[:40]!r} is not a number."
             )
     values = values.dropna(axis=1, how="all")
+    values.attrs["step"] = step
     if header.empty:
         return values
     if numbered and separator == " " and values.columns[-1] == len(header):
@@ -84,40 +91,18 @@ def _plain(cell: object) -> object:
     return None if str(cell).lower() in MISSING else cell
 
 
-def _is_value(cell: object) -> bool:
-    return bool(re.match(r"\W{0,3}\d", str(cell)))
-
-
-def _first_data_row(rows: pd.DataFrame) -> tuple[int, int, int]:
-    """Its place, the table's width, and how many columns hold values.
-
-    Settings above the header may look like data, too.
-    """
-    text = rows.notna() & ~rows.map(_is_value)
-    values, lower = rows.notna() & ~text, slice(len(rows) // 2, None)
-    valued = values[lower].sum() > text[lower].sum()
-    if not valued.any():
-        raise ValueError("There is no table of numbers in this file.")
-    found, wrong = (mask.loc[:, valued].sum(axis=1).to_numpy() for mask in (values, text))
-    runs = "".join(np.where((found > 0) & (wrong == 0), "d", "-"))
-    start = runs.find("d" * min(3, max(map(len, runs.split("-")))))
-    # Rows just above that are mostly numbers are damaged data, which must not pass for a header.
-    while start > 1 and 2 * found[start - 1] >= valued.sum() and wrong[: start - 1].max() > 0:
-        start -= 1
-    return start, int(rows[found > 0][len(rows) // 3 :].notna().any().sum()), int(valued.sum())
-
-
-def _header(above: pd.DataFrame, width: int, least: int, remarks: Sequence[list[str]]) -> pd.Series:
-    """The last row of names, which may stand above a row of units."""
-    rows = [row.dropna().astype(str).str.removesuffix(".0") for _, row in above.iterrows()]
-    full = [row for row in rows if len(row) > 1 or (len(row) >= width - 1 <= row.index[0])]
-    full = full if any(len(row) >= least for row in full) else []
-    spoken = dict.fromkeys(tuple(row) for row in remarks if len(row) == width)
-    full = full or [pd.Series(row).str.strip(' "') for row in spoken]
-    if len(full) > 1 and len(full[-2]) >= max(width, len(full[-1])):
-        units = full[-1].reindex(full[-2].index, fill_value="").map(_UNITS.fullmatch)
-        full = full[:-1] if units.notna().mean() >= 0.6 else full
-    return full[-1] if full else pd.Series()
+def _without_summary(body: pd.DataFrame, valued: pd.Series) -> pd.DataFrame:
+    """Rows under the table, such as totals, start each with a word of its own."""
+    words: list[str] = []
+    for _, row in body[:-20:-1].iterrows():
+        cells = row.map(_plain).dropna()
+        word = str(cells.iloc[0]) if len(cells) else ""
+        leads = bool(word) and cells.index[0] <= valued.idxmax() and valued[cells.index[0]]
+        named = leads and word[0].isalpha() and word not in words and word.lower() not in _TRUTHS
+        if word and not (named and word.lower() != "inf") and not _SUMMARY.fullmatch(word):
+            break
+        words.append(word)
+    return body[: len(body) - len(words)] if len(words) < len(body) / 2 else body
 
 
 def _decimal_mark(rows: pd.DataFrame, separator: str) -> str:
@@ -148,7 +133,10 @@ def _values(cells: pd.Series, mark: str) -> pd.Series:
     if cells.dtype.kind in "biuf":
         return cells.astype(float)
     cells = cells.astype(object)
-    kinds = cells.map(type)
+    kinds, known = cells.map(type), cells.dropna()
+    if len(known) and re.fullmatch(r"\d{16,19}", str(known.iloc[0])) and int(known.iloc[0]) < 2**63:
+        whole = known[known.astype(str).str.fullmatch(r"\d{1,18}|[1-8]\d{18}")]
+        return whole.map(int).astype("Int64").reindex(cells.index)
     if (kinds == pd.Timedelta).any():
         return pd.to_timedelta(cells.where(kinds == pd.Timedelta))
     values = pd.to_numeric(cells if mark == "." else cells.mask(kinds.isin([str])), "coerce")

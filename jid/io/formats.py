@@ -16,9 +16,11 @@ import pandas as pd
 import scipy.io
 
 from jid.io import tabular
-from jid.io.arrays import samples_in
-from jid.io.grouping import RUN
-from jid.io.table import Roles, samples_of
+from jid.io.arrays import MOST_NUMBERED, runs_among
+from jid.io.datasets import hdf5_arrays, hdf5_datasets, runs_of_xarray
+from jid.io.options import ReadOptions
+from jid.io.series import Series
+from jid.io.table import series_of
 from jid.samples.samples import Samples
 
 if TYPE_CHECKING:
@@ -32,66 +34,32 @@ _OPENERS: dict[str, Callable[..., BufferedIOBase]] = {
 }
 
 
-def from_file(
-    path: Path, roles: Roles, decimal: str | None, sheet: str | None, axes: Sequence[str] | None
-) -> list[Samples]:
+def from_file(path: Path, options: ReadOptions) -> Sequence[Series | Samples]:
     if not path.is_file():
         raise FileNotFoundError(f"{path}: there is no such file.")
     load = _LOADERS.get(path.suffix.lower(), _text)
-    try:
-        content = _loaded(path, load)
-        if isinstance(content, bytes):
-            return samples_of(tabular.text_table(content, decimal), roles)
-        if isinstance(content, dict) and load in (tabular.xlsx_sheets, tabular.xls_sheets):
-            return samples_of(tabular.sheet_table(content, sheet, decimal), roles)
-        if isinstance(content, dict):
-            return samples_in(content, roles, axes)
-        return from_object(content, roles)
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{path}: {error}") from None
+    content = _loaded(path, load)
+    if isinstance(content, bytes):
+        return series_of(tabular.text_table(content, options.decimal, options.encoding), options)
+    if isinstance(content, dict) and load in (tabular.xlsx_sheets, tabular.xls_sheets):
+        return series_of(tabular.sheet_table(content, options.sheet, options.decimal), options)
+    if isinstance(content, dict):
+        return runs_among(content, options)
+    return from_object(content, options)
 
 
-def from_object(source: "pd.DataFrame | Dataset | DataArray", roles: Roles) -> list[Samples]:
+def from_object(
+    source: "pd.DataFrame | Dataset | DataArray", options: ReadOptions
+) -> Sequence[Series | Samples]:
     """A DataFrame's index counts as a column if it has a name or holds times."""
     if not isinstance(source, pd.DataFrame):
-        return _from_xarray(source, roles)
+        return runs_of_xarray(source, options)
     if any(source.index.names) or source.index.dtype.kind in "fmM":
         names = [name or "time" for name in source.index.names]
         source = source.reset_index(names=names, allow_duplicates=True)
     source = source.reset_index(drop=True).infer_objects().rename_axis("Row")
-    return samples_of(source, roles)
-
-
-def _from_xarray(source: "Dataset | DataArray", roles: Roles) -> list[Samples]:
-    whole = source if hasattr(source, "data_vars") else source.to_dataset(name=source.name or "u")
-    whole = whole.squeeze(drop=True)
-    longest = max((array.dims for array in whole.data_vars.values()), key=len, default=())
-    dims = [str(name) for name in longest]
-    whole = whole.drop_dims(set(whole.dims) - set(dims))
-    for name in (d for d in dims if d in roles.run or RUN.fullmatch(d)):
-        parts = (whole.isel({name: k}, drop=True) for k in range(whole.sizes[name]))
-        return [run for part in parts for run in _from_xarray(part, roles._replace(run=()))]
-    for name in (d for d in dims if whole[d].dtype.kind in "OSU" and len(dims) > 1):
-        # Text along a dimension names variables.
-        spread = [key for key, array in whole.items() if name in array.dims]
-        apart = {
-            (f"{key} {label}" if len(spread) > 1 else str(label)): whole[key].isel(
-                {name: k}, drop=True
-            )
-            for key in spread
-            for k, label in enumerate(whole[name].to_numpy())
-        }
-        return _from_xarray(whole.drop_dims(name).assign(apart), roles)
-    if len(dims) == 1:
-        return from_object(whole.to_dataframe().reset_index(drop=dims[0] not in whole), roles)
-    if bare := [name for name in dims if name not in whole.coords]:
-        raise ValueError(f"The dimension {bare[0]!r} has no coordinates.")
-    whole = whole.sortby(list(dims))
-    fields = {
-        n: v.broadcast_like(whole).transpose(*dims) if v.ndim else v for n, v in whole.items()
-    }
-    arrays = {name: whole[name] for name in dims} | fields
-    return samples_in({str(name): array.to_numpy() for name, array in arrays.items()}, roles, dims)
+    source.attrs = {}
+    return series_of(source, options)
 
 
 def _loaded(path: Path, load: Callable[[Path], object]) -> object:
@@ -101,9 +69,11 @@ def _loaded(path: Path, load: Callable[[Path], object]) -> object:
             with zipfile.ZipFile(path) as archive:
                 _require_size(sum(member.file_size for member in archive.infolist()))
         return load(path)
+    except MemoryError:
+        raise
     # Each library has errors of its own for a damaged file.
     except Exception as error:
-        raise ValueError(f"This {path.suffix} file cannot be read. {error}") from None
+        raise ValueError(f"This {path.suffix} file cannot be read. {error!s:.300}") from None
 
 
 def _require_size(size: int) -> None:
@@ -140,7 +110,7 @@ def _npz(path: Path) -> dict[str, object]:
 
 def _npy(path: Path) -> pd.DataFrame:
     array = np.load(path, allow_pickle=False)
-    if array.ndim > 2 or (array.ndim == 2 and min(array.shape) > 64):
+    if array.ndim > 2 or (array.ndim == 2 and min(array.shape) > MOST_NUMBERED):
         raise ValueError("A field needs its axes: save them with it, in a .npz file.")
     return pd.DataFrame(array.T if len(array) < array.shape[-1] else array)
 
@@ -161,26 +131,15 @@ def _flattened(path: str, value: object) -> Iterator[tuple[str, object]]:
 
 
 def _hdf5(path: Path) -> dict[str, object]:
-    h5py, names = _extra("h5py", "hdf5"), list[str]()
-    with h5py.File(path) as file:
-        file.visit(names.append)
-        # MATLAB keeps its cells under #refs#. Values that are stored in other files are not read.
-        found = {n: file[n] for n in names if isinstance(file[n], h5py.Dataset) and n[0] != "#"}
-        found = {n: data for n, data in found.items() if not (data.external or data.is_virtual)}
-        _require_size(sum(data.nbytes for data in found.values()))
-        arrays: dict[str, object] = {}
-        for name, data in found.items():
-            array, kind = np.asarray(data[()]), data.attrs.get("MATLAB_class")
-            if array.dtype.names == ("real", "imag"):
-                array = array["real"] + 1j * array["imag"]
-            if kind != b"char" and "MATLAB_empty" not in data.attrs:
-                parts = {f"{name}/{part}": array[part] for part in array.dtype.names or ()}
-                arrays |= parts or {name: array.T if kind else array}
-        return arrays
+    with _extra("h5py", "hdf5").File(path) as file:
+        found = dict(hdf5_datasets(file, "", set()))
+        _require_size(sum(dataset.nbytes for dataset in found.values()))
+        parts = (hdf5_arrays(name, dataset) for name, dataset in found.items())
+        return {name: array for part in parts for name, array in part.items()}
 
 
 def _netcdf(path: Path) -> "Dataset":
-    with _extra("xarray", "netcdf").open_dataset(path) as dataset:
+    with _extra("xarray", "netcdf").open_dataset(path, decode_times=False) as dataset:
         _require_size(dataset.nbytes)
         return dataset.load()
 
@@ -188,7 +147,13 @@ def _netcdf(path: Path) -> "Dataset":
 def _parquet(path: Path) -> pd.DataFrame:
     with _extra("pyarrow.parquet", "parquet").ParquetFile(path) as file:
         _require_size(8 * file.metadata.num_rows * file.metadata.num_columns)
-        return file.read().to_pandas()
+        flat = [field.name for field in file.schema_arrow if not field.type.num_fields]
+        # pandas cannot rebuild every type that it notes, such as a list's.
+        table = file.read(flat).to_pandas(ignore_metadata=True, integer_object_nulls=True)
+        for index in (file.schema_arrow.pandas_metadata or {}).get("index_columns", ()):
+            if isinstance(index, dict) and index["name"]:
+                table[index["name"]] = index["start"] + index["step"] * np.arange(len(table))
+        return table.rename(columns={"__index_level_0__": ""})
 
 
 _LOADERS: dict[str, Callable[[Path], object]] = {

@@ -1,6 +1,7 @@
 """Several runs in one table, and the long format, which has a row for each value."""
 
 import re
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -21,19 +22,25 @@ _NAMES = re.compile(
 _VALUES = re.compile(r"(?i)_?(value|val|reading)s?")
 
 
-def runs_in(
-    table: pd.DataFrame,
-    times: pd.Series | None,
-    run: list[str],
-    names: str | None,
-    values: str | None,
-) -> dict[str, pd.DataFrame]:
-    """Each run's rows, with a column for each variable, under its label for messages."""
+class Grouping(NamedTuple):
+    """The columns that label runs, and in the long format, those that name and hold each value."""
+
+    keys: list[str]
+    names: str | None
+    values: str | None
+
+
+def grouping_of(table: pd.DataFrame, times: pd.Series | None, given: Grouping) -> Grouping:
+    """Whatever is not `given` follows from the names of the columns, and from their labels."""
+    run, names, values = given
+    # Where the times start again, a run may be as short as one row.
+    restarts = times is not None and (times.diff() <= 0).any() and (times.diff() >= 0).any()
 
     def is_label(name: str) -> bool:
         column = table[name]
         whole = column.dtype.kind != "f" or not (column % 1).any()
-        return whole and 1 < column.nunique() <= len(column) / 4 and name not in (names, values)
+        most = len(column) - 1 if restarts and RUN.fullmatch(name) else len(column) / 4
+        return whole and 1 < column.nunique() <= most and name not in (names, values)
 
     labels = list(filter(is_label, table))
     keys = run or [name for name in labels if RUN.fullmatch(name)]
@@ -42,7 +49,8 @@ def runs_in(
     texts = [n for n in labels if n not in (*keys, *groups, *numbers) and not holds_times(table[n])]
     valued = [name for name in numbers if _VALUES.fullmatch(name)]
     if valued or len(numbers) == 1:
-        names = names or next(filter(_NAMES.fullmatch, texts), None)
+        words = texts + list(table.select_dtypes(exclude="number") if valued else ())
+        names = names or next((n for n in words if _NAMES.fullmatch(n) and n not in keys), None)
     for name in (*groups, *texts) if times is not None else ():
         known = [*keys, *filter(None, [names])]
         if name == names or not _separates(table, times, known, name, numbers):
@@ -58,19 +66,25 @@ def runs_in(
                     f"--run {name} or --names {name}."
                 )
             keys = [*keys, name]
-    if names is not None:
-        table = table[keys].join(_widened(table, names, values, valued or numbers, times))
-    if times is not None and (keys or names):
-        table = table.loc[times.sort_values(kind="stable").index]
+    if names is None:
+        return Grouping(keys, None, None)
+    if times is None:
+        raise ValueError("A table with a row for each value needs its time column, not --dt.")
+    if values is None and len(valued or numbers) != 1:
+        raise ValueError(f"Say which column holds the values of {names!r}, with --values.")
+    if table[names].nunique() > MOST_COLUMNS:
+        raise ValueError(f"The column {names!r} names over {MOST_COLUMNS:,} variables.")
+    return Grouping(keys, names, values or (valued or numbers)[0])
+
+
+def runs_in(table: pd.DataFrame, keys: list[str]) -> dict[str, pd.DataFrame]:
+    """Each run's rows, under its label."""
     if not keys:
         return {"": table}
     # A label that stands only in its run's first row goes on below.
-    filled = table[keys].sort_index().ffill()
+    filled = table[keys].ffill()
     runs = table.drop(columns=keys).groupby([filled[k] for k in keys], dropna=False, observed=True)
-    return {
-        f"In the run {', '.join(str(part).removesuffix('.0') for part in label)}: ": rows
-        for label, rows in runs
-    }
+    return {", ".join(str(part).removesuffix(".0") for part in label): rows for label, rows in runs}
 
 
 def _separates(
@@ -82,17 +96,3 @@ def _separates(
     counts = [len(table.drop_duplicates([*keys, "_time"])) for keys in (before, after)]
     steps = [table.groupby(keys, observed=True)[numbers].diff().abs() for keys in (before, after)]
     return counts[1] > 1.25 * counts[0] or (steps[1].median() < steps[0].median() / 3).any()
-
-
-def _widened(
-    table: pd.DataFrame, names: str, values: str | None, numbers: list[str], times: pd.Series | None
-) -> pd.DataFrame:
-    if times is None:
-        raise ValueError("A table with a row for each value needs its time column, not --dt.")
-    if values is None and len(numbers) != 1:
-        raise ValueError(f"Say which column holds the values of {names!r}, with --values.")
-    labels = table[names].astype("string").str.removesuffix(".0")
-    if labels.nunique() > MOST_COLUMNS:
-        raise ValueError(f"The column {names!r} names over {MOST_COLUMNS:,} variables.")
-    held = table[values or numbers[0]]
-    return pd.DataFrame({name: held.where(labels == name) for name in labels.dropna().unique()})

@@ -6,6 +6,21 @@ import unicodedata
 from collections.abc import Collection, Sequence
 
 _BRACKETS = re.compile(r"\(.*?\)|\[.*?\]|\{.*?\}|（.*?）")
+# Names of a time column, the surest first.
+TIME_NAMES = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        "(?-i:t)",
+        "time|times|zeit|temps|tiempo|tempo|tijd|tout|x_value",
+        "(elapsed|sim|rel)_?time|t(ime)?_(s|secs?|seconds|ms|us|ns|mins?|minutes|h|hrs?|hours|d|days)",
+        "timestamps?|date_?time|date|datum|elapsed(_.*)?|yyyy_?(mm|ww).*|hhmmss|min_sec|mm_ss",
+        "(milli|micro|nano)?seconds?|secs?|ms|minutes?|hours?|days?|weeks?|months?|years?|(?-i:tt)",
+        "(.*_|run|up)?time(_?point|step|ms|stamp)?(_.*)?|millis|micros|mins?|hrs?|ts|epoch|clock"
+        "|(year|epi|iso)_?(week|month)|(?-i:.*[a-z]Time.*|Time[A-Z].*)",
+    )
+]
+# What pandas and R call the index that they save.
+INDEX = re.compile(r"|Unnamed: [\d.]+|[Ii]ndex|level_0|__index_level_0__|\.\.\.\d+")
 
 
 def short_names(headers: Sequence[str], reserved: Collection[str] = ()) -> list[str]:

@@ -1,15 +1,20 @@
 """`read`, and the runs in a user's data: `Samples`, `NodalFields`, DataFrames or files."""
 
-import math
+import contextlib
+import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from jid.fem.nodal import NodalFields
 from jid.formula.parsing import names_in, shifted_names_in
 from jid.io.names import matching
-from jid.runtime.arrays import require_x64
+from jid.io.options import ReadOptions
+from jid.io.series import Series
+from jid.runtime.arrays import SameArray, require_x64
 from jid.samples.samples import Samples
 
 if TYPE_CHECKING:
@@ -25,8 +30,10 @@ def read(
     *,
     time: str | None = None,
     dt: float | None = None,
-    decimal: str | None = None,
+    time_format: str | None = None,
     day_first: bool | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
     sheet: str | None = None,
     axes: Sequence[str] | None = None,
     run: str | Sequence[str] = (),
@@ -39,8 +46,11 @@ def read(
         source: The object, or the path of a delimited text, Excel, Parquet, NumPy, MATLAB, HDF5
             or NetCDF file.
         time, dt: The time column, or the step between rows. By default a column's name tells.
-        decimal: "." or ",". This and the rest are needed only where an error asks for them.
+        time_format: "number", or how times are spelled, such as "mm.ss", "yyyyww" or "%y/%m/%d".
+            This and the rest are needed only where an error asks for them.
         day_first: Whether the date 01/02 is the first of February.
+        decimal: "." or ",".
+        encoding: That of a text which is not in UTF-8, UTF-16 or Windows-1252, such as "cp1251".
         sheet: The name of a workbook's sheet.
         axes: The names of a field's axes, in the order of its dimensions.
         run: The column, or columns, that say which run each row belongs to.
@@ -56,27 +66,74 @@ def read(
         >>> jid.read(frame).variable_names
         ('level',)
     """
+    options = ReadOptions(
+        time, dt, time_format, day_first, decimal, encoding, sheet, axes, run, names, values
+    )
+    runs = read_samples(source, options)
+    return runs if len(runs) > 1 else runs[0]
+
+
+def read_samples(source: object, options: ReadOptions) -> list[Samples]:
+    """As `read`, but always a list."""
+    with _naming(source):
+        return [run.samples() if isinstance(run, Series) else run for run in _runs(source, options)]
+
+
+def read_series(
+    data: object, texts: Sequence[object] = (), options: ReadOptions | None = None
+) -> list[Series]:
+    """Each run's rows as they are, from files, DataFrames, `Samples` or lists of them.
+
+    Names that were read follow the letter case of the `texts`: formulas or names.
+    """
+    options = dataclasses.replace(options or ReadOptions(), any_order=True)
+    found: list[Series] = []
+    for source in listed(data):
+        if isinstance(source, Series | Samples):
+            found.append(_as_series(source))
+            continue
+        with _naming(source):
+            runs = [_as_series(run) for run in _runs(source, options)]
+        wanted = [*_names_among(texts), *(found[0].columns if found else ())]
+        found += [run._replace(columns=_renamed(run.columns, ["t"], wanted)) for run in runs]
+    return found
+
+
+def _runs(source: object, options: ReadOptions) -> Sequence[Series | Samples]:
     # pandas takes a third of a second to import.
     from jid.io import formats
 
     require_x64()
-    if time is not None and dt is not None:
-        raise ValueError("Give the time column or the step dt, not both.")
-    if dt is not None and not 0 < dt < math.inf:
-        raise ValueError(f"The step dt must be a positive number, not {dt!r}.")
-    if decimal not in (None, ".", ","):
-        raise ValueError(f"The decimal mark is '.' or ',', not {decimal!r}.")
     if not _is_readable(source):
         raise TypeError(
             f"read takes a path, a DataFrame or an xarray object, not {type(source).__name__}."
         )
-    labels = (run,) if isinstance(run, str) else tuple(run or ())
-    roles = formats.Roles(time, dt and float(dt), day_first, labels, names, values)
     if isinstance(source, str | os.PathLike):
-        runs = formats.from_file(Path(source), roles, decimal, sheet, axes)
-    else:
-        runs = formats.from_object(source, roles)
-    return runs if len(runs) > 1 else runs[0]
+        return formats.from_file(Path(source), options)
+    return formats.from_object(source, options)
+
+
+@contextlib.contextmanager
+def _naming(source: object) -> Iterator[None]:
+    """Errors start with the file's path."""
+    if not isinstance(source, str | os.PathLike):
+        yield
+        return
+    try:
+        yield
+    except MemoryError:
+        raise ValueError(f"{source}: It does not fit in memory. Save a part of it.") from None
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{source}: {error}") from None
+
+
+def _as_series(run: Series | Samples) -> Series:
+    if isinstance(run, Series):
+        return run
+    if len(run.shape) > 1:
+        raise ValueError(f"This needs records in time, not fields on {len(run.shape)} axes.")
+    columns = {name: np.asarray(values) for name, values in run.variables.items()}
+    return Series(np.asarray(run.coordinates[0]), columns)
 
 
 def _is_readable(source: object) -> bool:
@@ -91,7 +148,8 @@ def as_runs(
     sources = listed(data)
     if not any(map(_is_readable, sources)) and (time is not None or dt is not None):
         raise ValueError("time and dt are for files and DataFrames; Samples have their own axes.")
-    found = [listed(read(item, time=time, dt=dt)) if _is_readable(item) else [] for item in sources]
+    options = ReadOptions(time, dt)
+    found = [read_samples(item, options) if _is_readable(item) else [] for item in sources]
     tables = iter(respelled(listed(found), texts))
     pairs = zip(sources, found, strict=True)
     runs = listed([[next(tables) for _ in parts] or source for source, parts in pairs])
@@ -105,25 +163,33 @@ def as_runs(
 
 def listed(data: object) -> list[Any]:
     """One run, or the runs in lists of any depth, as one list."""
-    if isinstance(data, list | tuple):
+    if isinstance(data, list | tuple) and not isinstance(data, Series):
         return [run for item in data for run in listed(item)]
     return [data]
 
 
 def respelled(runs: Sequence[Samples], texts: Sequence[object]) -> list[Samples]:
     """Names follow the letter case of the formulas among the `texts`, then of the first run."""
+    found: list[Samples] = []
+    for run in runs:
+        wanted = found[0].variable_names if found else _names_among(texts)
+        found.append(Samples(run.axes, _renamed(run.variables, run.axis_names, wanted)))
+    return found
+
+
+def _names_among(texts: Sequence[object]) -> list[str]:
     whole = " ".join(text for text in texts if isinstance(text, str))
-    wanted = [*names_in(whole), *shifted_names_in(whole)]
-    first = [_renamed(run, wanted) for run in runs[:1]]
-    return first + [_renamed(run, first[0].variable_names) for run in runs[1:]]
+    return [*names_in(whole), *shifted_names_in(whole)]
 
 
-def _renamed(run: Samples, wanted: Sequence[str]) -> Samples:
+def _renamed(
+    variables: Mapping[str, SameArray], axes: Sequence[str], wanted: Sequence[str]
+) -> dict[str, SameArray]:
     """A file's only field also takes the only unknown name."""
-    spare = [name for name in run.variable_names if name not in wanted]
-    unknown = [name for name in wanted if name not in (*run.variable_names, *run.axis_names, "pi")]
+    spare = [name for name in variables if name not in wanted]
+    unknown = [name for name in wanted if name not in (*variables, *axes, "pi")]
     new = {matching(name, spare): name for name in unknown}
-    fields = [name for name, values in run.variables.items() if values.ndim > 1]
+    fields = [name for name, values in variables.items() if values.ndim > 1]
     if len(fields) == len(unknown) == 1 and fields[0] in spare:
         new = {fields[0]: unknown[0]}
-    return Samples(run.axes, {new.get(name, name): array for name, array in run.variables.items()})
+    return {new.get(name, name): array for name, array in variables.items()}

@@ -14,7 +14,8 @@ import charset_normalizer
 import pandas as pd
 
 from jid.io.aligned import with_whole_rows
-from jid.io.cells import EXAMINED_ROWS, MOST_COLUMNS, table_in
+from jid.io.cells import EXACT, EXAMINED_ROWS, MOST_COLUMNS, table_in
+from jid.runtime.messages import few
 from jid.samples.line import MIN_SAMPLES
 
 if TYPE_CHECKING:
@@ -28,19 +29,25 @@ _STRAY_QUOTE = re.compile(r'^"(?=[^"\n]+$)(?![^"]*"[\s,;|"])', re.MULTILINE)
 # A unit in brackets belongs to the name before it.
 _BEFORE_UNIT = re.compile(r"[ \t]+(?=[(\[])|(?<=[^\W\d]) (?=[^\W\d]+[)\]])")
 _RULE = re.compile(r"^[ \t+|]*[-=_]{3}[-=_ \t+|]*$", re.MULTILINE)
-_NO_TEXT = "This is neither text nor a kind of file that jid knows by its suffix."
+_SPLIT_CLOCK = re.compile(r"(?<=\d:\d\d:\d\d),(?=\d{3}(?![\d.]))")
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_NO_TEXT = (
+    "This is no kind of file that jid knows by its suffix, nor text in UTF-8, UTF-16 or "
+    "Windows-1252. If it is other text, name its encoding with --encoding."
+)
 _TOO_WIDE = f"A table may have {MOST_COLUMNS:,} columns: put each sample in a row."
 # Whether a sheet is visible, and its rows by number.
 Sheets = dict[str, tuple[bool, dict[int, dict[int, object]]]]
 
 
-def text_table(content: bytes, decimal: str | None) -> pd.DataFrame:
-    if (decoded := charset_normalizer.from_bytes(content).best()) is None:
-        raise ValueError(_NO_TEXT)
-    whole = io.StringIO(str(decoded), newline=None).read()
+def text_table(content: bytes, decimal: str | None, encoding: str | None = None) -> pd.DataFrame:
+    whole = io.StringIO(_decoded(content, encoding), newline=None).read()
     text = _STRAY_QUOTE.sub("", _RULE.sub("", _COMMENT.sub("", whole)) + "\n")
     lines = [line for line in text[:1_000_000].split("\n")[:EXAMINED_ROWS] if line.strip()]
+    if _has_split_clocks(lines):
+        text, lines = _SPLIT_CLOCK.sub(".", text), [_SPLIT_CLOCK.sub(".", line) for line in lines]
     separator = _separator(lines)
+    text = _without_cut_line(text[:-1], separator) + "\n"
     if separator == " ":
         text = with_whole_rows(_BEFORE_UNIT.sub("", text))
     gaps = r"\s+" if separator == " " else separator
@@ -63,7 +70,13 @@ def text_table(content: bytes, decimal: str | None) -> pd.DataFrame:
         return grid.set_axis(pd.RangeIndex(first, first + len(grid), name="Line"))
 
     def body(first: int, mark: str) -> pd.DataFrame:
-        return rows(first, dtype=object) if mark == separator else rows(first, decimal=mark)
+        if mark == separator:
+            return rows(first, dtype=object)
+        grid = rows(first, decimal=mark)
+        long = [k for k, cells in grid.select_dtypes("number").items() if cells.max() > EXACT]
+        if long:
+            grid[long] = rows(first, dtype=object)[long]
+        return grid
 
     comments = (
         _COMMENT.findall(whole[: whole.find(f"\n{lines[len(lines) // 2]}")])[-2:] if lines else []
@@ -71,6 +84,46 @@ def text_table(content: bytes, decimal: str | None) -> pd.DataFrame:
     remarks = [c.lstrip('#/% \t"').rstrip('",;| \t') for c in comments]
     headers = [remark.split(mark) for remark in remarks for mark in (separator, None)]
     return table_in(rows(nrows=EXAMINED_ROWS, dtype=object), decimal, separator, headers, body)
+
+
+def _decoded(content: bytes, encoding: str | None) -> str:
+    if encoding is not None:
+        return content.decode(encoding).removeprefix("\ufeff")
+    found = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
+    if found is None:
+        raise ValueError(_NO_TEXT)
+    return str(found)
+
+
+def _has_split_clocks(lines: list[str]) -> bool:
+    """Whether the comma in 13:24:48,075 stands before milliseconds, and not before a reading."""
+    rows = [line for line in lines if _SPLIT_CLOCK.search(line)]
+    if not rows or len(rows) < len(lines) // 2:
+        return False
+    header = lines[: lines.index(rows[0])][-1:]
+    if header and "," in header[0]:
+        return header[0].rstrip(",").count(",") < rows[0].rstrip(",").count(",")
+    return any(re.search(r":\d\d,0\d\d|:\d\d,\d{3}[ \t;|]+\S", row) for row in rows)
+
+
+def _without_cut_line(text: str, separator: str) -> str:
+    """A last line that stops short of those above it was cut off while it was being written."""
+    gap, ended = separator.strip(" ") or None, text.endswith("\n")
+    lines = text.removesuffix("\n").rsplit("\n", 9)[-9:]
+    *above, last = (line.split(gap) for line in lines)
+    if len(above) < 8 or not last or len({*map(len, above)}) > 1 or len(last) > len(above[0]):
+        return text
+    if gap is None and len(lines[-1]) >= len(lines[-2]):
+        return text
+    fewer, column = len(last) < len(above[0]), [row[len(last) - 1].strip() for row in above]
+    cut = fewer and not ended
+    if all(re.fullmatch(r"[-+]?\d+[.,]\d+([eE][-+]\d+)?", cell) for cell in column):
+        *tails, tail = (re.sub(r"^[-+]?\d*[.,]?", "", cell.strip()) for cell in (*column, last[-1]))
+        # Where zeros or exponents are written out, every cell has as many digits.
+        fixed = any(re.search("0$|[eE]", digits) for digits in tails)
+        lacking = min(map(len, tails)) - len(tail) if re.match(r"\s*[-+\d]", last[-1]) else 0
+        cut |= (fewer or not ended) and lacking >= (1 if fixed else 3)
+    return text[: text.removesuffix("\n").rfind("\n")] if cut else text
 
 
 def _separator(lines: list[str]) -> str:
@@ -101,7 +154,7 @@ def _separator(lines: list[str]) -> str:
 def sheet_table(sheets: Sheets, wanted: str | None, decimal: str | None) -> pd.DataFrame:
     """From the sheet that is wanted, or else from the one visible sheet with a table on it."""
     if wanted is not None and wanted not in sheets:
-        raise ValueError(f"There is no sheet {wanted!r}; there are {', '.join(sheets)}.")
+        raise ValueError(f"There is no sheet {wanted!r}; there are {few(sheets)}.")
     tables, failures = {}, {}
     for name in [wanted] if wanted else [name for name in sheets if sheets[name][0]]:
         rows = sheets[name][1]
@@ -116,7 +169,7 @@ def sheet_table(sheets: Sheets, wanted: str | None, decimal: str | None) -> pd.D
     if failures and max(failures) >= max((len(tables[name]) for name in long), default=0):
         raise failures[max(failures)]
     if len(long) != 1:
-        raise ValueError(f"Choose one of the sheets {', '.join(long or sheets)} with --sheet.")
+        raise ValueError(f"Choose one of the sheets {few(long or sheets)} with --sheet.")
     return tables[long[0]]
 
 

@@ -1,4 +1,4 @@
-"""Dates, clock times and durations, as the time since some origin."""
+"""Dates, clock times and durations in text, as seconds since a midnight."""
 
 import re
 import warnings
@@ -7,120 +7,160 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-DAY = pd.Timedelta(days=1)
-# Dates and clock times that are written as one number, with the range of each layout.
-_DIGITS = {
-    "%Y%m%d%H%M%S": (18e12, 22e12),
-    "%Y%m%d%H%M": (18e10, 22e10),
-    "%Y%m%d%H": (18e8, 22e8),
-    "%Y%m%d": (18e6, 22e6),
-    "%Y%m": (18e4, 22e4),
-    "%H%M%S": (0, 24e4),
-    "%H%M": (0, 24e2),
-}
-_SPELLED = str.maketrans(
-    {"%": "", "Y": "yyyy", "m": "mm", "d": "dd", "H": "hh", "M": "mm", "S": "ss"}
+from jid.io.digits import DAY, of_digits, with_century
+from jid.runtime.messages import few
+
+_STAMP = re.compile(
+    r"^(?P<date>.*?)[T_, ]*(?<![\d:])(?P<first>\d+):(?P<middle>[0-5]?\d)(?::(?P<last>[0-5]?\d))?"
+    r"(?:(?:[.,]|:(?=\d{3}))(?P<fraction>\d+))? ?(?:(?P<half>[AaPp])\.? ?[Mm]\b\.?)?"
+    r" ?(?P<zone>[A-Z][A-Za-z_/]*)? ?(?:(?P<offset>[-+]\d\d?):?(?P<part>\d\d)?)?(?P<year> \d{4})?$"
 )
+_DAYS = r"(?:(\d+) days?)?"
+_WEEK = r"(\d{4})-?W(\d\d)"
+_SUMMER = re.compile(r"[A-Z]{1,2}DT|[CWEM]ES[TZ]|BST")
+# The years of two digits, if a date ends or starts with them.
+_SHORT_YEARS = r"^(\d\d?[-/. ]\w+[-/. ])(\d\d)()$", r"^()(\d\d)([-/.]\d\d[-/.]\d\d)$"
 
 
 def holds_times(column: pd.Series) -> bool:
     if column.dtype.kind != "O" or not column.count():
         return column.dtype.kind in "mM"
-    first = str(column.dropna().iloc[0])
+    first = str(column.dropna().iloc[0]).strip()[:100]
+    stamp = _STAMP.match(first)
+    date = stamp["date"] + (stamp["year"] or "") if stamp else first
+    if (stamp and re.fullmatch(_DAYS, date)) or re.fullmatch(_WEEK, date):
+        return True
+    if not re.search(r"\d[\WT]+\d|[a-z]{3}\W+\d\d|^\d{8}$", date, re.I):
+        return False
     with warnings.catch_warnings(action="ignore"):
-        dated = re.search(r"\d[\WT]+\d|[a-z]{3}\W+\d\d", first, re.I) and pd.to_datetime(
-            first, "coerce"
-        )
-    return isinstance(dated, pd.Timestamp) or bool(re.match(r"(\d+ days?,? )?\d+:\d\d", first))
+        return isinstance(pd.to_datetime(date, "coerce"), pd.Timestamp)
 
 
 def elapsed(
-    column: pd.Series, day_first: bool | None, dated: bool = False, header: str = ""
+    column: pd.Series, header: str, time_format: str | None, day_first: bool | None, dated: bool
 ) -> pd.Series:
-    """NaT where a cell cannot be read. A `dated` clock has a column of dates beside it."""
+    """NaN where a cell cannot be read. A `dated` clock has its dates in other columns."""
     if column.dtype.kind in "mM":
-        return column if column.dtype.kind == "m" else column - column.min().floor("D")
-    column = column.astype("string").str.replace(r"(?<=:\d\d),", ".", regex=True)
-    first = column.dropna().iloc[0]
-    if re.fullmatch(r"\d+:\d\d(\.\d+)?", first):
-        unit = re.search(r"\b([hm])[a-z]*:[ms]", header.lower())
-        in_minutes = unit[1] == "m" if unit else column.str.contains(".", regex=False).any()
-        if not (unit or in_minutes or dated) and re.match("0+:", first):
-            raise ValueError(
-                f"A time such as {first!r} may be h:m or m:s: say which in the header, as in "
-                "'time (mm:ss)', or use --dt."
-            )
-        column = "0:" + column if in_minutes else column + ":00"
-    if re.fullmatch(r"(\d+ days?,? )?[\d:.]+", first) and ":" in first:
-        return pd.to_timedelta(column, errors="coerce")
-    if re.match(r"\d{4}-\d\d|\d{8}T", first):
-        return elapsed(pd.to_datetime(column, format="ISO8601", utc=True, errors="coerce"), None)
-    # Nobody puts the day between a leading year and the month.
-    open_order = day_first is None and not re.match(r"\d{4}", first)
-    orders = [False, True] if open_order else [bool(day_first) and not first[:4].isdigit()]
-    readings = [_dates(column, order) for order in orders]
-    readings = [each for each in readings if each.count() == max(r.count() for r in readings)]
-    ordered = [
-        r for r in readings if r.dropna().diff().abs().sum() == r.max() - r.min()
-    ] or readings
-    if not ordered[0].equals(ordered[-1]) and ordered[0].count() == column.count():
+        return _seconds(column)
+    text = column.dropna().astype(str).astype(object).str.strip()
+    if time_format and "%" in time_format:
+        times = _seconds(pd.to_datetime(text, format=time_format, utc=True, errors="coerce"))
+    elif re.fullmatch(_WEEK, text.iloc[0]):
+        weeks = pd.to_numeric(text.str.replace(_WEEK, r"\1\2", regex=True), "coerce")
+        times = of_digits(weeks, header, "yyyyww")
+    elif (iso := _iso(text)) is not None:
+        times = iso
+    else:
+        times = _in_parts(text, time_format or header, day_first, dated)
+    return pd.Series(times, column.index)
+
+
+def _seconds(times: pd.Series) -> pd.Series:
+    return (
+        (times - times.min().floor("D")).dt.total_seconds()
+        if times.count()
+        else times.isna() * np.nan
+    )
+
+
+def _iso(text: pd.Series) -> pd.Series | None:
+    """The usual case, for which pandas is quick."""
+    if not re.fullmatch(r"(\d{4}-\d\d|\d{8}T)[-+:.\dTZ ]*", text.iloc[0]):
+        return None
+    times = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
+    return _seconds(times) if times.notna().all() else None
+
+
+def _in_parts(text: pd.Series, hint: str, day_first: bool | None, dated: bool) -> pd.Series:
+    parts = text.str.extract(_STAMP).astype(object)
+    dates = parts["date"].fillna(text) + parts["year"].fillna("")
+    undated = re.fullmatch(_DAYS, dates.iloc[0])
+    first, middle, last = (parts[name].astype(float) for name in ("first", "middle", "last"))
+    first = first.mask(parts["half"].notna(), first % 12 + 12 * parts["half"].isin([*"Pp"]))
+    fraction = ("0." + parts["fraction"].fillna("0")).astype(float)
+    clock = 3_600 * first + 60 * middle + last.fillna(0) + fraction
+    if undated and not (dated or parts["half"].count()) and _in_minutes(parts, text.iloc[0], hint):
+        clock = clock.mask(last.isna(), 60 * first + middle + fraction)
+    if undated:
+        days = dates.str.extract(f"^{_DAYS}$")[0].astype(float).mask(dates == "", 0)
+        return DAY * days + clock - _offsets(parts, None)
+    # A spreadsheet leaves out the clock at midnight.
+    clock = clock.fillna(0)
+    days = _dates(dates, clock, day_first)
+    return _seconds(days) + clock - _offsets(parts, days + pd.to_timedelta(clock, "s"))
+
+
+def _in_minutes(parts: pd.DataFrame, example: str, hint: str) -> bool:
+    """Whether a clock in two parts counts minutes and seconds."""
+    if unit := re.search(r"\b([hm])[a-z]*:[ms]", hint.lower()):
+        return unit[1] == "m"
+    if parts["last"].count() or parts["fraction"].count():
+        return True
+    if re.match("0+:", example):
         raise ValueError(
-            f"Dates such as {first!r} may start with the day or the month: "
+            f"A time such as {example!r} may be h:m or m:s: say which, with --time-format hh:mm "
+            "or --time-format mm:ss."
+        )
+    return False
+
+
+def _offsets(parts: pd.DataFrame, local: pd.Series | None) -> pd.Series | float:
+    """How many seconds each time is ahead of UTC, give or take a constant."""
+    if parts["offset"].count():
+        hours, minutes = (parts[name].astype(float).fillna(0) for name in ("offset", "part"))
+        return 3_600 * hours + 60 * np.copysign(minutes, hours)
+    zones = list(parts["zone"].dropna().unique())
+    summer = list(filter(_SUMMER.fullmatch, zones))
+    if len(zones) == 1 and "/" in zones[0] and local is not None:
+        try:
+            there = local.dt.tz_localize(zones[0], ambiguous="infer")
+        # The kinds of error depend on pandas' version.
+        except Exception:
+            raise ValueError(f"These are not all times in {zones[0]}: save them in UTC.") from None
+        return (local - there.dt.tz_convert(None)).dt.total_seconds()
+    if len(zones) > 1 and (len(zones), len(summer)) != (2, 1):
+        raise ValueError(f"The times are in the zones {few(zones)}: save them in UTC.")
+    return 3_600.0 * parts["zone"].isin(summer) if len(zones) > 1 else 0.0
+
+
+def _dates(text: pd.Series, clock: pd.Series, day_first: bool | None) -> pd.Series:
+    """In the order of day and month that reads every cell, and then in which the times run on."""
+    example = text.iloc[0]
+    # Nobody puts the day between a leading year and the month.
+    orders = (
+        [False] if example[:4].isdigit() else [False, True] if day_first is None else [day_first]
+    )
+    readings = [_parsed(text, _SHORT_YEARS[0], order) for order in orders]
+    readings = [each for each in readings if each.count() == max(r.count() for r in readings)]
+    steps = [(_seconds(each) + clock).dropna().diff() for each in readings]
+    one_way = [r for r, step in zip(readings, steps, strict=True) if step.min() * step.max() >= 0]
+    found, other = (one_way or readings)[0], (one_way or readings)[-1]
+    if found.count() < len(text):
+        return found
+    if not _seconds(found).equals(_seconds(other)):
+        raise ValueError(
+            f"Dates such as {example!r} may start with the day or the month: "
             "say which, with --day-first or --month-first."
         )
-    return ordered[0]
-
-
-def seconds(times: pd.Series) -> pd.Series:
-    """Since the first. A clock that only falls by most of a day passed midnight."""
-    if times.max() - times.min() < DAY:
-        carried = times + DAY * (times.ffill().diff() < -DAY / 2).cumsum()
-        times = carried if carried.dropna().is_monotonic_increasing else times
-    return (times - times.min()).dt.total_seconds()
-
-
-def of_numbers(column: pd.Series, header: str) -> pd.Series:
-    """Times if the numbers spell dates or clock times, such as 202403 or 235930; else as is."""
-    named, known = (
-        re.search("yyyymm(dd)?(hh)?(mm)?(ss)?|hhmm(ss)?", header.lower()),
-        column.dropna(),
-    )
-    for layout, (low, high) in _DIGITS.items() if named or not re.search(r"[(\[]", header) else ():
-        spelled, clock = layout.translate(_SPELLED), not low
-        if (named and named[0] != spelled) or not low <= known.min() <= known.max() < high:
-            continue
-        if clock and ((known % 100 >= 60).any() or not (named or known.max() >= 100)):
-            continue
-        digits = known.astype(int).astype(str).str.zfill(len(spelled))
-        dates = pd.to_datetime(digits, format=layout, errors="coerce")
-        if not dates.dt.strftime(layout).eq(digits).all() or (not clock and (known % 1).any()):
-            continue
-        read = elapsed(dates, None) + pd.to_timedelta((known % 1).round(6), unit="s")
-        # Steps in the wrong reading leap wherever a minute, a day or a year ends.
-        plain, timed = (
-            np.diff(np.sort(times[~known.duplicated()])) for times in (known, seconds(read))
-        )
-        # Seconds since 1970 have ten digits too, and many plain times start near zero.
-        small = known.iloc[0] < 1e4
-        steadier = len(plain) and _spread(timed) < _spread(plain) / (10 if small else 2) - 1e-6
-        if named or len(spelled) in (8, 12, 14) or (steadier and known.max() >= 24e2):
-            return read.reindex(column.index)
-        if clock and (steadier or not (small or np.allclose(plain, timed))):
+    if day_first is None and re.match(_SHORT_YEARS[1], example):
+        turned = _parsed(text, _SHORT_YEARS[1], False)
+        if turned.count() == len(text) and _seconds(turned).max() < _seconds(found).max():
             raise ValueError(
-                f"The times in {header!r} may be plain numbers or HHMMSS: say which in the header, "
-                "as in 'time (s)', 'time (hhmmss)' or 'time (hhmm)'."
+                f"Dates such as {example!r} may start with the year: if so, give --time-format, as "
+                "in '%y-%m-%d'; if not, --day-first or --month-first."
             )
-    return column
+    return found
 
 
-def _spread(steps: np.ndarray) -> float:
-    return steps.std() / steps.mean()
-
-
-def _dates(column: pd.Series, day_first: bool) -> pd.Series:
-    # pandas guesses no format with a two-digit year, and warns when the order is not as asked.
-    column = column.str.replace(r"^(\d\d?[-/.]\w+[-/.])(\d\d)\b", r"\g<1>20\2", regex=True)
+def _parsed(text: pd.Series, short_year: str, day_first: bool) -> pd.Series:
+    places, distinct = pd.factorize(text)
+    spelled = pd.Series(distinct, dtype=object)
+    parts = spelled.str.extract(short_year).dropna()
+    if len(parts):
+        years = with_century(parts[1].to_numpy(int)).astype(str)
+        spelled[parts.index] = parts[0] + years + parts[2]
+    # pandas warns when the order is not as asked.
     with warnings.catch_warnings(action="ignore"):
-        layout = guess_datetime_format(column.dropna().iloc[0], dayfirst=day_first) or "mixed"
-        dates = pd.to_datetime(column, format=layout, dayfirst=day_first, utc=True, errors="coerce")
-    return elapsed(dates, None)
+        layout = guess_datetime_format(spelled[0], dayfirst=day_first) or "mixed"
+        dates = pd.to_datetime(spelled, format=layout, dayfirst=day_first, errors="coerce")
+    return dates.iloc[places].set_axis(text.index)

@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jaxtyping import PyTree
 
-from jid.io.atomic import write_arrays
+from jid.io.atomic import remove_drafts, write_arrays
 from jid.montecarlo.identity import differences, identity_of
 from jid.montecarlo.results import Results
 from jid.montecarlo.trials import Trials
@@ -32,10 +32,13 @@ class Checkpoint:
             raise FileNotFoundError(f"Cannot write {path}: its folder does not exist.")
         self.identity = {"format": np.asarray(FORMAT), **identity_of(runner, count, keep)}
         self.next_write = 0.0
+        self.writer = not self.devices.several_hosts or jax.process_index() == 0
 
     def read(self) -> Results | None:
         """The saved results; None if nothing was saved yet."""
         state = self._read() if self.path.exists() else None
+        if self.writer:
+            remove_drafts(self.path)
         if self.devices.several_hosts:
             done = np.asarray(0 if state is None else state.done)
             multihost_utils.assert_equal(done, "All hosts must see the same checkpoint file.")
@@ -44,8 +47,7 @@ class Checkpoint:
     def write(self, state: Callable[[], Results], last: bool) -> None:
         """`state()` is called only if a write is due."""
         started = time.monotonic()
-        writer = not self.devices.several_hosts or jax.process_index() == 0
-        if writer and (last or started >= self.next_write):
+        if self.writer and (last or started >= self.next_write):
             write_arrays(self.path, self.identity | _named(state()))
             self.next_write = started + (time.monotonic() - started) / _WRITING_SHARE
 

@@ -1,0 +1,118 @@
+"""Where the parts of a table stand in a grid of cells: its header, its data and its settings."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jid.io.names import TIME_NAMES, short_names
+
+_UNITS = re.compile(
+    r"[(\[].*[)\]]|.*[/^°%:].*|[-+\d.eE]*|[mµunkM]?(s|m|V|A|N|g|W|J|Hz|Pa|K|C|T|M|[lL]|mol)"
+    r"|sec|min|h|d|days?|years?|(?i:deg ?[CF]?|volts?|amps?)|rad|rpm|bar|cm|Nm|a\.?u\.?"
+)
+_STEP = re.compile(
+    r"(?i)(delta_?[xt]|dt|x?_?increment|h_?resolution|time_?step|sampl(e|ing)_?(interval|period))"
+    r"|sampl(e|ing)_?(?P<rate>rate|freq|frequency)"
+)
+
+
+class TableLayout(NamedTuple):
+    """Of the grid's rows that are not blank.
+
+    Attributes:
+        start: The place of the first row of data.
+        valued: Whether each column holds values.
+        beside: The columns that list settings next to the data.
+    """
+
+    start: int
+    valued: pd.Series
+    beside: list[int]
+
+
+def is_value(cell: object) -> bool:
+    return bool(re.match(r"\W{0,3}\d", str(cell)))
+
+
+def layout_of(rows: pd.DataFrame) -> TableLayout:
+    """The lower half of the rows shows what data look like."""
+    text = rows.notna() & ~rows.map(is_value)
+    values, lower = rows.notna() & ~text, slice(len(rows) // 2, None)
+    valued, unused = values[lower].sum() > text[lower].sum(), rows[lower].isna().all()
+    if not valued.any():
+        raise ValueError("There is no table of numbers in this file.")
+    found, wrong = (mask.loc[:, valued].sum(axis=1).to_numpy() for mask in (values, text))
+    runs = "".join(np.where((found > 0) & (wrong == 0), "d", "-"))
+    block = "d" * min(3, max(map(len, runs.split("-"))))
+    start = runs.find(block)
+    # Settings pass for data, until a header follows that they do not fit.
+    keyed = text.loc[:, unused & (valued.cumsum() == 0)].any(axis=1).to_numpy()
+    for place in np.flatnonzero((wrong > 0) & (found + wrong == valued.sum())):
+        if place < start or block not in runs[place:] or rows[: place + 1].duplicated().iloc[-1]:
+            continue
+        unlike = keyed[start:place].any() or found[start:place].max() < np.median(found[place:])
+        if (unlike and not found[place]) or _names_time(rows.iloc[place]):
+            start = runs.find(block, place)
+    # Rows just above that are mostly numbers are damaged data, which must not pass for a header.
+    while (
+        start > 1
+        and 2 * found[start - 1] >= valued.sum()
+        and wrong[: start - 1].max() > 0
+        and not (keyed[start - 1] or _names_time(rows.iloc[start - 1]))
+    ):
+        start -= 1
+    return TableLayout(start, valued, _beside(text[start:], unused, rows[start:].notna().any()))
+
+
+def _beside(text: pd.DataFrame, unused: pd.Series, filled: pd.Series) -> list[int]:
+    """Neighbouring columns that end early, at the left edge or past a blank one, and list names."""
+    found: list[int] = []
+    for _, panel in unused[unused].groupby((~unused).cumsum()):
+        apart = panel.index[0] == unused.index[0] or not filled[panel.index[0]]
+        if apart and text[panel.index].sum().max() > 2:
+            found += list(panel.index)
+    return found
+
+
+def header_of(
+    above: pd.DataFrame, width: int, least: int, remarks: Sequence[list[str]]
+) -> pd.Series:
+    """The last row of names, which may stand above rows of units. A remark may be that row."""
+    rows = [row.dropna().astype(str).str.removesuffix(".0") for _, row in above.iterrows()]
+    full = [row for row in rows if len(row) > 1 or (len(row) >= width - 1 <= row.index[0])]
+    full = full if any(len(row) >= least for row in full) else []
+    spoken = dict.fromkeys(tuple(row) for row in remarks if len(row) == width)
+    full = full or [pd.Series(row).str.strip(' "') for row in spoken]
+    header = full[-1] if full else pd.Series()
+    for upper in reversed(full[-4:-1]):
+        units = header.reindex(upper.index, fill_value="").map(_UNITS.fullmatch).notna().mean()
+        timed = _names_time(upper) and not upper.map(is_value).any()
+        if (
+            len(upper) >= max(width, len(header))
+            and not _names_time(header)
+            and (timed or units >= 0.6)
+        ):
+            header = upper
+    return header
+
+
+def _names_time(row: pd.Series) -> bool:
+    """By more than a unit such as seconds."""
+    names = short_names([cell for cell in row if isinstance(cell, str)])
+    return any(pattern.fullmatch(name) for pattern in TIME_NAMES[:4] for name in names)
+
+
+def step_in(settings: pd.DataFrame) -> float | None:
+    """The time between rows, if a setting gives it or the rate, next to or under its name."""
+    cells = np.pad(settings.to_numpy(object), ((0, 1), (0, 1)), constant_values=np.nan)
+    for (row, column), cell in np.ndenumerate(cells):
+        name, _, inline = str(cell).replace("=", ":").partition(":")
+        if isinstance(cell, str) and (setting := _STEP.fullmatch(short_names([name])[0])):
+            for value in (inline, cells[row, column + 1], cells[row + 1, column]):
+                number = re.fullmatch(r" ?\+?(\d*[.,]?\d+(?:[eE][-+]?\d+)?) ?(s|Hz)?", str(value))
+                if number and (size := float(number[1].replace(",", "."))):
+                    return 1 / size if setting["rate"] else size
+    return None
