@@ -1,8 +1,9 @@
 """Do a trajectory's bounds hold, and do `refine` and `estimate` agree, under each kind of error?
 
-python benchmarks/trajectories.py [--draws 10] [--seed 0] [--calls refine estimate]
+python benchmarks/trajectories.py [--draws 10] [--seed 0] [--calls refine estimate] [--kinds …]
 
-A wrong model lacks one term, of a random size, under white or correlated noise.
+A wrong model lacks one term, of a random size, under white or correlated noise. A late channel
+is up to three quarters of a step late, and a lagging sensor has a time constant of up to one step.
 """
 
 import argparse
@@ -21,8 +22,13 @@ import jid
 
 jax.config.update("jax_enable_x64", True)
 
-KINDS = ("white", "correlated", "long memory", "disturbance", "noisy input", "wrong model")
+KINDS = (
+    *("white", "correlated", "long memory", "disturbance", "noisy input", "wrong model"),
+    *("late channel", "lagging sensor", "outliers", "short", "short disturbance", "running total"),
+)
 _SAMPLES, _PARTS = 401, 4
+# A short record keeps so many samples, at this stride.
+_FEW, _STRIDE = 16, 8
 
 
 class System(NamedTuple):
@@ -90,9 +96,12 @@ def record(system: System, kind: str, random: np.random.Generator) -> jid.Sample
     step, level = times[1] / _PARTS, 10 ** random.uniform(-3, -1.7)
     size = 10 ** random.uniform(-2.5, 0) if kind == "wrong model" else 0.0
     kicks = np.zeros((_SAMPLES * _PARTS, len(system.start)))
-    if kind == "disturbance":
+    if kind.endswith("disturbance"):
         kicks[:, -1 if system.sensors == "x" and "2)" in system.formulas[0] else 0] = (
-            level * random.normal(size=len(kicks)) / np.sqrt(step)
+            (1 if kind == "disturbance" else 5)
+            * level
+            * random.normal(size=len(kicks))
+            / np.sqrt(step)
         )
     drive, path = system.drive or np.zeros_like, [np.array(system.start)]
 
@@ -105,7 +114,13 @@ def record(system: System, kind: str, random: np.random.Generator) -> jid.Sample
         b = rate(t + step / 2, y + step / 2 * a, kick)
         c = rate(t + step / 2, y + step / 2 * b, kick)
         path.append(y + step / 6 * (a + 2 * b + 2 * c + rate(t + step - 1e-6, y + step * c, kick)))
-    clean = np.array(path)[::_PARTS, : len(system.sensors)].T
+    fine = np.array(path)[:, : len(system.sensors)].T
+    if kind == "late channel":
+        fine[-1] = np.roll(fine[-1], random.integers(1, _PARTS))
+    if kind == "lagging sensor":
+        kept = np.exp(-1 / random.uniform(0.5, _PARTS))
+        fine[-1] = fine[-1, 0] + lfilter([1 - kept], [1, -kept], fine[-1] - fine[-1, 0])
+    clean = fine[:, ::_PARTS]
     memory = {
         "correlated": random.choice([0.5, 0.8]),
         "long memory": 0.97,
@@ -119,7 +134,31 @@ def record(system: System, kind: str, random: np.random.Generator) -> jid.Sample
     if system.drive:
         blur = 3 * level if kind == "noisy input" else 0.0
         variables["u"] = drive(times) + blur * random.normal(size=_SAMPLES)
-    return jid.Samples({"t": times}, variables)
+    if kind == "outliers":
+        for values in variables.values():
+            values[random.choice(_SAMPLES, 4)] = random.choice([-999.0, 0.0, 50.0], 4)
+    if kind == "running total":
+        size, x = 1 / level, variables["x"]
+        x[:] = clean[0, 0] - np.r_[0, random.poisson(-size * np.diff(clean[0])).cumsum()] / size
+    rows = slice(None)
+    if kind.startswith("short") or (kind == "running total" and random.random() < 0.5):
+        rows = slice(0, _FEW * _STRIDE, _STRIDE)
+    elif kind in ("late channel", "lagging sensor"):
+        rows = slice(5, None)
+    return jid.Samples({"t": times[rows]}, {name: each[rows] for name, each in variables.items()})
+
+
+def suits(system: System, kind: str) -> bool:
+    channels = len(system.sensors) + bool(system.drive)
+    return {
+        "noisy input": bool(system.drive),
+        "late channel": channels > 1,
+        "lagging sensor": channels > 1,
+        "running total": channels == 1,
+        # Few samples of an input do not say what it did.
+        "short": not system.drive,
+        "short disturbance": not system.drive,
+    }.get(kind, True)
 
 
 def fitted(call: str, system: System, data: jid.Samples) -> tuple[bool, np.ndarray]:
@@ -135,12 +174,12 @@ def fitted(call: str, system: System, data: jid.Samples) -> tuple[bool, np.ndarr
     return fit.certified, np.hstack(parts)
 
 
-def main(draws: int, seed: int, calls: list[str]) -> None:
+def main(draws: int, seed: int, calls: list[str], kinds: list[str]) -> None:
     rows = []
-    for kind in KINDS:
+    for kind in kinds:
         found, alike = defaultdict(list), []
         for (place, system), draw in itertools.product(enumerate(SYSTEMS.values()), range(draws)):
-            if kind == "noisy input" and not system.drive:
+            if not suits(system, kind):
                 continue
             random = np.random.default_rng([seed, KINDS.index(kind), place, draw])
             data, results = record(system, kind, random), []
@@ -173,5 +212,6 @@ if __name__ == "__main__":
     parser.add_argument("--draws", type=int, default=10, help="for each system and kind of error")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--calls", nargs="+", default=["refine", "estimate"])
+    parser.add_argument("--kinds", nargs="+", default=KINDS, choices=KINDS)
     arguments = parser.parse_args()
-    main(arguments.draws, arguments.seed, arguments.calls)
+    main(arguments.draws, arguments.seed, arguments.calls, arguments.kinds)

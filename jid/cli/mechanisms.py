@@ -75,6 +75,9 @@ def estimate(
     limits: Annotated[Texts, _many("--limit", "NAME=LOW:HIGH", "Either end may be empty.")] = None,
     per_run: Annotated[Texts, _many("--per-run", "NAME", "A parameter of each run's own.")] = None,
     noise: NoiseTexts = None,
+    start_time: Annotated[
+        float | None, typer.Option(help="When the starts hold, if not at the first row.")
+    ] = None,
     derive: Annotated[Texts, _many("--derive", "EXPRESSION", "Also estimate this.")] = None,
     profile: Annotated[Texts, _many("--profile", "NAME", "Give its 95 % profile interval.")] = None,
     time: TimeColumn = None,
@@ -113,6 +116,7 @@ def estimate(
             limits=dict(map(_limit, limits or ())),
             per_run=per_run or (),
             noise=noise_of(noise, list(model.observe)),
+            start_time=start_time,
             key=jax.random.key(seed),
         )
         derived = {text: fit.derive(text) for text in derive or ()}

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 from jax import Array
 
 from jid.io.read import as_runs
@@ -11,8 +10,8 @@ from jid.models.estimate import Estimate
 from jid.models.mechanism import Mechanism
 from jid.models.summary import EstimateSummary
 from jid.shooting.problem import ByRun, Limits, Problem
+from jid.shooting.resistance import resistant_fit
 from jid.shooting.rivals import from_anywhere, on_host
-from jid.shooting.timing import with_best_timing
 from jid.shooting.track import whole_runs
 from jid.solver.noise import NoiseOption
 
@@ -28,6 +27,7 @@ def estimate(
     limits: Limits | None = None,
     per_run: Sequence[str] = (),
     noise: NoiseOption = None,
+    start_time: ByRun | None = None,
     time: str | None = None,
     dt: float | None = None,
     key: Array | None = None,
@@ -43,8 +43,10 @@ def estimate(
         guess: Values near which to search, in the same form.
         limits: `(low, high)` for any unknown, with None for no limit.
         per_run: The parameters that differ between runs. Starts always do.
-        noise: A standard deviation, a share such as "2%", "constant" or "proportional"; or a dict
-            of those by sensor or input. By default the residuals tell the kind and the size.
+        noise: A standard deviation, a share such as "2%", "constant" or "proportional"; a name, for
+            one unknown level that sensors share; or a dict of those by sensor or input. By default
+            each sensor's residuals tell its kind and its size.
+        start_time: When the starts hold, if not at a run's first row; or a list by run.
         key: A JAX random key for the starts; a fixed one by default.
 
     Returns:
@@ -64,25 +66,18 @@ def estimate(
         field = model.field
         runs = whole_runs(as_runs(data, [*field.sensors, *field.inputs], time, dt), field)
         problem = Problem.of(
-            field, runs, known=known, guess=guess, limits=limits, per_run=per_run, noise=noise
+            field,
+            runs,
+            known=known,
+            guess=guess,
+            limits=limits,
+            per_run=per_run,
+            noise=noise,
+            start_time=start_time,
         )
         if not problem.names:
             raise ValueError("Everything is known, so there is nothing to estimate.")
         if (count := len(problem.names)) > MAX_UNKNOWNS:
             raise ValueError(f"A fit may have {MAX_UNKNOWNS} unknowns at most, not {count}.")
-        optimum = with_best_timing(problem, functools.partial(from_anywhere, random=random))
-        optimum = optimum._replace(notes=(*_late_starts(problem), *optimum.notes))
+        optimum = resistant_fit(problem, functools.partial(from_anywhere, random=random))
         return Estimate(model, EstimateSummary.of(optimum), optimum)
-
-
-def _late_starts(problem: Problem) -> list[str]:
-    """An assay's first sample often comes after the dose that the user gave as its start."""
-    track, given = problem.track, {name.partition("[")[0] for name in problem.known}
-    firsts = track.times[track.firsts]
-    late = firsts[(firsts > 0) & (firsts < np.ptp(track.times))]
-    if not len(late) or given.isdisjoint(problem.field.starts):
-        return []
-    return [
-        f"The known starts were taken to hold at the first time, t = {late[0]:g}. If they hold at "
-        "t = 0, add a row for that time with the sensors left empty, and fit again."
-    ]

@@ -16,14 +16,15 @@ from jid.models.model import Model
 from jid.models.replay import between_jumps
 from jid.models.summary import EstimateSummary
 from jid.runtime.linalg import least_squares
+from jid.samples.outliers import tamed
 from jid.samples.samples import Samples
 from jid.shooting.likelihood import FAILURES, NotConverged
-from jid.shooting.optimum import Optimum
+from jid.shooting.optimum import Optimum, too_loud
 from jid.shooting.problem import Problem
+from jid.shooting.resistance import resistant_fit
 from jid.shooting.rivals import on_host
 from jid.shooting.smoothed import from_samples
 from jid.shooting.spectrum import WINDOW
-from jid.shooting.timing import with_best_timing
 from jid.shooting.track import Recording, change_time, track_of, with_smoothed_states
 from jid.solver.certificate import Status
 from jid.solver.margins import ALIKE
@@ -79,20 +80,31 @@ def refine(
         if Number(0.0) in field.targets:
             raise ValueError("To refine '0 ~ …', make one of its terms the target.")
         runs = as_runs(data, fit.variables, time, dt)
-        problem = _problem(fit, field, runs, noise)
+        pieces = between_jumps(runs, fit.equations, field)
+        problem = _problem(fit, field, runs, [piece for run in pieces for piece in run], noise)
         try:
             # A jump that was cut out may be an input's doing, which the trajectory then never sees.
             blind = bool(field.inputs) and len(problem.recordings) > len(runs)
-            return _refined(fit, with_best_timing(problem, from_samples), blind)
+            optimum = resistant_fit(problem, from_samples)
+            numbers = [number for number, run in enumerate(pieces) for _ in run]
+            outliers = tuple(each._replace(run=numbers[each.run]) for each in optimum.outliers)
+            return _refined(fit, optimum._replace(outliers=outliers), blind)
         except FAILURES as failure:
             note = f"The refinement did not converge ({failure}), so this is still the weak fit."
     warnings.warn(note, RuntimeWarning, stacklevel=2)
-    return Fit(fit.equations, lambda: [note, *fit.advice], field.functions)
+    return Fit(
+        fit.equations,
+        lambda: [note, *fit.advice],
+        field.functions,
+        timing=fit.timing,
+        outliers=fit.outliers,
+    )
 
 
-def _problem(fit: Fit, field: Dynamics, runs: Sequence[Samples], noise: NoiseOption) -> Problem:
+def _problem(
+    fit: Fit, field: Dynamics, runs: Sequence[Samples], pieces: list[Recording], noise: NoiseOption
+) -> Problem:
     """Each stretch between long gaps and jumps is a run, which starts on the smoothed samples."""
-    pieces = [piece for run in between_jumps(runs, fit.equations, field) for piece in run]
     if any(len(piece.stretches) > 1 for piece in pieces):
         longest = change_time(track_of([Recording.of(run, field) for run in runs], field))
         pieces = [piece.bridged(longest) for piece in pieces]
@@ -101,7 +113,7 @@ def _problem(fit: Fit, field: Dynamics, runs: Sequence[Samples], noise: NoiseOpt
     used = {name: stated[name] for name in (*field.sensors, *field.inputs) if name in stated}
     problem = Problem.of(field, pieces, noise=used, anchored=anchored)
     track = with_smoothed_states(problem.track, pieces, field)
-    guess = [_start(equation, runs, field.functions) for equation in fit.equations]
+    guess = [_start(equation, runs, field) for equation in fit.equations]
     scales = [equation.scales for equation in fit.equations]
     if anchored:
         guess += list(track.guess[track.firsts].T)
@@ -114,11 +126,12 @@ def _problem(fit: Fit, field: Dynamics, runs: Sequence[Samples], noise: NoiseOpt
     return problem._replace(track=track, guess=np.concatenate(guess), unknowns=unknowns)
 
 
-def _start(weak: Equation, runs: Sequence[Samples], functions: Functions) -> np.ndarray:
+def _start(weak: Equation, runs: Sequence[Samples], field: Dynamics) -> np.ndarray:
     """A fit that is short of rank has zeros, perhaps for a mass. Least squares has none."""
     if weak.rank == len(weak.terms):
         return weak.coefficients
-    system = assemble(runs, weak.formula, functions=functions, test_functions="compact")
+    runs, _ = tamed(runs, field.sensors)
+    system = assemble(runs, weak.formula, functions=field.functions, test_functions="compact")
     G, b = map(np.asarray, system.weighted())
     return np.asarray(least_squares(G, b[:, 0]))
 
@@ -132,27 +145,38 @@ def _refined(fit: Fit, optimum: Optimum, blind: bool) -> Fit:
     pruned, residual = any(each.pruned for each in fit.equations), optimum.linearised.residual
     stands = summary.status == Status.CERTIFIED and not pruned and not blind
     ends, equations = np.cumsum([len(each.terms) for each in fit.equations]), []
+    weak_values = np.concatenate([each.coefficients for each in fit.equations])
+    allowed = np.concatenate([each.error_bounds for each in fit.equations])
+    moves = abs(summary.point[: ends[-1]] - weak_values)
+    refuted = bool(np.any(moves > allowed + optimum.ruling.linear_bounds[: ends[-1]]))
     for weak, end in zip(fit.equations, ends, strict=True):
         places = slice(end - len(weak.terms), end)
-        values = summary.point[places]
-        moves = abs(values - weak.coefficients)
-        if np.any(moves > weak.error_bounds + optimum.ruling.linear_bounds[places]):
-            raise NotConverged("its answer lies outside the weak fit's bounds")
-        moved = weak.error_bounds + moves
+        values, moved = summary.point[places], weak.error_bounds + moves[places]
         equation = replace(weak, coefficients=values, error_bounds=moved, refined=True)
         if stands and _independent(weak, optimum):
             bounds = summary.bounds[places]
+            if refuted:
+                # One of the two certificates is wrong, so the bounds cover both.
+                bounds = np.maximum(bounds, np.where(np.isinf(moved), 0.0, moved))
+            elif residual.slow:
+                # A slow residual leaves the trajectory's bounds far wider than they need be.
+                bounds = np.minimum(bounds, moved)
             equation = replace(
                 equation,
-                # A slow residual leaves the trajectory's bounds far wider than they need be.
-                error_bounds=np.minimum(bounds, moved) if residual.slow else bounds,
+                error_bounds=bounds,
                 status=summary.status,
                 rank=len(values),
                 relations=weak.relations[:0],
             )
+        elif refuted or too_loud(optimum.best).any():
+            equation = replace(equation, error_bounds=moved + np.inf, status=Status.MISFIT)
         equations.append(equation)
-    notes = list(summary.notes)
-    if not stands and not pruned:
+    # What a residual points to matters only if the fit is a misfit after all.
+    misfit = any(each.status == Status.MISFIT for each in equations)
+    notes = list(summary.notes if misfit else optimum.notes)
+    if refuted:
+        notes.append("The trajectory fits best outside the weak fit's bounds, so do not use those.")
+    elif not stands and not pruned and not misfit:
         notes.append(
             "The trajectory has no certificate of its own, so the bounds rest on the weak fit. "
             "The standard errors allow for correlated noise and for a disturbance."
@@ -164,6 +188,7 @@ def _refined(fit: Fit, optimum: Optimum, blind: bool) -> Fit:
         field.functions,
         summary.sensors,
         summary.timing,
+        summary.outliers,
     )
 
 

@@ -24,6 +24,7 @@ from jid.models.text import Json
 from jid.runtime.arrays import whole_number
 from jid.runtime.serial import serially
 from jid.runtime.serialisation import Picklable
+from jid.samples.outliers import Outlier
 from jid.shooting.optimum import Optimum
 from jid.shooting.problem import ByRun, Problem
 from jid.shooting.profile import Profile, profile
@@ -106,6 +107,11 @@ class Estimate(Picklable):
         return self.summary.timing
 
     @property
+    def outliers(self) -> tuple[Outlier, ...]:
+        """The wild readings that were left out, each with its variable, run, time and value."""
+        return self.summary.outliers
+
+    @property
     def advice(self) -> list[str]:
         """What to do next, in sentences; empty if nothing needs doing."""
         return report.advice(self.summary)
@@ -176,32 +182,41 @@ class Estimate(Picklable):
         return simulate_values(field, every, times, inputs, solver, rtol, max_steps, self.timing)
 
     def replay(
-        self, data: object, known: Mapping[str, ByRun] | None = None
+        self,
+        data: object,
+        known: Mapping[str, ByRun] | None = None,
+        start_time: ByRun | None = None,
     ) -> list[dict[str, np.ndarray]]:
         """Run the fitted mechanism along a record, from the start that suits the record best.
 
         Args:
             data: As in `estimate`. A parameter that differed between runs is fitted anew too.
             known: The starts, and such parameters, that are known for this record.
+            start_time: As in `estimate`.
 
         Returns:
             For each run, its times and the model's value of each sensor, by name.
         """
         field = self._dynamics()
-        return columns_of(field, self._replayed(field, data, known=known))
+        return columns_of(field, self._replayed(field, data, known=known, start_time=start_time))
 
-    def score(self, data: object, known: Mapping[str, ByRun] | None = None) -> dict[str, float]:
+    def score(
+        self,
+        data: object,
+        known: Mapping[str, ByRun] | None = None,
+        start_time: ByRun | None = None,
+    ) -> dict[str, float]:
         """Say how well the fitted mechanism predicts a record.
 
         Args:
-            data, known: As in `replay`.
+            data, known, start_time: As in `replay`.
 
         Returns:
             Each sensor's RMS error over its standard deviation: 0 is perfect, 1 is the mean's.
             It is infinite if the mechanism blows up from every start.
         """
         field = self._dynamics()
-        return scores_of(field, self._replayed(field, data, known=known))
+        return scores_of(field, self._replayed(field, data, known=known, start_time=start_time))
 
     def to_sympy(self) -> list["sympy.Eq"]:
         """Returns a `sympy.Eq` for each equation, with the values that all runs share put in."""
@@ -278,6 +293,7 @@ class Estimate(Picklable):
         data: object,
         horizon: float | None = None,
         known: Mapping[str, ByRun] | None = None,
+        start_time: ByRun | None = None,
     ) -> list[Replayed]:
         if horizon is not None:
             raise ValueError("An Estimate finds its own starts, so it takes no horizon.")
@@ -291,6 +307,7 @@ class Estimate(Picklable):
                 field,
                 whole_runs(as_runs(data, [*field.sensors, *field.inputs]), field),
                 known=given,
+                start_time=start_time,
                 limits={name: ends for name, ends in limits.items() if name not in given},
                 per_run=[name for name in field.parameters if name not in given],
                 noise={name: Noise(None, s.proportional) for name, s in summary.sensors.items()},
@@ -299,7 +316,7 @@ class Estimate(Picklable):
             arrays = (
                 problem.track.times,
                 problem.track.observed,
-                likeliest_readings(problem, random),
+                likeliest_readings(problem.without(problem.track.suspects()), random),
             )
         return list(map(Replayed, *map(problem.track.by_run, arrays)))
 

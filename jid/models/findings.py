@@ -13,6 +13,7 @@ class Sensor(NamedTuple):
     Attributes:
         proportional: Whether those two are shares of the value.
         memory: The time over which the noise stays correlated; zero if it is white.
+        explained: The share of its readings' variance that the fit explains, if that is known.
     """
 
     samples: int
@@ -20,6 +21,7 @@ class Sensor(NamedTuple):
     residual: float
     proportional: bool
     memory: float = 0.0
+    explained: float | None = None
 
 
 class Findings(NamedTuple):

@@ -14,6 +14,7 @@ from jid.integrate.forcing import PiecewiseCubic, forcings_of
 from jid.models.equation import Equation
 from jid.samples.assembly import record_of
 from jid.samples.known import known_jumps
+from jid.samples.outliers import tamed
 from jid.samples.plan import Plan
 from jid.samples.samples import Samples
 from jid.samples.signals import cubics, estimates
@@ -49,7 +50,7 @@ def between_jumps(
 ) -> list[list[Recording]]:
     """Each run in the pieces between the jumps of its states, and in stretches between its gaps."""
     recordings, moments = [Recording.of(run, field) for run in data], [np.zeros(0)] * len(data)
-    runs = [run for run in data if isinstance(run, Samples)]
+    runs, _ = tamed([run for run in data if isinstance(run, Samples)], field.sensors)
     for equation in equations:
         record = record_of(
             runs, equation.formula, Plan("compact"), field.functions, inputs=field.inputs

@@ -6,7 +6,7 @@ import numpy as np
 
 from jid.models.mechanism import Mechanism
 from jid.models.summary import EstimateSummary
-from jid.models.text import listed, plus_minus, wrapped
+from jid.models.text import left_out, listed, plus_minus, wrapped
 from jid.solver.certificate import Status
 
 _MOST_RIVALS = 3
@@ -28,15 +28,45 @@ def report(
     known = [f"{name} = {value:g}" for name, value in summary.known.items()]
     lines = [str(model), wrapped(listed(known), "Known:      ")] if known else [str(model)]
     lines += ["", f"{summary.status}: rank {summary.rank} of {len(summary.point)}"]
+    if summary.status == Status.MISFIT:
+        lines.append(wrapped(_what_holds(summary), "  "))
     lines += ["  " + "".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     lines.append("")
     for name, sensor in summary.sensors.items():
         size = f"{sensor.residual:.3g}"
         size = f"{100 * sensor.residual:.3g} % of the value" if sensor.proportional else size
         lines.append(f"The {sensor.samples:,} samples of {name} leave an RMS residual of {size}.")
+    if summary.outliers:
+        lines.append(left_out(summary.outliers))
     if notes := advice(summary):
         lines += ["", "What to do next:", *(wrapped(text, "  - ") for text in notes)]
     return "\n".join(lines)
+
+
+def _what_holds(summary: EstimateSummary) -> str:
+    """A model that is not exact may still be of use."""
+    shares = [
+        f"{percent(sensor.explained)} of the variance of {name}"
+        for name, sensor in summary.sensors.items()
+        if sensor.explained is not None
+    ]
+    names, errors = np.array(summary.unknowns), summary.standard_errors
+    gaps = abs(summary.rivals - summary.point).max(axis=0, initial=0.0)
+    clear = (abs(summary.point) > APART * errors) & (gaps <= APART * errors)
+    text = f"The model explains {listed(shares)}. " if shares else ""
+    if not clear.any():
+        return f"{text}No unknown stands clear of its error."
+    worst = np.max(errors[clear] / abs(summary.point[clear]))
+    return (
+        f"{text}As far as the model holds, the data determine {listed(names[clear].tolist())}, "
+        f"with standard errors of up to {100 * worst:.2g} %."
+    )
+
+
+def percent(share: float) -> str:
+    """With digits enough to tell it from the whole."""
+    decimals = int(np.clip(-np.log10(max(1 - share, 1e-9)) - 0.5, 0, 6))
+    return f"{100 * max(share, 0.0):.{decimals}f} %"
 
 
 def advice(summary: EstimateSummary) -> list[str]:
@@ -72,9 +102,9 @@ def advice(summary: EstimateSummary) -> list[str]:
         )
     if summary.status == Status.MISFIT:
         notes.append(
-            "The residuals are unlike noise, or louder than was stated, so the equations may "
-            "lack something and there are no bounds. The standard errors allow for correlated "
-            "noise and a disturbance, but not for a wrong model. Look at jid.plot_fit."
+            "There are no bounds, since the residuals do not pass for noise. The standard errors "
+            "allow for correlated noise and a disturbance, but not for a wrong model. Look at "
+            "jid.plot_fit, and score the model on another record."
         )
     elif (weak := np.isinf(summary.bounds) & ~explained).any():
         notes.append(

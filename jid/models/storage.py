@@ -125,6 +125,7 @@ def estimate_to_json(model: Mechanism, summary: EstimateSummary) -> Json:
         "disturbed": summary.disturbed,
         "coarse": summary.coarse,
         "notes": list(summary.notes),
+        **_outliers_to_json(summary.outliers),
     }
 
 
@@ -189,7 +190,10 @@ def _sampling(content: Json) -> tuple[dict[str, Sensor], int | None]:
             number(({"memory": 0.0} | stored)[key], key) for key in ("noise", "residual", "memory")
         )
         proportional = bool(stored["proportional"])
-        sensors[name] = Sensor(int(stored["samples"]), noise, residual, proportional, memory)
+        if (explained := stored.get("explained")) is not None:
+            explained = number(explained, "explained")
+        count = int(stored["samples"])
+        sensors[name] = Sensor(count, noise, residual, proportional, memory, explained)
     return sensors, {None: None, -1: -1, 0: 0, 1: 1}[content["timing"]]
 
 
@@ -279,4 +283,5 @@ def _summary(content: Json, model: Mechanism) -> EstimateSummary:
         coarse=bool(content["coarse"]),
         timing=timing,
         notes=tuple(map(str, content["notes"])),
+        outliers=_outliers(content),
     )

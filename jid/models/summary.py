@@ -6,6 +6,8 @@ import numpy as np
 
 from jid.models.findings import Sensor
 from jid.runtime.arrays import ratio
+from jid.samples.outliers import Outlier
+from jid.shooting.causes import causes
 from jid.shooting.combinations import combinations
 from jid.shooting.optimum import Optimum
 from jid.shooting.spectrum import persistence
@@ -24,6 +26,7 @@ class EstimateSummary(NamedTuple):
         coarse: Whether it oscillates with few, even samples to a cycle.
         timing: What the inputs do between samples, if the data chose that.
         notes: What else was assumed, in sentences.
+        outliers: The readings that were left out.
     """
 
     unknowns: tuple[str, ...]
@@ -44,6 +47,7 @@ class EstimateSummary(NamedTuple):
     coarse: bool
     timing: int | None
     notes: tuple[str, ...]
+    outliers: tuple[Outlier, ...] = ()
 
     @classmethod
     def of(cls, optimum: Optimum) -> Self:
@@ -52,11 +56,13 @@ class EstimateSummary(NamedTuple):
         if len(changes := linearised.ties.changes):
             null = np.linalg.qr(ratio(changes, best.point).T)[0].T
             found = combinations(problem.names, best.point[None], null[None], TIED)
-        sensors, correlations = {}, persistence(best.residuals)
+        left, observed = best.residuals, best.track.observed
+        sensors, correlations = {}, persistence(left)
+        unexplained = ratio(np.nanmean(left**2, axis=0), np.nanvar(observed, axis=0))
         # A correlation counts where it stands clear of chance.
         correlations[correlations * np.sqrt(best.counts) < CHANCE] = 0.0
         for place, name in enumerate(problem.field.sensors):
-            residuals, correlation = best.residuals[:, place], correlations[place]
+            residuals, correlation = left[:, place], correlations[place]
             step = np.median(abs(np.diff(best.track.times[~np.isnan(residuals)])))
             sensors[name] = Sensor(
                 samples=int(best.counts[place]),
@@ -64,6 +70,7 @@ class EstimateSummary(NamedTuple):
                 residual=float(np.sqrt(np.nanmean(residuals**2))),
                 proportional=place in best.track.logarithmic,
                 memory=float(-step / np.log(correlation)) if correlation else 0.0,
+                explained=float(1 - unexplained[place]),
             )
         return cls(
             unknowns=problem.names,
@@ -83,7 +90,8 @@ class EstimateSummary(NamedTuple):
             disturbed=best.disturbed,
             coarse=optimum.coarse,
             timing=problem.timing,
-            notes=optimum.notes,
+            notes=(*(causes(best) if ruling.status == Status.MISFIT else ()), *optimum.notes),
+            outliers=optimum.outliers,
         )
 
     @property

@@ -39,17 +39,17 @@ def wild_level(freedom: float, count: int) -> float:
 
 
 def wild(times: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Which of the `values` are wild. Equal ones in a row count as one; NaN is none."""
+    """Which of the `values` are wild. NaN is none."""
     found, known = np.zeros(len(values), bool), np.flatnonzero(~np.isnan(values))
-    fresh = np.diff(values[known], prepend=np.nan) != 0
-    firsts = known[fresh]
-    # A short series has too few differences of a high order that no wild sample spoils.
-    order = 4 if len(firsts) >= _BLOCK else 2
-    if len(firsts) > 2 * order + 1:
-        # Repeats tell of rounding, whose error the differences of the rest no longer show.
-        rounding = 0.0 if fresh.all() else abs(np.diff(values[firsts])).min() / np.sqrt(12)
-        among = _among_distinct(times[firsts], values[firsts], order, rounding)
-        found[known] = among[fresh.cumsum() - 1]
+    # Repeats tell of rounding or of switching, whose steps are no sign of anything wild.
+    steps = abs(np.diff(values[known]))
+    rounding = 0.0 if steps.all() or not steps.any() else steps[steps > 0].min() / 2
+    found[known] = _standing_out(times[known], values[known], rounding)
+    if rounding:
+        # A dropout that lasts is one wild value too.
+        rest = known[~found[known]]
+        firsts = rest[fresh := np.diff(values[rest], prepend=np.nan) != 0]
+        found[rest] = _standing_out(times[firsts], values[firsts], rounding)[fresh.cumsum() - 1]
     return found & (found.sum() <= _LARGEST_SHARE * len(known))
 
 
@@ -72,10 +72,12 @@ def tamed(runs: Sequence[Samples], names: Collection[str]) -> tuple[list[Samples
     return found, outliers
 
 
-def _among_distinct(
-    times: np.ndarray, values: np.ndarray, order: int, rounding: float
-) -> np.ndarray:
-    count, half = len(values), order // 2
+def _standing_out(times: np.ndarray, values: np.ndarray, rounding: float) -> np.ndarray:
+    # A short series has too few differences of a high order that no wild sample spoils.
+    count = len(values)
+    order, half = (4, 2) if count >= _BLOCK else (2, 1)
+    if count <= 2 * order + 1:
+        return np.zeros(count, bool)
     stencils = [slice(k, count - order + k) for k in range(order + 1)]
     rough = _differences([times[s] for s in stencils], [values[s] for s in stencils])
     blocks = -(-len(rough) // _BLOCK)
@@ -96,7 +98,8 @@ def _among_distinct(
         after = np.searchsorted(kept, places)
         first = (after - half).clip(0, len(kept) - order)
         through = [places, *(kept[first + k] for k in range(order))]
-        first = (after[:, None] + np.arange(-order - 1, 1)).clip(0, len(kept) - order - 1)
+        first = np.minimum(after - order - 1, len(kept) - 2 * order - 2).clip(min=0)
+        first = (first[:, None] + np.arange(order + 2)).clip(max=len(kept) - order - 1)
         around = [kept[first + k] for k in range(order + 1)]
         miss, rest = (
             _differences([times[k] for k in rows], [values[k] for k in rows])

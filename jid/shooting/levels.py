@@ -1,18 +1,22 @@
-"""The level of each sensor's noise, by which a fit weighs its samples."""
+"""The level and the kind of each sensor's noise, by which a fit weighs its samples."""
 
 from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.special import chdtri
 
+from jid.runtime.arrays import ratio
 from jid.shooting.spectrum import independent
 from jid.shooting.track import Track
-from jid.solver.margins import FALSE_ALARM
+from jid.solver.margins import FALSE_ALARM, FEWEST
 
 # The least noise that a descent assumes while it is far from the samples, against their spread.
 FIRST_NOISE = 1e-3
-# The fall in deviance that admits proportional noise.
-_PRICE = 8.0
+# The falls in deviance that admit proportional noise: as one fit's residuals show it, and between
+# the fits under each kind.
+_PRICE, _PREFERRED = 8.0, 4.0
+# The kind of noise matters to a sensor whose readings span this ratio.
+_WIDE = 4.0
 
 
 class NoiseLevels(NamedTuple):
@@ -32,28 +36,43 @@ class NoiseLevels(NamedTuple):
     groups: np.ndarray
 
     @classmethod
-    def of(cls, track: Track, stated: np.ndarray, least: float) -> Self:
+    def of(cls, track: Track, stated: np.ndarray, groups: np.ndarray, least: float) -> Self:
         """Before any fit. `least` is a share of the spread."""
         spreads = spreads_of(track.observed)
-        return cls(spreads, spreads, least * spreads, stated, np.arange(len(spreads)))
+        return cls(spreads, spreads, least * spreads, stated, groups)
 
-    def learned(self, track: Track, residuals: np.ndarray) -> Self:
-        """As the residuals show. Sensors of a kind share their noise, unless it plainly differs."""
-        counts, groups = independent(residuals), np.arange(len(self.groups))
-        variances = np.nanmean((residuals / self._units) ** 2, axis=0)
-        kinds = np.isin(groups, track.logarithmic) + 2 * (self.stated > 0)
-        for alike in (kinds == kind for kind in np.unique(kinds)):
-            pooled = np.average(variances[alike], weights=counts[alike] + 1e-9)
-            deviance = counts[alike] @ np.log(pooled / variances[alike])
-            if deviance < chdtri(alike.sum() - 1, FALSE_ALARM):
-                groups[alike] = alike.argmax()
+    def learned(self, residuals: np.ndarray) -> Self:
+        """As the residuals show. Stated levels keep their ratios, unless plainly wrong."""
+        groups, told = self.groups.copy(), self.stated > 0
+        if told.sum() > 1:
+            counts = independent(residuals)[told]
+            variances = np.nanmean((residuals / self._units) ** 2, axis=0)[told]
+            deviance = counts @ np.log(np.average(variances, weights=counts + 1e-9) / variances)
+            alike = deviance < chdtri(told.sum() - 1, FALSE_ALARM)
+            groups[told] = told.argmax() if alike else np.flatnonzero(told)
         shared = self._replace(groups=groups)
         found = shared.pooled(np.nansum(residuals**2, axis=0), np.sum(~np.isnan(residuals), axis=0))
         return shared._replace(first=np.maximum(found, FIRST_NOISE * self.spreads))
 
-    def pooled(self, squares: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        together, units = self.groups[:, None] == self.groups, self._units
-        return np.sqrt(together @ (squares / units**2) / (together @ counts)) * units
+    def pooled(self, squares: np.ndarray, spare: np.ndarray) -> np.ndarray:
+        """From each sensor's sum of squares, which has so many `spare` degrees of freedom.
+
+        A fit can pass through all of a few samples. What those cannot say of their noise is taken
+        from the other sensors, in proportion to the signals.
+        """
+        usual = np.sum(squares / self.spreads**2) / spare.sum() * self.spreads**2
+        usual = np.where(self.stated > 0, 1.0, usual)
+        squares, spare = self.together @ (squares / self._units**2), self.together @ spare
+        lacking = (FEWEST - spare).clip(min=0.0)
+        return np.sqrt((squares + lacking * usual) / (spare + lacking)) * self._units
+
+    def freedom(self, spare: np.ndarray) -> np.ndarray:
+        """The degrees of freedom behind each of the `pooled` levels."""
+        return np.maximum(np.minimum((self.together @ spare).clip(min=FEWEST), spare.sum()), 0.5)
+
+    @property
+    def together(self) -> np.ndarray:
+        return np.asarray(self.groups[:, None] == self.groups)
 
     @property
     def _units(self) -> np.ndarray:
@@ -66,18 +85,54 @@ def spreads_of(values: np.ndarray) -> np.ndarray:
     return np.where(found > 0, found, found.max() or 1.0)
 
 
-def errs_in_proportion(track: Track, residuals: np.ndarray) -> np.ndarray:
-    """For each sensor, whether noise in its logarithm is plainly likelier than constant noise."""
-    logged = np.isin(np.arange(residuals.shape[1]), track.logarithmic)
-    observed, simulated = (
-        np.where(logged, np.exp(values), values)
-        for values in (track.observed, track.observed - residuals)
-    )
-    floor = np.nanmin(observed, axis=0) / 100
-    plain, relative = observed - simulated, np.log(observed / np.maximum(simulated, floor))
-    gain = np.log(np.nanmean(plain**2, axis=0) / np.nanmean(relative**2, axis=0))
-    gain -= 2 * np.nanmean(np.log(observed), axis=0)
-    noisy = np.sqrt(np.nanmean(residuals**2, axis=0)) > FIRST_NOISE / 10 * spreads_of(
-        track.observed
-    )
-    return np.asarray(noisy & (floor > 0) & (independent(relative) * gain > _PRICE))
+def fall_in_deviance(
+    before: np.ndarray, after: np.ndarray, least: np.ndarray | float = 0.0
+) -> float:
+    """From the residuals of one fit to those of another, over the latter's independent samples."""
+    old, new = (np.maximum(np.nanmean(each**2, axis=0), least**2) for each in (before, after))
+    return float(independent(after) @ np.log(old / new))
+
+
+class Proportion(NamedTuple):
+    """For each sensor, whether one fit's residuals show proportional noise, and whether they leave
+    it open. A fit under constant noise absorbs the large readings' errors, and strays from the
+    small readings, so only a fit in logarithms can settle what is open."""
+
+    shown: np.ndarray
+    open: np.ndarray
+
+    @classmethod
+    def of(cls, track: Track, residuals: np.ndarray, unknowns: int) -> Self:
+        logged = np.isin(np.arange(residuals.shape[1]), track.logarithmic)
+        observed, simulated = map(track.readings, (track.observed, track.observed - residuals))
+        lowest, counts = np.nanmin(observed, axis=0), np.sum(~np.isnan(observed), axis=0)
+        plain = observed - simulated
+        relative = np.log(observed / np.maximum(simulated, lowest / 100))
+        jacobian = 2 * np.nanmean(np.log(observed), axis=0)
+        gain = np.log(np.nanmean(plain**2, axis=0) / np.nanmean(relative**2, axis=0)) - jacobian
+        gain *= independent(relative)
+        rough_gain = counts * (np.log(_roughness(plain) / _roughness(relative)) - jacobian)
+        size = np.sqrt(np.nanmean(residuals**2, axis=0))
+        noisy = (size > FIRST_NOISE / 10 * spreads_of(track.observed)) & (lowest > 0)
+        few = counts <= 10 * unknowns
+        shown = np.where(logged, few | (gain > -_PRICE), noisy & (gain > _PRICE))
+        wide = np.nanmax(observed, axis=0) > _WIDE * lowest
+        return cls(shown, shown | (wide & (few | noisy & (rough_gain > -_PRICE))))
+
+
+def favours_proportion(fall: float, residuals: np.ndarray) -> bool:
+    """Whether a fit in logarithms, which leaves these `residuals`, lowers the deviance enough."""
+    share = ratio(independent(residuals).sum(), np.sum(~np.isnan(residuals)))
+    return bool(fall * min(share, 1.0) > _PREFERRED)
+
+
+def deviance(track: Track, residuals: np.ndarray) -> float:
+    """−2 log of the readings' likelihood, but for a constant."""
+    logs = np.nansum(track.observed[:, list(track.logarithmic)])
+    counts = np.sum(~np.isnan(residuals), axis=0)
+    return float(counts @ np.log(np.nanmean(residuals**2, axis=0)) + 2 * logs)
+
+
+def _roughness(residuals: np.ndarray) -> np.ndarray:
+    """Second differences hold each column's noise, and little of the fit's own error."""
+    return np.array([np.sum(np.diff(c[~np.isnan(c)], 2) ** 2) for c in residuals.T])

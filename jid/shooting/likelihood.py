@@ -16,8 +16,9 @@ from jid.integrate.stepping import FLOOR, Control
 from jid.runtime.arrays import EPS, norm, ratio, rms
 from jid.shooting.chain import Chain, Step
 from jid.shooting.descent import damped_inverse, damped_step, next_damping
-from jid.shooting.levels import NoiseLevels
+from jid.shooting.levels import NoiseLevels, fall_in_deviance
 from jid.shooting.segments import Segments, Solution
+from jid.shooting.spectrum import WINDOW
 from jid.shooting.track import Track
 from jid.shooting.unknowns import Unknowns
 from jid.solver.margins import ALIKE
@@ -74,6 +75,7 @@ class MultipleShooting:
         self.field, self.track, self.unknowns, self.point, self.levels, _, self.method = start
         self.start, self.rigid, track = start, whole, start.track
         self.counts = np.sum(~np.isnan(track.observed), axis=0)
+        self.spare = self.counts * max(1 - self.fitted_count / self.counts.sum(), 0.1)
         size = min(track.stride, max(len(track.times) / _LEAST_SEGMENTS, 2), track.lengths.max())
         self.size = int(track.lengths.max()) if whole else 2 ** int(np.log2(max(size, 2)))
         self.segments = Segments(track, self.field, self.size)
@@ -131,7 +133,7 @@ class MultipleShooting:
     @property
     def fitted_count(self) -> int:
         """How many numbers the samples have to fix."""
-        starts = 0 if self.unknowns.anchored else self.nodes.shape[1] * len(self.track.lengths)
+        starts = 0 if self.unknowns.anchored else len(self.field.states) * len(self.track.lengths)
         return len(self.point) + starts
 
     @property
@@ -151,17 +153,33 @@ class MultipleShooting:
             track=track, point=self.point, levels=self.levels, method=self.method
         )
 
-    def under(self, forcings: np.ndarray) -> "MultipleShooting":
-        """A new fit that starts from this finished one, with other `forcings` in its track."""
-        start = self.end._replace(track=self.end.track._replace(forcings=forcings))
+    def under(self, track: Track) -> "MultipleShooting":
+        """A new fit that starts from this finished one, with other values in its `track`."""
+        start = self.end._replace(track=track._replace(guess=self.states))
         return MultipleShooting(start, self.rigid).run(STAGES[-1:] if self.rigid else STAGES)
+
+    def rise_to(self, other: "MultipleShooting") -> float:
+        """In χ², under this fit's noise."""
+        squares = (np.nansum(fit.residuals**2, axis=0) for fit in (other, self))
+        return float(np.sum(np.subtract(*squares) / self.noise**2))
+
+    def gain_by(self, other: "MultipleShooting") -> float:
+        """The fall in deviance, with each fit's own noise, over the independent samples."""
+        if self.track.logarithmic == other.track.logarithmic:
+            return fall_in_deviance(self.residuals, other.residuals, self.levels.least)
+        before, after = (
+            fit.track.readings(fit.track.observed)
+            - fit.track.readings(fit.track.observed - fit.residuals)
+            for fit in (self, other)
+        )
+        return fall_in_deviance(before, after)
 
     def in_segments(self) -> "MultipleShooting":
         """The same finished fit with links at which errors can enter, though none can give."""
         if not self.rigid:
             return self
         other = MultipleShooting(self.end)
-        other.rigid, other.stage, other.noise = True, 0.0, self.noise
+        other.rigid, other.stage, other.noise, other.spare = True, 0.0, self.noise, self.spare
         other._solve()
         # What gaps there are come from rounding.
         other.solution = other.solution._replace(end=np.roll(other.nodes, -1, axis=0))
@@ -209,6 +227,14 @@ class MultipleShooting:
         segments = Segments(self.track.blank(), self.field, self.size)
         return -self._shoot(self.nodes, self.point, segments).residuals[segments.inside]
 
+    def response(self, forcings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The changes in the residuals and in the gaps under other `forcings`."""
+        segments = Segments(self.track._replace(forcings=forcings), self.field, self.size)
+        found = self._shoot(self.nodes, self.point, segments)
+        gaps = self._gaps(found, self.nodes) - self._gaps(self.solution, self.nodes)
+        changes = found.residuals - self.solution.residuals, gaps
+        return _finite(changes[0]), _finite(changes[1])
+
     def pushes(self, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`(sources, segments, states)`: the gaps that a standard normal push leaves.
 
@@ -218,8 +244,7 @@ class MultipleShooting:
 
         def gaps(changes: np.ndarray) -> np.ndarray:
             end = self._shoot(self.nodes, self.point, self.segments.shifted(changes)).end
-            moved = (end - self.solution.end) / self._scales
-            return np.nan_to_num(moved, posinf=0, neginf=0)
+            return _finite((end - self.solution.end) / self._scales)
 
         shape = len(levels), *self.nodes.shape
         up, down = (np.reshape(list(map(gaps, np.diag(s * levels))), shape) for s in (1, -1))
@@ -262,14 +287,27 @@ class MultipleShooting:
 
     def _update_noise(self, last: bool) -> None:
         """Loose segments absorb some noise, so only in the `last` stage may the estimate fall."""
-        levels, free = self.levels, max(1 - self.fitted_count / self.counts.sum(), 0.1)
-        found = levels.pooled(np.sum(self.solution.residuals**2, axis=(0, 1)), free * self.counts)
+        levels = self.levels
+        if last and len(self.counts) > 1 and self.counts.min() < WINDOW:
+            self.spare = self._spare()
+        found = levels.pooled(np.sum(self.solution.residuals**2, axis=(0, 1)), self.spare)
         if last:
             # Stated noise replaces the estimate, unless the residuals plainly show more.
             found = np.where(found < ALIKE * levels.stated, levels.stated, found)
         self.noise = np.maximum(found, levels.least if last else levels.first)
         if np.any(self.noise < self._solved_for / 4):
             self._solve()
+
+    def _spare(self) -> np.ndarray:
+        """Each sensor's samples, less as many as the unknowns absorb of them."""
+        self._link()
+        information, _, held = self._quadratic()
+        slopes = self.chain.settle(self.chain.slopes, self.chain.ends)[2]
+        slopes *= self.unknowns.sizes(self.point)
+        leverages = np.sum(slopes @ damped_inverse(information, _CONVERGED, held) * slopes, axis=2)
+        absorbed = leverages.reshape(-1, len(self.counts)).sum(axis=0)
+        absorbed += (self.fitted_count - len(self.point)) * self.counts / self.counts.sum()
+        return np.maximum(self.counts - absorbed, 0.1)
 
     def _gaps(self, solution: Solution, nodes: np.ndarray) -> np.ndarray:
         gaps = (solution.end - np.roll(nodes, -1, axis=0)) / self._scales
@@ -334,6 +372,10 @@ class MultipleShooting:
         if fall < max(_SETTLED, _TRIFLE * self.left) or self.stage or level is not None:
             return None
         raise NotConverged("no step makes the trajectory fit better")
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(values, posinf=0, neginf=0)
 
 
 def in_pieces(start: Start) -> MultipleShooting | None:

@@ -11,12 +11,16 @@ from scipy.linalg import qr
 from jid.runtime.arrays import norm
 from jid.runtime.linalg import triangle
 from jid.shooting.likelihood import MultipleShooting
+from jid.shooting.shifts import shift_traces
+from jid.solver.margins import CHANCE, DRIFT
 from jid.solver.nonlinear import separated
 
 # Arrays with more values than this are worked through in parts, to save memory.
 MOST_AT_ONCE = 1 << 16
 # An unknown is unseen if doubling it does this share of what doubling another does.
 _UNSEEN = 1e-10
+# Each channel may be this many steps off, so that two may lie a whole step apart.
+_LATEST = 0.5**0.5
 
 
 class Linearisation:
@@ -26,6 +30,8 @@ class Linearisation:
         seen: For each sensor, which residuals are its samples.
         slopes, gaps: How the unknowns move the samples and the gaps, with the nodes fitted anew.
         root, ties: As `separated` gives them.
+        shifts: The trace of a step's lateness in each of the `channels` that can be late.
+        visible: What the unknowns cannot absorb of those.
     """
 
     def __init__(self, fit: MultipleShooting) -> None:
@@ -40,12 +46,19 @@ class Linearisation:
         self.slopes *= -1
         # Only their slack limits what the gaps tell of a chaotic run's start.
         self.gaps = -self.chain.slack[..., None] * multipliers
-        upper = triangle_of(self.slopes, self.gaps)
-        # Rounding in the chain gives even an unknown that no sensor sees a trace.
-        effects = norm(upper) * fit.unknowns.sizes(fit.point)
-        for part in (upper, self.slopes, self.gaps):
-            part[..., effects < _UNSEEN * min(effects.max(), 1e4)] = 0.0
-        self.root, self.ties = separated(upper)
+        self.channels, *traces = shift_traces(fit)
+        self.shifts = self.chain.settle(*traces)[2] if len(self.channels) else traces[0]
+        self._separate(sizes := fit.unknowns.sizes(fit.point))
+        self.visible = self._unabsorbed(self.shifts)
+        self.lateness = np.zeros(len(self.channels))
+        if fit.track.lateness and len(self.channels):
+            # A lateness that was fitted is one more unknown, and takes its share of the slopes.
+            self.lateness = np.take(fit.track.lateness, self.channels)
+            fitted = self.shifts[..., self.lateness != 0]
+            self.slopes -= (
+                fitted @ np.linalg.lstsq(np.concatenate(fitted), np.concatenate(self.slopes))[0]
+            )
+            self._separate(sizes)
 
     def tested(self, tests: np.ndarray, at_gaps: np.ndarray) -> np.ndarray:
         """For each segment, its residuals and its gap summed against each test."""
@@ -53,26 +66,42 @@ class Linearisation:
 
     def left(self, errors: np.ndarray, gaps: np.ndarray | float = 0.0) -> np.ndarray:
         """What the fit leaves of some errors in the samples and between the segments."""
-        errors = self.chain.settle(errors, gaps)[2]
-        moves = self.root @ (self.root.T @ (self.slopes.mT @ errors).sum(axis=0))
-        return errors - self.slopes @ moves
+        return self._unabsorbed(self.chain.settle(errors, gaps)[2])
 
     def with_drifts(self, pushes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The slopes and then the traces of drifts, as Q R: the two parts of Q, and R.
 
         Each sensor may drift, and so may each forcing, whose noise has one of these `pushes`.
+        Each channel may also be late against the others.
         """
         (segments, rows, count), shapes = self.slopes.shape, 3 * (len(self.seen) + len(pushes))
         # The columns are written once and factorised in place, since a long record has many rows.
-        columns = np.zeros((count + shapes, segments, rows + self.gaps.shape[1]))
+        columns = np.zeros(
+            (count + shapes + len(self.channels), segments, rows + self.gaps.shape[1])
+        )
         both = np.moveaxis(columns, 0, 2)
         both[:, :rows, :count], both[:, rows:, :count] = self.slopes, self.gaps
         for place, drift in enumerate(self._drifts(pushes)):
             both[:, :rows, count + 3 * place :][..., :3] = drift
+        if len(self.channels):
+            against_others = self.shifts - self.shifts.mean(axis=2, keepdims=True)
+            both[:, :rows, count + shapes :] = against_others * _LATEST / (DRIFT * CHANCE)
         flat = columns.reshape(len(columns), -1).T
         basis, upper = qr(flat, overwrite_a=True, mode="economic", check_finite=False)
         both = np.moveaxis(basis.T.reshape(len(upper), segments, -1), 0, 2)
         return both[:, :rows], both[:, rows:], upper
+
+    def _separate(self, sizes: np.ndarray) -> None:
+        upper = triangle_of(self.slopes, self.gaps)
+        # Rounding in the chain gives even an unknown that no sensor sees a trace.
+        effects = norm(upper) * sizes
+        for part in (upper, self.slopes, self.gaps):
+            part[..., effects < _UNSEEN * min(effects.max(), 1e4)] = 0.0
+        self.root, self.ties = separated(upper)
+
+    def _unabsorbed(self, errors: np.ndarray) -> np.ndarray:
+        moves = self.root @ (self.root.T @ (self.slopes.mT @ errors).sum(axis=0))
+        return errors - self.slopes @ moves
 
     def _drifts(self, pushes: np.ndarray) -> Iterator[np.ndarray]:
         """The trace of an offset, a ramp and a parabola of its noise's size, in each variable."""

@@ -4,16 +4,32 @@ import contextlib
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import chdtrc
 
+from jid.runtime.arrays import ratio
+from jid.samples.outliers import Outlier
+from jid.shooting.deletion import contradicted
+from jid.shooting.levels import NoiseLevels, fall_in_deviance
 from jid.shooting.likelihood import FAILURES, MultipleShooting, OutOfSteps
 from jid.shooting.linearisation import Linearisation
 from jid.shooting.problem import Problem
 from jid.shooting.sources import Sources
 from jid.shooting.spectrum import WINDOW
-from jid.solver.nonlinear import Linearised, ResidualEvidence, Ruling, certify
+from jid.solver.nonlinear import (
+    MISFIT,
+    Linearised,
+    ResidualEvidence,
+    Ruling,
+    certify,
+    student_factor,
+)
 
 # A fit with kinks is taken to be far from linear this many times as far off as the data allow.
 _LINEAR_REACH = 10.0
+# So many standard deviations rule a timing out.
+DECISIVE = 5.0
+# A channel that is more steps late than this needs a delay in the model.
+_FARTHEST = 2.0
 
 
 class Rival(NamedTuple):
@@ -27,36 +43,51 @@ class Optimum(NamedTuple):
     """What `estimate` and `refine` find.
 
     Attributes:
+        contradicted: `(samples, sensors)`: those that the fit misses by far more than their noise.
+        shift: The change in each channel's lateness that the residual plainly asks for.
         rivals: Other solutions that fit about as well.
         coarse: Whether it oscillates with few, even samples to a cycle.
         notes: What else was assumed, in sentences.
+        outliers: The readings that were left out.
     """
 
     problem: Problem
     best: MultipleShooting
     linearised: Linearised
     ruling: Ruling
+    contradicted: np.ndarray
+    shift: np.ndarray
     rivals: tuple[Rival, ...] = ()
     coarse: bool = False
     notes: tuple[str, ...] = ()
+    outliers: tuple[Outlier, ...] = ()
 
 
 def certified(problem: Problem, best: MultipleShooting) -> Optimum:
     linked, levels, unknowns = best.in_segments(), best.levels, best.unknowns
     linear = Linearisation(linked)
     sources = Sources(linked, linear, problem.stated_inputs)
+    exact, believed = best.noise == levels.least, best.noise == levels.stated
+    # Unknowns that are tied absorb fewer samples than their number.
+    spare = best.spare
+    if len(best.counts) == 1 or best.counts.min() >= WINDOW:
+        spare = spare + len(linear.ties.changes) * best.counts / best.counts.sum()
+    freedoms = np.where(believed | exact, np.inf, levels.freedom(spare))
+
     tests = linear.slopes @ linear.root, linear.gaps @ linear.root
-    likeliest = (
-        sources.scatter(*tests) if best.disturbed else sources.errors(*tests, sources.likeliest)
-    )
+    wild, freedom = contradicted(linked, tests[0]), _freedom(linear, tests[0], levels, freedoms)
+    if best.disturbed:
+        likeliest = sources.scatter(*tests)
+    else:
+        likeliest = sources.errors(*tests, sources.likeliest.widened(student_factor(freedoms)))
     del tests
     at_samples, at_gaps, rows = linear.with_drifts(sources.pushes[: len(sources.bends)])
 
-    exact, believed = best.noise == levels.least, best.noise == levels.stated
-    too_loud = (levels.stated > 0) & ~believed & ~exact & (best.counts >= WINDOW)
-    residual = sources.residual._replace(too_large=bool(too_loud.any() or best.disturbed))
-    fewest = np.min((levels.groups[:, None] == levels.groups) @ best.counts)
-    spare = fewest * (1 - (best.fitted_count - len(linear.ties.changes)) / best.counts.sum())
+    residual = sources.residual._replace(too_large=bool(too_loud(best).any()) or best.disturbed)
+    if linear.lateness.any():
+        # A missing term can leave just the trace of a late channel.
+        explained = float(np.linalg.norm(linear.visible @ linear.lateness))
+        residual = residual._replace(white=0.0, slow=float(np.hypot(residual.slow, explained)))
     linearised = Linearised(
         point=best.point,
         rows=rows,
@@ -68,8 +99,10 @@ def certified(problem: Problem, best: MultipleShooting) -> Optimum:
         sizes=unknowns.sizes(best.point),
         low=unknowns.low,
         high=unknowns.high,
-        freedom=np.inf if np.all(believed | exact) else max(spare, 0.5),
-        residual=ResidualEvidence(1.0, 1.0) if exact.all() else residual,
+        freedom=freedom,
+        residual=ResidualEvidence(1.0, 1.0)
+        if exact.all() and not linear.lateness.any()
+        else residual,
     )
     checked = linearised
     if problem.field.movable_kinks:
@@ -78,7 +111,52 @@ def certified(problem: Problem, best: MultipleShooting) -> Optimum:
         near = _LINEAR_REACH * np.sqrt(linearised.level) * linearised.errors
         checked = linearised._replace(sizes=np.minimum(linearised.sizes, near))
     ruling = certify(checked, _Profiles(best, linearised))
-    return Optimum(problem, best, linearised, ruling)
+    return Optimum(problem, best, linearised, ruling, wild, likeliest_shift(linked, linear))
+
+
+def too_loud(fit: MultipleShooting) -> np.ndarray:
+    """For each sensor, whether its residuals plainly exceed the noise that was stated."""
+    levels, spare = fit.levels, fit.levels.together @ fit.spare
+    excess = ratio(fit.noise, levels.stated)
+    beyond = (excess > 1) & (fit.noise > levels.least)
+    return np.asarray(beyond & (chdtrc(spare, spare * excess**2) < MISFIT))
+
+
+def likeliest_shift(fit: MultipleShooting, linear: Linearisation) -> np.ndarray:
+    """For the channels that are late already, and for one more if that is decisively better."""
+    found, sensors = np.zeros(len(fit.noise) + len(fit.field.forcings)), len(fit.noise)
+    if not len(linear.channels):
+        return found
+    visible, residuals = linear.visible.reshape(linear.residuals.size, -1), linear.residuals.ravel()
+
+    def moved(late: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        change = np.zeros(len(late))
+        change[late] = np.linalg.lstsq(visible[:, late], -residuals)[0]
+        change = (linear.lateness + change).clip(-_FARTHEST, _FARTHEST) - linear.lateness
+        left = (residuals + visible @ change).reshape(fit.solution.residuals.shape)
+        return change, fit.segments.by_sample(left)
+
+    late, most = linear.lateness != 0, DECISIVE**2
+    found[linear.channels], before = moved(late)
+    for place in np.flatnonzero(~late):
+        change, after = moved(late | (np.arange(len(late)) == place))
+        # One sensor that is early is the same as the other channels' being late.
+        allowed = change[place] > 0 or linear.channels[place] >= sensors
+        fall = fall_in_deviance(before, after, fit.levels.least / fit.noise)
+        if allowed and fall > most:
+            found[linear.channels], most = change, fall
+    return found
+
+
+def _freedom(
+    linear: Linearisation, basis: np.ndarray, levels: NoiseLevels, freedoms: np.ndarray
+) -> float:
+    """That of the worst-known unknown's variance, by Satterthwaite's rule."""
+    if len(freedoms) == 1 or freedoms.min() >= WINDOW:
+        return float(freedoms.min())
+    shares = np.array([np.sum((basis[rows] @ linear.root.T) ** 2, axis=0) for rows in linear.seen])
+    shares = ratio(shares, shares.sum(axis=0))
+    return float(1 / np.max((1 / freedoms) @ (shares * (levels.together @ shares))))
 
 
 class _Profiles:

@@ -9,13 +9,16 @@ import numpy as np
 
 from jid.formula.dynamics import Dynamics
 from jid.runtime.arrays import EPS
-from jid.shooting.track import Recording, Track, track_of
+from jid.shooting.levels import NoiseLevels
+from jid.shooting.track import Recording, Track, delayed, track_of
 from jid.shooting.unknowns import Unknowns
 from jid.solver.noise import Noise, NoiseOption, noise_by_name
 
 # One number, or one for each run.
 ByRun = float | Sequence[float | None] | np.ndarray
 Limits = Mapping[str, tuple[float | None, float | None]]
+# A clock that reads this many times the record's length is a calendar, whose zero is no start.
+_CALENDAR = 10.0
 
 
 class Problem(NamedTuple):
@@ -51,9 +54,12 @@ class Problem(NamedTuple):
         limits: Limits | None = None,
         per_run: Sequence[str] = (),
         noise: NoiseOption = None,
+        start_time: ByRun | None = None,
         anchored: bool = True,
     ) -> Self:
         """Unless they are `anchored`, the starts are left to the samples, and have no names."""
+        if start_time is not None:
+            recordings = _from_start(recordings, start_time, field)
         track, slots = track_of(recordings, field), (*field.starts, *field.parameters)
         count, unset = len(track.lengths), [math.nan] * len(track.lengths)
         given, guessed = (
@@ -88,11 +94,15 @@ class Problem(NamedTuple):
             low[column], high[column] = ranges.get(slots[slot], (-np.inf, np.inf))
             first[column] = guessed.get(slots[slot], unset)[run]
 
+        blank = np.isnan(track.observed[track.firsts]).all(axis=1)
         # A first row that repeats the known start was written down, not measured.
         for state, sensor in np.argwhere(field.measured):
             starts = given.get(slots[state], unset)
             repeats = track.firsts[track.observed[track.firsts, sensor] == starts]
             track.observed[repeats, sensor] = np.nan
+            blank |= np.isin(track.firsts, repeats)
+        for name in given.keys() & set(field.starts) if start_time is None else ():
+            _require_plain_start(track, name, ~blank & ~np.isnan(given[name]))
         counts = np.sum(~np.isnan(track.observed), axis=0)
         if counts.min() < 2:
             sensor = field.sensors[counts.argmin()]
@@ -105,10 +115,27 @@ class Problem(NamedTuple):
         return cls(field, recordings, track, tuple(uses), values, unknowns, first, stated)
 
     def retimed(self, timing: int | None) -> Self:
-        if timing == self.timing:
-            return self
-        forcings = track_of(self.recordings, self.field, timing).forcings
-        return self._replace(track=self.track._replace(forcings=forcings), timing=timing)
+        return self if timing == self.timing else self.with_inputs(self.recordings, timing)
+
+    def with_inputs(self, recordings: Sequence[Recording], timing: int | None) -> Self:
+        """With those of other `recordings` at the same times."""
+        track = track_of(recordings, self.field, timing)
+        lateness = np.array(self.track.lateness[len(self.field.sensors) :])
+        forcings = delayed(track, lateness) if lateness.any() else track.forcings
+        track = self.track._replace(forcings=forcings)
+        return self._replace(recordings=recordings, track=track, timing=timing)
+
+    def without(self, samples: np.ndarray) -> Self:
+        observed = np.where(samples, np.nan, self.track.observed)
+        return self._replace(track=self.track._replace(observed=observed))
+
+    def levels(self, track: Track, least: float) -> NoiseLevels:
+        """Before any fit to this form of its track. `least` is a share of each sensor's spread."""
+        said = [
+            self.noise[name].shared if name in self.noise else "" for name in self.field.sensors
+        ]
+        groups = [said.index(label) if label else place for place, label in enumerate(said)]
+        return NoiseLevels.of(track, self.stated, np.array(groups), least)
 
     def proportional(self, shown: np.ndarray | bool = False) -> tuple[int, ...]:
         """The sensors to fit in logarithms: as the user said, or else as residuals have `shown`.
@@ -163,6 +190,31 @@ def _by_run(value: ByRun, name: str, count: int) -> list[float]:
     if len(values) != count:
         raise ValueError(f"Give {name} one number, or one for each of the {count} run(s).")
     return [math.nan if each is None else number(each, name) for each in values]
+
+
+def _from_start(
+    recordings: Sequence[Recording], start_time: ByRun, field: Dynamics
+) -> list[Recording]:
+    found, starts = [], _by_run(start_time, "start_time", len(recordings))
+    for recording, start in zip(recordings, starts, strict=True):
+        if start > (first := recording.times[0]):
+            raise ValueError(
+                f"start_time is {start:g}, but a run begins before that, at {first:g}. A model "
+                "cannot explain rows before its start, so leave those out."
+            )
+        found.append(recording.from_time(first if math.isnan(start) else start, field.inputs))
+    return found
+
+
+def _require_plain_start(track: Track, name: str, given: np.ndarray) -> None:
+    """An assay's first sample often comes after the dose that the user gave as its start."""
+    firsts = track.times[track.firsts]
+    late = firsts[given & (firsts > 0) & (firsts < _CALENDAR * np.ptp(track.times))]
+    if len(late):
+        raise ValueError(
+            f"{name} is known, but a run's first row is at t = {late[0]:g}. Say when the starts "
+            f"hold: give start_time=0, or start_time={late[0]:g} if they hold at that row."
+        )
 
 
 def _range(ends: tuple[float | None, float | None], name: str) -> tuple[float, float]:

@@ -6,6 +6,7 @@ from scipy.special import stdtrit
 
 from jid.shooting.likelihood import FAILURES, MultipleShooting, OutOfSteps
 from jid.shooting.optimum import Optimum
+from jid.solver.nonlinear import student_factor
 
 _MOST_STEPS, _MOST_REFINEMENTS = 30, 8
 # The root of the rise in χ² grows by about the first in a step, and ends within the second.
@@ -38,6 +39,7 @@ def profile(optimum: Optimum, name: str, place: int, error: float, level: float)
     """Where the residuals widened the standard `error`, the threshold rises to match."""
     best, fit = optimum.best, optimum.linearised
     quantile, white = -stdtrit(fit.freedom, (1 - level) / 2), fit.errors[place]
+    error /= float(student_factor(fit.freedom))
     root = quantile * (max(error / white, 1.0) if 0 < white < np.inf else 1.0)
     here, found = float(best.point[place]), {float(best.point[place]): 0.0}
     first = min(white / fit.sizes[place] * root / quantile, 1.0) * _STRIDE

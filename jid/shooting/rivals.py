@@ -51,17 +51,14 @@ def from_anywhere(problem: Problem, random: np.random.Generator) -> Optimum:
     optimum = certified(problem, best)
     if not best.disturbed:
         nudging = search.nudging if search.is_unstable(best.point) else 0.0
-        mirrors = [(point, nudging) for point in search.mirrored(best.point, nudging)]
-        # A misfit has no bounds to lose, so only a better solution matters.
-        misfit = optimum.ruling.status == Status.MISFIT
-        others = [*mirrors[:1], *others[1:_MOST_RIVALS]] if misfit else [*mirrors, *others]
+        others = [(point, nudging) for point in search.mirrored(best.point, nudging)] + others
     optimum = _challenged(search, optimum, others)
     factors = speedups(optimum.best)
     if len(factors) and optimum.ruling.status != Status.MISFIT:
         aliases = search.aliased(optimum.best.point, factors)
         optimum = _challenged(search, optimum, [(point, 0.0) for point in aliases])
     ruling, rivals = optimum.ruling, []
-    for rival in optimum.rivals if ruling.status != Status.MISFIT else ():
+    for rival in optimum.rivals:
         point = rival.fit.point
         if rival.rise < optimum.linearised.level and not _same(optimum, point, optimum.best.point):
             ruling = ruling.despite(point - optimum.best.point)
@@ -106,13 +103,14 @@ def _likeliest(
         others += [(point, ends.nudging) for point in search.near(ends, 100.0)]
     if not fits:
         raise NotConverged(reason)
-    return fits[-1] if _rise(fits[0], fits[-1]) < -1 else fits[0], others
+    return fits[-1] if fits[0].rise_to(fits[-1]) < -1 else fits[0], others
 
 
 def _challenged(search: StartSearch, optimum: Optimum, others: list[Candidate]) -> Optimum:
     """After a fit from each of the `others`. It becomes a rival, or the best."""
     tried = [rival.fit.point for rival in optimum.rivals]
-    most = len(tried) + 4 * _MOST_RIVALS
+    # A misfit has no bounds to lose, so it gets only the likeliest.
+    most = len(tried) + _MOST_RIVALS * (1 if optimum.ruling.status == Status.MISFIT else 4)
     for point, nudging in others:
         known = [optimum.best.point, *tried]
         if len(tried) >= most or any(_same(optimum, point, old, _ROUGH) for old in known):
@@ -121,7 +119,7 @@ def _challenged(search: StartSearch, optimum: Optimum, others: list[Candidate]) 
         with contextlib.suppress(*FAILURES):
             other = _polished(search, point, nudging)
             tried.append(other.point)
-            if (rise := _rise(optimum.best, other)) < -1:
+            if (rise := optimum.best.rise_to(other)) < -1:
                 beaten = [Rival(optimum.best, 0.0), *optimum.rivals]
                 rivals = tuple(Rival(fit, above - rise) for fit, above in beaten)
                 optimum = certified(optimum.problem, other)._replace(rivals=rivals)
@@ -141,12 +139,6 @@ def _polished(search: StartSearch, point: np.ndarray, nudging: float) -> Multipl
             if np.all(fit.noise < 1.2 * start.levels.first):
                 return fit
     return MultipleShooting(start).run()
-
-
-def _rise(best: MultipleShooting, other: MultipleShooting) -> float:
-    """In χ², under the noise of the `best`."""
-    squares = (np.nansum(fit.residuals**2, axis=0) for fit in (other, best))
-    return float(np.sum(np.subtract(*squares) / best.noise**2))
 
 
 def _same(optimum: Optimum, one: np.ndarray, other: np.ndarray, share: float = 0.0) -> bool:

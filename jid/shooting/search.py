@@ -13,7 +13,7 @@ import numpy as np
 from jid.integrate.stepping import FLOOR, LANES, Control
 from jid.runtime.arrays import ratio
 from jid.shooting.descent import damped_step, next_damping
-from jid.shooting.levels import FIRST_NOISE, NoiseLevels, errs_in_proportion
+from jid.shooting.levels import FIRST_NOISE, NoiseLevels, Proportion, favours_proportion
 from jid.shooting.likelihood import NotConverged, Start
 from jid.shooting.problem import Problem
 from jid.shooting.segments import Segments, Solution
@@ -32,8 +32,6 @@ _NUDGING, _NUDGED_SAMPLES = 3.0, 30
 _UNSTABLE, _MANY_CHANGES = 300.0, 40.0
 # Every other round first fits these shares of each run, which an oscillation cannot outlast.
 _HORIZONS = (1 / 16, 1 / 4)
-# The rise in evidence, as −2 log, at which all positive sensors are taken to err in proportion.
-_PREFERRED = 4.0
 # The search ends once this many starts agree.
 _AGREEING = 3
 # A swap may need a third unknown to change by decades, so it gets a longer trial.
@@ -106,13 +104,14 @@ class StartSearch:
         return found
 
     def mirrored(self, best: np.ndarray, nudging: float) -> np.ndarray:
-        """Other points that fit nearly as well as the `best`, from swaps and changes of sign.
+        """Other points that fit nearly as well as the `best`, from changes of order and sign.
 
         Symmetries are the usual cause of a second solution, and random starts may miss it.
         """
         flips, swaps = self.sampler.mirrored(best)
         costs = self._linearised(np.vstack([best, flips]), nudging)[0][1:, -1, -1]
         points = np.vstack([best, flips[np.argsort(costs)[: LANES // 2 - 1]], swaps[:LANES]])
+        points = np.vstack([points, self.sampler.overtaken(best)[: LANES // 2]])
         return self.near(self._descend(points, nudging, trial=_MIRROR_STEPS, agreeing=1), 100.0)
 
     def aliased(self, best: np.ndarray, speedups: np.ndarray) -> np.ndarray:
@@ -162,26 +161,20 @@ class StartSearch:
             points = np.vstack([found, points[len(found) :]])
         return points
 
-    @property
-    def _few_samples(self) -> bool:
-        """Whether a fit absorbs the errors of the largest, so that residuals hide their kind."""
-        return bool(self.counts.max() <= 10 * len(self.problem.names))
-
     def _in_proportion(self, ends: Ends) -> Ends:
-        """With few samples: the same fitted in logarithms, if that is likelier."""
-        observed, logged = self.problem.track.observed, self.track.logarithmic
-        wide = np.nanmax(observed, axis=0) > 4 * np.nanmin(observed, axis=0)
-        chosen = tuple(sorted({*self.problem.proportional(wide), *logged}))
-        if not self._few_samples or chosen == logged:
+        """The same fitted in logarithms, if that is likelier."""
+        kinds = Proportion.of(self.thin, self._residuals(ends), len(self.problem.names))
+        if (chosen := self.problem.proportional(kinds.open)) == self.track.logarithmic:
             return ends
         other = copy.copy(self)
         other._use(chosen)
         found = other._descend(ends.points, 0.0)
         if not len(found.points):
             return ends
-        other.levels = other.levels.learned(other.thin, other._residuals(found))
+        other.levels = other.levels.learned(other._residuals(found))
         found = other._descend(found.points, 0.0)
-        if other._evidence(found) > self._evidence(ends) - _PREFERRED:
+        fall = self._evidence(ends) - other._evidence(found)
+        if not favours_proportion(fall, other._residuals(found)):
             return ends
         vars(self).update(vars(other))
         return found
@@ -197,21 +190,19 @@ class StartSearch:
     def _learn_noise(self, ends: Ends) -> bool:
         """Take the noise's kind and size from the best point. Returns whether they moved."""
         residuals, before = self._residuals(ends), self.levels.first
-        shown = errs_in_proportion(self.thin, residuals)
-        if self._few_samples:
-            shown[list(self.track.logarithmic)] = True
+        shown = Proportion.of(self.thin, residuals, len(self.problem.names)).shown
         chosen = self.problem.proportional(shown)
         if changed := chosen != self.track.logarithmic:
             self._use(chosen)
             residuals = self._residuals(ends)
-        self.levels = self.levels.learned(self.thin, residuals)
+        self.levels = self.levels.learned(residuals)
         return changed or bool(np.ptp(np.log(self.levels.first / before)) > 0.3)
 
     def _use(self, logarithmic: tuple[int, ...]) -> None:
         self.track = self.problem.in_logarithms(logarithmic)
         self.thin = thinned(self.track, self.duration)
         self.segments = Segments(self.thin, self.field, self.thin.lengths.max())
-        self.levels = NoiseLevels.of(self.track, self.problem.stated, _LEAST_NOISE)
+        self.levels = self.problem.levels(self.track, _LEAST_NOISE)
         self.counts = np.sum(~np.isnan(self.thin.observed), axis=0)
 
     def _solve(self, points: np.ndarray, nudging: float) -> Solution:

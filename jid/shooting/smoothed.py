@@ -1,10 +1,12 @@
 """With a good guess, and every variable measured: a fit that starts along the smoothed samples."""
 
+import contextlib
+
 import numpy as np
 
 from jid.runtime.arrays import EPS
-from jid.shooting.levels import FIRST_NOISE, NoiseLevels, errs_in_proportion
-from jid.shooting.likelihood import STAGES, MultipleShooting, Start, in_pieces
+from jid.shooting.levels import FIRST_NOISE, Proportion, deviance, favours_proportion
+from jid.shooting.likelihood import FAILURES, STAGES, MultipleShooting, Start, in_pieces
 from jid.shooting.optimum import Optimum, certified
 from jid.shooting.problem import Problem
 from jid.shooting.spectrum import WINDOW, independent
@@ -19,11 +21,14 @@ def from_samples(problem: Problem) -> Optimum:
     track, orders = problem.track, [order for _, order in problem.field.orders]
     smooth = track.guess[:, np.cumsum(orders) - orders]
     fit = MultipleShooting(_start(problem, problem.proportional(), smooth)).run()
-    logarithmic = problem.proportional(errs_in_proportion(fit.track, fit.residuals))
-    if logarithmic != fit.track.logarithmic:
+    kinds = Proportion.of(fit.track, fit.residuals, fit.fitted_count)
+    if (logarithmic := problem.proportional(kinds.open)) != fit.track.logarithmic:
         nearer = problem._replace(track=track._replace(guess=fit.states), guess=fit.point)
-        fit = MultipleShooting(_start(nearer, logarithmic, fit.simulated())).run()
-    levels, groups = fit.levels.learned(fit.track, fit.residuals), fit.levels.groups
+        with contextlib.suppress(*FAILURES):
+            other = MultipleShooting(_start(nearer, logarithmic, fit.simulated())).run()
+            fall = deviance(fit.track, fit.residuals) - deviance(other.track, other.residuals)
+            fit = other if favours_proportion(fall, other.residuals) else fit
+    levels, groups = fit.levels.learned(fit.residuals), fit.levels.groups
     if independent(fit.residuals).max() < WINDOW < fit.counts.min():
         stride = change_time(fit.track) / np.median(np.diff(track.times))
         along = fit.track._replace(guess=track.guess, stride=stride)
@@ -40,7 +45,7 @@ def _start(problem: Problem, logarithmic: tuple[int, ...], smooth: np.ndarray) -
     track, logged = problem.in_logarithms(logarithmic), list(logarithmic)
     misses = problem.track.observed - smooth
     misses[:, logged] /= np.maximum(problem.track.observed, smooth)[:, logged]
-    levels = NoiseLevels.of(track, problem.stated, _LEAST_NOISE)
+    levels = problem.levels(track, _LEAST_NOISE)
     levels = levels._replace(
         first=np.maximum(np.sqrt(np.nanmean(misses**2, axis=0)), FIRST_NOISE * levels.spreads),
         least=np.maximum(levels.least, 16e3 * EPS * np.nanmax(abs(track.observed), axis=0)),

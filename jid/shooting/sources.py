@@ -1,8 +1,9 @@
 """What the residual of a fitted trajectory says about the errors behind it.
 
-There are two kinds of source. A sensor adds noise, of some spectrum, to its own samples. A push
-on the state, from a disturbance or a noisy input, goes through the dynamics: it shows at a
-resonance, or as a wandering phase, just where it looks most like a change in the coefficients.
+There are three kinds of source. A sensor adds noise, of some spectrum, to its own samples. A
+running total adds up the errors of its counts. A push on the state, from a disturbance or a noisy
+input, goes through the dynamics: it shows at a resonance, or as a wandering phase, just where it
+looks most like a change in the coefficients.
 Each source has a known spectrum in the residual, once the fit has absorbed its share.
 
 A wrong model leaves a correlated residual too. But that one is a function of the state and the
@@ -11,13 +12,14 @@ whereas noise goes on beyond that band by itself.
 """
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.fft import dct, idct
 from scipy.linalg import block_diag
 
-from jid.runtime.arrays import EPS, hashed, norm, ratio, signs
+from jid.runtime.arrays import hashed, norm, ratio, signs
+from jid.shooting.contrasts import Contrasts, smoothness_chance
 from jid.shooting.likelihood import MultipleShooting
 from jid.shooting.linearisation import MOST_AT_ONCE, Linearisation, triangle_of
 from jid.shooting.spectrum import (
@@ -29,23 +31,31 @@ from jid.shooting.spectrum import (
     band_edge,
     follows,
     has_noisy_tail,
-    smoothness_chance,
 )
+from jid.shooting.totals import totals_of
 from jid.shooting.track import input_noise
 from jid.shooting.unevenness import mixing, rough, unevenness
-from jid.solver.margins import DRAWS, FALSE_ALARM, STRETCHES
+from jid.solver.margins import CHANCE, DRAWS, FALSE_ALARM, FEWEST, STRETCHES
 from jid.solver.nonlinear import MISFIT, ResidualEvidence
 
 # A band counts if the fit leaves at least this share of white noise in it.
 _ABSORBED = 0.01
+# Whatever else explains a short record, this share of its residual's variance is white.
+_LEAST_WHITE = 1e-3
 
 
 class Variances(NamedTuple):
-    """Each sensor's spectrum, each sample's noise against the usual, and each push's variance."""
+    """Each sensor's spectrum, each sample's noise against the usual, and the variances of the
+    pushes, followed by those of the totals."""
 
     spectra: list[np.ndarray]
     profile: np.ndarray
     pushes: np.ndarray
+
+    def widened(self, factors: np.ndarray) -> Self:
+        """With each sensor's noise so many times as large."""
+        spectra = [spectrum * k**2 for spectrum, k in zip(self.spectra, factors, strict=True)]
+        return self._replace(spectra=spectra, pushes=self.pushes * factors.max() ** 2)
 
 
 class Sources:
@@ -62,29 +72,27 @@ class Sources:
         self.bands = [Bands(samples.sum()) for samples in self.seen]
         levels = np.maximum(stated, np.nan_to_num(input_noise(fit.track)))
         self.pushes, self.bends = fit.pushes(levels)
-        vouched = np.pad(ratio(stated, levels) ** 2, (0, len(self.pushes) - len(stated)))
+        self.totals = totals_of(fit)
+        unstated = len(self.pushes) + len(self.totals) - len(stated)
+        vouched = np.pad(ratio(stated, levels) ** 2, (0, unstated))
         fitted = fit.segments.steps.observed - fit.solution.residuals
         fitted = fitted.reshape(linear.residuals.shape)
         self.profile, widest, floors = self._unevenness(fitted)
 
-        smooth = 1.0
+        smooth, floors = 1.0, np.maximum((fit.levels.least / fit.noise) ** 2, floors)
         if np.sum(self.seen) < WINDOW:
-            slopes, left = (self._by_sensor(part) for part in (linear.slopes, linear.residuals))
-            smooth = smoothness_chance([each @ linear.root for each in slopes], left)
+            basis = np.vstack(self._by_sensor(linear.slopes)) @ linear.root
+            spare = np.linalg.svd(basis)[0][:, basis.shape[1] :]
+            smooth = smoothness_chance(spare, self._by_sensor(linear.residuals))
             if smooth > MISFIT:
-                # So few samples rule out little, and their bounds are checked by profiles.
-                spectra = list(floors.clip(min=1)[:, None])
-                self.likeliest = self.possible = Variances(spectra, self.profile, vouched)
-                self.mixing, self.residual = (
-                    np.eye(len(self.seen)),
-                    ResidualEvidence(smooth, smooth),
-                )
+                self.mixing, self.residual = np.eye(len(floors)), ResidualEvidence(smooth, smooth)
+                self._explain_few(spare, vouched, floors)
                 return
         steps = np.zeros_like(linear.residuals)
         for samples in self.seen:
             steps[samples] = rough(linear.residuals[samples])
         self.mixing = mixing(steps.reshape(-1, len(self.seen)))
-        self._explain(vouched, np.maximum((fit.levels.least / fit.noise) ** 2, floors), widest)
+        self._explain(vouched, floors, widest)
         if smooth <= MISFIT:
             self.residual = ResidualEvidence(smooth, smooth)
 
@@ -95,7 +103,12 @@ class Sources:
         """
         # The chain is symmetric, so the multipliers of a test are its response to each gap.
         by_gap, forcings = self.linear.chain.response(tests)[1], len(self.bends)
-        pushed = np.einsum("pks,ksc,p->pkc", self.pushes, by_gap, np.sqrt(variances.pushes))
+        of_pushes, of_totals = np.split(np.sqrt(variances.pushes), [len(self.pushes)])
+        pushed = np.einsum("pks,ksc,p->pkc", self.pushes, by_gap, of_pushes)
+        counted = [
+            size * total.tested(tests[self.seen[total.sensor]])
+            for size, total in zip(of_totals, self.totals, strict=True)
+        ]
         bias = np.einsum(
             "pks,ksc,p->pc", self.bends, by_gap, variances.pushes[:forcings].clip(max=1)
         )
@@ -104,13 +117,53 @@ class Sources:
             for samples, spectrum in zip(self.seen, variances.spectra, strict=True):
                 noise[samples] = idct(dct(noise[samples]) * np.sqrt(spectrum))
             noise[:] = (noise.reshape(-1, len(self.seen)) @ self.mixing).reshape(noise.shape)
-        return triangle_of(tests, pushed, bias, at_gaps).T
+        return triangle_of(tests, pushed, *counted, bias, at_gaps).T
 
     def scatter(self, tests: np.ndarray, at_gaps: np.ndarray) -> np.ndarray:
         """The same for a disturbance of unknown spectrum, from the scatter of long blocks."""
         blocks = np.array_split(self.linear.tested(tests, at_gaps), STRETCHES)
         sums = np.array([block.sum(axis=0) for block in blocks])
         return np.hstack([sums.T, np.eye(sums.shape[1]) / np.sqrt(STRETCHES)])
+
+    def _explain_few(self, spare: np.ndarray, vouched: np.ndarray, floors: np.ndarray) -> None:
+        """As below, for a short record whose contrasts have the basis `spare`."""
+        spectra, sensors = list(floors.clip(min=1)[:, None]), len(floors)
+        self.likeliest = self.possible = Variances(spectra, self.profile, vouched)
+        if spare.shape[1] <= FEWEST or floors.min() >= 1:
+            return
+        contrasts = self._contrasts(spare)
+        white = np.arange(sensors + len(vouched)) < sensors
+        counted = np.arange(len(white)) >= sensors + len(self.pushes)
+        least, first = np.r_[[_LEAST_WHITE] * sensors, vouched], np.r_[np.ones(sensors), vouched]
+        plain = contrasts.likeliest(white, least, first)
+        others = [contrasts.likeliest(~counted, least, first)]
+        if self.totals:
+            # A total needs no white noise, and is then no more complex than that.
+            alone = ~np.isin(np.arange(len(white)), [total.sensor for total in self.totals])
+            start = np.where(counted, 1.0, first)
+            others.append(contrasts.likeliest(white | counted, least, start))
+            others.append(contrasts.likeliest(white & alone | counted, least, start))
+        best = min(plain, *others, key=lambda each: each.deviance + PRICE * each.used.sum())
+        if best.used[~white].any():
+            found = list(best.variances[white, None])
+            self.likeliest = Variances(found, self.profile, best.variances[~white])
+        # So few samples rule out little, and their bounds are checked by profiles.
+        most = np.max([each.variances[~white] for each in others], axis=0)
+        self.possible = Variances(spectra, self.profile, most)
+
+    def _contrasts(self, spare: np.ndarray) -> Contrasts:
+        """The sources are each sensor's white noise, the pushes, and the totals."""
+        linear, segments = self.linear, len(self.profile)
+        own_rows = np.split(spare, np.cumsum([samples.sum() for samples in self.seen])[:-1])
+        pairs = zip(own_rows, self._by_sensor(self.profile), strict=True)
+        factors = [(rows * profile).T for rows, profile in pairs]
+        still = np.zeros((*self.profile.shape[:2], segments))
+        for push in self.pushes:
+            left = linear.left(still, push[..., None] * np.eye(segments)[:, None])
+            factors.append(spare.T @ np.vstack(self._by_sensor(left)))
+        factors += [total.tested(own_rows[total.sensor]).T for total in self.totals]
+        observed = spare.T @ np.vstack(self._by_sensor(linear.residuals))[:, 0]
+        return Contrasts(observed, np.array([factor @ factor.T for factor in factors]))
 
     def _explain(self, vouched: np.ndarray, floors: np.ndarray, widest: np.ndarray) -> None:
         """`vouched` is the share of each push that the user stated as a forcing's noise."""
@@ -160,15 +213,17 @@ class Sources:
             return mixture.deviance + PRICE * (mixture.used[~white].sum() + (mixture is whole))
 
         best = min(plain, pushed, pink, whole, key=cost)
+        if self.totals and best is not plain:
+            # A spectrum hardly tells a total from a disturbance, but readings that never turn do.
+            counted = allowing(places >= noises + len(self.pushes))
+            best = counted if cost(counted) < cost(best) + CHANCE * PRICE else best
         variances = np.where(white, 1.0, best.variances) if best is plain else best.variances
         parts = zip(self.bands, np.split(variances[:noises], firsts[1:]), floors, strict=True)
         spectra = [(b.shapes @ sizes).clip(floor).repeat(b.sizes) for b, sizes, floor in parts]
         # Beside that noise, there may be as much of each push as the residual cannot rule out.
         if best is not plain:
             pushed = allowing(best.used | pushes)
-        relative = expected[:, pushes] / (expected @ pushed.variances + EPS)[:, None]
-        unsure = ratio(1.0, np.sqrt(counts @ relative**2 / 2))
-        most = np.maximum(variances, pushed.variances)[pushes] + unsure
+        most = (np.maximum(variances, pushed.variances) + periodogram.errors(pushed))[pushes]
         self.likeliest = Variances(spectra, self.profile, variances[pushes])
         self.possible = Variances(spectra, widest, most)
 
@@ -183,7 +238,7 @@ class Sources:
                 bands.gentle & (bands.corners >= edge) & has_noisy_tail(series[:, 0], edge)
             )
             within.append(bands.starts < edge)
-        pushes = np.ones(len(self.pushes), bool)
+        pushes = np.ones(len(self.pushes) + len(self.totals), bool)
         return (
             np.concatenate([*gentle, pushes]),
             np.concatenate([*brief, ~pushes]),
@@ -216,6 +271,10 @@ class Sources:
         def drawn(places: np.ndarray) -> np.ndarray:
             flips, noise = signs(bits, places), np.zeros((*bits.shape[:2], len(places)))
             pushed = [self._power(left(noise, p[..., None] * flips[:, :1])) for p in self.pushes]
+            for total in self.totals:
+                samples, counted = self.seen[total.sensor], np.zeros_like(noise)
+                counted[samples] = total.errors(np.asarray(flips[samples]))
+                pushed.append(self._power(left(counted)))
             # Noise with exactly the same power at every frequency shows only the fit's share.
             for samples in self.seen:
                 noise[samples] = idct(flips[samples], axis=0, norm="ortho")

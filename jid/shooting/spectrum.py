@@ -1,11 +1,9 @@
 """The spectrum of a residual, and the mixture of known sources that explains it best."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy.fft import dct
-from scipy.linalg import block_diag
 from scipy.optimize import nnls
 from scipy.special import chdtrc, fdtrc
 
@@ -18,7 +16,7 @@ PRICE = 3.0
 WINDOW = 48
 # A band of frequencies spans this ratio, which resolves a resonance with a quality of ten.
 _BAND = 1.1
-_ITERATIONS = 8
+ITERATIONS = 8
 # The spans, in samples, over which an input's changes may leave a trace.
 _LAGS = (1, 2, 4, 8, 16, 32)
 
@@ -77,16 +75,18 @@ class Periodogram(NamedTuple):
         observed, counts, expected = self
         known, found = expected @ least, np.zeros(len(least))
         model = observed + known + np.median(observed) + EPS
-        for turn in range(_ITERATIONS):
+        for turn in range(ITERATIONS):
             weights = np.sqrt(counts) / model
             matrix = expected * free * weights[:, None]
-            sizes = norm(matrix)
-            step = ratio(nnls(ratio(matrix, sizes), weights * (observed - known))[0], sizes) - found
-            # Fisher's scoring may swing between two answers, so its later steps are halved.
-            found += step / 2 if turn > 1 else step
+            found = scored(found, matrix, weights * (observed - known), turn)
             model = known + expected @ found + EPS
         deviance = float(counts @ (observed / model + np.log(model)))
         return Mixture(least + found, found > 0, deviance)
+
+    def errors(self, mixture: Mixture) -> np.ndarray:
+        """The standard error of each variance, were it the only one unknown."""
+        relative = self.expected / (self.expected @ mixture.variances + EPS)[:, None]
+        return np.asarray(ratio(1.0, np.sqrt(self.counts @ relative**2 / 2)))
 
     def chance(self, mixture: Mixture) -> float:
         """That of its leaving so ragged a spectrum, as one with a sharp line is."""
@@ -101,18 +101,29 @@ class Periodogram(NamedTuple):
         return float(np.sqrt(max(squares, 0.0)))
 
 
+def scored(found: np.ndarray, matrix: np.ndarray, target: np.ndarray, turn: int) -> np.ndarray:
+    """After a step of Fisher's scoring, which may swing to and fro unless later ones are halved."""
+    sizes = norm(matrix)
+    step = ratio(nnls(ratio(matrix, sizes), target)[0], sizes) - found
+    return np.asarray(found + (step / 2 if turn > 1 else step))
+
+
 def band_edge(signal: np.ndarray) -> float:
     """The frequency below which it lies, with its second harmonics."""
     held = np.cumsum(dct(signal)[1:] ** 2)
     return 2.0 * (1 + int(np.argmax(held >= 0.99 * held[-1])))
 
 
+def input_changes(inputs: np.ndarray) -> np.ndarray:
+    """Each column's change over spans of several lengths."""
+    return np.hstack([inputs - inputs[(np.arange(len(inputs)) - lag).clip(min=0)] for lag in _LAGS])
+
+
 def follows(series: np.ndarray, inputs: np.ndarray) -> bool:
     """Whether it answers the changes of these inputs, as a fast lag that a model lacks would."""
     if not inputs.size:
         return False
-    changes = [inputs - inputs[(np.arange(len(inputs)) - lag).clip(min=0)] for lag in _LAGS]
-    both = np.column_stack([*changes, series])
+    both = np.column_stack([input_changes(inputs), series])
     whitened = both[1:] - persistence(series[:, None]) * both[:-1]
     shapes, target = ratio(whitened[:, :-1], norm(whitened[:, :-1])), whitened[:, -1]
     weights, _, rank, _ = np.linalg.lstsq(shapes, target)
@@ -136,26 +147,6 @@ def has_noisy_tail(series: np.ndarray, edge: float) -> bool:
         if fdtrc(middle - first, last - middle, slope) > FALSE_ALARM or slope > (last / first) ** 2:
             return False
     return True
-
-
-def smoothness_chance(bases: Sequence[np.ndarray], residuals: Sequence[np.ndarray]) -> float:
-    """The chance that white noise leaves such smooth residuals, beside the fit's orthonormal basis.
-
-    Both come by sensor. This is Durbin and Watson's test, by Imhof's integral.
-    """
-    steps, basis = (
-        block_diag(*(np.diff(np.eye(len(r)), axis=0) for r in residuals)),
-        np.vstack(bases),
-    )
-    spare = np.linalg.svd(basis)[0][:, basis.shape[1] :]
-    left = spare.T @ np.vstack(residuals)[:, 0]
-    if len(left) < 2 or not left.any():
-        return 1.0
-    roughness = spare.T @ steps.T @ steps @ spare
-    shifted = np.linalg.eigvalsh(roughness) - left @ roughness @ left / (left @ left)
-    terms = np.geomspace(1e-8, 1e8, 400)[:, None] * shifted
-    waves = np.sin(np.arctan(terms).sum(axis=1) / 2) / np.prod((1 + terms**2) ** 0.25, axis=1)
-    return float(0.5 - waves.sum() * np.log(1e16) / 399 / np.pi)
 
 
 def persistence(residuals: np.ndarray) -> np.ndarray:

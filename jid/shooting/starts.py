@@ -12,6 +12,8 @@ from jid.shooting.problem import Problem
 # An unknown moves by factors down to this share of its likely size.
 _UNIT = 0.03
 _MOST_PAIRS = 256
+# A rate that is this many times slower has fallen behind the others that a record can show.
+_OVERTAKEN = 1e3
 
 
 class StartSampler:
@@ -66,6 +68,11 @@ class StartSampler:
         rows, (flips, swaps) = np.arange(len(pairs))[:, None], np.tile(best, (2, len(pairs), 1))
         flips[rows, pairs], swaps[rows, pairs] = -best[pairs], best[pairs[:, ::-1]]
         return self._allowed(flips), self._allowed(swaps[pairs[:, 0] != pairs[:, 1]])
+
+    def overtaken(self, best: np.ndarray) -> np.ndarray:
+        """With one parameter far smaller. A rate that is a quotient of two can swap only so."""
+        columns = np.flatnonzero(self.slots >= self.size)
+        return self._allowed(np.where(np.eye(len(best))[columns], best / _OVERTAKEN, best))
 
     def hastened(self, best: np.ndarray, speedups: np.ndarray) -> np.ndarray:
         """Points whose motion may be so many times as fast.

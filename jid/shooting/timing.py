@@ -1,4 +1,4 @@
-"""What an input does between its samples, which only the fit can tell."""
+"""What an input does between its samples, and whether a channel is late: only the fit can tell."""
 
 import contextlib
 import itertools
@@ -8,8 +8,10 @@ import numpy as np
 
 from jid.runtime.arrays import ratio
 from jid.shooting.likelihood import FAILURES, MultipleShooting
-from jid.shooting.optimum import Optimum
+from jid.shooting.linearisation import Linearisation
+from jid.shooting.optimum import DECISIVE, Optimum, likeliest_shift
 from jid.shooting.problem import Problem
+from jid.shooting.shifts import realigned
 from jid.shooting.spectrum import independent
 
 # As in `cubics`.
@@ -18,20 +20,27 @@ _TIMINGS = {
     -1: "have held each value since the sample before",
     0: "move gradually from each sample to the next",
 }
-# So many standard deviations rule a timing out.
-_DECISIVE = 5.0
+_MOST_SHIFTS = 8
+# A lateness has settled once it moves by less than this share of itself.
+_SETTLED = 1e-3
 
 
 def with_best_timing(problem: Problem, solve: Callable[[Problem], Optimum]) -> Optimum:
     """Under the timing that the data prefer, with bounds that cover any other that they allow."""
     optimum, notes = solve(problem), []
     others = _retimed(optimum)
-    gains = {timing: _gain(optimum.best, fit) for timing, fit in others.items()}
-    if max(gains.values(), default=0.0) > _DECISIVE**2:
+    gains = {timing: optimum.best.gain_by(fit) for timing, fit in others.items()}
+    if max(gains.values(), default=0.0) > DECISIVE**2:
         with contextlib.suppress(*FAILURES):
             optimum = solve(problem.retimed(timing := max(gains, key=gains.__getitem__)))
             others = _retimed(optimum)
             notes.append(f"Inputs were taken to {_TIMINGS[timing]}, which fits best.")
+    if optimum.shift.any():
+        with contextlib.suppress(*FAILURES):
+            other = solve(_on_time(optimum))
+            if optimum.best.gain_by(other.best) > DECISIVE**2:
+                optimum, others = other, _retimed(other)
+                notes += _lateness_notes(other.problem)
     best, ruling = optimum.best, optimum.ruling
     shares = {timing: _allowed_share(best, fit) for timing, fit in others.items()}
     moves = [(_TIMINGS[k], shares[k] * abs(fit.point - best.point)) for k, fit in others.items()]
@@ -49,13 +58,27 @@ def with_best_timing(problem: Problem, solve: Callable[[Problem], Optimum]) -> O
     return optimum._replace(ruling=ruling, notes=tuple(dict.fromkeys(notes)))
 
 
-def _gain(fit: MultipleShooting, other: MultipleShooting) -> float:
-    """The fall in deviance from the `fit` to the `other`, over their independent samples."""
-    before, after = (
-        np.maximum(np.nanmean(each.residuals**2, axis=0), each.levels.least**2)
-        for each in (fit, other)
-    )
-    return float(independent(other.residuals) @ np.log(before / after))
+def _on_time(optimum: Optimum) -> Problem:
+    """With the lateness of its channels fitted, and then undone."""
+    fit, lateness = optimum.best, optimum.shift
+    for _ in range(_MOST_SHIFTS):
+        fit = fit.under(realigned(optimum.best.track, fit, lateness))
+        change = likeliest_shift(linked := fit.in_segments(), Linearisation(linked))
+        if np.all(abs(change) <= _SETTLED * abs(lateness := lateness + change)):
+            break
+    return optimum.problem._replace(track=realigned(optimum.problem.track, fit, lateness))
+
+
+def _lateness_notes(problem: Problem) -> Iterator[str]:
+    field = problem.field
+    for name, steps in zip((*field.sensors, *field.forcings), problem.track.lateness, strict=True):
+        if steps:
+            verb = "to be read" if name in field.sensors else "to act"
+            yield (
+                f"{name} seems {verb} {abs(steps):.2g} steps {'late' if steps > 0 else 'early'}. "
+                "The values allow for that, but a simulation does not. A missing term can look "
+                "the same, so any bounds are wide: correct its times, or model its delay."
+            )
 
 
 def _allowed_share(best: MultipleShooting, other: MultipleShooting) -> float:
@@ -66,7 +89,7 @@ def _allowed_share(best: MultipleShooting, other: MultipleShooting) -> float:
     weights = np.sqrt(independent(best.residuals).clip(max=best.counts) / best.counts) / best.noise
     left, change = weights * best.residuals, weights * (other.residuals - best.residuals)
     size = np.sqrt(np.nansum(change**2))
-    reach = abs(ratio(np.nansum(left * change), size)) + _DECISIVE
+    reach = abs(ratio(np.nansum(left * change), size)) + DECISIVE
     return float(reach / max(size, reach))
 
 
@@ -79,7 +102,7 @@ def _extremes(optimum: Optimum) -> Iterator[MultipleShooting]:
         forcings = problem.track.forcings.copy()
         forcings[:, column] = extreme(early, late)[:, column]
         with contextlib.suppress(*FAILURES):
-            yield optimum.best.under(forcings)
+            yield optimum.best.under(optimum.best.track._replace(forcings=forcings))
 
 
 def _retimed(optimum: Optimum) -> dict[int, MultipleShooting]:
@@ -93,5 +116,5 @@ def _retimed(optimum: Optimum) -> dict[int, MultipleShooting]:
         if not any(np.allclose(forcings, old, 0, 1e-12 * abs(old).max()) for old in tried):
             tried.append(forcings)
             with contextlib.suppress(*FAILURES):
-                fits[timing] = optimum.best.under(forcings)
+                fits[timing] = optimum.best.under(optimum.best.track._replace(forcings=forcings))
     return fits

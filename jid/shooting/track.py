@@ -12,6 +12,7 @@ from jid.runtime.arrays import ratio
 from jid.runtime.sparse import along
 from jid.samples.channels import overlap
 from jid.samples.line import MIN_SAMPLES, cut
+from jid.samples.outliers import wild
 from jid.samples.samples import Samples
 from jid.samples.signals import cubics, estimates
 from jid.samples.switching import without_repeats
@@ -82,6 +83,13 @@ class Recording(NamedTuple):
             if len(rows) >= MIN_SAMPLES
         ]
 
+    def from_time(self, start: float, inputs: Sequence[str]) -> Self:
+        """In one stretch, with a row at this earlier time. Inputs keep their first values."""
+        if start == self.times[0]:
+            return self
+        series = {n: np.r_[v[0] if n in inputs else np.nan, v] for n, v in self.series.items()}
+        return type(self)(np.r_[start, self.times], series, [np.arange(len(self.times) + 1)])
+
     def columns(self, names: Sequence[str]) -> np.ndarray:
         return np.column_stack([self.series[name] for name in names])
 
@@ -112,6 +120,7 @@ class Track(NamedTuple):
         guess: (samples, states): roughly where the state is.
         stride: The samples over which the state changes little.
         logarithmic: The columns of `observed` that hold logarithms.
+        lateness: What was undone in each channel, as in `shifts.py`; empty if nothing was.
     """
 
     times: np.ndarray
@@ -121,6 +130,7 @@ class Track(NamedTuple):
     guess: np.ndarray = np.zeros((0, 0))
     stride: float = 2.0
     logarithmic: tuple[int, ...] = ()
+    lateness: tuple[float, ...] = ()
 
     @property
     def firsts(self) -> np.ndarray:
@@ -129,6 +139,17 @@ class Track(NamedTuple):
 
     def by_run(self, rows: np.ndarray) -> list[np.ndarray]:
         return np.split(rows, self.firsts[1:])
+
+    def readings(self, values: np.ndarray) -> np.ndarray:
+        """Columns like those of `observed`, with no logarithms."""
+        found, logged = values.copy(), list(self.logarithmic)
+        found[:, logged] = np.exp(values[:, logged])
+        return found
+
+    def suspects(self) -> np.ndarray:
+        """Which of the `observed` look wild beside their neighbours."""
+        runs = zip(self.by_run(self.times), self.by_run(self.observed), strict=True)
+        return np.vstack([np.column_stack([wild(t, each) for each in run.T]) for t, run in runs])
 
     def blank(self) -> Self:
         """With zeros for samples, so that the residuals are the model's values, negated."""
@@ -152,11 +173,23 @@ def track_of(recordings: Sequence[Recording], field: Dynamics, timing: int | Non
     )
 
 
+def delayed(track: Track, steps: np.ndarray) -> np.ndarray:
+    """Its forcings, each so many steps later. A fraction of a step mixes two whole ones."""
+    found, lasts = track.forcings.copy(), track.firsts + track.lengths - 1
+    ends = (rows.repeat(track.lengths) for rows in (track.firsts, lasts))
+    places = (np.arange(len(found))[:, None] - steps).clip(*(rows[:, None] for rows in ends))
+    for column in np.flatnonzero(steps):
+        below, above = (whole(places[:, column]).astype(int) for whole in (np.floor, np.ceil))
+        share, cubics = (places[:, column] - below)[:, None], track.forcings[:, column]
+        found[:, column] = (1 - share) * cubics[below] + share * cubics[above]
+    return found
+
+
 def with_smoothed_states(track: Track, recordings: Sequence[Recording], field: Dynamics) -> Track:
     """With the guess that the samples nearby suggest. Every variable must be a sensor."""
     used = [recording for recording in recordings if recording.stretches]
     smoothed = [
-        estimates([(times, series[name]) for times, series, _ in used], order)
+        estimates([(times, _tamed(times, series[name])) for times, series, _ in used], order)
         for name, order in field.orders
     ]
     guess = np.hstack([_joined(used, jets) for jets, _ in smoothed])
@@ -166,6 +199,10 @@ def with_smoothed_states(track: Track, recordings: Sequence[Recording], field: D
                 np.flatnonzero(unknown), np.flatnonzero(~unknown), state[~unknown]
             )
     return track._replace(guess=guess, stride=min(stride or 4.0 for _, stride in smoothed))
+
+
+def _tamed(times: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.where(wild(times, values), np.nan, values)
 
 
 def _joined(recordings: Sequence[Recording], arrays: Sequence[np.ndarray]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """`Noise`: the one reading of the option `noise=`, and of which variables it applies to."""
 
+import difflib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Self
 
@@ -11,6 +12,11 @@ from jax.typing import ArrayLike
 from jid.runtime.arrays import NumArray, is_traced, namespace, nonnegative, real_array
 
 CONSTANT, PROPORTIONAL = "constant", "proportional"
+# Whoever writes one of these, or nearly, means a kind of noise and no name for a level.
+_NO_NAMES = (
+    *(CONSTANT, PROPORTIONAL, "relative", "additive", "multiplicative", "white", "auto", "none"),
+    *("normal", "gaussian", "lognormal", "laplace", "poisson", "counts", "nan", "inf"),
+)
 
 
 class Noise(eqx.Module):
@@ -19,14 +25,16 @@ class Noise(eqx.Module):
     Attributes:
         size: The standard deviation: one number, or one for each sample. None leaves it to a fit.
         proportional: Whether that is a share of the reading.
+        shared: A name for an unknown size, which all sensors that use it have in common.
     """
 
     size: Array | None
     proportional: bool = eqx.field(static=True, default=False)
+    shared: str = eqx.field(static=True, default="")
 
     @classmethod
     def of(cls, written: "Self | ArrayLike | str") -> Self:
-        """From a standard deviation, a share such as "2%", "constant" or "proportional"."""
+        """From a standard deviation, a share such as "2%", "constant", "proportional" or a name."""
         if isinstance(written, cls):
             return written
         if not isinstance(written, str):
@@ -34,12 +42,15 @@ class Noise(eqx.Module):
         text = written.strip().lower()
         if text in (CONSTANT, PROPORTIONAL):
             return cls(None, text == PROPORTIONAL)
+        if text.isidentifier() and not difflib.get_close_matches(text, _NO_NAMES, cutoff=0.8):
+            return cls(None, shared=written.strip())
         try:
             number = float(text.removesuffix("%"))
         except ValueError:
             raise ValueError(
                 "noise must be a standard deviation, a share of the reading such as '2%', "
-                f"{CONSTANT!r} or {PROPORTIONAL!r}, not {written[:40]!r}."
+                f"{CONSTANT!r}, {PROPORTIONAL!r} or a name for a level that sensors share, not "
+                f"{written[:40]!r}."
             ) from None
         share = text.endswith("%")
         return cls(nonnegative(number / 100 if share else number, "noise"), share)
@@ -47,7 +58,7 @@ class Noise(eqx.Module):
     def deviation(self, readings: NumArray) -> Array:
         """The standard deviation of these `readings`: one number, or one for each."""
         if self.size is None:
-            kind = PROPORTIONAL if self.proportional else CONSTANT
+            kind = PROPORTIONAL if self.proportional else self.shared or CONSTANT
             raise ValueError(
                 f"noise={kind!r} leaves the size to a fit, but here it must be given, "
                 "as in 0.01 or '2%'."

@@ -69,6 +69,11 @@ def separated(slopes: np.ndarray) -> tuple[np.ndarray, Ties]:
     return changes[seen].T / strengths[seen], Ties(changes[~seen], scales)
 
 
+def student_factor(freedom: np.ndarray | float) -> np.ndarray:
+    """What widens a standard error so that 1.96 of it make a 95 % interval, on few samples too."""
+    return np.asarray(stdtrit(freedom, 0.975) / ndtri(0.975))
+
+
 class ResidualEvidence(NamedTuple):
     """What a fit has left. Sizes are in units of one sample's noise.
 
@@ -199,7 +204,7 @@ def certify(fit: Linearised, rise: Callable[[int, float], float]) -> Ruling:
         for place in np.flatnonzero(bounded).tolist():
             reach[place] = _reach(fit, place, first[place], rise)
     bounds = np.where(bounded, np.maximum(bounds * np.maximum(reach / first, 1), reach), np.inf)
-    if not np.isfinite(bounds).all():
+    if not np.isfinite(bounds).all() or np.all(abs(fit.point) <= norm(fit.factor, axis=1)):
         status = Status.NOT_IDENTIFIABLE
     return Ruling(status, rank, bounds, linear, reach)
 

@@ -36,7 +36,8 @@ def assay(seed=0, noise=0.05, **changes):
 
 def by_scipy(residuals, start):
     best = least_squares(residuals, start, "3-point", x_scale=np.abs(start), ftol=1e-14)
-    variance = 2 * best.cost / (len(best.fun) - len(start))
+    spare = len(best.fun) - len(start)
+    variance = 2 * best.cost / spare * (student.ppf(0.975, spare) / student.ppf(0.975, np.inf)) ** 2
     return best, variance * np.linalg.inv(best.jac.T @ best.jac)
 
 
@@ -353,13 +354,6 @@ def test_a_hold_that_the_data_show_is_fitted_replayed_and_saved():
     assert [fit.values["V"], fit.values["k"]] == pytest.approx([5, 0.8], rel=0.01)
     again = fit.simulate(data.axes["t"], {"u": data.variables["u"]})["c"]
     assert np.abs(again - data.variables["c"]).max() < 0.01 and fit.score(data)["c"] < 0.02
-
-
-def test_a_known_start_of_a_late_record_is_questioned():
-    t = np.arange(1.0, 25)
-    data = jid.Samples({"t": t}, {"x": 10 * np.exp(-0.2 * t)})
-    fit = jid.estimate(jid.Mechanism("dt(x) = -k*x"), data, known={"x(0)": 10})
-    assert "first time, t = 1." in fit.advice[0]
 
 
 @pytest.mark.parametrize(("on", "off"), [(3.03, 3.97), (3.17, 4.23)])

@@ -1,0 +1,93 @@
+"""A fit that resists wild readings. Their neighbours accuse them, and the model decides."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from jid.samples.outliers import Outlier, wild
+from jid.shooting.deletion import nearby_noise, outlier_level
+from jid.shooting.likelihood import FAILURES, MultipleShooting
+from jid.shooting.optimum import Optimum
+from jid.shooting.problem import Problem
+from jid.shooting.spectrum import WINDOW
+from jid.shooting.timing import with_best_timing
+
+_MOST_ROUNDS = 4
+Solver = Callable[[Problem], Optimum]
+
+
+def resistant_fit(problem: Problem, method: Solver) -> Optimum:
+    """By this `method`, under the best timing. An outlier's run counts the problem's recordings."""
+    track, solve = problem.track, functools.partial(with_best_timing, solve=method)
+    left_out = track.suspects()
+    optimum, problem, outliers = _with_likelier_inputs(problem, left_out, solve)
+    cleared = np.zeros_like(left_out)
+    for _ in range(_MOST_ROUNDS):
+        cleared |= _explained(optimum.best, track.observed, left_out)
+        if np.array_equal(found := (left_out | optimum.contradicted) & ~cleared, left_out):
+            break
+        optimum, left_out = solve(problem.without(found)), found
+    counts = [len(recording.stretches) for recording in problem.recordings]
+    numbers = np.repeat(np.repeat(np.arange(len(counts)), counts), track.lengths)
+    for row, sensor in np.argwhere(left_out):
+        reading = float(track.times[row]), float(track.observed[row, sensor])
+        outliers.append(Outlier(problem.field.sensors[sensor], int(numbers[row]), *reading))
+    return optimum._replace(outliers=tuple(outliers))
+
+
+def _with_likelier_inputs(
+    problem: Problem, left_out: np.ndarray, solve: Solver
+) -> tuple[Optimum, Problem, list[Outlier]]:
+    """An input's wild reading may be a real pulse, so the fit is tried with and without it."""
+    recordings, outliers = [], []
+    for number, recording in enumerate(problem.recordings):
+        times, series = recording.times, dict(recording.series)
+        for name in problem.field.inputs:
+            values = series[name]
+            if (odd := wild(times, values)).any():
+                readings = zip(times[odd].tolist(), values[odd].tolist(), strict=True)
+                outliers += [Outlier(name, number, *reading) for reading in readings]
+                sound = ~odd & ~np.isnan(values)
+                series[name] = np.where(odd, np.interp(times, times[sound], values[sound]), values)
+        recordings.append(recording._replace(series=series))
+    tamed = None
+    if outliers:
+        with contextlib.suppress(*FAILURES):
+            other = problem.with_inputs(recordings, problem.timing)
+            tamed = solve(other.without(left_out)), other, outliers
+    try:
+        optimum = solve(problem.without(left_out))
+    except FAILURES:
+        if tamed is None:
+            raise
+        return tamed
+    if tamed is not None and optimum.best.gain_by(tamed[0].best) > 0:
+        return tamed
+    return optimum, problem, []
+
+
+def _explained(fit: MultipleShooting, readings: np.ndarray, left_out: np.ndarray) -> np.ndarray:
+    """Those of the samples that were left out which the fit predicts, or could take in."""
+    found, observed = np.zeros_like(left_out), readings.copy()
+    if not left_out.any():
+        return found
+    logged = list(fit.track.logarithmic)
+    observed[:, logged] = np.log(observed[:, logged])
+    simulated, residuals = fit.simulated(), fit.residuals
+    simulated[:, logged] = np.log(simulated[:, logged])
+    for row, sensor in np.argwhere(left_out & np.isfinite(observed)):
+        miss = abs(observed[row, sensor] - simulated[row, sensor])
+        around = slice(max(row - WINDOW, 0), row + WINDOW)
+        nearby = nearby_noise(residuals[around, sensor], row - around.start)
+        allowed = outlier_level(fit, sensor) * np.fmax(fit.noise[sensor], nearby)
+        # In a short record, one sample may tell what no other does.
+        if not miss <= allowed and fit.track.lengths.max() < WINDOW:
+            more = fit.track.observed.copy()
+            more[row, sensor] = observed[row, sensor]
+            with contextlib.suppress(*FAILURES):
+                other = fit.under(fit.track._replace(observed=more))
+                miss = fit.noise[sensor] * np.sqrt(max(fit.rise_to(other), 0.0))
+        found[row, sensor] = miss <= allowed
+    return found

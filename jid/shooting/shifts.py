@@ -1,0 +1,64 @@
+"""Channels that are early or late against each other, by a fraction of a step.
+
+A channel is a sensor or a forcing. Their `lateness` lists the sensors first, and counts in steps:
+a late sensor reads an earlier state, and a late forcing acts after its samples' times.
+"""
+
+import numpy as np
+from scipy.interpolate import CubicSpline
+
+from jid.shooting.likelihood import MultipleShooting
+from jid.shooting.track import Track, delayed
+
+# The shift, in steps, whose effect stands for the derivative.
+_SMALL = 1 / 8
+
+
+def shift_traces(fit: MultipleShooting) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The channels that can be late, and what a step's lateness adds to the residuals and the gaps.
+
+    A lone channel has no other clock to be late against.
+    """
+    track, sensors = fit.track, len(fit.noise)
+    varies = np.ptp(track.forcings[..., 0], axis=0) > 0
+    channels = np.flatnonzero(np.r_[np.ones(sensors, bool), varies])
+    if len(channels) < 2 or fit.disturbed:
+        channels = channels[:0]
+    at_samples = np.zeros((*fit.solution.residuals.shape, len(channels)))
+    at_gaps = np.zeros((*fit.nodes.shape, len(channels)))
+    for place, channel in enumerate(channels.tolist()):
+        if channel < sensors:
+            at_samples[fit.segments.inside, channel, place] = _advance(fit, channel, _SMALL)
+        else:
+            lateness = _SMALL * (np.arange(len(varies)) == channel - sensors)
+            at_samples[..., place], at_gaps[..., place] = fit.response(delayed(track, lateness))
+    at_samples /= _SMALL * fit.noise[:, None]
+    rows = fit.solution.residuals[0].size
+    return channels, at_samples.reshape(len(at_gaps), rows, len(channels)), at_gaps / _SMALL
+
+
+def realigned(track: Track, fit: MultipleShooting, lateness: np.ndarray) -> Track:
+    """The `track` as if every channel were on time, by what the `fit` does between its samples."""
+    observed, sensors = track.observed.copy(), track.observed.shape[1]
+    for sensor in np.flatnonzero(lateness[:sensors]).tolist():
+        advance = _advance(fit, sensor, lateness[sensor])
+        if sensor in fit.track.logarithmic and sensor not in track.logarithmic:
+            observed[:, sensor] *= np.exp(advance)
+        else:
+            observed[:, sensor] += advance
+    forcings = delayed(track, lateness[sensors:])
+    return track._replace(observed=observed, forcings=forcings, lateness=tuple(lateness.tolist()))
+
+
+def _advance(fit: MultipleShooting, sensor: int, steps: float) -> np.ndarray:
+    """How far the fitted sensor has moved in so many steps before each sample."""
+    track = fit.track
+    fitted, found = (track.observed - fit.residuals)[:, sensor], np.zeros(len(track.times))
+    for rows in track.by_run(np.arange(len(fitted))):
+        times = track.times[read := rows[~np.isnan(fitted[rows])]]
+        # Replicates share a time, and their fitted value.
+        knots, firsts = np.unique(times, return_index=True)
+        if len(knots) > 1:
+            earlier = times - steps * np.median(np.diff(knots))
+            found[read] = fitted[read] - CubicSpline(knots, fitted[read[firsts]])(earlier)
+    return found
