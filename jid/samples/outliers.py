@@ -44,12 +44,17 @@ def wild(times: np.ndarray, values: np.ndarray) -> np.ndarray:
     # Repeats tell of rounding or of switching, whose steps are no sign of anything wild.
     steps = abs(np.diff(values[known]))
     rounding = 0.0 if steps.all() or not steps.any() else steps[steps > 0].min() / 2
-    found[known] = _standing_out(times[known], values[known], rounding)
-    if rounding:
-        # A dropout that lasts is one wild value too.
+    # Two neighbours at nearly one time say nothing of a third, so they are also taken as even.
+    spans = np.diff(times[known])
+    uneven = len(spans) and spans.min() < np.median(spans) / _BLOCK
+    for clock in (np.arange(float(len(times))), times) if uneven else (times,):
+        if rounding:
+            # A dropout that lasts is one wild value too.
+            rest = known[~found[known]]
+            firsts = rest[fresh := np.diff(values[rest], prepend=np.nan) != 0]
+            found[rest] = _standing_out(clock[firsts], values[firsts], rounding)[fresh.cumsum() - 1]
         rest = known[~found[known]]
-        firsts = rest[fresh := np.diff(values[rest], prepend=np.nan) != 0]
-        found[rest] = _standing_out(times[firsts], values[firsts], rounding)[fresh.cumsum() - 1]
+        found[rest] = _standing_out(clock[rest], values[rest], rounding)
     return found & (found.sum() <= _LARGEST_SHARE * len(known))
 
 

@@ -21,7 +21,7 @@ def causes(fit: MultipleShooting) -> list[str]:
         f"The residual of {sensors[sensor]} is {excess[sensor]:.2g} times its stated noise."
         for sensor in np.flatnonzero(too_loud(fit))
     ]
-    if fit.disturbed:
+    if fit.disturbed or fit.track.lateness:
         return found
     sensor = int(np.argmax(persistence(fit.residuals)))
     residuals = fit.residuals[read := ~np.isnan(fit.track.observed[:, sensor]), sensor]

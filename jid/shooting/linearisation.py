@@ -30,7 +30,8 @@ class Linearisation:
         seen: For each sensor, which residuals are its samples.
         slopes, gaps: How the unknowns move the samples and the gaps, with the nodes fitted anew.
         root, ties: As `separated` gives them.
-        shifts: The trace of a step's lateness in each of the `channels` that can be late.
+        shifts: The trace of a step's lateness in each of the `channels` that can be late: in a
+            segment's samples, and then in its gap.
         visible: What the unknowns cannot absorb of those.
     """
 
@@ -46,18 +47,24 @@ class Linearisation:
         self.slopes *= -1
         # Only their slack limits what the gaps tell of a chaotic run's start.
         self.gaps = -self.chain.slack[..., None] * multipliers
-        self.channels, *traces = shift_traces(fit)
-        self.shifts = self.chain.settle(*traces)[2] if len(self.channels) else traces[0]
         self._separate(sizes := fit.unknowns.sizes(fit.point))
-        self.visible = self._unabsorbed(self.shifts)
+
+        self.channels, at_samples, at_gaps = shift_traces(fit)
         self.lateness = np.zeros(len(self.channels))
-        if fit.track.lateness and len(self.channels):
+        self.shifts = self.visible = np.zeros((len(seen), 0, 0))
+        if not len(self.channels):
+            return
+        _, multipliers, left = self.chain.settle(at_samples, at_gaps)
+        self.shifts = np.hstack([left, self.chain.slack[..., None] * multipliers])
+        slopes = np.hstack([self.slopes, self.gaps])
+        moves = self.root @ (self.root.T @ (slopes.mT @ self.shifts).sum(axis=0))
+        self.visible = self.shifts - slopes @ moves
+        if fit.track.lateness:
             # A lateness that was fitted is one more unknown, and takes its share of the slopes.
             self.lateness = np.take(fit.track.lateness, self.channels)
             fitted = self.shifts[..., self.lateness != 0]
-            self.slopes -= (
-                fitted @ np.linalg.lstsq(np.concatenate(fitted), np.concatenate(self.slopes))[0]
-            )
+            slopes -= fitted @ np.linalg.lstsq(np.concatenate(fitted), np.concatenate(slopes))[0]
+            self.slopes, self.gaps = np.split(slopes, [left.shape[1]], axis=1)
             self._separate(sizes)
 
     def tested(self, tests: np.ndarray, at_gaps: np.ndarray) -> np.ndarray:
@@ -66,7 +73,9 @@ class Linearisation:
 
     def left(self, errors: np.ndarray, gaps: np.ndarray | float = 0.0) -> np.ndarray:
         """What the fit leaves of some errors in the samples and between the segments."""
-        return self._unabsorbed(self.chain.settle(errors, gaps)[2])
+        errors = self.chain.settle(errors, gaps)[2]
+        moves = self.root @ (self.root.T @ (self.slopes.mT @ errors).sum(axis=0))
+        return errors - self.slopes @ moves
 
     def with_drifts(self, pushes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The slopes and then the traces of drifts, as Q R: the two parts of Q, and R.
@@ -85,7 +94,7 @@ class Linearisation:
             both[:, :rows, count + 3 * place :][..., :3] = drift
         if len(self.channels):
             against_others = self.shifts - self.shifts.mean(axis=2, keepdims=True)
-            both[:, :rows, count + shapes :] = against_others * _LATEST / (DRIFT * CHANCE)
+            both[..., count + shapes :] = against_others * _LATEST / (DRIFT * CHANCE)
         flat = columns.reshape(len(columns), -1).T
         basis, upper = qr(flat, overwrite_a=True, mode="economic", check_finite=False)
         both = np.moveaxis(basis.T.reshape(len(upper), segments, -1), 0, 2)
@@ -98,10 +107,6 @@ class Linearisation:
         for part in (upper, self.slopes, self.gaps):
             part[..., effects < _UNSEEN * min(effects.max(), 1e4)] = 0.0
         self.root, self.ties = separated(upper)
-
-    def _unabsorbed(self, errors: np.ndarray) -> np.ndarray:
-        moves = self.root @ (self.root.T @ (self.slopes.mT @ errors).sum(axis=0))
-        return errors - self.slopes @ moves
 
     def _drifts(self, pushes: np.ndarray) -> Iterator[np.ndarray]:
         """The trace of an offset, a ramp and a parabola of its noise's size, in each variable."""

@@ -127,14 +127,15 @@ def likeliest_shift(fit: MultipleShooting, linear: Linearisation) -> np.ndarray:
     found, sensors = np.zeros(len(fit.noise) + len(fit.field.forcings)), len(fit.noise)
     if not len(linear.channels):
         return found
-    visible, residuals = linear.visible.reshape(linear.residuals.size, -1), linear.residuals.ravel()
+    visible = linear.visible.reshape(-1, len(linear.channels))
+    residuals = np.hstack([linear.residuals[..., 0], linear.open_gaps]).ravel()
 
     def moved(late: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         change = np.zeros(len(late))
         change[late] = np.linalg.lstsq(visible[:, late], -residuals)[0]
         change = (linear.lateness + change).clip(-_FARTHEST, _FARTHEST) - linear.lateness
-        left = (residuals + visible @ change).reshape(fit.solution.residuals.shape)
-        return change, fit.segments.by_sample(left)
+        left = linear.residuals[..., 0] + linear.visible[:, : linear.residuals.shape[1]] @ change
+        return change, fit.segments.by_sample(left.reshape(fit.solution.residuals.shape))
 
     late, most = linear.lateness != 0, DECISIVE**2
     found[linear.channels], before = moved(late)

@@ -119,11 +119,12 @@ def _challenged(search: StartSearch, optimum: Optimum, others: list[Candidate]) 
         with contextlib.suppress(*FAILURES):
             other = _polished(search, point, nudging)
             tried.append(other.point)
+            solved = [rival.fit.point for rival in optimum.rivals]
             if (rise := optimum.best.rise_to(other)) < -1:
                 beaten = [Rival(optimum.best, 0.0), *optimum.rivals]
                 rivals = tuple(Rival(fit, above - rise) for fit, above in beaten)
                 optimum = certified(optimum.problem, other)._replace(rivals=rivals)
-            elif not any(_same(optimum, other.point, old) for old in known):
+            elif not any(_same(optimum, other.point, old, _ROUGH) for old in solved):
                 optimum = optimum._replace(rivals=(*optimum.rivals, Rival(other, rise)))
     return optimum
 
@@ -142,4 +143,5 @@ def _polished(search: StartSearch, point: np.ndarray, nudging: float) -> Multipl
 
 
 def _same(optimum: Optimum, one: np.ndarray, other: np.ndarray, share: float = 0.0) -> bool:
-    return bool(np.all(abs(one - other) <= optimum.ruling.reach + share * optimum.linearised.sizes))
+    sizes = optimum.best.unknowns.sizes(other)
+    return bool(np.all(abs(one - other) <= optimum.ruling.reach + share * sizes))

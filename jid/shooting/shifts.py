@@ -28,7 +28,8 @@ def shift_traces(fit: MultipleShooting) -> tuple[np.ndarray, np.ndarray, np.ndar
     at_gaps = np.zeros((*fit.nodes.shape, len(channels)))
     for place, channel in enumerate(channels.tolist()):
         if channel < sensors:
-            at_samples[fit.segments.inside, channel, place] = _advance(fit, channel, _SMALL)
+            across = _advance(fit, channel, _SMALL / 2, -_SMALL / 2)
+            at_samples[fit.segments.inside, channel, place] = across
         else:
             lateness = _SMALL * (np.arange(len(varies)) == channel - sensors)
             at_samples[..., place], at_gaps[..., place] = fit.response(delayed(track, lateness))
@@ -50,8 +51,8 @@ def realigned(track: Track, fit: MultipleShooting, lateness: np.ndarray) -> Trac
     return track._replace(observed=observed, forcings=forcings, lateness=tuple(lateness.tolist()))
 
 
-def _advance(fit: MultipleShooting, sensor: int, steps: float) -> np.ndarray:
-    """How far the fitted sensor has moved in so many steps before each sample."""
+def _advance(fit: MultipleShooting, sensor: int, since: float, until: float = 0.0) -> np.ndarray:
+    """How far the fitted sensor moves between these numbers of steps before each sample."""
     track = fit.track
     fitted, found = (track.observed - fit.residuals)[:, sensor], np.zeros(len(track.times))
     for rows in track.by_run(np.arange(len(fitted))):
@@ -59,6 +60,6 @@ def _advance(fit: MultipleShooting, sensor: int, steps: float) -> np.ndarray:
         # Replicates share a time, and their fitted value.
         knots, firsts = np.unique(times, return_index=True)
         if len(knots) > 1:
-            earlier = times - steps * np.median(np.diff(knots))
-            found[read] = fitted[read] - CubicSpline(knots, fitted[read[firsts]])(earlier)
+            curve, step = CubicSpline(knots, fitted[read[firsts]]), np.median(np.diff(knots))
+            found[read] = curve(times - until * step) - curve(times - since * step)
     return found

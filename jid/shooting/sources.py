@@ -35,7 +35,7 @@ from jid.shooting.spectrum import (
 from jid.shooting.totals import totals_of
 from jid.shooting.track import input_noise
 from jid.shooting.unevenness import mixing, rough, unevenness
-from jid.solver.margins import CHANCE, DRAWS, FALSE_ALARM, FEWEST, STRETCHES
+from jid.solver.margins import CHANCE, DRAWS, FALSE_ALARM, FEWEST, SAFETY, STRETCHES
 from jid.solver.nonlinear import MISFIT, ResidualEvidence
 
 # A band counts if the fit leaves at least this share of white noise in it.
@@ -138,12 +138,14 @@ class Sources:
         plain = contrasts.likeliest(white, least, first)
         others = [contrasts.likeliest(~counted, least, first)]
         if self.totals:
-            # A total needs no white noise, and is then no more complex than that.
-            alone = ~np.isin(np.arange(len(white)), [total.sensor for total in self.totals])
-            start = np.where(counted, 1.0, first)
-            others.append(contrasts.likeliest(white | counted, least, start))
-            others.append(contrasts.likeliest(white & alone | counted, least, start))
-        best = min(plain, *others, key=lambda each: each.deviance + PRICE * each.used.sum())
+            others.append(contrasts.likeliest(white | counted, least, first + counted))
+
+        def cost(mixture: Mixture) -> float:
+            # Whole numbers that scatter as counts do are likelier a total than not.
+            like_counts = SAFETY**2 * mixture.variances[counted] > [t.poisson for t in self.totals]
+            return mixture.deviance + PRICE * (mixture.used[~white].sum() - 2 * like_counts.sum())
+
+        best = min(plain, *others, key=cost)
         if best.used[~white].any():
             found = list(best.variances[white, None])
             self.likeliest = Variances(found, self.profile, best.variances[~white])

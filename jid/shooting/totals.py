@@ -15,12 +15,15 @@ class Total(NamedTuple):
         counts: The deviation of the count that each reading adds, as Poisson's law shapes it.
         weights: What a reading's error is worth in its residual.
         firsts: The first reading of each later run.
+        poisson: The multiple of those variances that real counts have; infinite unless the
+            readings are whole numbers.
     """
 
     sensor: int
     counts: np.ndarray
     weights: np.ndarray
     firsts: np.ndarray
+    poisson: float
 
     def errors(self, draws: np.ndarray) -> np.ndarray:
         """Those of the readings, for each column of standard `draws` of the counts."""
@@ -43,9 +46,13 @@ def totals_of(fit: MultipleShooting) -> list[Total]:
         within = ~np.isin(np.arange(1, read.sum()), firsts)
         steps = np.diff(observed[read])[within]
         if steps.any() and (steps.min() >= 0 or steps.max() <= 0):
-            fitted, weights = (observed - residuals)[read], np.ones(read.sum())
+            fitted, unit = (observed - residuals)[read], np.full(read.sum(), fit.noise[sensor])
             if sensor in track.logarithmic:
-                fitted, weights = np.exp(fitted), np.exp(fitted.mean() - fitted)
+                unit *= (fitted := np.exp(fitted))
             counts = np.r_[0.0, abs(np.diff(fitted)) * within]
-            found.append(Total(sensor, np.sqrt(ratio(counts, counts.mean())), weights, firsts))
+            readings = track.readings(track.observed)[read, sensor]
+            whole = np.allclose(readings, readings.round(), 1e-12, 0)
+            poisson = counts.mean() / unit.mean() ** 2 if whole else np.inf
+            shape = np.sqrt(ratio(counts, counts.mean()))
+            found.append(Total(sensor, shape, unit.mean() / unit, firsts, poisson))
     return found

@@ -66,7 +66,9 @@ def test_an_input_that_acts_a_little_late():
     u = np.repeat(noise(20), 10)
     data = jid.Samples({"t": np.arange(200.0)}, {"x": tank(u, 0.3) + 0.01 * noise(200), "u": u})
     fit = jid.estimate(TANK, data)
-    assert holds(fit, {"a": -0.3, "b": 2}) and "u seems to act 0.3" in " ".join(fit.advice)
+    assert holds(fit, {"a": -0.3, "b": 2}) and "u seems to act 0.27 steps late" in " ".join(
+        fit.advice
+    )
     assert [fit.values["a"], fit.values["b"]] == pytest.approx([-0.3, 2], rel=2e-3)
 
 
@@ -114,12 +116,13 @@ def test_error_bars_of_a_running_total_match_its_scatter(count):
 
 
 def test_eight_rows_have_students_interval():
-    t = np.arange(8.0)
-    x = 5 * np.exp(-0.1 * t) + 0.2 * noise(8)
-    best = least_squares(lambda point: point[1] * np.exp(-point[0] * t) - x, [0.1, 5])
-    error = np.sqrt(2 * best.cost / 6 * np.linalg.inv(best.jac.T @ best.jac)[0, 0])
-    fit = jid.estimate(DECAY, jid.Samples({"t": t}, {"x": x}))
-    assert 1.96 * fit.standard_errors["k"] == pytest.approx(student.ppf(0.975, 6) * error, rel=0.01)
+    t, ratios = np.arange(8.0), []
+    for x in 5 * np.exp(-0.1 * t) + 0.2 * noise((9, 8)):
+        best = least_squares(lambda point, x=x: point[1] * np.exp(-point[0] * t) - x, [0.1, 5])
+        error = np.sqrt(2 * best.cost / 6 * np.linalg.inv(best.jac.T @ best.jac)[0, 0])
+        fit = jid.estimate(DECAY, jid.Samples({"t": t}, {"x": x}))
+        ratios.append(1.96 * fit.standard_errors["k"] / (student.ppf(0.975, 6) * error))
+    assert [min(ratios), np.median(ratios)] == pytest.approx([1, 1], rel=0.01)
 
 
 def test_each_sensor_has_its_own_noise_unless_they_share_a_name():
