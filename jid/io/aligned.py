@@ -13,6 +13,7 @@ _MARKS = "|".join(map(re.escape, filter(None, MISSING)))
 _VALUE = re.compile(rf"(?i)(?<!\S)(?:[-+−.\"]{{0,2}}\d|(?:{_MARKS})(?!\S))")
 # A cell of several words: a date with a clock, or a number with AM or a unit.
 _JOINED = re.compile(r"(?<!\S)[-+.]?\d\S*(?: \d\d?:\d\d\S*)?(?: [°%]\S*| [^\W\d]{1,2}\b\S*)?")
+_AFTER_CLOCK = re.compile(r"(\d:\d\d[\d:.]*) ([AP]M|UTC|[A-Z]{2,3}T)\b")
 
 
 def with_whole_rows(text: str) -> str:
@@ -32,7 +33,11 @@ def with_whole_rows(text: str) -> str:
         rows.pop()
     if np.ptp(counts[rows]):
         _fill_blanks(lines, rows, counts)
-    row = lines[rows[len(rows) // 2]]
+    middle = rows[len(rows) // 2]
+    if top and len(lines[top[-1]].split()) < len(lines[middle].split()):
+        for k in rows if _AFTER_CLOCK.search(lines[middle]) else ():
+            lines[k] = _AFTER_CLOCK.sub(r"\1\2", lines[k])
+    row = lines[middle]
     width, joined = len(row.split()), len(_JOINED.sub("0", row).split())
     for k in top:
         names = re.split(r"\s{2,}", lines[k].strip())

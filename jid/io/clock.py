@@ -1,5 +1,6 @@
 """Which columns of a table tell the time, and what time they tell."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 
@@ -22,15 +23,44 @@ _PARTS = {
     **{"hour": "hour|hr|hh|stunde", "minute": "minute|min?|mn|mm(_2)?", "second": "second|sec|ss"},
     "millisecond": "ms|msec|millis|millitm|milliseconds?",
 }
+_MONTHS = {
+    **{"jan": 1, "feb": 2, "mar": 3, "apr": 4, "may": 5, "jun": 6},
+    **{"jul": 7, "aug": 8, "sep": 9, "oct": 10, "nov": 11, "dec": 12},
+}
 _CALENDARS = ("month day", "ordinal", "week", "month", "quarter")
+
+
+def with_words_joined(table: pd.DataFrame) -> pd.DataFrame:
+    """A month's name becomes its number, and a column of AM and PM joins the clock before it."""
+    for before, name in itertools.pairwise([None, *table]):
+        if table[name].dtype.kind != "O" or table[name].nunique() > 12 or not table[name].count():
+            continue
+        words = table[name].dropna().astype(str)
+        months = words.str[:3].str.lower().map(_MONTHS)
+        if (
+            re.fullmatch(_PARTS["month"], name, re.I)
+            and (months.notna() & words.str.isalpha()).all()
+        ):
+            table = table.assign(**{name: months.astype(float)})
+        elif before in table and {*words.str.upper()} <= {"AM", "PM"}:
+            clocks = table[before].astype(str)
+            if clocks.str.contains(r"\d:\d\d$").any():
+                table = table.assign(**{before: clocks + " " + words}).drop(columns=name)
+    return table
 
 
 def advances(column: pd.Series) -> bool:
     """A constant day is no clock. A real one may still have flaws."""
     if column.dtype.kind not in "fi":
         return holds_times(column)
-    signs = np.sign(np.diff(column.dropna()))
+    signs = np.sign(column.dropna().diff().dropna())
     return abs(signs.sum()) > 0.8 * np.abs(signs).sum() > 0.1 * len(signs)
+
+
+def _is_even(steps: pd.Series) -> bool:
+    """But for where a run starts again."""
+    rising = steps[steps >= 0]
+    return len(rising) > 0.8 * len(steps) and 0 < rising.max() < 1.01 * rising.min()
 
 
 def time_column(table: pd.DataFrame, headers: Mapping[str, str], step: float | None) -> str:
@@ -40,7 +70,7 @@ def time_column(table: pd.DataFrame, headers: Mapping[str, str], step: float | N
     steps = {n: cells.diff().dropna() for n, cells in table.select_dtypes("floating").items()}
     # A word within a longer name is a weaker sign, and T is more often a temperature.
     vague = [n for n in ranks.pop() if n not in steps or steps[n].mean() > 0]
-    even = [n for n, step in steps.items() if 0 < step.max() < 1.01 * step.min()]
+    even = [n for n, step in steps.items() if _is_even(step)]
     capital = [n for n in names if n == "T" and (even == [n] or re.search(r"\bm?s\b", headers[n]))]
     first, sure = table.columns[0], [name for rank in ranks for name in rank]
     guesses = [*sure, *vague, *capital, *(name for name in table if holds_times(table[name]))]
@@ -114,8 +144,11 @@ def times_in(
         if clock := next(clocks, None):
             times, used = times + clock[0], [*used, clock[1]]
     for (part, unit), larger in zip(SECONDS.items(), [DAY, *SECONDS.values()], strict=False):
-        # A column called ms or min is a reading, unless the times repeat without it.
-        if part in parts and not (times % larger).any() and (part == "hour" or not times.is_unique):
+        if part not in parts or (times % larger).any():
+            continue
+        # A column with a name such as ms may be a reading, unless the times repeat without it.
+        doubtful = parts[part].lower() in ("ms", "min", "mm") and table[parts[part]].nunique() > 1
+        if not (doubtful and times.is_unique):
             times, used = times + unit * table[parts[part]], [*used, parts[part]]
     if own is None and (name not in used or len(used) < 2 or table[used[0]].is_unique):
         return _plain(column), [name]
@@ -159,7 +192,9 @@ def _calendar(table: pd.DataFrame, parts: Mapping[str, str]) -> tuple[pd.Series 
     if "ordinal" in parts:
         return DAY * table[parts["ordinal"]], [parts["ordinal"]]
     if "day" in parts and table[parts["month"]].nunique() > 1:
-        raise ValueError("The dates have a month and a day, but no year: add a column for it.")
+        raise ValueError(
+            "The dates have a month and a day but no year: add it, or choose a column with --time."
+        )
     return (
         (DAY * table[parts["day"]], [parts["month"], parts["day"]]) if "day" in parts else (0, [])
     )

@@ -20,15 +20,16 @@ _FIELDS = {
 }
 _FIELD = "|".join(_FIELDS)
 _SYNONYMS = {
-    **{r"\bm(in|m)?\.s(ec|s)?\b": "mm.ss", r"\bhr?s?\.m(in|m)?\b": "hh.mm", "%[YG]": "yyyy"},
+    **{r"(?i)\bm(in|m)?s?\.s(ec|s)?s?\b": "mm.ss", r"(?i)\b(hr?s?|hours?)\.m(in|m)?s?\b": "hh.mm"},
+    "%[YG]": "yyyy",
     **{"%y": "yy", "%[mM]": "mm", "%V": "ww", "%j": "ddd", "%d": "dd", "%H": "hh", "%S": "ss"},
 }
 _DATES = "yyyymmddhhmmss yyyymmddhhmm yyyymmddhh yyyymmdd yyyyddd yyyymm yyyyww yyyy.mm yyyy.q"
-_CALENDAR = r"date|datum|month|week|period"
+_CALENDAR = r"date|datum|month|week|quarter|period"
 # What the numbers under a header may be, besides plain ones. The first header that fits counts.
 _LAYOUTS = {
     "week": "yyyyww yyyy.ww yyyymmdd",
-    _CALENDAR: f"{_DATES} yymmdd ddmmyy mmddyy ddmmyyyy mmddyyyy",
+    _CALENDAR: f"{_DATES} yyyyq yymmdd ddmmyy mmddyy ddmmyyyy mmddyyyy mm.yyyy",
     r"[(\[](min\w*|h|hrs?|hours?)[)\]]": "mm.ss hh.mm",
     r"[(\[]\W*([mµμunp]?s|\w*sec\w*|d|days?|a|yr?|years?)[)\]]": "",
     "": f"{_DATES} hhmmss hhmm mm.ss hh.mm",
@@ -87,10 +88,15 @@ def _evident(numbers: pd.Series, readings: Mapping[str, pd.Series], header: str)
     else:
         # Numbers that keep pace with the dates count them rightly, in a unit of their own.
         alike = _unevenness(steps[best] / plain) == 0
-    if steadier or named or not (weak or alike):
+    # Uneven times have no leaps to see, but plain ones would not always stop short of 60.
+    digits = (numbers * (100 if "." in best else 1)).round()
+    ends = (digits[digits >= 100] % 100).unique()
+    avoiding = _unevenness(plain) > 0 and len(ends) >= 12 and len(np.unique(ends // 10)) >= 5
+    if steadier or named or not (alike or (weak and not avoiding)):
+        layouts = " or ".join(map(str.upper, rivals))
         raise ValueError(
-            f"The times in {header!r} may be plain numbers or {' or '.join(rivals).upper()}: say "
-            f"which, as in --time {header!r} --time-format {best} (or --time-format number)."
+            f"The times in {header!r} may be plain numbers or {layouts}: say which, as in "
+            f"--time {header!r} --time-format {best} (or --time-format number)."
         )
     return None
 

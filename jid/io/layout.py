@@ -11,10 +11,11 @@ from jid.io.names import TIME_NAMES, short_names
 
 _UNITS = re.compile(
     r"[(\[].*[)\]]|.*[/^°%:].*|[-+\d.eE]*|[mµunkM]?(s|m|V|A|N|g|W|J|Hz|Pa|K|C|T|M|[lL]|mol)"
-    r"|sec|min|h|d|days?|years?|(?i:deg ?[CF]?|volts?|amps?)|rad|rpm|bar|cm|Nm|a\.?u\.?"
+    r"|sec|min|h|d|days?|years?|rad|rpm|bar|cm|Nm|ppm|a\.?u\.?"
+    r"|(?i:deg ?[CF]?|celsius|kelvin|volts?|amps?|second|(met|lit)(er|re)s?|percent)"
 )
 _STEP = re.compile(
-    r"(?i)(delta_?[xt]|dt|x?_?increment|h_?resolution|time_?step|sampl(e|ing)_?(interval|period))"
+    r"(?i)(delta_?[xt]|dt|[xt]?_?inc(rement)?|h_?resolution|time_?step|sampl(e|ing)_?(interval|period))"
     r"|sampl(e|ing)_?(?P<rate>rate|freq|frequency)"
 )
 
@@ -54,6 +55,8 @@ def layout_of(rows: pd.DataFrame) -> TableLayout:
         if place < start or block not in runs[place:] or rows[: place + 1].duplicated().iloc[-1]:
             continue
         unlike = keyed[start:place].any() or found[start:place].max() < np.median(found[place:])
+        # With no other header, a few rows of numbers above the first row of words are settings too.
+        unlike |= (wrong[:start] < valued.sum()).all() and 4 * (place - start) < len(rows) - place
         if (unlike and not found[place]) or _names_time(rows.iloc[place]):
             start = runs.find(block, place)
     # Rows just above that are mostly numbers are damaged data, which must not pass for a header.
@@ -72,7 +75,7 @@ def _beside(text: pd.DataFrame, unused: pd.Series, filled: pd.Series) -> list[in
     found: list[int] = []
     for _, panel in unused[unused].groupby((~unused).cumsum()):
         apart = panel.index[0] == unused.index[0] or not filled[panel.index[0]]
-        if apart and text[panel.index].sum().max() > 2:
+        if apart and filled[panel.index].sum() > 1 and text[panel.index].sum().max() > 1:
             found += list(panel.index)
     return found
 
@@ -109,7 +112,7 @@ def step_in(settings: pd.DataFrame) -> float | None:
     """The time between rows, if a setting gives it or the rate, next to or under its name."""
     cells = np.pad(settings.to_numpy(object), ((0, 1), (0, 1)), constant_values=np.nan)
     for (row, column), cell in np.ndenumerate(cells):
-        name, _, inline = str(cell).replace("=", ":").partition(":")
+        name, inline, *_ = *re.split("[=:,;]", str(cell), maxsplit=1), ""
         if isinstance(cell, str) and (setting := _STEP.fullmatch(short_names([name])[0])):
             for value in (inline, cells[row, column + 1], cells[row + 1, column]):
                 number = re.fullmatch(r" ?\+?(\d*[.,]?\d+(?:[eE][-+]?\d+)?) ?(s|Hz)?", str(value))

@@ -11,10 +11,10 @@ TIME_NAMES = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         "(?-i:t)",
-        "time|times|zeit|temps|tiempo|tempo|tijd|tout|x_value",
+        "time|times|zeit|temps|tiempo|tempo|tijd|tout|x_value|x_axis",
         "(elapsed|sim|rel)_?time|t(ime)?_(s|secs?|seconds|ms|us|ns|mins?|minutes|h|hrs?|hours|d|days)",
-        "timestamps?|date_?time|date|datum|elapsed(_.*)?|yyyy_?(mm|ww).*|hhmmss|min_sec|mm_ss",
-        "(milli|micro|nano)?seconds?|secs?|ms|minutes?|hours?|days?|weeks?|months?|years?|(?-i:tt)",
+        "timestamps?|date_?time|date|datum|elapsed(_.*)?|yyyy_?(mm|ww).*|hhmm(ss)?|min_sec|mm_ss",
+        "(milli|micro|nano)?seconds?|secs?|ms|minutes?|hours?|days?|weeks?|months?|quarter|years?|(?-i:tt)",
         "(.*_|run|up)?time(_?point|step|ms|stamp)?(_.*)?|millis|micros|mins?|hrs?|ts|epoch|clock"
         "|(year|epi|iso)_?(week|month)|(?-i:.*[a-z]Time.*|Time[A-Z].*)",
     )

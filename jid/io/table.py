@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from jid.io.cells import EXACT
-from jid.io.clock import advances, time_column, times_in
+from jid.io.clock import advances, time_column, times_in, with_words_joined
 from jid.io.grouping import Grouping, grouping_of, runs_in
 from jid.io.names import INDEX, TIME_NAMES, matching, short_names
 from jid.io.options import ReadOptions
@@ -26,6 +26,7 @@ def series_of(table: pd.DataFrame, options: ReadOptions) -> list[Series]:
     """The name of the table's index says what it counts, and `attrs` may hold the file's step."""
     step = options.dt or table.attrs.get("step")
     table, headers = _typed(table)
+    table = with_words_joined(table)
     starts = [k for k, n in enumerate(table) if _OWN_CLOCK.fullmatch(n) and advances(table[n])]
     chosen = options.time or options.dt or options.run or options.names or options.values
     if not chosen and starts[1:] and min(np.diff([-2, *starts, len(headers)])) > 1 > starts[0]:
@@ -151,7 +152,8 @@ def _require_one_run(times: pd.Series, rows: pd.DataFrame, any_order: bool) -> N
         row = back.idxmax()
         raise ValueError(
             f"{times.index.name} {row}: the time goes back to {times[row]:g}. If the table holds "
-            "several runs, name their column with --run; else sort the rows."
+            "several runs, name their column with --run; if these times are dates, give "
+            "--time-format; else sort the rows."
         )
 
 

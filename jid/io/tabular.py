@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import charset_normalizer
+import numpy as np
 import pandas as pd
 
 from jid.io.aligned import with_whole_rows
@@ -30,6 +31,7 @@ _STRAY_QUOTE = re.compile(r'^"(?=[^"\n]+$)(?![^"]*"[\s,;|"])', re.MULTILINE)
 _BEFORE_UNIT = re.compile(r"[ \t]+(?=[(\[])|(?<=[^\W\d]) (?=[^\W\d]+[)\]])")
 _RULE = re.compile(r"^[ \t+|]*[-=_]{3}[-=_ \t+|]*$", re.MULTILINE)
 _SPLIT_CLOCK = re.compile(r"(?<=\d:\d\d:\d\d),(?=\d{3}(?![\d.]))")
+_NUMBER = re.compile(r" *[-+]?(?P<whole>\d+)[.,]?(?P<decimals>\d*(?:[eE][-+]?\d*)?) *")
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _NO_TEXT = (
     "This is no kind of file that jid knows by its suffix, nor text in UTF-8, UTF-16 or "
@@ -89,10 +91,11 @@ def text_table(content: bytes, decimal: str | None, encoding: str | None = None)
 def _decoded(content: bytes, encoding: str | None) -> str:
     if encoding is not None:
         return content.decode(encoding).removeprefix("\ufeff")
-    found = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
-    if found is None:
+    found = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=np.inf)
+    if not found:
         raise ValueError(_NO_TEXT)
-    return str(found)
+    # A table has too few words for the library to rank them by language.
+    return str(min(found, key=lambda match: _ENCODINGS.index(match.encoding)))
 
 
 def _has_split_clocks(lines: list[str]) -> bool:
@@ -108,22 +111,31 @@ def _has_split_clocks(lines: list[str]) -> bool:
 
 def _without_cut_line(text: str, separator: str) -> str:
     """A last line that stops short of those above it was cut off while it was being written."""
+    *above, last = text.removesuffix("\n").rsplit("\n", 40)[-40:]
     gap, ended = separator.strip(" ") or None, text.endswith("\n")
-    lines = text.removesuffix("\n").rsplit("\n", 9)[-9:]
-    *above, last = (line.split(gap) for line in lines)
-    if len(above) < 8 or not last or len({*map(len, above)}) > 1 or len(last) > len(above[0]):
+    rows, cells = [line.split(gap) for line in above if re.search(r"\d", line)], last.split(gap)
+    widths = {len(row) for row in rows[-8:]}
+    if len(widths) != 1 or not 0 < len(cells) <= min(widths):
         return text
-    if gap is None and len(lines[-1]) >= len(lines[-2]):
+    fewer = len(cells) < min(widths)
+    # Between spaces, a line as long as the others just has a blank cell.
+    if (ended and not fewer) or (fewer and gap is None and len(last) >= len(above[-1])):
         return text
-    fewer, column = len(last) < len(above[0]), [row[len(last) - 1].strip() for row in above]
-    cut = fewer and not ended
-    if all(re.fullmatch(r"[-+]?\d+[.,]\d+([eE][-+]\d+)?", cell) for cell in column):
-        *tails, tail = (re.sub(r"^[-+]?\d*[.,]?", "", cell.strip()) for cell in (*column, last[-1]))
-        # Where zeros or exponents are written out, every cell has as many digits.
-        fixed = any(re.search("0$|[eE]", digits) for digits in tails)
-        lacking = min(map(len, tails)) - len(tail) if re.match(r"\s*[-+\d]", last[-1]) else 0
-        cut |= (fewer or not ended) and lacking >= (1 if fixed else 3)
+    column = [row[len(cells) - 1] for row in rows if len(row) in widths]
+    cut = (fewer and not ended) or _lacks_digits(cells[-1], column)
     return text[: text.removesuffix("\n").rfind("\n")] if cut else text
+
+
+def _lacks_digits(cell: str, above: list[str]) -> bool:
+    numbers = [match for match in map(_NUMBER.fullmatch, above) if match]
+    if len(numbers) < 8 or not (last := _NUMBER.fullmatch(cell)):
+        return False
+    if not any(number["decimals"] for number in numbers):
+        return len(last["whole"]) + 2 <= min(len(number["whole"]) for number in numbers[-8:])
+    # In a fixed format all cells have as many decimals. Others leave out zeros at the end.
+    tails = [number["decimals"] for number in numbers]
+    fixed = len({*map(len, tails)}) == 1 and any(re.search("0$|[eE]", tail) for tail in tails)
+    return len(last["decimals"]) + (1 if fixed else 3) <= min(map(len, tails[-8:]))
 
 
 def _separator(lines: list[str]) -> str:

@@ -7,17 +7,19 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-from jid.io.digits import DAY, of_digits, with_century
+from jid.io.digits import DAY, RANGES, days_of, with_century
 from jid.runtime.messages import few
 
 _STAMP = re.compile(
     r"^(?P<date>.*?)[T_, ]*(?<![\d:])(?P<first>\d+):(?P<middle>[0-5]?\d)(?::(?P<last>[0-5]?\d))?"
     r"(?:(?:[.,]|:(?=\d{3}))(?P<fraction>\d+))? ?(?:(?P<half>[AaPp])\.? ?[Mm]\b\.?)?"
-    r" ?(?P<zone>[A-Z][A-Za-z_/]*)? ?(?:(?P<offset>[-+]\d\d?):?(?P<part>\d\d)?)?(?P<year> \d{4})?$"
+    r" ?(?P<zone>[A-Z][A-Za-z_/]*(?: [A-Z][a-z]+)*)?"
+    r"(?: ?(?P<offset>[-+]\d\d?):?(?P<part>\d\d)?(?: ?\[?[A-Z][A-Za-z_/]+\]?)?)?(?P<year> \d{4})?$"
 )
 _DAYS = r"(?:(\d+) days?)?"
-_WEEK = r"(\d{4})-?W(\d\d)"
-_SUMMER = re.compile(r"[A-Z]{1,2}DT|[CWEM]ES[TZ]|BST")
+# A week, a month or a quarter of a year, as in 2024-W09.
+_PERIOD = re.compile(r"^([12]\d{3})(?:[- ]?([WMQ])|[-/])(\d\d?)$")
+_SUMMER = re.compile(r"[A-Z]{1,2}DT|[CWEM]ES[TZ]|BST|.*(Daylight|Summer).*")
 # The years of two digits, if a date ends or starts with them.
 _SHORT_YEARS = r"^(\d\d?[-/. ]\w+[-/. ])(\d\d)()$", r"^()(\d\d)([-/.]\d\d[-/.]\d\d)$"
 
@@ -28,7 +30,7 @@ def holds_times(column: pd.Series) -> bool:
     first = str(column.dropna().iloc[0]).strip()[:100]
     stamp = _STAMP.match(first)
     date = stamp["date"] + (stamp["year"] or "") if stamp else first
-    if (stamp and re.fullmatch(_DAYS, date)) or re.fullmatch(_WEEK, date):
+    if (stamp and re.fullmatch(_DAYS, date)) or _PERIOD.match(date):
         return True
     if not re.search(r"\d[\WT]+\d|[a-z]{3}\W+\d\d|^\d{8}$", date, re.I):
         return False
@@ -45,9 +47,13 @@ def elapsed(
     text = column.dropna().astype(str).astype(object).str.strip()
     if time_format and "%" in time_format:
         times = _seconds(pd.to_datetime(text, format=time_format, utc=True, errors="coerce"))
-    elif re.fullmatch(_WEEK, text.iloc[0]):
-        weeks = pd.to_numeric(text.str.replace(_WEEK, r"\1\2", regex=True), "coerce")
-        times = of_digits(weeks, header, "yyyyww")
+    elif period := _PERIOD.match(text.iloc[0]):
+        weekly = re.search("week|ww", time_format or header, re.I)
+        kind = period[2] or ("W" if weekly else "M")
+        year, number = (text.str.extract(_PERIOD)[group].astype(float) for group in (0, 2))
+        field = {"W": "week", "M": "month", "Q": "quarter"}[kind]
+        number = number.where(number.between(*RANGES[field], "left"))
+        times = DAY * days_of({"year": year, field: number}) if number.count() else number
     elif (iso := _iso(text)) is not None:
         times = iso
     else:

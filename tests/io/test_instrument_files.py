@@ -1,0 +1,340 @@
+"""Files as instruments write them: calendars in digits, settings, repeats, and attributes."""
+
+import io
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.io
+import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+import jid
+from jid.cli import app
+from jid.io.read import read_series
+from jid.io.tabular import text_table
+
+K = np.arange(30.0)
+Y = np.round(5 + 70 * np.exp(-K / 8), 3)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def saved(*lines, end="\n", saved_as="utf-8", **options):
+        (tmp_path / "log.txt").write_bytes(("\n".join(lines) + end).encode(saved_as))
+        return jid.read(tmp_path / "log.txt", **options)
+
+    return saved
+
+
+def rows(times, pattern="{},{:.3f}"):
+    return [pattern.format(*cells) for cells in zip(times, Y, strict=True)]
+
+
+def assert_holds(data, **expected):
+    found = data.axes | data.variables
+    assert list(found) == list(expected)
+    for name, values in expected.items():
+        np.testing.assert_allclose(found[name], values, rtol=1e-12, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("header", "layout", "start", "step"),
+    [
+        ("Date", "%Y.%m", "2020-01-01", "MS"),
+        ("year", "%Y.%m", "1998-06-01", "MS"),
+        ("week", "%G%V", "2020-09-07", "7D"),
+        ("week", "%G%V", "2023-02-06", "7D"),
+        ("time", "%G%V", "2023-09-04", "7D"),
+        ("when", "%G-W%V", "2020-09-07", "7D"),
+        ("week", "%G-%V", "2024-01-01", "7D"),
+        ("date", "%m.%Y", "2020-01-01", "MS"),
+        ("year,month,day", "%Y,%B,%d", "2024-02-20", "D"),
+        ("year,doy,hhmm", "%Y,%j,%H%M", "2023-12-31", "90min"),
+        ("date,time,half", "%F,%I:%M:%S,%p", "2024-02-28", "h"),
+        ("time", "%F %T +0000 UTC", "2024-03-09", "h"),
+        ("date", "%y%m%d", "2024-02-10", "D"),
+        ("date", "%d%m%Y", "2024-02-10", "D"),
+        ("date", "%Y%j", "2023-12-20", "D"),
+        ("Date (UTC)", "%Y%m%d", "2023-12-20", "D"),
+        ("time (min.sec)", "%M.%S", "2024-01-01", "45s"),
+        ("min.sec", "%M.%S", "2024-01-01", "10s"),
+        ("date", "%d/%m/%y", "1967-06-15", "40D"),
+        ("date", "%d-%b-%y", "1999-06-15", "20D"),
+        ("time", "%F %I:%M:%S %p", "2024-03-09", "h"),
+        ("time", "%m/%d/%Y %I:%M %p", "2024-03-12 12:00", "h"),
+        ("time", "%I:%M %p", "2024-03-12 23:00", "10min"),
+        ("time", "%F %T UTC", "2024-03-09", "h"),
+        ("time", "%a %b %d %T EST %Y", "2023-12-31 12:00", "h"),
+        ("time", "%T,123", "2024-03-09 13:24:48", "s"),
+        ("time", "%T:%f", "2024-03-09 13:24:48", "75ms"),
+        ("year,month", "%Y,%m", "2019-03-01", "MS"),
+        ("Day,Month,Year", "%d,%m,%y", "1999-12-20", "D"),
+        ("YY,MM,DD,hh,mm", "%Y,%m,%d,%H,%M", "2023-12-31 20:00", "20min"),
+        ("year,doy,hour", "%Y,%j,%H", "2023-12-31", "3h"),
+        ("year,week", "%G,%V", "2020-09-07", "7D"),
+        ("year,month,day,time", "%Y,%m,%d,%H:%M", "2024-02-28", "3h"),
+        ("date,hour", "%F,%H", "2024-02-28", "3h"),
+        ("day,time", "%j,%T", "2024-01-01", "3h"),
+        ("hour,minute,second", "%H,%M,%S", "2024-01-01 23:58", "10s"),
+    ],
+)
+def test_spellings_of_the_time(header, layout, start, step, read):
+    stamps = pd.date_range(start, periods=30, freq=step)
+    data = read(f"{header},y", *rows(stamps.strftime(layout)))
+    assert_holds(data, t=(stamps - stamps[0]).total_seconds(), y=Y)
+
+
+@pytest.mark.parametrize("layout", ["%F %T %Z", "%d.%m.%Y %T %z", "%F %T Europe/Berlin"])
+def test_the_clocks_go_back_in_autumn(layout, read):
+    stamps = pd.date_range("2023-10-28 22:00", periods=30, freq="30min", tz="Europe/Berlin")
+    assert_holds(read("time,y", *rows(stamps.strftime(layout))), t=1_800 * K, y=Y)
+
+
+def test_weeks_as_epidemiologists_count_them(read):
+    for year, last in ((2014, 53), (2015, 52)):
+        weeks = [*(100 * year + np.arange(last - 9, last + 1)), *(100 * year + 101 + K[:20])]
+        assert_holds(read("week,y", *rows(map(int, weeks))), t=604_800 * K, y=Y)
+
+
+@pytest.mark.parametrize(
+    ("header", "times"),
+    [
+        ("Date", np.round(2020 + K / 12, 2)),
+        ("year", 1990.5 + K),
+        ("week", K + 1),
+        ("time (min)", K / 4),
+        ("time", 1.7e9 + 60 * K),
+        ("date", 45_000 + K),
+        ("time", np.r_[0, 0.25, 0.5, 1 + K[:27]]),
+    ],
+)
+def test_plain_numbers_stay(header, times, read):
+    assert_holds(read(f"{header},y", *rows(times)), t=times, y=Y)
+
+
+@pytest.mark.parametrize(
+    ("layout", "step", "time_format"),
+    [
+        ("%M.%S", "15s", "mm.ss"),
+        ("%H.%M", "20min", "hh.mm"),
+        ("%M:%S", "5s", "mm:ss"),
+        ("%y-%m-%d", "D", "%y-%m-%d"),
+    ],
+)
+def test_times_in_doubt_are_settled_by_their_format(layout, step, time_format, read):
+    stamps = pd.date_range("2024-03-01", periods=30, freq=step)
+    lines = "time,y", *rows(stamps.strftime(layout))
+    with pytest.raises(ValueError, match="--time-format"):
+        read(*lines)
+    seconds = (stamps - stamps[0]).total_seconds()
+    assert_holds(read(*lines, time_format=time_format), t=seconds, y=Y)
+
+
+def test_a_format_can_say_that_times_are_plain_and_must_fit(read):
+    lines = "time,y", *rows(K // 4 + K % 4 * 0.15)
+    assert_holds(read(*lines, time_format="number"), t=K // 4 + K % 4 * 0.15, y=Y)
+    with pytest.raises(ValueError, match="not all yyyymm"):
+        read(*lines, time_format="yyyymm")
+
+
+def test_uneven_minutes_and_seconds_are_not_taken_for_decimals(read):
+    seconds = np.random.default_rng(0).integers(5, 50, 30).cumsum()
+    with pytest.raises(ValueError, match=r"--time-format mm\.ss"):
+        read("time,y", *rows(f"{second // 60}.{second % 60:02}" for second in seconds))
+
+
+def test_nanoseconds_keep_their_digits(read, tmp_path):
+    ticks = 1_700_000_000_123_456_789 + 1_001 * np.arange(30)
+    np.savez(tmp_path / "run.npz", time=ticks, y=Y)
+    table = pd.DataFrame({"time": ticks, "y": Y})
+    table.to_parquet(tmp_path / "run.parquet")
+    assert_holds(read("time,y", *rows(ticks)), t=1_001 * K, y=Y)
+    for source in (table, tmp_path / "run.npz", tmp_path / "run.parquet"):
+        assert_holds(jid.read(source), t=1_001 * K, y=Y)
+
+
+def test_milliseconds_after_a_comma(read):
+    stamps = pd.date_range("2024-03-09 13:24:48", periods=30, freq="75ms")
+    times = stamps.strftime("%T,%f").str[:-3]
+    assert_holds(read(*rows(times)), t=0.075 * K, x1=Y)
+    assert_holds(read(*rows(times, "{} {}")), t=0.075 * K, x1=Y)
+    assert_holds(read("time,ms,y", *rows(times)), t=0.075 * K, y=Y)
+    assert_holds(read("time,ms", *rows(pd.to_timedelta(K, "s"))), t=K, ms=Y)
+
+
+def test_encodings(read):
+    lines = [f"{k};{k % 7},5" for k in range(900)]
+    for name in ("Dämpfung", "Débit", "Tensión", "Ångström"):
+        for kind in ("cp1252", "utf-8", "utf-16"):
+            assert read(f"t;{name}", *lines, saved_as=kind).variable_names == (name,)
+    assert read("t;Δp;Ω", *(f"{line};−1" for line in lines[:40])).variable_names == ("Δp", "Ω")
+    for name, kind in (("Уровень", "cp1251"), ("温度", "shift_jis")):
+        assert read(f"t;{name}", *lines, saved_as=kind, encoding=kind).variable_names == (name,)
+    with pytest.raises(ValueError, match="no encoding 'latin-99'"):
+        read("t", encoding="latin-99")
+
+
+LABVIEW = [
+    *("LabVIEW Measurement\t", "Writer_Version\t2", "Reader_Version\t2", "Date\t2031/01/05"),
+    *("***End_of_Header***\t", "", "Channels\t1\t", "Samples\t30\t", "Date\t2031/01/05\t"),
+    *("Time\t08:00:01.25\t", "X0\t0.0E+0\t", "Delta_X\t0.500000\t", "***End_of_Header***\t\t"),
+    "X_Value\ty\tComment",
+]
+TABLE = rows(K / 2)
+PANEL = [
+    "Record Length,30,Points",
+    "Sample Interval,0.5,s",
+    "Trigger Point,0,Samples",
+    *[",,"] * 27,
+]
+AROUND = {
+    "units in words": ["Time,y", "seconds,Celsius", *TABLE],
+    "three rows of header": [
+        "TOA5,site,CR6",
+        "TIMESTAMP,RECORD,y",
+        "TS,RN,ppm",
+        ",,Smp",
+        *(f"{k / 2},{k + 70},{y}" for k, y in zip(K, Y, strict=True)),
+    ],
+    "numeric settings": ["Gain,2", "Range,10", "Offset,0", "Filter,50", "time,y", *TABLE],
+    "settings left of the table": [
+        "Plate,1",
+        "Cycles,30",
+        "Shaking,5",
+        ",t,y",
+        *rows(K / 2, ",{},{}"),
+    ],
+    "a table of settings": ["gain,offset", "1,0", "2,0", "4,1", "", "time,y", *TABLE],
+    "totals": ["time,y", *TABLE, "", "Total,700", "Mean,23.3", "n,30"],
+    "a total by a label": ["site,time,y", *rows(K / 2, "pond,{},{}"), "Total,,700"],
+    "one variable in long format": ["time,variable,value", *rows(K / 2, "{},y,{}")],
+    "a counter and a clock": [
+        "No.,time,clock,y",
+        *(f"{k + 1},{k / 2},{500 * k},{y}" for k, y in zip(K, Y, strict=True)),
+    ],
+    "LabVIEW with a step": [*LABVIEW, *rows(K, "\t{1}")],
+    "LabVIEW with times": [*LABVIEW, *rows(K / 2, "{}\t{}")],
+    "LabVIEW with commas": [line.replace(".", ",") for line in (*LABVIEW, *rows(K, "\t{1:.6f}"))],
+    "a step under its name": [
+        "X,y,Start,Increment,",
+        "Sequence,Volt,-7e0,5e-1",
+        *rows(range(30), "{},{},"),
+    ],
+    "a rate above the table": ["Sample rate,2 Hz", "y", *map(str, Y)],
+    "a cut number": ["time,y", *rows(K / 2, "{},{:.4f}"), "15.0,6.646"],
+    "a cut row": ["time,y", *TABLE, "15"],
+}
+
+
+@pytest.mark.parametrize("name", AROUND)
+def test_what_stands_around_the_data(name, read):
+    assert_holds(read(*AROUND[name], end=""), t=K / 2, y=Y)
+
+
+def test_settings_beside_the_data(read):
+    assert_holds(read(*map(",".join, zip(PANEL, TABLE, strict=True))), t=K / 2, x1=Y)
+    right = map(",,".join, zip(["t,y", *TABLE], [*PANEL, ""], strict=True))
+    assert_holds(read("Gain,2", *right), t=K / 2, y=Y)
+
+
+@given(st.integers(0, 99))
+def test_a_whole_last_line_needs_no_line_end(seed):
+    values = np.random.default_rng(seed).normal(size=12).round(2)
+    text = pd.DataFrame({"t": K[:12], "y": values}).to_csv(index=False).strip()
+    np.testing.assert_array_equal(text_table(text.encode(), None)["y"], values)
+
+
+def test_a_repeated_time():
+    again = np.r_[:10, 9:30]
+    slight = pd.DataFrame({"t": K[again], "y": Y[again] + 0.01 * (np.arange(31) == 9)})
+    assert_holds(jid.read(slight), t=K, y=Y)
+    with pytest.raises(ValueError, match=r"Many times.*--dt"):
+        jid.read(pd.DataFrame({"t": K // 2, "y": Y}))
+    first = pd.DataFrame({"t": np.r_[0, K], "y": np.r_[Y[0], Y], "u": np.r_[0, 3 + 0 * K]})
+    assert_holds(jid.read(first), t=first.t, y=first.y, u=first.u)
+
+
+def test_series_are_tables_as_they_are():
+    text = "ID,TIME,AMT,DV\n1,12,0,4.5\n1,0,9,\n1,0,0,0.1\n1,6,0,7\n1,6,0,7.5\n2,3,0,1\n"
+    single = pd.DataFrame({"time": [5], "Dv": [2]})
+    first, second, third = read_series([pd.read_csv(io.StringIO(text)), single], ["dv"])
+    np.testing.assert_array_equal(first.times, [0, 0, 6, 6, 12])
+    np.testing.assert_array_equal(first.columns["dv"], [np.nan, 0.1, 7, 7.5, 4.5])
+    assert (second.label, second.times.tolist(), third.columns["dv"].tolist()) == ("2", [3], [2])
+    twice = pd.DataFrame({"time": [0, 1, 2] * 2, "y": K[:6]})
+    np.testing.assert_array_equal(read_series(twice)[0].columns["y"], [0, 3, 1, 4, 2, 5])
+    long = read_series(twice.assign(z=-K[:6]).melt("time"))[0]
+    np.testing.assert_array_equal(long.columns["z"], [0, -3, -1, -4, -2, -5])
+    with pytest.raises(ValueError, match="--run"):
+        read_series(twice.assign(dose=K[:6] // 3))
+
+
+def test_a_workspace_holds_other_things_too(tmp_path):
+    others = {"H": np.exp(1j * K[:7]), "image": np.ones((90, 80, 3)), "spectrum": np.ones(500)}
+    scipy.io.savemat(tmp_path / "a.mat", {"tout": K, "clock": K, "y": Y} | others)
+    assert_holds(jid.read(tmp_path / "a.mat"), t=K, y=Y)
+    u = np.outer(K[:9], Y)
+    fields = {"x": K[:9], "t": K, "u": u + 2e-6j * u, "psi": u + 2j * u}
+    scipy.io.savemat(tmp_path / "b.mat", fields | others)
+    assert_holds(jid.read(tmp_path / "b.mat"), x=K[:9], t=K, u=u, psi_re=u, psi_im=2 * u)
+
+
+def test_an_array_of_structures_in_version_7_3(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name, arrays in {"t": [K] * 11, "y": [Y + k for k in range(11)]}.items():
+            stored = [
+                file.create_dataset(f"#refs#/{name}{k}", data=a) for k, a in enumerate(arrays)
+            ]
+            file[f"trials/{name}"] = np.array([[each.ref] for each in stored], h5py.ref_dtype)
+        file["trials/again"] = file["trials"]
+    for k, run in enumerate(jid.read(tmp_path / "a.h5")):
+        assert_holds(run, t=K, y=Y + k)
+    assert k == 10
+
+
+@pytest.mark.parametrize("suffix", ["h5", "nc"])
+def test_packed_and_invalid_values(suffix, tmp_path):
+    packed = np.r_[-999, 9_000, 100 * K[2:]].astype("i2")
+    packing = {"scale_factor": 0.5, "add_offset": 10.0, "valid_range": np.int16([-1_000, 2_900])}
+    unwritten = np.r_[K[:29], 9.969209968386869e36].astype("f4")
+    variables = {
+        "a": ("t", packed, packing | {"missing_value": np.int16(-999)}),
+        "b": ("t", unwritten),
+    }
+    path = tmp_path / f"run.{suffix}"
+    xr.Dataset(variables, {"t": K}).to_netcdf(path, engine="h5netcdf")
+    found = jid.read(path).variables
+    np.testing.assert_array_equal(found["a"], np.r_[np.nan, np.nan, 10 + 50 * K[2:]])
+    np.testing.assert_array_equal(found["b"], np.r_[K[:29], np.nan])
+
+
+@pytest.mark.parametrize(("unit", "seconds"), [("days", 86_400), ("hours", 3_600), ("months", 1)])
+def test_any_calendar_with_bounds(unit, seconds, tmp_path):
+    time = {"units": f"{unit} since 0001-01-01", "calendar": "360_day", "bounds": "edges"}
+    variables = {"edges": (("time", "two"), np.c_[K, K + 1]), "y": ("time", Y)}
+    xr.Dataset(variables, {"time": ("time", K, time)}).to_netcdf(tmp_path / "run.nc")
+    assert_holds(jid.read(tmp_path / "run.nc"), t=seconds * K, y=Y)
+
+
+def test_arrow_types_and_lists(tmp_path):
+    table = pd.DataFrame({"time": pd.date_range("2024", periods=30, freq="s"), "y": Y, "on": K > 9})
+    table = table.convert_dtypes(dtype_backend="pyarrow").assign(tags=[["a"]] * 30)
+    table.to_parquet(tmp_path / "run.parquet")
+    for source in (table, tmp_path / "run.parquet"):
+        assert_holds(jid.read(source), t=K, y=Y, on=K > 9)
+    pd.DataFrame({"y": Y}).rename_axis("t").to_parquet(tmp_path / "indexed.parquet")
+    assert_holds(jid.read(tmp_path / "indexed.parquet"), t=K, y=Y)
+
+
+def test_messages_are_short(tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match="and 288 more with --time") as refusal:
+        jid.read(pd.DataFrame(np.ones((9, 300))).add_prefix("well "))
+    assert len(str(refusal.value)) < 300
+    np.save(tmp_path / "a.npy", K)
+    monkeypatch.setattr(np, "load", lambda *_, **__: np.empty(2**58))
+    result = CliRunner().invoke(app, ["identify", str(tmp_path / "a.npy")])
+    assert result.exit_code == 1 and result.output.endswith("in memory. Save a part of it.\n")
