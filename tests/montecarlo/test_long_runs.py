@@ -51,8 +51,9 @@ def test_a_summarised_study_agrees_with_the_whole_one(whole):
 def test_killed_in_a_write_it_resumes_to_the_same_result(tmp_path):
     path = tmp_path / "study.npz"
     assert launch(tmp_path / "unused", checkpoint=path, die=3).wait(200) == -signal.SIGKILL
+    assert list(tmp_path.glob(".study.npz.*"))
     resumed, unbroken = study(checkpoint=path, keep=3), study(keep=3)
-    assert resumed.resumed == 512
+    assert resumed.resumed == 512 and not list(tmp_path.glob(".study.npz.*"))
     for name in ("indices", "inputs", "coefficients", "certificate", "summary"):
         jax.tree.map(np.testing.assert_array_equal, getattr(resumed, name), getattr(unbroken, name))
     assert study(checkpoint=path, keep=3).resumed == TRIALS
