@@ -1,5 +1,6 @@
 """A grid of cells, from text or a worksheet: find its header and its data, and type its columns."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 
@@ -14,6 +15,7 @@ EXACT = 2**53
 _TRUE, _FALSE = "true t on yes wahr vrai", "false f off no falsch faux"
 _TRUTHS = dict.fromkeys(_TRUE.split(), 1.0) | dict.fromkeys(_FALSE.split(), 0.0)
 MISSING = ("", "nan", "-nan", "na", "n/a", "n.a.", "#n/a", "null", "none", "nat", *"-—?.", "--")
+_STAMPED = re.compile(r"\d:\d\d|\d[-/]\d\d?[-/]\d")
 _SUMMARY = re.compile(
     r"(?i)(grand )?(totals?|sum|summe|gesamt|mean|average|avg|median|sd|std|sem)\W*"
 )
@@ -60,7 +62,7 @@ def table_in(
             and not unread.nunique() < MIN_SAMPLES <= values[place].nunique()
             and not unread[:20].astype(str).str.match(r"[^\s:]*\d \D+$").all()
         ):
-            values[place] = cells.map(_plain).astype(object)
+            values[place] = (cells.map(_plain) if known.any() else unread).astype(object)
         elif len(unread):
             raise ValueError(
                 f"{grid.index.name} {unread.index[0]}, column {header.get(place, place + 1)!r}: "
@@ -93,21 +95,25 @@ def _plain(cell: object) -> object:
 
 def _without_summary(body: pd.DataFrame, valued: pd.Series) -> pd.DataFrame:
     """Rows under the table, such as totals, start each with a word of its own."""
-    words: list[str] = []
+    count = 0
     for _, row in body[:-20:-1].iterrows():
         cells = row.map(_plain).dropna()
-        word = str(cells.iloc[0]) if len(cells) else ""
-        leads = bool(word) and cells.index[0] <= valued.idxmax() and valued[cells.index[0]]
-        named = leads and word[0].isalpha() and word not in words and word.lower() not in _TRUTHS
-        if word and not (named and word.lower() != "inf") and not _SUMMARY.fullmatch(word):
-            break
-        words.append(word)
-    return body[: len(body) - len(words)] if len(words) < len(body) / 2 else body
+        if len(cells):
+            place, word = cells.index[0], str(cells.iloc[0])
+            # In the first column of values any word will do, unless it may be a reading.
+            leads = place == valued.idxmax() and word[0].isalpha()
+            named = (leads and word.lower() not in (*_TRUTHS, "inf")) or _SUMMARY.fullmatch(word)
+            if not named or (body[place] == row[place]).sum() > 1:
+                break
+        count += 1
+    return body[: len(body) - count] if count < len(body) / 2 else body
 
 
 def _decimal_mark(rows: pd.DataFrame, separator: str) -> str:
     """The mark under which most of the numbers can be read."""
     cells = pd.Series(list(map(str, rows.to_numpy().flat)), dtype=object)
+    if separator in ("", ",") and "," not in "".join(cells):
+        return "."
     points, commas = (_numbers(cells, mark) for mark in ".,")
     if points.count() != commas.count():
         return "," if commas.count() > points.count() else "."
@@ -134,6 +140,8 @@ def _values(cells: pd.Series, mark: str) -> pd.Series:
         return cells.astype(float)
     cells = cells.astype(object)
     kinds, known = cells.map(type), cells.dropna()
+    if all(isinstance(cell, str) and _STAMPED.search(cell) for cell in known[:EXAMINED_ROWS]):
+        return pd.Series(math.nan, cells.index)
     if len(known) and re.fullmatch(r"\d{16,19}", str(known.iloc[0])) and int(known.iloc[0]) < 2**63:
         whole = known[known.astype(str).str.fullmatch(r"\d{1,18}|[1-8]\d{18}")]
         return whole.map(int).astype("Int64").reindex(cells.index)

@@ -32,7 +32,7 @@ _CALENDARS = ("month day", "ordinal", "week", "month", "quarter")
 
 def with_words_joined(table: pd.DataFrame) -> pd.DataFrame:
     """A month's name becomes its number, and a column of AM and PM joins the clock before it."""
-    for before, name in itertools.pairwise([None, *table]):
+    for before, name in itertools.pairwise(["", *table]):
         if table[name].dtype.kind != "O" or table[name].nunique() > 12 or not table[name].count():
             continue
         words = table[name].dropna().astype(str)

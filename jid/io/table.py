@@ -27,7 +27,10 @@ def series_of(table: pd.DataFrame, options: ReadOptions) -> list[Series]:
     step = options.dt or table.attrs.get("step")
     table, headers = _typed(table)
     table = with_words_joined(table)
-    starts = [k for k, n in enumerate(table) if _OWN_CLOCK.fullmatch(n) and advances(table[n])]
+    # The clocks of several channels are named alike: beside a time, t may be a temperature.
+    stems = {k: match[1] for k, name in enumerate(table) if (match := _OWN_CLOCK.fullmatch(name))}
+    starts = [k for k in stems if stems[k].lower() == stems.get(0, "").lower()]
+    starts = [k for k in starts if advances(table.iloc[:, k])]
     chosen = options.time or options.dt or options.run or options.names or options.values
     if not chosen and starts[1:] and min(np.diff([-2, *starts, len(headers)])) > 1 > starts[0]:
         return [_on_own_clocks(table, starts, options)]
@@ -105,7 +108,12 @@ def _typed(table: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, str]]:
         headers |= dict.fromkeys(parts, header)
     if not columns or table.empty:
         raise ValueError("The table is empty.")
-    return pd.DataFrame(columns, table.index), headers
+    table = pd.DataFrame(columns, table.index)
+    infinite = np.isinf(table.select_dtypes("floating"))
+    for name in infinite.columns[infinite.any()]:
+        where = f"{table.index.name} {infinite[name].idxmax()}"
+        raise ValueError(f"{where}, column {name!r} is infinite.")
+    return table, headers
 
 
 def _keeps_count(column: pd.Series, header: str, times: pd.Series | None) -> bool:
@@ -159,14 +167,11 @@ def _require_one_run(times: pd.Series, rows: pd.DataFrame, any_order: bool) -> N
 
 def _by_time(times: pd.Series, rows: pd.DataFrame) -> pd.DataFrame:
     """The numbers, sorted stably by an index of the times. Rows newest first are turned round."""
-    values, timed = rows.select_dtypes("floating"), np.isfinite(times)
+    values, timed = rows.select_dtypes("floating"), times.notna()
     if not values.shape[1]:
         raise ValueError("The table has no column of numbers besides the time.")
-    flaws = {f", column {name!r} is infinite.": np.isinf(values[name]) for name in values}
-    flaws[" has values but no time."] = ~timed & values.notna().any(axis=1)
-    for reason, wrong in flaws.items():
-        if wrong.any():
-            raise ValueError(f"{times.index.name} {wrong.idxmax()}{reason}")
+    if (untimed := ~timed & values.notna().any(axis=1)).any():
+        raise ValueError(f"{times.index.name} {untimed.idxmax()} has values but no time.")
     way = _direction(times[timed])
     return values[timed].set_axis(times[timed].to_numpy()).iloc[::way].sort_index(kind="stable")
 

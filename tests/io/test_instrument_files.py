@@ -248,6 +248,16 @@ def test_a_whole_last_line_needs_no_line_end(seed):
     np.testing.assert_array_equal(text_table(text.encode(), None)["y"], values)
 
 
+def test_a_temperature_called_t_is_no_second_clock():
+    table = pd.DataFrame({"time": K, "y": Y, "t (°c)": 2 * Y, "u": K // 9})
+    assert_holds(jid.read(table), t=K, y=Y, t_2=2 * Y, u=K // 9)
+
+
+def test_a_variable_called_total_is_no_summary(read):
+    data = read("variable,time,value", *rows(K, "y,{},{}"), *rows(K, "total,{},-{}"))
+    assert_holds(data, t=K, y=Y, total=-Y)
+
+
 def test_a_repeated_time():
     again = np.r_[:10, 9:30]
     slight = pd.DataFrame({"t": K[again], "y": Y[again] + 0.01 * (np.arange(31) == 9)})
