@@ -1,38 +1,44 @@
 """`jid identify`: from files to equations, a certificate and a saved model."""
 
 import json
+import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
 
 from jid.cli.common import (
-    FILES_PANEL,
     AsJson,
-    DayFirst,
-    DecimalMark,
     NoiseTexts,
     PlotFile,
-    RunColumns,
-    Sheet,
-    TimeColumn,
-    TimeStep,
     blank_figure,
     noise_of,
     one_line_errors,
+    reads_files,
     require_distinct,
     save_figure,
 )
 from jid.fitting.identify import identify as fit_formulas
 from jid.fitting.refine import refine as refine_fit
-from jid.io.read import listed, read, respelled
+from jid.io.names import matching
+from jid.io.options import ReadOptions
+from jid.io.read import read_samples, respelled
+from jid.models.fit import Fit
+from jid.models.ranking import Ranking
+from jid.models.text import json_numbers
 from jid.plots import plot_fit
+from jid.runtime.messages import few
+from jid.samples.line import MIN_SAMPLES
 from jid.samples.samples import Samples
 from jid.solver.certificate import Status
 
+_PART = "Part of a record"
 
+
+@reads_files
 def identify(
     files: Annotated[
         list[Path], typer.Argument(help="Text, Excel, Parquet, NumPy, MATLAB, HDF5 or NetCDF.")
@@ -43,12 +49,10 @@ def identify(
             "--equation",
             "-e",
             metavar="FORMULA",
-            help="Such as 'dt(x) ~ x + x*y'. By default, each variable's time derivative is fitted "
-            "to quadratic polynomials.",
+            help="Such as 'dt(x) ~ x + x*y'. Without one, jid searches for the simplest that "
+            "predicts the record.",
         ),
     ] = None,
-    time: TimeColumn = None,
-    dt: TimeStep = None,
     inputs: Annotated[
         list[str] | None,
         typer.Option("--input", metavar="NAME", help="A variable that was set, not measured."),
@@ -58,65 +62,123 @@ def identify(
         bool, typer.Option("--select", help="Keep only the terms that the data support.")
     ] = False,
     refine: Annotated[bool, typer.Option("--refine", help="Go on to maximum likelihood.")] = False,
+    validate: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Score the model on this other record, and plot it too."),
+    ] = None,
     save: Annotated[Path | None, typer.Option(help="Save the model in this JSON file.")] = None,
     plot: PlotFile = None,
     as_json: AsJson = False,
-    decimal: DecimalMark = None,
-    day_first: DayFirst = None,
-    sheet: Sheet = None,
-    axes: Annotated[
-        str | None,
-        typer.Option(help="A field's axes in order, as x,y,t.", rich_help_panel=FILES_PANEL),
+    start: Annotated[
+        float | None,
+        typer.Option(
+            "--from", metavar="TIME", help="Fit from this time on.", rich_help_panel=_PART
+        ),
     ] = None,
-    run: RunColumns = None,
-    names: Annotated[
-        str | None,
-        typer.Option(help="The column of variables' names.", rich_help_panel=FILES_PANEL),
+    end: Annotated[
+        float | None,
+        typer.Option("--to", metavar="TIME", help="Fit up to this time.", rich_help_panel=_PART),
     ] = None,
-    values: Annotated[
-        str | None, typer.Option(help="The column of their values.", rich_help_panel=FILES_PANEL)
+    columns: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAMES", help="Use only these, as x,y.", rich_help_panel=_PART),
     ] = None,
+    *,
+    options: ReadOptions,
 ) -> None:
     """Find the equations that measured records obey, and whether the records determine them."""
     with one_line_errors():
-        require_distinct(files, [save, plot])
-        order = None if axes is None else [axis.strip() for axis in axes.split(",")]
-        runs = [
-            read(
-                file,
-                time=time,
-                dt=dt,
-                decimal=decimal,
-                day_first=day_first,
-                sheet=sheet,
-                axes=order,
-                run=run or (),
-                names=names,
-                values=values,
-            )
-            for file in files
-        ]
-        runs = respelled(listed(runs), [*(formulas or ()), *(inputs or ())])
+        require_distinct([*files, *(validate or ())], [save, plot])
+        runs, others = (
+            [run for file in some for run in read_samples(file, options)]
+            for some in (files, validate or [])
+        )
+        every = respelled([*runs, *others], [*(formulas or ()), *(inputs or ())])
+        runs, others = _between(every[: len(runs)], start, end), every[len(runs) :]
+        if columns:
+            names = [name.strip() for text in columns for name in text.split(",")]
+            runs = [_with_only(run, [*filter(None, names), *(inputs or ())]) for run in runs]
         levels = noise_of(noise, [name for name in runs[0].variables if name not in (inputs or ())])
-        fit = fit_formulas(runs, formulas or None, inputs=inputs or (), noise=levels, select=select)
-        if any(equation.status == Status.INVALID for equation in fit.equations):
-            raise ValueError(" ".join(fit.advice))
-        if refine:
-            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        # The report says what these warnings would.
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            fit = fit_formulas(
+                runs, formulas or None, inputs=inputs or (), noise=levels, select=select
+            )
+            if fit.status == Status.INVALID:
+                raise ValueError(" ".join(fit.advice))
+            ranking = fit.ranking
+            if refine and not fit.refined:
                 fit = refine_fit(fit, runs, noise=levels)
-            if as_json and not fit.refined:
-                typer.echo(fit.advice[0], err=True)
+        horizon = ranking.horizon if ranking and ranking.horizon < math.inf else None
+        scores = fit.score(others, horizon) if others else {}
         if plot is not None:
-            save_figure(plot_fit(fit, runs, figure=blank_figure()), plot)
-        report = json.dumps(fit.to_dict(), indent=1) if as_json else f"{_summary(runs)}\n\n{fit}"
+            shown = [runs[0], *others] if others else runs
+            save_figure(plot_fit(fit, shown, horizon, figure=blank_figure()), plot)
         if save is not None:
             fit.save(save)
-        typer.echo(report)
+        if as_json:
+            _print_json(fit, ranking, scores, refine)
+        else:
+            # A fit that was refined here no longer holds the search.
+            search = [*ranking.warnings, ranking.text(fit.refined)] if ranking else []
+            parts = [_summary(runs), str(fit), *([] if fit.ranking else search)]
+            typer.echo("\n\n".join(filter(None, [*parts, _validation(scores, horizon)])))
+
+
+def _print_json(
+    fit: Fit, ranking: Ranking | None, scores: Mapping[str, float], refine: bool
+) -> None:
+    """What a reader of the report must not miss goes to standard error."""
+    notes = ranking.warnings if ranking else []
+    for note in notes + (fit.advice[:1] if refine and not fit.refined else []):
+        typer.echo(note, err=True)
+    validation = dict(zip(scores, json_numbers(scores.values()), strict=True))
+    typer.echo(json.dumps(fit.to_dict() | ({"validation": validation} if scores else {}), indent=1))
+
+
+def _between(runs: Sequence[Samples], start: float | None, end: float | None) -> list[Samples]:
+    """A run with too few samples in that time is left out."""
+    if start is None and end is None:
+        return list(runs)
+    low, high, found = -math.inf if start is None else start, math.inf if end is None else end, []
+    for run in runs:
+        if "t" not in run.axes:
+            raise ValueError("--from and --to need a time axis t, which these data lack.")
+        times, axis = np.asarray(run.axes["t"]), run.axis_names.index("t")
+        rows = np.flatnonzero((times >= low) & (times <= high))
+        if len(rows) >= MIN_SAMPLES:
+            arrays = {name: np.asarray(x) for name, x in run.variables.items()}
+            variables = {name: x.take(rows, axis) if x.ndim else x for name, x in arrays.items()}
+            found.append(Samples({**run.axes, "t": times[rows]}, variables))
+    if not found:
+        raise ValueError(
+            f"--from and --to leave fewer than {MIN_SAMPLES} samples; t runs from {times[0]:g} to "
+            f"{times[-1]:g}."
+        )
+    return found
+
+
+def _with_only(run: Samples, wanted: Sequence[str]) -> Samples:
+    """The axes stay, whether they are named or not."""
+    found = {name: matching(name, (*run.variable_names, *run.axis_names)) for name in wanted}
+    if missing := [name for name, match in found.items() if match is None]:
+        raise ValueError(f"There is no column {missing[0]!r}; there are {few(run.variable_names)}.")
+    return Samples(run.axes, {n: x for n, x in run.variables.items() if n in found.values()})
+
+
+def _validation(scores: Mapping[str, float], horizon: float | None) -> str:
+    if not scores:
+        return ""
+    runs = f"runs of {horizon:.3g} in t" if horizon else "a free run"
+    lines = [f"On the validation record, the error of {runs}; the mean's would be 1:"]
+    for name, score in scores.items():
+        lines.append(f"  {name}: {score:.2g}" if math.isfinite(score) else f"  {name}: it diverges")
+    return "\n".join(lines)
 
 
 def _summary(runs: Sequence[Samples]) -> str:
     """What was read, so that a misread file shows at once."""
-    first, names = runs[0], ", ".join(runs[0].variable_names)
+    first, names = runs[0], few(runs[0].variable_names)
     ranges = ", ".join(
         f"{name} from {axis[0]:g} to {axis[-1]:g}" for name, axis in first.axes.items()
     )

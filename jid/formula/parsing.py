@@ -22,6 +22,7 @@ from jid.formula.expression import (
     nodes,
 )
 from jid.runtime.arrays import whole_number
+from jid.runtime.messages import few
 
 MAX_DEPTH = 64
 MAX_ORDER = 6
@@ -147,7 +148,7 @@ class _Reader:
         if name == "pi":
             return Number(math.pi)
         raise ValueError(
-            f"Unknown name {name!r} in {self.text!r}; the names that exist are {', '.join(known)}."
+            f"Unknown name {name!r} in {self.text!r}; the names that exist are {few(known)}."
         )
 
     def call(

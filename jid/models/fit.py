@@ -14,13 +14,16 @@ from jid.formula.equations import dynamics_of_formulas
 from jid.formula.expression import Functions
 from jid.io.read import as_runs
 from jid.models import storage
-from jid.models.equation import Equation, clear_terms, plausible_factor, what_holds
+from jid.models.equation import Equation, clear_terms, plausible_factor, shown_terms, what_holds
 from jid.models.findings import Findings, Sensor
+from jid.models.linear import is_linear, response
+from jid.models.ranking import Ranking
 from jid.models.replay import Replayed, along_samples, between_jumps
 from jid.models.runnable import Runnable
 from jid.models.text import Json, left_out, relation, wrapped
 from jid.models.vocabulary import names_of
 from jid.runtime.arrays import require_x64
+from jid.runtime.messages import few
 from jid.samples.outliers import Outlier
 from jid.shooting.rivals import on_host
 from jid.solver.certificate import Status
@@ -51,6 +54,7 @@ class _Circumstances:
     sensors: dict[str, Sensor]
     timing: int | None
     outliers: tuple[Outlier, ...]
+    ranking: Ranking | None
 
     @functools.cached_property
     def advice(self) -> list[str]:
@@ -75,6 +79,7 @@ class Fit(Runnable):
         functions: Your own functions in the formulas, which `simulate` needs.
         sensors, timing: What `refine` found of each variable's noise, and of the inputs.
         outliers: The wild readings that were left out.
+        ranking: How the formula was chosen, if `identify` searched for it.
 
     Example:
         >>> t = np.linspace(0, 5, 201)
@@ -94,6 +99,7 @@ class Fit(Runnable):
         sensors: Mapping[str, Sensor] | None = None,
         timing: int | None = None,
         outliers: Sequence[Outlier] = (),
+        ranking: Ranking | None = None,
     ) -> None:
         self.equations = tuple(equations)
         self._circumstances = _Circumstances(
@@ -103,6 +109,7 @@ class Fit(Runnable):
             dict(sensors or {}),
             timing,
             tuple(outliers),
+            ranking,
         )
 
     @property
@@ -147,17 +154,23 @@ class Fit(Runnable):
         """The wild readings that were left out, each with its variable, run, time and value."""
         return self._circumstances.outliers
 
+    @property
+    def ranking(self) -> Ranking | None:
+        """After a search for the formula: its held-out error, and the runners-up with theirs."""
+        return self._circumstances.ranking
+
     def __getitem__(self, target: str) -> Equation:
         for equation in self.equations:
             if equation.target.replace(" ", "") == str(target).replace(" ", ""):
                 return equation
-        targets = ", ".join(equation.target for equation in self.equations)
+        targets = few(equation.target for equation in self.equations)
         raise KeyError(f"No equation for {target!r}; the targets are {targets}.")
 
     def to_dict(self) -> Json:
         """Returns plain JSON values, in which a number that does not exist is None."""
         sensors = self._circumstances.sensors
-        return storage.formulas_to_json(self.equations, sensors, self.timing, self.outliers)
+        content = storage.formulas_to_json(self.equations, sensors, self.timing, self.outliers)
+        return content | ({"search": self.ranking.to_dict()} if self.ranking else {})
 
     @classmethod
     def from_dict(
@@ -166,7 +179,9 @@ class Fit(Runnable):
         """Returns the fit whose `to_dict` is `content`. `functions` is as in `load`."""
         equations, sensors, timing, outliers = storage.formulas_from_json(content, functions or ())
         code = functions if isinstance(functions, Mapping) else None
-        return cls(equations, list, code, sensors, timing, outliers)
+        return cls(
+            equations, list, code, sensors, timing, outliers, storage.ranking_from_json(content)
+        )
 
     def save(self, path: storage.FilePath) -> None:
         """Write `to_dict` as JSON to `path`. A failure leaves any file of that name as it was."""
@@ -222,22 +237,48 @@ class Fit(Runnable):
             return along_samples(field, runs, horizon, self.timing)
 
     def __str__(self) -> str:
-        lines = [str(each) for each in self.equations]
+        parts, ranking = ["\n".join(map(str, self.equations))], self.ranking
         found = [relation(row, each.terms) for each in self.equations for row in each.relations]
         if found := list(dict.fromkeys(found)):
-            lines += ["", "Relations that hold on these data, to within their error:"]
+            lines = ["Relations that hold on these data, to within their error:"]
             lines += [wrapped(text, "  ") for text in found[:_MOST_RELATIONS]]
             if len(found) > _MOST_RELATIONS:
                 lines.append(f"  and {len(found) - _MOST_RELATIONS} more")
-        if self.outliers:
-            lines += ["", left_out(self.outliers)]
+            parts.append("\n".join(lines))
+        parts.append(self._response())
+        parts.append(ranking.text(self.refined) if ranking else "")
+        parts.append(left_out(self.outliers) if self.outliers else "")
         advice = [wrapped(text, "  - ") for text in self.advice]
-        if misfits := [each for each in self.equations if each.status == Status.MISFIT]:
+        if ranking and ranking.warnings:
+            parts.insert(0, wrapped(" ".join(ranking.warnings), ""))
+        elif misfits := [each for each in self.equations if each.status == Status.MISFIT]:
             lead = ["The model is approximate. What holds:"]
+            if ranking:
+                share = 100 * (1 - ranking.contenders[0].error ** 2)
+                lead.append(
+                    f"  - Its runs explain {share:.4g} % of the held-out samples' variance."
+                )
             lead += [wrapped(what_holds(each), "  - ") for each in misfits]
             lead += ["What the residual points to, and what to do next:", *advice] if advice else []
-            return "\n".join([*lead, "", *lines])
-        return "\n".join([*lines, "", "What to do next:", *advice] if advice else lines)
+            return "\n\n".join(filter(None, ["\n".join(lead), *parts]))
+        parts.append("\n".join(["What to do next:", *advice]) if advice else "")
+        return "\n\n".join(filter(None, parts))
+
+    def _response(self) -> str:
+        """Poles, time constants and gains, if the terms that matter are linear and determined."""
+        shown = [shown_terms(each) for each in self.equations]
+        for each, places in zip(self.equations, shown, strict=True):
+            parts = [each.expressions[0], *(each.expressions[1 + place] for place in places)]
+            if each.rank < len(each.terms) or not all(map(is_linear, parts)):
+                return ""
+        try:
+            field = self._dynamics()
+        except ValueError:
+            # A PDE, or a relation with no derivative, has no poles.
+            return ""
+        pairs = zip(self.equations, shown, strict=True)
+        kept = [place in places for each, places in pairs for place in range(len(each.terms))]
+        return response(field.with_values(np.asarray(field.values) * kept))
 
 
 def _stacked(factors: Sequence[np.ndarray]) -> np.ndarray:

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jid.formula.dynamics import Dynamics
+from jid.formula.dynamics import Dynamics, Source
 from jid.integrate import discrete
 from jid.integrate.delays import march
-from jid.integrate.forcing import PiecewiseCubic, forcings_of
+from jid.integrate.forcing import PiecewiseCubic, expanded, forcings_of
 from jid.models.equation import Equation
+from jid.runtime.arrays import changed
 from jid.samples.assembly import record_of
 from jid.samples.known import known_jumps
 from jid.samples.outliers import tamed
@@ -19,9 +20,15 @@ from jid.samples.plan import Plan
 from jid.samples.samples import Samples
 from jid.samples.signals import cubics, estimates
 from jid.shooting.segments import readings_along
-from jid.shooting.track import Recording, track_of, with_smoothed_states
+from jid.shooting.track import Recording, Track, change_time, track_of, with_smoothed_states
 
 _ERROR, _MOST_STEPS = 1e-6, 2**24
+# Times that differ by less than this share of a step are the same.
+_SLACK = 1e-6
+# Against the spread.
+_EXACT = 1e-5
+# For a start: the probe of each state against its usual size, and the damping of its moves.
+_ITERATIONS, _PROBE, _DAMPING = 4, 1e-4, 1e-4
 
 
 class Replayed(NamedTuple):
@@ -48,10 +55,13 @@ def scores_of(field: Dynamics, runs: Sequence[Replayed]) -> dict[str, float]:
 def between_jumps(
     data: Sequence[object], equations: Sequence[Equation], field: Dynamics
 ) -> list[list[Recording]]:
-    """Each run in the pieces between the jumps of its states, and in stretches between its gaps."""
+    """Each run in the pieces between the jumps of its states, and in stretches between its gaps.
+
+    A model with an input's derivative makes such jumps itself.
+    """
     recordings, moments = [Recording.of(run, field) for run in data], [np.zeros(0)] * len(data)
     runs, _ = tamed([run for run in data if isinstance(run, Samples)], field.sensors)
-    for equation in equations:
+    for equation in () if field.differentiated_inputs else equations:
         record = record_of(
             runs, equation.formula, Plan("compact"), field.functions, inputs=field.inputs
         )
@@ -71,23 +81,125 @@ def along_samples(
     """From the samples at the start of each piece of each run, and again after each `horizon`."""
     if horizon is not None and not 0 < horizon < math.inf:
         raise ValueError(f"horizon must be a positive time, not {horizon!r}.")
-    if field.shifted:
+    if field.discrete or field.state_delays:
         of_piece = _of_law if field.discrete else _of_delays
         found = [_joined(field, [of_piece(field, piece, horizon) for piece in run]) for run in runs]
-        if not any(len(run.times) for run in found):
-            raise ValueError(
-                "Too few samples: no stretch without a gap outlasts the model's shifts."
-            )
-        return found
+    else:
+        found = _of_ode(field, runs, horizon, timing)
+    if not any(len(run.times) for run in found):
+        raise ValueError("Too few samples: no stretch without a gap outlasts the model's shifts.")
+    return found
+
+
+def _of_ode(
+    field: Dynamics, runs: Sequence[Sequence[Recording]], horizon: float | None, timing: int | None
+) -> list[Replayed]:
     pieces = [piece for run in runs for piece in run]
     track = with_smoothed_states(track_of(pieces, field, timing), pieces, field)
-    size = int(track.lengths.max())
+    owners = [k for k, run in enumerate(runs) for piece in run for _ in piece.stretches]
+    step, owner = np.median(np.diff(track.times)), np.repeat(owners, track.lengths)
+    rows = np.arange(len(track.times))
+    if field.shifted:
+        track, rows = _with_late_inputs(track, field)
+        field = changed(field, sources=tuple(Source(name, 0.0) for name, _ in field.sources))
+        if not len(rows):
+            return [_joined(field, []) for _ in runs]
+    size, density = int(track.lengths.max()), len(rows) / np.sum(rows >= 0)
     if horizon is not None:
-        size = min(max(round(horizon / np.median(np.diff(track.times))), 2), size)
-    simulated = readings_along(track, field, track.guess, np.asarray(field.values), size)
-    ends = np.cumsum([sum(len(rows) for piece in run for rows in piece.stretches) for run in runs])
-    parts = (np.split(array, ends[:-1]) for array in (track.times, track.observed, simulated))
-    return list(map(Replayed, *parts))
+        size = min(max(round(density * horizon / step), 2), size)
+    firsts = np.concatenate([each[::size] for each in track.by_run(np.arange(len(rows)))])
+    states = track.guess.copy()
+    if field.differentiated_inputs or _is_noisy(track.observed[rows >= 0]):
+        strided = track._replace(stride=density * track.stride)
+        states[firsts] = _fitted_starts(strided, field, firsts, size)
+    simulated = readings_along(track, field, states, np.asarray(field.values), size)
+    kept = [(owner[rows] == place) & (rows >= 0) for place in range(len(runs))]
+    return [Replayed(track.times[k], track.observed[k], simulated[k]) for k in kept]
+
+
+def _with_late_inputs(track: Track, field: Dynamics) -> tuple[Track, np.ndarray]:
+    """Each run from its longest delay on, with its forcings already late and their knots as rows.
+
+    Second comes each row's place in the old track, or −1 for a knot.
+    """
+    lags, parts = np.array([float(lag) for _, lag in field.sources]), []
+    for old in track.by_run(np.arange(len(track.times))):
+        clock = track.times[old]
+        slack = _SLACK * np.diff(clock).min()
+        inside = (clock - lags.max() >= clock[0] - slack) & (
+            clock - lags.min() <= clock[-1] + slack
+        )
+        if len(samples := clock[inside]) < 2:
+            continue
+        knots = np.unique(clock[:, None] + lags).clip(samples[0], samples[-1])
+        apart = samples[np.searchsorted(samples, knots - slack)] > knots + slack
+        times = np.union1d(samples, knots[apart & (np.diff(knots, prepend=-np.inf) > slack)])
+        rows = np.full(len(times), -1)
+        rows[np.searchsorted(times, samples)] = old[inside]
+        then = times[:, None] - lags
+        knot = (np.searchsorted(clock, then + slack) - 1).clip(min=0)
+        forcings = expanded(track.forcings[old[knot], np.arange(len(lags))], then - clock[knot])
+        guess = np.column_stack([np.interp(times, clock, state) for state in track.guess[old].T])
+        parts.append((times, forcings, guess, rows, [len(times)]))
+    if not parts:
+        return track, np.zeros(0, int)
+    times, forcings, guess, rows, lengths = map(np.concatenate, zip(*parts, strict=True))
+    observed = np.where(rows[:, None] >= 0, track.observed[rows], np.nan)
+    return Track(times, observed, forcings, lengths, guess, track.stride), rows
+
+
+def _is_noisy(observed: np.ndarray) -> bool:
+    """Exact samples give their own derivatives, and high differences of them all but vanish."""
+    rough = np.nan_to_num(abs(np.diff(observed, min(6, len(observed) - 1), axis=0)), nan=np.inf)
+    return bool(np.any(np.median(rough, axis=0) > _EXACT * np.nanstd(observed, axis=0)))
+
+
+def _fitted_starts(track: Track, field: Dynamics, firsts: np.ndarray, size: int) -> np.ndarray:
+    """The states at the `firsts` from which the model best follows the next few samples.
+
+    Smoothing tells derivatives badly at the edge of a record, and not at all beside a jump.
+    """
+    order, count = max(order for _, order in field.orders), len(field.states)
+    pace, step = change_time(track), np.median(np.diff(track.times))
+    run = np.searchsorted(track.firsts, firsts, "right") - 1
+    sizes = start_window(track.stride, min(pace / step, size), order, track.lengths[run])
+    sizes = np.minimum(sizes, track.firsts[run] + track.lengths[run] - firsts)
+    ends = np.cumsum(sizes)
+    rows = np.arange(ends[-1]) + np.repeat(firsts - ends + sizes, sizes)
+    # The windows, and then the same again for a probe of each state.
+    again, values = np.tile(rows, 1 + count), np.asarray(field.values)
+    parts = (part[again] for part in (track.times, track.observed, track.forcings))
+    windows = Track._make([*parts, np.tile(sizes, 1 + count), *track[4:]])
+    spreads = np.nanstd(track.observed, axis=0)
+    spreads = np.where(spreads > 0, spreads, 1.0)
+    units = np.array(
+        [x / pace**k for x, (_, n) in zip(spreads, field.orders, strict=True) for k in range(n)]
+    )
+    probes = _PROBE * np.eye(1 + count, count, -1)[:, None] * units
+    starts = best = track.guess[firsts]
+    least = np.full(len(firsts), np.inf)
+    for _ in range(_ITERATIONS):
+        found = readings_along(windows, field, (starts + probes).reshape(-1, count), values)
+        misses = np.where(np.isnan(windows.observed), 0.0, windows.observed - found) / spreads
+        misses = misses.reshape(1 + count, len(rows), -1)
+        misses[1:] = (misses[0] - misses[1:]) / _PROBE
+        sums = np.add.reduceat(np.einsum("ars,brs->rab", misses, misses), ends - sizes)
+        better = sums[:, 0, 0] < least
+        best, least = np.where(better[:, None], starts, best), np.fmin(sums[:, 0, 0], least)
+        sums = np.where(np.isfinite(sums).all(axis=(1, 2), keepdims=True), sums, 0.0)
+        damping = _DAMPING * sums[:, :1, :1] / sizes[:, None, None] * np.eye(count)
+        moves = np.linalg.pinv(sums[:, 1:, 1:] + damping, hermitian=True) @ sums[:, 1:, :1]
+        starts = starts + moves[..., 0] * units
+    return best
+
+
+def start_window(stride: float, pace: float, order: int, samples: np.ndarray) -> np.ndarray:
+    """How many of a run's first `samples` give its start: a tenth at most, unless it is short.
+
+    Smoothing acts over a `stride` of them, and an output moves by half its spread in a `pace`.
+    """
+    wanted = round(max(3 * stride, pace, 4 * order))
+    return np.minimum(wanted, np.maximum(samples // 10, 3 * order)).clip(max=samples)
 
 
 def _joined(field: Dynamics, parts: Sequence[Replayed]) -> Replayed:

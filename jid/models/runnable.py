@@ -2,15 +2,20 @@
 
 import abc
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import diffrax
 import numpy as np
 from jax import Array
 
 from jid.formula.dynamics import Dynamics
+from jid.models.linear import linearised
 from jid.models.replay import Replayed, columns_of, scores_of
 from jid.models.simulation import MOST_STEPS, RTOL, Numbers, Signal, State, simulate
 from jid.runtime.serialisation import Picklable
+
+if TYPE_CHECKING:
+    from scipy.signal import StateSpace
 
 
 class Runnable(Picklable):
@@ -71,6 +76,25 @@ class Runnable(Picklable):
             Each variable's RMS error over its standard deviation: 0 is perfect, 1 is the mean's.
         """
         return scores_of(field := self._dynamics(), self._replayed(field, data, horizon))
+
+    def linearise(
+        self, state: Mapping[str, float] | None = None, inputs: Mapping[str, float] | None = None
+    ) -> "StateSpace":
+        """Give the model's linearisation about an operating point, at time zero.
+
+        Args:
+            state, inputs: The operating point, by name. Whatever is not named is zero.
+
+        Returns:
+            A `scipy.signal.StateSpace` for deviations from that point, with the inputs in the order
+            of `Model.forcings` and the sensors as outputs. A law in discrete time gives a discrete
+            one. In an ODE, each delay becomes a Padé approximant of fourth order.
+        """
+        # SciPy's signal processing takes half a second to import.
+        from scipy.signal import StateSpace
+
+        *matrices, step = linearised(self._dynamics(), state or {}, inputs or {})
+        return StateSpace(*matrices, dt=step) if step else StateSpace(*matrices)
 
     @abc.abstractmethod
     def _dynamics(self) -> Dynamics: ...

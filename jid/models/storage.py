@@ -16,6 +16,7 @@ from jid.io.atomic import write_atomically
 from jid.models.equation import Equation, with_factor
 from jid.models.findings import Sensor
 from jid.models.mechanism import Mechanism
+from jid.models.ranking import Ranking
 from jid.models.summary import EstimateSummary
 from jid.models.text import Json, json_numbers
 from jid.models.vocabulary import guessed, names_of
@@ -94,6 +95,11 @@ def formulas_from_json(
             equations = with_factor(equations, np.diag(errors))
         sensors, timing = _sampling({"sensors": {}, "timing": None} | content)
         return equations, sensors, timing, _outliers(content)
+
+
+def ranking_from_json(content: Json) -> Ranking | None:
+    with _checked(content, FORMULAS, "model"):
+        return Ranking.from_dict(content["search"]) if "search" in content else None
 
 
 def estimate_to_json(model: Mechanism, summary: EstimateSummary) -> Json:

@@ -1,7 +1,7 @@
 """Measured series as functions of time: smooth estimates of a state, and cubics for a forcing."""
 
 import numpy as np
-from scipy.interpolate import CubicSpline
+from scipy.interpolate import CubicSpline, PchipInterpolator
 
 from jid.samples.jumps import jump_steps
 from jid.samples.line import cut, line_of
@@ -51,11 +51,17 @@ def cubics(
         if hold == 0:
             found[:, 1] = jumps / np.r_[np.diff(times), 1.0]
         return found
+    known = np.flatnonzero(~np.isnan(values))
+    steps = jump_steps(line_of(times[known]), values[known], 1)
+    if smooth and (steps.any() or is_switched(values, declared=True)):
+        # Smoothing would blur a jump, and a spline would ring around it.
+        curve = PchipInterpolator(times[known], values[known])
+        return np.column_stack([curve(times, k) for k in range(4)]) / [1, 1, 2, 6]
     if smooth and cut(times, known=~np.isnan(values)).usable.any():
         values = estimates([(times, values)], 1)[0][0][:, 0]
     known, found = np.flatnonzero(~np.isnan(values)), np.zeros((len(times), 4))
     # A spline would ring around a jump, so each stretch has its own, up to the next.
-    breaks = np.zeros(0) if smooth else jump_steps(line_of(times[known]), values[known], 1)
+    breaks = np.zeros(0) if smooth else steps
     parts = np.split(known, np.flatnonzero(breaks) + 1)
     spans = np.split(np.arange(len(times)), [part[0] for part in parts[1:]])
     for part, span in zip(parts, spans, strict=True):

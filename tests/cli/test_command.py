@@ -64,6 +64,25 @@ def test_select_refine_and_plot(folder):
     assert (folder / "fit.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_part_of_a_file_and_another_to_validate(folder):
+    t = np.linspace(0, 12, 241)
+    decay = np.exp(-0.5 * t) + 1e-3 * np.random.default_rng(0).normal(size=len(t))
+    spoilt = np.where((t >= 1) & (t <= 9), decay, np.cos(3 * t))
+    pd.DataFrame({"t": t, "x": spoilt, "other": np.sin(t)}).to_csv("c.csv", index=False)
+    pd.DataFrame({"t": t, "X": 2 * np.exp(-0.6 * t)}).to_csv("d.csv", index=False)
+    part = ["identify", "c.csv", "--from", 1, "--to", 9, "--columns", "t,X", "--validate", "d.csv"]
+    content = json.loads(run(*part, "--json", "--plot", "both.png").stdout)
+    (equation,) = content["equations"]
+    assert (equation["target"], equation["terms"]) == ("dt(x)", ["x"])
+    assert equation["coefficients"] == pytest.approx([-0.5], abs=2e-3)
+    faster = np.exp(-0.6 * t)
+    error = np.sqrt(np.mean((np.exp(-0.5 * t) - faster) ** 2)) / faster.std()
+    assert content["validation"]["x"] == pytest.approx(error, rel=0.25)
+    assert (folder / "both.png").read_bytes().startswith(b"\x89PNG")
+    lines = run(*part, "-e", "dt(x) ~ x").stdout.splitlines()
+    assert lines[0] == "Read 161 samples of x; t from 1 to 9" and lines[-1].startswith("  x: 0.")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -74,6 +93,9 @@ def test_select_refine_and_plot(folder):
         (["a.csv", "--time", "age"], "no column 'age'"),
         (["a.csv", "--noise", "x=much"], "noise must be a standard deviation"),
         (["a.csv", "--plot", "a.csv"], "already in use"),
+        (["a.csv", "--from", 4, "--to", 3], "t runs from 0 to 5"),
+        (["a.csv", "--columns", "x,w"], "no column 'w'"),
+        (["a.csv", "--validate", "nowhere.csv"], "no such file"),
     ],
 )
 def test_bad_input_gets_one_line_and_keeps_the_saved_model(folder, arguments, message):

@@ -1,0 +1,1 @@
+"""The search for a formula, where the user gives none."""

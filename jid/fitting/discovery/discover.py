@@ -1,0 +1,186 @@
+"""From series in time to the `Fit` of the simplest formula that predicts them nearly best."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from jid.fitting.assemble import jumps
+from jid.fitting.discovery.candidate import HIGHEST_DEGREE
+from jid.fitting.discovery.excerpt import Excerpt
+from jid.fitting.discovery.exploration import STAGES, Exploration
+from jid.fitting.discovery.free_run import FreeRun
+from jid.fitting.discovery.judging import Finalist, is_noise, judged
+from jid.fitting.regression import Options, Regression
+from jid.fitting.weak_fit import weak_fit
+from jid.models.equation import Equation, with_factor
+from jid.models.fit import Fit
+from jid.models.ranking import USELESS, Contender, Ranking
+from jid.runtime.backend import on_host
+from jid.runtime.devices import one_blas_thread
+from jid.runtime.progress import progress_bar
+from jid.runtime.serial import serially
+from jid.samples.line import MIN_SAMPLES
+from jid.samples.outliers import tamed
+from jid.samples.samples import Samples
+from jid.shooting.track import Recording
+from jid.solver.certificate import Status
+from jid.solver.jackknife import jackknife_factor
+from jid.solver.pruned import pruned_certificate
+from jid.solver.recover import Method, recover
+
+# The steps of a free run in the search, and in the last fit.
+_SEARCH_STEPS, _FINAL_STEPS = 3_000, 100_000
+_RUNNERS_UP = 3
+# The weak form's coefficients stay if their loss is within this many prices of the refined ones'.
+_WEAK_ALLOWANCE = 2.0
+
+
+def discover(
+    runs: Sequence[Samples],
+    outputs: Sequence[str],
+    options: Options,
+    method: Method,
+    notes: Sequence[str],
+) -> Fit:
+    """The `notes` go first in its advice."""
+    inputs = list(options["inputs"])
+    cleaned, outliers = tamed(runs, outputs)
+    recordings = _recordings(cleaned, outputs, inputs)
+    with (
+        serially(),
+        one_blas_thread(),
+        np.errstate(all="ignore"),
+        progress_bar("Searching for a formula", STAGES + 2, None) as advance,
+    ):
+        excerpt = Excerpt(recordings, outputs, inputs, _SEARCH_STEPS)
+        lagged = Excerpt(recordings, outputs, inputs, _SEARCH_STEPS, True) if excerpt.even else None
+        exploration = Exploration(excerpt, lagged)
+        exploration.run(advance)
+        horizon, prices = exploration.horizon, exploration.prices
+        contenders = judged(exploration.ranked(), prices)
+        advance(1)
+        weak, contenders = _first_with_weak_form(cleaned, contenders, options, method)
+        run = contenders[0].run
+        if len(run.excerpt.sampled) < 0.9 * sum(len(each.times) for each in recordings):
+            whole = Excerpt(recordings, outputs, inputs, _FINAL_STEPS, run.candidate.discrete)
+            run = FreeRun.of(whole, run.candidate, run.values, whole.cuts(horizon))
+            run = run.restarted(run.cuts)
+        run = run.finer().descended(8)
+        values = np.concatenate([each.coefficients for each in weak.equations])
+        unrefined = replace(run, values=values).descended(3, starts_only=True)
+        determined = all(each.rank == len(each.terms) for each in weak.equations)
+        equations, noise_alone = list(weak.equations), is_noise(run)
+        if determined and unrefined.loss <= run.loss + _WEAK_ALLOWANCE * prices.linear:
+            run, outliers = unrefined, [*outliers, *weak.outliers]
+        else:
+            equations = _refined(equations, run)
+        diverges = run.restarted(run.excerpt.cuts(np.inf)).finer(4).diverges
+        advance(1)
+    useless = not contenders[0].error < USELESS
+    equations = [_selected(each, noise_alone, useless) for each in equations]
+    if noise_alone and not inputs and max(run.candidate.orders) == 1 and not run.candidate.discrete:
+        equations = _with_bounds(equations, run, cleaned, options)
+    shown = [Contender(tuple(_formulas(each.run)), each.error) for each in contenders]
+    ranking = Ranking(
+        tuple(shown[: 1 + _RUNNERS_UP]), len(exploration.found), horizon, tuple(inputs), diverges
+    )
+    for text in ranking.warnings:
+        warnings.warn(text, RuntimeWarning, stacklevel=4)
+    advice = [*notes, *_advice(equations, ranking, noise_alone)]
+    return Fit(equations, lambda: advice, outliers=outliers, ranking=ranking)
+
+
+def _recordings(
+    runs: Sequence[Samples], outputs: Sequence[str], inputs: Sequence[str]
+) -> list[Recording]:
+    """Between gaps and, if there is no input to explain them, between the outputs' jumps."""
+    moments: list[dict[str, np.ndarray]] = [{} for _ in runs]
+    if not inputs:
+        moments = jumps(runs, f"{', '.join(f'dt({name})' for name in outputs)} ~ 1", None)
+    found = []
+    for run, by_name in zip(runs, moments, strict=True):
+        times = np.asarray(run.axes["t"], float)
+        arrays = {name: np.asarray(run.variables[name], float) for name in (*outputs, *inputs)}
+        series = {name: np.broadcast_to(array, times.shape) for name, array in arrays.items()}
+        cuts = np.unique(np.concatenate([[], *by_name.values()]))
+        found += [piece.between_gaps() for piece in Recording(times, series, []).cut_at(cuts)]
+    if not any(piece.stretches for piece in found):
+        raise ValueError(f"Too few samples: nowhere do the variables have {MIN_SAMPLES} in a row.")
+    return [piece for piece in found if piece.stretches]
+
+
+def _formulas(run: FreeRun) -> list[str]:
+    return run.candidate.formulas(run.excerpt.names, run.excerpt.sampling)
+
+
+def _first_with_weak_form(
+    runs: Sequence[Samples], contenders: list[Finalist], options: Options, method: Method
+) -> tuple[Fit, list[Finalist]]:
+    """A short record may give too few integrals for the first, which then drops out."""
+    try:
+        return weak_fit(runs, _formulas(contenders[0].run), options, method=method), contenders
+    except ValueError:
+        if len(contenders) == 1:
+            raise
+        return _first_with_weak_form(runs, contenders[1:], options, method)
+
+
+def _refined(equations: Sequence[Equation], run: FreeRun) -> list[Equation]:
+    columns, _ = run.linearised()
+    parts = np.split(run.values, np.cumsum([len(each.terms) for each in equations])[:-1])
+    refined = [
+        replace(
+            each, coefficients=values, rank=len(values), relations=each.relations[:0], refined=True
+        )
+        for each, values in zip(equations, parts, strict=True)
+    ]
+    return with_factor(refined, jackknife_factor(columns[:, :-1], columns[:, -1]))
+
+
+def _selected(equation: Equation, noise_alone: bool, useless: bool) -> Equation:
+    """Whatever was dropped may be real, so there are no bounds."""
+    misfit = useless or (equation.status == Status.MISFIT and not noise_alone)
+    status, bounds = Status.MISFIT if misfit else Status.SELECTED, np.inf + equation.scales
+    return replace(equation, status=status, error_bounds=bounds, pruned=True)
+
+
+def _with_bounds(
+    equations: list[Equation], run: FreeRun, runs: Sequence[Samples], options: Options
+) -> list[Equation]:
+    """As with `select`, where the terms were chosen from polynomials that can be certified."""
+    targets = ", ".join(each.target for each in equations)
+    formula = f"{targets} ~ poly({', '.join(run.excerpt.outputs)}, degree={HIGHEST_DEGREE})"
+    try:
+        system = Regression.of(runs, formula, options).system
+    except ValueError:
+        return equations
+    whole, found = on_host(recover(system)), []
+    for target, each in enumerate(equations):
+        if set(each.terms) <= set(system.terms) and whole.certificate.certified[target]:
+            kept = [system.terms.index(term) for term in each.terms]
+            fit = each.coefficients, Status.CERTIFIED, each.residual
+            status, bounds = pruned_certificate(whole, target, kept, *fit)
+            each = replace(each, status=status, error_bounds=bounds)
+        found.append(each)
+    return found
+
+
+def _advice(equations: Sequence[Equation], ranking: Ranking, noise_alone: bool) -> list[str]:
+    if ranking.warnings:
+        return [
+            "Name every variable that was set as an input, and check that none is missing. If you "
+            "know the kind of law, give a formula, or a mechanism with hidden states."
+        ]
+    if not noise_alone:
+        return [
+            "What the run leaves is more than white noise, so something is unmeasured or beyond "
+            "these terms. Check the model on another record, with score or --validate, and trust "
+            "it only for inputs like these."
+        ]
+    if any(each.status == Status.SELECTED for each in equations):
+        return [
+            "The run leaves only noise. If you know these terms to be all, fit them for bounds."
+        ]
+    return []

@@ -1,0 +1,203 @@
+"""`FreeRun`: a candidate's coefficients and starts, fitted to the error of its free run."""
+
+import functools
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jid.fitting.discovery.candidate import Candidate
+from jid.fitting.discovery.excerpt import Excerpt
+from jid.fitting.discovery.simulator import simulated, terms_along
+from jid.models.replay import start_window
+from jid.runtime.arrays import ratio
+
+# As shares of an output's spread: an error that no one would miss, and one of a run that diverged.
+NEGLIGIBLE, _DIVERGED = 3e-4, 30.0
+_PROBE, _START_DAMPING = 1e-6, 1e-4
+# Each iteration tries these dampings of Levenberg and Marquardt, with these shares of the step.
+_DAMPINGS = np.array([1e-15, 1e-15, 1e-9, 1e-6, 1e-4, 1e-2, 1e-4, 1e-2])
+_SHARES = np.array([1.0, 0.3, 1.0, 1.0, 1.0, 1.0, 0.2, 0.03])
+_SETTLED = 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class FreeRun:
+    """It begins anew at each of the `cuts`, from one of the `starts`.
+
+    The starts of an ODE are unknowns. Those of a law in discrete time are the samples themselves.
+    Only the `counted` samples are fitted, by default all.
+    """
+
+    excerpt: Excerpt
+    candidate: Candidate
+    values: np.ndarray
+    cuts: np.ndarray
+    starts: np.ndarray
+    counted: np.ndarray | bool = True
+    substeps: int = 1
+
+    @classmethod
+    def of(
+        cls, excerpt: Excerpt, candidate: Candidate, values: np.ndarray, cuts: np.ndarray
+    ) -> "FreeRun":
+        """From the smoothed samples."""
+        return cls(excerpt, candidate, values, cuts, excerpt.states[cuts])
+
+    @functools.cached_property
+    def misses(self) -> np.ndarray:
+        """`(samples, outputs)`, as shares of the spreads; zero where there is no reading."""
+        return np.asarray(self._misses(self.values[None], self.starts[None])[0])
+
+    @functools.cached_property
+    def used(self) -> np.ndarray:
+        return np.asarray(self.excerpt.known(self.candidate) & np.reshape(self.counted, (-1, 1)))
+
+    @property
+    def diverges(self) -> bool:
+        return bool((abs(self.misses) >= _DIVERGED).any())
+
+    @functools.cached_property
+    def variances(self) -> np.ndarray:
+        return self._variances(self.misses)
+
+    @property
+    def loss(self) -> float:
+        """The deviance for each sample, if each output has a noise of its own."""
+        return float(np.log(self.variances).sum())
+
+    @property
+    def error(self) -> float:
+        return float(np.sqrt(self.variances).mean())
+
+    def finer(self, substeps: int = 2) -> "FreeRun":
+        """A fit may lean on the integrator's error, which damps a fast oscillation; this cannot."""
+        return replace(self, substeps=substeps)
+
+    def changed_to(self, candidate: Candidate) -> "FreeRun":
+        """Terms that are new start at zero."""
+        old = dict(zip(self.candidate.terms, self.values, strict=True))
+        values = np.array([old.get(term, 0.0) for term in candidate.terms])
+        return replace(self, candidate=candidate, values=values)
+
+    def restarted(self, cuts: np.ndarray) -> "FreeRun":
+        """With other cuts, and starts from the first samples after each, as `score` finds them."""
+        fresh = replace(self, cuts=cuts, starts=self.excerpt.states[cuts])
+        firsts = np.searchsorted(self.excerpt.sampled, cuts)
+        counts = np.diff(firsts, append=len(self.excerpt.sampled))
+        window = start_window(
+            self.excerpt.stride, self.excerpt.pace_in_samples, max(self.candidate.orders), counts
+        )
+        early = np.arange(counts.sum()) < np.repeat(firsts + window, counts)
+        return replace(replace(fresh, counted=early).descended(3, starts_only=True), counted=True)
+
+    def descended(self, iterations: int, starts_only: bool = False) -> "FreeRun":
+        best = self
+        for _ in range(0 if starts_only and self.candidate.discrete else iterations):
+            before, (best, promised) = best, best._stepped(starts_only)
+            # After a step that did just what it promised, the next would promise nothing.
+            if min(before.loss - best.loss, abs(best.loss - promised)) < _SETTLED:
+                break
+        return best
+
+    def linearised(self, starts_only: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Weighted rows [J | r] for the coefficients, without what the starts can make up.
+
+        Second come the moves of the starts that do so: `(cuts, states, columns)`.
+        """
+        states, units = self._free_states, self._units
+        count = 0 if starts_only else len(self.values)
+        lanes = np.arange(count + len(states))
+        values = np.tile(self.values, (len(lanes) + 1, 1))
+        starts = np.tile(self.starts, (len(lanes) + 1, 1, 1))
+        probes = _PROBE * self._value_units[:count] if count else np.zeros(0)
+        values[lanes[:count], lanes[:count]] += probes
+        starts[lanes[count:], :, states] += _PROBE * units[:, None]
+        misses = self._misses(values, starts)
+        misses[:-1] = (misses[-1] - misses[:-1]) / np.r_[probes, [_PROBE] * len(states)][
+            :, None, None
+        ]
+        self.__dict__["misses"] = misses[-1].copy()
+        misses *= self.used * (abs(self.misses) < _DIVERGED) / np.sqrt(self.variances)
+        flat = misses.reshape(len(misses), -1)
+        columns, by_start = np.delete(flat, lanes[count:], axis=0), flat[count:-1]
+        moves = np.zeros((len(self.cuts), len(states), len(columns)))
+        if len(states):
+            firsts = np.searchsorted(self.excerpt.sampled, self.cuts) * misses.shape[2]
+            sums = [np.add.reduceat(row * flat, firsts, axis=1).T for row in by_start]
+            products = np.stack(sums, axis=1)
+            own = products[..., count:-1]
+            own = own * (1 + 1e-12 * np.eye(len(states))) + _START_DAMPING * np.eye(len(states))
+            moves = np.linalg.solve(own, np.delete(products, lanes[count:], axis=2))
+            counts = np.diff(firsts, append=flat.shape[1])
+            for row, move in zip(by_start, moves.transpose(1, 2, 0), strict=True):
+                columns -= row * move.repeat(counts, axis=1)
+        return columns.T, moves * units[:, None]
+
+    def _stepped(self, starts_only: bool) -> tuple["FreeRun", float]:
+        """Second comes the loss after a whole step, if the run were linear in its unknowns."""
+        columns, moves = self.linearised(starts_only)
+        remainder = columns[:, -1]
+        steps = np.zeros((len(_SHARES), columns.shape[1] - 1))
+        values = np.tile(self.values, (len(_SHARES), 1))
+        if not starts_only:
+            upper = np.asarray(np.linalg.qr(columns, mode="r"))
+            sizes = np.linalg.norm(upper[:, :-1], axis=0)
+            left, strengths, right = np.linalg.svd(ratio(upper[:, :-1], sizes), full_matrices=False)
+            gains = strengths / (strengths**2 + _DAMPINGS[:, None])
+            steps = ratio(gains * (upper[:, -1] @ left) @ right, sizes)
+            remainder = remainder - columns[:, :-1] @ steps[0]
+            values += _SHARES[:, None] * steps
+        starts = np.tile(self.starts, (len(_SHARES), 1, 1))
+        moved = moves[..., -1] - np.einsum("csv,lv->lcs", moves[..., :-1], steps)
+        starts[..., self._free_states] += _SHARES[:, None, None] * moved
+        misses = self._misses(values, starts)
+        lane = np.log(self._variances(misses)).sum(axis=1).argmin()
+        other = replace(self, values=values[lane], starts=starts[lane])
+        other.__dict__["misses"] = misses[lane].copy()
+        promised = self._variances(remainder.reshape(self.used.shape) * np.sqrt(self.variances))
+        return other if other.loss < self.loss else self, float(np.log(promised).sum())
+
+    def _misses(self, values: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        excerpt = self.excerpt
+        misses = simulated(excerpt, self.candidate, self.cuts, values, starts, self.substeps)
+        with np.errstate(all="ignore"):
+            misses = (excerpt.observed - misses) / excerpt.spreads
+        # These two give the limit for NaN too.
+        misses = np.fmax(np.fmin(misses, _DIVERGED), -_DIVERGED)
+        return np.asarray(misses * excerpt.known(self.candidate))
+
+    def _variances(self, misses: np.ndarray) -> np.ndarray:
+        spent = len(self.cuts) * (1 if self.candidate.discrete else np.array(self.candidate.orders))
+        spent = spent + np.bincount([term.output for term in self.candidate.terms])
+        freedom = np.maximum(self.used.sum(axis=0) - spent, 0.1)
+        squares = np.einsum("...sj,...sj->...j", misses, misses * self.used)
+        return np.asarray(squares / freedom + NEGLIGIBLE**2)
+
+    @property
+    def _free_states(self) -> np.ndarray:
+        levels = np.arange(self.excerpt.levels)[:, None]
+        return np.flatnonzero((levels < self.candidate.orders) & (not self.candidate.discrete))
+
+    @property
+    def _units(self) -> np.ndarray:
+        """The usual size of each free state."""
+        level, output = np.divmod(self._free_states, len(self.excerpt.outputs))
+        return np.asarray(self.excerpt.spreads[output] / self.excerpt.pace**level)
+
+    @property
+    def _value_units(self) -> np.ndarray:
+        """The coefficient at which each term would move its output by much."""
+        excerpt, candidate = self.excerpt, self.candidate
+        outputs = [term.output for term in candidate.terms]
+        orders = np.array(candidate.orders)[outputs]
+        if candidate.discrete:
+            lapses = max(excerpt.pace / excerpt.sampling, 1.0) ** np.minimum(orders, 2)
+        else:
+            lapses = excerpt.pace**orders
+        sizes = term_sizes(excerpt, candidate)
+        return np.asarray(excerpt.spreads[outputs] / lapses / np.where(sizes > 0, sizes, 1.0))
+
+
+@functools.lru_cache(maxsize=1)
+def term_sizes(excerpt: Excerpt, candidate: Candidate) -> np.ndarray:
+    return np.asarray(np.sqrt(np.mean(terms_along(excerpt, candidate) ** 2, axis=0)))

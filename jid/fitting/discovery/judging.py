@@ -1,0 +1,128 @@
+"""The error of a candidate on samples that it was not fitted to, and the price of its terms."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jid.fitting.discovery.candidate import Candidate, Term
+from jid.fitting.discovery.free_run import NEGLIGIBLE, FreeRun
+
+# In the logarithm of an output's squared error. A slow residual adds at most 4 % of the error to a
+# linear term's price, and 10 % to a nonlinear one's. Discrete time must gain 10 % besides.
+_HIGHEST_PRICES, _DISCRETE = (0.08, 0.2), 0.2
+_FOLDS, _BLOCKS, _FINALISTS, _OF_A_KIND = 4, 8, 12, 2
+# Under white noise the fit itself ranks well, so this many finalists are enough.
+_FEW = 5
+# A residual is noise if it is correlated over fewer samples than this, and has the second many.
+_WHITE, _TELLING = 2.0, 50
+
+
+class Finalist(NamedTuple):
+    """A fit to the whole excerpt.
+
+    Attributes:
+        variances: The mean square of each output's held-out error.
+        doubts: How far nonlinear fits to different parts disagree under inputs that the record
+            lacks. Terms that only patch this record show there, though they were chosen on all.
+    """
+
+    run: FreeRun
+    variances: np.ndarray
+    doubts: np.ndarray
+    diverges: bool
+
+    @property
+    def error(self) -> float:
+        return np.inf if self.diverges else float(np.sqrt(self.variances).mean())
+
+
+class Prices(NamedTuple):
+    """What a linear term must gain in the loss, and what a nonlinear one must.
+
+    The latter is picked from many, and strays further outside the record, so that a slow residual
+    raises its price further.
+    """
+
+    linear: float = 0.0
+    nonlinear: float = 0.0
+
+    @classmethod
+    def after(cls, best: FreeRun) -> "Prices":
+        """By Schwarz's criterion, for as many samples as its residual has independent ones."""
+        samples, memory = len(best.misses), _memory(best)
+        white = (1 + max(np.log(samples), 5.0)) / samples
+        wanted = white * memory, white * memory * max(memory - 1, 1.0)
+        return cls(*np.minimum(wanted, white + np.array(_HIGHEST_PRICES)).tolist())
+
+    def of_term(self, term: Term) -> float:
+        return term.complexity * (self.linear if term.complexity == 1 else self.nonlinear)
+
+    def of(self, candidate: Candidate) -> float:
+        lags = _DISCRETE * len(candidate.orders) * candidate.discrete
+        return sum(map(self.of_term, candidate.terms)) + self.linear * candidate.overhead + lags
+
+
+def is_noise(run: FreeRun) -> bool:
+    """Whether it leaves only white noise, or nothing that matters."""
+    return _memory(run) < _WHITE or run.error < 1.5 * NEGLIGIBLE
+
+
+def judged(ranked: Sequence[FreeRun], prices: Prices) -> list[Finalist]:
+    """The best of each kind. First is the simplest whose held-out error is nearly the least."""
+    kinds: dict[tuple[bool, int, int], list[FreeRun]] = {}
+    for run in ranked:
+        candidate = run.candidate
+        kinds.setdefault((candidate.discrete, candidate.degree, sum(candidate.orders)), []).append(
+            run
+        )
+    linear = [run for run in ranked if run.candidate.linear and not run.candidate.discrete]
+    varied = [run for run in ranked if any(run in some[:_OF_A_KIND] for some in kinds.values())]
+    firsts = [some[0] for some in kinds.values()]
+    finalists = dict.fromkeys([*varied[: _FINALISTS // 2], *linear[:2], *firsts[: _FINALISTS // 2]])
+    white = is_noise(ranked[0]) and len(ranked[0].misses) >= _TELLING
+    found = [_held_out(run, white) for run in list(finalists)[: _FEW if white else None]]
+
+    def cost(each: Finalist) -> tuple[bool, float]:
+        loss = float(np.log(each.variances + each.doubts).sum())
+        return each.diverges, loss + prices.of(each.run.candidate)
+
+    return sorted(found, key=cost)
+
+
+def _held_out(run: FreeRun, white: bool) -> Finalist:
+    """Each quarter of the samples is predicted by a fit to the others.
+
+    If the best residual is `white`, neighbours share no error, and a quarter is every fourth
+    sample. Otherwise it is two stretches of time, and each start is found as `score` finds it.
+    """
+    excerpt, numbers = run.excerpt, np.arange(len(run.misses))
+    folds = (numbers if white else numbers * _BLOCKS // len(numbers)) % _FOLDS
+    misses, others = np.zeros(run.misses.shape), []
+    for fold in range(_FOLDS):
+        fit = replace(run, counted=folds != fold).descended(3)
+        entered = fit if white else fit.restarted(fit.cuts)
+        misses[folds == fold] = entered.finer().misses[folds == fold]
+        if excerpt.inputs and not run.candidate.linear:
+            others.append(replace(fit, excerpt=excerpt.reshuffled))
+    counts = np.maximum(run.used.sum(axis=0), 1)
+    doubts = np.zeros(len(counts))
+    if others:
+        # The jackknife's variance of the prediction.
+        doubts = (
+            (_FOLDS - 1) * np.var([each.misses for each in others], axis=0).sum(axis=0) / counts
+        )
+        doubts += any(each.diverges for each in others)
+    variances = np.sum(misses**2, axis=0) / counts + NEGLIGIBLE**2
+    return Finalist(run, variances, doubts, run.restarted(run.cuts).finer().diverges)
+
+
+def _memory(run: FreeRun) -> float:
+    """Over how many samples the residual is correlated, up to its first zero correlation."""
+    found = []
+    for misses in run.misses.T:
+        products = np.fft.irfft(abs(np.fft.rfft(misses, 2 * len(misses))) ** 2)[: len(misses)]
+        positive = products[: np.argmax(np.r_[products, 0.0] <= 0)]
+        found.append(2 * positive.sum() / products[0] - 1 if len(positive) else 1.0)
+    return float(np.mean(found))

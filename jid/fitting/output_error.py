@@ -1,0 +1,151 @@
+"""`refine` for a model with shifts in time: least squares on the error of its free run."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from jid.formula.dynamics import Dynamics
+from jid.models.equation import with_factor
+from jid.models.fit import Fit
+from jid.models.replay import along_samples, between_jumps
+from jid.samples.outliers import tamed
+from jid.samples.samples import Samples
+from jid.shooting.track import Recording
+from jid.solver.certificate import Status
+from jid.solver.jackknife import jackknife_factor
+
+# As shares of an output's spread: the error of a run that diverged, and the least noise.
+_DIVERGED, _LEAST_NOISE = 30.0, 1e-10
+# A run is chaotic if it magnifies the first of these shares of the coefficients to the second.
+_NUDGE, _CHAOTIC = 1e-11, 1e-3
+# The samples in each run, where a whole one is chaotic or diverges.
+_SHORT = 4
+# More starts than this are left to the samples.
+_MOST_STARTS = 32
+_PROBE, _MOST_EVALUATIONS = 1e-6, 40
+# The weak fit's bound is refuted if the answer lies outside it by so many standard errors.
+_REFUTED = 6.0
+
+
+def by_output_error(fit: Fit, field: Dynamics, runs: Sequence[Samples]) -> Fit:
+    """Each output has a noise of its own. The bounds are the weak fit's, plus the move."""
+    cleaned, outliers = tamed(runs, field.sensors)
+    pieces = [piece for run in between_jumps(cleaned, fit.equations, field) for piece in run]
+    weak, scales = np.asarray(field.values), np.concatenate([e.scales for e in fit.equations])
+    run, notes = _OutputError(field, pieces, np.where(scales > 0, scales, 1.0), None), []
+    short = _OutputError(field, pieces, run.scales, _SHORT * _step(pieces))
+    values = short.fitted(weak)[0] if run.diverges(weak) else weak
+    if run.diverges(values) or run.is_chaotic(values):
+        run = short
+        notes.append(
+            f"A whole run diverges or is chaotic, so this was fitted in runs of {_SHORT} samples."
+        )
+    values, factor = run.fitted(values)
+    ends, equations = np.cumsum([len(each.terms) for each in fit.equations])[:-1], []
+    for each, found, rows in zip(
+        fit.equations, np.split(values, ends), np.split(factor, ends), strict=True
+    ):
+        moves, errors = abs(found - each.coefficients), np.linalg.norm(rows, axis=1)
+        each = replace(
+            each, coefficients=found, error_bounds=each.error_bounds + moves, refined=True
+        )
+        if np.any(2 * moves > each.error_bounds + _REFUTED * errors):
+            each = replace(each, status=Status.MISFIT, error_bounds=np.inf + moves)
+            notes.append(f"The free run contradicts the weak fit of {each.target}, and its bounds.")
+        equations.append(each)
+    return Fit(
+        with_factor(equations, factor),
+        lambda: [*notes, *fit.advice],
+        field.functions,
+        outliers=outliers,
+    )
+
+
+class _OutputError:
+    """The unknowns are the coefficients, and corrections to the samples that a law starts from."""
+
+    def __init__(
+        self,
+        field: Dynamics,
+        pieces: Sequence[Recording],
+        scales: np.ndarray,
+        horizon: float | None,
+    ) -> None:
+        self.field, self.pieces, self.scales, self.horizon = field, pieces, scales, horizon
+        observed = np.concatenate([piece.columns(field.sensors) for piece in pieces])
+        self.spreads, self.starts = np.nanstd(observed, axis=0), list[tuple[int, int, int]]()
+        if field.discrete and horizon is None:
+            self.starts = self._starts()
+
+    def diverges(self, values: np.ndarray) -> bool:
+        return bool((abs(self._misses(values)) >= _DIVERGED).any())
+
+    def is_chaotic(self, values: np.ndarray) -> bool:
+        change = self._misses(values * (1 + _NUDGE)) - self._misses(values)
+        return bool(abs(change).max() > _CHAOTIC)
+
+    def fitted(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The coefficients, and a factor of their covariance."""
+        count, outputs = len(values), [output for _, _, output in self.starts]
+
+        # SciPy's probes are relative to each unknown, so all start from one.
+        def split(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            return values + (point[:count] - 1) * self.scales, point[count:] - 1
+
+        def residual(point: np.ndarray, noise: np.ndarray) -> np.ndarray:
+            coefficients, corrections = split(point)
+            misses = self._misses(coefficients, corrections) / noise
+            return np.r_[corrections / noise[outputs], misses.ravel()]
+
+        point = np.ones(count + len(outputs))
+        for _ in range(min(len(self.spreads), 2)):
+            noise = np.sqrt(np.mean(self._misses(*split(point)) ** 2, axis=0)) + _LEAST_NOISE
+            found = least_squares(
+                residual,
+                point,
+                x_scale="jac",
+                diff_step=_PROBE,
+                ftol=1e-6,
+                max_nfev=_MOST_EVALUATIONS,
+                args=(noise,),
+            )
+            point = found.x
+        return split(point)[0], self.scales[:, None] * jackknife_factor(found.jac, found.fun)[
+            :count
+        ]
+
+    def _misses(
+        self, values: np.ndarray, corrections: Sequence[float] | np.ndarray = ()
+    ) -> np.ndarray:
+        """`(samples, outputs)`, as shares of the spreads."""
+        pieces = [
+            piece._replace(series={name: x.copy() for name, x in piece.series.items()})
+            for piece in self.pieces
+        ]
+        for (place, row, output), correction in zip(self.starts, corrections, strict=False):
+            pieces[place].series[self.field.sensors[output]][row] += (
+                correction * self.spreads[output]
+            )
+        ((_, observed, simulated),) = along_samples(
+            self.field.with_values(values), [pieces], self.horizon, None
+        )
+        with np.errstate(all="ignore"):
+            misses = np.fmax(np.fmin((observed - simulated) / self.spreads, _DIVERGED), -_DIVERGED)
+        return np.where(np.isnan(observed), 0.0, misses)
+
+    def _starts(self) -> list[tuple[int, int, int]]:
+        """The piece, the row and the output of each sample that the first run of a piece reads."""
+        field, found = self.field, []
+        depth = round(max(field.state_delays, default=0.0) / _step(self.pieces))
+        runs = along_samples(field, [[piece] for piece in self.pieces], None, None)
+        for place, (piece, run) in enumerate(zip(self.pieces, runs, strict=True)):
+            first = int(np.searchsorted(piece.times, run.times[0])) if len(run.times) else 0
+            rows = range(max(first - depth, 0), first)
+            found += [(place, row, output) for row in rows for output in range(len(field.sensors))]
+        return found if len(found) <= _MOST_STARTS else []
+
+
+def _step(pieces: Sequence[Recording]) -> float:
+    return float(np.median(np.concatenate([np.diff(piece.times) for piece in pieces])))

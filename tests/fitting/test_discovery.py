@@ -1,0 +1,125 @@
+"""`identify` with no formula finds laws that SciPy simulated, and says when it finds none."""
+
+import numpy as np
+import pytest
+from scipy.integrate import odeint
+from scipy.interpolate import CubicSpline
+from scipy.signal import lfilter, lsim
+
+import jid
+from jid.fitting.discovery.candidate import Candidate, Factor, Term
+from jid.fitting.discovery.excerpt import Excerpt
+from jid.fitting.discovery.simulator import simulated
+from jid.models.ranking import Contender, Ranking
+from jid.shooting.track import Recording
+
+T = np.linspace(0, 40, 600)
+FORCE = CubicSpline(np.linspace(0, 40, 50), np.random.default_rng(1).normal(size=50))
+LEVELS = np.repeat(np.random.default_rng(2).uniform(-1, 1, 12), 50)
+
+
+def record(t, noise, exact=None, **outputs):
+    random = np.random.default_rng(0)
+    noisy = {name: y + noise * y.std() * random.normal(size=len(y)) for name, y in outputs.items()}
+    return jid.Samples({"t": t}, noisy | (exact or {}))
+
+
+def spring(state, t):
+    return [state[1], 2 * FORCE(t) - 0.4 * state[1] - 2 * state[0] - state[0] ** 3]
+
+
+def assert_law(fit, target, law):
+    """The terms are these, and the coefficients lie within four standard errors and 1 %."""
+    equation = fit[target]
+    assert set(equation.terms) == set(law)
+    truth = np.array([law[term] for term in equation.terms])
+    errors = abs(equation.coefficients - truth)
+    assert (errors < 4 * equation.standard_errors + 0.01 * abs(truth)).all()
+    assert (errors < np.minimum(0.1 * abs(truth), equation.error_bounds)).all()
+
+
+def test_the_order_the_terms_and_an_input_that_was_not_named(tmp_path):
+    data = record(
+        T, 0.02, {"u": FORCE(T), "n": np.arange(600.0)}, x=odeint(spring, [1, 0], T)[:, 0]
+    )
+    fit = jid.identify(data)
+    assert_law(fit, "dt(x, 2)", {"u": 2, "dt(x)": -0.4, "x": -2, "x^3": -1})
+    assert fit.status == "selected" and "u behaves like an input" in fit.advice[0]
+    assert fit.ranking.contenders[0].error == pytest.approx(0.02, rel=0.2)
+    assert f'-e "{fit.equations[0].formula}" --input u' in str(fit)
+    fit.save(tmp_path / "model.json")
+    assert jid.load(tmp_path / "model.json").ranking == fit.ranking
+
+
+def test_a_delay_and_an_offset_in_spite_of_holes_and_wild_readings():
+    t, fade = 1e9 + np.arange(600.0), np.exp(-0.05)
+    late = np.r_[np.full(9, LEVELS[0]), LEVELS[:-9]]
+    y = 300 + 2 * LEVELS[0] + 2 * lfilter([0, 1 - fade], [1, -fade], late - LEVELS[0])
+    clean = record(t, 0.01, {"u": LEVELS}, y=y)
+    y, u = np.array(clean.variables["y"]), LEVELS.copy()
+    y[[100, 400]], y[200:220], u[0] = -999.0, np.nan, np.nan
+    fit = jid.identify(jid.Samples({"t": t}, {"y": y, "u": u}), inputs=["u"])
+    assert_law(fit, "dt(y)", {"1": 15, "y": -0.05, "u(t - 9)": 0.1})
+    assert len(fit.outliers) == 2 and fit.score(clean)["y"] < 0.015
+
+
+def test_dry_friction():
+    def block(state, t):
+        return [state[1], 3 * FORCE(t) - state[1] - 2 * state[0] - 0.4 * np.tanh(1e3 * state[1])]
+
+    data = record(T, 0.005, {"u": FORCE(T)}, x=odeint(block, [0, 0], T, mxstep=5_000)[:, 0])
+    law = {"u": 3, "dt(x)": -1, "x": -2, "sign(dt(x))": -0.4}
+    assert_law(jid.identify(data, inputs=["u"]), "dt(x, 2)", law)
+
+
+def test_feedthrough():
+    y = lsim(([0.5, 1.5], [1, 1]), FORCE(T), T)[1]
+    fit = jid.identify(record(T, 0.01, {"u": FORCE(T)}, y=y), inputs=["u"])
+    assert_law(fit, "dt(y)", {"y": -1, "u": 1.5, "dt(u)": 0.5})
+
+
+def test_a_chaotic_map_is_judged_over_a_horizon():
+    x = [0.1, 0.1]
+    for _ in range(300):
+        x.append(1 - 1.4 * x[-1] ** 2 + 0.3 * x[-2])
+    fit = jid.identify(record(np.arange(302.0), 0.002, x=np.array(x)))
+    assert_law(fit, "x(t + 1)", {"1": 1, "x^2": -1.4, "x(t - 1)": 0.3})
+    assert fit.ranking.horizon < 30
+
+
+def test_exact_cubics_are_certified_without_a_search():
+    def van_der_pol(state, _):
+        return [state[1], (1 - state[0] ** 2) * state[1] - state[0]]
+
+    x, v = odeint(van_der_pol, [0.1, 0], T / 2, rtol=1e-12, atol=1e-13).T
+    fit = jid.identify(record(T / 2, 0.0, x=x, v=v))
+    found = dict(zip(fit["dt(v)"].terms, fit["dt(v)"].coefficients.round(4), strict=True))
+    assert fit.certified and fit.ranking is None
+    assert {term: value for term, value in found.items() if value} == {"x": -1, "v": 1, "x^2*v": -1}
+
+
+def test_noise_alone_gives_no_model():
+    y, u = np.random.default_rng(0).normal(size=(2, 100))
+    with pytest.warns(RuntimeWarning, match="better than its mean"):
+        fit = jid.identify(jid.Samples({"t": T[:100]}, {"y": y, "u": u}), inputs=["u"])
+    assert fit.status == "misfit" and str(fit).startswith("No formula")
+
+
+def test_a_saved_model_that_diverges_says_so_first():
+    weak = jid.identify(record(T, 0.0, x=np.exp(-T / 9)), "dt(x) ~ x")
+    ranking = Ranking((Contender(("dt(x) ~ x",), 0.1),), 1, 2.0, (), diverges=True)
+    again = jid.Fit.from_dict(jid.Fit(weak.equations, ranking=ranking).to_dict())
+    assert str(again).startswith("This model diverges")
+
+
+@pytest.mark.parametrize("vector_code", ["1", "0"])
+def test_the_shared_program_runs_a_candidate_as_scipy_does(vector_code, monkeypatch):
+    monkeypatch.setenv("JID_VECTOR_CODE", vector_code)
+    t = T[: 500 + int(vector_code)]
+    x = odeint(spring, [1, 0], t, rtol=1e-10, atol=1e-10)[:, 0]
+    excerpt = Excerpt([Recording(t, {"x": x, "u": FORCE(t)}, [np.arange(len(t))])], "x", "u", 3_000)
+    position, speed, force = Factor(0, 0), Factor(1, 0), Factor(0, 1)
+    terms = [Term(0, factors) for factors in [(force,), (speed,), (position,), (position,) * 3]]
+    candidate, values = Candidate(False, (2,), (0.0,), tuple(terms)), np.array([[2, -0.4, -2, -1]])
+    run = simulated(excerpt, candidate, excerpt.cuts(np.inf), values, np.eye(1, 4)[None], 2)
+    np.testing.assert_allclose(run[0, :, 0], x, atol=1e-3)

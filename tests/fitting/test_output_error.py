@@ -1,0 +1,49 @@
+"""Refining a model with shifts agrees with SciPy's fit of the same free run."""
+
+import numpy as np
+from scipy.optimize import curve_fit
+from scipy.signal import lfilter
+
+import jid
+from jid.fitting.output_error import by_output_error
+
+
+def refined(data, formula, inputs=()):
+    fit = jid.identify(data, formula, inputs=inputs)
+    return by_output_error(fit, jid.Model(fit).field, [data])
+
+
+def test_a_linear_law_with_noise_in_its_output():
+    u, noise = np.random.default_rng(0).normal(size=(2, 600))
+
+    def output(_, a, b, c, first, second):
+        return lfilter([0, c], [1, -a, -b], u, zi=[first, second])[0]
+
+    y = output(None, 1.5, -0.7, 1.0, 3.0, 0.0) + noise
+    data = jid.Samples({"t": 0.5 * np.arange(600)}, {"y": y, "u": u})
+    (equation,) = refined(data, "y(t + 0.5) ~ y + y(t - 0.5) + u", ["u"]).equations
+    best, covariance = curve_fit(output, None, y, [1.5, -0.7, 1.0, 0.0, 0.0])
+    errors = np.sqrt(np.diag(covariance))[:3]
+    assert equation.refined and (abs(equation.coefficients - best[:3]) < 0.05 * errors).all()
+    assert (abs(np.log(equation.standard_errors / errors)) < np.log(1.5)).all()
+
+
+def test_a_chaotic_law_is_fitted_in_short_runs():
+    z = [0.3]
+    for _ in range(299):
+        z.append(3.8 * z[-1] * (1 - z[-1]))
+    noisy = z + 1e-3 * np.random.default_rng(0).normal(size=300)
+    fit = refined(jid.Samples({"t": np.arange(300.0)}, {"z": noisy}), "z(t + 1) ~ z + z^2")
+    (equation,) = fit.equations
+    assert (abs(equation.coefficients - [3.8, -3.8]) < 4 * equation.standard_errors).all()
+    assert equation.standard_errors.max() < 0.01 and "chaotic" in fit.advice[0]
+
+
+def test_an_ode_with_a_late_input():
+    u, fade = np.repeat([0, 1, -1, 0.5, 2, 0.0], 50), np.exp(-0.1)
+    x = lfilter([0] * 5 + [3 * (1 - fade)], [1, -fade], u)
+    x += 0.05 * np.random.default_rng(0).normal(size=300)
+    data = jid.Samples({"t": np.arange(300.0)}, {"x": x, "u": u})
+    (equation,) = refined(data, "dt(x) ~ x + u(t - 4)", ["u"]).equations
+    assert (abs(equation.coefficients - [-0.1, 0.3]) < 4 * equation.standard_errors).all()
+    assert equation.standard_errors.max() < 0.003
