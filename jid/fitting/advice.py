@@ -30,6 +30,11 @@ def advise(regression: Regression, equations: Sequence[Equation]) -> Iterator[st
     if equations[0].rank < regression.system.full_rank:
         yield from _dependent(regression, equations[0])
         yield from _travelling(regression.system, equations)
+    elif lost := [each.target for each in equations if each.status == Status.NOT_IDENTIFIABLE]:
+        yield (
+            f"The terms are independent, but {listed(lost)} is lost in the noise. Drive the system "
+            "harder, measure more accurately, or record for longer."
+        )
     if equations[0].status == Status.SELECTED:
         yield (
             "The data do not bound all the terms offered, so one that was left out may be real. "
