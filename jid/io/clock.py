@@ -143,13 +143,13 @@ def times_in(
         clocks = (pair for pair in stamps() if pair[0].max() < DAY and (pair[0] % DAY).any())
         if clock := next(clocks, None):
             times, used = times + clock[0], [*used, clock[1]]
-    for (part, unit), larger in zip(SECONDS.items(), [DAY, *SECONDS.values()], strict=False):
-        if part not in parts or (times % larger).any():
+    for larger, part in itertools.pairwise(["day", *SECONDS]):
+        if part not in parts or (times % SECONDS.get(larger, DAY)).any():
             continue
-        # A column with a name such as ms may be a reading, unless the times repeat without it.
-        doubtful = parts[part].lower() in ("ms", "min", "mm") and table[parts[part]].nunique() > 1
-        if not (doubtful and times.is_unique):
-            times, used = times + unit * table[parts[part]], [*used, parts[part]]
+        # Beside a clock, a name as short as ms is a reading's, unless the times repeat without it.
+        refines = (times % DAY).any() and (len(parts[part]) > 3 or (times.diff() == 0).any())
+        if part == "hour" or not used or parts.get(larger) in used or refines:
+            times, used = times + SECONDS[part] * table[parts[part]], [*used, parts[part]]
     if own is None and (name not in used or len(used) < 2 or table[used[0]].is_unique):
         return _plain(column), [name]
     if len(unread := table.loc[times.isna() & column.notna(), used]):
@@ -170,6 +170,8 @@ def _plain(column: pd.Series) -> pd.Series:
 def _parts(table: pd.DataFrame) -> dict[str, str]:
     """The column for each part of a date that has one."""
     numbers, found = list(table.select_dtypes("floating")), dict[str, str]()
+    if "max" in map(str.lower, numbers):
+        numbers = [name for name in numbers if name.lower() != "min"]
     for part, pattern in _PARTS.items():
         for name in numbers:
             # Without a month, a day is one of a count. Without a year, mm is the minute.

@@ -40,7 +40,7 @@ def layout_in(text: str) -> str:
     """The one that a header or a time format spells out, such as yyyymmdd or mm.ss; or none."""
     for pattern, spelling in _SYNONYMS.items():
         text = re.sub(pattern, spelling, text)
-    found = re.search(rf"(?<![a-z])(?:{_FIELD})(?:\.?(?:{_FIELD}))+(?![a-z])", text.lower())
+    found = re.search(rf"(?<![a-z])(?>{_FIELD})(?:\.?(?:{_FIELD}))+(?![a-z])", text.lower())
     return re.sub(r"ss\.s+", "ss", found[0]) if found else ""
 
 

@@ -74,6 +74,7 @@ def assert_holds(data, **expected):
         ("year,month", "%Y,%m", "2019-03-01", "MS"),
         ("Day,Month,Year", "%d,%m,%y", "1999-12-20", "D"),
         ("YY,MM,DD,hh,mm", "%Y,%m,%d,%H,%M", "2023-12-31 20:00", "20min"),
+        ("yyyy,mm,dd,hh,mi,ss", "%Y,%m,%d,%H,%M,%S", "2024-01-01 09:00", "90s"),
         ("year,doy,hour", "%Y,%j,%H", "2023-12-31", "3h"),
         ("year,week", "%G,%V", "2020-09-07", "7D"),
         ("year,month,day,time", "%Y,%m,%d,%H:%M", "2024-02-28", "3h"),
@@ -256,6 +257,13 @@ def test_a_temperature_called_t_is_no_second_clock():
 def test_a_variable_called_total_is_no_summary(read):
     data = read("variable,time,value", *rows(K, "y,{},{}"), *rows(K, "total,{},-{}"))
     assert_holds(data, t=K, y=Y, total=-Y)
+
+
+def test_suspended_solids_are_no_seconds():
+    days, solids = pd.date_range("2024", periods=30).repeat(2), np.arange(60.0) * 7 % 11
+    table = pd.DataFrame({"date": days, "run": [1, 2] * 30, "SS": solids})
+    assert_holds(jid.read(table)[1], t=86_400 * K, SS=solids[1::2])
+    assert_holds(jid.read(table[::2].drop(columns="run")), t=86_400 * K, SS=solids[::2])
 
 
 def test_a_repeated_time():
