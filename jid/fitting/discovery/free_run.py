@@ -17,7 +17,7 @@ _PROBE, _START_DAMPING = 1e-6, 1e-4
 # Each iteration tries these dampings of Levenberg and Marquardt, with these shares of the step.
 _DAMPINGS = np.array([1e-15, 1e-15, 1e-9, 1e-6, 1e-4, 1e-2, 1e-4, 1e-2])
 _SHARES = np.array([1.0, 0.3, 1.0, 1.0, 1.0, 1.0, 0.2, 0.03])
-_SETTLED = 1e-3
+_SETTLED, _START_DRAWS = 1e-3, 25
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,13 +82,35 @@ class FreeRun:
     def restarted(self, cuts: np.ndarray) -> "FreeRun":
         """With other cuts, and starts from the first samples after each, as `score` finds them."""
         fresh = replace(self, cuts=cuts, starts=self.excerpt.states[cuts])
-        firsts = np.searchsorted(self.excerpt.sampled, cuts)
+        firsts, windows = fresh._windows
         counts = np.diff(firsts, append=len(self.excerpt.sampled))
-        window = start_window(
-            self.excerpt.stride, self.excerpt.pace_in_samples, max(self.candidate.orders), counts
-        )
-        early = np.arange(counts.sum()) < np.repeat(firsts + window, counts)
+        early = np.arange(counts.sum()) < np.repeat(firsts + windows, counts)
         return replace(replace(fresh, counted=early).descended(3, starts_only=True), counted=True)
+
+    def start_variances(self) -> np.ndarray:
+        """The mean square that a start from the first samples usually adds to each output's error.
+
+        Those samples are given the errors that the run has at other places of the record.
+        """
+        firsts, windows = self._windows
+        longest = (counts := np.diff(firsts, append=len(self.misses))).argmax()
+        levels, outputs = np.nonzero(
+            np.arange(self.excerpt.levels)[:, None] < self.candidate.orders
+        )
+        lanes, spreads = np.arange(len(levels)), self.excerpt.spreads
+        starts = np.tile(self.starts, (len(lanes), 1, 1))
+        units = spreads[outputs] if self.candidate.discrete else self._units
+        starts[lanes, longest, levels * len(spreads) + outputs] += _PROBE * units
+        moved = self._misses(np.tile(self.values, (len(lanes), 1)), starts)
+        slopes = (self.misses - moved)[:, firsts[longest] :][:, : counts[longest]] / _PROBE
+        places = np.linspace(0, len(self.misses), _START_DRAWS, endpoint=False).astype(int)[:, None]
+        if self.candidate.discrete:
+            errors = self.misses[places - levels, outputs]
+        else:
+            known = np.flatnonzero(slopes.any(axis=(0, 2)))[: windows[longest]]
+            draws = self.misses[(places + known) % len(self.misses)].reshape(len(places), -1)
+            errors = draws @ np.linalg.pinv(slopes[:, known].reshape(len(lanes), -1))
+        return np.asarray(np.median(np.mean(np.tensordot(errors, slopes, 1) ** 2, axis=1), axis=0))
 
     def descended(self, iterations: int, starts_only: bool = False) -> "FreeRun":
         best = self
@@ -172,6 +194,13 @@ class FreeRun:
         freedom = np.maximum(self.used.sum(axis=0) - spent, 0.1)
         squares = np.einsum("...sj,...sj->...j", misses, misses * self.used)
         return np.asarray(squares / freedom + NEGLIGIBLE**2)
+
+    @property
+    def _windows(self) -> tuple[np.ndarray, np.ndarray]:
+        """The first sample of each run, and how many give its start."""
+        excerpt, firsts = self.excerpt, np.searchsorted(self.excerpt.sampled, self.cuts)
+        counts, order = np.diff(firsts, append=len(excerpt.sampled)), max(self.candidate.orders)
+        return firsts, start_window(excerpt.stride, excerpt.pace_in_samples, order, counts)
 
     @property
     def _free_states(self) -> np.ndarray:

@@ -24,8 +24,9 @@ class Finalist(NamedTuple):
 
     Attributes:
         variances: The mean square of each output's held-out error.
-        doubts: How far nonlinear fits to different parts disagree under inputs that the record
-            lacks. Terms that only patch this record show there, though they were chosen on all.
+        doubts: What another record would add: by an unlucky start and, for a nonlinear law, by the
+            disagreement of its fits to different parts under inputs that this record lacks. Terms
+            that only patch this record show there, though they were chosen on all of it.
     """
 
     run: FreeRun
@@ -107,10 +108,10 @@ def _held_out(run: FreeRun, white: bool) -> Finalist:
         if excerpt.inputs and not run.candidate.linear:
             others.append(replace(fit, excerpt=excerpt.reshuffled))
     counts = np.maximum(run.used.sum(axis=0), 1)
-    doubts = np.zeros(len(counts))
+    doubts = np.zeros(len(counts)) if white else run.start_variances()
     if others:
         # The jackknife's variance of the prediction.
-        doubts = (
+        doubts += (
             (_FOLDS - 1) * np.var([each.misses for each in others], axis=0).sum(axis=0) / counts
         )
         doubts += any(each.diverges for each in others)
