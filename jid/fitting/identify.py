@@ -147,7 +147,9 @@ def _without_formula(
 
 
 def _with_notes(fit: Fit, notes: Sequence[str]) -> Fit:
-    return Fit(fit.equations, lambda: [*notes, *fit.advice], outliers=fit.outliers)
+    return Fit(
+        fit.equations, lambda: [*notes, *fit.advice], timing=fit.timing, outliers=fit.outliers
+    )
 
 
 def _is_exact(fit: Fit) -> bool:

@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.special import ndtri
 
 from jid.fitting.discovery.candidate import Candidate
 from jid.fitting.discovery.excerpt import Excerpt
@@ -110,7 +111,9 @@ class FreeRun:
             known = np.flatnonzero(slopes.any(axis=(0, 2)))[: windows[longest]]
             draws = self.misses[(places + known) % len(self.misses)].reshape(len(places), -1)
             errors = draws @ np.linalg.pinv(slopes[:, known].reshape(len(lanes), -1))
-        return np.asarray(np.median(np.mean(np.tensordot(errors, slopes, 1) ** 2, axis=1), axis=0))
+        # A median passes over the few places at which no record would start, such as a jump.
+        squares = np.mean(np.tensordot(errors, slopes, 1) ** 2, axis=1)
+        return np.asarray(np.median(squares, axis=0) / ndtri(0.75) ** 2)
 
     def descended(self, iterations: int, starts_only: bool = False) -> "FreeRun":
         best = self
