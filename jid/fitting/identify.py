@@ -116,11 +116,16 @@ def _without_formula(
         """Quadratics and then cubics, as far as there are samples and they could help."""
         fits: list[Fit] = []
         for degree in (2, 3):
-            most = min(sum(run.shape[0] for run in runs) / 2, _MOST_TERMS)
-            if math.comb(len(varying) + degree, degree) <= most:
+            if math.comb(len(varying) + degree, degree) > _MOST_TERMS:
+                break
+            try:
                 fits.append(fitted(degree))
-                if _is_exact(fits[-1]) or (fits[-1].certified and options["inputs"]):
-                    break
+            except ValueError as error:
+                if not str(error).startswith("Too few samples"):
+                    raise
+                break
+            if _is_exact(fits[-1]) or (fits[-1].certified and options["inputs"]):
+                break
         return fits
 
     fits, named = first_order(), options["inputs"]

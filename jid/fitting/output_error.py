@@ -34,8 +34,8 @@ def by_output_error(fit: Fit, field: Dynamics, runs: Sequence[Samples]) -> Fit:
     cleaned, outliers = tamed(runs, field.sensors)
     pieces = [piece for run in between_jumps(cleaned, fit.equations, field) for piece in run]
     weak, scales = np.asarray(field.values), np.concatenate([e.scales for e in fit.equations])
-    run, notes = _OutputError(field, pieces, np.where(scales > 0, scales, 1.0), None), []
-    short = _OutputError(field, pieces, run.scales, _SHORT * _step(pieces))
+    run, notes = _OutputError(field, pieces, np.where(scales > 0, scales, 1.0), fit.timing), []
+    short = _OutputError(field, pieces, run.scales, fit.timing, _SHORT * _step(pieces))
     values = short.fitted(weak)[0] if run.diverges(weak) else weak
     if run.diverges(values) or run.is_chaotic(values):
         run = short
@@ -59,6 +59,7 @@ def by_output_error(fit: Fit, field: Dynamics, runs: Sequence[Samples]) -> Fit:
         with_factor(equations, factor),
         lambda: [*notes, *fit.advice],
         field.functions,
+        timing=fit.timing,
         outliers=outliers,
     )
 
@@ -71,9 +72,11 @@ class _OutputError:
         field: Dynamics,
         pieces: Sequence[Recording],
         scales: np.ndarray,
-        horizon: float | None,
+        timing: int | None,
+        horizon: float | None = None,
     ) -> None:
         self.field, self.pieces, self.scales, self.horizon = field, pieces, scales, horizon
+        self.timing = timing
         observed = np.concatenate([piece.columns(field.sensors) for piece in pieces])
         self.spreads, self.starts = np.nanstd(observed, axis=0), list[tuple[int, int, int]]()
         if field.discrete and horizon is None:
@@ -129,7 +132,7 @@ class _OutputError:
                 correction * self.spreads[output]
             )
         ((_, observed, simulated),) = along_samples(
-            self.field.with_values(values), [pieces], self.horizon, None
+            self.field.with_values(values), [pieces], self.horizon, self.timing
         )
         with np.errstate(all="ignore"):
             misses = np.fmax(np.fmin((observed - simulated) / self.spreads, _DIVERGED), -_DIVERGED)

@@ -1,5 +1,6 @@
 """From series in time to the `Fit` of the simplest formula that predicts them nearly best."""
 
+import contextlib
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ from jid.fitting.discovery.candidate import HIGHEST_DEGREE
 from jid.fitting.discovery.excerpt import Excerpt
 from jid.fitting.discovery.exploration import STAGES, Exploration
 from jid.fitting.discovery.free_run import FreeRun
-from jid.fitting.discovery.judging import Finalist, is_noise, judged
+from jid.fitting.discovery.judging import Finalist, Prices, is_noise, judged
 from jid.fitting.regression import Options, Regression
 from jid.fitting.weak_fit import weak_fit
 from jid.models.equation import Equation, with_factor
@@ -32,7 +33,9 @@ from jid.solver.recover import Method, recover
 
 # The steps of a free run in the search, and in the last fit.
 _SEARCH_STEPS, _FINAL_STEPS = 3_000, 100_000
-_RUNNERS_UP = 3
+_RUNNERS_UP, _MOST_SCORED = 3, 30_000
+# A run that is only out of step, as under chaos, has an error of 2 at most.
+_ASTRAY = 3.0
 # The weak form's coefficients stay if their loss is within this many prices of the refined ones'.
 _WEAK_ALLOWANCE = 2.0
 
@@ -62,21 +65,12 @@ def discover(
         contenders = judged(exploration.ranked(), prices)
         advance(1)
         weak, contenders = _first_with_weak_form(cleaned, contenders, options, method)
-        run = contenders[0].run
-        if len(run.excerpt.sampled) < 0.9 * sum(len(each.times) for each in recordings):
-            whole = Excerpt(recordings, outputs, inputs, _FINAL_STEPS, run.candidate.discrete)
-            run = FreeRun.of(whole, run.candidate, run.values, whole.cuts(horizon))
-            run = run.restarted(run.cuts)
-        run = run.finer().descended(8)
-        values = np.concatenate([each.coefficients for each in weak.equations])
-        unrefined = replace(run, values=values).descended(3, starts_only=True)
-        determined = all(each.rank == len(each.terms) for each in weak.equations)
-        equations, noise_alone = list(weak.equations), is_noise(run)
-        if determined and unrefined.loss <= run.loss + _WEAK_ALLOWANCE * prices.linear:
-            run, outliers = unrefined, [*outliers, *weak.outliers]
+        run = _on_whole_record(contenders[0].run, recordings, horizon)
+        if _does_as_well(weak, run, prices):
+            equations, outliers = list(weak.equations), [*outliers, *weak.outliers]
         else:
-            equations = _refined(equations, run)
-        diverges = run.restarted(run.excerpt.cuts(np.inf)).finer(4).diverges
+            equations = _refined(weak.equations, run)
+        noise_alone, diverges = is_noise(run), _diverges(Fit(equations), run, cleaned)
         advance(1)
     useless = not contenders[0].error < USELESS
     equations = [_selected(each, noise_alone, useless) for each in equations]
@@ -104,11 +98,12 @@ def _recordings(
         times = np.asarray(run.axes["t"], float)
         arrays = {name: np.asarray(run.variables[name], float) for name in (*outputs, *inputs)}
         series = {name: np.broadcast_to(array, times.shape) for name, array in arrays.items()}
-        cuts = np.unique(np.concatenate([[], *by_name.values()]))
-        found += [piece.between_gaps() for piece in Recording(times, series, []).cut_at(cuts)]
-    if not any(piece.stretches for piece in found):
+        whole = Recording(times, series, [])
+        pieces = whole.cut_at(np.unique(np.concatenate([[], *by_name.values()]))) or [whole]
+        found += [each for piece in pieces if (each := piece.between_gaps()).stretches]
+    if not found:
         raise ValueError(f"Too few samples: nowhere do the variables have {MIN_SAMPLES} in a row.")
-    return [piece for piece in found if piece.stretches]
+    return found
 
 
 def _formulas(run: FreeRun) -> list[str]:
@@ -125,6 +120,36 @@ def _first_with_weak_form(
         if len(contenders) == 1:
             raise
         return _first_with_weak_form(runs, contenders[1:], options, method)
+
+
+def _on_whole_record(run: FreeRun, recordings: Sequence[Recording], horizon: float) -> FreeRun:
+    old = run.excerpt
+    if len(old.sampled) < 0.9 * sum(len(each.times) for each in recordings):
+        whole = Excerpt(recordings, old.outputs, old.inputs, _FINAL_STEPS, old.discrete)
+        run = FreeRun.of(whole, run.candidate, run.values, whole.cuts(horizon))
+        run = run.restarted(run.cuts)
+    return run.finer().descended(8)
+
+
+def _does_as_well(weak: Fit, run: FreeRun, prices: Prices) -> bool:
+    if any(each.rank < len(each.terms) for each in weak.equations):
+        return False
+    unrefined = replace(run, values=_coefficients(weak)).descended(3, starts_only=True)
+    return unrefined.loss <= run.loss + _WEAK_ALLOWANCE * prices.linear
+
+
+def _coefficients(fit: Fit) -> np.ndarray:
+    return np.concatenate([each.coefficients for each in fit.equations])
+
+
+def _diverges(fit: Fit, run: FreeRun, runs: Sequence[Samples]) -> bool:
+    """By `score` itself, whose starts may differ from the search's, unless that takes long."""
+    if sum(each.shape[0] for each in runs) <= _MOST_SCORED:
+        # Too few samples may be left between the jumps that the formula cuts out.
+        with contextlib.suppress(ValueError):
+            return not max(fit.score(runs).values()) < _ASTRAY
+    whole = replace(run, values=_coefficients(fit)).restarted(run.excerpt.cuts(np.inf)).finer(4)
+    return not whole.variances.max() < _ASTRAY**2
 
 
 def _refined(equations: Sequence[Equation], run: FreeRun) -> list[Equation]:
