@@ -44,6 +44,7 @@ def wild(times: np.ndarray, values: np.ndarray) -> np.ndarray:
     # Repeats tell of rounding or of switching, whose steps are no sign of anything wild.
     steps = abs(np.diff(values[known]))
     rounding = 0.0 if steps.all() or not steps.any() else steps[steps > 0].min() / 2
+    found[known] = _dropouts(values[known], rounding)
     # Two neighbours at nearly one time say nothing of a third, so they are also taken as even.
     spans = np.diff(times[known])
     uneven = len(spans) and spans.min() < np.median(spans) / _BLOCK
@@ -75,6 +76,21 @@ def tamed(runs: Sequence[Samples], names: Collection[str]) -> tuple[list[Samples
                 outliers += [Outlier(name, number, float(t), float(v)) for t, v in readings]
         found.append(eqx.tree_at(lambda run: run.values, run, tuple(arrays)))
     return found, outliers
+
+
+def _dropouts(values: np.ndarray, rounding: float) -> np.ndarray:
+    """Exact zeros amid positive readings. Noise in proportion hides these from the differences."""
+    found, positive = np.zeros(len(values), bool), np.flatnonzero(values > 0)
+    if not 0 < len(values) - len(positive) <= _LARGEST_SHARE * len(values) or values.min() < 0:
+        return found
+    for place in np.flatnonzero(np.diff(positive) > 1):
+        before, after = positive[place : place + 2]
+        beside = values[[before, after]]
+        # A signal that really touches zero falls towards it from both sides.
+        smooth = np.all(values.take([before - 2, after + 2], mode="clip") > 2 * beside)
+        if after - before <= _LONGEST_BURST + 1 and beside.min() > _BLOCK * rounding and not smooth:
+            found[before + 1 : after] = True
+    return found
 
 
 def _standing_out(times: np.ndarray, values: np.ndarray, rounding: float) -> np.ndarray:

@@ -37,8 +37,10 @@ def test_exactly_the_wild_readings_are_found(count, length):
         lambda t, z: np.exp(-9 * t),
         lambda t, z: 1 / np.cosh(30 * (t - 5)) + 1e-5 * z,
         lambda t, z: 1.0 * (z > 2),
+        lambda t, z: (t - t[150]) ** 2,
+        lambda t, z: np.round(2 + z).clip(min=0),
     ],
-    ids=["noise", "rounding", "jump", "kink", "transient", "spike", "pulses"],
+    ids=["noise", "rounding", "jump", "kink", "transient", "spike", "pulses", "touch", "counts"],
 )
 def test_a_signal_has_none(signal):
     t, draws = np.linspace(0, 10, 400), np.random.default_rng(0).normal(size=(10, 400))
@@ -65,3 +67,11 @@ def test_a_wild_point_of_a_field():
     u[20, 30] = -999
     fit = jid.identify(jid.Samples({"t": t, "x": x}, {"u": u}), "dt(u) ~ dx(u, 2)")
     assert len(fit.outliers) == 1 and fit["dt(u)"].coefficients == pytest.approx([0.3], rel=1e-3)
+
+
+def test_a_dropout_in_a_decay_over_decades_leaves_it_its_logarithms():
+    t = np.linspace(0, 12, 25)
+    x, kept = 1e6 * np.exp(-t + 0.15 * np.random.default_rng(0).normal(size=25)), t != 9
+    fit = jid.estimate(jid.Mechanism("dt(x) = b*x"), jid.Samples({"t": t}, {"x": x * kept}))
+    assert fit.outliers == (("x", 0, 9.0, 0.0),)
+    assert fit.values["b"] == pytest.approx(np.polyfit(t[kept], np.log(x[kept]), 1)[0], rel=1e-3)
