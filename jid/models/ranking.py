@@ -44,8 +44,9 @@ class Ranking(NamedTuple):
     def text(self, refined: bool) -> str:
         runs = "free runs" if math.isinf(self.horizon) else f"runs of {self.horizon:.3g} in t"
         lead = (
-            f"Of {self.tried} candidates, the first below is the simplest that is nearly the best. "
-            f"Each has the error of its {runs} on held-out samples; the mean's would be 1."
+            f"Of {self.tried} candidates, the first below is the simplest that predicts nearly "
+            f"best and reliably. Each has the error of its {runs} on held-out samples; the mean's "
+            "would be 1."
         )
         lines = [wrapped(lead, "")]
         for formulas, error in self.contenders:

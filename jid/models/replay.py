@@ -28,7 +28,8 @@ _SLACK = 1e-6
 # Against the spread.
 _EXACT = 1e-5
 # For a start: the probe of each state against its usual size, and the damping of its moves.
-_ITERATIONS, _PROBE, _DAMPING = 4, 1e-4, 1e-4
+_ITERATIONS, _PROBE, _DAMPING = 10, 1e-4, 1e-4
+_SETTLED = 1e-2
 
 
 class Replayed(NamedTuple):
@@ -189,6 +190,9 @@ def _fitted_starts(track: Track, field: Dynamics, firsts: np.ndarray, size: int)
         sums = np.where(np.isfinite(sums).all(axis=(1, 2), keepdims=True), sums, 0.0)
         damping = _DAMPING * sums[:, :1, :1] / sizes[:, None, None] * np.eye(count)
         moves = np.linalg.pinv(sums[:, 1:, 1:] + damping, hermitian=True) @ sums[:, 1:, :1]
+        # Each move would gain this much of the squared error, if the run were linear in its start.
+        if np.all((sums[:, :1, 1:] @ moves)[:, 0, 0] <= _SETTLED * sums[:, 0, 0]):
+            break
         starts = starts + moves[..., 0] * units
     return best
 

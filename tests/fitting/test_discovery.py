@@ -87,6 +87,26 @@ def test_a_chaotic_map_is_judged_over_a_horizon():
     assert fit.ranking.horizon < 30
 
 
+def test_a_chaotic_flow_is_judged_over_a_horizon():
+    def lorenz(state, _):
+        x, y, z = state
+        return [10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z]
+
+    x, y, z = odeint(lorenz, [-8, 7, 27], T / 3).T
+    fit = jid.identify(record(T / 3, 0.01, x=x, y=y, z=z))
+    assert_law(fit, "dt(x)", {"x": -10, "y": 10})
+    assert_law(fit, "dt(y)", {"x": 28, "y": -1, "x*z": -1})
+    assert_law(fit, "dt(z)", {"z": -8 / 3, "x*y": 1})
+    assert fit.ranking.horizon < 5 and not fit.ranking.diverges
+
+
+def test_a_growth_that_its_own_record_cannot_start_is_said_to_diverge():
+    t = np.linspace(0, 14, 120)
+    with pytest.warns(RuntimeWarning, match="diverges"):
+        fit = jid.identify(data := record(t, 0.01, x=np.exp(t)))
+    assert fit.score(data)["x"] > 3 and "diverges" in str(fit).splitlines()[0]
+
+
 def test_exact_cubics_are_certified_without_a_search():
     def van_der_pol(state, _):
         return [state[1], (1 - state[0] ** 2) * state[1] - state[0]]

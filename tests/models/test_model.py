@@ -116,6 +116,17 @@ def test_the_score_is_the_relative_error_on_a_held_out_run():
     assert score == pytest.approx(np.sqrt(np.mean((wrong - q) ** 2)) / q.std(), rel=1e-4)
 
 
+def test_a_noisy_record_gives_its_start_even_where_the_run_is_sensitive_to_it():
+    """Van der Pol's oscillator, from near its unstable rest. A wrong start shifts its phase."""
+    model = jid.Model(stored(("dt(x, 2)", {"x": -1.0, "dt(x)": 1.5, "x^2*dt(x)": -1.5})))
+    t, (x, _) = trajectory(
+        lambda t, s: [s[1], 1.5 * (1 - s[0] ** 2) * s[1] - s[0]], [0.15, 0], 40, 1_000
+    )
+    for seed in range(6):
+        noise = 0.03 * np.random.default_rng(seed).normal(size=len(t))
+        assert model.score(samples(t, [x + noise], "x"))["x"] < 0.15
+
+
 def test_exports():
     t = sympy.Symbol("t")
     q, f = sympy.Function("q")(t), sympy.Function("f")(t)

@@ -19,12 +19,17 @@ _MOST_STATES, _LAGS = 8, (1, 2, 3, 4, 6, 8)
 _SHORT = 6.0
 # Whole runs are given up above these errors, if short ones do so many times better.
 _LOST_DRIVEN, _LOST_ALONE, _BETTER = 0.5, 0.1, 3.0
+# The growth of a change in the start: below the first it is forgotten, above the second chaotic.
+_FORGOTTEN, _CHAOTIC = 0.1, 300.0
+# A longer horizon serves if its error is within this factor.
+_AS_GOOD = 1.2
 # A regression can afford this many terms in each equation, and a free run so many in all.
 _MOST_REGRESSED, _MOST_RESELECTED = 60, 150
 # A motion that spends less than this share of the time in one direction does not reverse.
 _SELDOM = 0.02
+# Iterations of a fit.
 _QUICK, _THOROUGH = 4, 12
-# In the loss of one output.
+# A loss within this of the least, for each output, is an error within a factor of about two.
 _CLOSE = 1.5
 # So many kinds of candidate are improved, in so many rounds of so many new choices of terms.
 _LEADERS, _ROUNDS, _CHOICES = 3, 4, 3
@@ -140,23 +145,33 @@ class Exploration:
     def _lengthen(self, seeds: dict[Candidate, np.ndarray]) -> None:
         """From short runs to whole ones, unless the system does not forget where it started."""
         duration = np.bincount(self.continuous.piece, self.continuous.lengths).max()
-        stages = [(self.horizon, self.found, self.prices, self.ranked()[0])]
+        short, driven = self.ranked()[0], bool(self.continuous.inputs)
+        growth, bounded = _growth(short)
+        chaotic = bounded and growth > _CHAOTIC and not driven
         middle = [float(np.sqrt(self.horizon * duration))] if duration > 10 * self.horizon else []
-        for self.horizon in [*middle, np.inf]:
-            earlier, self.found = self.ranked(), {}
-            for run in earlier:
-                values = [run.values, *([seeds[run.candidate]] if run.candidate in seeds else [])]
-                starts = [self._started((run.candidate, each)) for each in values]
-                self._fit(min(starts, key=lambda start: start.loss), _QUICK)
-            if self.horizon == np.inf:
-                linear = self._bare(1).dictionary(1)
-                self._fit(self._started(proposals.at_rest(self.continuous, linear)))
-            stages.append((self.horizon, self.found, self.prices, self._fit(self.ranked()[0])))
-        short, whole = stages[0][-1], stages[-1][-1]
-        lost = _LOST_DRIVEN if self.continuous.inputs else _LOST_ALONE
-        if whole.error > max(lost, _BETTER * short.error) and _remembers(short):
-            good = [stage for stage in stages if stage[-1].error <= 2 * short.error]
-            self.horizon, self.found, self.prices, _ = good[-1]
+        longest_good = self.horizon, self.found, self.prices
+        for horizon in middle:
+            if self._refit(horizon, seeds).error <= _AS_GOOD * short.error:
+                longest_good = self.horizon, self.found, self.prices
+        if not chaotic:
+            self._refit(np.inf, seeds)
+            linear = self._bare(1).dictionary(1)
+            self._fit(self._started(proposals.at_rest(self.continuous, linear)))
+        lost = max(_LOST_DRIVEN if driven else _LOST_ALONE, _BETTER * short.error)
+        if is_noise(short) and not driven:
+            lost = 2 * short.error
+        remembers = growth > _FORGOTTEN or not (bounded or driven)
+        if chaotic or (remembers and self.ranked()[0].error > lost):
+            self.horizon, self.found, self.prices = longest_good
+
+    def _refit(self, horizon: float, seeds: dict[Candidate, np.ndarray]) -> FreeRun:
+        """All candidates over another horizon, from their last fits or from their seeds."""
+        earlier, self.found, self.horizon = self.ranked(), {}, horizon
+        for run in earlier:
+            values = [run.values, *([seeds[run.candidate]] if run.candidate in seeds else [])]
+            starts = [self._started((run.candidate, each)) for each in values]
+            self._fit(min(starts, key=lambda start: start.loss), _QUICK)
+        return self._fit(self.ranked()[0])
 
     def _grow_linear(self) -> None:
         """Each order of a linear ODE also starts from the best fit of the order below."""
@@ -266,13 +281,12 @@ def _has_zeros(candidate: Candidate) -> bool:
     return any(variable >= len(candidate.orders) for variable in candidate.differentiated)
 
 
-def _remembers(run: FreeRun) -> bool:
-    """Whether a small change of the start still shows at the end, as under chaos or no damping."""
-    excerpt, nudge = run.excerpt, 1e-3
+def _growth(run: FreeRun) -> tuple[float, bool]:
+    """How a small change of the start has grown late in a whole run, and if that stays bounded."""
+    excerpt, nudge = run.excerpt, 1e-6
     whole = FreeRun.of(excerpt, run.candidate, run.values, excerpt.cuts(np.inf))
     starts = whole.starts.copy()
     starts[:, : len(excerpt.spreads)] += nudge * excerpt.spreads
     apart = abs(replace(whole, starts=starts).misses - whole.misses).max(axis=1)
     pieces = np.split(apart, np.searchsorted(excerpt.sampled, whole.cuts[1:]))
-    lasting = max(piece[-len(piece) // 4 :].max() for piece in pieces) > nudge / 10
-    return bool(lasting or (whole.diverges and not excerpt.inputs))
+    return max(piece[-len(piece) // 4 :].max() for piece in pieces) / nudge, not whole.diverges

@@ -74,10 +74,8 @@ def judged(ranked: Sequence[FreeRun], prices: Prices) -> list[Finalist]:
     """The best of each kind. First is the simplest whose held-out error is nearly the least."""
     kinds: dict[tuple[bool, int, int], list[FreeRun]] = {}
     for run in ranked:
-        candidate = run.candidate
-        kinds.setdefault((candidate.discrete, candidate.degree, sum(candidate.orders)), []).append(
-            run
-        )
+        kind = run.candidate.discrete, run.candidate.degree, sum(run.candidate.orders)
+        kinds.setdefault(kind, []).append(run)
     linear = [run for run in ranked if run.candidate.linear and not run.candidate.discrete]
     varied = [run for run in ranked if any(run in some[:_OF_A_KIND] for some in kinds.values())]
     firsts = [some[0] for some in kinds.values()]
@@ -111,9 +109,9 @@ def _held_out(run: FreeRun, white: bool) -> Finalist:
     doubts = np.zeros(len(counts)) if white else run.start_variances()
     if others:
         # The jackknife's variance of the prediction.
-        doubts += (
-            (_FOLDS - 1) * np.var([each.misses for each in others], axis=0).sum(axis=0) / counts
-        )
+        scatter = np.var([each.misses for each in others], axis=0).sum(axis=0) / counts
+        doubts += (_FOLDS - 1) * scatter
+        # To diverge under those inputs is as bad as to predict nothing.
         doubts += any(each.diverges for each in others)
     variances = np.sum(misses**2, axis=0) / counts + NEGLIGIBLE**2
     return Finalist(run, variances, doubts, run.restarted(run.cuts).finer().diverges)
