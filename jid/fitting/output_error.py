@@ -115,9 +115,8 @@ class _OutputError:
                 args=(noise,),
             )
             point = found.x
-        return split(point)[0], self.scales[:, None] * jackknife_factor(found.jac, found.fun)[
-            :count
-        ]
+        factor = jackknife_factor(found.jac, found.fun)[:count]
+        return split(point)[0], self.scales[:, None] * factor
 
     def _misses(
         self, values: np.ndarray, corrections: Sequence[float] | np.ndarray = ()

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from jid.fitting.assemble import assemble
+from jid.fitting.output_error import by_output_error
 from jid.formula.dynamics import Dynamics
 from jid.formula.expression import Functions, Number
 from jid.io.read import as_runs
@@ -52,7 +53,8 @@ def refine(
     """Fit an ODE's trajectory itself to the samples: maximum likelihood, with standard errors.
 
     This is `estimate` on the fit's equations, started from its coefficients. It runs on the host,
-    so it refuses to run under `jit`, `vmap` or `grad`.
+    so it refuses to run under `jit`, `vmap` or `grad`. A law in discrete time, or an equation with
+    delays, is fitted to the error of its free run, and its noise is always estimated.
 
     Args:
         fit: From `identify`. It gives the terms, and the coefficients to start from.
@@ -75,11 +77,11 @@ def refine(
         if not isinstance(fit, Fit):
             raise TypeError("refine starts from the result of jid.identify.")
         field = Model(fit, functions, states).field
-        if field.shifted:
-            raise ValueError("refine needs an ODE, but this fit has shifts in time.")
         if Number(0.0) in field.targets:
             raise ValueError("To refine '0 ~ …', make one of its terms the target.")
         runs = as_runs(data, fit.variables, time, dt)
+        if field.shifted:
+            return by_output_error(fit, field, runs)
         pieces = between_jumps(runs, fit.equations, field)
         problem = _problem(fit, field, runs, [piece for run in pieces for piece in run], noise)
         try:

@@ -123,8 +123,7 @@ def test_a_model_with_a_late_input(tmp_path):
     assert r"q{\left(t - 0.64 \right)}" in model.to_latex()
     with pytest.raises(ValueError, match="shifts in time"):
         model.experiment((0, 1))
-    with pytest.raises(ValueError, match="shifts in time"):
-        jid.refine(model.fit, data)
+    assert jid.refine(model.fit, data).score(frame)["x"] < 5e-3
 
 
 def test_a_model_with_a_delayed_state():
