@@ -8,6 +8,7 @@ import numpy as np
 import random_systems
 from scipy import signal
 from scipy.integrate import solve_ivp
+from scipy.interpolate import CubicSpline
 
 DICTIONARIES = [(1, 1), (1, 1), (1, 2), (2, 1), (2, 1), (2, 2), (3, 1), (3, 2)]
 SERIES = (
@@ -16,7 +17,18 @@ SERIES = (
     *("fixed steps", "default tolerance"),
 )
 FIELDS = ("field, white", "field, correlated", "field, drift", "field, quantised")
-KINDS = ("mixed", *SERIES, *FIELDS)
+TIMINGS = (
+    "late channel",
+    "difference",
+    "lagging sensor",
+    "controller",
+    "wrong delay",
+    "feedthrough",
+)
+OTHERS = ("running total", "short", "broadband")
+KINDS = ("mixed", *SERIES, *FIELDS, *TIMINGS, *OTHERS)
+# Steps of the simulation to one of the samples.
+_FINE = 4
 _DRIVEN = ("noisy input", "held input")
 
 
@@ -43,7 +55,11 @@ def attempt(kind: str, seed: int, index: int) -> Case | None:
         return found and from_mixed(found)
     random = np.random.default_rng([seed, KINDS.index(kind), index])
     with np.errstate(all="ignore"):
-        return (_field if kind in FIELDS else _series)(kind, random)
+        if kind in FIELDS:
+            return _field(kind, random)
+        if kind == "broadband":
+            return _broadband(random)
+        return (_series if kind in SERIES else _mistimed)(kind, random)
 
 
 def from_mixed(case: random_systems.Case) -> Case:
@@ -125,6 +141,84 @@ def _series(kind: str, random: np.random.Generator) -> Case | None:
         options = {"inputs": ["u"]} if kind == "held input" else {}
     settings = {"samples": len(times), "noise": float(noise), "terms": len(truth), "end": times[-1]}
     return Case(kind, {"t": times}, variables, formula, truth, options, settings)
+
+
+def _mistimed(kind: str, random: np.random.Generator) -> Case | None:
+    """Records that are made on a finer grid than they are sampled on."""
+    driven = kind in ("controller", "wrong delay", "feedthrough")
+    choices = DICTIONARIES[3:] if kind in TIMINGS and not driven else DICTIONARIES[:6]
+    states, degree = choices[random.integers(len(choices))] if kind != "short" else (1, 1)
+    powers = random_systems.exponents(states, degree)
+    truth, start = random_systems.coefficients(random, powers), 1.5 * random.normal(size=states)
+    count = random.integers(8, 15) if kind == "short" else random.choice([101, 301, 601])
+    times = np.linspace(0, random.choice([5.0, 10.0, 30.0]), count)
+    noise, gains = random.choice([1e-4, 1e-3, 1e-2, 3e-2]), driven * random.normal(size=states)
+    rates, phases = random.uniform(0.3, 3, 5), random.uniform(0, 6, 5)
+    step, share, steps = times[1], random.uniform(0.2, 1), random.integers(2, 6)
+    late, levels = random.choice([-1, 1]) * share * step, random.normal(size=6)
+    feedback, integral = np.sign(gains[0]) * random.uniform([0.3, 0], [2, 1]), 0.0
+
+    def drive(t):
+        if kind != "wrong delay":
+            return levels[np.minimum(np.round(t / step).astype(int) * 6 // count, 5)]
+        return 0.4 * np.sin(np.multiply.outer(t, rates) + phases).sum(axis=-1)
+
+    def field(y, push):
+        return np.prod(y**powers, axis=1) @ truth + gains * push
+
+    pieces, u, delay = [start[:, None]], drive(times), steps * step + late
+    for k, t in enumerate(times):
+        if kind == "controller":
+            miss = u[k] - pieces[-1][0, -1]
+            integral += step * miss
+            u[k] = feedback @ [miss, integral]
+        middles = t + step * (np.arange(_FINE + 1) + 0.5) / _FINE
+        pushes = drive(middles - delay) if kind == "wrong delay" else np.full(_FINE + 1, u[k])
+        pieces.append(stepped(field, pieces[-1][:, -1], step / _FINE, pushes)[:, 1:])
+        if not np.abs(pieces[-1]).max() < 50:
+            return None
+    fine = np.hstack(pieces)
+    clean, curve = (
+        fine[:, :-1:_FINE],
+        CubicSpline(np.arange(fine.shape[1]) * step / _FINE, fine[-1]),
+    )
+    spread = clean.std(axis=1, keepdims=True)
+    if spread.min() < 0.02 or (step * np.abs(np.gradient(clean, times, axis=1)) > spread).any():
+        return None
+    if kind == "late channel":
+        clean[-1] = curve(times - late)
+    if kind == "difference":
+        clean[-1] = (curve.antiderivative()(times) - curve.antiderivative()(times - step)) / step
+    if kind == "lagging sensor":
+        sensed = signal.lsim(([1], [share * step, 1]), fine[-1] - fine[-1, 0], curve.x)[1]
+        clean[-1] = fine[-1, 0] + sensed[:-1:_FINE]
+    if kind == "feedthrough":
+        clean[-1] += random.uniform(0.03, 0.3) * spread[-1] * u
+    errors = noise * spread * random.normal(size=clean.shape)
+    if kind == "running total":
+        errors = 3 * errors.cumsum(axis=1) / np.sqrt(count)
+    variables = {f"x{index}": values for index, values in enumerate(clean + errors)}
+    formula = random_systems.formula(states, degree)
+    if driven:
+        formula += f" + u(t - {steps * step:.17g})" if kind == "wrong delay" else " + u"
+        variables["u"], truth = u, np.r_[truth, gains[None]]
+    settings = {"samples": int(count), "noise": float(noise), "terms": len(truth), "end": times[-1]}
+    return Case(kind, {"t": times}, variables, formula, truth, {}, settings)
+
+
+def _broadband(random: np.random.Generator) -> Case:
+    """A spring in its steady response to a force that has as few as three samples to a cycle."""
+    times, noise = np.arange(float(random.choice([500, 2_000]))), random.choice([1e-4, 1e-3, 1e-2])
+    stiffness, damping = random.uniform([0.1, 0.03], [1, 0.3])
+    rates = np.sort(random.uniform(0, random.uniform(1.2, 2.1), 200))
+    waves = np.exp(1j * (np.outer(times, rates) + random.uniform(0, 2 * np.pi, 200)))
+    clean = np.array([waves / (stiffness - rates**2 + 1j * damping * rates), waves]).imag.sum(
+        axis=2
+    )
+    x, u = clean + noise * clean.std(axis=1, keepdims=True) * random.normal(size=clean.shape)
+    formula, truth = "dt(x, 2) ~ x + dt(x) + u + x^3", np.array([[-stiffness, -damping, 1, 0]]).T
+    settings = {"samples": len(times), "noise": float(noise), "fastest": float(rates[-1])}
+    return Case("broadband", {"t": times}, {"x": x, "u": u}, formula, truth, {}, settings)
 
 
 def stepped(field, start: np.ndarray, step: float, pushes: np.ndarray) -> np.ndarray:

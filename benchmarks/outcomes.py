@@ -32,7 +32,7 @@ def outcomes(case: Case, routes: tuple[str, ...] = ("identify",)) -> list[Outcom
     fits = {"identify": jid.identify(data, case.formula, **case.options)}
     if "select" in routes:
         fits["select"] = jid.identify(data, case.formula, select=True, **case.options)
-    if "refine" in routes and len(case.axes) == 1:
+    if "refine" in routes and len(case.axes) == 1 and case.kind != "wrong delay":
         with warnings.catch_warnings():
             # A refinement that does not converge returns the weak fit, which is judged as it is.
             warnings.simplefilter("ignore", RuntimeWarning)

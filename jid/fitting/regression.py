@@ -11,8 +11,13 @@ from jid.formula.expression import Functions
 from jid.formula.formula import Formula
 from jid.runtime.arrays import changed
 from jid.runtime.backend import on_host
+from jid.samples.assembly import record_of, requested
+from jid.samples.known import known_system
+from jid.samples.plan import Plan, Timing
+from jid.samples.record import Record
 from jid.samples.scales import moving_names
 from jid.samples.switching import is_staircase
+from jid.solver.lags import with_shared_lags
 from jid.solver.noise import NoiseOption
 from jid.solver.system import LinearSystem
 
@@ -30,26 +35,63 @@ class Options(TypedDict):
 
 
 class Regression(NamedTuple):
-    """The system holds NumPy's arrays."""
+    """The system holds NumPy's arrays. The `plan` says what is known of the channels' timing."""
 
     runs: Sequence[Run]
     formula: str
     options: Options
     system: LinearSystem
     parsed: Formula
+    plan: Plan
 
     @classmethod
-    def of(cls, runs: Sequence[Run], formula: str, options: Options) -> "Regression":
-        system = on_host(assemble(runs, formula, **options).with_readings(()))
+    def of(
+        cls, runs: Sequence[Run], formula: str, options: Options, beside: Plan | None = None
+    ) -> "Regression":
+        """It starts from the `states` and `timings` of the other formulas `beside` it."""
+        record, beside = _record(runs, formula, options), beside or Plan()
+        if record is None or record.traced:
+            system, plan = on_host(assemble(runs, formula, **options).with_readings(())), beside
+        else:
+            timings = tuple(each for each in beside.timings if each.name in record.formula.spelled)
+            plan = changed(record.plan, states=beside.states, timings=timings)
+            system, plans = known_system(changed(record, plan=plan))
+            plan = max(plans, key=lambda each: len(each.timings))
         assert system.formula is not None
-        return cls(runs, formula, options, system, system.formula)
+        return cls(runs, formula, options, system, system.formula, plan)
+
+    @classmethod
+    def together(
+        cls, runs: Sequence[Run], formulas: Sequence[str], options: Options
+    ) -> list["Regression"]:
+        """A lag that one formula shows, or rules out, holds for the others too."""
+        records = (_record(runs, text, options) for text in formulas if len(formulas) > 1)
+        states = {name for each in records if each for name in moving_names(each.formula)}
+        timings: dict[str, Timing] = {}
+
+        def of(formula: str) -> "Regression":
+            beside = Plan(states=tuple(sorted(states)), timings=tuple(timings.values()))
+            found = cls.of(runs, formula, options, beside)
+            timings.update((each.name, each) for each in found.plan.timings)
+            return found
+
+        found = list(map(of, formulas))
+        for place, each in enumerate(found):
+            missed = timings.keys() - {timing.name for timing in each.plan.timings}
+            if len(each.parsed.spelled) > 1 and missed.intersection(each.parsed.spelled):
+                found[place] = of(each.formula)
+        fitted = [name for name, timing in timings.items() if not timing.held]
+        if len(found) == 1 and not fitted:
+            return found
+        systems = with_shared_lags([each.system for each in found], fitted)
+        return [each._replace(system=system) for each, system in zip(found, systems, strict=True)]
 
     def narrowed(self, terms: Sequence[int], target: int) -> "Regression":
         """That of one target on some of the terms."""
         parsed = self.parsed.part(terms, [target])
         formula = f"{parsed.targets[0]} ~ {' + '.join(parsed.terms)}"
         if not self._tests_suit(parsed):
-            return self.of(self.runs, formula, self.options)
+            return self.of(self.runs, formula, self.options, self.plan)
         chosen = replace(self.parsed, blocks=((tuple(terms), (target,)),))
         (system,) = changed(self.system, formula=chosen).parts()
         return self._replace(formula=formula, system=system, parsed=parsed)
@@ -77,3 +119,13 @@ class Regression(NamedTuple):
     def _columns(self, runs: Sequence[Run], formula: str) -> np.ndarray:
         options = self.options
         return columns(runs, formula, functions=options["functions"], test=options["test"])
+
+
+def _record(runs: Sequence[Run], formula: str, options: Options) -> Record | None:
+    """None unless the runs and options are those of samples."""
+    grids = sampled(runs)
+    if not grids or options["test"] is not None:
+        return None
+    plan = requested(options["test_functions"], options["quadrature"], len(grids[0].shape))
+    given = options["functions"], options["noise"], options["inputs"], options["tolerance"]
+    return record_of(grids, formula, plan, *given)

@@ -9,6 +9,7 @@ from jid.fitting.advice import advise
 from jid.fitting.assemble import Run, jumps, sampled
 from jid.fitting.pruning import pruned
 from jid.fitting.regression import Options, Regression
+from jid.formula.expression import shift_of
 from jid.formula.parsing import Vocabulary
 from jid.models.equation import Equation, with_factor
 from jid.models.fit import Fit
@@ -17,6 +18,7 @@ from jid.runtime.arrays import norm, ratio
 from jid.runtime.backend import on_host
 from jid.samples.outliers import Outlier, tamed
 from jid.samples.samples import Samples
+from jid.samples.scales import moving_names
 from jid.solver.certificate import Status
 from jid.solver.covariance import Solved, joint_factor
 from jid.solver.noise import is_stated
@@ -72,7 +74,7 @@ def _fit(
     method: Method,
     outliers: Sequence[Outlier] = (),
 ) -> Fit:
-    regressions = [Regression.of(runs, text, options) for text in formulas]
+    regressions = Regression.together(runs, formulas, options)
     for regression in regressions:
         _require_rows(regression.system)
     choices = [choice for each in regressions for choice in pruned(each)] if select else []
@@ -85,7 +87,10 @@ def _fit(
     def advisor() -> list[str]:
         pairs = zip(regressions, fitted, strict=True)
         cuts = [text for regression in regressions for text in _jump_notes(regression)]
-        return list(dict.fromkeys([*(t for pair in pairs for t in advise(*pair)), *notes, *cuts]))
+        lags = [text for regression in regressions for text in _lag_notes(regression)]
+        return list(
+            dict.fromkeys([*(t for pair in pairs for t in advise(*pair)), *notes, *cuts, *lags])
+        )
 
     solved = [
         Solved(
@@ -97,7 +102,20 @@ def _fit(
         solved[place] = solved[place]._replace(omitted=choice.omitted)
     factor = joint_factor(solved, is_stated(options["noise"]))
     equations = [equation for group in fitted for equation in group]
-    return Fit(with_factor(equations, factor), advisor, options["functions"], outliers=outliers)
+    equations, timing = with_factor(equations, factor), _input_timing(regressions)
+    return Fit(equations, advisor, options["functions"], timing=timing, outliers=outliers)
+
+
+def _input_timing(regressions: Sequence[Regression]) -> int | None:
+    """What the inputs do between samples, as in `cubics`, if the data chose that."""
+    states = {name for each in regressions for name in moving_names(each.parsed)}
+    plans = [each.plan for each in regressions]
+    lags = [
+        t.lag for plan in plans for t in plan.timings if shift_of(t.name).variable not in states
+    ]
+    if lags:
+        return int(np.clip(np.round(-2 * np.median(lags)), -1, 1))
+    return 0 if any(plan.midway for plan in plans) else None
 
 
 def _equations(regression: Regression, method: Method) -> list[Equation]:
@@ -145,6 +163,15 @@ def _jump_notes(regression: Regression) -> Iterator[str]:
             f"Check that {name} is meant to jump, or to turn abruptly, near {axis} = "
             f"{listed(places)}. The equation was fitted between these times, and not across them."
         )
+
+
+def _lag_notes(regression: Regression) -> Iterator[str]:
+    for timing in regression.plan.timings:
+        if shift_of(timing.name).variable not in regression.plan.switched and not timing.held:
+            yield (
+                f"Check the timing of {timing.name}: it fits best if it is {abs(timing.lag):.1f} "
+                f"of a step {'late' if timing.lag > 0 else 'early'}, and the fit allows for that."
+            )
 
 
 def _require_rows(system: LinearSystem) -> None:

@@ -150,7 +150,9 @@ def record_of(
 
     allowed = nonnegative(0.0 if tolerance is None else tolerance, "tolerance")
     wrapped = UserFunctions(functions)
-    return Record(tuple(map(checked, runs)), wrapped, plan, allowed, parsed, tuple(inputs))
+    kept = tuple(map(checked, runs))
+    plan = changed(plan, stated=tuple(kept[0].stated))
+    return Record(kept, wrapped, plan, allowed, parsed, tuple(inputs))
 
 
 def _require_whole_steps(formula: Formula, times: np.ndarray) -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jid.formula.expression import Derivative, Expression, Name, Piece, nodes, shift_of
+from jid.formula.expression import Call, Derivative, Expression, Name, Piece, nodes, shift_of
 from jid.formula.formula import Formula
 from jid.runtime.arrays import NumArray, hashed, namespace, signs
 from jid.runtime.backend import mapped, surely
@@ -24,6 +24,8 @@ from jid.solver.margins import DRAWS
 
 # Noise is added to a variable, by name, or to a whole integrand.
 Source = str | Expression
+# The step of a finite difference, as a share of a variable's spread.
+NUDGE = 1e-6
 
 
 class Responses(NamedTuple):
@@ -153,14 +155,34 @@ def _in_two_passes(
 
 def changes(rule: Rule, values: Mapping[str, NumArray], moved: Mapping[str, NumArray]) -> Fields:
     """That of each integrand, when some variables take the `moved` values."""
-    xp, before, after = rule.xp, rule.fields(values), rule.fields({**values, **moved})
+    return change_between(rule.fields(values), rule.fields({**values, **moved}))
 
+
+def change_between(before: Fields, after: Fields) -> Fields:
     def change(integrand: Expression) -> NumArray:
         found = after(integrand) - before(integrand)
+        xp = namespace(found)
         # Noise may step outside a function's domain.
         return found if surely(xp.isfinite(found.sum())) else xp.where(xp.isfinite(found), found, 0)
 
     return change
+
+
+def tested_changes(
+    rule: Rule, formula: Formula, change: Mapping[str, Fields], versions: int = 1
+) -> list[NumArray]:
+    """What the `change` of the integrands under each of some names does to [G | b]."""
+
+    def field(marked: Expression) -> NumArray:
+        assert isinstance(marked, Call)
+        return change[marked.function](*marked.arguments)
+
+    # One pass takes all the names: each integrand is marked with that which changes.
+    felt = {name: pieces_with(formula, [name]) for name in change}
+    marked = [Piece(p.orders, Call(name, (p.integrand,))) for name in felt for p in felt[name]]
+    ends = np.cumsum([len(pieces) for pieces in felt.values()])[:-1]
+    parts = rule.xp.split(rule.tested(field, marked, versions), ends, axis=-1)
+    return [columns_of(formula, *pair) for pair in zip(parts, felt.values(), strict=True)]
 
 
 def pieces_with(formula: Formula, variables: Collection[str]) -> list[Piece]:
@@ -179,7 +201,7 @@ def has_inner_derivative(pieces: Collection[Piece]) -> bool:
 
 def _is_pointwise(rule: Rule, formula: Formula) -> bool:
     """Whether a sample's noise changes the integrands at that sample alone."""
-    return not (has_inner_derivative(formula.pieces) or rule.interpolations or rule.timing)
+    return not (has_inner_derivative(formula.pieces) or rule.interpolations or rule.retiming)
 
 
 def _bits(source: Source, like: NumArray) -> NumArray:

@@ -1,6 +1,5 @@
 """The `Uncertainty` of a `SampleForm`: each source of error, pushed through the same tests."""
 
-import dataclasses
 import functools
 
 import numpy as np
@@ -9,11 +8,13 @@ from jid.formula.expression import Name, evaluate, leaves
 from jid.runtime.arrays import EPS, NumArray, golden_fractions, norm, quantile_where, ratio, stepped
 from jid.runtime.backend import each, stop_gradient
 from jid.runtime.sparse import along
+from jid.samples.draws import NUDGE
+from jid.samples.feedthrough import feedthrough
 from jid.samples.integrators import smooth_error, trends, unseen_bias
-from jid.samples.noise import NUDGE, sensor_errors
+from jid.samples.noise import sensor_errors
 from jid.samples.roughness import Roughness
 from jid.samples.rule import Fields
-from jid.samples.smoothing import Stencils
+from jid.samples.timing import lag_shapes, undone
 from jid.samples.weak_form import SampleForm
 from jid.solver.jacobian import term_jacobian
 from jid.solver.margins import CHANCE, HIDDEN, SAFETY, SOLVER_TOLERANCE
@@ -27,18 +28,15 @@ def uncertainty(form: SampleForm, duration: NumArray) -> Uncertainty:
     xp, formula, lines, raw = form.xp, form.formula, form.fixed.lines, stop_gradient(form.raw)
     found = [xp.stack(errors._replace(noise=xp.zeros(()))) for errors in form.errors.values()]
     worst = Roughness(*xp.stack([xp.zeros(len(Roughness._fields)), *found]).max(axis=0))
-    turn = 1 / xp.stack([scale.lag for scale in form.scales]).min()
-    level, bias, allowance, stepping = smooth_error(worst, turn, bool(form.plan.timings[0]))
+    fields = form.rule.fields(form.fixed.values)
+    turn = _turn(form, fields)
+    level, bias, allowance, evident, stepping = smooth_error(worst, turn, bool(form.plan.timings))
     finer = form.rule_of(form.quadrature.finer, tested=any(formula.orders))
     # An equation without derivatives holds at each sample, and so under any quadrature.
     finer.tests = finer.tests or form.rule.tests
     # The finer rule is better, but not exact.
     deviation = SAFETY * (form.columns_by(finer) - raw)
-    if len(form.plan.timings) > 1:
-        other = dataclasses.replace(form.rule, timing=form.plan.timings[-1])
-        deviation += form.columns_by(other) - raw
-    random, slow, remaining = sensor_errors(form, duration)
-    fields = form.rule.fields(form.fixed.values)
+    random, slow, remaining, loudest = sensor_errors(form, duration)
     bound = remaining + _rounding(form, fields)
     weights, shapes = form.weights, None
     if form.plan.family == "compact":
@@ -52,12 +50,13 @@ def uncertainty(form: SampleForm, duration: NumArray) -> Uncertainty:
     else:
         # A field's rates are those of its steepest front, which would overstate the rest.
         jacobian = xp.diag(norm(weights[:, None] * raw[:, : len(formula.terms)]))
-        allowance += SOLVER_TOLERANCE
+        evident = allowance = allowance + SOLVER_TOLERANCE
     clock = sum(line.clock_error * order for line, order in zip(lines, formula.orders, strict=True))
     bias = bias + CHANCE * clock
     if not any(formula.orders):
         # No integrator acts on an equation without derivatives.
         bias = stepping = xp.zeros(())
+    alternatives = [*undone(form), *feedthrough(form)]
     return Uncertainty(
         weights=weights,
         bound=bound,
@@ -66,14 +65,41 @@ def uncertainty(form: SampleForm, duration: NumArray) -> Uncertainty:
         level=xp.asarray(level),
         bias=xp.asarray(bias),
         allowance=xp.asarray(allowance),
+        evident=xp.asarray(evident),
+        disturbance=_disturbance(form),
         deviation=deviation,
         drift=shapes,
         colour=xp.asarray(worst.colour),
         slow=slow,
+        lags=lag_shapes(form, xp.maximum(loudest, worst.filtered)),
+        alternatives=xp.stack(alternatives) if alternatives else None,
         stepping=xp.asarray(stepping),
         shots=xp.ones(()),
         equations=xp.asarray((weights > 0).sum(), float),
     )
+
+
+def _turn(form: SampleForm, fields: Fields) -> NumArray:
+    """The angle by which the data turn in one step. A decay never turns back, but has its rate."""
+    xp, (order, *others) = form.xp, form.formula.orders
+    turn = 1 / xp.stack([scale.lag for scale in form.scales]).min()
+    if others or not order or form.plan.family != "compact":
+        return turn
+    tests, line = form.rule.tests[0], form.fixed.lines[0]
+    rows = xp.stack([fields(p.integrand) for p in form.formula.pieces if p.orders[0] == order])
+    rows = rows - rows.mean(axis=1, keepdims=True)
+    rates, sizes = (norm(form.weights * along(tests[k], rows, -1), 1) for k in (order, 0))
+    return xp.maximum(
+        turn, stop_gradient(ratio(rates, sizes).max() ** (1 / order) * line.mean_step)
+    )
+
+
+def _disturbance(form: SampleForm) -> NumArray:
+    """As in `Uncertainty`. A residual may not plainly exceed what the stated noise leaves."""
+    xp, stated = form.xp, form.stated_levels
+    shares = [ratio(stated[name], form.variances[name] ** 0.5) for name in stated]
+    share = xp.stack([xp.zeros(()), *shares]).max()
+    return xp.where(share > 0, CHANCE * xp.minimum(share, 1.0), HIDDEN)
 
 
 def _local_weights(form: SampleForm, errors: NumArray, level: NumArray) -> NumArray:
@@ -111,7 +137,7 @@ def _rounding(form: SampleForm, fields: Fields) -> NumArray:
 
 
 def _unseen_bias(form: SampleForm, fields: Fields, weights: NumArray, bias: NumArray) -> NumArray:
-    tests, slope = form.rule.tests[0], Stencils(form.fixed.lines[0])
+    tests, slope = form.rule.tests[0], form.slope
     moving = dict.fromkeys(piece.integrand for piece in form.formula.pieces if piece.orders[0])
     if 1 not in tests:
         return bias

@@ -16,25 +16,28 @@ class SmoothError(NamedTuple):
     level: NumArray
     bias: NumArray
     allowance: NumArray
+    evident: NumArray
     stepping: NumArray
 
 
-def smooth_error(rough: Roughness, turn: NumArray, held: bool) -> SmoothError:
+def smooth_error(rough: Roughness, turn: NumArray, retimed: bool) -> SmoothError:
     """From the samples' roughness, and the angle by which the signal turns in one of their steps.
 
     A method of order p leaves roughness hᵖ⁺¹ but bias hᵖ, and the worst in common use has p = 2.
     Its roughness looks white only if its steps are as short as the samples', and is then below
     turn³/4!; the bias also covers a ripple that noise hides. Fixed steps leave no roughness at all,
-    and err as turn⁴, with the constant of a nonlinear system; a `held` input errs as turn².
+    and err as turn⁴, with the constant of a nonlinear system; a `retimed` channel errs as turn².
     """
     xp, white = namespace(rough.white, turn), rough.white
     limits = xp.stack([xp.minimum(turn**3 / 24, LOOSEST), xp.asarray(LOOSEST)])
     level, hidden = rough.ripple + white / (1 + (white / limits) ** FADE) + EPS
     stepping = xp.minimum(turn**4 / 4, LOOSEST)
-    bias = hidden ** (2 / 3) + (turn**2 / 2 if held else stepping)
-    allowance = (HIDDEN * xp.maximum(level, rough.filtered) ** (2 / 3)).clip(max=VISIBLE)
+    bias = hidden ** (2 / 3) + (turn**2 / 2 if retimed else stepping)
+    signs = xp.maximum(xp.stack([level, rough.ripple]), rough.filtered)
+    allowance, evident = (HIDDEN * signs ** (2 / 3)).clip(max=VISIBLE)
     # An error that comes with roughness is no fixed step's.
-    return SmoothError(level, bias, allowance, (stepping - HIDDEN**2 * level).clip(min=0.0))
+    stepping = (stepping - HIDDEN**2 * level).clip(min=0.0)
+    return SmoothError(level, bias, allowance, evident, stepping)
 
 
 def unseen_bias(

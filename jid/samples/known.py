@@ -9,7 +9,11 @@ import numpy as np
 from jid.runtime.arrays import changed
 from jid.runtime.backend import on_host
 from jid.runtime.devices import busy_pool, cores, one_blas_thread
+from jid.runtime.messages import few
 from jid.samples.channels import Run
+from jid.samples.disturbance import with_disturbance
+from jid.samples.families import PointTests
+from jid.samples.hindsight import Leftovers, accumulated, quieter
 from jid.samples.integrators import TRENDS
 from jid.samples.jumps import differentiated, jump_times
 from jid.samples.line import MIN_SAMPLES
@@ -35,7 +39,7 @@ def known_system(record: Record) -> tuple[LinearSystem, list[Plan]]:
     samples = sum(run.shape[0] for run in record.runs)
 
     def part(form: SampleForm) -> tuple[Part, Plan]:
-        system, radians = record.part(form)
+        form, (system, radians) = _in_hindsight(record, form)
         many = len(system.G) > max(_MOST_ROWS, 8 * columns) and form.plan.family == "compact"
         if many and np.isfinite(form.raw).all():
             # The covariance needs the order of the record's stretches; each keeps a few rows.
@@ -46,6 +50,23 @@ def known_system(record: Record) -> tuple[LinearSystem, list[Plan]]:
     parts, plans = zip(*_on_forms(record, part), strict=True)
     with np.errstate(all="ignore"):
         return record.whole(parts, plans[0].family), list(plans)
+
+
+def _in_hindsight(record: Record, form: SampleForm) -> tuple[SampleForm, Part]:
+    """With the noise as the residual shows it. Under a plan it stays as traced code has it."""
+    system, radians = record.part(form)
+    errors = system.uncertainty
+    if record.plan.scales or form.formula.homogeneous or form.formula.blocks:
+        return form, (system, radians)
+    if isinstance(form.tests[0], PointTests) and not form.plan.stated:
+        errors = changed(errors, draws=with_disturbance(system))
+    elif left := Leftovers.of(form, system):
+        if quiet := quieter(form, left, errors.draws):
+            form, (system, radians) = quiet, record.part(quiet)
+            # Where the signal is roughest it is integrated worst, so those rows still count less.
+            errors = changed(system.uncertainty, weights=errors.weights)
+        errors = changed(errors, accumulated=accumulated(form, left, errors.draws))
+    return form, (changed(system, uncertainty=errors), radians)
 
 
 def known_plan(record: Record) -> Plan:
@@ -119,7 +140,8 @@ def _on_forms(
     groups = record.groups(plan, size)
     with jax.core.eval_context(), one_blas_thread(), np.errstate(all="ignore"):
         if record.may_suit_sines and record.regular:
-            forms = [record.form([run], Plan("sines", regular=True)) for run in record.runs]
+            sines = changed(plan, family="sines", regular=True)
+            forms = [record.form([run], sines) for run in record.runs]
             if all(lowest_sines(form) and not needs_splines(form) for form in forms):
                 return list(map(work, forms))
         if first or len(groups) == 1:
@@ -135,7 +157,7 @@ def _on_forms(
     if not found:
         under = " under these shifts" if shifts else ""
         raise ValueError(
-            f"Too few samples: nowhere do {', '.join(record.runs[0].variables)} have "
+            f"Too few samples: nowhere do {few(list(record.runs[0].variables))} have "
             f"{MIN_SAMPLES} values in a row without a gap{under}."
         )
     return found

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jid.formula.expression import Call, Expression, Name, Number, Piece, may_have_kinks
+from jid.formula.expression import Name, Number, may_have_kinks
 from jid.runtime.arrays import NumArray, ratio
 from jid.runtime.backend import if_any, stop_gradient, surely
 from jid.runtime.devices import on_cpu
 from jid.runtime.sparse import along
-from jid.samples.draws import Responses, Source, changes, pieces_with, tested_responses
+from jid.samples.draws import NUDGE, Responses, Source, changes, tested_changes, tested_responses
 from jid.samples.integrators import trends
 from jid.samples.line import line_of
 from jid.samples.roughness import smoothed
@@ -22,18 +22,20 @@ from jid.samples.smoothing import FINEST_STRIDE
 from jid.samples.weak_form import SLIGHT, SampleForm
 from jid.solver.margins import DRAWS, ORDER
 
-# The step of a finite difference, as a share of a variable's spread.
-NUDGE = 1e-6
 # Up to this many samples, twice the draws cost little and give steadier standard errors.
 _MOST_DOUBLED = 1 << 13
 
 
 class SensorErrors(NamedTuple):
-    """`draws` and `slow` are as in `Uncertainty`. `bias` is the size of what is not corrected."""
+    """`draws` and `slow` are as in `Uncertainty`. `bias` is the size of what is not corrected.
+
+    `loudest` is the largest noise, as a share of its variable's spread.
+    """
 
     draws: Float[NumArray, "draws rows columns"]
     slow: Float[NumArray, "shapes rows columns"] | None
     bias: Float[NumArray, "rows columns"]
+    loudest: Float[NumArray, ""]
 
 
 def sensor_errors(form: SampleForm, duration: NumArray) -> SensorErrors:
@@ -46,8 +48,10 @@ def sensor_errors(form: SampleForm, duration: NumArray) -> SensorErrors:
     ]
     thinned = tuple(slice(None, None, step) for step in form.thin)
     spreads = {name: values[thinned].std() for name, values in form.fixed.values.items()}
-    shares = {name: ratio(form.variances[name] ** 0.5, spreads[name]) for name in spreads}
-    slight = xp.stack([share <= SLIGHT for share in shares.values()] or [True]).all()
+    quiet = dict(form.plan.quiet)
+    shares = {n: quiet.get(n, 1.0) * ratio(form.variances[n] ** 0.5, spreads[n]) for n in spreads}
+    loudest = xp.stack([xp.zeros(()), *shares.values()]).max()
+    slight = loudest <= SLIGHT
 
     count = 2 * DRAWS if math.prod(form.data.shape) <= _MOST_DOUBLED else DRAWS
     rule = form.rule if max(steps) == 1 else _on_blocks(form, steps)
@@ -57,7 +61,15 @@ def sensor_errors(form: SampleForm, duration: NumArray) -> SensorErrors:
         bias = _drawn(form, form.rule, [1] * len(steps), spreads, 1).bias
     bias = xp.abs(xp.where(slight, 0.0, bias + form.unbiasing)) + _correlated_bias(form)
     slow = _drifts(form, rule, steps, spreads, shares, duration) if spreads else None
-    return SensorErrors(draws, slow, bias)
+    return SensorErrors(draws, slow, bias, loudest)
+
+
+def channel_draws(form: SampleForm, name: str) -> NumArray:
+    """Those of the noise in one channel of a series."""
+    sizes: dict[Source, NumArray] = {name: noise_at(form, name, [1])}
+    return tested_responses(
+        form.rule, form.formula, form.fixed.values, form.raw, sizes, DRAWS
+    ).draws
 
 
 def _drawn(
@@ -66,7 +78,7 @@ def _drawn(
     xp, missing, values = form.xp, form.fixed.missing, _middles(form, steps)
     sizes: dict[Source, NumArray] = {}
     for name in values:
-        sizes[name] = _noise_at(form, name, steps)
+        sizes[name] = noise_at(form, name, steps)
         if missing is not None:
             # A value that was filled in may be wrong by the whole spread.
             sizes[name] = xp.where(missing, spreads[name], sizes[name])
@@ -106,17 +118,8 @@ def _drifts(
         name: changes(rule, values, {name: array + NUDGE * spreads[name] * shapes(name)})
         for name, array in values.items()
     }
-
-    def field(marked: Expression) -> NumArray:
-        assert isinstance(marked, Call)
-        return change[marked.function](*marked.arguments)
-
-    # One pass takes all the sensors: each integrand is marked with the name that drifts.
-    felt = {name: pieces_with(formula, [name]) for name in values}
-    marked = [Piece(p.orders, Call(name, (p.integrand,))) for name in felt for p in felt[name]]
-    ends = np.cumsum([len(pieces) for pieces in felt.values()])[:-1]
-    parts = zip(felt, xp.split(rule.tested(field, marked, 2), ends, axis=-1), strict=True)
-    return xp.concatenate([columns_of(formula, p, felt[n]) * (shares[n] / NUDGE) for n, p in parts])
+    parts = zip(change, tested_changes(rule, formula, change, 2), strict=True)
+    return xp.concatenate([part * (shares[name] / NUDGE) for name, part in parts])
 
 
 def _correlated_bias(form: SampleForm) -> NumArray | float:
@@ -143,19 +146,19 @@ def _middles(form: SampleForm, steps: Sequence[int]) -> dict[str, NumArray]:
     return {name: array[kept] for name, array in form.fixed.values.items()}
 
 
-def _noise_at(form: SampleForm, name: str, steps: Sequence[int]) -> NumArray:
+def noise_at(form: SampleForm, name: str, steps: Sequence[int]) -> NumArray:
     """The noise in the mean of each block of samples, from those at which it was examined."""
     xp, channel = form.xp, form.fixed.measured[name]
     values = channel.values
     if name in form.plan.switched:
         rounding = channel.eps * xp.abs(values)
-        if 0 not in form.plan.timings:
+        if not form.plan.midway:
             return rounding
         # A switch that may be midway is anywhere in its step.
         line = channel.line or form.fixed.lines[0]
         jumps = xp.abs(values - values[xp.maximum(line.entries - 1, line.first)])
         return xp.maximum(jumps / 12**0.5, rounding)
-    noise = form.errors[name].noise
+    noise = dict(form.plan.quiet).get(name, 1.0) * form.errors[name].noise
     for axis, (thin, step) in enumerate(zip(form.thin, steps, strict=True)):
         if step > thin:
             power = smoothed(xp.moveaxis(noise, axis, -1) ** 2, (step - 1) // thin // 2 + 1)

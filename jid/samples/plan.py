@@ -38,6 +38,19 @@ class Even(NamedTuple):
     surely: bool = False
 
 
+class Timing(NamedTuple):
+    """The channel that is spelled `name` is read `lag` steps later, plus `blur` times its second
+    difference. A value that is held until the next sample has the lag −1/2."""
+
+    name: str
+    lag: float = 0.0
+    blur: float = 0.0
+
+    @property
+    def held(self) -> bool:
+        return abs(self.lag) == 0.5
+
+
 class Plan(eqx.Module):
     """How a formula is tested on a record. `jid.plan` makes one, and `jid.assemble` follows it.
 
@@ -50,9 +63,10 @@ class Plan(eqx.Module):
         width: The samples in each local polynomial.
         repeated: The variables whose repeated values say nothing new.
         jumping: The series that may jump, each with the order of its highest derivative, or 1.
-        held: The inputs that may be constant between samples; the `switched` ones surely are.
-        timings: When those may change, likeliest first: 1 is at a sample, −1 at the one before it,
-            and 0 between the two.
+        states: Variables that have an equation elsewhere, and so are no inputs of this one.
+        switched: The inputs that rest between jumps. They may jump anywhere in a step if `midway`.
+        timings: Those of the channels that are early or late.
+        quiet: The share of some channels' roughness that can be noise.
         smoothing: The cell size for each inner derivative of noisy values.
         even: For evenly spaced series, what traced code needs to make its tests ahead of time.
     """
@@ -64,12 +78,15 @@ class Plan(eqx.Module):
     width: NumArray | int | None = None
     repeated: tuple[str, ...] = eqx.field(static=True, default=())
     jumping: tuple[tuple[str, int], ...] = eqx.field(static=True, default=())
-    held: tuple[str, ...] = eqx.field(static=True, default=())
+    states: tuple[str, ...] = eqx.field(static=True, default=())
     switched: tuple[str, ...] = eqx.field(static=True, default=())
-    timings: tuple[int, ...] = eqx.field(static=True, default=(0,))
+    midway: bool = eqx.field(static=True, default=False)
+    timings: tuple[Timing, ...] = eqx.field(static=True, default=())
+    quiet: tuple[tuple[str, float], ...] = eqx.field(static=True, default=())
     smoothing: tuple[tuple[Derivative, float], ...] = eqx.field(static=True, default=())
     even: Even | None = eqx.field(static=True, default=None, repr=False)
     # What the caller asked for.
     counts: tuple[int, ...] | None = eqx.field(static=True, default=None, repr=False)
     quadrature: str = eqx.field(static=True, default="high-order", repr=False)
+    stated: tuple[str, ...] = eqx.field(static=True, default=(), repr=False)
     formula: Formula | None = eqx.field(static=True, default=None, repr=False)

@@ -1,4 +1,4 @@
-"""The choices that need known values: repeats, jumps, held inputs, and smoothing."""
+"""The choices that need known values: repeats, jumps, timings, and smoothing."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -14,7 +14,8 @@ from jid.samples.plan import Plan
 from jid.samples.quadrature import QUADRATURES
 from jid.samples.scales import moving_names, pace
 from jid.samples.smoothing import smoothing_stride
-from jid.samples.switching import is_staircase, is_switched
+from jid.samples.switching import is_rounded, is_staircase, is_switched
+from jid.samples.timing import timed
 from jid.samples.weak_form import SampleForm
 from jid.solver.margins import CLEARLY_WORSE
 
@@ -23,6 +24,8 @@ Jumping = tuple[tuple[str, int], ...]
 
 # With a relative residual below this, the inputs explain a state's jumps.
 _EXPLAINED = 0.01
+# With so many levels, a converter's rounding is noise like any other.
+_FINE_LEVELS = 100
 
 
 def planned(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleForm:
@@ -71,22 +74,25 @@ def _jumping(form: SampleForm) -> tuple[Jumping, Jumping]:
 
 def _with_repeats(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleForm:
     form = _settled(form_of, runs, plan)
-    stairs = {
+    stairs = frozenset(
         name
         for run in runs
         for name, values in run.variables.items()
         if values.ndim == 1 and plan.family == "compact" and is_staircase(values)
-    }
+    )
     if not stairs:
         return form
     # What is differentiated is a state. Anything else may be a slow sensor or controller.
     moving = moving_names(form.formula)
-    choices = {
-        tuple(sorted(names)) for names in (stairs & moving, stairs - (set(form.inputs) - moving))
+    choices = {stairs & moving, stairs - (set(form.inputs) - moving)}
+    # Rounding delays nothing, so all the samples of a fine converter may serve better.
+    rounded = {
+        name for name in stairs & moving if all(is_rounded(run.variables[name]) for run in runs)
     }
+    choices |= {names - rounded for names in choices}
     forms = [
         _settled(form_of, runs, changed(plan, repeated=names)) if names else form
-        for names in sorted(choices, key=len)
+        for names in sorted(tuple(sorted(names)) for names in choices)
     ]
     usable = [option for option in forms if option.data.lines[0].usable.any()]
     return min(usable, key=lambda option: _residual(option, option.raw), default=form)
@@ -100,20 +106,25 @@ def lowest_sines(form: SampleForm) -> NumArray:
     enough &= ~data.lines[0].erratic
     if formula.orders[0] > 1:
         # The sines follow the variables' band, but a second derivative's may be far wider.
-        lag, _ = pace(data, formula, form.variances, 0)
+        lag, _ = pace(data, formula, form.noises, 0)
         enough &= data.shape[0] / (np.pi * lag) <= form.scales[0].rows
     return enough
 
 
 def needs_splines(form: SampleForm) -> bool:
-    """Whether a known series has a switch, a jump, repeats, a held input or a noisy derivative."""
+    """Whether a known series has a switch, a jump, repeats, a lag or a noisy derivative."""
     stepwise = (
-        is_staircase(values) or is_switched(values, name in form.inputs)
+        (is_staircase(values) and not _has_fine_levels(values))
+        or is_switched(values, name in form.inputs)
         for name, values in form.data.values.items()
     )
     return any(stepwise) or bool(
-        any(_jumping(form)) or _smoothing(form) or _timed(form).plan.timings[0]
+        any(_jumping(form)) or _smoothing(form) or timed(form).plan.timings
     )
+
+
+def _has_fine_levels(values: NumArray) -> bool:
+    return bool(is_rounded(values) and np.ptp(values) > _FINE_LEVELS * abs(np.diff(values)).max())
 
 
 def _settled(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleForm:
@@ -127,41 +138,7 @@ def _settled(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleForm:
         )
         form.plan = changed(form.plan, switched=tuple(switched), smoothing=_smoothing(form))
     form.plan = changed(form.plan, scales=form.scales, width=form.width)
-    return _timed(form) if plan.family == "compact" else form
-
-
-def _timed(form: SampleForm) -> SampleForm:
-    """With the timings that the residual allows. A smooth forcing may be held too.
-
-    It is taken to be continuous unless holding fits clearly better. For a declared input, the
-    bounds then cover what the data cannot rule out.
-    """
-    if form.formula.discrete:
-        # Each value counts at its own time alone.
-        form.plan = changed(form.plan, timings=(1,))
-        return form
-    forcings = _forcings(form)
-    declared = form.plan.switched or tuple(name for name in forcings if name in form.inputs)
-    held = declared or tuple(forcings)
-    if not held or not any(form.formula.orders):
-        return form
-    rules = [dataclasses.replace(form.rule, held=held, timing=timing) for timing in (1, 0, -1)]
-    columns = list(map(form.columns_by, rules))
-    residuals = np.array([_residual(form, candidate) for candidate in columns])
-    # Holding is itself exact only to second order in the angle by which a step turns the signals.
-    turn = (
-        0.0 if form.plan.switched else ratio(norm(columns[0] - columns[2]), norm(columns[1])).max()
-    )
-    # It also puts kinks into the response, which a higher derivative makes milder.
-    kinks = turn ** (form.formula.orders[0] + 1) * np.array([1, 0, 1])
-    slack = np.fmax(form.scales[0].lag ** -2.0 / 6, kinks)
-    limits = CLEARLY_WORSE * residuals.min() + slack
-    allowed = [rules[k] for k in np.argsort(residuals) if residuals[k] <= limits[k]]
-    if not form.plan.switched and any(rule.timing == 0 for rule in allowed):
-        allowed = sorted(allowed, key=lambda rule: rule.timing != 0)[: None if declared else 1]
-    form.rule = allowed[0]
-    form.plan = changed(form.plan, held=held, timings=tuple(rule.timing for rule in allowed))
-    return form
+    return timed(form) if plan.family == "compact" else form
 
 
 def _forcings(form: SampleForm) -> dict[str, NumArray]:

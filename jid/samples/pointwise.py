@@ -14,7 +14,7 @@ from jid.runtime.arrays import EPS, NumArray, hashed, norm, ratio, signs, steppe
 from jid.runtime.backend import stop_gradient
 from jid.runtime.linalg import left_inverse
 from jid.samples.rule import Fields, Rule
-from jid.solver.margins import RICHER_DEGREE, RICHER_PAST, SAFETY
+from jid.solver.margins import CHANCE, HIDDEN, RICHER_DEGREE, RICHER_PAST
 
 # The further columns are powers of each variable, products of up to three, and past values.
 _MOST_FURTHER = 100
@@ -55,7 +55,9 @@ def possible_share(
         present, past = stop_gradient(_further(formula, rule, here))
         shares = xp.fmin(shares, fitted(*present)[1] / response)
         shares = xp.fmin(shares, fitted(*present, *past)[1] / norm(change[:, terms:]))
-    return stepped(xp.fmin(SAFETY * shares.max(), 1.0), 1)
+    # A disturbance passes through the dynamics, which may smooth it.
+    chance = 1 + CHANCE / xp.sqrt(xp.maximum(line.usable.sum() - terms, 1))
+    return stepped(xp.fmin(chance * shares.max(), HIDDEN if formula.discrete else 1.0), 8)
 
 
 def _further(formula: Formula, rule: Rule, fields: Fields) -> tuple[list[NumArray], list[NumArray]]:

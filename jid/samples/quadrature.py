@@ -59,6 +59,12 @@ def lagrange(nodes: NumArray, used: NumArray, points: np.ndarray) -> NumArray:
     return offsets.prod(axis=1, keepdims=True) / offsets * _barycentric(nodes, used)
 
 
+def blurred(nodes: NumArray, used: NumArray, blur: float) -> NumArray:
+    """The value at zero, plus `blur` times the second difference there."""
+    before, here, after = lagrange(nodes, used, np.array([[-1.0], [0.0], [1.0]]))
+    return here + blur * (before - 2 * here + after)
+
+
 def slope_weights(nodes: NumArray, used: NumArray) -> NumArray:
     """The slope at zero, which is one of the nodes."""
     weights, centre = _barycentric(nodes, used), used & (nodes == 0)

@@ -68,7 +68,8 @@ class Record(eqx.Module):
         spans = xp.stack([run.axes[0][-1] - run.start for run in stop_gradient(self.runs)])
         duration = (elapsed if form.plan.family == "sines" and elapsed is not None else spans).max()
         errors = uncertainty(form, duration)
-        allowed = {n: xp.maximum(getattr(errors, n), self.tolerance) for n in ("allowance", "bias")}
+        names = "allowance", "evident", "bias"
+        allowed = {name: xp.maximum(getattr(errors, name), self.tolerance) for name in names}
         columns, errors = form.raw + form.unbiasing, changed(errors, **allowed)
         system = LinearSystem.of(self.formula, columns, errors, form.weights.any())
         return system, form.rates[0] * duration

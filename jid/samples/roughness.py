@@ -50,6 +50,15 @@ class Roughness(NamedTuple):
     ripple: NumArray
     filtered: NumArray
 
+    def within(self, stated: NumArray) -> "Roughness":
+        """With no more noise than a `stated` size may fall short of. Zero states nothing."""
+        xp, noise = namespace(self.noise), self.noise
+        # Outliers and jumps count for little in a geometric mean.
+        usual = xp.exp(mean_where(xp.log(xp.where(noise > 0, noise, 1.0)), noise > 0))
+        share = xp.minimum(ratio(SAFETY * stated, xp.hypot(usual, self.correlated)), 1.0)
+        share = xp.where(stated > 0, share, 1.0)
+        return self._replace(noise=share * noise, white=self.white * (share == 1))
+
 
 class Differences:
     """The differences along one line, for any variables on it, each with `parallel` lines.

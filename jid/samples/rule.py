@@ -3,9 +3,7 @@
 Values may have leading axes, so that many versions of a record go through at once.
 """
 
-import functools
 import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -19,7 +17,7 @@ from jid.formula.expression import (
     Name,
     Piece,
     evaluate,
-    nodes,
+    leaves,
     shift_of,
 )
 from jid.formula.formula import Formula
@@ -32,15 +30,14 @@ Fields = Callable[[Expression], NumArray]
 
 # The entries that are worked on at once: what stays in NumPy's cache, and what XLA can hold.
 _KNOWN_ENTRIES, _TRACED_ENTRIES = 1 << 17, 1 << 22
-_FROM_MEANS = np.array([-1, 7, 7, -1]) / 12, np.array([1, -8, 37, 37, -8, 1]) / 60
 
 
 @dataclass
 class Rule:
-    """`tests` has a matrix for each axis and order. `smoothing` and `held` are as in `Plan`.
+    """`tests` has a matrix for each axis and order. `smoothing` is as in `Plan`.
 
     `interpolations` bring a variable to the common times, under each of its spellings, and `patch`
-    fills the holes in a field.
+    fills the holes in a field. `retiming` has the samples and weights that undo a spelling's lag.
     """
 
     lines: Sequence[Line]
@@ -50,8 +47,7 @@ class Rule:
     exact: Mapping[str, NumArray]
     functions: Functions
     smoothing: Mapping[Derivative, float]
-    held: Sequence[str] = ()
-    timing: int = 0
+    retiming: Mapping[str, tuple[NumArray, NumArray]] = field(default_factory=dict)
     finer: bool = False
     patch: Callable[[NumArray], NumArray] | None = None
     _differentiators: dict[tuple[int, float | None, int], Smoother | Stencils] = field(
@@ -89,28 +85,7 @@ class Rule:
             Name(name): array for name, array in named.items()
         }
         shape = np.broadcast_shapes(self.shape, *(array.shape for array in values.values()))
-        here = _Fields(self, known | dict(extra or {}), shape)
-        return self._held(here) if self.timing else here
-
-    def _held(self, here: "_Fields") -> Fields:
-        """A held value is the mean over a step, so the steps around a sample give its own."""
-        (line,), taps = self.lines, _FROM_MEANS[self.finer]
-        names = (leaf for leaf in here.known if isinstance(leaf, Name))
-        held = {name for name in names if shift_of(name.name).variable in self.held}
-        earliest = line.entries - len(taps) // 2 + (self.timing < 0)
-
-        def shifted(lag: int) -> Fields:
-            steps = (earliest + lag).clip(line.first, line.last)
-            moved = {name: here.known[name][..., steps] for name in held}
-            return _Fields(self, here.known | moved, here.shape)
-
-        def values(expression: Expression) -> NumArray:
-            if held.isdisjoint(nodes(expression)):
-                return here(expression)
-            parts = (tap * shifted(lag)(expression) for lag, tap in enumerate(taps))
-            return functools.reduce(operator.add, parts)
-
-        return values
+        return _Fields(self, known | dict(extra or {}), shape)
 
     def tested(self, fields: Fields, pieces: Sequence[Piece], versions: int = 1) -> NumArray:
         """(…, rows, pieces). Integrands are made a few at a time, and dropped before the next."""
@@ -178,10 +153,29 @@ class _Fields:
     shape: tuple[int, ...]
 
     def __call__(self, expression: Expression) -> NumArray:
-        xp = self.rule.xp
-        return xp.broadcast_to(
-            evaluate(expression, self._leaf, self.rule.functions, xp), self.shape
+        names = dict.fromkeys(leaves(expression)) if self.rule.retiming else {}
+        late = [
+            leaf for leaf in names if isinstance(leaf, Name) and leaf.name in self.rule.retiming
+        ]
+        return self.rule.xp.broadcast_to(self._retimed(expression, late, {}), self.shape)
+
+    def _retimed(
+        self, expression: Expression, late: list[Name], moved: dict[Name | Derivative, NumArray]
+    ) -> NumArray:
+        """Whole integrands are interpolated, since a function of a held value is held too."""
+        if not late:
+
+            def leaf(node: Name | Derivative) -> NumArray:
+                return moved[node] if node in moved else self._leaf(node)
+
+            return evaluate(expression, leaf, self.rule.functions, self.rule.xp)
+        name, *others = late
+        first, *rest = (
+            weights
+            * self._retimed(expression, others, moved | {name: self.known[name][..., steps]})
+            for steps, weights in zip(*self.rule.retiming[name.name], strict=True)
         )
+        return sum(rest, first)
 
     def _leaf(self, leaf: Name | Derivative) -> NumArray:
         if isinstance(leaf, Derivative) and leaf not in self.known:

@@ -17,6 +17,10 @@ from jid.samples.line import Line
 from jid.samples.plan import Scale
 from jid.samples.quadrature import WIDEST
 from jid.samples.splines import Splines
+from jid.solver.margins import SAFETY
+
+# Those of white and of correlated noise.
+Variances = tuple[NumArray, NumArray]
 
 # The solver's arrays hold 16 draws of each entry of [G | b].
 _MOST_ENTRIES, _LEAST_ROWS = 600_000, 4_096
@@ -44,9 +48,9 @@ def moving_names(formula: Formula) -> set[str]:
 
 
 def spline_scales(
-    data: Channels, formula: Formula, noise: Mapping[str, NumArray]
+    data: Channels, formula: Formula, noise: Mapping[str, Variances]
 ) -> tuple[Scale, ...]:
-    """`noise` is the variance of each channel's. Traced data get room for the finest splines."""
+    """`noise` is that of each channel. Traced data get room for the finest splines."""
     xp, dimension, paces, scales = namespace(data.lines[0].times), len(data.lines), [], []
     # A field's signal often fills only a corner of it.
     least = (sines.dictionary_count(len(formula.terms)) * dimension**2) ** (1 / dimension)
@@ -104,7 +108,7 @@ def _between_holes(
 
 
 def pace(
-    data: Channels, formula: Formula, noise: Mapping[str, NumArray], axis: int
+    data: Channels, formula: Formula, noise: Mapping[str, Variances], axis: int
 ) -> tuple[NumArray, NumArray]:
     """The common steps per radian at the RMS frequency of the fastest highest derivative.
 
@@ -115,13 +119,13 @@ def pace(
     # An input may jump at every sample; the response is what sets the pace.
     names = [name for name in data.measured if name in moving_names(formula)] or data.measured
 
-    def of(values: NumArray, clock: Line | None, variance: NumArray) -> NumArray:
+    def of(values: NumArray, clock: Line | None, variances: Variances) -> NumArray:
         others = tuple(slice(None, None, max(size // 24, 1)) for size in values.shape)
         kept = (*others[:axis], slice(None), *others[axis + 1 :])
         lines = values[kept] - values[kept].mean()
         lines = lines if data.holes is None else xp.where(data.holes[kept], np.nan, lines)
         lines, clock = xp.moveaxis(lines, axis, 0).reshape(line.size, -1), clock or line
-        lag, noisiness = _pace(lines, clock, order, variance)
+        lag, noisiness = _pace(lines, clock, order, variances)
         return xp.stack([lag * common / clock.usable.sum(), noisiness])
 
     items = {n: (data.measured[n].values, data.measured[n].line, noise[n]) for n in names}
@@ -129,7 +133,9 @@ def pace(
     return stepped(xp.fmax(paces[:, 0].min(), 0.1), 32), stepped(paces[:, 1].max(), 8)
 
 
-def _pace(lines: NumArray, line: Line, order: int, noise: NumArray) -> tuple[NumArray, NumArray]:
+def _pace(
+    lines: NumArray, line: Line, order: int, variances: Variances
+) -> tuple[NumArray, NumArray]:
     """At the first lag at which one more difference outgrows those of this `order`."""
     xp = namespace(lines)
     # An odd hop does not beat with a period of two or four samples.
@@ -139,6 +145,7 @@ def _pace(lines: NumArray, line: Line, order: int, noise: NumArray) -> tuple[Num
     groups = xp.asarray(np.pad(lags, (0, -len(lags) % at_once), "edge").reshape(-1, at_once))
     # White noise passes differences of these orders with these gains in power.
     gains = [math.comb(2 * k, k) for k in (order, order + 1)]
+    noise, correlated = variances
     lower, upper = (noise * gain for gain in gains)
 
     def tried(state: tuple[NumArray, ...]) -> tuple[NumArray, ...]:
@@ -157,7 +164,9 @@ def _pace(lines: NumArray, line: Line, order: int, noise: NumArray) -> tuple[Num
             for gain, rough in zip(gains, (low, high), strict=True)
         )
         chance = xp.maximum(10 / xp.sqrt(count), _SIGNIFICANT)
-        found = (slope > 0) & (bend >= xp.maximum(slope, upper * chance))
+        found = (slope > 0) & (
+            bend >= xp.maximum(slope, upper * chance + SAFETY * gains[1] * correlated)
+        )
         first = found.argmax()
         return state[0] + 1, found[first], lags[first], slope[first], bend[first]
 

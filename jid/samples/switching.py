@@ -35,6 +35,14 @@ def is_staircase(values: NumArray) -> NumArray:
     return (moves.sum() >= _LEAST_STAIRS) & (rests.sum() >= _MOSTLY * moves.sum())
 
 
+def is_rounded(values: NumArray) -> NumArray:
+    """Whether a series mostly moves by one level at a time."""
+    xp = namespace(values)
+    sizes = xp.abs(_changes(xp.atleast_1d(values))[0])
+    smallest = xp.where(sizes > 0, sizes, np.inf).min()
+    return mean_where(sizes < 1.01 * smallest, sizes > 0) >= _MOSTLY
+
+
 def without_repeats(values: SameArray) -> SameArray:
     """A sensor's staircase with NaN wherever it says nothing new; any other series as it is.
 
@@ -44,11 +52,8 @@ def without_repeats(values: SameArray) -> SameArray:
     if not values.ndim:
         return values
     xp, steps = namespace(values), _changes(values)[0]
-    sizes = xp.abs(steps)
-    moves = sizes > 0
-    smallest = xp.where(moves, sizes, np.inf).min()
-    one_level = mean_where(sizes < 1.01 * smallest, moves) >= _MOSTLY
-    fresh = xp.where(moves, values - one_level * xp.where(moves, steps, 0.0) / 2, np.nan)
+    moves = xp.abs(steps) > 0
+    fresh = xp.where(moves, values - is_rounded(values) * xp.where(moves, steps, 0.0) / 2, np.nan)
     return xp.where(is_staircase(values), fresh, values)
 
 

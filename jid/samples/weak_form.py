@@ -3,6 +3,8 @@
 What a plan leaves open is chosen here, by rules that also run on traced values.
 """
 
+import copy
+import dataclasses
 import functools
 import math
 import operator
@@ -26,18 +28,24 @@ from jid.runtime.backend import each, if_any, mapped, stop_gradient, surely
 from jid.runtime.sparse import along
 from jid.samples.band import sine_scales
 from jid.samples.channels import Channels
+from jid.samples.draws import NUDGE, change_between, tested_changes
 from jid.samples.families import PointTests, SineTests, SplineTests, TabulatedTests, Tests
 from jid.samples.line import Line
-from jid.samples.plan import Even, Plan, Scale
+from jid.samples.plan import Even, Plan, Scale, Timing
 from jid.samples.pointwise import possible_share
-from jid.samples.quadrature import QUADRATURES, WIDEST, Quadrature, lagrange
+from jid.samples.quadrature import QUADRATURES, WIDEST, Quadrature, blurred, lagrange
 from jid.samples.roughness import Differences, Roughness, roughness
-from jid.samples.rule import Rule
+from jid.samples.rule import Fields, Rule
 from jid.samples.scales import moving_names, spline_scales
+from jid.samples.smoothing import Stencils
 from jid.samples.unbiased import unbiasing
-from jid.solver.margins import NOISE_ERROR
+from jid.solver.margins import NOISE_ERROR, SAFETY
 
 _WIDTHS = np.array([10, 8, 6, 4, 2])
+# A wider polynomial would magnify the noise where a lag reaches beyond the last sample.
+_RETIMED_WIDTH = 4
+# A signal with fewer steps to a radian passes the differences that measure noise.
+_ROUGH_LAG = 3.0
 # A field's noise is examined on about this many points.
 _EXAMINED_POINTS, _LEAST_EXAMINED = 30_000, 24
 # Below this share of a variable's spread, the square of its noise is not worth working out.
@@ -88,6 +96,8 @@ class SampleForm:
         found = each(
             of, {name: (*channel[:4], name in states) for name, channel in channels.items()}
         )
+        for name in found.keys() & self.plan.stated:
+            found[name] = found[name].within(self.stated_levels[name])
         if any(self.formula.orders) or len(data.lines) > 1 or not found:
             return found
         share = xp.ones(())
@@ -95,12 +105,24 @@ class SampleForm:
             rule = self.rule_of(QUADRATURES["high-order"], tested=False)
             sizes = {name: errors.noise for name, errors in found.items()}
             share = possible_share(self.formula, rule, data.values, sizes)
+        # A richer law may explain part of a residual that is noise.
+        colour = SAFETY if self.formula.discrete and not self.plan.stated else 1.0
+        part = xp.minimum(share, 1.0)
+        share = part if self.plan.stated else share
         return {
-            name: Roughness(
-                xp.maximum(share * noise, channels[name].stated), *(share * e for e in rest)
+            name: Roughness(*(part * each for each in errors))._replace(
+                noise=xp.maximum(share * errors.noise, channels[name].stated),
+                colour=xp.maximum(part * errors.colour, colour),
             )
-            for name, (noise, *rest) in found.items()
+            for name, errors in found.items()
         }
+
+    @cached_property
+    def stated_levels(self) -> dict[str, NumArray]:
+        """The RMS of the noise that the caller stated."""
+        measured = self.fixed.measured
+        sizes = {name: measured[name].stated for name in self.plan.stated if name in measured}
+        return {name: mean_where(each**2, each == each) ** 0.5 for name, each in sizes.items()}
 
     @cached_property
     def variances(self) -> dict[str, NumArray]:
@@ -108,13 +130,19 @@ class SampleForm:
         found = each(lambda sizes: mean_where(sizes**2, sizes == sizes), noise)
         return dict.fromkeys(self.plan.switched, self.xp.zeros(())) | found
 
+    @property
+    def noises(self) -> dict[str, tuple[NumArray, NumArray]]:
+        """The variance of each channel's white noise, and that of its correlated noise."""
+        slower = {name: errors.correlated**2 for name, errors in self.errors.items()}
+        return {name: (white, slower.get(name, white)) for name, white in self.variances.items()}
+
     @cached_property
     def scales(self) -> tuple[Scale, ...]:
         if self.plan.scales is not None:
             return self.plan.scales
         if self.plan.family == "sines":
             return sine_scales(self.fixed, self.formula, self.plan.counts)[0]
-        return spline_scales(self.fixed, self.formula, self.variances)
+        return spline_scales(self.fixed, self.formula, self.noises)
 
     @property
     def rates(self) -> NumArray:
@@ -240,11 +268,73 @@ class SampleForm:
             data.exact,
             self.functions,
             dict(plan.smoothing),
-            plan.held,
-            plan.timings[0],
+            self._retiming(finer=not quadrature.spare),
             finer=not quadrature.spare,
             patch=data.patches and functools.partial(data.patches.fill, finer=not quadrature.spare),
         )
+
+    def _retiming(self, finer: bool) -> dict[str, tuple[NumArray, NumArray]]:
+        line, found = self.fixed.lines[0], {}
+        for name, lag, blur in self.plan.timings:
+            at = line.times + lag * line.unit * line.reach
+            if shift_of(name).variable in self.plan.switched:
+                # A polynomial would carry a switch far beyond the end of its stretch.
+                at = at.clip(line.times[line.first], line.times[line.last])
+            anchors = (line.entries + math.floor(lag)).clip(line.first, line.last)
+            rule = Quadrature(_RETIMED_WIDTH + 2 * finer, spare=0)
+            found[name] = line.stencils(rule, functools.partial(blurred, blur=blur), anchors, at)
+        return found
+
+    def under(self, plan: Plan) -> "SampleForm":
+        """The same with other `timings` or `quiet`, and all that does not depend on those."""
+        other = copy.copy(self)
+        other.plan = plan
+        vars(other).pop("unbiasing", None)
+        if plan.timings != self.plan.timings:
+            for name in ("raw", "lag_responses"):
+                vars(other).pop(name, None)
+            other.rule = dataclasses.replace(self.rule, retiming=other._retiming(finer=False))
+        return other
+
+    def retimed(self, timings: tuple[Timing, ...]) -> "SampleForm":
+        return self.under(changed(self.plan, timings=timings))
+
+    @cached_property
+    def slope(self) -> Stencils:
+        """The derivative along the first axis."""
+        return Stencils(self.fixed.lines[0])
+
+    @cached_property
+    def plain(self) -> Fields:
+        """The channels on the common grid, at the times that the record gives them."""
+        return dataclasses.replace(self.rule, retiming={}).fields(self.fixed.values)
+
+    @cached_property
+    def lag_responses(self) -> NumArray | None:
+        """For each of the formula's spellings, the change in [G | b] if it is read a step later.
+
+        Only the channels of a differential equation along one axis can be out of step.
+        """
+        data, formula, rule = self.fixed, self.formula, self.rule
+        names = [name for name in formula.spelled if shift_of(name).variable in data.measured]
+        # Unless the equation names the time, a lag of all its channels changes nothing. So that
+        # of one is the opposite of the others' together.
+        states = sorted(moving_names(formula) & set(names))
+        reference = None if formula.axes[0] in formula.spelled else [*states, *names, None][0]
+        names = [name for name in names if name != reference]
+        if len(data.lines) > 1 or not formula.orders[0] or formula.homogeneous or not names:
+            return None
+        (line,), before = data.lines, rule.fields(data.values)
+        values = self.xp.stack([self.plain(Name(name)) for name in names])
+        nudged = values + NUDGE * line.unit * self.slope(values, -1, 1)
+        change = {
+            name: change_between(before, rule.fields(data.values, {Name(name): nudged[place]}))
+            for place, name in enumerate(names)
+        }
+        found = dict(zip(names, stop_gradient(tested_changes(rule, formula, change)), strict=True))
+        total = functools.reduce(operator.add, found.values())
+        each = [found.get(name, -total * (name == reference)) for name in formula.spelled]
+        return self.xp.stack(each) / NUDGE
 
     def columns_by(self, rule: Rule) -> NumArray:
         return self.formula.mix(rule.tested(rule.fields(self.data.values), self.formula.pieces))
@@ -265,7 +355,10 @@ class SampleForm:
                 channel, reading = data.measured[variable], data.readings.get(name)
                 exact = reading and mean_where(reading.exact, data.lines[0].usable)
                 stated = channel.stated[examined].any()
-                sensors[name] = channel.values, self.errors[variable].noise, stated, exact
+                # In a slow signal, roughness that no test passes is noise all the same.
+                quiet = dict(self.plan.quiet).get(variable, 1.0)
+                share = self.xp.where(self.scales[0].lag < _ROUGH_LAG, quiet, 1.0)
+                sensors[name] = channel.values, share * self.errors[variable].noise, stated, exact
         variances = each(self._typical_variance, sensors)
         noisy = {
             name: variance for name, variance in variances.items() if not surely(variance == 0)

@@ -16,7 +16,8 @@ class Status(enum.IntEnum):
 
     Attributes:
         CERTIFIED: The rank is full, and each true coefficient lies within its bound.
-        NOT_IDENTIFIABLE: Some terms are dependent; only the others have bounds.
+        NOT_IDENTIFIABLE: Some terms are dependent, and only the others have bounds; or the
+            samples' noise swamps the equation.
         MISFIT: The dictionary cannot explain the target, so there are no bounds.
         INVALID: Something is not finite, or the simulation failed.
         SELECTED: The terms were pruned, and the data give no bounds that would hold if a dropped

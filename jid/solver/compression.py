@@ -74,6 +74,9 @@ def rotated(system: LinearSystem, stretches: int = 1) -> LinearSystem:
         )
         return xp.concatenate([within, shared], axis=1)
 
+    def together(shapes: NumArray | None) -> NumArray | None:
+        return None if shapes is None else mapped(lambda one: whole(one[None])[0], shapes)
+
     smaller = inside(columns)
     if is_traced(columns):
         # A change D leaves the span by E, and adds EᵀE to RᵀR. This keeps second derivatives true.
@@ -98,9 +101,10 @@ def rotated(system: LinearSystem, stretches: int = 1) -> LinearSystem:
             jacobian=linalg.triangle(errors.jacobian),
             deviation=None if errors.deviation is None else whole(errors.deviation[None])[0],
             drift=None if errors.drift is None else inside(weights * errors.drift),
-            slow=None
-            if errors.slow is None
-            else mapped(lambda one: whole(one[None])[0], errors.slow),
+            accumulated=None if errors.accumulated is None else whole(errors.accumulated),
+            slow=together(errors.slow),
+            lags=together(errors.lags),
+            alternatives=together(errors.alternatives),
             target_noise=noise,
             equations=errors.counted,
             shots=xp.ones(()) if errors.shots is None else errors.shots,

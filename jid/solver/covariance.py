@@ -1,12 +1,12 @@
 """The covariance of fitted coefficients, whatever their status. This runs on known values.
 
 With G = U Σ Vᵀ, an error e in the rows moves the coefficients by V Σ⁻¹ Uᵀe. If the residual is
-what the draws of the noise would leave, they stand for e. Otherwise two estimates are averaged:
+what the draws of the noise would leave, they stand for e. Otherwise they are rescaled row by row to
+the residual. Rows run along time or wavenumber, so this follows an uneven noise, or a coloured one.
 
-- the draws, rescaled row by row to the residual. Rows run along time or wavenumber, so this
-  follows an uneven noise, or a coloured one;
-- the residual's echoes: its products with U times slow cosines over the rows. They weigh the same
-  rows as Uᵀe at nearly the same frequencies, so they follow errors of any correlation.
+The residual's echoes are its products with U times slow cosines over the rows. They weigh the same
+rows as Uᵀe at nearly the same frequencies, so they follow errors of any correlation. If they are
+not what the rescaled draws would leave, the two estimates are averaged.
 """
 
 from collections.abc import Sequence
@@ -15,11 +15,11 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 from scipy.ndimage import gaussian_filter1d
-from scipy.special import ndtri, stdtrit
 
 from jid.runtime.arrays import EPS, NumArray, norm, ratio
 from jid.runtime.backend import host_or_jit
-from jid.solver.margins import CHANCE, FEWEST, STRETCHES
+from jid.solver.margins import CHANCE, FEWEST, ROUNDINGS, SAFETY, STRETCHES
+from jid.solver.nonlinear import student_factor
 from jid.solver.scaling import Scaled, scale
 from jid.solver.system import LinearSystem
 
@@ -73,7 +73,7 @@ def _factors(solved: Solved, stated: bool) -> list[np.ndarray]:
     """The columns for the draws, and those that only this system's targets share."""
     system, coefficients, relations, _ = solved
     scaled, terms, errors = scale(system), len(system.terms), system.uncertainty
-    draws = scaled.draws
+    draws = scaled.draws if scaled.accumulated is None else scaled.draws + scaled.accumulated
     if not scaled.valid:
         return [np.full((coefficients.size, n), np.nan) for n in (len(draws), 1)]
     units = scaled.scales[terms:] / scaled.scales[:terms, None]
@@ -137,15 +137,18 @@ class _RowErrors(NamedTuple):
         loudness, echoed = self._weights(residual, outside, in_b, stated)
         # Noise in the terms biases least squares by (GᵀG)⁻¹ δGᵀe.
         bias = np.tensordot(loudness**2 * outside, self.draws, 2)[:terms] @ gains / root
+        # Known errors, such as rounding, are spread evenly over the rows, and so would show.
+        known = min(
+            scaled.bound @ abs(vector), SAFETY * norm(residual) + ROUNDINGS * EPS * norm(vector)
+        )
         return np.column_stack(
             [
                 (loudness * draws @ U).T,
                 _narrowed(loudness * in_b * U.T),
                 echoed * (self.echoes @ residual).T,
                 bias,
-                U[: len(scaled.deviation)].T @ scaled.deviation @ vector,
-                # Known errors, such as rounding, are spread evenly over the rows.
-                np.eye(U.shape[1]) * (scaled.bound @ abs(vector)) / np.sqrt(scaled.rows),
+                U[: len(scaled.deviation)].T @ scaled.deviation @ vector / SAFETY,
+                np.eye(U.shape[1]) * known / np.sqrt(scaled.rows),
             ]
         )
 
@@ -156,7 +159,7 @@ class _RowErrors(NamedTuple):
         U, probes = self.U, self.echoes.reshape(-1, len(residual))
         gram = probes @ probes.T if len(probes) < len(U) else probes.T @ probes
         freedom = max(float(ratio(np.trace(gram) ** 2, np.sum(gram**2))), FEWEST)
-        wider = _widening(freedom)
+        wider = float(student_factor(freedom))
         expected = np.sum(draws**2, axis=0) + in_b**2 * (1 - np.sum(U**2, axis=1))
         noisy = expected > EPS * expected.max()
         if not noisy.any():
@@ -166,24 +169,29 @@ class _RowErrors(NamedTuple):
         else:
             # The reciprocal of a mean of n squares is too large by n / (n − 2).
             ratios = ratio(residual**2, expected * noisy) * (1 - 2 / max(len(draws), 4))
-        echoed = np.sum((draws @ probes.T) ** 2) + np.sum((probes * in_b) ** 2)
+
+        def echo(loudness: NumArray | float) -> float:
+            """The residual's, over that of the draws with each row this much louder."""
+            drawn = np.sum((loudness * draws @ probes.T) ** 2) + np.sum(
+                (loudness * in_b * probes) ** 2
+            )
+            return float(ratio(np.sum((probes @ residual) ** 2), drawn))
+
         # Neighbouring rows overlap, so they count by half.
-        spare = max((self.scaled.rows - U.shape[1]) / 2, 1.0)
-        doubt = max(
-            _doubt(ratios[noisy].mean(), spare, stated),
-            _doubt(ratio(np.sum((probes @ residual) ** 2), echoed), freedom, stated),
-        )
+        spare, overall = max((self.scaled.rows - U.shape[1]) / 2, 1.0), ratios[noisy].mean()
+        doubt = max(_doubt(overall, spare, stated), _doubt(echo(1.0), freedom, stated))
         width = max(len(U) / STRETCHES, FEWEST)
         local = ratio(*(gaussian_filter1d(rows, width) for rows in (ratios, 1.0 * noisy)))
-        power = (1 - doubt) * _widening(len(draws)) ** 2 + doubt / 2 * wider**2 * local
+        # The error may be louder or fainter than elsewhere at the frequencies of the terms.
+        tint = echo(np.sqrt(local))
+        tinted = _doubt(tint, freedom, stated=False)
+        echoing = doubt * tinted / 2
+        level = 1.0 if stated else overall * student_factor(2 * spare) ** 2
+        power = (1 - doubt) * student_factor(len(draws) or np.inf) ** 2 * level
+        power += (doubt - echoing) * wider**2 * local * tint**tinted
         if stated:
             power = power.clip(min=1.0)
-        return np.sqrt(power), wider * np.sqrt(doubt / 2)
-
-
-def _widening(freedom: float) -> float:
-    """A size measured on few samples has Student's tails; so 1.96 of it still cover 95 %."""
-    return float(stdtrit(freedom or np.inf, 0.975) / ndtri(0.975))
+        return np.sqrt(power), wider * np.sqrt(echoing)
 
 
 def _doubt(excess: float, freedom: float, stated: bool) -> float:

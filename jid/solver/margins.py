@@ -33,6 +33,10 @@ ROUNDINGS = 8.0
 HIDDEN = 6.0
 # A sensor may drift by this many times its noise, where the residual cannot rule that out.
 DRIFT = 9.0
+# A channel may be early or late by this many steps, where the residual cannot rule that out.
+LATE = 1.1
+# No sensor's noise is a smaller share of its range, so smoother samples were computed.
+COMPUTED = 1e-5
 # An error that is a function of the state, such as a missing term, may be the first of these times
 # its residual where the terms are far from alike, and at most the second.
 MIMICRY = 30.0
@@ -43,6 +47,8 @@ UNDETERMINED_SIZE = 10.0
 GAP = 30.0
 # A relative error beyond this would show in a plot, so nobody would take it for none.
 VISIBLE = 0.05
+# A fit that leaves this share of its target explains a tenth of it, and is of no use.
+LOST = 0.95
 
 # How the samples' differences are read. Sizes are shares of a variable's spread.
 

@@ -159,8 +159,10 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
 
     def with_relations() -> tuple[NumArray, NumArray]:
         relations, vectors, left = fitted(np.arange(terms), _refined(root, upper, upper))
-        steady = changed(scaled, slow=None, stepping=None)
-        margins, explained, _ = judge(steady, vectors, left, root, count, weakest, 0.0)
+        steady = changed(
+            scaled, accumulated=None, slow=None, lags=None, alternatives=None, stepping=None
+        )
+        margins, explained, *_ = judge(steady, vectors, left, root, count, weakest, 0.0)
         # The error in a column that was left out could hide as much of the target as it is large.
         hidden = SAFETY * norm(explained * ~kept)
         return _determined_bounds(fits, judgement.bounds, relations, margins, settled), hidden
@@ -200,7 +202,7 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
     shape, residual = system.b.shape[1:], ratio(norm(left), norm(b)) * norm(stop_gradient(b))
     bounds = without_derivative(bounds, live.columns, "error_bounds")
     certificate = Certificate(
-        status=status_of(valid, misfit, deficient).reshape(shape),
+        status=status_of(valid, misfit, deficient | (judgement.lost & ~homogeneous)).reshape(shape),
         rank=xp.asarray(found.rank),
         error_bounds=xp.reshape(bounds, (terms, *shape)),
         residual=xp.reshape(residual, shape),

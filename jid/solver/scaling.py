@@ -25,11 +25,16 @@ class Scaled(eqx.Module):
     deviation: Float[NumArray, "some columns"]
     drift: Float[NumArray, "rows terms"] | None
     target_noise: Float[NumArray, "rows targets"] | None
+    accumulated: Float[NumArray, "draws rows columns"] | None
     slow: Float[NumArray, "shapes rows columns"] | None
+    lags: Float[NumArray, "channels rows columns"] | None
+    alternatives: Float[NumArray, "readings rows columns"] | None
     colour: Float[NumArray, ""]
     level: Float[NumArray, ""]
     bias: Float[NumArray, ""]
     allowance: Float[NumArray, ""]
+    evident: Float[NumArray, ""] | None
+    disturbance: Float[NumArray, ""] | None
     stepping: Float[NumArray, ""] | None
     rows: Float[NumArray, ""]
     valid: Bool[NumArray, ""]
@@ -100,6 +105,10 @@ def scale(system: LinearSystem) -> Scaled:
     factorisation = EPS * (ROUNDINGS + SAFETY * xp.sqrt(xp.maximum(rows, terms)))
     deviation = columns[:0] if errors.deviation is None else weights * errors.deviation
     in_b = errors.target_noise
+
+    def scaled(change: NumArray | None) -> NumArray | None:
+        return None if change is None else weights * change / scales
+
     return Scaled(
         columns=weights * columns / scales,
         scales=scales,
@@ -110,11 +119,16 @@ def scale(system: LinearSystem) -> Scaled:
         deviation=deviation / scales,
         drift=None if errors.drift is None else weights * errors.drift / scales[:terms],
         target_noise=None if in_b is None else weights * in_b / scales[terms:],
-        slow=None if errors.slow is None else weights * errors.slow / scales,
+        accumulated=scaled(errors.accumulated),
+        slow=scaled(errors.slow),
+        lags=scaled(errors.lags),
+        alternatives=scaled(errors.alternatives),
         colour=xp.ones(()) if errors.colour is None else errors.colour.clip(min=1.0),
         level=errors.level,
         bias=errors.bias,
         allowance=errors.allowance,
+        evident=errors.evident,
+        disturbance=errors.disturbance,
         stepping=errors.stepping,
         rows=rows,
         valid=valid,

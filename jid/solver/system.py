@@ -31,6 +31,8 @@ from jid.runtime.serialisation import Picklable
 
 # An array, a number, or nested lists of numbers.
 Entries = ArrayLike | Sequence[object]
+# The parts of an `Uncertainty` that have an entry for each column of [G | b].
+_BY_COLUMN = "bound", "draws", "accumulated", "deviation", "slow", "lags", "alternatives"
 
 
 class Uncertainty(eqx.Module):
@@ -45,11 +47,16 @@ class Uncertainty(eqx.Module):
         level: The η that is known before any fit.
         bias: The relative error in the rates that the dictionary may absorb with no residual.
         allowance: The largest relative residual that such unseen error may explain.
+        evident: For measured samples, the part of that for which they show a cause.
+        disturbance: For those, the multiple of the noise's residual that a disturbance may leave.
         deviation: A signed estimate of a systematic error, whose columns may cancel.
         drift: The part of G that a slow drift of the data could have made. Rank may not rest on it.
         target_noise: The standard deviation of independent noise in each entry of b.
         colour: Correlated noise may do up to this many times the harm of the white `draws`.
+        accumulated: Further draws, of noise that accumulates. They excuse no residual.
         slow: The change under each shape of a sensor's drift, at about the noise's size.
+        lags: The change when each channel is read later, by as much as it may be late.
+        alternatives: The changes to other readings of the samples, which no residual can refute.
         stepping: For measured samples, the relative error of fixed steps, which they cannot show.
         equations, shots: How many rows and systems these stand for, if they were compressed.
     """
@@ -61,11 +68,16 @@ class Uncertainty(eqx.Module):
     level: Float[NumArray, ""]
     bias: Float[NumArray, ""]
     allowance: Float[NumArray, ""]
+    evident: Float[NumArray, ""] | None = None
+    disturbance: Float[NumArray, ""] | None = None
     deviation: Float[NumArray, "rows columns"] | None = None
     drift: Float[NumArray, "rows terms"] | None = None
     target_noise: Float[NumArray, "rows targets"] | None = None
     colour: Float[NumArray, ""] | None = None
+    accumulated: Float[NumArray, "draws rows columns"] | None = None
     slow: Float[NumArray, "shapes rows columns"] | None = None
+    lags: Float[NumArray, "channels rows columns"] | None = None
+    alternatives: Float[NumArray, "readings rows columns"] | None = None
     stepping: Float[NumArray, ""] | None = None
     equations: Float[NumArray, ""] | None = None
     shots: Float[NumArray, ""] | None = None
@@ -211,7 +223,7 @@ class LinearSystem(Picklable):
         errors, found = self.uncertainty, []
         for terms, targets in ([np.array(indices) for indices in block] for block in self.blocks):
             both = np.r_[terms, len(self.terms) + targets]
-            places = dict.fromkeys(["bound", "draws", "deviation", "slow"], both)
+            places = dict.fromkeys(_BY_COLUMN, both)
             places |= {"jacobian": terms, "drift": terms, "target_noise": targets}
             arrays = {name: getattr(errors, name) for name in places}
             picked = {n: array[..., places[n]] for n, array in arrays.items() if array is not None}
@@ -345,11 +357,13 @@ def _joined_uncertainty(systems: Sequence[LinearSystem], xp: ModuleType) -> Unce
             return xp.concatenate(arrays)
         # What a part lacks is zero, and one with few draws repeats them.
         *count, _, width = max(array.shape for array in present)
+        if name == "accumulated":
+            count = [max(len(part.draws) for part in parts)]
         arrays = [
             xp.resize(np.zeros(0) if array is None else array, (*count, len(part.weights), width))
             for array, part in zip(arrays, parts, strict=True)
         ]
-        if name == "draws":
+        if name in ("draws", "accumulated"):
             # Shots draw from the same random numbers; fresh signs make them independent.
             flips = signs(hashed(hashed(ends)[:, None] + np.arange(*count, dtype=np.uint32)))
             arrays = [

@@ -96,7 +96,7 @@ def test_a_conservation_law_is_named():
 def test_a_constant_input_leaves_the_other_coefficients_their_bounds():
     t, states = trajectory(lambda t, s: [s[1], 1 - 2 * s[0] - 0.3 * s[1]], [0, 0], 20, COUNT, 1e-9)
     data = samples(t, [*states, np.ones(COUNT)], names="xvu")
-    (equation,) = jid.identify(data, "dt(v) ~ 1 + u + u^2 + x + v").equations
+    equation = jid.identify(data, ["dt(x) ~ v", "dt(v) ~ 1 + u + u^2 + x + v"])["dt(v)"]
     assert equation.to_dict()["error_bounds"][:3] == [None] * 3
     assert (np.abs(equation.coefficients[3:] - [-2, -0.3]) <= equation.error_bounds[3:]).all()
     assert equation.error_bounds[3:].max() < 1e-3
@@ -149,7 +149,7 @@ def test_stated_noise_widens_bounds_but_cannot_hide_what_the_samples_show():
         bounds(jid.identify(noisy, QUADRATIC, noise=level)) for level in (None, 1e-2, 1e-9)
     )
     np.testing.assert_allclose(stated, found, rtol=0.3)
-    np.testing.assert_allclose(understated, found, rtol=0.01)
+    assert np.isinf(understated).all()
     small, large = (
         bounds(jid.identify(samples(t, states), QUADRATIC, noise=level)) for level in (1e-4, 1e-3)
     )

@@ -101,7 +101,7 @@ def test_a_dropped_weak_term_breaks_no_bound():
 
 def test_a_selected_fit_has_errors_but_no_bounds_even_when_refined_or_saved():
     t, states = trajectory(lambda t, x: 2 - x, [0], 6, 601)
-    data = samples(t, states + 0.05 * np.random.default_rng(0).normal(size=states.shape))
+    data = samples(t, states + 0.06 * np.random.default_rng(0).normal(size=states.shape))
     fit = jid.identify(data, "dt(x) ~ poly(x, degree=3)", select=True)
     for each in (fit, jid.refine(jid.Fit.from_dict(fit.to_dict()), data)):
         (found,) = each.equations

@@ -139,7 +139,7 @@ def tank(cause):
 def test_advice_names_the_cause_of_a_misfit(cause):
     advice = jid.identify(tank(cause), "dt(x) ~ x + u").advice
     first = next(text for text in advice if "residual" in text)
-    assert cause in first and "no simple term" not in first
+    assert cause in first and "white noise" not in first
     assert cause != "jump" or abs(float(re.search(r"t = ([\d.]+)", first)[1]) - 12) < 0.5
 
 

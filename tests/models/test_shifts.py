@@ -146,7 +146,8 @@ def test_a_model_in_discrete_time(tmp_path):
     np.testing.assert_allclose([run["x"], run["y"]], [x[:20], y[:20]], atol=1e-9)
     holed = samples(t, [np.where(t == 150, np.nan, x), y])
     assert max(model.score(holed, horizon=5).values()) < 1e-10
-    assert model.score(holed)["x"] > 0.1
+    # Chaos makes a free run leave a record that differs by a trifle.
+    assert model.score(samples(t, [x + 1e-9, y]))["x"] > 0.1
     with pytest.raises(ValueError, match="does not divide"):
         model.simulate([0.1, 0.1], 2 * t)
     with pytest.raises(RuntimeError, match="blew up"):

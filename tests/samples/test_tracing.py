@@ -102,7 +102,7 @@ def test_a_plan_carries_a_held_input_and_a_smoothed_slope_into_traced_code():
     y = np.sin(3 * T) + 1e-3 * random.normal(size=len(T))
     formula, data = "dt(x) ~ x + f + y*dt(y)", samples(T, [x, f, y], "xfy")
     plan = jid.plan(data, formula, inputs=["f"])
-    assert (plan.switched, plan.timings, len(plan.smoothing)) == (("f",), (1,), 1)
+    assert (plan.switched, round(plan.timings[0].lag, 1), len(plan.smoothing)) == (("f",), -0.5, 1)
 
     def solve(data, plan=None):
         return jid.recover(jid.assemble(data, formula, inputs=["f"], plan=plan))

@@ -54,13 +54,31 @@ def selects_the_true_terms(kind, index):
     return [list(e.terms) for e in fit.equations] == [list(terms[c != 0]) for c in truth.T]
 
 
-def a_smooth_input_is_not_taken_to_be_held():
-    """A hold would make it half a step late, and the errors would have to allow for that."""
-    rates = np.array([1.3, 2.9, 5.0])
-    waves = np.exp(1j * np.outer(T, rates))
-    x, u = (waves / (1 + 1j * rates)).imag.sum(axis=1), waves.imag.sum(axis=1)
-    data = samples(T, [x + 1e-3 * white(0), u], "xu")
-    return bounds(jid.identify(data, "dt(x) ~ x + u", inputs=["u"])).max() < 0.01
+def a_held_input_is_found():
+    u, x, decay = np.sin(3 * T) + np.cos(7.3 * T), np.zeros(len(T)), np.exp(-2 * T[1])
+    for k in range(len(T) - 1):
+        x[k + 1] = decay * x[k] + 1.5 * (1 - decay) * u[k]
+    return jid.identify(samples(T, [x + 1e-3 * white(0), u], "xu"), "dt(x) ~ x + u").timing == 1
+
+
+def circle(late, noise):
+    states = [np.sin(T), np.cos(T - late * T[1])] + noise * white(0, (2, len(T)))
+    return jid.identify(samples(T, states), "dt(x), dt(y) ~ x + y")
+
+
+def a_lag_that_leaves_no_trace_is_covered():
+    fit = circle(0.5, 1e-3)
+    return (abs(coefficients(fit) - [[0, -1], [1, 0]]) <= bounds(fit)).all()
+
+
+def computed_states_share_a_clock():
+    return bounds(circle(0.0, 1e-9)).max() < 1e-4
+
+
+def a_fit_that_explains_next_to_nothing_is_not_certified():
+    u = np.sin(2 * T)
+    data = samples(T, [0.3 * np.roll(u, 1) + white(0), u], "yu")
+    return statuses(jid.identify(data, f"y ~ u(t - {T[1]})")) == ["not_identifiable"]
 
 
 def standard_errors_are_steady():
@@ -91,11 +109,10 @@ def ten_samples_are_of_use():
     return abs(coefficients(fit) + 0.5) < bounds(fit) < 0.5
 
 
-def noise_may_be_stated_a_little_low():
-    t = np.arange(20_000.0)
-    u = np.sin(t / 7)
-    data = samples(t, [2 * np.roll(u, 1) + 0.1 * white(0, t.size), u], "yu")
-    return jid.identify(data, "y ~ u(t - 1)", noise={"y": 0.094}).certified
+def the_bias_of_a_square_is_removed():
+    x = 2 * np.sin(T)
+    data = samples(T, [x + 0.2 * white(0), x**2])
+    return abs(coefficients(jid.identify(data, "y ~ 1 + x^2"))[0, 0]) < 0.02
 
 
 def a_constant_has_no_slope():
@@ -160,11 +177,14 @@ def lorenz_keeps_its_simple_terms():
 # The value that takes a constant out, and a check with its arguments. The checks run in NumPy,
 # since a compiled program would keep the value that it was traced with.
 CHECKS = {
-    "CLEARLY_WORSE": (1e3, a_smooth_input_is_not_taken_to_be_held),
+    "CLEARLY_WORSE": (1e3, a_held_input_is_found),
+    "LATE": (0.0, a_lag_that_leaves_no_trace_is_covered),
+    "COMPUTED": (1e-30, computed_states_share_a_clock),
+    "LOST": (np.inf, a_fit_that_explains_next_to_nothing_is_not_certified),
     "CHANCE": (1.0, bounds_hold, "drift", 54),
-    "SAFETY": (1.0, bounds_hold, "mixed", 106),
+    "SAFETY": (1.0, bounds_hold, "drift", 17),
     "ALIKE": (1.0, is_certified, "correlated", 1),
-    "NOISE_ERROR": (1e-9, noise_may_be_stated_a_little_low),
+    "NOISE_ERROR": (1e-9, the_bias_of_a_square_is_removed),
     "FEWEST": (1, ten_samples_are_of_use),
     "DRAWS": (4, standard_errors_are_steady),
     "STRETCHES": (10**6, slow_errors_are_counted),
@@ -183,7 +203,7 @@ CHECKS = {
     "LARGEST_SHELF": (np.inf, is_certified, "white", 4),
     "RICHER_DEGREE": (0, a_map_is_a_misfit, lambda x, _: 16 * x**5 - 20 * x**3 + 5 * x, "x + x^3"),
     "RICHER_PAST": (0, a_map_is_a_misfit, lambda x, y: 1 - 1.4 * x**2 + 0.3 * y, "1 + x^2"),
-    "LOOSEST": (np.inf, is_useful, "mixed", 7),
+    "LOOSEST": (np.inf, is_useful, "white", 84),
     "FADE": (np.inf, is_no_misfit, "mixed", 412),
     "ALWAYS_HIDDEN": (0.0, bounds_hold, "mixed", 80),
     "SOLVER_TOLERANCE": (0.0, a_solvers_small_error_is_no_misfit),

@@ -1,0 +1,50 @@
+"""A sensor that also sees an input, and so jumps when that does.
+
+Between the jumps such a record obeys other coefficients exactly, so only the jumps can tell.
+"""
+
+from jid.formula.expression import Name
+from jid.runtime.arrays import NumArray, namespace, ratio
+from jid.runtime.backend import stop_gradient
+from jid.samples.scales import moving_names
+from jid.samples.weak_form import SampleForm
+from jid.solver.margins import SAFETY
+
+
+def feedthrough(form: SampleForm) -> list[NumArray]:
+    """For each input that jumps, the change in [G | b] if the sensors are rid of their share."""
+    plan, data, formula = form.plan, form.fixed, form.formula
+    states = moving_names(formula) | set(plan.states)
+    inputs = sorted({*plan.switched, *dict(plan.jumping)} - states)
+    inputs = [name for name in inputs if name in formula.spelled]
+    if not inputs or data.elapsed is None or not formula.orders[0]:
+        return []
+    xp, (line,) = form.xp, data.lines
+    values = {name: form.plain(Name(name)) for name in data.measured if name in formula.spelled}
+    lapses = xp.diff(data.elapsed)
+    # Neither a new run nor a gap is a jump.
+    unbroken = line.usable[1:] & (lapses > 0) & (lapses < SAFETY * line.mean_step)
+    found = []
+    for name in inputs:
+        steps = xp.diff(values[name]) * unbroken
+        rid = {
+            Name(sensor): read - _share(xp.diff(read) * unbroken, steps) * values[name]
+            for sensor, read in values.items()
+            if sensor not in (name, *plan.switched)
+        }
+        tested = form.rule.tested(form.rule.fields(data.values, rid), formula.pieces)
+        found.append(formula.mix(tested) - form.raw)
+    return stop_gradient(found)
+
+
+def _share(changes: NumArray, steps: NumArray) -> NumArray:
+    """That of the input's `steps` in a sensor's `changes`, at once or a sample later."""
+    xp = namespace(changes, steps)
+    weights = ratio(steps, xp.abs(steps).max()) ** 3
+    shares = []
+    for later in (0, 1):
+        here = xp.roll(changes, -later)
+        before, after = (weights @ (here - xp.roll(here, side)) for side in (1, -1))
+        # A kink stands out on one side alone.
+        shares.append(xp.where(abs(before) < abs(after), before, after) * (before * after > 0))
+    return ratio(xp.where(abs(shares[0]) > abs(shares[1]), *shares), weights @ steps)

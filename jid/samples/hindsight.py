@@ -1,0 +1,154 @@
+"""What the residual of a differential equation says about the noise, beyond the samples' roughness.
+
+With few samples to a cycle, the signal itself is as rough as noise. Noise would stay in the
+residual, though, so no channel has more than would leave all of that.
+
+A residual may also be louder than white noise leaves, and have the spectrum of noise that
+accumulates: in a sensor, as that of a running total does, or in the state, as a disturbance's does.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import scipy.fft
+from scipy.special import chdtri, ndtr
+
+from jid.runtime.arrays import EPS, NumArray, changed, hashed, norm, ratio, signs
+from jid.runtime.sparse import along
+from jid.samples.draws import NUDGE, changes, tested_changes
+from jid.samples.noise import channel_draws, noise_at
+from jid.samples.scales import moving_names
+from jid.samples.weak_form import SampleForm
+from jid.solver.lags import projection
+from jid.solver.margins import ALIKE, CHANCE, COMPUTED, ORDER, SAFETY
+from jid.solver.system import LinearSystem
+
+# The steps of a random walk, over the white noise that its differences pass for.
+_STEPS = math.sqrt(math.comb(2 * ORDER, ORDER) / math.comb(2 * ORDER - 2, ORDER - 1))
+# The powers of accumulating noise that are tried, against that of white noise.
+_MIXES = np.geomspace(1e-2, 1e4, 13)[:, None]
+# The frequencies are pooled in so many bands. Correlated noise may fall off from these corners;
+# from lower ones, no record could tell it from a walk.
+_BANDS, _CORNERS = 24, 2.0 ** np.arange(4, 12)[:, None]
+
+
+class Leftovers(NamedTuple):
+    """The least squares of a known system: `vectors` v with [G | b] v the weighted `residuals`."""
+
+    weights: np.ndarray
+    basis: np.ndarray
+    vectors: np.ndarray
+    residuals: np.ndarray
+
+    @classmethod
+    def of(cls, form: SampleForm, system: LinearSystem) -> "Leftovers | None":
+        """None unless it is that of a differential equation along one axis, with rows to spare."""
+        formula, errors, (G, b) = form.formula, system.uncertainty, system.weighted()
+        if len(form.data.lines) > 1 or not formula.orders[0]:
+            return None
+        if errors.counted <= G.shape[1] or not np.isfinite(G.sum() + b.sum() + errors.draws.sum()):
+            return None
+        basis, fits = projection(ratio(G, norm(G)), b)
+        fits = ratio(fits, norm(G)[:, None])
+        vectors = np.r_[-fits, np.eye(b.shape[1])]
+        return cls(np.asarray(errors.weights)[:, None], basis, vectors, b - G @ fits)
+
+    def left_by(self, draws: NumArray) -> np.ndarray:
+        """`(draws, rows, targets)`: the residuals that some draws of an error would leave."""
+        errors = self.weights * (draws @ self.vectors)
+        return errors - self.basis @ (self.basis.T @ errors)
+
+    def possible(self, draws: NumArray) -> float:
+        """The largest share of such an error that could have left residuals so small."""
+        powers = np.mean(self.left_by(draws) ** 2, axis=0)
+        shares, (rows, terms) = ratio(powers, powers.sum(axis=0)), self.basis.shape
+        # Neighbouring rows overlap, so they count by half. A few may hold all the noise.
+        freedom = np.minimum(ratio(1.0, np.sum(shares**2, axis=0)), rows - terms) / 2
+        least = chdtri(freedom, ndtr(CHANCE + 1)) / freedom * powers.sum(axis=0)
+        return float(np.fmin.reduce(norm(self.residuals) / np.sqrt(least), initial=1.0))
+
+
+def quieter(form: SampleForm, left: Leftovers, draws: NumArray) -> SampleForm | None:
+    """The form with less noise, if it has far less residual than its `draws` would leave."""
+    if left.possible(draws) > 1 / SAFETY:
+        return None
+    guessed = [name for name in form.errors if not form.data.measured[name].stated.any()]
+    shares = tuple((name, left.possible(channel_draws(form, name))) for name in guessed)
+    return form.under(changed(form.plan, quiet=shares))
+
+
+def accumulated(form: SampleForm, left: Leftovers, draws: NumArray) -> np.ndarray | None:
+    """As in `Uncertainty`. Of the spectra that suit a residual, that which hides most is taken."""
+    white, values = left.left_by(draws), form.data.values
+    loud = norm(left.residuals) > ALIKE * norm(white, (0, 1)) / np.sqrt(len(draws))
+    states = sorted(moving_names(form.formula) & form.errors.keys())
+    states = [n for n in states if form.variances[n] > (COMPUTED * values[n].std()) ** 2]
+    if not loud.any() or not states:
+        return None
+    flips = signs(hashed(~form.data.lines[0].entries), np.arange(len(draws))[:, None] % 32)
+    pushes = np.zeros(draws.shape)
+    pushes[..., len(form.formula.terms) :] = along(form.rule.tests[0][0], flips, -1)[..., None]
+    kinds = [
+        pushes,
+        *(_walks(form, name, np.roll(flips, k + 1, 0)) for k, name in enumerate(states)),
+    ]
+    spectra = _Spectra(form, left, white)
+    fits = np.array([spectra.mixed(left.left_by(kind)) for kind in kinds])
+    deviances, sizes = fits.swapaxes(0, 1)
+    # A walk is no rougher than the samples are.
+    deviances[1:] += np.where(sizes[1:] > SAFETY, np.inf, -CHANCE)
+    # One that is just as rough stands unless the residual refutes it.
+    natural = (abs(np.log(sizes[1:] + EPS)) < np.log(SAFETY)).any(axis=0)
+    evidence = spectra.stationary() - deviances.min(axis=0)
+    likely = loud & (evidence > np.where(natural, -CHANCE, CHANCE**2))
+    sizes *= likely & (np.arange(len(kinds))[:, None] == deviances.argmin(axis=0))
+    if not sizes.any():
+        return None
+    pushes[..., len(form.formula.terms) :] *= sizes[0]
+    return pushes + np.tensordot(sizes[1:].max(axis=1), kinds[1:], 1)
+
+
+def _walks(form: SampleForm, name: str, flips: np.ndarray) -> NumArray:
+    """Draws of the error if all the noise of this channel were a random walk's."""
+    values, line = form.data.values, form.data.measured[name].line or form.data.lines[0]
+    walks = np.cumsum(_STEPS * noise_at(form, name, [1]) * flips, axis=-1)
+    moved = values[name] + NUDGE * (walks - walks[:, line.first])
+    change = {name: changes(form.rule, values, {name: moved})}
+    return tested_changes(form.rule, form.formula, change, len(flips))[0] / NUDGE
+
+
+class _Spectra:
+    """Whittle's likelihood of each residual, in bands of frequency."""
+
+    def __init__(self, form: SampleForm, left: Leftovers, white: np.ndarray) -> None:
+        self.used, self.sines = left.weights[:, 0] > 0, form.plan.family == "sines"
+        edges = np.unique(np.geomspace(1, self.used.sum() + 1, _BANDS).round().astype(int)) - 1
+        self.starts, self.counts = edges[:-1], np.diff(edges)
+        self.seen, self.white = self._powers(left.residuals[None]), self._powers(white)
+
+    def _powers(self, draws: np.ndarray) -> np.ndarray:
+        """`(targets, 1, bands)`. Sines run along frequency already, and splines along time."""
+        rows = draws[:, self.used] if self.sines else scipy.fft.dct(draws[:, self.used], axis=1)
+        powers = np.add.reduceat(np.mean(rows**2, axis=0), self.starts).T[:, None] / self.counts
+        return powers + EPS * powers.max(axis=-1, keepdims=True)
+
+    def _deviances(self, shapes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Those of `(targets, some, bands)` shapes, each at its best level; and those levels."""
+        levels = (self.seen / shapes) @ self.counts / self.counts.sum()
+        deviances = np.log(levels[..., None] * shapes) @ self.counts
+        return np.nan_to_num(deviances, nan=np.inf, neginf=np.inf), levels
+
+    def stationary(self) -> np.ndarray:
+        """The least deviance of white, correlated or filtered noise in the sensors."""
+        middles = self.starts + (self.counts + 1) / 2
+        filters = np.concatenate([1 + (middles / _CORNERS) ** power for power in (2, 4, 8)])
+        return self._deviances(self.white / filters)[0].min(axis=1)
+
+    def mixed(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The least deviance of white noise plus a multiple of these draws, and that multiple."""
+        powers = self._powers(draws)
+        mixes = _MIXES * ratio(self.white @ self.counts, powers @ self.counts)[..., None]
+        deviances, levels = self._deviances(self.white + mixes * powers)
+        best = np.arange(len(deviances)), deviances.argmin(axis=1)
+        return deviances[best], np.sqrt(levels * mixes[..., 0])[best]
