@@ -89,10 +89,11 @@ def accumulated(form: SampleForm, left: Leftovers, draws: NumArray) -> np.ndarra
     flips = signs(hashed(~form.data.lines[0].entries), np.arange(len(draws))[:, None] % 32)
     pushes = np.zeros(draws.shape)
     pushes[..., len(form.formula.terms) :] = along(form.rule.tests[0][0], flips, -1)[..., None]
-    kinds = [
-        pushes,
-        *(_walks(form, name, np.roll(flips, k + 1, 0)) for k, name in enumerate(states)),
-    ]
+    kinds = [pushes]
+    for place, name in enumerate(states, 1):
+        # What a filter has smoothed moves further between distant samples than such a walk could.
+        if form.errors[name].correlated ** 2 < form.variances[name] * flips.shape[1] / ORDER:
+            kinds.append(_walks(form, name, np.roll(flips, place, 0)))
     spectra = _Spectra(form, left, white)
     fits = np.array([spectra.mixed(left.left_by(kind)) for kind in kinds])
     deviances, sizes = fits.swapaxes(0, 1)
@@ -106,7 +107,7 @@ def accumulated(form: SampleForm, left: Leftovers, draws: NumArray) -> np.ndarra
     if not sizes.any():
         return None
     pushes[..., len(form.formula.terms) :] *= sizes[0]
-    return pushes + np.tensordot(sizes[1:].max(axis=1), kinds[1:], 1)
+    return np.tensordot(np.r_[1.0, sizes[1:].max(axis=1)], kinds, 1)
 
 
 def _walks(form: SampleForm, name: str, flips: np.ndarray) -> NumArray:

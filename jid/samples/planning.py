@@ -12,18 +12,20 @@ from jid.samples.channels import Run
 from jid.samples.jumps import differentiated, jump_steps
 from jid.samples.plan import Plan
 from jid.samples.quadrature import QUADRATURES
-from jid.samples.scales import moving_names, pace
+from jid.samples.scales import bulk_lag, moving_names, pace, spline_scales
 from jid.samples.smoothing import smoothing_stride
 from jid.samples.switching import is_rounded, is_staircase, is_switched
 from jid.samples.timing import timed
 from jid.samples.weak_form import SampleForm
-from jid.solver.margins import CLEARLY_WORSE
+from jid.solver.margins import CLEARLY_WORSE, LOST, SAFETY
 
 FormOf = Callable[[Sequence[Run], Plan], SampleForm]
 Jumping = tuple[tuple[str, int], ...]
 
 # With a relative residual below this, the inputs explain a state's jumps.
 _EXPLAINED = 0.01
+# With one above this, the tests may be too fine.
+_SWAMPED = 0.3
 # With so many levels, a converter's rounding is noise like any other.
 _FINE_LEVELS = 100
 
@@ -138,7 +140,24 @@ def _settled(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleForm:
         )
         form.plan = changed(form.plan, switched=tuple(switched), smoothing=_smoothing(form))
     form.plan = changed(form.plan, scales=form.scales, width=form.width)
-    return timed(form) if plan.family == "compact" else form
+    return timed(_coarsened(form_of, runs, form)) if plan.family == "compact" else form
+
+
+def _coarsened(form_of: FormOf, runs: Sequence[Run], form: SampleForm) -> SampleForm:
+    """Wider splines, if those in hand follow a fine structure that is mostly error.
+
+    They still resolve the bulk of the signal, so they hide no term that shapes it.
+    """
+    data, formula = form.fixed, form.formula
+    if len(data.lines) > 1 or not formula.orders[0] or formula.homogeneous:
+        return form
+    residual = _residual(form, form.raw) / np.sqrt(len(formula.targets))
+    lag = bulk_lag(data, formula) / SAFETY if residual > _SWAMPED else 0.0
+    if lag < SAFETY * form.scales[0].lag:
+        return form
+    wider = form_of(runs, changed(form.plan, scales=spline_scales(data, formula, form.noises, lag)))
+    remaining = _residual(wider, wider.raw) / np.sqrt(len(formula.targets))
+    return wider if SAFETY * remaining < residual or residual > LOST > remaining else form
 
 
 def _forcings(form: SampleForm) -> dict[str, NumArray]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jid.formula.expression import Derivative, Name, nodes, shift_of
 from jid.formula.formula import Formula
-from jid.runtime.arrays import NumArray, changed, namespace, ratio, stepped
+from jid.runtime.arrays import NumArray, changed, namespace, ratio, rms, stepped
 from jid.runtime.backend import each, surely, while_loop
 from jid.samples import sines
 from jid.samples.channels import Channels
@@ -48,7 +48,7 @@ def moving_names(formula: Formula) -> set[str]:
 
 
 def spline_scales(
-    data: Channels, formula: Formula, noise: Mapping[str, Variances]
+    data: Channels, formula: Formula, noise: Mapping[str, Variances], least_lag: float = 0.0
 ) -> tuple[Scale, ...]:
     """`noise` is that of each channel. Traced data get room for the finest splines."""
     xp, dimension, paces, scales = namespace(data.lines[0].times), len(data.lines), [], []
@@ -57,6 +57,7 @@ def spline_scales(
     for axis, (line, zeros) in enumerate(zip(data.lines, formula.orders, strict=True)):
         order, degree = max(zeros, 1), degree_for(zeros)
         lag, noisiness = pace(data, formula, noise, axis)
+        lag = xp.maximum(lag, least_lag)
         if dimension == 1:
             angle = _COARSEST * (noisiness / _AFFORDED) ** (1 / (order + 0.5))
             stride = lag * angle.clip(_FINEST, _COARSEST)
@@ -105,6 +106,17 @@ def _between_holes(
         return xp.where(varies, (0.8 * strides).clip(min=_SHORTEST_STRIDE), strides)
 
     return while_loop(crowded, shorter, xp.stack(strides))
+
+
+def bulk_lag(data: Channels, formula: Formula) -> float:
+    """The steps in which the fastest of some known series moves by its own spread: one radian."""
+    found = [float(data.shape[0])]
+    for name in moving_names(formula) & data.measured.keys():
+        channel = data.measured[name]
+        values = channel.values[(channel.line or data.lines[0]).usable]
+        moved = (k for k in _lags(len(values), 1) if rms(values[k:] - values[:-k]) > values.std())
+        found.append(next(moved, len(values)) * data.lines[0].usable.sum() / len(values))
+    return min(found)
 
 
 def pace(

@@ -36,11 +36,12 @@ def lag_shapes(form: SampleForm, noise: NumArray) -> NumArray | None:
         return None
     measured = 1.0 if form.plan.timings else 1 - 1 / (1 + (noise / COMPUTED) ** FADE)
     forcings, common, sizes = _forcings(form), form.fixed.lines[0], []
+    # One state that is late against all others is this far from a lag that they all share.
+    alone = np.sqrt(1 - 1 / max(len(form.fixed.measured), 2))
     for name in form.formula.spelled:
         channel = form.fixed.measured.get(shift_of(name).variable)
         step = ((channel and channel.line) or common).mean_step / common.mean_step
-        # Two states may each be off by so much, in opposite directions.
-        sizes.append(LATE * step * (1.0 if name in forcings else measured / np.sqrt(2)))
+        sizes.append(LATE * step * (1.0 if name in forcings else measured * alone))
     return form.xp.stack(sizes)[:, None, None] * form.lag_responses
 
 

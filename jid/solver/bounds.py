@@ -4,7 +4,7 @@ The true coefficients satisfy G c* = b + e, where e = δG c* − δb collects ev
 So c* − c = G⁺e exactly, and only the part of e outside the range of G shows, as the residual.
 With weighted rows and unit columns, the bound on a coefficient is
 
-    ‖(worst + absorbed + mimicked, random + attenuation, slow, late)‖ / (1 − (CHANCE / clearance)²)
+    (worst + absorbed + mimicked + random + attenuation + slow + late) / (1 − (CHANCE / clearance)²)
 
     worst       = g (k + HIDDEN (1 + (CHANCE / ν)²) u) + SAFETY |the moves to `alternatives`|
     random      = CHANCE SAFETY √(E[(G⁺e)²] + g² (n² − w²) / ν)
@@ -13,7 +13,8 @@ With weighted rows and unit columns, the bound on a coefficient is
     attenuation = SAFETY (n / w)² |(GᵀG)⁻¹ E[δGᵀe]|
     absorbed    = SAFETY min(g, SAFETY) bias ‖b‖
     mimicked    = g (M (s ⊖ (x + a)) + min(M r, stepping)
-                     + max(clip(f² − HIDDEN, 0, M) y, min(ĝ, MIMICRY) min(r ⊖ (x + evident), y))
+                     + max(clip(f² − HIDDEN, 0, M) y,
+                           min(ĝ, SAFETY HIDDEN) min(r ⊖ (x + evident), y))
                      + min(ĝ / HIDDEN, MIMICRY) min(n − w, evident)) ‖b‖, for y = min(r ⊖ x, a)
 
 E is the mean over the draws of the noise, p ⊖ q = √max(p² − q², 0), and the capitals are in
@@ -29,10 +30,12 @@ margins.py. `bias`, `stepping`, `evident`, `colour` and the allowance a are in `
     s  steady       r, less what a sensor's drift explains and no term could
     f  flatness     one over the norm of the shortest column of the `jacobian`
     M  margin       min(MIMICRY max(f, ĝ), WELL_HIDDEN)
-    H  hiding       clip(ĝ / WELL_HIDDEN, 1, HIDDEN)
+    H  hiding       clip(√(ĝ / WELL_HIDDEN), 1, HIDDEN)
 
 The clearance is that of the weakest direction in the fit. Only measured samples have `late`,
-`mimicked` and H. A fit is a misfit if r > x + a. For samples the limit is x + max(a, bias), or
+`mimicked` and H. For a measured series, four independent sums add as squares: the first three
+parts, the next two, `slow` and `late`.
+A fit is a misfit if r > x + a. For samples the limit is x + max(a, bias), or
 `disturbance` times n if that is more and some coefficient is larger than its bound.
 """
 
@@ -96,12 +99,14 @@ class Terms(NamedTuple):
             slow=gain * (xp.minimum(size, white) + SAFETY * (noise - white)),
         )
 
-    def bound(self, clearance: NumArray) -> NumArray:
+    def bound(self, clearance: NumArray, series: bool = False) -> NumArray:
         """G's own error passes for signal. So a bound grows without limit as its rank gives out."""
-        xp, shared = namespace(*self), self.worst + self.absorbed + self.mimicked
-        # The noise, a drift and a lag have nothing to do with each other, or with the rest.
-        apart = xp.hypot(xp.hypot(self.slow, self.late), self.random + self.attenuation)
-        return xp.hypot(shared, apart) / (1 - ratio(CHANCE, clearance) ** 2)
+        xp, total = namespace(*self), sum(self[1:], self.worst)
+        if series:
+            # A series' noise, drift and lags have nothing to do with each other, or with the rest.
+            apart = xp.hypot(xp.hypot(self.slow, self.late), self.random + self.attenuation)
+            total = xp.hypot(self.worst + self.absorbed + self.mimicked, apart)
+        return total / (1 - ratio(CHANCE, clearance) ** 2)
 
 
 class Judgement(NamedTuple):
@@ -161,7 +166,9 @@ def judge(
     terms = Terms.of(residual, gain, variance)._replace(attenuation=attenuation, absorbed=absorbed)
     if scaled.slow is not None:
         # Terms that are much alike hide more of a slow error.
-        terms = terms._replace(slow=terms.slow * (gain.max() / WELL_HIDDEN).clip(1.0, HIDDEN))
+        terms = terms._replace(
+            slow=terms.slow * ((gain.max() / WELL_HIDDEN) ** 0.5).clip(1.0, HIDDEN)
+        )
         shapes, row_noise = DRIFT * louder * (scaled.slow @ vectors), louder * white
         moves, steady = _drift(G, inverse, shapes, left, row_noise / scaled.rows**0.5 + EPS**2)
         terms = terms._replace(slow=xp.maximum(terms.slow, moves))
@@ -176,7 +183,7 @@ def judge(
         return Judgement(terms.bound(clearance), explained, explained + scaled.allowance)
 
     mimicked = gain * _mimicked(scaled, residual, steady, gain.max()) * targets
-    bounds = terms._replace(mimicked=mimicked).bound(clearance)
+    bounds = terms._replace(mimicked=mimicked).bound(clearance, series=scaled.drift is not None)
     # The residual may be a drift's or a disturbance's, and passes while the bounds say something.
     sizes = xp.abs(vectors[: scaled.terms])
     tolerated = explained + xp.maximum(scaled.allowance, scaled.bias)
@@ -204,7 +211,7 @@ def _mimicked(scaled: Scaled, residual: Residual, steady: NumArray, gain: NumArr
     flat = (flatness**2 - HIDDEN).clip(0.0, margin) * allowed
     # So may one that only faint white noise allows, which need not be an integrator's.
     unproven = xp.minimum(beyond(residual.size, explained + scaled.evident), allowed)
-    allowed = xp.maximum(flat, xp.minimum(gain, MIMICRY) * unproven)
+    allowed = xp.maximum(flat, xp.minimum(gain, SAFETY * HIDDEN) * unproven)
     # A filter that correlates the noise distorts the signal too.
     filtered = xp.minimum(residual.noise - residual.white, scaled.evident)
     return missing_term + fixed_steps + allowed + xp.minimum(gain / HIDDEN, MIMICRY) * filtered

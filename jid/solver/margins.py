@@ -34,7 +34,7 @@ HIDDEN = 6.0
 # A sensor may drift by this many times its noise, where the residual cannot rule that out.
 DRIFT = 9.0
 # A channel may be early or late by this many steps, where the residual cannot rule that out.
-LATE = 1.1
+LATE = 1.2
 # No sensor's noise is a smaller share of its range, so smoother samples were computed.
 COMPUTED = 1e-5
 # An error that is a function of the state, such as a missing term, may be the first of these times

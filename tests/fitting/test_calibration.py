@@ -43,6 +43,15 @@ def test_a_missing_term_that_leaves_a_trace_is_caught_or_covered():
     assert np.mean([o.status == "misfit" for o in found if o.settings["noise"] >= 1e-4]) > 0.5
 
 
+@pytest.mark.parametrize(
+    ("kind", "seed", "index"),
+    [("missing term", 101, 60), ("filtered", 101, 25), ("fixed steps", 31, I1), ("mixed", 31, I2)],
+)
+def test_errors_that_the_terms_hide_well_are_covered(kind, seed, index):
+    case = error_kinds.attempt(kind, seed, index)
+    assert max(outcome.share for outcome in outcomes(case, ("identify", "select"))) <= 1
+
+
 @pytest.mark.parametrize("kind", ["white", "correlated"])
 def test_intervals_cover_as_they_should(kind):
     assert 0.9 <= coverage(sliced(kind, 60)) <= 0.99
