@@ -7,6 +7,7 @@ whatever further lag the residual leaves open.
 """
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -113,12 +114,10 @@ def _refits(form: SampleForm) -> Iterator[SampleForm]:
         free = [each for each in fitted if each.name != name]
         free.append(before._replace(lag=before.lag + lags[place]))
         if found := _fitted(form, free, blurs=False):
-            held = _held(found, [name], np.copysign(0.5, found.plan.timings[-1].lag))
-            yield (
-                held
-                if name in forcings and _misfit(held) < _misfit(found) + _chance(form)
-                else found
-            )
+            lag = next(each.lag for each in found.plan.timings if each.name == name)
+            held = _held(found, [name], math.copysign(0.5, lag))
+            as_good = _misfit(held) < _misfit(found) + _chance(form)
+            yield held if as_good and name in forcings else found
     if fitted and (found := _fitted(form, fitted, blurs=True)):
         yield found
 
@@ -152,6 +151,7 @@ def _residuals(
     Both are relative to the residual's size if `unit`, and otherwise to the target's.
     """
     formula, weights = form.formula, form.weights[:, None]
+    columns = np.nan_to_num(columns, posinf=0.0, neginf=0.0)
     count, scales = len(formula.terms), ratio(1.0, norm(weights * columns))
     columns = weights * columns * scales
     changes = np.zeros((0, *columns.shape)) if changes is None else weights * changes * scales

@@ -275,9 +275,12 @@ class SampleForm:
 
     def _retiming(self, finer: bool) -> dict[str, tuple[NumArray, NumArray]]:
         line, found = self.fixed.lines[0], {}
-        for name, lag, blur in self.plan.timings:
-            at = line.times + lag * line.unit * line.reach
-            if shift_of(name).variable in self.plan.switched:
+        for timing in self.plan.timings:
+            name, lag, blur = timing
+            switched = shift_of(name).variable in self.plan.switched
+            # A hold lasts as long as its own step, but any other lag is the same at all times.
+            at = line.times + lag * line.unit * (line.reach if switched or timing.held else 1.0)
+            if switched:
                 # A polynomial would carry a switch far beyond the end of its stretch.
                 at = at.clip(line.times[line.first], line.times[line.last])
             anchors = (line.entries + math.floor(lag)).clip(line.first, line.last)

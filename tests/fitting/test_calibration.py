@@ -45,7 +45,12 @@ def test_a_missing_term_that_leaves_a_trace_is_caught_or_covered():
 
 @pytest.mark.parametrize(
     ("kind", "seed", "index"),
-    [("missing term", 101, 60), ("filtered", 101, 25), ("fixed steps", 31, I1), ("mixed", 31, I2)],
+    [
+        ("missing term", 101, 60),
+        ("filtered", 101, 25),
+        ("fixed steps", 31, 313),
+        ("mixed", 31, 100),
+    ],
 )
 def test_errors_that_the_terms_hide_well_are_covered(kind, seed, index):
     case = error_kinds.attempt(kind, seed, index)

@@ -79,6 +79,7 @@ def test_a_lag_that_one_formula_rules_out_does_not_widen_the_other():
 def test_bounds_hold_however_late_a_channel_is(late, noise, seed):
     t = np.linspace(0, 10, 401)
     states = [ORBIT(t)[0], ORBIT(t - late * t[1])[1]] + noise * white((2, len(t)), seed)
+    states[np.random.default_rng(seed).random(states.shape) < 0.03 * (seed % 2)] = np.nan
     fit = jid.identify(samples(t, states), "dt(x), dt(y) ~ x + y + x*y")
     errors = abs(coefficients(fit) - np.array([[3, 0, -1], [0, -6, 1]]).T)
     assert (errors <= bounds(fit)).all() and errors.max() < 0.01 + 10 * noise
