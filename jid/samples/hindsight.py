@@ -89,7 +89,7 @@ def accumulated(form: SampleForm, left: Leftovers, draws: NumArray) -> np.ndarra
     flips = signs(hashed(~form.data.lines[0].entries), np.arange(len(draws))[:, None] % 32)
     pushes = np.zeros(draws.shape)
     pushes[..., len(form.formula.terms) :] = along(form.rule.tests[0][0], flips, -1)[..., None]
-    kinds = [pushes]
+    kinds: list[NumArray] = [pushes]
     for place, name in enumerate(states, 1):
         # What a filter has smoothed moves further between distant samples than such a walk could.
         if form.errors[name].correlated ** 2 < form.variances[name] * flips.shape[1] / ORDER:

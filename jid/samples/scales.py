@@ -115,7 +115,7 @@ def bulk_lag(data: Channels, formula: Formula) -> float:
         channel = data.measured[name]
         values = channel.values[(channel.line or data.lines[0]).usable]
         moved = (k for k in _lags(len(values), 1) if rms(values[k:] - values[:-k]) > values.std())
-        found.append(next(moved, len(values)) * data.lines[0].usable.sum() / len(values))
+        found.append(next(moved, len(values)) * int(data.lines[0].usable.sum()) / len(values))
     return min(found)
 
 

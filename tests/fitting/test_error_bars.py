@@ -83,9 +83,9 @@ def test_more_samples_make_no_worse_a_fit(error):
     assert (abs(dense.coefficients - [-9.0025, -0.1]) < dense.error_bounds).all()
 
 
-def test_splines_do_not_follow_a_faint_vibration():
+def test_splines_do_not_follow_a_vibration():
     t = np.linspace(0, 10, 5_000)
-    x = np.exp(-0.05 * t) * np.cos(3 * t) + 0.02 * np.sin(70 * t)
+    x = np.exp(-0.05 * t) * np.cos(3 * t) + 0.15 * np.sin(70 * t)
     fit = jid.identify(samples(t, [x]), "dt(x, 2) ~ x + dt(x)", test_functions="compact")
     (found,) = fit.equations
     assert found.residual < 0.1

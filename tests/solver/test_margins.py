@@ -115,6 +115,11 @@ def the_bias_of_a_square_is_removed():
     return abs(coefficients(jid.identify(data, "y ~ 1 + x^2"))[0, 0]) < 0.02
 
 
+def a_sensors_noise_is_no_integrators():
+    data = samples(T, [np.exp(-T / 2) + 0.005 * white(0)])
+    return bounds(jid.identify(data, "dt(x) ~ x")).max() < 0.01
+
+
 def a_constant_has_no_slope():
     t = np.linspace(0, 10, 20_001)
     data = samples(t, [np.full(t.size, 0.3)])
@@ -203,7 +208,7 @@ CHECKS = {
     "LARGEST_SHELF": (np.inf, is_certified, "white", 4),
     "RICHER_DEGREE": (0, a_map_is_a_misfit, lambda x, _: 16 * x**5 - 20 * x**3 + 5 * x, "x + x^3"),
     "RICHER_PAST": (0, a_map_is_a_misfit, lambda x, y: 1 - 1.4 * x**2 + 0.3 * y, "1 + x^2"),
-    "LOOSEST": (np.inf, is_useful, "white", 84),
+    "LOOSEST": (np.inf, a_sensors_noise_is_no_integrators),
     "FADE": (np.inf, is_no_misfit, "mixed", 412),
     "ALWAYS_HIDDEN": (0.0, bounds_hold, "mixed", 80),
     "SOLVER_TOLERANCE": (0.0, a_solvers_small_error_is_no_misfit),
