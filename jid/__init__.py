@@ -31,6 +31,7 @@ from jid.models.estimate import Estimate
 from jid.models.fit import Fit
 from jid.models.mechanism import Mechanism
 from jid.models.model import Model, load
+from jid.models.petab import PetabProblem, read_petab
 from jid.montecarlo.monte_carlo import monte_carlo
 from jid.montecarlo.noise import add_noise
 from jid.montecarlo.samplers import FourierSeries, Gaussian, GaussianField, gaussian_process
@@ -71,6 +72,7 @@ __all__ = [
     "Model",
     "NodalFields",
     "ODEExperiment",
+    "PetabProblem",
     "Plan",
     "Profile",
     "Protocol",
@@ -110,6 +112,7 @@ __all__ = [
     "plot_spectrum",
     "plot_study",
     "read",
+    "read_petab",
     "recover",
     "recover_matrix",
     "refine",

@@ -16,7 +16,7 @@ from jid.models.text import Json, wrapped
 from jid.runtime.arrays import changed, norm, ratio
 from jid.shooting.combinations import combinations
 from jid.shooting.magnitudes import Magnitudes
-from jid.shooting.problem import number
+from jid.shooting.conditions import number
 from jid.shooting.rivals import on_host
 from jid.solver.generic import Directions, generic_rank, resolved
 

@@ -19,6 +19,7 @@ from jid.models.summary import EstimateSummary
 from jid.runtime.linalg import least_squares
 from jid.samples.outliers import tamed
 from jid.samples.samples import Samples
+from jid.shooting.conditions import Conditions
 from jid.shooting.likelihood import FAILURES, NotConverged
 from jid.shooting.optimum import Optimum, too_loud
 from jid.shooting.problem import Problem
@@ -113,7 +114,14 @@ def _problem(
     anchored = sum(len(piece.stretches) for piece in pieces) * len(field.states) <= _MOST_STARTS
     stated = noise_by_name(noise, runs[0].variables, field.sensors)
     used = {name: stated[name] for name in (*field.sensors, *field.inputs) if name in stated}
-    problem = Problem.of(field, pieces, noise=used, anchored=anchored)
+    if any(
+        x.shared in runs[0].variables
+        or (x.size is None and x.law not in ("", "normal", "lognormal"))
+        for x in used.values()
+    ):
+        raise ValueError("refine cannot fit the names in a noise, nor read a column: use estimate.")
+    problem = Problem.of(field, pieces, Conditions(), noise=used, anchored=anchored)
+    problem.require_samples()
     track = with_smoothed_states(problem.track, pieces, field)
     guess = [_start(equation, runs, field) for equation in fit.equations]
     scales = [equation.scales for equation in fit.equations]

@@ -14,6 +14,8 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, PyTree
 
+from jid.formula.blurring import blurred, operand_of, with_switches
+from jid.formula.events import Event, Recall
 from jid.formula.expression import (
     Call,
     Derivative,
@@ -25,17 +27,16 @@ from jid.formula.expression import (
     nodes,
 )
 from jid.formula.orders import degree, derivatives_in, highest_orders
+from jid.formula.substitution import names_of
 from jid.formula.switches import levels_inside, levels_of
-from jid.runtime.arrays import NumArray, changed, ratio
+from jid.runtime.arrays import NumArray, changed
+from jid.runtime.messages import few
 
 Forcings = Mapping[str, Callable[[Array], Array]]
 # Each variable's value, and its derivatives so far.
 Jets = dict[str, list[Array]]
 Values = NumArray | Sequence[Array]
 Given = TypeVar("Given")
-
-# From here on, tanh rounds to one.
-_TAIL = 19.0
 
 
 class Source(NamedTuple):
@@ -60,6 +61,9 @@ class Dynamics(eqx.Module):
         discrete: Whether it is a law in discrete time, whose terms read only forcings.
         blur: A small change for each entry of the state, and then for the time. With it, `sign` and
             `floor` turn smoothly within that change.
+        definitions: The named expressions, which are already written out wherever they are used.
+        events: Each happens when its trigger becomes true.
+        cues, actions, deviations, memory, settles: What a fit adds, as `extension.py` explains.
     """
 
     values: Values
@@ -75,6 +79,14 @@ class Dynamics(eqx.Module):
     axis: str = eqx.field(static=True, default="t")
     discrete: bool = eqx.field(static=True, default=False)
     blur: Sequence[Array] | None = None
+    definitions: tuple[tuple[str, Expression], ...] = eqx.field(static=True, default=())
+    events: tuple[Event, ...] = eqx.field(static=True, default=())
+    recalls: tuple[Recall, ...] = eqx.field(static=True, default=())
+    cues: tuple[str, ...] = eqx.field(static=True, default=())
+    actions: tuple[Event, ...] = eqx.field(static=True, default=())
+    deviations: tuple[Expression, ...] = eqx.field(static=True, default=())
+    memory: int = eqx.field(static=True, default=0)
+    settles: bool = eqx.field(static=True, default=False)
 
     @property
     def states(self) -> tuple[str, ...]:
@@ -116,8 +128,14 @@ class Dynamics(eqx.Module):
 
     @property
     def expressions(self) -> list[Expression]:
-        """Every target, term and sensor."""
-        return [*self._sides, *(part for _, part in self.outputs)]
+        """Every target, term and sensor, and all else that it evaluates."""
+        return [*self.motion, *(part for _, part in self.outputs), *self.deviations]
+
+    @property
+    def motion(self) -> list[Expression]:
+        """The expressions on which the state depends."""
+        instants = (part for event in (*self.events, *self.actions) for part in event.expressions)
+        return [*self._sides, *instants, *(recall.expression for recall in self.recalls)]
 
     @property
     def differentiated_inputs(self) -> set[str]:
@@ -126,7 +144,7 @@ class Dynamics(eqx.Module):
             highest_orders(self.expressions),
             zip(self.forcings, self.sources, strict=True),
         )
-        return {source.variable for name, source in pairs if highest[name]}
+        return {source.variable for name, source in pairs if highest.get(name)}
 
     @property
     def state_delays(self) -> list[float]:
@@ -142,7 +160,8 @@ class Dynamics(eqx.Module):
     @property
     def movable_kinks(self) -> bool:
         """Whether a parameter helps to set where a term or a sensor has a kink or a jump."""
-        kinks = (node for part in self.expressions for node in nodes(part) if may_kink(node))
+        parts = [*self._sides, *(x for _, x in self.outputs), *(x.trigger for x in self.events)]
+        kinks = (node for part in parts for node in nodes(part) if may_kink(node))
         return not set(self.parameters).isdisjoint(highest_orders(kinks))
 
     def lags(self, values: Values) -> list[Array | float]:
@@ -168,14 +187,19 @@ class Dynamics(eqx.Module):
                 close = close or difflib.get_close_matches(key, spelt, 1)
                 hint = f" Did you mean {close[0]!r}?" if close else ""
                 raise ValueError(
-                    f"{what} names {name!r}, but the unknowns are {', '.join(self.unknowns)}.{hint}"
+                    f"{what} names {name!r}, but the unknowns are {few(self.unknowns)}.{hint}"
                 )
             found[spelt[key]] = value
         return found
 
+    def require_plain(self, purpose: str) -> None:
+        if self.events or self.recalls:
+            raise ValueError(f"{purpose} takes no model with events, or a sensor that looks back.")
+
     def __call__(
         self, t: ArrayLike, state: PyTree, forcings: Forcings | None
     ) -> Float[Array, " states"]:
+        self.require_plain("An experiment")
         flat = [state[n] for n in self.names] if isinstance(state, Mapping) else jnp.ravel(state)
         return jnp.stack(self.rates(jnp.asarray(t, float), list(flat), forcings))
 
@@ -189,6 +213,19 @@ class Dynamics(eqx.Module):
     def observe(self, t: Array, state: Sequence[Array], forcings: Forcings | None) -> list[Array]:
         return self.evaluate([part for _, part in self.outputs], t, state, forcings)
 
+    def readings(self, t: Array, state: Sequence[Array], forcings: Forcings | None) -> list[Array]:
+        """The sensors, and then any deviations of their noise."""
+        return self.evaluate([*(x for _, x in self.outputs), *self.deviations], t, state, forcings)
+
+    def after(
+        self, event: Event, due: Array, t: Array, state: Sequence[Array], forcings: Forcings | None
+    ) -> list[Array]:
+        """The state after the `event`, if it is `due`."""
+        found, values = list(state), self.evaluate(event.expressions[1:], t, state, forcings)
+        for (entry, _), value in zip(event.changes, values, strict=True):
+            found[entry] = jnp.where(due, value, state[entry])
+        return found
+
     def evaluate(
         self,
         expressions: Sequence[Expression],
@@ -199,12 +236,14 @@ class Dynamics(eqx.Module):
         """Expressions of the variables, with derivatives up to the highest in the equations."""
         beyond_state = any(node not in self.entries for node in derivatives_in(expressions))
         jets = self._jets(t, state, forcings) if beyond_state else self._grouped(state)
-        return [jnp.asarray(self._value(part, t, jets, forcings)) for part in expressions]
+        return list(map(jnp.asarray, self._values(expressions, t, jets, forcings)))
 
     def levels(self, t: Array, state: Sequence[Array], forcings: Forcings | None) -> list[Array]:
         """The rates may jump only where one of these passes zero."""
-        levels = dict.fromkeys(level for part in self._sides for level in levels_of(part))
-        found = self.evaluate(list(levels), t, state, forcings)
+        parts, moving = [*self._sides, *(event.trigger for event in self.events)], self._moving
+        levels = dict.fromkeys(level for part in parts for level in levels_of(part))
+        passing = [level for level in levels if not moving.isdisjoint(names_of([level]))]
+        found = self.evaluate(passing, t, state, forcings)
         for node in dict.fromkeys(node for part in self._sides for node in nodes(part)):
             if isinstance(node, Call) and node.function in self.functions:
                 arguments = self.evaluate(node.arguments, t, state, forcings)
@@ -214,6 +253,10 @@ class Dynamics(eqx.Module):
     @property
     def _sides(self) -> list[Expression]:
         return [*self.targets, *(term for side in self.terms for term in side)]
+
+    @property
+    def _moving(self) -> set[str]:
+        return {self.axis, *self.forcings, *dict(self.orders)}
 
     @property
     def _explicit(self) -> bool:
@@ -227,7 +270,8 @@ class Dynamics(eqx.Module):
         return {name: [next(entries) for _ in range(order)] for name, order in self.orders}
 
     def _sums(self, t: Array, jets: Jets, forcings: Forcings | None) -> list[Array]:
-        sides = ([self._value(term, t, jets, forcings) for term in side] for side in self.terms)
+        values = iter(self._values([x for side in self.terms for x in side], t, jets, forcings))
+        sides = ([next(values) for _ in side] for side in self.terms)
         return [jnp.asarray(sum(terms[1:], terms[0])) for terms in sides]
 
     def _jets(self, t: Array, state: Sequence[Array], forcings: Forcings | None) -> Jets:
@@ -238,7 +282,7 @@ class Dynamics(eqx.Module):
 
         def residuals(highest: Array) -> Array:
             jets = completed(highest)
-            targets = [self._value(target, t, jets, forcings) for target in self.targets]
+            targets = self._values(self.targets, t, jets, forcings)
             return jnp.stack(targets) - jnp.stack(self._sums(t, jets, forcings))
 
         if self._explicit:
@@ -247,9 +291,9 @@ class Dynamics(eqx.Module):
         mass, rest = jax.jacfwd(residuals)(zeros), -residuals(zeros)
         return completed(rest / mass[0] if len(rest) == 1 else jnp.linalg.solve(mass, rest))
 
-    def _value(
-        self, expression: Expression, t: Array, jets: Jets, forcings: Forcings | None
-    ) -> Array:
+    def _values(
+        self, expressions: Sequence[Expression], t: Array, jets: Jets, forcings: Forcings | None
+    ) -> list[Array]:
         def leaf(node: Name | Derivative) -> Array:
             if isinstance(node, Name):
                 return self._named(node.name, t, jets, forcings)
@@ -260,10 +304,13 @@ class Dynamics(eqx.Module):
             inner = node.operand if node.order == 1 else replace(node, order=node.order - 1)
             rates = {name: [*jet[1:], jnp.zeros(())] for name, jet in jets.items()}
             along = (t, jets), (jnp.ones_like(t), rates)
-            return jax.jvp(lambda t, jets: self._value(inner, t, jets, forcings), *along)[1]
+            return jax.jvp(lambda t, jets: self._values([inner], t, jets, forcings)[0], *along)[1]
 
-        tree = expression if self.blur is None else _with_switches(expression)
-        return evaluate(tree, leaf, {"sqrt": _root, **self.functions})
+        if self.blur is not None:
+            moving = self._moving
+            expressions = [with_switches(part, moving) for part in expressions]
+        functions, known = {"sqrt": _root, **self.functions}, dict[Expression, Array]()
+        return [evaluate(part, leaf, functions, jnp, known) for part in expressions]
 
     def _named(self, name: str, t: Array, jets: Jets, forcings: Forcings | None) -> Array:
         if name in self.parameters:
@@ -272,6 +319,8 @@ class Dynamics(eqx.Module):
             if isinstance(lag := self.sources[self.forcings.index(name)].lag, str):
                 late = self._named(lag, t, jets, forcings)
                 t = t - (late - jax.lax.stop_gradient(late))
+            return forcing(forcings, name, t)
+        if name in self.cues:
             return forcing(forcings, name, t)
         return jets[name][0] if name in jets else t
 
@@ -283,15 +332,9 @@ class Dynamics(eqx.Module):
             name: [*map(jnp.add, jet, steps[name]), *jet[len(steps[name]) :]]
             for name, jet in jets.items()
         }
-        here = self._value(switch.arguments[0], t, jets, forcings)
-        there = self._value(switch.arguments[0], t + lapse, moved, forcings)
-        width = jax.lax.stop_gradient(jnp.abs(there - here))
-        if switch.function == "sign":
-            return jnp.where(width > 0, _tanh(ratio(here, width)), jnp.sign(here))
-        nearest = jnp.floor(here + 0.5)
-        # Scaled to reach its ends halfway to the next whole number, where the next turn begins.
-        turn = ratio(_tanh(ratio(here - nearest, width)), _tanh(ratio(0.5, width)))
-        return jnp.where(width > 0, nearest + (turn - 1) / 2, jnp.floor(here))
+        (here,) = self._values([operand_of(switch)], t, jets, forcings)
+        (there,) = self._values([operand_of(switch)], t + lapse, moved, forcings)
+        return blurred(switch.function, here, jax.lax.stop_gradient(jnp.abs(there - here)))
 
     def _label(self, name: str, order: int) -> str:
         if order > 1:
@@ -302,23 +345,6 @@ class Dynamics(eqx.Module):
 def _root(x: Array) -> Array:
     """Zero below zero, since a step overshoots when a tank runs empty; and with no slope there."""
     return jnp.where(x <= 0, 0.0, jnp.sqrt(jnp.where(x <= 0, 1.0, x)))
-
-
-def _tanh(x: Array) -> Array:
-    """With a slope that keeps its digits in the tails, where a sensitivity grows from nothing."""
-    side = jnp.where(x > 0, 1.0, -1.0)
-    tail = jnp.where(side * x < _TAIL, jnp.exp(-2 * side * x), 0.0)
-    return side * (1 - 2 * tail / (1 + tail))
-
-
-def _with_switches(expression: Expression) -> Expression:
-    """With each switch inside a derivative of order zero, which `evaluate` takes for a leaf."""
-    match expression:
-        case Call("sign" | "floor", (_,)):
-            return Derivative(0, 0, expression)
-        case Call(_, arguments):
-            return replace(expression, arguments=tuple(map(_with_switches, arguments)))
-    return expression
 
 
 def forcing(forcings: Forcings | None, name: str, t: Array) -> Array:

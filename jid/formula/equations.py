@@ -1,16 +1,15 @@
 """The two ways to state `Dynamics`: as text with named parameters, and as fitted formulas."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import jax.numpy as jnp
 import numpy as np
 
 from jid.formula.dynamics import Dynamics, Source
+from jid.formula.events import Event, Recall
 from jid.formula.expression import (
     Call,
-    Derivative,
     Expression,
     Functions,
     Name,
@@ -18,11 +17,15 @@ from jid.formula.expression import (
     Shift,
     shift_of,
 )
-from jid.formula.formula import MAX_LENGTH, check_names, parse_equation
+from jid.formula.formula import check_names
+from jid.formula.logic import truth
 from jid.formula.orders import degree, derivatives_in, governed_by, highest_orders
-from jid.formula.parsing import Vocabulary, names_in, parse_term, shifted_names_in, vocabulary_of
+from jid.formula.parsing import MAX_SIDE_LENGTH, Vocabulary, vocabulary_of
+from jid.formula.statements import late_names, parsed, plain_names, statement_of
+from jid.formula.substitution import names_of, resolved, rewritten, substituted
+from jid.runtime.arrays import changed
 
-MAX_NAMES = 300
+MAX_NAMES = 3_000
 # An equation's target, and then its terms.
 Side = tuple[Expression, ...]
 
@@ -43,62 +46,124 @@ def dynamics_of_text(
     inputs: Sequence[str],
     functions: Functions,
 ) -> Dynamics:
-    """From equations `left = right`. A name that is no state, input or time is a parameter."""
-    texts = [*equations, *(observe or {}).values()]
-    if not equations or not all(isinstance(text, str) for text in texts):
-        raise TypeError("A mechanism is a list of equations as text, such as 'dt(x) = -k*x'.")
-    if max(len(texts), len(inputs)) > MAX_NAMES or max(map(len, texts)) > MAX_LENGTH:
-        raise ValueError(
-            f"A mechanism may have {MAX_NAMES} equations and sensors at most, each of up to "
-            f"{MAX_LENGTH:,} characters."
-        )
+    """From equations, named expressions and events. Any other name is a parameter."""
+    sensor_texts = list((observe or {}).values())
+    _check_texts(equations, sensor_texts, inputs)
     check_names(["t", *inputs, *(observe or ())])
-    # An equals sign would hide the name before it, as that of a keyword argument.
-    named = names_in(" , ".join(text.replace("=", ",", 1) for text in texts))
-    called = shifted_names_in(" , ".join(texts))
-    late = [name for name in inputs if name in called]
-    names = [name for name in dict.fromkeys([*named, *late]) if name not in ("t", "pi")]
-    if wrong := [name for name in called if name not in (*inputs, *functions, "dt")]:
-        raise ValueError(
-            f"{wrong[0]}(t…) needs {wrong[0]!r} among the inputs or the functions. Write a "
-            "state without (t); only an input can have a delay."
-        )
+    statements = list(map(statement_of, equations))
+    texts = [*(text for each in statements for text in each.texts), *sensor_texts]
+    called = late_names(texts, functions)
+    names = list(dict.fromkeys([*plain_names(texts), *called]))
     if len(names) > MAX_NAMES:
-        raise ValueError(f"A mechanism may have {MAX_NAMES} names at most.")
+        raise ValueError(f"A mechanism may have {MAX_NAMES:,} names at most.")
     if unused := [name for name in inputs if name not in names]:
         raise ValueError(f"The input {unused[0]!r} appears in no equation or sensor.")
+    late = dict[str, Source]()
 
-    words, delayed = Vocabulary(("t",), tuple(names), (*functions, *late)), dict[str, Source]()
+    def read(text: str) -> Expression:
+        tree = parsed(text, (*functions, *called))
+        return rewritten(tree, lambda node: _named_delay(node, called, late))
 
-    def named_delays(part: Expression) -> Expression:
-        return _rewritten(part, lambda node: _named_delay(node, late, delayed))
+    pairs = [tuple(map(read, each.sides[0])) for each in statements if not each.trigger]
+    sides, meanings = _with_definitions(pairs, inputs)
 
-    sides = [tuple(map(named_delays, _sides(text, words))) for text in equations]
+    def whole(text: str) -> Expression:
+        return substituted(read(text), meanings)
+
     governed = governed_by(sides, [name for name in names if name not in inputs])
-    if len(governed) < len(sides):
+    if len(governed) < len(sides) or not sides:
         raise ValueError(
-            "Each equation needs the derivative of a state of its own, as in 'dt(x) = -k*x'. "
-            "Write a quantity that has none out where it is used."
+            "Each equation needs the derivative of a state of its own, as in 'dt(x) = -k*x', or "
+            "names an expression, as in 'flow = k*x'."
         )
     sensors = {name: name for name in governed} if observe is None else observe
-    outputs = {name: named_delays(parse_term(text, words)) for name, text in sensors.items()}
-    used = highest_orders([*(part for side in sides for part in side), *outputs.values()])
-    sources = {name: Source(name, 0.0) for name in inputs if name in used} | delayed
-    parameters = tuple(name for name in names if name not in (*governed, *inputs))
     field = Dynamics(
-        values=np.zeros(len(parameters)),
+        values=np.zeros(0),
         functions=dict(functions),
-        parameters=parameters,
+        parameters=(),
         targets=tuple(side[0] for side in sides),
         terms=tuple(side[1:] for side in sides),
         orders=_orders(sides, governed),
         inputs=tuple(inputs),
-        forcings=tuple(sources),
-        sources=tuple(sources.values()),
-        outputs=tuple(outputs.items()),
+        forcings=(),
+        sources=(),
+        outputs=tuple((name, whole(text)) for name, text in sensors.items()),
+        definitions=tuple(meanings.items()),
     )
+    events = tuple(
+        _event(truth(whole(trigger)), [tuple(map(whole, pair)) for pair in changes], field)
+        for trigger, changes in statements
+        if trigger
+    )
+    field = changed(field, events=events)
+    delayed = {name: source for name, source in late.items() if source.variable in inputs}
+    recalls = _recalls({n: s for n, s in late.items() if n not in delayed}, field)
+    field = changed(field, recalls=recalls)
+    used = {*names_of(field.expressions), *(lag for _, lag in delayed.values())}
+    sources = {name: Source(name, 0.0) for name in inputs if name in used} | delayed
+    parameters = tuple(n for n in names if n in used and n not in (*governed, *inputs, *meanings))
+    field = changed(field, values=np.zeros(len(parameters)), parameters=parameters)
+    field = changed(field, forcings=tuple(sources), sources=tuple(sources.values()))
     _check_mechanism(field)
     return field
+
+
+def _check_texts(equations: Sequence[str], sensors: Sequence[str], inputs: Sequence[str]) -> None:
+    texts = [*equations, *sensors]
+    if not equations or not all(isinstance(text, str) for text in texts):
+        raise TypeError("A mechanism is a list of equations as text, such as 'dt(x) = -k*x'.")
+    if max(len(texts), len(inputs)) > MAX_NAMES:
+        raise ValueError(f"A mechanism may have {MAX_NAMES:,} equations and sensors at most.")
+    if len(longest := max(texts, key=len)) > MAX_SIDE_LENGTH:
+        raise ValueError(
+            f"An equation may have {MAX_SIDE_LENGTH:,} characters at most, but the one that "
+            f"begins {longest[:40]!r} has more. Give names to parts of it."
+        )
+
+
+def _with_definitions(
+    pairs: Sequence[Side], inputs: Sequence[str]
+) -> tuple[list[Side], dict[str, Expression]]:
+    """The equations with the named expressions written out, and those by name.
+
+    `g = dt(q, 2) + k*q` names nothing, unless another equation governs q.
+    """
+    named = [p[0].name if isinstance(p[0], Name) and p[0].name not in inputs else "" for p in pairs]
+    others = [pair for pair, name in zip(pairs, named, strict=True) if not name]
+    governed = governed_by(others, [n for n in names_of(sum(others, ())) if n not in inputs])
+    settled, sides, definitions = {"t", *inputs, *governed, *named}, [], {}
+    for pair, name in zip(pairs, named, strict=True):
+        if not name or any(k and n not in settled for n, k in highest_orders(pair[1:]).items()):
+            sides.append(pair)
+        elif name in (*definitions, *governed, "t"):
+            raise ValueError(f"{name!r} already has a meaning, so it cannot name an expression.")
+        else:
+            definitions[name] = pair[1]
+    meanings = resolved(definitions)
+    return [tuple(substituted(part, meanings) for part in side) for side in sides], meanings
+
+
+def _event(trigger: Expression, changes: Sequence[Side], field: Dynamics) -> Event:
+    entries = field.entries
+    if not changes or any(target not in entries for target, _ in changes):
+        raise ValueError("An event gives new values to states, as in 'when t > lag: x = x + dose'.")
+    return Event(trigger, tuple((entries.index(target), value) for target, value in changes))
+
+
+def _recalls(late: Mapping[str, Source], field: Dynamics) -> tuple[Recall, ...]:
+    meanings = {name: Name(name) for name, _ in field.orders} | dict(field.definitions)
+    recalled = (meanings[variable] for variable, _ in late.values() if variable in meanings)
+    misplaced = names_of([*field.motion, *recalled])
+    for name, (variable, lag) in late.items():
+        if name in misplaced or variable not in meanings:
+            raise ValueError(
+                f"{variable}(t…) needs {variable!r} among the inputs or the functions. In an "
+                "equation only an input can have a delay, and a sensor may look back on a state."
+            )
+        if isinstance(lag, str) or lag < 0:
+            raise ValueError(f"A sensor looks back by a number, as in {variable}(t - 7).")
+    read = names_of(part for _, part in field.outputs)
+    return tuple(Recall(n, meanings[x], float(lag)) for n, (x, lag) in late.items() if n in read)
 
 
 def _check_mechanism(field: Dynamics) -> None:
@@ -201,18 +266,8 @@ def _orders(sides: Sequence[Side], governed: Sequence[str]) -> tuple[tuple[str, 
     return tuple(orders.items())
 
 
-def _rewritten(expression: Expression, rewrite: Callable[[Expression], Expression]) -> Expression:
-    """After `rewrite` on each node, from the leaves up."""
-    match expression:
-        case Call(name, arguments):
-            expression = Call(name, tuple(_rewritten(part, rewrite) for part in arguments))
-        case Derivative(_, _, operand):
-            expression = replace(expression, operand=_rewritten(operand, rewrite))
-    return rewrite(expression)
-
-
 def _named_delay(node: Expression, inputs: Sequence[str], sources: dict[str, Source]) -> Expression:
-    """A name in place of a call of an input. `sources` gains what the name stands for."""
+    """A name in place of a call of an input or a state. `sources` gains what the name stands for."""
     match node:
         case Call(name, (Name("t"),)) if name in inputs:
             return Name(name)
@@ -236,14 +291,4 @@ def _at_its_target(side: Side, axis: str) -> Side:
         variable, _, by = shift_of(node.name)
         return Name(variable if by == lead else str(Shift(variable, axis, by - lead)))
 
-    return tuple(_rewritten(part, earlier) for part in side)
-
-
-def _sides(text: str, words: Vocabulary) -> Side:
-    if "~" in text or "=" not in text:
-        raise ValueError(
-            f"Write {text[:80]!r} with '=' and named parameters, as in 'dt(x) = -k*x'."
-        )
-    difference = parse_equation(text, words)
-    assert isinstance(difference, Call)
-    return difference.arguments
+    return tuple(rewritten(part, earlier) for part in side)

@@ -1,5 +1,6 @@
 """The tree of one term: its value at a point, and its split into weak-form pieces."""
 
+import functools
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -111,17 +112,35 @@ def evaluate(
     leaf: Callable[[Name | Derivative], SameArray],
     functions: Functions,
     xp: ModuleType = jnp,
+    known: dict[Expression, SameArray] | None = None,
 ) -> SameArray:
-    """The value of an expression, in JAX or NumPy. `leaf` supplies what only a front end knows."""
+    """The value of an expression, in JAX or NumPy. `leaf` supplies what only a front end knows.
+
+    With `known`, which it fills, a part that occurs again is not worked out again.
+    """
+    if known is None:
+        return _evaluated(expression, leaf, functions, xp, None)
+    if expression not in known:
+        known[expression] = _evaluated(expression, leaf, functions, xp, known)
+    return known[expression]
+
+
+def _evaluated(
+    expression: Expression,
+    leaf: Callable[[Name | Derivative], SameArray],
+    functions: Functions,
+    xp: ModuleType,
+    known: dict[Expression, SameArray] | None,
+) -> SameArray:
     match expression:
         case Number(value):
             return xp.asarray(value)
         case Call("^", (base, Number(power))) if (
             power.is_integer() and abs(power) <= _LARGEST_INTEGER_POWER
         ):
-            return cast(SameArray, _power(evaluate(base, leaf, functions, xp), int(power)))
+            return cast(SameArray, _power(evaluate(base, leaf, functions, xp, known), int(power)))
         case Call(name, arguments):
-            values = [evaluate(argument, leaf, functions, xp) for argument in arguments]
+            values = [evaluate(argument, leaf, functions, xp, known) for argument in arguments]
             if name in functions:
                 return xp.asarray(functions[name](*map(jnp.asarray, values)), dtype=xp.float64)
             return xp.asarray(_built_in(name, xp)(*values), dtype=xp.float64)
@@ -131,7 +150,14 @@ def evaluate(
 
 def _built_in(name: str, xp: ModuleType) -> Callable[..., NumArray]:
     special = {"max": xp.maximum, "min": xp.minimum, "cot": lambda x: 1 / xp.tan(x)}
+    special |= {"<": xp.less, "<=": xp.less_equal, "if": functools.partial(_either, xp)}
     return OPERATORS.get(name) or special.get(name) or getattr(xp, name)
+
+
+def _either(xp: ModuleType, condition: NumArray, chosen: NumArray, other: NumArray) -> NumArray:
+    """A condition lies between 0 and 1 while its switch turns smoothly."""
+    first, second = xp.where(condition > 0, chosen, 0.0), xp.where(condition < 1, other, 0.0)
+    return condition * first + (1 - condition) * second
 
 
 def _power(base: NumArray, power: int) -> NumArray:

@@ -9,6 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
+from jid.formula import logic
 from jid.formula.expression import (
     BINARY,
     BUILT_IN,
@@ -26,7 +27,9 @@ from jid.runtime.messages import few
 
 MAX_DEPTH = 64
 MAX_ORDER = 6
-MAX_TERM_LENGTH = 1_000
+MAX_TERM_LENGTH, MAX_SIDE_LENGTH = 1_000, 50_000
+# A longer sum is read as a balanced tree, so that it does not count as nested.
+_LONG_SUM = 16
 
 NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 NAME = r"[^\W\d]\w*"
@@ -35,12 +38,16 @@ _SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "^
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The names that a formula may use, and whether it may shift them, as in `q(t - 6)`."""
+    """The names that a formula may use, and whether it may shift them, as in `q(t - 6)`.
+
+    The `whole_sides` of a mechanism's equations may be long, and may hold conditions.
+    """
 
     axes: Sequence[str]
     variables: Sequence[str]
     functions: Collection[str] = ()
     shifts: bool = False
+    whole_sides: bool = False
 
 
 class Spelled(Protocol):
@@ -87,16 +94,18 @@ def vocabulary_of(equations: Sequence[Spelled]) -> Vocabulary:
 
 
 def parse_term(text: str, vocabulary: Vocabulary) -> Expression:
-    if len(text) > MAX_TERM_LENGTH:
-        raise ValueError(f"A term may have at most {MAX_TERM_LENGTH:,} characters.")
-    stray = re.search(r"[^\w\s.,()^*/+=-]", text)
-    if stray:
-        raise ValueError(f"Cannot read {text!r}: {stray[0]!r} is not part of the formula language.")
+    whole, shown = vocabulary.whole_sides, text if len(text) <= 200 else f"{text[:200]}…"
+    if len(text) > (longest := MAX_SIDE_LENGTH if whole else MAX_TERM_LENGTH):
+        raise ValueError(f"A term may have at most {longest:,} characters.")
+    if stray := re.search(r"[^\w\s.,()^*/+=<>!-]" if whole else r"[^\w\s.,()^*/+=-]", text):
+        raise ValueError(
+            f"Cannot read {shown!r}: {stray[0]!r} is not part of the formula language."
+        )
     # A prefix lets a variable be called `lambda`; Python would also rewrite letters such as µ.
     names: dict[str, str] = {}
 
     def disguise(token: re.Match[str]) -> str:
-        if re.fullmatch(NUMBER, token[0]):
+        if re.fullmatch(NUMBER, token[0]) or (whole and token[0] in logic.WORDS):
             return token[0]
         names[f"n{len(names)}"] = token[0]
         return f" n{len(names) - 1} "
@@ -106,9 +115,9 @@ def parse_term(text: str, vocabulary: Vocabulary) -> Expression:
         tree = ast.parse(source.strip(), mode="eval")
     except (SyntaxError, RecursionError, MemoryError):
         raise ValueError(
-            f"Cannot read {text!r}: check its operators and parentheses (products need a *)."
+            f"Cannot read {shown!r}: check its operators and parentheses (products need a *)."
         ) from None
-    return _Reader(text, names, vocabulary).read(tree.body, depth=0)
+    return _Reader(shown, names, vocabulary).read(tree.body, depth=0)
 
 
 @dataclass(frozen=True)
@@ -129,6 +138,14 @@ class _Reader:
                 return self.read(operand, depth + 1)
             case ast.UnaryOp(ast.USub(), operand):
                 return _operate("*", Number(-1.0), self.read(operand, depth + 1))
+            case ast.BinOp() if self.vocabulary.whole_sides and len(_summands(node)) > _LONG_SUM:
+                return _total([(sign, self.read(x, depth + 1)) for sign, x in _summands(node)])
+            case ast.Compare(first, signs, others) if self.vocabulary.whole_sides:
+                return logic.compared([self.read(x, depth + 1) for x in (first, *others)], signs)
+            case ast.BoolOp(word, parts) if self.vocabulary.whole_sides:
+                return logic.joined(word, [self.read(part, depth + 1) for part in parts])
+            case ast.UnaryOp(ast.Not(), operand) if self.vocabulary.whole_sides:
+                return logic.negated(logic.truth(self.read(operand, depth + 1)))
             case ast.BinOp(left, symbol, right) if type(symbol) in _SYMBOLS:
                 operands = self.read(left, depth + 1), self.read(right, depth + 1)
                 return _operate(_SYMBOLS[type(symbol)], *operands)
@@ -157,6 +174,8 @@ class _Reader:
         derivatives = [f"d{axis}" for axis in self.vocabulary.axes]
         if name in derivatives:
             return self.derivative(derivatives.index(name), arguments, options)
+        if name == "piecewise" and self.vocabulary.whole_sides and not options:
+            return logic.piecewise(arguments)
         if name == "poly":
             raise ValueError(f"In {self.text!r}, poly(...) must stand alone between + signs.")
         known = [*derivatives, *self.vocabulary.functions, *BUILT_IN]
@@ -205,6 +224,23 @@ class _Reader:
                 return Derivative(axis, whole_number(order, "An order", 1, MAX_ORDER), operand)
         name = f"d{self.vocabulary.axes[axis]}"
         raise ValueError(f"In {self.text!r}, write {name}(expression) or {name}(expression, 2).")
+
+
+def _summands(node: ast.expr) -> list[tuple[str, ast.expr]]:
+    """Each with its sign, from the last to the first."""
+    found = []
+    while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
+        found.append((_SYMBOLS[type(node.op)], node.right))
+        node = node.left
+    return [*found, ("+", node)]
+
+
+def _total(summands: list[tuple[str, Expression]]) -> Expression:
+    if len(summands) == 1:
+        ((sign, part),) = summands
+        return part if sign == "+" else _operate("*", Number(-1.0), part)
+    half = len(summands) // 2
+    return _operate("+", _total(summands[half:]), _total(summands[:half]))
 
 
 def _operate(symbol: str, left: Expression, right: Expression) -> Expression:

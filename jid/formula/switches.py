@@ -16,6 +16,8 @@ def levels_of(expression: Expression) -> Iterator[Expression]:
         match node:
             case Call("sign", (operand,)) | Call("arctan2", (operand, _)):
                 yield operand
+            case Call("<" | "<=", arguments):
+                yield Call("-", arguments)
             case Call("floor", (operand,)):
                 yield Call("sin", (Call("*", (Number(math.pi), operand)),))
             case Call("arctan" | "atan" | "tanh", (operand,)):

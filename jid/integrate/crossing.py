@@ -54,8 +54,8 @@ class Thresholds(NamedTuple):
         stuck: Array,
     ) -> Self:
         """Once a run is `stuck` to a switch, those on its state are not heeded."""
-        slopes = _change(levels, t, state[:, 0], 1.0, rates[:, 0])
-        blurs = abs(_change(levels, t, state[:, 0], 0.0, blur + 16 * EPS * state[:, 0]))
+        slopes = change_along(levels, t, state[:, 0], 1.0, rates[:, 0])
+        blurs = abs(change_along(levels, t, state[:, 0], 0.0, blur + 16 * EPS * state[:, 0]))
         shortest = _SHORTEST * span + 16 * EPS * abs(t)
         hops = shortest + ratio(blurs, abs(slopes))
         heeded = ~stuck | (blurs == 0)
@@ -77,6 +77,14 @@ class Thresholds(NamedTuple):
         times = -ratio(self.values[:, 0], self.slopes)
         ahead = jnp.where(self.visible & (times > 0), _APPROACH * times, jnp.inf).min()
         return jnp.where(self.hop > 0, self.hop, ahead)
+
+    @property
+    def delay(self) -> Array:
+        """For each column, how much later a zero is passed that lies here, if one does."""
+        lapses = abs(ratio(self.values[:, 0], self.slopes))
+        passed = (abs(self.slopes) > 0) & (lapses <= 2 / _LONGEST * self.hops)
+        delays = jnp.where(passed[:, None], -ratio(self.values, self.slopes[:, None]), 0.0)
+        return delays.sum(axis=0).at[0].set(0.0) / jnp.maximum(passed.sum(), 1)
 
     def overrun(self, after: Array, length: Array) -> Array:
         """Whether a step of this `length` ran past a zero, and left the levels at `after`."""
@@ -100,7 +108,7 @@ class Thresholds(NamedTuple):
             (t + lapse, state[:, :1] + lapse * rates[:, :1]) for lapse in (-self.hop, 2 * self.hop)
         )
         before, after = velocity(t_before, y_before), velocity(t_after, y_after)
-        onward = _change(levels, t_after, y_after[:, 0], 1.0, after[:, 0])
+        onward = change_along(levels, t_after, y_after[:, 0], 1.0, after[:, 0])
         sticks = (crossed & (onward * self.slopes < 0)).any()
         # Thresholds that pass zero together are one switch, written more than once.
         advances = jnp.where(crossed[:, None], ratio(self.values, self.slopes[:, None]), 0.0)
@@ -111,7 +119,7 @@ class Thresholds(NamedTuple):
         return (after > 0) != (self.values[:, 0] > 0)
 
 
-def _change(levels: Extended, t: Array, y: Array, lapse: float, move: Array) -> Array:
+def change_along(levels: Extended, t: Array, y: Array, lapse: float, move: Array) -> Array:
     """Their derivative along a change of the time and the state."""
     along = jnp.full_like(t, lapse), move[:, None]
     return jax.jvp(levels, (t, y[:, None]), along)[1][:, 0]

@@ -140,5 +140,8 @@ def with_columns(
     point = list(state[:, 0]), list(values)
     if state.shape[1] == 1:
         return jnp.stack(function(*point))[:, None]
+    if state.shape[1] == 2:
+        pair = jax.jvp(function, point, (list(state[:, 1]), list(seeds[:, 0])))
+        return jnp.stack(list(map(jnp.stack, pair)), axis=1)
     results, tangents = with_tangents(function, point, (list(state[:, 1:]), list(seeds)))
     return jnp.concatenate([jnp.stack(results)[:, None], jnp.stack(tangents)], axis=1)

@@ -2,49 +2,39 @@
 
 Each lane has its own start, parameters, samples and step lengths. The compiled program takes a
 fixed block of samples and any number of lanes, so records of any length share it.
+
+Under the stiff method, a run takes a lane for each of its derivatives. Those lanes take the same
+steps, so none waits for another, and a derivative that nobody wants costs nothing.
 """
 
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import diffrax
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import PyTreeDef
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
-from jid.formula.dynamics import Dynamics, Forcings
-from jid.integrate.adaptive import Allowance, Position, in_stretches, judged, next_stop
-from jid.integrate.crossing import Thresholds
-from jid.integrate.forcing import polynomial
-from jid.integrate.methods import explicit_step, stiff_step, with_columns
-from jid.runtime.arrays import EPS, golden_fractions
-from jid.runtime.caching import jit
+from jid.formula.dynamics import Dynamics
+from jid.integrate.adaptive import Position
+from jid.integrate.lane import FLOOR as FLOOR
+from jid.integrate.lane import Budget, Lane, LaneStepper, Sample
 from jid.runtime.traces import without_collecting
 from jid.runtime.vector.admission import admit
 
-LANES, _BLOCK = 16, 32
+LANES, _BLOCK, _STIFF_BLOCK = 16, 32, 16
 # Lanes go through the program this many at a time, which keeps their results in the cache.
 _AT_ONCE = 2_048
-# Each method's order of convergence, as its error estimate shows it.
-_ORDERS = {"explicit": 5, "accurate": 8, "stiff": 6}
-# Sensitivities may be this many times less accurate than the state.
-_LOOSER = 100.0
-# Once a lane has stuck to a switch on its state, as by dry friction, such switches turn within this
-# many tolerances, so that the steps resolve the turn. Until then they are found to this many.
-_BLUR, _SHARP = 300.0, 1e-3
-# Beside a relative tolerance, the `floor` is this share of what a state's usual size would allow.
-FLOOR = 1e-3
 
 
 class Steps(NamedTuple):
     """For each run and sample: the time, the span to the next, the forcings and what was seen.
 
-    A run that is short is padded with spans of no length, in which nothing was seen.
+    A run that is short is padded with spans of no length, in which nothing was seen. Any cues
+    follow the forcings, as constants.
     """
 
     times: Float[np.ndarray, "runs samples"]
@@ -57,7 +47,7 @@ class Control(NamedTuple):
     """A step may err by `rtol` of a state's largest size so far, plus that state's `floor`.
 
     A lane fails once it has taken `spare` steps more than `pace` for each sample. It takes at
-    least `substeps` for each.
+    least `substeps` for each. The errors of sensitivities count `strictness` times as much.
     """
 
     rtol: float
@@ -66,30 +56,21 @@ class Control(NamedTuple):
     spare: float = 5_000.0
     pace: float = 100.0
     substeps: int = 1
+    strictness: float = 0.01
 
 
 class Marched(NamedTuple):
     """Each lane's sensors at every sample, NaN after a failure, and its last state.
 
     Their last axis holds the value, then its derivatives by the start and by the parameters.
-    The `effort` is the share of steps used.
+    The `effort` is the share of steps used, and the `work` counts steps times the numbers in each.
     """
 
     sensors: np.ndarray
     end: np.ndarray
     effort: np.ndarray
     states: np.ndarray
-
-
-class _Budget(NamedTuple):
-    """How many steps a lane may take so far, and whether it has stuck to a switch."""
-
-    allowed: Float[Array, ""]
-    stuck: Bool[Array, ""]
-
-
-# Its time counts from the latest sample.
-_Lane = Position[_Budget]
+    work: float = 0.0
 
 
 def march(
@@ -102,15 +83,63 @@ def march(
     *,
     sensitive: bool = True,
     nudging: np.ndarray | None = None,
+    wanted: np.ndarray | None = None,
 ) -> Marched:
     """A lane for each of `runs`, which index the `steps`.
 
     `nudging`, of shape `(lanes, states, sensors)`, draws the state to the samples at that rate.
+    `wanted` lists for each lane the starts and parameters to differentiate by; −1 gives zeros.
     """
+    (count, size), slots = starts.shape, starts.shape[1] + values.shape[1]
+    if nudging is None or not nudging.size:
+        nudging = np.zeros((count, size, steps.observed.shape[2] * dynamics.measured.any()))
+    if control.method != "stiff" or not sensitive:
+        lanes = runs, starts, values, nudging, starts[:, :0]
+        found = _marched(dynamics, steps, *lanes, control, 1 + slots * sensitive)
+        if wanted is None or not sensitive:
+            return found
+        kept = np.pad(wanted + 1, ((0, 0), (1, 0)))[:, None]
+        used = np.pad(wanted >= 0, ((0, 0), (1, 0)), constant_values=True)[:, None]
+        sensors = np.where(used[:, None], np.take_along_axis(found.sensors, kept[:, None], 3), 0.0)
+        end = np.where(used, np.take_along_axis(found.end, kept, 2), 0.0)
+        return found._replace(sensors=sensors, end=end)
+
+    wanted = np.tile(np.arange(slots), (count, 1)) if wanted is None else wanted
+    # A run of which nothing is wanted still needs a lane.
+    wanted = np.pad(wanted, ((0, 0), (1, 0)), constant_values=-1)
+    needed = wanted >= 0
+    needed[:, 0] = ~needed.any(axis=1)
+    owners, columns = np.nonzero(needed)
+    directions = 1.0 * (wanted[owners, columns, None] == np.arange(slots))
+    lanes = runs[owners], starts[owners], values[owners], nudging[owners], directions
+    found = _marched(dynamics, steps, *lanes, control, 2)
+    firsts = np.searchsorted(owners, np.arange(count))
+
+    def gathered(pairs: np.ndarray) -> np.ndarray:
+        whole = np.zeros((count, wanted.shape[1], *pairs.shape[1:-1]))
+        whole[owners, columns] = pairs[..., 1]
+        whole[:, 0] = pairs[firsts, ..., 0]
+        return np.moveaxis(whole, 1, -1)
+
+    effort, states = np.maximum.reduceat(found.effort, firsts), found.states[firsts]
+    return Marched(gathered(found.sensors), gathered(found.end), effort, states, found.work)
+
+
+def _marched(
+    dynamics: Dynamics,
+    steps: Steps,
+    runs: np.ndarray,
+    starts: np.ndarray,
+    values: np.ndarray,
+    nudging: np.ndarray,
+    directions: np.ndarray,
+    control: Control,
+    width: int,
+) -> Marched:
     (count, size), samples = starts.shape, steps.times.shape[1]
-    sensors = steps.observed.shape[2]
-    width = 1 + size + values.shape[1] if sensitive else 1
+    sensors = steps.observed.shape[2] + len(dynamics.deviations)
     block = min(_BLOCK, samples) if count > _AT_ONCE else _BLOCK
+    block, work = _STIFF_BLOCK if control.method == "stiff" else block, 0.0
     found = Marched(
         np.empty((count, samples, sensors, width)),
         np.empty((count, size, width)),
@@ -119,15 +148,16 @@ def march(
     )
     leaves, structure = jax.tree.flatten(dynamics)
     code = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
-    limits = np.concatenate([[control.rtol, control.pace, control.substeps], control.floor])
+    limits = np.r_[control.rtol, control.pace, control.substeps, control.strictness, control.floor]
     shared = [limits, *(np.asarray(leaf) for leaf in leaves if eqx.is_array(leaf))]
-    nudging = np.zeros((count, size, sensors)) if nudging is None else nudging
     for first in range(0, count, _AT_ONCE):
         lanes = slice(first, first + _AT_ONCE)
         carried, program = _at_start(starts[lanes], width, control.spare), None
+        if directions.size:
+            carried[1][..., 1] = directions[lanes, :size]
         for start in range(0, samples, block):
-            samples_ahead = _rows(steps, runs[lanes], start, block)
-            rows = [*carried, values[lanes], nudging[lanes], *samples_ahead]
+            samples_ahead = _rows(steps, runs[lanes], start, block, len(dynamics.forcings))
+            rows = [*carried, values[lanes], nudging[lanes], directions[lanes], *samples_ahead]
             if program is None:
                 kinds = [(a.shape, a.dtype) for a in shared]
                 kinds += [(a.shape[1:], a.dtype) for a in rows]
@@ -138,7 +168,8 @@ def march(
         _, y, _, _, attempts, _, failed, allowed, _ = carried
         found.end[lanes] = np.where(failed[:, None, None], np.nan, y)
         found.effort[lanes] = attempts / allowed
-    return found
+        work += float(attempts.sum()) * size * width
+    return found._replace(work=work)
 
 
 def _at_start(starts: np.ndarray, width: int, spare: float) -> list[np.ndarray]:
@@ -150,10 +181,11 @@ def _at_start(starts: np.ndarray, width: int, spare: float) -> list[np.ndarray]:
     return [zeros, y, zeros + np.inf, abs(starts), none, none, never, zeros + spare, never]
 
 
-def _rows(steps: Steps, runs: np.ndarray, start: int, count: int) -> Steps:
-    """Past the last sample, they have no length."""
+def _rows(steps: Steps, runs: np.ndarray, start: int, count: int, forcings: int) -> Steps:
+    """Past the last sample they have no length, and the cues after the `forcings` say so."""
     rows, last = np.arange(start, start + count), steps.times.shape[1] - 1
     found = Steps(*(part[runs[:, None], np.minimum(rows, last)] for part in steps))
+    found.forcings[:, last + 1 - start :, forcings : forcings + 2] = 0.0
     return found._replace(lengths=np.where(rows <= last, found.lengths, 0.0))
 
 
@@ -166,20 +198,21 @@ def _program(
     shared: int,
     kinds: tuple[tuple[tuple[int, ...], np.dtype], ...],
 ) -> Callable[..., list[np.ndarray]]:
-    """`_Stepper.through` for a batch: as vector code, or by XLA if the user's functions have none.
+    """`LaneStepper.through` for a batch: as vector code, or else by XLA.
 
     The dynamics are the leaves in `code`, with the `shared` arguments in place of each None.
     """
 
     def flat(*arguments: Array) -> list[Array]:
         limits, arrays = arguments[0], iter(arguments[1:shared])
-        *lane, allowed, stuck, values, gain, times, lengths, forcings, observed = arguments[shared:]
+        *lane, allowed, stuck, values, gain, direction = arguments[shared:-4]
         dynamics = structure.unflatten(next(arrays) if leaf is None else leaf for leaf in code)
-        stepper = _Stepper(
-            dynamics, method, values, gain, limits[0], limits[1], limits[2], limits[3:]
+        rtol, pace, substeps, strictness = limits[:4]
+        stepper = LaneStepper(
+            dynamics, method, values, gain, direction, rtol, pace, substeps, strictness, limits[4:]
         )
-        start: _Lane = Position._make([*lane, _Budget(allowed, stuck)])
-        return jax.tree.leaves(stepper.through(start, _Sample(times, lengths, forcings, observed)))
+        start: Lane = Position._make([*lane, Budget(allowed, stuck)])
+        return jax.tree.leaves(stepper.through(start, Sample(*arguments[-4:])))
 
     closed = jax.make_jaxpr(flat)(*(jax.ShapeDtypeStruct(*kind) for kind in kinds))
     if kernel := admit(closed, [place >= shared for place in range(len(kinds))]).kernel:
@@ -192,129 +225,3 @@ def _program(
         return [np.asarray(part)[:count] for part in batched(*arguments[:shared], *lanes)]
 
     return by_xla
-
-
-class _Sample(NamedTuple):
-    """One of a lane's `Steps`, or a block of them."""
-
-    time: Array
-    length: Array
-    forcings: Array
-    observed: Array
-
-
-class _Stepper(eqx.Module):
-    """One lane's model and `Control`. The `gain` is the rate of its nudging."""
-
-    dynamics: Dynamics
-    method: str = eqx.field(static=True)
-    values: Float[Array, " parameters"]
-    gain: Float[Array, "states sensors"]
-    rtol: Float[Array, ""]
-    pace: Float[Array, ""]
-    substeps: Float[Array, ""]
-    floor: Float[Array, " states"]
-
-    def through(self, start: _Lane, block: _Sample) -> tuple[_Lane, list[Array]]:
-        """Through a block of samples, with the sensors and the state at each."""
-        count = len(block.time)
-        # A stretch leads up to a sample. The last leads past the block, and reads nothing new.
-        ends = jnp.pad(block.length, 1)
-
-        def attempt(_: Array, here: _Lane, left: _Sample, end: Array) -> tuple[_Lane, _Sample]:
-            return self._attempt(here, left, end), left
-
-        def arrive(k: Array, here: _Lane, _: _Sample) -> tuple[_Lane, _Sample, list[Array]]:
-            rows = (jax.lax.dynamic_index_in_dim(part, k, keepdims=False) for part in block)
-            sample = _Sample(*rows)._replace(length=ends[k + 1])
-            here, seen = self._read(here, sample)
-            return here, sample, seen
-
-        first = start, _Sample(*(part[0] for part in block))
-        last, _, seen = in_stretches(first, count + 1, ends.__getitem__, attempt, arrive, count + 1)
-        return last, [part[:count] for part in seen]
-
-    def _read(self, here: _Lane, sample: _Sample) -> tuple[_Lane, list[Array]]:
-        """The lane as it leaves a sample, drawn towards it; and its sensors and state before."""
-        sensors = _extended(self, "observe", sample, here, sample.time, here.y)
-        is_value = np.arange(here.y.shape[1]) == 0
-        misses = jnp.where(is_value, sample.observed[:, None], 0.0) - sensors
-        # The share of the miss that is made up rises to one with the span to the next sample.
-        rate, drawn = self.gain * sample.length, (self.gain > 0) & ~jnp.isnan(sample.observed)
-        shares = 1 - 1 / (1 + rate * (1 + rate / 2))
-        y = here.y + jnp.where(drawn[..., None], shares[..., None] * misses, 0.0).sum(axis=1)
-        allowed = here.notes.allowed + jnp.where((sample.length > 0) & ~here.failed, self.pace, 0.0)
-        after = here._replace(t=jnp.zeros(()), y=y, notes=_Budget(allowed, here.notes.stuck))
-        return after, [jnp.where(here.failed, jnp.nan, sensors), here.y[:, 0]]
-
-    def _attempt(self, here: _Lane, sample: _Sample, end: Array) -> _Lane:
-        velocity, levels = (
-            functools.partial(_extended, self, name, sample, here) for name in ("rates", "levels")
-        )
-        t, (allowed, stuck) = sample.time + here.t, here.notes
-        stop = next_stop(here, end, sample.length / self.substeps * (1 + 1e-9))
-        field, forcings = self.dynamics.with_values(list(self.values)), self.forcings_in(sample)
-        jumps = bool(jax.eval_shape(lambda: field.levels(t, list(here.scale), forcings)))
-        if jumps:
-            rates, sharp = velocity(t, here.y), _SHARP * self.tolerances(here)
-            nearby = Thresholds.at(levels, t, here.y, rates, sample.length, sharp, stuck)
-            stop = jnp.minimum(stop, here.t + nearby.room)
-        y, error = self._step(velocity, t, stop - here.t, here.y)
-        if jumps:
-            # Rounded as the next step's start will be, so that no zero is passed twice.
-            lapse, hops = sample.time + stop - t, nearby.hop > 0
-            hopped, sticks = nearby.hopped(levels, velocity, t, lapse, here.y, rates)
-            overrun = nearby.overrun(levels(t + lapse, y[:, :1])[:, 0], stop - here.t)
-            y, stuck = jnp.where(hops, hopped, y), stuck | sticks
-            error = jnp.where(hops, 0.0, jnp.where(overrun, jnp.inf, error))
-        scale = jnp.maximum(here.scale, abs(y[:, 0]))
-        allowance = Allowance(_ORDERS[self.method], 64 * EPS * sample.length, allowed, forced=0)
-        after, _ = judged(here, stop, y, scale, self._excess(y, error, scale), allowance)
-        return after._replace(notes=_Budget(allowed, stuck))
-
-    def _step(
-        self, velocity: Callable[..., Array], t: Array, length: Array, y: Array
-    ) -> tuple[Array, Array]:
-        """The state after one step, and its error."""
-        if self.method == "explicit":
-            return explicit_step(diffrax.Tsit5.tableau, velocity, t, length, y, True, unrolled=True)
-        if self.method == "accurate":
-            return explicit_step(diffrax.Dopri8.tableau, velocity, t, length, y, True)
-        probes = jnp.concatenate([y[:, :1], np.eye(len(y))], axis=1)
-        return stiff_step(_ORDERS["stiff"], velocity(t, probes)[:, 1:], velocity, t, length, y)
-
-    def _excess(self, y: Array, error: Array, scale: Array) -> Array:
-        """The error over what it may be. A sensitivity counts for a doubling of its unknown."""
-        width = y.shape[1]
-        units = jnp.concatenate([jnp.full(1, _LOOSER), scale, abs(self.values)])[:width]
-        reach = jnp.maximum(scale[:, None], abs(y) * units * (np.arange(width) > 0))
-        ratios = error * units / (_LOOSER * (self.rtol * reach + self.floor[:, None]))
-        return jnp.where(jnp.isfinite(y + ratios), ratios, jnp.inf).max()
-
-    def tolerances(self, here: _Lane) -> Array:
-        # Unequal shares, so that the terms of a difference such as x − y do not cancel.
-        shares = 1 + golden_fractions(np.arange(1, len(here.y) + 1))
-        floor = self.floor * jnp.where(self.rtol > 0, 1 / FLOOR, 1.0)
-        return shares * (self.rtol * here.scale + floor)
-
-    def forcings_in(self, sample: _Sample) -> Forcings:
-        cubics = (functools.partial(polynomial, cubic, sample.time) for cubic in sample.forcings)
-        return dict(zip(self.dynamics.forcings, cubics, strict=True))
-
-
-@jit
-def _extended(
-    stepper: _Stepper, name: str, sample: _Sample, here: _Lane, t: Array, y: Array
-) -> Array:
-    """The dynamics' method of this `name`, with as many derivatives as `y` has columns for.
-
-    Those are by the start, and then by the parameters. The stages of a step share this one trace.
-    """
-    blur = [*(_BLUR * here.notes.stuck * stepper.tolerances(here)), jnp.zeros(())]
-
-    def function(state: list[Array], values: list[Array]) -> list[Array]:
-        method = getattr(stepper.dynamics.with_values(values, blur), name)
-        return method(t, state, stepper.forcings_in(sample))
-
-    seeds = np.eye(len(stepper.values), y.shape[1] - 1, len(y))
-    return with_columns(function, y, list(stepper.values), seeds)

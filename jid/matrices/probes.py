@@ -46,7 +46,7 @@ def read_probes(shape: tuple[int, int], right: Pair | None, left: Pair | None) -
 
 def product_noise(noise: Written) -> Noise:
     stated = Noise.of(noise)
-    if stated.size is None or stated.size.ndim:
+    if stated.size is None or stated.size.ndim or stated.family:
         raise ValueError(
             "noise must be one number, the standard deviation in each product, or a share such "
             "as '2%'."

@@ -9,9 +9,10 @@ from jax.typing import ArrayLike
 
 from jid.formula.expression import Expression, Functions, Name, evaluate
 from jid.formula.parsing import MAX_TERM_LENGTH, NAME, Vocabulary, parse_term
+from jid.runtime.messages import few
 
 # A start, such as S(0) or dt(q, 2)(0), or a parameter; then perhaps the number of a run.
-_UNKNOWN = rf"(?<![\w.])((dt\({NAME}(,\d+)?\)|{NAME})\(0\)|{NAME}(?![\w(]))(\[\d+\])?"
+_UNKNOWN = rf"(?<![\w.])((dt\({NAME}(,\d+)?\)|{NAME})\(0\)|{NAME}(?![\w(]))(\[[^\]]+\])?"
 
 
 def expression_of(
@@ -24,12 +25,12 @@ def expression_of(
     plain: dict[str, str] = {}
 
     def renamed(found: re.Match[str]) -> str:
-        if found[0] not in spelt:
+        if (written := found[0].replace(" ", "")) not in spelt:
             if found[0] == "pi":
                 return "pi"
-            raise ValueError(f"{text!r} names {found[0]!r}, but there are only {', '.join(names)}.")
+            raise ValueError(f"{text!r} names {found[0]!r}, but there are only {few(names)}.")
         alias = re.sub(r"\W", "_", found[0])
-        while plain.setdefault(alias, spelt[found[0]]) != spelt[found[0]]:
+        while plain.setdefault(alias, spelt[written]) != spelt[written]:
             alias += "_"
         return alias
 

@@ -6,38 +6,40 @@ from typing import TYPE_CHECKING
 
 import diffrax
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jid.formula.dynamics import Dynamics
 from jid.formula.expression import Functions
-from jid.io.read import as_runs
 from jid.models import report, storage
+from jid.models.band import band_of, intervals_of
 from jid.models.derived import expression_of
-from jid.models.findings import Findings, held_in_check
+from jid.models import rerun
+from jid.models.findings import Findings
 from jid.models.mechanism import Mechanism
+from jid.models.prediction import Doses
 from jid.models.replay import Replayed, columns_of, scores_of
 from jid.models.simulation import MOST_STEPS, RTOL, Numbers, Signal, simulate_values
 from jid.models.summary import EstimateSummary
 from jid.models.text import Json
 from jid.runtime.arrays import whole_number
+from jid.runtime.messages import few
 from jid.runtime.serial import serially
 from jid.runtime.serialisation import Picklable
 from jid.samples.outliers import Outlier
+from jid.shooting.conditions import ByRun, Stated
 from jid.shooting.optimum import Optimum
-from jid.shooting.problem import ByRun, Problem
 from jid.shooting.profile import Profile, profile
-from jid.shooting.rivals import likeliest_readings, on_host
-from jid.shooting.track import whole_runs
+from jid.shooting.rivals import on_host
+from jid.shooting.schedule import Table
 from jid.solver.certificate import Status
-from jid.solver.noise import Noise
 
 if TYPE_CHECKING:
     import sympy
 
-# Plausible values spread by this share at most, in any direction.
-_WIDEST = 0.3
+_BAND_RTOL = 1e-8
 
 
 class Estimate(Picklable):
@@ -89,6 +91,22 @@ class Estimate(Picklable):
     def error_bounds(self) -> dict[str, float]:
         """Each true value lies within its bound. It is infinite where the data give none."""
         return self.summary.named(self.summary.bounds)
+
+    @property
+    def intervals(self) -> dict[str, tuple[float, float]]:
+        """Of 95 %, within the limits, and on a logarithmic scale where those span decades."""
+        ends = intervals_of(self.summary, 0.95).tolist()
+        return {name: (low, high) for name, (low, high) in zip(self.unknowns, ends, strict=True)}
+
+    @property
+    def log_likelihood(self) -> float:
+        """With all constants, and without priors. NaN if the record was fitted in pieces."""
+        return self.summary.log_likelihood
+
+    @property
+    def aic(self) -> float:
+        """Akaike's criterion. Of rival models for the same data, the lowest predicts best."""
+        return 2 * (self.summary.fitted - self.log_likelihood)
 
     @property
     def covariance(self) -> np.ndarray:
@@ -143,7 +161,7 @@ class Estimate(Picklable):
             raise ValueError("A saved estimate holds no data, so call jid.estimate again first.")
         spelt = [unknown.replace(" ", "") for unknown in self.unknowns]
         if str(name).replace(" ", "") not in spelt:
-            raise ValueError(f"{name!r} is not among the unknowns, {', '.join(self.unknowns)}.")
+            raise ValueError(f"{name!r} is not among the unknowns, {few(self.unknowns)}.")
         if not 0 < level < 1:
             raise ValueError(f"level is a chance between 0 and 1, not {level!r}.")
         name = self.unknowns[place := spelt.index(name.replace(" ", ""))]
@@ -152,8 +170,8 @@ class Estimate(Picklable):
 
     def of_run(self, run: int = 0) -> dict[str, float]:
         """Returns every parameter and start of one `run`, known or estimated, by its plain name."""
-        run, every = whole_number(run, "run", 0, self.summary.runs - 1), self.known | self.values
-        return {n: every[n if n in every else f"{n}[{run}]"] for n in self.model.unknowns}
+        run = whole_number(run, "run", 0, self.summary.runs - 1)
+        return rerun.values_of(self.summary, self.model.unknowns, run)
 
     def simulate(
         self,
@@ -162,6 +180,7 @@ class Estimate(Picklable):
         *,
         values: Mapping[str, ArrayLike] | None = None,
         run: int = 0,
+        doses: Doses | None = None,
         solver: diffrax.AbstractSolver | None = None,
         rtol: float = RTOL,
         max_steps: int = MOST_STEPS,
@@ -172,19 +191,60 @@ class Estimate(Picklable):
             times, inputs: As for `Model.simulate`. The starts hold at the first time.
             values: Any parameters or starts to change.
             run: The run whose starts and own parameters are used.
+            doses: `(times, amounts)` by state. By default they are the run's own, on its clock.
             solver, rtol, max_steps: As for `Model.simulate`.
 
         Returns:
             Each state and each sensor at `times`.
         """
-        field = self.model.field
-        every = {**self.of_run(run), **field.by_name(values, "values")}
-        return simulate_values(field, every, times, inputs, solver, rtol, max_steps, self.timing)
+        field, setting = self.model.field, self.summary.setting
+        if not (setting.formulas or setting.steady or setting.doses or setting.held or doses):
+            every = {**self.of_run(run), **field.by_name(values, "values")}
+            return simulate_values(
+                field, every, times, inputs, solver, rtol, max_steps, self.timing
+            )
+        with on_host("A run with doses, a steady start or expressions in known"):
+            record = self._record(run) if (setting.doses and not doses) or setting.held else None
+            start = None if record else float(np.ravel(np.asarray(times, float))[0])
+            given = self.summary, run, times, inputs, doses, record, start, values
+            prediction, places = rerun.prediction_of(field, *given)
+            found = prediction.run(self.summary.point[places], rtol)
+        return {name: jnp.asarray(course) for name, course in found.items()}
+
+    def band(
+        self,
+        times: Numbers,
+        level: float = 0.95,
+        *,
+        inputs: Mapping[str, Signal] | None = None,
+        doses: Doses | None = None,
+        run: int = 0,
+    ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """Say between which values the true course lies, as far as the standard errors hold.
+
+        Args:
+            times: In order, on the clock of the record. They may go beyond its end.
+            level: The chance that the band holds the truth at any one time. It is not for new
+                readings, which have noise as well.
+            inputs, doses: As for `simulate`. By default they are the run's own.
+            run: The run whose starts and own parameters are used.
+
+        Returns:
+            `(low, high)` for each state and each sensor; infinite where that is undetermined.
+        """
+        with on_host("band"):
+            given = self.summary, run, times, inputs, doses, self._record(run)
+            prediction, places = rerun.prediction_of(self.model.field, *given)
+            slopes = prediction.slopes(self.summary.point[places], _BAND_RTOL)
+            low, high = band_of(
+                self.summary, places, slopes, lambda x: prediction.values(x, _BAND_RTOL), level
+            )
+        return dict(zip(prediction.outputs, zip(low.T, high.T, strict=True), strict=True))
 
     def replay(
         self,
         data: object,
-        known: Mapping[str, ByRun] | None = None,
+        known: Mapping[str, Stated] | None = None,
         start_time: ByRun | None = None,
     ) -> list[dict[str, np.ndarray]]:
         """Run the fitted mechanism along a record, from the start that suits the record best.
@@ -203,7 +263,7 @@ class Estimate(Picklable):
     def score(
         self,
         data: object,
-        known: Mapping[str, ByRun] | None = None,
+        known: Mapping[str, Stated] | None = None,
         start_time: ByRun | None = None,
     ) -> dict[str, float]:
         """Say how well the fitted mechanism predicts a record.
@@ -223,7 +283,10 @@ class Estimate(Picklable):
         # SymPy takes half a second to import.
         from jid.models import symbolic
 
-        return symbolic.mechanism_to_sympy(self.model.field, self.known | self.values)
+        derived = self.summary.setting.derived
+        return symbolic.mechanism_to_sympy(
+            self.model.field, {**derived, **self.known, **self.values}
+        )
 
     def to_latex(self) -> str:
         """Returns an `aligned` environment with the equations, and then the estimates."""
@@ -267,58 +330,25 @@ class Estimate(Picklable):
         values = self.of_run()
         return self.model.field.with_values(np.array([values[n] for n in self.model.parameters]))
 
+    def _record(self, run: int) -> Table | None:
+        run = whole_number(run, "run", 0, self.summary.runs - 1)
+        return None if self._optimum is None else self._optimum.problem.tables[run]
+
     def _findings(self, field: Dynamics) -> Findings:
-        names, summary, first_run = (*field.starts, *field.parameters), self.summary, self.of_run()
-        values = np.array([first_run[name] for name in names])
-        shared, first = (
-            np.equal.outer([n + run for n in names], self.unknowns) for run in ("", "[0]")
-        )
-        errors = np.where(shared | first, summary.standard_errors, 0.0).sum(axis=1)
-        factor = (shared | first) @ summary.factor
-        # Only a parameter that all runs share carries its precision over to the next.
-        lasting = shared.any(axis=1) & np.isin(names, field.parameters) & (errors < np.inf)
-        carried = factor * lasting[:, None]
-        return Findings(
-            values=values,
-            estimated=np.any(shared | first, axis=1),
-            units=np.where(abs(values) > report.APART * errors, abs(values), 0.0),
-            plausible=held_in_check(factor, abs(values), _WIDEST),
-            covariance=carried @ carried.T + np.diag(np.where(lasting, 0.0, np.inf)),
-            sensors=summary.sensors,
-        )
+        return rerun.findings_of(field, self.summary)
 
     def _replayed(
         self,
         field: Dynamics,
         data: object,
         horizon: float | None = None,
-        known: Mapping[str, ByRun] | None = None,
+        known: Mapping[str, Stated] | None = None,
         start_time: ByRun | None = None,
     ) -> list[Replayed]:
         if horizon is not None:
             raise ValueError("An Estimate finds its own starts, so it takes no horizon.")
-        summary, fitted = self.summary, self.known | self.values
-        values = zip(field.parameters, np.asarray(field.values).tolist(), strict=True)
-        given = {n: value for n, value in values if n in fitted} | field.by_name(known, "known")
-        ends = zip(summary.unknowns, summary.low, summary.high, strict=True)
-        limits = {name.partition("[")[0]: (low, high) for name, low, high in ends}
         with on_host("replay") as random:
-            problem = Problem.of(
-                field,
-                whole_runs(as_runs(data, [*field.sensors, *field.inputs]), field),
-                known=given,
-                start_time=start_time,
-                limits={name: ends for name, ends in limits.items() if name not in given},
-                per_run=[name for name in field.parameters if name not in given],
-                noise={name: Noise(None, s.proportional) for name, s in summary.sensors.items()},
-            )
-            problem = problem.retimed(self.timing)._replace(hints=self.of_run())
-            arrays = (
-                problem.track.times,
-                problem.track.observed,
-                likeliest_readings(problem.without(problem.track.suspects()), random),
-            )
-        return list(map(Replayed, *map(problem.track.by_run, arrays)))
+            return rerun.replayed(field, self.summary, data, known, start_time, random)
 
     def __str__(self) -> str:
         return report.report(self.model, self.summary, lambda text: self._derived(text)[:2])

@@ -28,8 +28,10 @@ class Mechanism(Picklable):
     parameters and the starts, such as `"S(0)"` and `"dt(q)(0)"`, at a record's first time.
 
     Args:
-        equations: One for each state, of any order, and linear in the highest derivatives.
-        observe: Each sensor's expression, by name. By default each state is a sensor.
+        equations: One for each state, of any order, and linear in the highest derivatives. Others
+            may name an expression, as `flow = k*x` does, or be events: `when t > lag: x = x + 1`.
+        observe: Each sensor's expression, by name. By default each state is a sensor. A sensor
+            may look back on a state, as the total `S(t - 7) - S` does.
         inputs: The names that are set from outside, as functions of time. One may act late, by a
             number or by a parameter, as in `u(t - tau)`.
         functions: Your own elementwise JAX functions, by the name used in the equations.
@@ -101,6 +103,8 @@ class Mechanism(Picklable):
     ) -> dict[str, Array]:
         """Integrate the equations. With functions as inputs, `jit`, `vmap` and `grad` apply.
 
+        A model with events, or with a sensor that looks back, runs on the host by jid's own steps.
+
         Args:
             values: A number for each of the `unknowns`.
             times, inputs, solver, rtol, max_steps: As for `Model.simulate`.
@@ -142,6 +146,7 @@ class Mechanism(Picklable):
         Returns:
             A function from an input to a `LinearSystem`, whose terms are the unknowns.
         """
+        self.field.require_plain("An experiment")
         left_out = self.field.by_name(dict.fromkeys(known), "known")
         if len(left_out) == len(self.unknowns):
             raise ValueError("Everything is known, so there is nothing to determine.")

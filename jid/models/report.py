@@ -4,12 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jid.models.band import intervals_of
 from jid.models.mechanism import Mechanism
 from jid.models.summary import EstimateSummary
 from jid.models.text import left_out, listed, plus_minus, wrapped
+from jid.shooting.unknowns import spans_decades
 from jid.solver.certificate import Status
 
-_MOST_RIVALS = 3
+_MOST_RIVALS, _MOST_OWN = 3, 6
 # A second solution is said to differ in an unknown if it lies this many standard errors away.
 APART = 3.0
 
@@ -17,30 +19,65 @@ APART = 3.0
 def report(
     model: Mechanism, summary: EstimateSummary, derive: Callable[[str], tuple[float, float]]
 ) -> str:
-    errors = summary.standard_errors
-    rows = [("", "estimate", "bound")]
-    for name, value, error, bound in zip(
-        summary.unknowns, summary.point, errors, summary.bounds, strict=True
-    ):
-        rows.append((name, plus_minus(value, error), f"{bound:.2g}".replace("inf", "none")))
-    rows += [(text, plus_minus(*derive(text)), "") for text in summary.combinations]
+    errors, wide = summary.standard_errors, spans_decades(summary.low, summary.high)
+    rows, hidden = (
+        [("", "estimate", "bound", "95 %" * bool(wide.any()))],
+        max(summary.own - _MOST_OWN, 0),
+    )
+    for place, ends in enumerate(intervals_of(summary, 0.95)[: len(errors) - hidden]):
+        value, bound = summary.point[place], f"{summary.bounds[place]:.2g}".replace("inf", "none")
+        # On a logarithmic scale, a large error is no distance.
+        text = (
+            f"{value:.3g}"
+            if wide[place] and errors[place] > value
+            else plus_minus(value, errors[place])
+        )
+        rows.append(
+            (
+                summary.unknowns[place],
+                text,
+                bound,
+                "{:.3g} to {:.3g}".format(*ends) * bool(wide.any()),
+            )
+        )
+    rows += [(text, plus_minus(*derive(text)), "", "") for text in summary.combinations]
     widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
-    known = [f"{name} = {value:g}" for name, value in summary.known.items()]
-    lines = [str(model), wrapped(listed(known), "Known:      ")] if known else [str(model)]
+    lines = [str(model), *_conditions(summary)]
     lines += ["", f"{summary.status}: rank {summary.rank} of {len(summary.point)}"]
     if summary.status == Status.MISFIT:
         lines.append(wrapped(_what_holds(summary), "  "))
     lines += ["  " + "".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    lines.append("")
+    lines += [f"  and {hidden:,} more of the runs' own", ""] if hidden else [""]
     for name, sensor in summary.sensors.items():
         size = f"{sensor.residual:.3g}"
         size = f"{100 * sensor.residual:.3g} % of the value" if sensor.proportional else size
         lines.append(f"The {sensor.samples:,} samples of {name} leave an RMS residual of {size}.")
     if summary.outliers:
         lines.append(left_out(summary.outliers))
+    if np.isfinite(summary.log_likelihood):
+        aic = 2 * (summary.fitted - summary.log_likelihood)
+        lines.append(f"The log-likelihood is {summary.log_likelihood:.2f}, and the AIC {aic:.2f}.")
+    if summary.starts[1]:
+        lines.append("{:,} of {:,} starts reached the best fit.".format(*summary.starts))
     if notes := advice(summary):
         lines += ["", "What to do next:", *(wrapped(text, "  - ") for text in notes)]
     return "\n".join(lines)
+
+
+def _conditions(summary: EstimateSummary) -> list[str]:
+    setting = summary.setting
+    known = [f"{name} = {value:g}" for name, value in summary.known.items()]
+    steady = ({**inputs} for inputs in setting.steady if inputs is not None)
+    levels = (
+        " and ".join(f"{n} = {v:g}" for n, v in x.items()) or "the first inputs" for x in steady
+    )
+    kinds = {
+        "Known": [*known, *(f"{name} = {text}" for name, text in setting.formulas.items())],
+        "Steady": [f"under {text}" for text in dict.fromkeys(levels)],
+        "Doses": [f"{text} into {state}" for state, text in setting.doses.items()],
+        "Noise": [f"{name}: {law}" for name, law in summary.laws.items()],
+    }
+    return [wrapped(listed(texts), f"{kind}:".ljust(12)) for kind, texts in kinds.items() if texts]
 
 
 def _what_holds(summary: EstimateSummary) -> str:
@@ -89,6 +126,14 @@ def advice(summary: EstimateSummary) -> list[str]:
                 f"Another solution fits as well, with {listed(values)}. If you know which is "
                 "right, rule the other out with limits."
             )
+    if summary.starts[0] == 1 < summary.starts[1]:
+        notes.append("Only one start reached this fit, so a better one may exist. Raise effort.")
+    if summary.own:
+        explained[-summary.own :] = True
+        notes.append(
+            "So many runs' own unknowns get standard errors but no bounds. The status is that of "
+            "the unknowns that runs share."
+        )
     if summary.coarse:
         notes.append(
             "The fit oscillates with few, evenly spaced samples to a cycle, and a faster "

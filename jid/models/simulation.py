@@ -18,19 +18,22 @@ from jid.integrate.flow import Flow
 from jid.integrate.forcing import PiecewiseCubic, forcings_of
 from jid.integrate.lobatto import STEPS
 from jid.integrate.scheme import Scheme
+from jid.models.prediction import Numbers as Numbers
+from jid.models.prediction import Prediction
+from jid.models.prediction import Signal as Signal
 from jid.runtime.arrays import is_traced, real_array, require_finite, whole_number
 from jid.runtime.caching import jit
+from jid.runtime.messages import few
 from jid.runtime.serial import serial, serially
 from jid.runtime.vector.primitive import vectorised
 from jid.samples.signals import cubics
+from jid.shooting.conditions import Conditions
+from jid.shooting.rivals import on_host
 
 RTOL, MOST_STEPS = 1e-10, 2**21
 # A model crosses a jump at which it may stick in blocks of this share of the span.
 _FINEST = 5e-6
 
-Numbers = ArrayLike | Sequence[float]
-# A function of time, a number, values at the times of the run, or a pair (times, values).
-Signal = Callable[[Array], Array] | Numbers | tuple[Numbers, Numbers]
 State = Mapping[str, Signal] | Sequence[Signal] | ArrayLike
 
 
@@ -50,7 +53,16 @@ def simulate(
     max_steps = whole_number(max_steps, "max_steps", 1, 10**9)
     clock, entries, inputs = _increasing(times, "times"), _entries(field, start), inputs or {}
     if set(inputs) != set(field.inputs):
-        raise ValueError(f"inputs must give exactly: {', '.join(field.inputs) or 'none'}.")
+        raise ValueError(f"inputs must give exactly: {few(field.inputs) or 'none'}.")
+    if field.events or field.recalls:
+        with on_host("A run with events, or with a sensor that looks back,"):
+            values = np.r_[np.asarray(field.values), np.asarray(_state(entries))].tolist()
+            known = dict(zip(field.unknowns, values, strict=True))
+            conditions = Conditions(known, start_time=float(clock[0]))
+            run = Prediction(field, clock, conditions, inputs, {}, timing=timing).run(
+                np.zeros(0), rtol
+            )
+        return {name: jnp.asarray(values) for name, values in run.items()}
     signals = {}
     for name, given in inputs.items():
         lags = [0.0 if isinstance(lag, str) else lag for n, lag in field.sources if n == name]
@@ -84,7 +96,7 @@ def simulate_values(
     """The same, from the value of each parameter and start."""
     given = values_by_name(field, values)
     if missing := [name for name in field.unknowns if name not in given]:
-        raise ValueError(f"values lacks {', '.join(missing)}.")
+        raise ValueError(f"values lacks {few(missing)}.")
     valued = field.with_values([given[name] for name in field.parameters])
     start = [given[name] for name in field.starts]
     return simulate(valued, start, times, inputs, solver, rtol, max_steps, timing)
@@ -163,7 +175,7 @@ def _entries(field: Dynamics, start: State) -> list[Signal]:
     else:
         entries = [start] if callable(start) else list(jnp.atleast_1d(real_array(start, "start")))
     if len(entries) != len(field.states):
-        raise ValueError(f"start must give one number for each of {', '.join(field.states)}.")
+        raise ValueError(f"start must give one number for each of {few(field.states)}.")
     return entries
 
 

@@ -17,16 +17,17 @@ from jid.models.equation import Equation, with_factor
 from jid.models.findings import Sensor
 from jid.models.mechanism import Mechanism
 from jid.models.ranking import Ranking
+from jid.models.setting import Setting
 from jid.models.summary import EstimateSummary
 from jid.models.text import Json, json_numbers
 from jid.models.vocabulary import guessed, names_of
 from jid.samples.outliers import Outlier
-from jid.shooting.problem import number
+from jid.shooting.conditions import number
 from jid.solver.certificate import Status
 from jid.solver.nonlinear import Ties
 
 FORMULAS, MECHANISM = 1, "mechanism 1"
-MAX_BYTES = 100_000_000
+MAX_BYTES, MAX_RUNS = 100_000_000, 100_000
 
 FilePath = str | os.PathLike[str]
 
@@ -132,6 +133,14 @@ def estimate_to_json(model: Mechanism, summary: EstimateSummary) -> Json:
         "coarse": summary.coarse,
         "notes": list(summary.notes),
         **_outliers_to_json(summary.outliers),
+        "log_likelihood": json_numbers([summary.log_likelihood])[0],
+        "aic": json_numbers([2 * (summary.fitted - summary.log_likelihood)])[0],
+        "fitted": summary.fitted,
+        "freedom": json_numbers([summary.freedom])[0],
+        "starts": list(summary.starts),
+        "own": summary.own,
+        "laws": dict(summary.laws),
+        "setting": json.loads(json.dumps(summary.setting._asdict())),
     }
 
 
@@ -258,8 +267,9 @@ def _equation(stored: Json, words: Vocabulary) -> Equation:
 
 def _summary(content: Json, model: Mechanism) -> EstimateSummary:
     names, runs, known = tuple(content["unknowns"]), int(content["runs"]), content["known"]
-    stems = [name.partition("[")[0] for name in (*names, *known)]
-    if set(stems) != set(model.unknowns) or any(stems.count(n) not in (1, runs) for n in stems):
+    setting = _setting(content.get("setting", {}), runs)
+    labels = dict.fromkeys([*names, *known, *setting.derived])
+    if not all(setting.label(name, run, labels) for run in range(runs) for name in model.unknowns):
         raise ValueError("its unknowns are not those of its equations")
     sensors, timing = _sampling(content)
 
@@ -269,6 +279,7 @@ def _summary(content: Json, model: Mechanism) -> EstimateSummary:
     def rows(key: str, stored: Iterable[Iterable[object]]) -> np.ndarray:
         return np.reshape([_numbers(row, key, len(names)) for row in stored], (-1, len(names)))
 
+    reached, tried = content.get("starts", (0, 0))
     rivals = [[rival[name] for name in names] for rival in content["other_solutions"]]
     return EstimateSummary(
         unknowns=names,
@@ -290,4 +301,40 @@ def _summary(content: Json, model: Mechanism) -> EstimateSummary:
         timing=timing,
         notes=tuple(map(str, content["notes"])),
         outliers=_outliers(content),
+        log_likelihood=_number_or(content, "log_likelihood", math.nan),
+        fitted=int(content.get("fitted", 0)),
+        freedom=_number_or(content, "freedom", math.inf),
+        starts=(int(reached), int(tried)),
+        own=min(max(int(content.get("own", 0)), 0), len(names)),
+        laws=_texts(content.get("laws", {})),
+        setting=setting,
+    )
+
+
+def _number_or(content: Json, key: str, missing: float) -> float:
+    return missing if content.get(key) is None else number(content[key], key)
+
+
+def _texts(stored: Json) -> dict[str, str]:
+    return {name: str(text) for name, text in stored.items()}
+
+
+def _setting(stored: Json, runs: int) -> Setting:
+    def numbers(by_name: Json) -> dict[str, float]:
+        return {name: number(value, name) for name, value in by_name.items()}
+
+    given = Setting(**stored)
+    lists = [*given.groups.values(), *filter(None, (given.steady, given.start_times))]
+    if not 0 < runs <= MAX_RUNS or any(len(each) != runs for each in lists):
+        raise ValueError("its runs do not match their conditions")
+    return Setting(
+        formulas=_texts(dict(given.formulas)),
+        derived=numbers(dict(given.derived)),
+        groups={name: list(map(str, marks)) for name, marks in given.groups.items()},
+        columns=tuple(map(str, given.columns)),
+        doses=_texts(dict(given.doses)),
+        amounts=_texts(dict(given.amounts)),
+        held=tuple(map(str, given.held)),
+        steady=tuple(None if inputs is None else numbers(inputs) for inputs in given.steady),
+        start_times=tuple(number(time, "a start time") for time in given.start_times),
     )

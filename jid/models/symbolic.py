@@ -19,6 +19,9 @@ _SPECIAL = {
     "abs": sympy.Abs,
     "max": sympy.Max,
     "min": sympy.Min,
+    "<": lambda a, b: sympy.Heaviside(b - a, 0),
+    "<=": lambda a, b: sympy.Heaviside(b - a, 1),
+    "if": lambda c, a, b: sympy.Piecewise((a, c > 0), (b, True)),
     "expm1": lambda x: sympy.exp(x) - 1,
     "log1p": lambda x: sympy.log(1 + x),
     "log2": lambda x: sympy.log(x, 2),
@@ -38,6 +41,8 @@ def formulas_to_sympy(equations: Sequence[Equation]) -> list[sympy.Eq]:
 
 
 def mechanism_to_sympy(field: Dynamics, values: Mapping[str, float]) -> list[sympy.Eq]:
+    if field.events:
+        raise ValueError("SymPy's equations cannot hold this model's events.")
     numbers = {sympy.Symbol(name): sympy.Float(value, 17) for name, value in values.items()}
     sides = (
         [side.xreplace(numbers) for side in pair] for pair in _sides(field, [sympy.Symbol("t")])
@@ -64,6 +69,12 @@ def mechanism_to_latex(
     field: Dynamics, values: Mapping[str, float], errors: Mapping[str, float]
 ) -> str:
     lines = [f"{_latex(left)} &= {_latex(right)}" for left, right in _sides(field, [])]
+    words = Vocabulary(("t",), (), tuple(field.functions))
+    for trigger, changes in field.events:
+        when = _latex(_built(trigger, words, []))
+        for entry, new in changes:
+            state, given = (_latex(_built(x, words, [])) for x in (field.entries[entry], new))
+            lines.append(rf"{state} &\leftarrow {given} \quad \text{{when }} {when} = 1")
     for name, value in values.items():
         number = r"\text{undetermined}"
         if math.isfinite(errors[name]):

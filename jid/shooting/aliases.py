@@ -17,18 +17,20 @@ _FAINT = 0.1
 
 def speedups(fit: MultipleShooting) -> np.ndarray:
     """How many times as fast the nearest aliases are, if the fit oscillates between few samples."""
-    track = fit.track
-    fitted = track.observed - fit.residuals
+    track, fitted = fit.track, fit.fitted
+    noises = fit.noise * np.nanmedian(fit.units, axis=0) if track.laws else fit.noise
     for run, rows in enumerate(track.by_run(np.arange(len(fitted)))):
-        for sensor, noise in enumerate(fit.noise):
+        for sensor, noise in enumerate(noises):
             read = rows[~np.isnan(fitted[rows, sensor])]
+            read = read[np.unique(track.times[read], return_index=True)[1]]
             if len(read) < 2 or not (step := _even_step(track.times[read])):
                 continue
             if _period(track.times[read], fitted[read, sensor], noise) >= _COARSE * step:
                 continue
             # The fit may itself be a fast alias, which its samples would not show.
             times, values = _between_samples(fit, run, rows[:_MOST_STEPS])
-            period = _period(times, values[:, sensor], np.ptp(values[:, sensor]) / 100 / _PARTS)
+            times, values = (x[~np.isnan(values[:, sensor])] for x in (times, values[:, sensor]))
+            period = _period(times, values, np.ptp(values) / 100 / _PARTS) if len(times) else np.inf
             if np.isfinite(period):
                 cycles = step / period
                 others = abs(
@@ -49,7 +51,7 @@ def _even_step(times: np.ndarray) -> float:
 def _period(times: np.ndarray, values: np.ndarray, noise: float) -> float:
     """The mean time of a cycle, from the turns of a smooth signal. Infinite if it has no cycle."""
     changes = np.diff(values)
-    plain = abs(changes) > _FAINT * noise
+    plain = (abs(changes) > _FAINT * noise) & (np.diff(times) > 0)
     slopes, middles = (changes / np.diff(times))[plain], (times[1:] + times[:-1])[plain] / 2
     at = np.flatnonzero(slopes[1:] * slopes[:-1] < 0)
     turns = middles[at] - slopes[at] * np.diff(middles)[at] / np.diff(slopes)[at]
@@ -59,10 +61,16 @@ def _period(times: np.ndarray, values: np.ndarray, noise: float) -> float:
 def _between_samples(
     fit: MultipleShooting, run: int, rows: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Fine times over these first `rows` of a run, and the sensors there, with inputs held."""
+    """Fine times over these first `rows` of a run, and the sensors there, with inputs held.
+
+    Later doses are left out, since their turns are not the model's own.
+    """
     places = np.arange((len(rows) - 1) * _PARTS + 1) / _PARTS
     times = np.interp(places, np.arange(len(rows)), fit.track.times[rows])
+    cues = fit.track.cues[rows[places.astype(int)]]
+    cues[1:, :2] = 0.0
     track = fit.track._replace(
+        cues=cues,
         times=times,
         observed=np.zeros((len(times), len(fit.noise))),
         forcings=fit.track.forcings[rows[places.astype(int)]] * [1, 0, 0, 0],

@@ -45,7 +45,7 @@ def _suspects(
     """Each cause, with the shapes that it would leave."""
     track, residuals = fit.track, fit.residuals[read, sensor]
     runs = np.repeat(np.arange(len(track.lengths)), track.lengths)[read]
-    fitted, elapsed = track.observed[read, sensor] - residuals, track.times[read]
+    fitted, elapsed = fit.fitted[read, sensor], track.times[read]
     elapsed = elapsed - track.times[track.firsts][runs]
     yield "is a curve of the reading, as a missing term or a bent sensor leaves", _curves(fitted)
     yield "is a slow trend, as a drift or a missing slow state leaves", _curves(elapsed)
@@ -61,7 +61,7 @@ def _suspects(
     loudest = np.argmax(abs(dct(residuals)))
     if loudest > 2 * _DEGREE:
         waves = np.outer(np.arange(len(residuals)) + 0.5, loudest + np.arange(-2, 3))
-        period = 2 * len(residuals) / loudest * np.median(abs(np.diff(elapsed)))
+        period = 2 * len(residuals) / loudest * track.step * len(read) / read.sum()
         cause = f"is a wave of period {period:.3g}, as hum or a missing resonance leaves"
         yield cause, np.cos(np.pi * waves / len(residuals))
 

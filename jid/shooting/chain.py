@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import solve_banded
 
-from jid.shooting.descent import RIDGE
+from jid.runtime.arrays import ratio
+from jid.shooting.descent import RIDGE, damped_inverse
 from jid.shooting.segments import Segments, Solution
-from jid.shooting.unknowns import Unknowns
+from jid.shooting.unknowns import Unknowns, padded
 
 
 class Step(NamedTuple):
@@ -32,6 +33,9 @@ class Chain:
         slopes: `(segments, residuals, unknowns)`: the residuals' derivatives, at fixed nodes.
         ends: `(segments, states, unknowns)`: those of the gaps.
         information, gradient: Those of half the sum of squares, with the nodes fitted anew.
+        prior: The gradient of half the priors' deviance, and the roots of their information.
+
+    `surplus` is what the deviance has beside the residuals' sum of squares.
     """
 
     def __init__(
@@ -43,6 +47,8 @@ class Chain:
         scales: np.ndarray,
         slack: np.ndarray,
         gaps: np.ndarray,
+        prior: tuple[np.ndarray, np.ndarray],
+        surplus: float,
     ) -> None:
         (count, size), linked = gaps.shape, segments.linked
         self.scales, self.slack = scales, slack * linked[:, None]
@@ -51,7 +57,14 @@ class Chain:
         select = unknowns.select[segments.runs]
         select[:, :size] *= anchors
         units, weights = scales * ~anchors, np.tile(weights, solution.slopes.shape[1])
-        jacobian = solution.slopes.reshape(count, len(weights), -1)
+        jacobian, rows = solution.slopes.reshape(count, len(weights), -1), len(weights)
+        residuals = (solution.residuals.reshape(count, -1) * weights)[..., None]
+        total, self.prior = np.sum(residuals**2) + surplus, prior
+        if (weighed := solution.weighed) and weighed.spread_slopes.any():
+            # The spreads follow the samples, as rows that only the descent sees.
+            jacobian = np.hstack([jacobian, weighed.spread_slopes.reshape(jacobian.shape)])
+            spreads = (weighed.spreads.reshape(count, -1) * weights)[..., None]
+            residuals, weights = np.hstack([residuals, spreads]), np.tile(weights, 2)
         self.by_node, self.slopes = jacobian[..., :size] * units, jacobian @ select
         for part in (self.by_node, self.slopes):
             part *= weights[:, None]
@@ -75,14 +88,30 @@ class Chain:
         put(x[:-1] + size, x[1:], -1.0 * linked[:-1, None])
 
         # From here on, the residual is one more column, whose share in every step is one.
-        residuals = (solution.residuals.reshape(count, -1) * weights)[..., None]
         flat = self.slopes.reshape(residuals.size, -1), residuals.reshape(-1, 1)
         self._squares = np.block([[one.T @ other for other in flat] for one in flat])
+        shared = np.arange(len(prior[0]))
+        self._squares[shared, shared] += prior[1] ** 2
+        self._squares[shared, -1] = self._squares[-1, shared] = self._squares[shared, -1] + prior[0]
+        self._squares[-1, -1] = total
         self._cross = np.dstack([self.by_node.mT @ self.slopes, self.by_node.mT @ residuals])
         self.moves, self.multipliers = self._solved(self._cross, np.dstack([self.ends, gaps]))
         by_nodes = self._cross[..., :-1].mT @ self.moves + self.ends.mT @ self.multipliers
         both = self._squares[:-1] + by_nodes.sum(axis=0)
         self.information, self.gradient = both[:, :-1], both[:, -1]
+        self._rows = self.by_node, self.slopes, residuals
+        self.by_node, self.slopes = self.by_node[:, :rows], self.slopes[:, :rows]
+
+    def further_rows(self, moves: np.ndarray) -> np.ndarray:
+        """[slopes | residuals] of the spreads and priors, if the nodes make these `moves`."""
+        by_node, slopes, residuals = (part[:, self.slopes.shape[1] :] for part in self._rows)
+        spreads = np.dstack([by_node @ moves + self._followed(slopes), residuals])
+        gradient, roots = self.prior
+        priors = np.column_stack([np.diag(roots), ratio(gradient, roots)])[roots > 0]
+        return np.vstack([spreads.reshape(-1, len(roots) + 1), priors])
+
+    def _followed(self, slopes: np.ndarray) -> np.ndarray:
+        return slopes
 
     def settle(self, residuals: np.ndarray, gaps: np.ndarray | float = 0.0) -> list[np.ndarray]:
         """The nodes' moves, the multipliers and what is left, for each case on the last axis."""
@@ -112,3 +141,65 @@ class Chain:
         flat = right.reshape(-1, right.shape[2])
         solved = solve_banded((self.width, self.width), self.band, flat, check_finite=False)
         return np.split(solved.reshape(right.shape), 2, axis=1)
+
+
+class CondensedChain(Chain):
+    """The runs' own unknowns are fitted anew, as the nodes are. Only the shared ones remain.
+
+    Attributes:
+        follow: `(runs, own, shared + 1)`: how the former move with the latter, and by themselves.
+        inverses: Their covariance in each run, if the shared ones were known.
+    """
+
+    def condense(
+        self, segments: Segments, unknowns: Unknowns, point: np.ndarray, damping: float
+    ) -> None:
+        self.runs, self.own, self.shared = segments.runs, unknowns.own, unknowns.shared
+        self._firsts, own = np.flatnonzero(segments.first), slice(self.shared, None)
+        _, slopes, residuals = self._rows
+        both = slopes.mT @ np.dstack([slopes, residuals])
+        both += self._cross[..., :-1].mT @ self.moves + self.ends.mT @ self.multipliers
+        both = np.add.reduceat(both, self._firsts)
+        rest, gradient = np.r_[: self.shared, -1], padded(np.zeros_like(point))
+        gradient[self.own] = both[:, own, -1]
+        held = padded(unknowns.held(point, gradient[:-1]), True)[self.own]
+        sizes = padded(unknowns.sizes(point), 1.0)[self.own]
+        units = sizes[..., None] * sizes[:, None]
+        self.inverses = (
+            damped_inverse(both[:, own, self.shared : -1] * units, damping, held) * units
+        )
+        self.follow = -self.inverses @ both[:, own][..., rest]
+        outer = both[:, : self.shared]
+        reduced = (outer[..., rest] + outer[..., self.shared : -1] @ self.follow).sum(axis=0)
+        self.information = reduced[:, :-1] + np.diag(self.prior[1] ** 2)
+        self.gradient, self._count = reduced[:, -1] + self.prior[0], len(point)
+        self._by_own = self.slopes[..., own], self.ends[..., own]
+        self.slopes, self.ends = self._followed(self.slopes), self._followed(self.ends)
+
+    def settle(self, residuals: np.ndarray, gaps: np.ndarray | float = 0.0) -> list[np.ndarray]:
+        (moves, multipliers), (slopes, ends) = super().response(residuals, gaps), self._by_own
+        left = self.by_node @ moves + residuals
+        pulls = np.add.reduceat(slopes.mT @ left + ends.mT @ multipliers, self._firsts)
+        change, own = -(self.inverses @ pulls)[self.runs], slice(self.shared, -1)
+        more = self.moves[..., own] @ change
+        left += self.by_node @ more + slopes @ change
+        return [moves + more, multipliers + self.multipliers[..., own] @ change, left]
+
+    def response(self, residuals: np.ndarray, gaps: np.ndarray | float = 0.0) -> list[np.ndarray]:
+        return self.settle(residuals, gaps)[:2]
+
+    def step(self, change: np.ndarray) -> Step:
+        whole = np.r_[change, np.zeros(self._count + 1 - len(change))]
+        whole[self.own] = own = self.follow @ np.r_[change, 1.0]
+        shares = padded(np.hstack([np.tile(change, (len(own), 1)), own]), 1.0)[self.runs, :, None]
+        moves, multipliers = self.moves @ shares, (self.multipliers @ shares)[..., 0]
+        by_node, slopes, residuals = self._rows
+        moved = by_node @ moves + slopes @ shares[:, :-1]
+        decrease = np.sum(moved**2) + np.sum((self.prior[1] * change) ** 2)
+        left = self._squares[-1, -1] + 2 * (np.sum(residuals * moved) + self.prior[0] @ change)
+        left += decrease + np.sum((self.slack * multipliers) ** 2)
+        return Step(moves[..., 0] * self.scales, whole[:-1], multipliers, decrease, left)
+
+    def _followed(self, slopes: np.ndarray) -> np.ndarray:
+        by_shared, by_own = np.split(slopes, [self.shared], axis=2)
+        return np.asarray(by_shared + by_own @ self.follow[self.runs, :, :-1])

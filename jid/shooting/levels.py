@@ -41,6 +41,15 @@ class NoiseLevels(NamedTuple):
         spreads = spreads_of(track.observed)
         return cls(spreads, spreads, least * spreads, stated, groups)
 
+    def under_laws(self, track: Track, deviations: np.ndarray) -> Self:
+        """For a sensor with a law, a level is a multiple of its stated `deviations`."""
+        if track.laws is None:
+            return self
+        spreads = np.fmax(spreads_of(track.observed) / np.nanmedian(deviations, axis=0), 1.0)
+        stated = 1.0 * np.array(track.laws.closed)
+        pairs = zip((spreads, 1.0, FIRST_NOISE, stated), self, strict=False)
+        return self._make([*(np.where(track.lawful, *pair) for pair in pairs), self.groups])
+
     def learned(self, residuals: np.ndarray) -> Self:
         """As the residuals show. Stated levels keep their ratios, unless plainly wrong."""
         groups, told = self.groups.copy(), self.stated > 0

@@ -1,10 +1,9 @@
-"""The trajectory and the unknowns that are likeliest under Gaussian noise.
+"""The trajectory and the unknowns that are likeliest under the noise.
 
 Segments start on a guess of the trajectory and may miss each other. They are drawn together in
 stages, so that a poor start, or chaos, never sends the whole trajectory astray.
 """
 
-import contextlib
 import copy
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -14,11 +13,11 @@ import numpy as np
 from jid.formula.dynamics import Dynamics
 from jid.integrate.stepping import FLOOR, Control
 from jid.runtime.arrays import EPS, norm, ratio, rms
-from jid.shooting.chain import Chain, Step
+from jid.shooting.chain import Chain, CondensedChain, Step
 from jid.shooting.descent import damped_inverse, damped_step, next_damping
 from jid.shooting.levels import NoiseLevels, fall_in_deviance
 from jid.shooting.segments import Segments, Solution
-from jid.shooting.spectrum import WINDOW
+from jid.shooting.spectrum import WINDOW, independent
 from jid.shooting.track import Track
 from jid.shooting.unknowns import Unknowns
 from jid.solver.margins import ALIKE
@@ -34,9 +33,8 @@ _NEGLIGIBLE, _RIGID = 0.03, 1e-4
 _SETTLED, _CONVERGED = 1.0, 1e-3
 # A fall that is this share of the misfit may be lost in the kinks of a model that switches.
 _TRIFLE = 3e-3
-# A disturbance shows if segments of this many samples come this many times closer than one run.
-# Noise would have to be correlated over a thousand samples to do the same.
-_SHORTEST, _CLOSER = 16, 30.0
+# The stiff method takes too many steps for more digits than this.
+_FINEST_STIFF = 1e-11
 
 
 class NotConverged(Exception):
@@ -81,6 +79,9 @@ class MultipleShooting:
         self.segments = Segments(track, self.field, self.size)
         self.nodes = self._anchored(track.guess[self.segments.starts], self.point)
         self.noise, self.damping, self.disturbance = self.levels.first, _CONVERGED, np.zeros(())
+        # The surplus is counted from this, so that `left` stays near the residuals' sum of squares.
+        self._offset, self._free = 0.0, self.unknowns.places[self.segments.runs] >= 0
+        self._free[~(self.segments.first & self.unknowns.anchored), : self.nodes.shape[1]] = True
         # `(states, sensors)`: whether a sensor reads the variable to which an entry belongs.
         orders = [order for _, order in self.field.orders]
         self._read = self.field.measured[np.cumsum(orders) - orders].repeat(orders, axis=0)
@@ -95,21 +96,39 @@ class MultipleShooting:
         decay = np.max(np.nanmax(logs, axis=0) - np.nanmin(logs, axis=0), initial=0.0)
         self.negligible = _NEGLIGIBLE * np.exp(-decay)
 
-    def run(self, stages: Sequence[float] = STAGES) -> Self:
+    def run(self, stages: Sequence[float] = STAGES, arrived: bool = False) -> Self:
+        """If it has `arrived` at an optimum already, a descent that stalls is no failure."""
         self.stage = stages[0]
         self._solve()
-        return self.descend(stages)
+        if self.track.laws:
+            self.levels = self.levels.under_laws(self.track, self.units)
+            self.noise = self._solved_for = self.levels.first
+        try:
+            return self.descend(stages)
+        except NotConverged:
+            if not arrived or not self.solution.finite:
+                raise
+        # The fall that the linear theory promises is out of reach, so profiles start from here.
+        self.concluded().left = self._deviance(self.solution, self.point)
+        return self
 
     def descend(self, stages: Sequence[float]) -> Self:
         for self.stage in stages:
             last = self.stage == stages[-1]
             for _ in range(_MOST_STEPS):
-                self._update_noise(last)
+                self._update_noise(last, stated=self.track.lawful)
                 if (fall := self._improve(_SETTLED if self.stage else _CONVERGED)) is None:
                     break
             else:
                 if last and (fall or 0.0) >= max(_SETTLED, _TRIFLE * self.left):
                     raise NotConverged(f"it was still moving after {_MOST_STEPS} steps")
+        return self.concluded()
+
+    def concluded(self) -> Self:
+        """A law holds as stated for the descent. The errors take the level that is left."""
+        if self.track.laws:
+            self._update_noise(last=True)
+            self._improve(np.inf)
         return self
 
     def run_disturbed(self) -> Self:
@@ -146,6 +165,19 @@ class MultipleShooting:
         return self.segments.by_sample(self.solution.residuals)
 
     @property
+    def fitted(self) -> np.ndarray:
+        """What the fit has for the `observed`."""
+        if self.solution.weighed is None:
+            return self.track.observed - self.residuals
+        return self.segments.by_sample(self.solution.weighed.means)
+
+    @property
+    def units(self) -> np.ndarray:
+        """For each sample, the miss that makes a residual of one."""
+        weighed = self.solution.weighed
+        return self.segments.by_sample(weighed.units if weighed else self.solution.residuals**0)
+
+    @property
     def end(self) -> Start:
         """For another fit that begins where this one stands."""
         track = self.track._replace(guess=self.states)
@@ -160,11 +192,15 @@ class MultipleShooting:
 
     def rise_to(self, other: "MultipleShooting") -> float:
         """In χ², under this fit's noise."""
-        squares = (np.nansum(fit.residuals**2, axis=0) for fit in (other, self))
-        return float(np.sum(np.subtract(*squares) / self.noise**2))
+        return self._deviance(other.solution, other.point) - self._deviance(
+            self.solution, self.point
+        )
 
     def gain_by(self, other: "MultipleShooting") -> float:
         """The fall in deviance, with each fit's own noise, over the independent samples."""
+        if self.track.laws:
+            counts = self.counts.sum()
+            return float(-self.rise_to(other) * independent(other.residuals).sum() / counts)
         if self.track.logarithmic == other.track.logarithmic:
             return fall_in_deviance(self.residuals, other.residuals, self.levels.least)
         before, after = (
@@ -176,10 +212,11 @@ class MultipleShooting:
 
     def in_segments(self) -> "MultipleShooting":
         """The same finished fit with links at which errors can enter, though none can give."""
-        if not self.rigid:
+        if not self.rigid and not self.track.laws:
             return self
-        other = MultipleShooting(self.end)
-        other.rigid, other.stage, other.noise, other.spare = True, 0.0, self.noise, self.spare
+        end, laws = self.end, self.track.laws and self.track.laws._replace(linear=True)
+        other = MultipleShooting(end._replace(track=end.track._replace(laws=laws)))
+        other.rigid, other.stage, other.noise, other.spare = self.rigid, 0.0, self.noise, self.spare
         other._solve()
         # What gaps there are come from rounding.
         other.solution = other.solution._replace(end=np.roll(other.nodes, -1, axis=0))
@@ -196,19 +233,25 @@ class MultipleShooting:
         """
         other, units = copy.copy(self), self.unknowns.units
         other.damping, other.unknowns = _CONVERGED, self.unknowns.pinned(place, value)
+        # The noise stays as it is, unless it is what is profiled.
+        noise = list(() if place in self.unknowns.of_noise else self.unknowns.of_noise)
+        other.unknowns = other.unknowns.pinned(noise, self.point[noise])
         information, _, held = self._quadratic()
-        coupling = damped_inverse(information, _CONVERGED, held)[place]
-        change = ratio(coupling, coupling[place])
+        change, shared = np.zeros(len(self.point)), len(held)
+        if place < shared:
+            coupling = damped_inverse(information, _CONVERGED, held)[place]
+            change[:shared] = ratio(coupling, coupling[place])
         change[place] = 1.0
         change *= np.diff(np.arcsinh(np.r_[self.point[place], value] / units[place]))
         change *= self.unknowns.sizes(self.point)
         start = self.point
         if afresh is not None:
-            start = np.where(afresh, np.copysign(units, self.point), self.point)
+            start = np.where(afresh & ~self.unknowns.logarithmic, np.copysign(units, start), start)
         # The others follow as the linear theory says, or less if that leads nowhere.
         for share in (1.0, 0.25, 0.0) if afresh is None else (0.0,):
-            other.point = other.unknowns.moved(start, share * change)
-            nodes = self.nodes + self.chain.step(share * change).nodes
+            step = self.chain.step(share * change[:shared])
+            moves = np.where(change == 0, step.unknowns, share * change)
+            other.point, nodes = other.unknowns.moved(start, moves), self.nodes + step.nodes
             other.nodes = self._anchored(nodes, other.point)
             try:
                 other._solve()
@@ -249,8 +292,9 @@ class MultipleShooting:
         shape = len(levels), *self.nodes.shape
         up, down = (np.reshape(list(map(gaps, np.diag(s * levels))), shape) for s in (1, -1))
         highest = np.eye(shape[2])[np.cumsum([order for _, order in self.field.orders]) - 1]
+        highest = highest[: len(highest) - self.field.memory]
         durations = self.segments.steps.lengths.sum(axis=1, keepdims=True)
-        disturbances = highest[:, None] * np.sqrt(durations / durations.max())
+        disturbances = highest[:, None] * np.sqrt(ratio(durations, durations.max()))
         pushes = np.concatenate([(up - down) / (2 * np.sqrt(self.size)), disturbances])
         return pushes * self.segments.linked[:, None], (up + down) / 2
 
@@ -261,9 +305,10 @@ class MultipleShooting:
         return self.spreads * np.where(usable, self.noise / self.levels.spreads, np.inf).min(axis=1)
 
     @property
-    def _control(self) -> Control:
+    def control(self) -> Control:
         allowed = self.negligible * self._scales / np.sqrt(len(self.nodes)) / self.size
-        rtol = np.clip(np.min(allowed / self.sizes), 16 * EPS, self.start.rtol)
+        finest = _FINEST_STIFF if self.method == "stiff" else 16 * EPS
+        rtol = np.clip(np.min(allowed / self.sizes), finest, self.start.rtol)
         return Control(rtol, FLOOR * rtol * self.spreads, self.method)
 
     def _values(self, point: np.ndarray) -> np.ndarray:
@@ -274,18 +319,18 @@ class MultipleShooting:
         return np.where((self.segments.first & self.unknowns.anchored)[:, None], starts, nodes)
 
     def _shoot(self, nodes: np.ndarray, point: np.ndarray, segments: Segments) -> Solution:
-        return segments.solve(nodes, self._values(point), self._control)
+        return segments.solve(nodes, self._values(point), self.control, free=self._free)
 
     def _solve(self) -> None:
-        values = self._values(self.point)
-        self.solution, control = self.segments.patiently(self.nodes, values, self._control)
+        given = self.nodes, self._values(self.point), self.control
+        self.solution, control = self.segments.patiently(*given, free=self._free)
         self.method, self._solved_for = control.method, self.noise
         if self.solution.effort.max() > 1:
             raise OutOfSteps("the model needs too many steps between samples")
         if not self.solution.finite:
             raise NotConverged("the model, or its derivatives, blow up along the samples")
 
-    def _update_noise(self, last: bool) -> None:
+    def _update_noise(self, last: bool, stated: np.ndarray | bool = False) -> None:
         """Loose segments absorb some noise, so only in the `last` stage may the estimate fall."""
         levels = self.levels
         if last and len(self.counts) > 1 and self.counts.min() < WINDOW:
@@ -294,19 +339,31 @@ class MultipleShooting:
         if last:
             # Stated noise replaces the estimate, unless the residuals plainly show more.
             found = np.where(found < ALIKE * levels.stated, levels.stated, found)
-        self.noise = np.maximum(found, levels.least if last else levels.first)
+        self.noise = np.where(
+            stated, 1.0, np.maximum(found, levels.least if last else levels.first)
+        )
         if np.any(self.noise < self._solved_for / 4):
             self._solve()
+        self._offset += self._surplus(self.solution, self.point)
+
+    def _surplus(self, solution: Solution, point: np.ndarray) -> float:
+        """What the laws and the priors add to the residuals' sum of squares."""
+        excess = solution.weighed.excess @ self.noise**-2 if solution.weighed else 0.0
+        return float(excess + self.unknowns.penalty(point)[0] - self._offset)
+
+    def _deviance(self, solution: Solution, point: np.ndarray) -> float:
+        squares = np.sum(norm(solution.residuals, (0, 1)) ** 2 / self.noise**2)
+        return float(squares + self._surplus(solution, point))
 
     def _spare(self) -> np.ndarray:
         """Each sensor's samples, less as many as the unknowns absorb of them."""
         self._link()
         information, _, held = self._quadratic()
         slopes = self.chain.settle(self.chain.slopes, self.chain.ends)[2]
-        slopes *= self.unknowns.sizes(self.point)
+        slopes *= self.unknowns.sizes(self.point)[: len(held)]
         leverages = np.sum(slopes @ damped_inverse(information, _CONVERGED, held) * slopes, axis=2)
         absorbed = leverages.reshape(-1, len(self.counts)).sum(axis=0)
-        absorbed += (self.fitted_count - len(self.point)) * self.counts / self.counts.sum()
+        absorbed += (self.fitted_count - len(held)) * self.counts / self.counts.sum()
         return np.maximum(self.counts - absorbed, 0.1)
 
     def _gaps(self, solution: Solution, nodes: np.ndarray) -> np.ndarray:
@@ -315,17 +372,17 @@ class MultipleShooting:
 
     def _quadratic(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The information and the gradient for relative changes, and what a limit holds."""
-        sizes, gradient = self.unknowns.sizes(self.point), self.chain.gradient
+        gradient = self.chain.gradient
+        sizes = self.unknowns.sizes(self.point)[: len(gradient)]
         held = self.unknowns.held(self.point, gradient)
         return self.chain.information * np.outer(sizes, sizes), gradient * sizes, held
 
     def _merit(self, solution: Solution, nodes: np.ndarray, step: Step) -> tuple[float, float]:
-        """An augmented Lagrangian, and the part of it that only says how far the gaps are off."""
+        """What the gaps add to an augmented Lagrangian, and the part that says how far they are off."""
         gaps = self._gaps(solution, nodes)
         weights = 1 / self.chain.slack.max(axis=0) ** 2 if self.disturbed else self.size
         off = float(np.sum(weights * (gaps - self.chain.slack**2 * step.multipliers) ** 2))
-        squares = np.sum(norm(solution.residuals, (0, 1)) ** 2 / self.noise**2)
-        return float(squares + 2 * np.sum(step.multipliers * gaps) + off), off
+        return float(2 * np.sum(step.multipliers * gaps) + off), off
 
     def _link(self) -> None:
         scales, longest = self._scales, self.track.lengths.max()
@@ -333,17 +390,27 @@ class MultipleShooting:
         slack = max(self.stage, least) / np.sqrt(self.size)
         slack += (16 * EPS * self.sizes + self.disturbance) / scales
         gaps = self._gaps(self.solution, self.nodes)
-        self.chain = Chain(
-            self.segments, self.solution, self.unknowns, 1 / self.noise, scales, slack, gaps
-        )
+        solution, unknowns, point = self.solution, self.unknowns, self.point
+        beside = unknowns.penalty(point)[1:], self._surplus(solution, point)
+        given = self.segments, solution, unknowns, 1 / self.noise, scales, slack, gaps, *beside
+        self.chain = CondensedChain(*given) if unknowns.own.size else Chain(*given)
+        if isinstance(self.chain, CondensedChain):
+            self.chain.condense(self.segments, unknowns, point, self.damping)
 
     def _improve(self, enough: float, level: float | None = None) -> float | None:
         """Take a step that lowers the merit. Returns the fall that it promised, if not `enough`."""
         self._link()
-        sizes, (information, gradient, held) = self.unknowns.sizes(self.point), self._quadratic()
+        information, gradient, held = self._quadratic()
+        sizes = self.unknowns.sizes(self.point)[: len(held)]
 
         def direction(damping: float) -> np.ndarray:
-            return damped_step(information, gradient, damping, held)
+            step = damped_step(information, gradient, damping, held)
+            # An unknown that rests on a limit may also be drawn through it by the others.
+            if (
+                blocked := held | self.unknowns.held(self.point, -step) & (step != 0)
+            ).sum() > held.sum():
+                return damped_step(information, gradient, damping, blocked)
+            return step
 
         # What is left is judged without damping, so that a descent that stalls rules nothing out.
         step = self.chain.step(sizes * direction(_CONVERGED))
@@ -360,6 +427,7 @@ class MultipleShooting:
             point = self.unknowns.moved(self.point, length * step.unknowns)
             nodes = self._anchored(self.nodes + length * step.nodes, point)
             tried, fall = self._shoot(nodes, point, self.segments), step.decrease + off
+            before += self._deviance(self.solution, self.point) - self._deviance(tried, point)
             gain = (before - self._merit(tried, nodes, step)[0]) / fall if tried.finite else 0.0
             damping = next_damping(self.damping, relative, step.decrease, gain)
             self.damping = max(min(float(damping), np.trace(information)), _CONVERGED)
@@ -376,21 +444,3 @@ class MultipleShooting:
 
 def _finite(values: np.ndarray) -> np.ndarray:
     return np.nan_to_num(values, posinf=0, neginf=0)
-
-
-def in_pieces(start: Start) -> MultipleShooting | None:
-    """The fit with open gaps, if short segments come far closer than the start's first noise.
-
-    The error is then in the equations, as from an unmodelled force. One long run would add it up,
-    and bend the unknowns to undo the drift. This needs every variable measured.
-    """
-    field, track = start.field, start.track
-    if field.measured.any(axis=1).sum() < len(field.orders) or track.stride < _SHORTEST:
-        return None
-    fit = MultipleShooting(start._replace(track=track._replace(stride=_SHORTEST)))
-    with contextlib.suppress(*FAILURES):
-        if fit.size == _SHORTEST and np.all(
-            _CLOSER * fit.run_disturbed().noise < start.levels.first
-        ):
-            return fit
-    return None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.linalg import qr
 
-from jid.runtime.arrays import norm
+from jid.runtime.arrays import norm, ratio
 from jid.runtime.linalg import triangle
 from jid.shooting.likelihood import MultipleShooting
 from jid.shooting.shifts import shift_traces
@@ -43,11 +43,18 @@ class Linearisation:
         self.residuals = (fit.solution.residuals / fit.noise).reshape(len(seen), -1, 1)
         self.open_gaps = self.chain.slack * self.chain.multipliers[..., -1]
 
-        _, multipliers, self.slopes = self.chain.settle(self.chain.slopes, self.chain.ends)
+        moves, multipliers, self.slopes = self.chain.settle(self.chain.slopes, self.chain.ends)
         self.slopes *= -1
         # Only their slack limits what the gaps tell of a chaotic run's start.
         self.gaps = -self.chain.slack[..., None] * multipliers
-        self._separate(sizes := fit.unknowns.sizes(fit.point))
+        if len(further := self.chain.further_rows(moves)):
+            # Spreads and priors have errors of unit variance, as the gaps do, so they join those.
+            further = triangle_of(further)
+            further = np.pad(further, ((0, -len(further) % len(seen)), (0, 0)))
+            further = further.reshape(len(seen), -1, further.shape[1])
+            self.gaps = np.hstack([self.gaps, -further[..., :-1]])
+            self.open_gaps = np.hstack([self.open_gaps, further[..., -1]])
+        self._separate(sizes := fit.unknowns.sizes(fit.point)[: fit.unknowns.shared])
 
         self.channels, at_samples, at_gaps = shift_traces(fit)
         self.lateness = np.zeros(len(self.channels))
@@ -55,7 +62,8 @@ class Linearisation:
         if not len(self.channels):
             return
         _, multipliers, left = self.chain.settle(at_samples, at_gaps)
-        self.shifts = np.hstack([left, self.chain.slack[..., None] * multipliers])
+        further = np.zeros((len(seen), self.gaps.shape[1] - multipliers.shape[1], left.shape[2]))
+        self.shifts = np.hstack([left, self.chain.slack[..., None] * multipliers, further])
         slopes = np.hstack([self.slopes, self.gaps])
         moves = self.root @ (self.root.T @ (slopes.mT @ self.shifts).sum(axis=0))
         self.visible = self.shifts - slopes @ moves
@@ -110,7 +118,7 @@ class Linearisation:
 
     def _drifts(self, pushes: np.ndarray) -> Iterator[np.ndarray]:
         """The trace of an offset, a ramp and a parabola of its noise's size, in each variable."""
-        progress = (self.times - self.times.min()) / np.ptp(self.times) - 0.5
+        progress = ratio(self.times - self.times.min(), np.ptp(self.times)) - 0.5
         shapes = np.dstack([np.full_like(progress, 0.5), progress, 4 * progress**2 - 1 / 3])
         every = shapes.repeat(len(self.seen), axis=1)
         for samples in self.seen:

@@ -16,7 +16,7 @@ from jid.formula.expression import Call, Derivative, Expression, Name, Number
 # The weights of a size that was measured or given, and of the fallback that settles what nothing
 # else does. A balance between terms weighs one, as does a start as a hint of its state's size.
 _FIRM, _FALLBACK = 10.0, 0.01
-_USUAL_EXPONENT = 2.0
+_USUAL_EXPONENT, _USUAL_NOISE = 2.0, 0.1
 
 
 class Magnitudes:
@@ -45,6 +45,14 @@ class Magnitudes:
             self._balanced([target, *terms])
         for (_, expression), size in zip(field.outputs, sensors, strict=True):
             self._require(self._size(expression), size, _FIRM)
+        for deviation, size in zip(field.deviations, sensors, strict=False):
+            # This sizes the noise's own unknowns, and is too weak to move any others.
+            self._weakly([deviation, Number(_USUAL_NOISE * size)], 3 * _FALLBACK)
+        for event in (*field.actions, *field.events):
+            for entry, value in event.changes:
+                self._weakly([field.entries[entry], value], 1.0)
+        for event in field.events:
+            self._size(event.trigger)
         for _, lag in field.sources:
             if isinstance(lag, str):
                 self._require(self._size(Name(lag)), 1 / rate, 1.0)
@@ -68,6 +76,15 @@ class Magnitudes:
         balances = random.normal(size=(len(spreads), self.response.shape[1])) @ self.response.T
         alone = random.normal(size=balances.shape)
         return self.typical * np.exp(spreads[:, None] * (balances.clip(-4, 4) + alone) / 2)
+
+    def _weakly(self, parts: list[Expression], weight: float) -> None:
+        """One balance, in which all the sums inside the parts share as much weight again."""
+        before = len(self.rows)
+        one, other = map(self._size, parts)
+        inner = self.rows[before:]
+        self.rows[before:] = [weight * row / np.sqrt(len(inner)) for row in inner]
+        if one is not None and other is not None:
+            self.rows.append(weight * (one - other))
 
     def _require(self, size: np.ndarray | None, value: float, weight: float) -> None:
         if size is not None and value:
@@ -97,6 +114,13 @@ class Magnitudes:
                 return self._size(Call("*", (operand, Number(self.rate**order))))
             case Call("+" | "-" | "min" | "max" | "abs", arguments):
                 return self._balanced(list(arguments))
+            case Call("if", (condition, *branches)):
+                self._size(condition)
+                return self._balanced(branches)
+            case Call("<" | "<=", arguments):
+                # A comparison with a number says little, since that may only mark an extreme.
+                if not any(isinstance(part, Number) for part in arguments):
+                    self._balanced(list(arguments))
             case Call("*" | "/" as symbol, arguments):
                 left, right = map(self._size, arguments)
                 if left is None or right is None:

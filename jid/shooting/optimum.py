@@ -4,10 +4,12 @@ import contextlib
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import block_diag
 from scipy.special import chdtrc
 
 from jid.runtime.arrays import ratio
 from jid.samples.outliers import Outlier
+from jid.shooting.chain import CondensedChain
 from jid.shooting.deletion import contradicted
 from jid.shooting.levels import NoiseLevels, fall_in_deviance
 from jid.shooting.likelihood import FAILURES, MultipleShooting, OutOfSteps
@@ -20,6 +22,7 @@ from jid.solver.nonlinear import (
     Linearised,
     ResidualEvidence,
     Ruling,
+    Ties,
     certify,
     student_factor,
 )
@@ -49,6 +52,7 @@ class Optimum(NamedTuple):
         coarse: Whether it oscillates with few, even samples to a cycle.
         notes: What else was assumed, in sentences.
         outliers: The readings that were left out.
+        starts: How many starts of a search reached the best fit, and how many it tried.
     """
 
     problem: Problem
@@ -61,9 +65,12 @@ class Optimum(NamedTuple):
     coarse: bool = False
     notes: tuple[str, ...] = ()
     outliers: tuple[Outlier, ...] = ()
+    starts: tuple[int, int] = (0, 0)
 
 
-def certified(problem: Problem, best: MultipleShooting) -> Optimum:
+def certified(problem: Problem, best: MultipleShooting, work: float = np.inf) -> Optimum:
+    """The profiles may take so much `work`. An unknown that they do not reach gets no bound."""
+    shared = slice(best.unknowns.shared)
     linked, levels, unknowns = best.in_segments(), best.levels, best.unknowns
     linear = Linearisation(linked)
     sources = Sources(linked, linear, problem.stated_inputs)
@@ -89,16 +96,16 @@ def certified(problem: Problem, best: MultipleShooting) -> Optimum:
         explained = float(np.linalg.norm(linear.visible @ linear.lateness))
         residual = residual._replace(white=0.0, slow=float(np.hypot(residual.slow, explained)))
     linearised = Linearised(
-        point=best.point,
+        point=best.point[shared],
         rows=rows,
         left=linear.tested(at_samples, at_gaps).sum(axis=0),
         possible=sources.errors(at_samples, at_gaps, sources.possible),
         root=linear.root,
         ties=linear.ties,
         likeliest=likeliest,
-        sizes=unknowns.sizes(best.point),
-        low=unknowns.low,
-        high=unknowns.high,
+        sizes=unknowns.sizes(best.point)[shared],
+        low=unknowns.low[shared],
+        high=unknowns.high[shared],
         freedom=freedom,
         residual=ResidualEvidence(1.0, 1.0)
         if exact.all() and not linear.lateness.any()
@@ -110,8 +117,42 @@ def certified(problem: Problem, best: MultipleShooting) -> Optimum:
         # it. Only the profiles can tell.
         near = _LINEAR_REACH * np.sqrt(linearised.level) * linearised.errors
         checked = linearised._replace(sizes=np.minimum(linearised.sizes, near))
-    ruling = certify(checked, _Profiles(best, linearised))
+    ruling = certify(checked, _Profiles(best, linearised, work))
+    if isinstance(linked.chain, CondensedChain):
+        linearised, ruling = _with_own(best, linked.chain, linearised, ruling)
     return Optimum(problem, best, linearised, ruling, wild, likeliest_shift(linked, linear))
+
+
+def _with_own(
+    fit: MultipleShooting, chain: CondensedChain, shared: Linearised, ruling: Ruling
+) -> tuple[Linearised, Ruling]:
+    """With the unknowns that were solved for run by run. They get standard errors, but no bounds."""
+    count, used = len(shared.point), chain.own >= 0
+    strengths, directions = np.linalg.eigh(chain.inverses)
+    roots = block_diag(*directions * np.sqrt(strengths.clip(min=0.0))[:, None])[used.ravel()]
+    order = np.argsort(chain.own[used])
+    follow = np.vstack([np.eye(count), chain.follow[used][order, :-1]])
+    own = np.vstack([np.zeros((count, roots.shape[1])), roots[order]])
+    # Noise that is not white is taken to widen their errors as much as it widens any other.
+    widened = np.max(np.linalg.norm(shared.likeliest, axis=1), initial=1.0)
+    sizes, unknowns = fit.unknowns.sizes(fit.point), fit.unknowns
+    scales = np.r_[shared.ties.scales, np.hypot(np.linalg.norm(own, axis=1), 1e-9 * sizes)[count:]]
+    whole = shared._replace(
+        point=fit.point,
+        root=np.hstack([follow @ shared.root, own]),
+        likeliest=block_diag(shared.likeliest, widened * np.eye(own.shape[1])),
+        ties=Ties(shared.ties.changes @ follow.T, scales),
+        sizes=sizes,
+        low=unknowns.low,
+        high=unknowns.high,
+    )
+    errors, none = whole.errors[count:], np.full(used.sum(), np.inf)
+    return whole, ruling._replace(
+        rank=ruling.rank + int(np.sum(errors < _LINEAR_REACH * sizes[count:])),
+        bounds=np.r_[ruling.bounds, none],
+        linear_bounds=np.r_[ruling.linear_bounds, none],
+        reach=np.r_[ruling.reach, np.sqrt(whole.level) * errors],
+    )
 
 
 def too_loud(fit: MultipleShooting) -> np.ndarray:
@@ -163,13 +204,16 @@ def _freedom(
 class _Profiles:
     """The rise in χ² with one unknown held. Each fit starts from the last on its side."""
 
-    def __init__(self, best: MultipleShooting, linearised: Linearised) -> None:
-        self.best, self.level, self.weak = best, linearised.level, linearised.weak
+    def __init__(self, best: MultipleShooting, linearised: Linearised, work: float) -> None:
+        self.best, self.level, self.most = best, linearised.level, best.segments.work + work
+        self.weak = np.pad(linearised.weak, (0, len(best.point) - len(linearised.point)))
         self.latest: dict[tuple[int, bool], MultipleShooting] = {}
 
     def __call__(self, place: int, value: float) -> float:
         best, side = self.best, (place, value > self.best.point[place])
         level, fits = best.left + self.level, []
+        if best.segments.work > self.most:
+            return 0.0
         try:
             fits.append(self.latest.get(side, best).profiled(place, value, level))
         except OutOfSteps:
@@ -177,7 +221,9 @@ class _Profiles:
         except FAILURES:
             pass
         # A weak unknown can be flung far off, or be stuck on a plateau, so it also starts afresh.
-        if self.weak.any() and not any(0 <= fit.left < level for fit in fits):
+        if (self.weak & ~best.unknowns.logarithmic).any() and not any(
+            0 <= fit.left < level for fit in fits
+        ):
             with contextlib.suppress(*FAILURES):
                 fits.append(best.profiled(place, value, level, afresh=self.weak))
         if not fits:

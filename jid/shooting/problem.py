@@ -1,22 +1,33 @@
 """`Problem`: a model, its recordings and what the user says of its unknowns, checked once."""
 
 import math
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from jid.formula.dynamics import Dynamics
+from jid.formula.substitution import names_of
 from jid.runtime.arrays import EPS
+from jid.shooting import deviations
+from jid.shooting.conditions import (
+    Arrangement,
+    ByRun,
+    Conditions,
+    arranged,
+    doses_of,
+    numbers_by_run,
+    stem,
+)
 from jid.shooting.levels import NoiseLevels
+from jid.shooting.priors import Distribution, Prior
+from jid.shooting.schedule import Table, require_columns, with_plain_doses
 from jid.shooting.track import Recording, Track, delayed, track_of
 from jid.shooting.unknowns import Unknowns
 from jid.solver.noise import Noise, NoiseOption, noise_by_name
 
-# One number, or one for each run.
-ByRun = float | Sequence[float | None] | np.ndarray
 Limits = Mapping[str, tuple[float | None, float | None]]
+Priors = Mapping[str, str | Distribution | Prior]
 # A clock that reads this many times the record's length is a calendar, whose zero is no start.
 _CALENDAR = 10.0
 
@@ -25,7 +36,8 @@ class Problem(NamedTuple):
     """`names` are the unknowns: `k` if all runs share it, and `k[1]` if it is the second run's.
 
     Attributes:
-        known: The values given for names of the same kind.
+        field: The model's dynamics, with all that the `conditions` add.
+        tables: The runs as they were given, unless they came as `Recording`s.
         guess: NaN where there is none.
         noise: What the user said of any sensor or input.
         timing: What the inputs do between samples, as `hold` in `cubics`.
@@ -33,10 +45,11 @@ class Problem(NamedTuple):
     """
 
     field: Dynamics
+    tables: Sequence[Table]
+    conditions: Conditions
+    arrangement: Arrangement
     recordings: Sequence[Recording]
     track: Track
-    names: tuple[str, ...]
-    known: dict[str, float]
     unknowns: Unknowns
     guess: np.ndarray
     noise: dict[str, Noise]
@@ -46,73 +59,75 @@ class Problem(NamedTuple):
     @classmethod
     def of(
         cls,
-        field: Dynamics,
-        recordings: Sequence[Recording],
+        model: Dynamics,
+        runs: Sequence[Table] | Sequence[Recording],
+        conditions: Conditions,
         *,
-        known: Mapping[str, ByRun] | None = None,
         guess: Mapping[str, ByRun] | None = None,
         limits: Limits | None = None,
-        per_run: Sequence[str] = (),
+        priors: Priors | None = None,
         noise: NoiseOption = None,
-        start_time: ByRun | None = None,
         anchored: bool = True,
     ) -> Self:
         """Unless they are `anchored`, the starts are left to the samples, and have no names."""
-        if start_time is not None:
-            recordings = _from_start(recordings, start_time, field)
-        track, slots = track_of(recordings, field), (*field.starts, *field.parameters)
-        count, unset = len(track.lengths), [math.nan] * len(track.lengths)
-        given, guessed = (
-            {name: _by_run(value, name, count) for name, value in field.by_name(*option).items()}
-            for option in ((known, "known"), (guess, "guess"))
-        )
-        ranges = {lag: (0.0, math.inf) for _, lag in field.sources if isinstance(lag, str)}
-        ranges |= {n: _range(ends, n) for n, ends in field.by_name(limits, "limits").items()}
-        for name, (least, most) in ranges.items():
-            for what, source in (("known value", given), ("guess", guessed)):
-                if any(value < least or value > most for value in source.get(name, ())):
-                    raise ValueError(f"The {what} of {name} lies outside its limits.")
-        listed = dict.fromkeys([per_run] if isinstance(per_run, str) else per_run)
-        apart = {*field.starts, *field.by_name(listed, "per_run")}
-        apart |= {name for name, values in given.items() if len(set(map(str, values))) > 1}
+        tables = [run for run in runs if isinstance(run, Table)]
+        columns = dict.fromkeys(name for table in tables for name in table.columns)
+        if len(tables) == len(runs):
+            require_columns(tables, model)
+            doses = doses_of(model, conditions.doses, columns).values()
+            for amounts in dict.fromkeys(column for column, _ in doses):
+                tables = with_plain_doses(tables, amounts, model.sensors)
+        stated = noise_by_name(noise, (*model.sensors, *model.inputs), model.sensors)
+        if any(each.size is not None and each.size.shape for each in stated.values()):
+            raise ValueError("For a deviation at each sample, give noise the name of a column.")
+        options = (x for x in (conditions.known, guess, limits, priors) if isinstance(x, Mapping))
+        mentioned = {*columns, *(name for option in options for name in option)}
+        stated = deviations.with_expressions(stated, model, mentioned)
+        scales = deviations.deviations_of(stated, model)
+        for table in tables:
+            deviations.require_deviations(scales, model, table)
+        found = arranged(model, tables or runs, conditions, scales, priors or (), anchored)
 
-        # For each unknown, the runs and the slots that it fills.
-        uses: dict[str, list[tuple[int, int]]] = {}
-        fixed, values = np.zeros((count, len(slots))), {}
-        for name in field.unknowns if anchored else field.parameters:
-            for run, value in enumerate(given.get(name, unset)):
-                label = f"{name}[{run}]" if count > 1 and name in apart else name
-                if math.isnan(value):
-                    uses.setdefault(label, []).append((run, slots.index(name)))
-                else:
-                    fixed[run, slots.index(name)] = values[label] = value
-        select = np.zeros((count, len(slots), len(uses)))
-        low, high, first = np.zeros((3, len(uses)))
-        for column, places in enumerate(uses.values()):
-            for run, slot in places:
-                select[run, slot, column] = 1.0
-            low[column], high[column] = ranges.get(slots[slot], (-np.inf, np.inf))
-            first[column] = guessed.get(slots[slot], unset)[run]
+        field, track = found.field, track_of(found.recordings, found.field)
+        beliefs = {n: Prior.of(x) for n, x in found.named.by_name(priors, "priors").items()}
+        unknowns, first = _limited(model, found, guess, limits, beliefs)
+        laws = deviations.laws_of(deviations.families_of(stated, model), field, unknowns)
+        hints = {name: float(prior.quantiles([0.5])[0]) for name, prior in beliefs.items()}
+        parts = found.recordings, track._replace(laws=laws), unknowns, first, stated
+        problem = cls(field, tables, conditions, found, *parts, hints=hints)
+        problem._check_starts(model)
+        deviations.require_possible(stated, field, track)
+        return problem
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.arrangement.names
+
+    @property
+    def literal(self) -> bool:
+        """Whether a likelihood was stated. Every reading then counts, just as it was given."""
+        return any(noise.family for noise in self.noise.values())
+
+    def require_samples(self) -> None:
+        counts = np.sum(~np.isnan(self.track.observed), axis=0) + self.track.lawful
+        if counts.min() < 2:
+            sensor = self.field.sensors[counts.argmin()]
+            raise ValueError(f"The sensor {sensor} needs two samples or more.")
+
+    def _check_starts(self, model: Dynamics) -> None:
+        track, given = self.track, self.arrangement.given
         blank = np.isnan(track.observed[track.firsts]).all(axis=1)
         # A first row that repeats the known start was written down, not measured.
-        for state, sensor in np.argwhere(field.measured):
-            starts = given.get(slots[state], unset)
+        for state, sensor in np.argwhere(model.measured):
+            entries = given.get(model.starts[state], [math.nan] * len(blank))
+            starts = [entry if isinstance(entry, float) else math.nan for entry in entries]
             repeats = track.firsts[track.observed[track.firsts, sensor] == starts]
-            track.observed[repeats, sensor] = np.nan
+            if not self.literal:
+                track.observed[repeats, sensor] = np.nan
             blank |= np.isin(track.firsts, repeats)
-        for name in given.keys() & set(field.starts) if start_time is None else ():
-            _require_plain_start(track, name, ~blank & ~np.isnan(given[name]))
-        counts = np.sum(~np.isnan(track.observed), axis=0)
-        if counts.min() < 2:
-            sensor = field.sensors[counts.argmin()]
-            raise ValueError(f"The sensor {sensor} needs two samples or more.")
-        names = dict.fromkeys(name for recording in recordings for name in recording.series)
-        stated = noise_by_name(noise, names, field.sensors)
-        if any(each.size is not None and each.size.shape for each in stated.values()):
-            raise ValueError("A trajectory's fit takes one level of noise for each sensor.")
-        unknowns = Unknowns(select, fixed, low, high, np.ones(len(uses)), anchored)
-        return cls(field, recordings, track, tuple(uses), values, unknowns, first, stated)
+        for name in given.keys() & set(model.starts) if self.conditions.start_time is None else ():
+            stated = [entry is not math.nan for entry in given[name]]
+            _require_plain_start(track, name, ~blank & stated)
 
     def retimed(self, timing: int | None) -> Self:
         return self if timing == self.timing else self.with_inputs(self.recordings, timing)
@@ -135,7 +150,19 @@ class Problem(NamedTuple):
             self.noise[name].shared if name in self.noise else "" for name in self.field.sensors
         ]
         groups = [said.index(label) if label else place for place, label in enumerate(said)]
-        return NoiseLevels.of(track, self.stated, np.array(groups), least)
+        levels = NoiseLevels.of(track, self.stated, np.array(groups), least)
+        return levels._replace(groups=self._with_shared_scales(levels.groups))
+
+    def _with_shared_scales(self, groups: np.ndarray) -> np.ndarray:
+        """Sensors whose deviations have the same unknowns are judged together."""
+        if not self.unknowns.of_noise:
+            return groups
+        slots, found, groups = (*self.field.starts, *self.field.parameters), {}, groups.copy()
+        for sensor, deviation in enumerate(self.field.deviations):
+            used = self.unknowns.places[:, np.isin(slots, names_of([deviation]))]
+            if shared := frozenset(self.unknowns.of_noise).intersection(used.ravel().tolist()):
+                groups[sensor] = found.setdefault(shared, sensor)
+        return groups
 
     def proportional(self, shown: np.ndarray | bool = False) -> tuple[int, ...]:
         """The sensors to fit in logarithms: as the user said, or else as residuals have `shown`.
@@ -147,6 +174,7 @@ class Problem(NamedTuple):
         positive = np.nanmin(observed, axis=0) > np.sqrt(EPS) * np.nanmax(abs(observed), axis=0)
         said = [name in self.noise and self.noise[name].proportional for name in sensors]
         chosen = np.where([name in self.noise for name in sensors], said, shown)
+        positive |= [name in self.noise and bool(self.noise[name].family) for name in sensors]
         return tuple(np.flatnonzero(chosen & positive).tolist())
 
     def in_logarithms(self, sensors: tuple[int, ...]) -> Track:
@@ -171,39 +199,49 @@ class Problem(NamedTuple):
         """A share is one of these `sizes`."""
         found = np.zeros(len(names))
         for place, noise in enumerate(map(self.noise.get, names)):
-            if noise is not None and noise.size is not None:
+            if noise is not None and noise.size is not None and not noise.family:
                 found[place] = float(noise.size) * (sizes[place] if noise.proportional else 1.0)
         return found
 
 
-def number(value: object, name: str) -> float:
-    real = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
-    if not real or not math.isfinite(found := float(np.asarray(value))):
-        raise ValueError(f"{name} must be a finite number, not {value!r}.")
-    return found
-
-
-def _by_run(value: ByRun, name: str, count: int) -> list[float]:
-    values = np.asarray(value, object)
-    if not values.ndim:
-        return [number(value, name)] * count
-    if len(values) != count:
-        raise ValueError(f"Give {name} one number, or one for each of the {count} run(s).")
-    return [math.nan if each is None else number(each, name) for each in values]
-
-
-def _from_start(
-    recordings: Sequence[Recording], start_time: ByRun, field: Dynamics
-) -> list[Recording]:
-    found, starts = [], _by_run(start_time, "start_time", len(recordings))
-    for recording, start in zip(recordings, starts, strict=True):
-        if start > (first := recording.times[0]):
-            raise ValueError(
-                f"start_time is {start:g}, but a run begins before that, at {first:g}. A model "
-                "cannot explain rows before its start, so leave those out."
-            )
-        found.append(recording.from_time(first if math.isnan(start) else start, field.inputs))
-    return found
+def _limited(
+    model: Dynamics,
+    found: Arrangement,
+    guess: Mapping[str, ByRun] | None,
+    limits: Limits | None,
+    priors: Mapping[str, Prior],
+) -> tuple[Unknowns, np.ndarray]:
+    """The unknowns with their limits and priors, and a guess of each or NaN."""
+    field, unknowns, named = found.field, found.unknowns, found.named
+    count, stems = len(unknowns.places), list(map(stem, found.names))
+    guessed = {n: numbers_by_run(x, n, count) for n, x in named.by_name(guess, "guess").items()}
+    slots = (*field.starts, *field.parameters)
+    elsewhere = unknowns.places[:, ~np.isin(slots, deviations.noise_names(field))]
+    of_noise = np.setdiff1d(np.arange(len(stems)), elsewhere).tolist()
+    ranges = {lag: (0.0, math.inf) for _, lag in field.sources if isinstance(lag, str)}
+    ranges |= {stems[k]: (0.0, math.inf) for k in of_noise if stems[k] not in model.parameters}
+    ranges |= {n: _range(ends, n) for n, ends in named.by_name(limits, "limits").items()}
+    for name, prior in priors.items():
+        if name not in stems:
+            raise ValueError(f"{name} has a prior, but it is not estimated.")
+        (least, most), (low, high) = prior.quantiles([0, 1]), ranges.get(name, (-np.inf, np.inf))
+        ranges[name] = _range((max(low, least), min(high, most)), f"{name} under its prior")
+    for name, (least, most) in ranges.items():
+        entries = found.given.get(name, [])
+        if name in (limits or ()) and not all(isinstance(entry, float) for entry in entries):
+            raise ValueError(f"{name} is an expression, so give limits to the names in that.")
+        for what, values in (("known value", entries), ("guess", guessed.get(name, []))):
+            if any(isinstance(x, float) and (x < least or x > most) for x in values):
+                raise ValueError(f"The {what} of {name} lies outside its limits.")
+    low, high = np.reshape([ranges.get(name, (-np.inf, np.inf)) for name in stems], (-1, 2)).T
+    pairs = zip(stems, unknowns.first_uses[0], strict=True)
+    first = np.array([guessed[name][run] if name in guessed else math.nan for name, run in pairs])
+    fixed = unknowns.fixed.copy()
+    for run, slot in np.argwhere(found.unsettled):
+        fixed[run, slot] = guessed.get(slots[slot], [math.nan] * count)[run]
+    beliefs = tuple((place, priors[name]) for place, name in enumerate(stems) if name in priors)
+    limited = unknowns._replace(low=low, high=high, fixed=fixed, priors=beliefs)
+    return limited._replace(of_noise=tuple(of_noise)), first
 
 
 def _require_plain_start(track: Track, name: str, given: np.ndarray) -> None:

@@ -9,10 +9,11 @@ import numpy as np
 from jid.samples.outliers import Outlier, wild
 from jid.shooting.deletion import nearby_noise, outlier_level
 from jid.shooting.likelihood import FAILURES, MultipleShooting
-from jid.shooting.optimum import Optimum
+from jid.shooting.optimum import DECISIVE, Optimum
 from jid.shooting.problem import Problem
 from jid.shooting.spectrum import WINDOW
 from jid.shooting.timing import with_best_timing
+from jid.shooting.track import distinct
 
 _MOST_ROUNDS = 4
 Solver = Callable[[Problem], Optimum]
@@ -21,6 +22,8 @@ Solver = Callable[[Problem], Optimum]
 def resistant_fit(problem: Problem, method: Solver) -> Optimum:
     """By this `method`, under the best timing. An outlier's run counts the problem's recordings."""
     track, solve = problem.track, functools.partial(with_best_timing, solve=method)
+    if problem.literal:
+        return _with_wild_noted(solve(problem))
     left_out = track.suspects()
     optimum, problem, outliers = _with_likelier_inputs(problem, left_out, solve)
     cleared = np.zeros_like(left_out)
@@ -37,6 +40,18 @@ def resistant_fit(problem: Problem, method: Solver) -> Optimum:
     return optimum._replace(outliers=tuple(outliers))
 
 
+def _with_wild_noted(optimum: Optimum) -> Optimum:
+    problem, notes = optimum.problem, list(optimum.notes)
+    far = abs(optimum.best.residuals) > DECISIVE * optimum.best.noise
+    for row, sensor in np.argwhere(optimum.contradicted & far)[:1]:
+        notes.append(
+            f"{problem.field.sensors[sensor]} = {problem.track.observed[row, sensor]:g} at "
+            f"{problem.track.times[row]:g} lies far from the fit. It was kept, since the noise was "
+            "stated in full. If it is wrong, mark it as missing."
+        )
+    return optimum._replace(notes=tuple(notes))
+
+
 def _with_likelier_inputs(
     problem: Problem, left_out: np.ndarray, solve: Solver
 ) -> tuple[Optimum, Problem, list[Outlier]]:
@@ -46,7 +61,7 @@ def _with_likelier_inputs(
         times, series = recording.times, dict(recording.series)
         for name in problem.field.inputs:
             values = series[name]
-            if (odd := wild(times, values)).any():
+            if (odd := wild(distinct(times), values)).any():
                 readings = zip(times[odd].tolist(), values[odd].tolist(), strict=True)
                 outliers += [Outlier(name, number, *reading) for reading in readings]
                 sound = ~odd & ~np.isnan(values)

@@ -6,17 +6,19 @@ that the sum of squares has few minima.
 """
 
 import copy
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from jid.integrate.stepping import FLOOR, LANES, Control
 from jid.runtime.arrays import ratio
-from jid.shooting.descent import damped_step, next_damping
+from jid.shooting.descent import Quadratics, next_damping, quadratics_of
 from jid.shooting.levels import FIRST_NOISE, NoiseLevels, Proportion, favours_proportion
 from jid.shooting.likelihood import NotConverged, Start
 from jid.shooting.problem import Problem
-from jid.shooting.segments import Segments, Solution
+from jid.shooting.segments import Segments, Solution, first_method
 from jid.shooting.spectrum import persistence
 from jid.shooting.starts import StartSampler
 from jid.shooting.track import change_time, thinned
@@ -49,7 +51,10 @@ class Ends(NamedTuple):
 
 
 class StartSearch:
-    """After `run`, `start` hands any point on to a fit of all the samples."""
+    """After `run`, `start` hands any point on to a fit of all the samples.
+
+    It weighs each sensor evenly, whatever its law, and heeds no priors: that is for a `Race`.
+    """
 
     levels: NoiseLevels
 
@@ -62,18 +67,21 @@ class StartSearch:
         # The residual rides along as one more unknown.
         self.select = np.pad(problem.unknowns.select, ((0, 0), (0, 1), (0, 1)))
         self.select[:, -1, -1] = 1.0
-        self.method, self.exhausted = "explicit", False
+        self.method, self.exhausted = first_method(self.field), False
+        self.tried, self.settled, self.profiling = 0, False, np.inf
         self._use(problem.proportional())
         followed = self.measured.any() and self.thin.lengths.max() >= _NUDGED_SAMPLES
         self.nudging = _NUDGING / (2 * self.duration) if followed else 0.0
 
-    def run(self) -> list[Ends]:
+    def run(self, effort: float = 1.0, advance: Callable[[float], None] = bool) -> list[Ends]:
         """The best points of free runs and, if those do not explain the record, of nudged ones."""
         empty = np.zeros((0, len(self.problem.names)))
         free, nudged = Ends(empty, empty[:, 0], 0.0), Ends(empty, empty[:, 0], self.nudging)
-        for turn in range(_MOST_ROUNDS):
+        for turn in range(rounds := math.ceil(_MOST_ROUNDS * effort)):
+            advance(turn / rounds)
             before = free.costs[:1].sum() or np.inf
             drawn = self.sampler.drawn(turn > 0, free.points[:1])
+            self.tried += len(drawn) - len(free.points[: LANES // 2])
             if turn % 2:
                 drawn = self._on_beginnings(drawn)
             if self.nudging:
@@ -81,6 +89,7 @@ class StartSearch:
                 nudged = self._descend(points, self.nudging)
                 drawn = np.vstack([nudged.points, drawn[1::2]])
                 if self._is_settled(nudged) and self.is_unstable(nudged.points[0]):
+                    self.settled = True
                     self._learn_noise(nudged)
                     return [self._descend(nudged.points, self.nudging)]
             kept = free.points[: LANES // 2]
@@ -95,9 +104,10 @@ class StartSearch:
                 if self._learn_noise(free):
                     free = self._descend(free.points, 0.0)
             free = self._in_proportion(free)
-            if self._is_settled(free):
+            self.settled = self._is_settled(free)
+            if self.settled and turn + 1 >= effort:
                 return [free]
-            if stalled and turn >= 2:
+            if stalled and turn + 1 >= 3 * effort:
                 break
         if not (found := [ends for ends in (free, nudged) if len(ends.points)]):
             raise NotConverged("no start gave a run that stays finite")
@@ -109,7 +119,7 @@ class StartSearch:
         Symmetries are the usual cause of a second solution, and random starts may miss it.
         """
         flips, swaps = self.sampler.mirrored(best)
-        costs = self._linearised(np.vstack([best, flips]), nudging)[0][1:, -1, -1]
+        costs = self._linearised(np.vstack([best, flips]), nudging)[0].costs[1:]
         points = np.vstack([best, flips[np.argsort(costs)[: LANES // 2 - 1]], swaps[:LANES]])
         points = np.vstack([points, self.sampler.overtaken(best)[: LANES // 2]])
         return self.near(self._descend(points, nudging, trial=_MIRROR_STEPS, agreeing=1), 100.0)
@@ -119,7 +129,7 @@ class StartSearch:
         points = np.vstack([best, self.sampler.hastened(best, speedups)])
         other = copy.copy(self)
         other.pace = _ALIAS_PACE
-        points = points[np.argsort(other._linearised(points, 0.0)[0][:, -1, -1])[: 2 * LANES]]
+        points = points[np.argsort(other._linearised(points, 0.0)[0].costs)[: 2 * LANES]]
         return self.near(other._descend(points, 0.0, trial=_MIRROR_STEPS), 100.0)
 
     def start(self, point: np.ndarray, nudging: float) -> Start:
@@ -129,10 +139,17 @@ class StartSearch:
         for times, kept, run in zip(
             track.by_run(track.times), thin.by_run(thin.times), runs, strict=True
         ):
-            guess.append(np.column_stack([np.interp(times, kept, y) for y in run[: len(kept)].T]))
-        stride = self.duration / np.median(np.diff(track.times))
+            states = run[: len(kept)]
+            if len(kept) < len(times):
+                states = np.column_stack([np.interp(times, kept, y) for y in states.T])
+            guess.append(states)
+        stride = self.duration / track.step
         track = track._replace(guess=np.concatenate(guess), stride=stride)
         return Start(self.field, track, self.unknowns, point, self.levels, _FINAL_RTOL, self.method)
+
+    def reached(self, ends: Ends) -> int:
+        """How many starts came within one of the best log-likelihood."""
+        return len(self.near(ends, 2.0))
 
     def near(self, ends: Ends, rise: float) -> np.ndarray:
         """The points whose χ² is within `rise` of the best."""
@@ -181,9 +198,11 @@ class StartSearch:
 
     def _evidence(self, ends: Ends) -> float:
         """−2 log of the likelihood, with the unknowns integrated out near the best point."""
-        (squares,), _ = self._linearised(ends.points[:1], 0.0)
-        unit, information = self._unit(squares[-1, -1]), squares[:-1, :-1]
-        volume = np.linalg.slogdet(np.eye(len(information)) + information / unit)[1]
+        found, shared = self._linearised(ends.points[:1], 0.0)[0], self.unknowns.shared
+        unit = self._unit(found.costs[0])
+        information = found.squares[0, :, :-1, :-1] / unit
+        blocks = information[:, :shared, :shared].sum(axis=0), information[:, shared:, shared:]
+        volume = sum(np.linalg.slogdet(np.eye(x.shape[-1]) + x)[1].sum() for x in blocks)
         logged = np.nansum(self.thin.observed[:, list(self.track.logarithmic)])
         return float(self.counts @ np.log(unit * self.levels.first**2) + volume + 2 * logged)
 
@@ -199,33 +218,40 @@ class StartSearch:
         return changed or bool(np.ptp(np.log(self.levels.first / before)) > 0.3)
 
     def _use(self, logarithmic: tuple[int, ...]) -> None:
-        self.track = self.problem.in_logarithms(logarithmic)
+        self.track = self.problem.in_logarithms(logarithmic)._replace(laws=None)
         self.thin = thinned(self.track, self.duration)
         self.segments = Segments(self.thin, self.field, self.thin.lengths.max())
         self.levels = self.problem.levels(self.track, _LEAST_NOISE)
         self.counts = np.sum(~np.isnan(self.thin.observed), axis=0)
 
     def _solve(self, points: np.ndarray, nudging: float) -> Solution:
-        slots = self.unknowns.of_runs(points).reshape(-1, len(self.typical))
-        floor = FLOOR * _RTOL * self.typical[: self.size]
-        control = Control(_RTOL, floor, self.method, _SPARE_STEPS, self.pace)
-        gain = nudging * ratio(self.measured, self.measured.sum(axis=1, keepdims=True))
-        starts, values = np.hsplit(slots, [self.size])
-        gains = np.broadcast_to(gain, (len(slots), *gain.shape))
-        return self.segments.solve(starts, values, control, nudging=gains)
+        starts, values, gains = self._lanes(points, nudging)
+        free = self.unknowns.places >= 0
+        return self.segments.solve(starts, values, self._control, nudging=gains, free=free)
 
-    def _linearised(self, points: np.ndarray, nudging: float) -> tuple[np.ndarray, np.ndarray]:
-        """For each point, [J | r]ᵀ[J | r] for relative changes, and its share of the steps."""
+    def _lanes(self, points: np.ndarray, nudging: float) -> tuple[np.ndarray, ...]:
+        """The start, the parameters and the nudging of each run from each point."""
+        slots = self.unknowns.of_runs(points).reshape(-1, len(self.typical))
+        gain = nudging * ratio(self.measured, self.measured.sum(axis=1, keepdims=True))
+        gain = gain[:, : gain.shape[1] * self.measured.any()]
+        return *np.hsplit(slots, [self.size]), np.broadcast_to(gain, (len(slots), *gain.shape))
+
+    @property
+    def _control(self) -> Control:
+        floor = FLOOR * _RTOL * self.typical[: self.size]
+        return Control(_RTOL, floor, self.method, _SPARE_STEPS, self.pace)
+
+    def _linearised(self, points: np.ndarray, nudging: float) -> tuple[Quadratics, np.ndarray]:
+        """With each point's share of the steps."""
         solution, select = self._solve(points, nudging), self.select
         both = np.concatenate([solution.slopes, solution.residuals[..., None]], axis=3)
         both /= self.levels.first[:, None]
         both = both.reshape(len(points), len(select), -1, both.shape[3])
-        squares = (select.mT @ (both.mT @ both) @ select).sum(axis=1)
-        sizes = np.column_stack([self.unknowns.sizes(points), np.ones(len(points))])
-        squares *= sizes[:, None] * sizes[..., None]
-        failed = ~np.isfinite(squares.sum(axis=(1, 2)))
-        squares[failed] = np.diag(np.r_[np.ones(points.shape[1]), np.inf])
-        return squares, solution.effort.reshape(len(points), -1).max(axis=1)
+        # Runs that are solved for together make one block.
+        shape = len(self.unknowns.columns), -1, select.shape[2]
+        squares = select.reshape(shape).mT @ (both.mT @ both @ select).reshape(len(points), *shape)
+        found = quadratics_of(squares, self.unknowns.sizes(points), self.unknowns)
+        return found, solution.effort.reshape(len(points), -1).max(axis=1)
 
     def _descend(
         self,
@@ -235,19 +261,14 @@ class StartSearch:
         agreeing: int = _AGREEING,
     ) -> Ends:
         """Damped steps for all points at once. After a few, only the best go on."""
-        points, (squares, efforts) = points.copy(), self._linearised(points, nudging)
-        damping = np.trace(squares[:, :-1, :-1], axis1=1, axis2=2) / 100
-        active, history = np.isfinite(squares[:, -1, -1]), []
+        points, (here, efforts) = points.copy(), self._linearised(points, nudging)
+        damping, active, history = here.traces / 100, np.isfinite(here.costs), []
         for turn in range(_MOST_STEPS):
-            history.append(costs := squares[:, -1, -1].copy())
+            history.append(costs := here.costs)
             if turn == trial:
                 active[np.argsort(np.where(active, costs, np.inf))[LANES:]] = False
-            information, gradient = squares[:, :-1, :-1], squares[:, :-1, -1]
-            steps = damped_step(
-                information, gradient, damping, self.unknowns.held(points, gradient)
-            )
-            bent = (information @ steps[..., None])[..., 0]
-            falls = -np.sum(steps * (2 * gradient + bent), axis=1)
+            steps = here.steps(damping, self.unknowns.held(points, here.gradients))
+            falls = here.falls(steps)
             # A start stops once its steps are negligible.
             active &= falls > 0.05 * self._unit(costs)
             # Once the best is beyond doubt, the others must be closing in on it fast.
@@ -259,11 +280,12 @@ class StartSearch:
             changes = steps[moving] * self.unknowns.sizes(points[moving])
             tried = self.unknowns.moved(points[moving], changes)
             found, efforts[moving] = self._linearised(tried, nudging)
-            gains = (costs[moving] - found[:, -1, -1]) / falls[moving]
+            gains = (costs[moving] - found.costs) / falls[moving]
             better = gains > 0
-            points[moving[better]], squares[moving[better]] = tried[better], found[better]
+            points[moving[better]] = tried[better]
+            here.squares[moving[better]] = found.squares[better]
             damping[moving] = next_damping(damping[moving], steps[moving], falls[moving], gains)
-        costs = squares[:, -1, -1]
+        costs = here.costs
         order = np.argsort(costs)[: min(np.isfinite(costs).sum(), LANES)]
         self.exhausted = bool(np.any(efforts[order[:_AGREEING]] > 0.7))
         return Ends(points[order], costs[order], nudging)

@@ -25,11 +25,14 @@ def shift_traces(fit: MultipleShooting) -> tuple[np.ndarray, np.ndarray, np.ndar
     if len(channels) < 2 or fit.disturbed:
         channels = channels[:0]
     at_samples = np.zeros((*fit.solution.residuals.shape, len(channels)))
+    units = fit.units
     at_gaps = np.zeros((*fit.nodes.shape, len(channels)))
     for place, channel in enumerate(channels.tolist()):
         if channel < sensors:
             across = _advance(fit, channel, _SMALL / 2, -_SMALL / 2)
-            at_samples[fit.segments.inside, channel, place] = across
+            at_samples[fit.segments.inside, channel, place] = np.nan_to_num(
+                across / units[:, channel]
+            )
         else:
             lateness = _SMALL * (np.arange(len(varies)) == channel - sensors)
             at_samples[..., place], at_gaps[..., place] = fit.response(delayed(track, lateness))
@@ -54,7 +57,7 @@ def realigned(track: Track, fit: MultipleShooting, lateness: np.ndarray) -> Trac
 def _advance(fit: MultipleShooting, sensor: int, since: float, until: float = 0.0) -> np.ndarray:
     """How far the fitted sensor moves between these numbers of steps before each sample."""
     track = fit.track
-    fitted, found = (track.observed - fit.residuals)[:, sensor], np.zeros(len(track.times))
+    fitted, found = fit.fitted[:, sensor], np.zeros(len(track.times))
     for rows in track.by_run(np.arange(len(fitted))):
         times = track.times[read := rows[~np.isnan(fitted[rows])]]
         # Replicates share a time, and their fitted value.

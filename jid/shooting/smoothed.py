@@ -6,8 +6,9 @@ import numpy as np
 
 from jid.runtime.arrays import EPS
 from jid.shooting.levels import FIRST_NOISE, Proportion, deviance, favours_proportion
-from jid.shooting.likelihood import FAILURES, STAGES, MultipleShooting, Start, in_pieces
+from jid.shooting.likelihood import FAILURES, STAGES, MultipleShooting, Start
 from jid.shooting.optimum import Optimum, certified
+from jid.shooting.pieces import in_pieces
 from jid.shooting.problem import Problem
 from jid.shooting.spectrum import WINDOW, independent
 from jid.shooting.track import change_time
@@ -18,6 +19,10 @@ _LEAST_NOISE = 1e-11
 
 def from_samples(problem: Problem) -> Optimum:
     """The problem's track holds the smoothed states, and its guess is whole."""
+    if problem.track.laws:
+        plain = from_samples(problem._replace(track=problem.track._replace(laws=None))).best
+        start = plain.end._replace(track=plain.end.track._replace(laws=problem.track.laws))
+        return certified(problem, MultipleShooting(start).run(STAGES[-1:]))
     track, orders = problem.track, [order for _, order in problem.field.orders]
     smooth = track.guess[:, np.cumsum(orders) - orders]
     fit = MultipleShooting(_start(problem, problem.proportional(), smooth)).run()
@@ -30,7 +35,7 @@ def from_samples(problem: Problem) -> Optimum:
             fit = other if favours_proportion(fall, other.residuals) else fit
     levels, groups = fit.levels.learned(fit.residuals), fit.levels.groups
     if independent(fit.residuals).max() < WINDOW < fit.counts.min():
-        stride = change_time(fit.track) / np.median(np.diff(track.times))
+        stride = change_time(fit.track) / track.step
         along = fit.track._replace(guess=track.guess, stride=stride)
         if pieces := in_pieces(fit.start._replace(track=along, levels=levels)):
             return certified(problem, pieces)

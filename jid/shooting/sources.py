@@ -36,6 +36,7 @@ from jid.shooting.totals import totals_of
 from jid.shooting.track import input_noise
 from jid.shooting.unevenness import mixing, rough, unevenness
 from jid.solver.margins import CHANCE, DRAWS, FALSE_ALARM, FEWEST, SAFETY, STRETCHES
+from jid.solver.noise import COUNTS
 from jid.solver.nonlinear import MISFIT, ResidualEvidence
 
 # A band counts if the fit leaves at least this share of white noise in it.
@@ -75,7 +76,8 @@ class Sources:
         self.totals = totals_of(fit)
         unstated = len(self.pushes) + len(self.totals) - len(stated)
         vouched = np.pad(ratio(stated, levels) ** 2, (0, unstated))
-        fitted = fit.segments.steps.observed - fit.solution.residuals
+        fitted = fit.segments.steps.observed.copy()
+        fitted[fit.segments.inside] = fit.fitted
         fitted = fitted.reshape(linear.residuals.shape)
         self.profile, widest, floors = self._unevenness(fitted)
 
@@ -251,9 +253,9 @@ class Sources:
     def _edges(self) -> list[float]:
         """For each sensor, the frequency up to which a missing term may reach."""
         track, edges = self.fit.track, []
-        for observed, residuals in zip(track.observed.T, self.fit.residuals.T, strict=True):
-            read = ~np.isnan(observed)
-            edge = band_edge((observed - residuals)[read])
+        for fitted, residuals in zip(self.fit.fitted.T, self.fit.residuals.T, strict=True):
+            read = ~np.isnan(fitted)
+            edge = band_edge(fitted[read])
             edges.append(
                 read.sum() if follows(residuals[read], track.forcings[read, :, 0]) else edge
             )
@@ -295,8 +297,12 @@ class Sources:
         # Among very many samples, the fit absorbs little of any.
         few = levels.size < MOST_AT_ONCE
         left = linear.left(levels * signs(self._bits, np.arange(DRAWS))) if few else levels
-        floors = []
-        for samples in self.seen:
+        floors, laws = [], self.fit.track.laws
+        for sensor, samples in enumerate(self.seen):
+            # A rare count would pass for loud noise, and make all the others seem quiet.
+            if samples.sum() < 2 or (laws and laws.families[sensor] == COUNTS):
+                floors.append(0.0)
+                continue
             shown = np.mean((rough(left[samples]) if few else left[samples]) ** 2, axis=1)
             weights = linear.slopes[samples] @ (linear.root @ linear.root.T)
             weights = ratio(weights, norm(weights)) ** 2

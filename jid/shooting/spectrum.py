@@ -110,7 +110,7 @@ def scored(found: np.ndarray, matrix: np.ndarray, target: np.ndarray, turn: int)
 
 def band_edge(signal: np.ndarray) -> float:
     """The frequency below which it lies, with its second harmonics."""
-    held = np.cumsum(dct(signal)[1:] ** 2)
+    held = np.cumsum(np.r_[dct(signal)[1:] ** 2, 0.0])
     return 2.0 * (1 + int(np.argmax(held >= 0.99 * held[-1])))
 
 
@@ -121,7 +121,7 @@ def input_changes(inputs: np.ndarray) -> np.ndarray:
 
 def follows(series: np.ndarray, inputs: np.ndarray) -> bool:
     """Whether it answers the changes of these inputs, as a fast lag that a model lacks would."""
-    if not inputs.size:
+    if not inputs.size or len(series) < 3:
         return False
     both = np.column_stack([input_changes(inputs), series])
     whitened = both[1:] - persistence(series[:, None]) * both[:-1]

@@ -5,6 +5,8 @@ import numpy as np
 from jid.formula.dynamics import Dynamics
 from jid.formula.expression import Call, Name, nodes
 from jid.integrate.stepping import LANES
+from jid.runtime.arrays import ratio
+from jid.shooting.conditions import stem
 from jid.shooting.levels import spreads_of
 from jid.shooting.magnitudes import Magnitudes
 from jid.shooting.problem import Problem
@@ -22,10 +24,14 @@ class StartSampler:
     def __init__(self, problem: Problem, rate: float, random: np.random.Generator) -> None:
         self.problem, self.random, self.size = problem, random, len(problem.field.states)
         self.magnitudes, observed = _magnitudes(problem, rate), problem.track.observed
-        self.slots = problem.unknowns.select.any(axis=0).argmax(axis=0)
+        self.runs, self.slots = problem.unknowns.first_uses
         self.signed = np.nanmin(observed / spreads_of(observed)) < -0.5
-        units = _UNIT * self.magnitudes.typical
-        self.unknowns = problem.unknowns._replace(units=units[self.slots])
+        unknowns, typical = problem.unknowns, self.magnitudes.typical
+        units = np.where(unknowns.logarithmic, _UNIT * unknowns.low, _UNIT * typical[self.slots])
+        units[list(unknowns.of_noise)] *= _UNIT**2
+        # The way to a steady state begins at a state's likely size, unless there is a guess.
+        fixed = np.where(np.isnan(unknowns.fixed), typical, unknowns.fixed)
+        self.unknowns = unknowns._replace(units=units, fixed=fixed)
 
     def drawn(self, again: bool, best: np.ndarray) -> np.ndarray:
         """Later rounds try more signs, and also vary the best point so far."""
@@ -43,11 +49,8 @@ class StartSampler:
             points[dated, size + field.parameters.index(name)] = random.choice(times, dated.sum())
         points = points[:, self.slots]
         firsts = problem.track.observed[problem.track.firsts]
-        runs, measured = (
-            self.unknowns.select.any(axis=1).argmax(axis=0),
-            problem.field.measured,
-        )
-        for column, (slot, run) in enumerate(zip(self.slots, runs, strict=True)):
+        measured = problem.field.measured
+        for column, (slot, run) in enumerate(zip(self.slots, self.runs, strict=True)):
             for sensor in np.flatnonzero(measured[slot]) if slot < size else ():
                 if not np.isnan(first := firsts[run, sensor]):
                     least = self.unknowns.units[column] / 100
@@ -58,11 +61,11 @@ class StartSampler:
         if len(best):
             varied = np.where(random.random(points.shape) < 0.3, points, best * near)
             points[2::3] = varied[2::3]
-        return self._within_limits(points)
+        return self.within_limits(points)
 
     def mirrored(self, best: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """With one or two signs changed; and with two unknowns swapped, the most alike first."""
-        pairs, units = np.transpose(np.triu_indices(len(best))), self.unknowns.units
+        pairs, units = np.transpose(np.triu_indices(self.unknowns.shared)), self.unknowns.units
         starts = np.sum(self.slots[pairs] < self.size, axis=1)
         pairs = pairs[np.lexsort([np.ptp(np.log(units[pairs]), axis=1), starts])][:_MOST_PAIRS]
         rows, (flips, swaps) = np.arange(len(pairs))[:, None], np.tile(best, (2, len(pairs), 1))
@@ -71,8 +74,9 @@ class StartSampler:
 
     def overtaken(self, best: np.ndarray) -> np.ndarray:
         """With one parameter far smaller. A rate that is a quotient of two can swap only so."""
-        columns = np.flatnonzero(self.slots >= self.size)
-        return self._allowed(np.where(np.eye(len(best))[columns], best / _OVERTAKEN, best))
+        columns = np.flatnonzero(self.slots[: self.unknowns.shared] >= self.size)
+        chosen = columns[:, None] == np.arange(len(best))
+        return self._allowed(np.where(chosen, best / _OVERTAKEN, best))
 
     def hastened(self, best: np.ndarray, speedups: np.ndarray) -> np.ndarray:
         """Points whose motion may be so many times as fast.
@@ -94,7 +98,7 @@ class StartSampler:
     def _allowed(self, points: np.ndarray) -> np.ndarray:
         return points[((points >= self.unknowns.low) & (points <= self.unknowns.high)).all(axis=1)]
 
-    def _within_limits(self, points: np.ndarray) -> np.ndarray:
+    def within_limits(self, points: np.ndarray) -> np.ndarray:
         """A point outside takes the other sign, or else a random place between the limits."""
         low, high, units = self.unknowns.low, self.unknowns.high, self.unknowns.units
         points = np.where((points < low) | (points > high), -points, points)
@@ -113,7 +117,7 @@ def _moments(field: Dynamics) -> list[str]:
     return [
         name
         for name in field.parameters
-        if found & {Call("-", (t, Name(name))), Call("-", (Name(name), t))}
+        if found & {Call(sign, (t, Name(name))[::k]) for sign in ("-", "<", "<=") for k in (1, -1)}
     ]
 
 
@@ -121,7 +125,13 @@ def _magnitudes(problem: Problem, rate: float) -> Magnitudes:
     field, track = problem.field, problem.track
     inputs = np.sqrt(np.mean(track.forcings[..., 0] ** 2, axis=0))
     measured = dict(zip(field.forcings, inputs, strict=True)) | {"t": np.abs(track.times).mean()}
-    guessed = zip(problem.names, np.nan_to_num(problem.guess), strict=True)
-    pairs = [*problem.hints.items(), *problem.known.items(), *guessed]
-    given = {name.partition("[")[0]: value for name, value in pairs if value}
+    cues = track.cues if field.cues else np.zeros((1, 0))
+    sizes = np.sqrt(ratio(np.sum(cues**2, axis=0), np.count_nonzero(cues, axis=0)))
+    measured |= dict(zip(field.cues, sizes, strict=True))
+    slots, stems = (*field.starts, *field.parameters), list(map(stem, problem.names))
+    given = {name: value for name, value in problem.hints.items() if value}
+    for place, slot in enumerate(problem.unknowns.first_uses[1]):
+        given |= {slots[slot]: problem.hints[stems[place]]} if stems[place] in given else {}
+    values = np.nan_to_num(problem.unknowns.of_runs(problem.guess))
+    given |= {slots[slot]: values[run, slot] for run, slot in np.argwhere(values)}
     return Magnitudes(field, measured, np.sqrt(np.nanmean(track.observed**2, axis=0)), given, rate)

@@ -35,7 +35,7 @@ def with_best_timing(problem: Problem, solve: Callable[[Problem], Optimum]) -> O
             optimum = solve(problem.retimed(timing := max(gains, key=gains.__getitem__)))
             others = _retimed(optimum)
             notes.append(f"Inputs were taken to {_TIMINGS[timing]}, which fits best.")
-    if optimum.shift.any():
+    if optimum.shift.any() and not problem.literal:
         with contextlib.suppress(*FAILURES):
             other = solve(_on_time(optimum))
             if optimum.best.gain_by(other.best) > DECISIVE**2:

@@ -38,15 +38,14 @@ class Total(NamedTuple):
 
 def totals_of(fit: MultipleShooting) -> list[Total]:
     track, found = fit.track, []
-    for sensor, (observed, residuals) in enumerate(
-        zip(track.observed.T, fit.residuals.T, strict=True)
-    ):
+    columns = zip(track.observed.T, fit.fitted.T, fit.units.T, strict=True)
+    for sensor, (observed, means, units) in enumerate(columns):
         read = ~np.isnan(observed)
         firsts = (read.cumsum() - read)[track.firsts[1:]]
         within = ~np.isin(np.arange(1, read.sum()), firsts)
         steps = np.diff(observed[read])[within]
         if steps.any() and (steps.min() >= 0 or steps.max() <= 0):
-            fitted, unit = (observed - residuals)[read], np.full(read.sum(), fit.noise[sensor])
+            fitted, unit = means[read], units[read] * fit.noise[sensor]
             if sensor in track.logarithmic:
                 unit *= (fitted := np.exp(fitted))
             counts = np.r_[0.0, abs(np.diff(fitted)) * within]

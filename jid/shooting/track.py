@@ -1,6 +1,5 @@
 """`Track`: measured runs, laid out for shooting through them with a model's dynamics."""
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -8,7 +7,9 @@ import numpy as np
 from scipy.special import ndtri
 
 from jid.formula.dynamics import Dynamics
+from jid.formula.events import REST
 from jid.runtime.arrays import ratio
+from jid.runtime.messages import few
 from jid.runtime.sparse import along
 from jid.samples.channels import overlap
 from jid.samples.line import MIN_SAMPLES, cut
@@ -16,6 +17,7 @@ from jid.samples.outliers import wild
 from jid.samples.samples import Samples
 from jid.samples.signals import cubics, estimates
 from jid.samples.switching import without_repeats
+from jid.shooting.laws import Laws
 
 # Differences of this order remove a signal that has a few samples in each turn.
 _NOISE_ORDER = 6
@@ -31,17 +33,15 @@ class Recording(NamedTuple):
     stretches: list[np.ndarray]
 
     @classmethod
-    def of(cls, run: object, field: Dynamics, optional: Sequence[str] = ()) -> Self:
-        """In one stretch. An `optional` sensor that the run lacks was never read."""
+    def of(cls, run: object, field: Dynamics) -> Self:
+        """In one stretch."""
         if not isinstance(run, Samples) or run.axis_names != (field.axis,):
             raise ValueError(f"This needs jid.Samples along the one axis {field.axis!r}.")
         names, variables = (*field.sensors, *field.inputs), run.variables
-        if missing := [name for name in names if name not in (*variables, *optional)]:
-            raise ValueError(
-                f"The data lack {', '.join(missing)}; they hold {', '.join(variables)}."
-            )
+        if missing := [name for name in names if name not in variables]:
+            raise ValueError(f"The data lack {few(missing)}; they hold {few(variables)}.")
         times = np.asarray(run.coordinates[0], float)
-        arrays = {name: np.asarray(variables.get(name, np.nan), float) for name in names}
+        arrays = {name: np.asarray(variables[name], float) for name in names}
         series = {name: np.broadcast_to(array, times.shape) for name, array in arrays.items()}
         return cls(times, series, [np.arange(len(times))])
 
@@ -83,31 +83,8 @@ class Recording(NamedTuple):
             if len(rows) >= MIN_SAMPLES
         ]
 
-    def from_time(self, start: float, inputs: Sequence[str]) -> Self:
-        """In one stretch, with a row at this earlier time. Inputs keep their first values."""
-        if start == self.times[0]:
-            return self
-        series = {n: np.r_[v[0] if n in inputs else np.nan, v] for n, v in self.series.items()}
-        return type(self)(np.r_[start, self.times], series, [np.arange(len(self.times) + 1)])
-
     def columns(self, names: Sequence[str]) -> np.ndarray:
-        return np.column_stack([self.series[name] for name in names])
-
-
-def whole_runs(runs: Sequence[object], field: Dynamics) -> list[Recording]:
-    """Each in one stretch, however long its gaps. Some may lack a sensor, but not all."""
-    held = {name for run in runs for name in getattr(run, "variables", ())}
-    if missing := [name for name in field.sensors if name not in held]:
-        raise ValueError(
-            f"The data lack {', '.join(missing)}; they hold {', '.join(sorted(held))}. Say what is "
-            "measured with observe={'column': 'expression'}."
-        )
-    recordings = [Recording.of(run, field, optional=field.sensors) for run in runs]
-    for recording, name in itertools.product(recordings, field.inputs):
-        known = ~np.isnan(recording.series[name])
-        if not known[0] or known.sum() < 2:
-            raise ValueError(f"The input {name} needs a value at a run's first time, and later.")
-    return recordings
+        return np.reshape([self.series[name] for name in names], (len(names), len(self.times))).T
 
 
 class Track(NamedTuple):
@@ -121,6 +98,8 @@ class Track(NamedTuple):
         stride: The samples over which the state changes little.
         logarithmic: The columns of `observed` that hold logarithms.
         lateness: What was undone in each channel, as in `shifts.py`; empty if nothing was.
+        cues: (samples, cues): as in `formula/events.py`.
+        laws: The likelihood of the sensors for which that is stated in full, if any.
     """
 
     times: np.ndarray
@@ -131,6 +110,19 @@ class Track(NamedTuple):
     stride: float = 2.0
     logarithmic: tuple[int, ...] = ()
     lateness: tuple[float, ...] = ()
+    cues: np.ndarray = np.zeros((0, 0))
+    laws: Laws | None = None
+
+    @property
+    def step(self) -> float:
+        """The usual time between two rows that are apart."""
+        spans = np.diff(self.times)
+        return float(np.median(spans[spans > 0])) if np.any(spans > 0) else 1.0
+
+    @property
+    def lawful(self) -> np.ndarray:
+        """For each sensor, whether it has one of the `laws`."""
+        return np.array(self.laws.families if self.laws else [""] * self.observed.shape[1]) != ""
 
     @property
     def firsts(self) -> np.ndarray:
@@ -149,11 +141,18 @@ class Track(NamedTuple):
     def suspects(self) -> np.ndarray:
         """Which of the `observed` look wild beside their neighbours."""
         runs = zip(self.by_run(self.times), self.by_run(self.observed), strict=True)
-        return np.vstack([np.column_stack([wild(t, each) for each in run.T]) for t, run in runs])
+        return np.vstack(
+            [np.column_stack([wild(distinct(t), each) for each in run.T]) for t, run in runs]
+        )
 
     def blank(self) -> Self:
         """With zeros for samples, so that the residuals are the model's values, negated."""
-        return self._replace(observed=np.zeros_like(self.observed), logarithmic=())
+        return self._replace(observed=np.zeros_like(self.observed), logarithmic=(), laws=None)
+
+
+def distinct(times: np.ndarray) -> np.ndarray:
+    """The times, or the numbers of the rows if some share a time."""
+    return times if np.diff(times).all() else np.arange(float(len(times)))
 
 
 def track_of(recordings: Sequence[Recording], field: Dynamics, timing: int | None = None) -> Track:
@@ -164,13 +163,34 @@ def track_of(recordings: Sequence[Recording], field: Dynamics, timing: int | Non
     for times, series, _ in used:
         forcings.append(np.zeros((len(times), len(field.sources), 4)))
         for column, (name, _) in enumerate(field.sources):
-            forcings[-1][:, column] = cubics(times, series[name], name in smooth, timing)
+            forcings[-1][:, column] = _input_cubics(times, series[name], name in smooth, timing)
+        if field.settles:
+            forcings[-1][series[REST] != 0, :, 1:] = 0.0
     return Track(
         times=_joined(used, [recording.times for recording in used]),
         observed=_joined(used, [recording.columns(field.sensors) for recording in used]),
         forcings=_joined(used, forcings),
         lengths=np.array([len(rows) for recording in used for rows in recording.stretches]),
+        cues=_joined(used, [recording.columns(field.cues) for recording in used]),
     )
+
+
+def _input_cubics(
+    times: np.ndarray, values: np.ndarray, smooth: bool, timing: int | None
+) -> np.ndarray:
+    """An input steps where two rows of one time differ, and is joined apart on each side."""
+    known, found = np.flatnonzero(~np.isnan(values)), np.zeros((len(times), 4))
+    steps = known[1:][(np.diff(times[known]) == 0) & (np.diff(values[known]) != 0)]
+    for rows in np.split(np.arange(len(times)), steps):
+        read = rows[~np.isnan(values[rows])]
+        if np.ptp(values[read]) == 0:
+            found[rows, 0] = values[read[0]]
+            continue
+        knots, places = np.unique(times[rows], return_inverse=True)
+        merged = np.full(len(knots), np.nan)
+        merged[places[read - rows[0]]] = values[read]
+        found[rows] = cubics(knots, merged, smooth, timing)[places]
+    return found
 
 
 def delayed(track: Track, steps: np.ndarray) -> np.ndarray:
@@ -214,8 +234,11 @@ def input_noise(track: Track) -> np.ndarray:
     """The white noise that each forcing's samples show. A median passes over its jumps."""
     if not track.forcings.size:
         return np.zeros(0)
-    line = cut(track.times, np.repeat(np.arange(len(track.lengths)), track.lengths))
-    rough = along(line.differences(_NOISE_ORDER), track.forcings[line.source, :, 0], 0)
+    runs = np.repeat(np.arange(len(track.lengths)), track.lengths)
+    rows = np.flatnonzero(np.r_[(np.diff(track.times) != 0) | (np.diff(runs) != 0), True])
+    if len(rows) < MIN_SAMPLES or not (line := cut(track.times[rows], runs[rows])).usable.any():
+        return np.zeros(track.forcings.shape[1])
+    rough = along(line.differences(_NOISE_ORDER), track.forcings[rows[line.source], :, 0], 0)
     return np.median(np.abs(rough[line.usable]), axis=0) / ndtri(0.75)
 
 
@@ -223,7 +246,7 @@ def change_time(track: Track) -> float:
     """The time in which the fastest signal of the longest run moves by about half its spread."""
     longest = track.lengths.argmax()
     clock, signals = track.by_run(track.times)[longest], track.by_run(track.observed)[longest]
-    found = [np.ptp(clock) / 4]
+    found = [(np.ptp(clock) or np.ptp(track.times) or 4.0) / 4]
     for signal in signals.T:
         times, values = clock[~np.isnan(signal)], signal[~np.isnan(signal)]
         if len(values) < 4:
@@ -234,14 +257,14 @@ def change_time(track: Track) -> float:
             if moved > (enough := values.var() / 4) > noise / 4:
                 found.append(np.median(times[lag:] - times[:-lag]) * np.sqrt(enough / moved))
                 break
-    return float(min(found))
+    return float(min(filter(None, found)))
 
 
 def thinned(track: Track, duration: float) -> Track:
     """Enough of the samples to follow changes of this `duration`, with inputs averaged between."""
     spans = np.diff(track.times, append=track.times[-1])
-    every = int(min(len(spans) / _LEAST_KEPT, duration / _PER_CHANGE / np.median(spans)))
-    if every < 2:
+    every = int(min(len(spans) / _LEAST_KEPT, duration / _PER_CHANGE / track.step))
+    if every < 2 or track.cues.size or not spans[:-1].all():
         return track
     lasts, seen = np.cumsum(track.lengths) - 1, ~np.isnan(track.observed)
     spans[lasts] = 0.0
@@ -259,4 +282,5 @@ def thinned(track: Track, duration: float) -> Track:
         observed=track.observed[rows],
         forcings=forcings,
         lengths=np.add.reduceat(kept, track.firsts),
+        cues=track.cues[rows],
     )

@@ -35,7 +35,7 @@ class Unevenness(NamedTuple):
 def rough(residuals: np.ndarray) -> np.ndarray:
     """Differences along the first axis, which keep the variance of white noise."""
     steps = np.diff(residuals, axis=0) / np.sqrt(2)
-    return np.concatenate([steps[:1], steps])
+    return np.concatenate([steps[:1], steps]) if len(steps) else residuals
 
 
 def unevenness(

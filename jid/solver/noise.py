@@ -1,6 +1,7 @@
 """`Noise`: the one reading of the option `noise=`, and of which variables it applies to."""
 
 import difflib
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Self
 
@@ -9,9 +10,16 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jid.formula.expression import Name, evaluate
+from jid.formula.statements import parsed, plain_names
 from jid.runtime.arrays import NumArray, is_traced, namespace, nonnegative, real_array
+from jid.runtime.messages import few
 
 CONSTANT, PROPORTIONAL = "constant", "proportional"
+NORMAL, LAPLACE, COUNTS = "normal", "laplace", "counts"
+# In an expression for a deviation, this is what the sensor would read with no noise.
+READING = "y"
+_FAMILY = re.compile(r"(log)?-?(normal|laplace)\s*(?:\((.+)\))?", re.IGNORECASE | re.DOTALL)
 # Whoever writes one of these, or nearly, means a kind of noise and no name for a level.
 _NO_NAMES = (
     *(CONSTANT, PROPORTIONAL, "relative", "additive", "multiplicative", "white", "auto", "none"),
@@ -26,15 +34,20 @@ class Noise(eqx.Module):
         size: The standard deviation: one number, or one for each sample. None leaves it to a fit.
         proportional: Whether that is a share of the reading.
         shared: A name for an unknown size, which all sensors that use it have in common.
+        family: That of a likelihood which is stated in full, or nothing. It is one of the
+            logarithms if the noise is `proportional`.
+        expression: That of the family's scale. The `size` is one if it has no unknown names.
     """
 
     size: Array | None
     proportional: bool = eqx.field(static=True, default=False)
     shared: str = eqx.field(static=True, default="")
+    family: str = eqx.field(static=True, default="")
+    expression: str = eqx.field(static=True, default="")
 
     @classmethod
     def of(cls, written: "Self | ArrayLike | str") -> Self:
-        """From a standard deviation, a share such as "2%", "constant", "proportional" or a name."""
+        """From any of the forms that docs/noise.md lists."""
         if isinstance(written, cls):
             return written
         if not isinstance(written, str):
@@ -42,27 +55,50 @@ class Noise(eqx.Module):
         text = written.strip().lower()
         if text in (CONSTANT, PROPORTIONAL):
             return cls(None, text == PROPORTIONAL)
+        if text == COUNTS:
+            return cls(nonnegative(1.0, "noise"), family=COUNTS)
+        if law := _FAMILY.fullmatch(written.strip()):
+            return cls._of_law(law[2].lower(), law[3] or "", bool(law[1]))
         if text.isidentifier() and not difflib.get_close_matches(text, _NO_NAMES, cutoff=0.8):
             return cls(None, shared=written.strip())
         try:
             number = float(text.removesuffix("%"))
         except ValueError:
+            if not text.isidentifier() and re.search(r"[-+*/^(]", text) and "%" not in text:
+                return cls._of_law(NORMAL, written, logarithmic=False)
             raise ValueError(
                 "noise must be a standard deviation, a share of the reading such as '2%', "
-                f"{CONSTANT!r}, {PROPORTIONAL!r} or a name for a level that sensors share, not "
-                f"{written[:40]!r}."
+                f"{CONSTANT!r}, {PROPORTIONAL!r}, 'lognormal', {LAPLACE!r}, {COUNTS!r}, a name or an "
+                f"expression, not {written[:40]!r}."
             ) from None
         share = text.endswith("%")
         return cls(nonnegative(number / 100 if share else number, "noise"), share)
 
+    @classmethod
+    def _of_law(cls, family: str, expression: str, logarithmic: bool) -> Self:
+        if expression:
+            parsed(expression, ())
+        closed = expression and set(plain_names([expression])) <= {READING}
+        size = nonnegative(1.0, "noise") if closed else None
+        return cls(size, logarithmic, family=family, expression=expression)
+
+    @property
+    def law(self) -> str:
+        """The likelihood that is stated in full, as it may be written."""
+        return (
+            "log" * self.proportional + self.family + f"({self.expression})" * bool(self.expression)
+        )
+
     def deviation(self, readings: NumArray) -> Array:
         """The standard deviation of these `readings`: one number, or one for each."""
         if self.size is None:
-            kind = PROPORTIONAL if self.proportional else self.shared or CONSTANT
+            kind = PROPORTIONAL if self.proportional else self.family or CONSTANT
             raise ValueError(
-                f"noise={kind!r} leaves the size to a fit, but here it must be given, "
-                "as in 0.01 or '2%'."
+                f"noise={self.expression or self.shared or kind!r} leaves the size to a fit such "
+                "as jid.estimate, but here it must be given, as in 0.01 or '2%'."
             )
+        if self.family:
+            return self._by_law(namespace(readings).nan_to_num(readings))
         if self.size.shape not in ((), readings.shape):
             raise ValueError("noise must be one number, or a dict with a number for each variable.")
         if not self.proportional:
@@ -70,6 +106,16 @@ class Noise(eqx.Module):
         if is_traced((self.size, readings)):
             return self.size * abs(namespace(readings).nan_to_num(readings))
         return real_array(np.asarray(self.size) * abs(np.nan_to_num(readings)), "noise")
+
+    def _by_law(self, readings: NumArray) -> Array:
+        xp = namespace(readings)
+        if self.family == COUNTS:
+            # A count of zero does not show that its mean is zero.
+            return real_array(xp.sqrt(xp.maximum(readings, 1.0)), "noise")
+        tree = parsed(self.expression, ())
+        scale = abs(evaluate(tree, {Name(READING): readings}.__getitem__, {}, xp))  # type: ignore[arg-type]
+        scale = scale * (2**0.5 if self.family == LAPLACE else 1.0)
+        return real_array(scale * abs(readings) if self.proportional else scale, "noise")
 
 
 Written = Noise | ArrayLike | str
@@ -83,25 +129,28 @@ def noise_by_name(
     given = noise if isinstance(noise, Mapping) else dict.fromkeys(sensors, noise)
     for name in given:
         if name not in names:
-            raise ValueError(f"noise names {name!r}; the names that exist are {', '.join(names)}.")
+            raise ValueError(f"noise names {name!r}; the names that exist are {few(names)}.")
     return {name: Noise.of(written) for name, written in given.items() if written is not None}
 
 
 def stated_noise(
     noise: NoiseOption, values: Mapping[str, NumArray], sensors: Sequence[str]
 ) -> dict[str, Array]:
-    """The standard deviation of those `values` whose noise has a stated size."""
-    return {
-        name: stated.deviation(values[name])
-        for name, stated in noise_by_name(noise, values, sensors).items()
-        if stated.size is not None
-    }
+    """The standard deviation of those `values` whose noise has a stated size, or a column."""
+    found = {}
+    for name, stated in noise_by_name(noise, values, sensors).items():
+        if stated.shared in values:
+            found[name] = real_array(abs(values[stated.shared]), "noise")
+        elif stated.size is not None or stated.shared or stated.expression:
+            found[name] = stated.deviation(values[name])
+    return found
 
 
 def is_stated(noise: NoiseOption) -> bool:
     """Whether it gives the size of any sensor's noise."""
     given = noise.values() if isinstance(noise, Mapping) else [noise]
-    return any(written is not None and Noise.of(written).size is not None for written in given)
+    stated = (Noise.of(written) for written in given if written is not None)
+    return any(each.size is not None or each.shared for each in stated)
 
 
 def sensors_among(
@@ -109,5 +158,5 @@ def sensors_among(
 ) -> list[str]:
     """The `arrays` that were measured: all but the `inputs`, which must be among the `names`."""
     if isinstance(inputs, str) or not set(inputs) <= set(names):
-        raise ValueError(f"inputs must list some of {', '.join(names)}.")
+        raise ValueError(f"inputs must list some of {few(names)}.")
     return [name for name in arrays if name not in inputs]

@@ -52,6 +52,10 @@ class Ties(NamedTuple):
         """For each row, whether a quantity with that gradient is undetermined."""
         return norm(self.changes @ gradients.T) > TIED * norm(gradients * self.scales, axis=1)
 
+    def own_errors(self, factor: np.ndarray) -> np.ndarray:
+        """The same as `errors`, of the unknowns themselves."""
+        return np.where(norm(self.changes) > TIED * self.scales, np.inf, norm(factor, axis=1))
+
     def errors(self, gradients: np.ndarray, factor: np.ndarray) -> np.ndarray:
         """The standard errors of those quantities, under the covariance F Fᵀ of this `factor`."""
         return np.where(self.move(gradients), np.inf, norm(gradients @ factor, axis=1))
@@ -127,7 +131,7 @@ class Linearised(NamedTuple):
     @property
     def errors(self) -> np.ndarray:
         """The standard errors under white noise; infinite for an unknown that is tied."""
-        return self.ties.errors(np.eye(len(self.point)), self.root)
+        return self.ties.own_errors(self.root)
 
     @property
     def level(self) -> float:
@@ -201,7 +205,8 @@ def certify(fit: Linearised, rise: Callable[[int, float], float]) -> Ruling:
     bounded = np.isfinite(bounds + first)
     if np.any(first > _SMALL * fit.sizes):
         reach = first.copy()
-        for place in np.flatnonzero(bounded).tolist():
+        # The best-known come first, in case `rise` runs out of time.
+        for place in sorted(np.flatnonzero(bounded).tolist(), key=(first / fit.sizes).__getitem__):
             reach[place] = _reach(fit, place, first[place], rise)
     bounds = np.where(bounded, np.maximum(bounds * np.maximum(reach / first, 1), reach), np.inf)
     if not np.isfinite(bounds).all() or np.all(abs(fit.point) <= norm(fit.factor, axis=1)):
@@ -218,6 +223,7 @@ def _reach(fit: Linearised, place: int, first: float, rise: Callable[[int, float
                 found = max(found, min(distance, room))
                 break
         else:
-            if np.isinf(found := max(found, room)):
-                break
+            # A limit that is decades away bounds nothing.
+            if (found := max(found, room)) > _FARTHEST * fit.sizes[place]:
+                return np.inf
     return float(found)

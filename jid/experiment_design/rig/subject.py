@@ -20,7 +20,7 @@ from jid.models.fit import Fit
 from jid.models.mechanism import Mechanism
 from jid.models.model import Model
 from jid.runtime.arrays import ratio
-from jid.shooting.problem import number
+from jid.shooting.conditions import number
 from jid.solver.noise import Noise, noise_by_name
 
 MAX_UNKNOWNS = 100

@@ -1,0 +1,37 @@
+"""What happens to a state at an instant, and the numbers by which a record's rows direct it.
+
+A *cue* is a number that each row holds exactly until the next, such as the amount of a dose.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+from jid.formula.expression import Expression
+
+# Dynamics with any cues have these two first. ROW is 2 at a run's first row, 1 at its others, and 0
+# in padding. Where REST is not zero, the state settles before the next row. Its size is the least
+# time to wait for that, and the clock runs meanwhile if it is positive.
+ROW, REST = "#row", "#rest"
+
+
+class Event(NamedTuple):
+    """Under the `trigger`, each of these entries of the state takes a value, all at once."""
+
+    trigger: Expression
+    changes: tuple[tuple[int, Expression], ...]
+
+    @property
+    def expressions(self) -> list[Expression]:
+        return [self.trigger, *(value for _, value in self.changes)]
+
+    def mapped(self, rewrite: Callable[[Expression], Expression]) -> Self:
+        changes = tuple((entry, rewrite(value)) for entry, value in self.changes)
+        return type(self)(rewrite(self.trigger), changes)
+
+
+class Recall(NamedTuple):
+    """In a sensor, `name` stands for the value that the `expression` had `lag` earlier."""
+
+    name: str
+    expression: Expression
+    lag: float

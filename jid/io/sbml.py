@@ -1,0 +1,149 @@
+"""An SBML model as text in jid's own language: each symbol's value, rate and events."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import libsbml
+
+from jid.io.mathml import number_text, spelled, text_of, unsupported
+
+MAX_BYTES = 100_000_000
+
+
+class SbmlEvent(NamedTuple):
+    """If it is `primed`, it happens at the start too if its trigger is true there."""
+
+    trigger: str
+    changes: dict[str, str]
+    primed: bool
+
+
+class SbmlModel(NamedTuple):
+    """All by the names of species, compartments and parameters.
+
+    Attributes:
+        initial: Each one's value at the start, if the model gives that.
+        rules: The expressions that some equal at all times, as the reactions' rates do.
+        rates: The derivatives of those that move.
+        volumes: For each species that is a concentration, its compartment.
+    """
+
+    initial: dict[str, str]
+    rules: dict[str, str]
+    rates: dict[str, str]
+    volumes: dict[str, str]
+    species: set[str]
+    events: list[SbmlEvent]
+
+
+def read_sbml(path: Path) -> SbmlModel:
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"{path.name} has over {MAX_BYTES:,} bytes.")
+    document = libsbml.readSBMLFromFile(str(path))
+    if (model := document.getModel()) is None or document.getNumErrors(libsbml.LIBSBML_SEV_FATAL):
+        raise ValueError(f"{path.name} holds no SBML model that can be read.")
+    _require_supported(document, model)
+    functions = {each.getId(): each for each in model.getListOfFunctionDefinitions()}
+
+    def text(holder: libsbml.SBase, meanings: dict[str, str] | None = None) -> str:
+        return text_of(holder.getMath(), meanings or {}, functions)
+
+    initial, volumes = _initial(model)
+    initial |= {spelled(x.getSymbol()): text(x) for x in model.getListOfInitialAssignments()}
+    rules, rates = (
+        {spelled(x.getVariable()): text(x) for x in model.getListOfRules() if x.isRate() == rate}
+        for rate in (False, True)
+    )
+    flows: dict[str, list[str]] = {}
+    for reaction in model.getListOfReactions():
+        law, name = reaction.getKineticLaw(), spelled(reaction.getId())
+        own = law.getListOfLocalParameters() if model.getLevel() > 2 else law.getListOfParameters()
+        rules[name] = text(law, {each.getId(): number_text(each.getValue()) for each in own})
+        for sign, side in (
+            ("-", reaction.getListOfReactants()),
+            ("+", reaction.getListOfProducts()),
+        ):
+            for part in side:
+                count = spelled(part.getId()) if part.isSetId() else None
+                stated = part.getStoichiometry()
+                stated = (
+                    text(part.getStoichiometryMath())
+                    if part.isSetStoichiometryMath()
+                    else number_text(1.0 if math.isnan(stated) else stated)
+                )
+                if count:
+                    initial.setdefault(count, stated)
+                flows.setdefault(part.getSpecies(), []).append(f"{sign} {count or stated}*{name}")
+    for species in model.getListOfSpecies():
+        name, volume = spelled(species.getId()), volumes.get(spelled(species.getId()))
+        if name in rules or name in rates or species.getConstant():
+            continue
+        terms = [] if species.getBoundaryCondition() else flows.get(species.getId(), [])
+        factor = species.getConversionFactor() or model.getConversionFactor()
+        if terms:
+            rates[name] = f"({' '.join(terms)})*{spelled(factor) if factor else 1}/{volume or 1}"
+        if volume in rates:
+            rates[name] = f"{rates.get(name, 0)} - {name}*{rates[volume]}/{volume}"
+
+    events = []
+    for event in model.getListOfEvents():
+        changes = {spelled(x.getVariable()): text(x) for x in event.getListOfEventAssignments()}
+        for name, volume in volumes.items():
+            # An event that resizes a compartment keeps the amounts in it.
+            if volume in changes and name not in rules:
+                changes[name] = f"{changes.get(name, name)}*{volume}/{changes[volume]}"
+        trigger = event.getTrigger()
+        if changes:
+            events.append(SbmlEvent(text(trigger), changes, not trigger.getInitialValue()))
+    species = {spelled(each.getId()) for each in model.getListOfSpecies()}
+    return SbmlModel(initial, rules, rates, volumes, species, events)
+
+
+def _initial(model: libsbml.Model) -> tuple[dict[str, str], dict[str, str]]:
+    values = {x.getId(): x.getValue() for x in model.getListOfParameters() if x.isSetValue()}
+    values |= {
+        x.getId(): x.getSize() if x.isSetSize() else 1.0 for x in model.getListOfCompartments()
+    }
+    initial = {spelled(n): number_text(x) for n, x in values.items() if not math.isnan(x)}
+    volumes = {}
+    for species in model.getListOfSpecies():
+        name, volume = spelled(species.getId()), spelled(species.getCompartment())
+        point = model.getCompartment(species.getCompartment()).getSpatialDimensionsAsDouble() == 0
+        if not (amount := species.getHasOnlySubstanceUnits() or point):
+            volumes[name] = volume
+        if species.isSetInitialConcentration() and not math.isnan(
+            species.getInitialConcentration()
+        ):
+            initial[name] = number_text(species.getInitialConcentration()) + f"*{volume}" * amount
+        elif species.isSetInitialAmount() and not math.isnan(species.getInitialAmount()):
+            initial[name] = number_text(species.getInitialAmount()) + f"/{volume}" * (not amount)
+    return initial, volumes
+
+
+def _require_supported(document: libsbml.SBMLDocument, model: libsbml.Model) -> None:
+    packages = [document.getPlugin(k).getPackageName() for k in range(document.getNumPlugins())]
+    packages += [
+        document.getUnknownPackagePrefix(k) for k in range(document.getNumUnknownPackages())
+    ]
+    for package in packages:
+        # Level 2 has no packages, and level 3 lists its own core mathematics among them.
+        needed = document.getLevel() > 2 and document.getPackageRequired(package)
+        if (needed or package == "fbc") and package != "l3v2extendedmath":
+            raise unsupported(f"the SBML package {package!r}")
+    events, reactions = list(model.getListOfEvents()), list(model.getListOfReactions())
+    features = {
+        "algebraic rules": any(rule.isAlgebraic() for rule in model.getListOfRules()),
+        "fast reactions": any(each.isSetFast() and each.getFast() for each in reactions),
+        "reactions without a kinetic law": not all(each.isSetKineticLaw() for each in reactions),
+        "events without a trigger": not all(event.isSetTrigger() for event in events),
+        "delays of events": any(event.isSetDelay() for event in events),
+        "priorities of events": len(events) > 1 and any(x.isSetPriority() for x in events),
+        "constraints": model.getNumConstraints(),
+        "species without a compartment": not all(
+            model.getCompartment(x.getCompartment()) for x in model.getListOfSpecies()
+        ),
+    }
+    for feature, present in features.items():
+        if present:
+            raise unsupported(f"SBML's {feature}")
