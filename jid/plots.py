@@ -12,13 +12,17 @@ from jaxtyping import PyTree
 
 from jid.experiment_design.result import Design
 from jid.io.read import as_runs
+from jid.io.series import Series
 from jid.models.estimate import Estimate
 from jid.models.fit import Fit
 from jid.models.model import Model
+from jid.models.petab import PetabProblem
+from jid.models.rerun import tables_of
 from jid.montecarlo.study import Study
 from jid.runtime.arrays import interval, whole_number
 from jid.samples.line import cut
 from jid.shooting.profile import Profile
+from jid.shooting.schedule import Table
 from jid.solver.certificate import Certificate, Status
 from jid.solver.experiment import Experiment, run_once
 from jid.solver.phi import log_phi, phi
@@ -164,9 +168,11 @@ def plot_fit(
 ) -> "Figure":
     """Draw each variable's samples and the model's run, with a column for each of up to four runs.
 
+    On a run that an `Estimate` was fitted to, it also draws the 95 % band.
+
     Args:
         model: A `Model`, or any fit of ODEs.
-        data: One run or a list of runs, as for `identify`.
+        data: One run or a list of runs, as for `identify`; or the PEtab problem of the fit.
         horizon: A fitted formula starts again from the samples after each stretch of this duration.
         figure: An empty Matplotlib figure to draw on; by default a new one.
 
@@ -174,35 +180,65 @@ def plot_fit(
         That figure.
     """
     model = model if isinstance(model, Model) else Model(model)
-    field = model.field
-    runs = as_runs(data, [*field.sensors, *field.inputs])[:_MOST_RUNS]
-    axis, replays = field.axis, model.replay(runs, horizon)
-    names = [name for name in replays[0] if name != axis]
+    field, axis, names = model.field, model.field.axis, model.field.sensors
+    if isinstance(model.fit, Estimate):
+        given = data.runs if isinstance(data, PetabProblem) else data
+        texts = [*model.fit.summary.setting.amounts.values(), *model.fit.summary.setting.columns]
+        runs = tables_of(given, field, texts)[:_MOST_RUNS]
+        courses = [None if horizon else _own_course(model.fit, run) for run in runs]
+    else:
+        given = as_runs(data, [*field.sensors, *field.inputs])[:_MOST_RUNS]
+        runs = [Table(np.asarray(run.axes[axis]), run.variables) for run in given]
+        courses = [None]
+    if None in courses:
+        series = [Series(run.times, dict(run.columns)) for run in runs]
+        replays = model.replay(series if isinstance(model.fit, Estimate) else given, horizon)
+        courses = [(replayed, {}) for replayed in replays]
+    names = tuple(n for n in names if not all(np.isnan(run.column(n)).all() for run in runs))
     figure = figure or _pyplot().figure(layout="constrained")
     figure.set_size_inches(5 + 3 * len(runs), 1 + 1.8 * len(names))
     grid = figure.subplots(len(names), len(runs), sharex="col", squeeze=False)
-    for run, replayed, column in zip(runs, replays, grid.T, strict=True):
-        step = max(run.shape[0] // _MOST_POINTS, 1)
-        blank = np.full(run.shape[0], np.nan)
-        breaks = [part[0] for part in cut(replayed[axis]).stretches()[1:]]
+    for run, (replayed, band), column in zip(runs, filter(None, courses), grid.T, strict=True):
+        step, times = max(len(run.times) // _MOST_POINTS, 1), _drawable(replayed[axis])
+        gaps = not isinstance(model.fit, Estimate)
+        breaks = [part[0] for part in cut(times).stretches()[1:]] if gaps else []
         for name, ax in zip(names, column, strict=True):
-            ax.plot(
-                *(np.asarray(a)[::step] for a in (run.axes[axis], run.variables.get(name, blank))),
-                ".",
-                color="0.55",
-                markersize=4,
-                label="data",
-            )
+            samples = _drawable(run.times)[::step], run.column(name)[::step]
+            ax.plot(*samples, ".", color="0.55", markersize=4, label="data")
+            if band:
+                ax.update_datalim(np.column_stack([times, replayed[name]]))
             # A model that runs away must not flatten the data.
             ax.margins(y=0.15)
             ax.set_ylim(ax.get_ylim())
-            ax.plot(
-                *(np.insert(replayed[key], breaks, np.nan) for key in (axis, name)), label="model"
-            )
+            course = (np.insert(x, breaks, np.nan) for x in (times, replayed[name]))
+            ax.plot(*course, color="tab:blue", label="model")
+            if band:
+                ends = (end.clip(*ax.get_ylim()) for end in band[name])
+                ax.fill_between(times, *ends, color="tab:blue", alpha=0.25, label="95 % band")
             ax.set_ylabel(name)
         column[-1].set_xlabel(axis)
     grid[0, 0].legend(loc="upper right")
     return figure
+
+
+def _own_course(
+    fit: Estimate, run: Table
+) -> tuple[dict[str, np.ndarray], dict[str, tuple[np.ndarray, np.ndarray]]] | None:
+    """The fitted course and its band, if the fit followed this very run in one piece."""
+    if (number := fit._number_of(run)) is None:
+        return None
+    start = fit.summary.setting.start_times[number]
+    end = run.times[np.isfinite(run.times)].max(initial=start)
+    times = np.linspace(start, end, np.clip(4 * len(run.times), 400, _MOST_POINTS) if end > start else 1)
+    times = np.r_[times, [np.inf] * int(np.isinf(run.times[-1]))]
+    values, band = fit._course(times, 0.95, None, None, number)
+    return {"t": times, **values}, band
+
+
+def _drawable(times: np.ndarray) -> np.ndarray:
+    """A steady state stands a little after the last time."""
+    finite = times[np.isfinite(times)].tolist() or [0.0]
+    return np.where(np.isinf(times), max(finite) + (0.1 * np.ptp(finite) or 1.0), times)
 
 
 def plot_profile(profile: Profile, *, ax: "Axes | None" = None) -> "Axes":

@@ -21,28 +21,15 @@ if TYPE_CHECKING:
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The random seed.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 
-# The options of each command that reads records.
-FILES_PANEL = "Ambiguous files"
-TimeColumn = Annotated[str | None, typer.Option(metavar="COLUMN", help="The time column.")]
-TimeStep = Annotated[float | None, typer.Option(metavar="STEP", help="The time between rows.")]
 NoiseTexts = Annotated[
     list[str] | None,
     typer.Option(
         "--noise",
         metavar="[NAME=]NOISE",
-        help="Of all sensors or of one: a deviation, a share such as 2%, constant or proportional.",
+        help="Of all sensors or of one: a deviation, a share such as 2%, or a kind such as counts.",
     ),
 ]
 PlotFile = Annotated[Path | None, typer.Option(help="Plot the model against the data here.")]
-DecimalMark = Annotated[str | None, typer.Option(help="'.' or ','.", rich_help_panel=FILES_PANEL)]
-DayFirst = Annotated[
-    bool | None,
-    typer.Option("--day-first/--month-first", help="How dates start.", rich_help_panel=FILES_PANEL),
-]
-Sheet = Annotated[str | None, typer.Option(help="A workbook's sheet.", rich_help_panel=FILES_PANEL)]
-RunColumns = Annotated[
-    list[str] | None, typer.Option(help="A column that labels runs.", rich_help_panel=FILES_PANEL)
-]
 
 # Each option of `jid.read`, with its type, its flag, the word for its value, and its help.
 _FILE_OPTIONS = {

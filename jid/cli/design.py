@@ -81,6 +81,9 @@ def design(
     sample_times: Annotated[
         int | None, _option(_MEASURING, "Measure only this many times, and choose when.")
     ] = None,
+    spacing: Annotated[
+        float | None, _option(_MEASURING, "The least time between two of those.")
+    ] = None,
     sensors: Annotated[
         str | None,
         _option(_MEASURING, "How many sensors to choose, or which to read.", metavar="N|NAME,NAME"),
@@ -127,6 +130,7 @@ def design(
             hold=hold,
             samples=samples,
             sample_times=sample_times,
+            spacing=spacing,
             sensors=sensors and (int(sensors) if sensors.isdecimal() else sensors.split(",")),
             noise=noise_of(noise, fitted.field.sensors),
         )

@@ -9,27 +9,25 @@ import typer
 
 from jid.cli.common import (
     AsJson,
-    DayFirst,
-    DecimalMark,
     NoiseTexts,
     PlotFile,
-    RunColumns,
     Seed,
-    Sheet,
-    TimeColumn,
-    TimeStep,
     assignments,
     blank_figure,
     noise_of,
     one_line_errors,
+    reads_files,
     require_distinct,
     save_figure,
 )
+from jid.fitting.estimate import columns_among
 from jid.fitting.estimate import estimate as fit_mechanism
 from jid.fitting.identifiability import identifiability as analyse
-from jid.io.read import listed, read, respelled
+from jid.io.options import ReadOptions
+from jid.io.read import read_series
 from jid.models.estimate import Estimate
 from jid.models.mechanism import Mechanism
+from jid.models.petab import PetabProblem, read_petab
 from jid.models.text import json_numbers, plus_minus
 from jid.plots import plot_fit
 
@@ -41,7 +39,7 @@ def _many(flag: str, metavar: str, text: str) -> typer.models.OptionInfo:
 Texts = list[str] | None
 Pairs = dict[str, tuple[float, float]]
 Equations = Annotated[
-    list[str], _many("--equation -e", "EQUATION", "One for each state, such as 'dt(x) = -k*x'.")
+    Texts, _many("--equation -e", "EQUATION", "One for each state, such as 'dt(x) = -k*x'.")
 ]
 Sensors = Annotated[
     Texts, _many("--observe", "NAME[=EXPRESSION]", "A sensor. By default each state is one.")
@@ -51,7 +49,7 @@ Known = Annotated[Texts, _many("--known", "NAME=VALUE", "A parameter, or a start
 
 
 def identifiability(
-    equations: Equations,
+    equations: Equations = None,
     observe: Sensors = None,
     inputs: Inputs = None,
     known: Known = None,
@@ -65,64 +63,67 @@ def identifiability(
         typer.echo(json.dumps(report.to_dict(), indent=1) if as_json else report)
 
 
+@reads_files
 def estimate(
-    files: Annotated[list[Path], typer.Argument(help="The records, as for jid identify.")],
-    equations: Equations,
+    files: Annotated[list[Path], typer.Argument(help="The records, or a PEtab problem's YAML.")],
+    equations: Equations = None,
     observe: Sensors = None,
     inputs: Inputs = None,
     known: Known = None,
     guess: Annotated[Texts, _many("--guess", "NAME=VALUE", "Search near this value.")] = None,
     limits: Annotated[Texts, _many("--limit", "NAME=LOW:HIGH", "Either end may be empty.")] = None,
     per_run: Annotated[Texts, _many("--per-run", "NAME", "A parameter of each run's own.")] = None,
+    priors: Annotated[Texts, _many("--prior", "NAME=PRIOR", "Such as k=lognormal(0,1).")] = None,
     noise: NoiseTexts = None,
+    doses: Annotated[Texts, _many("--dose", "STATE=COLUMN", "Add these amounts to it.")] = None,
+    steady: Annotated[Texts, _many("--steady", "INPUT=VALUE", "Start at its steady state.")] = None,
+    effort: Annotated[float, typer.Option(help="How many times as long to search.")] = 1.0,
     start_time: Annotated[
         float | None, typer.Option(help="When the starts hold, if not at the first row.")
     ] = None,
     derive: Annotated[Texts, _many("--derive", "EXPRESSION", "Also estimate this.")] = None,
     profile: Annotated[Texts, _many("--profile", "NAME", "Give its 95 % profile interval.")] = None,
-    time: TimeColumn = None,
-    dt: TimeStep = None,
     save: Annotated[Path | None, typer.Option(help="Save the estimate in this JSON file.")] = None,
     plot: PlotFile = None,
     seed: Seed = 0,
     as_json: AsJson = False,
-    decimal: DecimalMark = None,
-    day_first: DayFirst = None,
-    sheet: Sheet = None,
-    run: RunColumns = None,
+    *,
+    options: ReadOptions,
 ) -> None:
     """Fit named parameters and hidden states to measured records, with no guess."""
     with one_line_errors():
         require_distinct(files, [save, plot])
-        model = _mechanism(equations, observe, inputs)
-        tables = [
-            read(
-                f,
-                time=time,
-                dt=dt,
-                decimal=decimal,
-                day_first=day_first,
-                sheet=sheet,
-                run=run or (),
-            )
-            for f in files
-        ]
-        runs = respelled(listed(tables), [*model.observe, *model.inputs])
+        model: Mechanism | PetabProblem
+        stated, dosed = _values(known, "--known"), _texts(doses, "--dose") or None
+        if files[0].suffix.lower() in (".yaml", ".yml"):
+            if files[1:] or equations or observe or inputs or noise:
+                raise ValueError("A PEtab problem comes alone: it has its own model and noise.")
+            model, runs, noises = read_petab(files[0]), None, None
+        else:
+            model = _mechanism(equations, observe, inputs)
+            noises = noise_of(noise, list(model.observe))
+            texts = [*model.observe, *model.inputs, *columns_among(dosed, stated, noises)]
+            runs = read_series(files, texts, options)
         fit = fit_mechanism(
             model,
             runs,
-            known=_values(known, "--known"),
-            guess=_values(guess, "--guess"),
+            known=stated,
+            guess=_numbers(guess, "--guess"),
             limits=dict(map(_limit, limits or ())),
+            priors=_texts(priors, "--prior"),
             per_run=per_run or (),
-            noise=noise_of(noise, list(model.observe)),
+            noise=noises,
+            doses=dosed,
+            steady=_numbers(steady, "--steady") or None,
             start_time=start_time,
+            effort=effort,
+            progress=True if runs is None and not as_json else None,
             key=jax.random.key(seed),
         )
         derived = {text: fit.derive(text) for text in derive or ()}
         profiles = {name: fit.profile(name).interval for name in profile or ()}
         if plot is not None:
-            save_figure(plot_fit(fit, runs, figure=blank_figure()), plot)
+            save_figure(plot_fit(fit, runs or model, figure=blank_figure()), plot)
         if save is not None:
             fit.save(save)
         typer.echo((_json if as_json else _text)(fit, derived, profiles))
@@ -142,13 +143,33 @@ def _text(fit: Estimate, derived: Pairs, profiles: Pairs) -> str:
     return "\n".join([str(fit), "", *lines]).rstrip()
 
 
-def _mechanism(equations: list[str], observe: Texts, inputs: Texts) -> Mechanism:
+def _mechanism(equations: Texts, observe: Texts, inputs: Texts) -> Mechanism:
+    if not equations:
+        raise ValueError("Give the model's equations with -e, as in -e 'dt(x) = -k*x'.")
     parts = (text.partition("=") for text in observe or ())
     sensors = {name.strip(): text.strip() or name.strip() for name, _, text in parts}
     return Mechanism(equations, sensors or None, inputs or ())
 
 
-def _values(options: Texts, flag: str) -> dict[str, float]:
+def _texts(options: Texts, flag: str) -> dict[str, str]:
+    pairs = [option.replace(" ", "").partition("=") for option in options or ()]
+    if wrong := ["".join(parts) for parts in pairs if not all(parts)]:
+        raise ValueError(f"{flag} takes NAME=VALUE, not {wrong[0]!r}.")
+    return {name: text for name, _, text in pairs}
+
+
+def _values(options: Texts, flag: str) -> dict[str, float | str]:
+    """Numbers, or else expressions."""
+    found: dict[str, float | str] = {}
+    for name, text in _texts(options, flag).items():
+        try:
+            found[name] = float(text)
+        except ValueError:
+            found[name] = text
+    return found
+
+
+def _numbers(options: Texts, flag: str) -> dict[str, float]:
     return {name: value for name, (value,) in assignments(options or (), flag, 1).items()}
 
 

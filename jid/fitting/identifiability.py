@@ -9,18 +9,23 @@ from jax import Array
 from scipy.interpolate import CubicSpline
 
 from jid.formula.dynamics import Dynamics
+from jid.formula.events import ROW
 from jid.formula.expression import may_have_kinks
+from jid.integrate.forcing import expanded
 from jid.integrate.stepping import FLOOR, LANES, Control, Steps, march
 from jid.models.mechanism import Mechanism
 from jid.models.text import Json, wrapped
 from jid.runtime.arrays import changed, norm, ratio
 from jid.shooting.combinations import combinations
 from jid.shooting.magnitudes import Magnitudes
-from jid.shooting.conditions import number
+from jid.shooting.conditions import Arrangement, Conditions, PerRun, Stated, arranged
+from jid.shooting.schedule import Table, with_stores
 from jid.shooting.rivals import on_host
 from jid.solver.generic import Directions, generic_rank, resolved
 
 _ROUNDS, _LEAST_SAMPLES = 4, 48
+# A sensor that looks back is read this many times at most, each with a place for its past.
+_KEPT = 48
 # The second integration, against which the first shows its error, is this many times as strict.
 _RTOL, _STRICTER = 1e-12, 30.0
 
@@ -89,7 +94,11 @@ class _Draw(NamedTuple):
 
 
 def identifiability(
-    model: Mechanism, *, key: Array | None = None, known: Mapping[str, float] | None = None
+    model: Mechanism,
+    *,
+    key: Array | None = None,
+    known: Mapping[str, Stated] | None = None,
+    per_run: PerRun = (),
 ) -> Identifiability:
     """Say which parameters and starts the sensors determine, from almost every experiment.
 
@@ -99,7 +108,8 @@ def identifiability(
     Args:
         model: A `Mechanism`.
         key: A JAX random key for the draws; a fixed one by default.
-        known: The values of any parameters and starts that are known.
+        known: As in `estimate`. Lists give several conditions, whose runs count together.
+        per_run: As in `estimate`.
 
     Returns:
         An `Identifiability`.
@@ -112,15 +122,15 @@ def identifiability(
     """
     if not isinstance(model, Mechanism):
         raise TypeError("identifiability needs a jid.Mechanism.")
-    fixed = {name: number(v, name) for name, v in model.field.by_name(known, "known").items()}
-    names = tuple(name for name in model.unknowns if name not in fixed)
+    runs = _conditions(model, known, per_run)
+    names = runs.names
     if not names:
         raise ValueError("Everything is known, so there is nothing to determine.")
     draws: list[_Draw] = []
     with on_host("identifiability", key) as random:
-        likely = _magnitudes(model, fixed)
+        likely = _magnitudes(runs)
         for turn in range(_ROUNDS):
-            draws += _draws(model, fixed, likely, random, turn)
+            draws += _draws(model, runs, likely, random, turn)
             rank = generic_rank([draw.directions for draw in draws], len(names))
             if rank.decided:
                 break
@@ -153,44 +163,86 @@ def _seen(rows: np.ndarray, null: np.ndarray) -> int:
     return int(np.linalg.matrix_rank(rows @ null.T, tol=1e-6 * norm(rows.ravel())))
 
 
-def _magnitudes(model: Mechanism, fixed: Mapping[str, float]) -> Magnitudes:
+def _conditions(model: Mechanism, known: Mapping[str, Stated] | None, per_run: PerRun) -> Arrangement:
+    """For as many runs as the options have values, and with a further sensor on each state."""
+    options = (x for each in (known, per_run) if isinstance(each, Mapping) for x in each.values())
+    count = max((len(x) for x in options if isinstance(x, list | tuple | np.ndarray) and np.ndim(np.asarray(x, object))), default=1)
+    field = model.field
+    # These rows leave room to look back over as many samples as any draw does.
+    times = np.arange(_KEPT) * min((recall.lag for recall in field.recalls), default=1.0) / _KEPT
+    table = Table(times, dict.fromkeys((*field.inputs, *field.sensors), np.zeros(())))
+    table = table._replace(times=times + max((recall.lag for recall in field.recalls), default=0.0))
+    found = arranged(field, [table] * count, Conditions(known, per_run, start_time=0.0))
+    states = (*found.field.outputs, *zip(field.states, field.entries, strict=True))
+    return found._replace(field=changed(found.field, outputs=states))
+
+
+def _magnitudes(runs: Arrangement) -> Magnitudes:
     """At the rate of change that suits the known values best."""
-    measured, unseen = dict.fromkeys(model.field.forcings, 1.0), np.zeros(len(model.observe))
-    given = {name.removesuffix("(0)"): value for name, value in fixed.items()}
+    field, fixed = runs.field, runs.unknowns.fixed
+    measured = dict.fromkeys((*field.forcings, *field.cues), 1.0)
+    slots = (*field.states, *field.parameters)
+    given = {slots[slot]: fixed[run, slot] for run, slot in np.argwhere(fixed)}
     found = (
-        Magnitudes(model.field, measured | {"t": 1 / rate}, unseen, given, rate)
+        Magnitudes(field, measured | {"t": 1 / rate}, np.zeros(len(field.outputs)), given, rate)
         for rate in np.geomspace(1e-9, 1e9, 13)
     )
     return min(found, key=lambda magnitudes: magnitudes.imbalance)
 
 
 def _draws(
-    model: Mechanism,
-    fixed: Mapping[str, float],
-    likely: Magnitudes,
-    random: np.random.Generator,
-    turn: int,
+    model: Mechanism, runs: Arrangement, likely: Magnitudes, random: np.random.Generator, turn: int
 ) -> list[_Draw]:
     """One batch. Each draw has its own duration and spread of values, since any may suit."""
-    names, size = (*model.starts, *model.parameters), len(model.states)
-    free = [names.index(name) for name in model.unknowns if name not in fixed]
-    samples = max(_LEAST_SAMPLES, 3 * len(free) // len(model.observe))
+    field, unknowns, count = runs.field, runs.unknowns, len(model.observe)
+    size, slots = len(field.states), unknowns.first_uses[1]
+    samples = max(_LEAST_SAMPLES, 3 * len(slots) // count // len(unknowns.places))
+    samples = _KEPT if model.field.recalls else samples
     spreads = random.uniform(0.3, 1.0 + turn / 2, (LANES, 1))
-    points = np.exp(spreads * random.normal(size=(LANES, len(names))) - 0.5)
+    points = np.exp(spreads * random.normal(size=(LANES, len(slots))) - 0.5)
     durations = np.geomspace(1.0, 30.0, LANES)[:, None]
     # Every other draw suits the known values and the constants, which may be far from one.
-    points[1::2] *= likely.typical
+    points[1::2] *= likely.typical[slots]
     durations[1::2] /= likely.rate
-    for name, value in fixed.items():
-        points[:, names.index(name)] = value
+    found = []
+    for values, places in zip(unknowns.of_runs(points).swapaxes(0, 1), unknowns.places, strict=True):
+        steps = _steps(model.field, field, durations, samples, random)
+        select = (places[:, None] == np.arange(len(slots))) * points[:, None, None]
+        for rtol, substeps in ((_RTOL, 1), (_RTOL / _STRICTER, 2)):
+            control = Control(rtol, np.full(size, FLOOR * rtol), "accurate", 300.0, 8.0, substeps)
+            marched = march(field, steps, np.arange(LANES), *np.hsplit(values, [size]), control)
+            found.append(_at_readings(marched.sensors[..., 1:] @ select, steps, samples))
+    draws = []
+    for lane, point in enumerate(points):
+        ones, others = [], []
+        for rough, fine in zip(found[::2], found[1::2], strict=True):
+            reached = np.isfinite(fine[lane] + rough[lane]).all(axis=(1, 2))
+            # A sensor's rounding is that of its largest size so far, however it has decayed since.
+            sizes = np.maximum.accumulate(norm(fine[lane, reached], axis=2))[..., None]
+            ones.append(ratio(fine[lane, reached], sizes))
+            others.append(ratio(rough[lane, reached], sizes))
+        if min(map(len, ones)) > 1:
+            one, other = np.concatenate(ones), np.concatenate(others)
+            G, rougher = (slopes[:, :count].reshape(-1, len(slots)) for slopes in (one, other))
+            draws.append(_Draw(point, resolved(G, G - rougher), one[:, count:]))
+    return draws
+
+
+def _at_readings(slopes: np.ndarray, steps: Steps, samples: int) -> np.ndarray:
+    return slopes[~np.isnan(steps.observed[..., 0])].reshape(LANES, samples, *slopes.shape[2:])
+
+
+def _steps(
+    model: Dynamics, field: Dynamics, durations: np.ndarray, samples: int, random: np.random.Generator
+) -> Steps:
     times = durations * np.linspace(0, 1, samples + 1) ** 2
     # An input holds a level for a few samples, and drifts, so that its slope counts too.
-    levels = np.exp(random.normal(size=(LANES, samples, len(model.field.forcings), 2)) - 0.5)
+    levels = np.exp(random.normal(size=(LANES, samples, len(field.forcings), 2)) - 0.5)
     cubics = np.pad(levels[:, np.arange(samples) // 3], ((0, 0), (0, 0), (0, 0), (0, 2)))
     cubics[..., 1] /= durations[..., None]
     # Jumps would part a signal from its derivative, and so break ties that no real input does.
-    for place, (name, lag) in enumerate(model.field.sources):
-        if lag or name in model.field.differentiated_inputs:
+    for place, (name, lag) in enumerate(field.sources):
+        if lag or name in field.differentiated_inputs:
             for lane, clock in enumerate(times[:, :-1]):
                 spline = CubicSpline(clock[::4], random.uniform(0.5, 1.5, len(clock[::4])))
                 cubics[lane, :, place] = np.transpose([spline(clock, k) for k in range(4)]) / [
@@ -199,36 +251,25 @@ def _draws(
                     2,
                     6,
                 ]
-    every = _with_states(model)
-    blank = np.full((LANES, samples, len(every.outputs)), np.nan)
+    blank = np.zeros((LANES, samples, len(field.outputs)))
     steps = Steps(times[:, :-1], np.diff(times), cubics, blank)
-    with np.errstate(all="ignore"):
-        rough, fine = (
-            march(
-                every,
-                steps,
-                np.arange(LANES),
-                points[:, :size],
-                points[:, size:],
-                Control(rtol, np.full(size, FLOOR * rtol), "accurate", 300.0, 8.0, substeps),
-            ).sensors[..., 1:][..., free]
-            * points[:, None, None, free]
-            for rtol, substeps in ((_RTOL, 1), (_RTOL / _STRICTER, 2))
-        )
-    count, draws = len(model.observe), []
-    for point, one, other in zip(points[:, free], fine, rough, strict=True):
-        reached = np.isfinite(one + other).all(axis=(1, 2))
-        if reached.sum() > 1:
-            one, other = one[reached], other[reached]
-            # A sensor's rounding is that of its largest size so far, however it has decayed since.
-            sizes = np.maximum.accumulate(norm(one, axis=2))[..., None]
-            one, other = ratio(one, sizes), ratio(other, sizes)
-            G, rougher = (slopes[:, :count].reshape(-1, len(free)) for slopes in (one, other))
-            draws.append(_Draw(point, resolved(G, G - rougher), one[:, count:]))
-    return draws
+    return _with_cues(model, field, steps) if field.cues else steps
 
 
-def _with_states(model: Mechanism) -> Dynamics:
-    """The dynamics with a further sensor on each state."""
-    field = model.field
-    return changed(field, outputs=(*field.outputs, *zip(field.states, field.entries, strict=True)))
+def _with_cues(model: Dynamics, field: Dynamics, steps: Steps) -> Steps:
+    """With the rows at which a sensor's past is stored, and then padding."""
+    count, lanes = steps.times.shape[1] * (1 + len(model.recalls)), []
+    for times, _, cubics, observed in zip(*steps, strict=True):
+        table = Table(times, dict(zip(model.sensors, observed.T, strict=False)))
+        for recall in model.recalls:
+            table = with_stores(table, model, recall, explicit=True)
+        rows = np.minimum(np.arange(count), len(table.times) - 1)
+        real, clock = np.arange(count) == rows, table.times[rows]
+        cues = np.nan_to_num([table.column(name)[rows] for name in field.cues])
+        cues[field.cues.index(ROW)] = 1.0 + (rows == 0)
+        latest = np.searchsorted(times, clock, "right") - 1
+        forcings = expanded(cubics[latest], (clock - times[latest])[:, None])
+        forcings = np.hstack([forcings, (cues * real).T[..., None] * [1, 0, 0, 0]])
+        read = np.where(real, table.column(model.sensors[0])[rows], np.nan)[:, None] + observed[0]
+        lanes.append((clock, np.diff(clock, append=clock[-1]), forcings, read))
+    return Steps(*map(np.array, zip(*lanes, strict=True)))

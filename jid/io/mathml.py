@@ -127,8 +127,10 @@ def _operands(node: libsbml.ASTNode) -> list[libsbml.ASTNode]:
 def _call(name: str, parts: list[str]) -> str:
     if name == "petab_log":
         name, parts = "log", parts[::-1]
-    if name == "root" and parts[:-1] == ["2.0"]:
-        parts = parts[1:]
+    if name in ("root", "sqrt") and parts[:-1] == ["2.0"]:
+        name, parts = "sqrt", parts[1:]
+    if name == "log10":
+        parts = parts[-1:]
     if (name, len(parts)) in _SPELLED:
         return _SPELLED[name, len(parts)].format(*parts)
     if name == "piecewise" and parts:

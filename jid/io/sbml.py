@@ -129,6 +129,8 @@ def _require_supported(document: libsbml.SBMLDocument, model: libsbml.Model) -> 
     for package in packages:
         # Level 2 has no packages, and level 3 lists its own core mathematics among them.
         needed = document.getLevel() > 2 and document.getPackageRequired(package)
+        if package == "comp":
+            needed = model.getPlugin("comp").getNumSubmodels()
         if (needed or package == "fbc") and package != "l3v2extendedmath":
             raise unsupported(f"the SBML package {package!r}")
     events, reactions = list(model.getListOfEvents()), list(model.getListOfReactions())

@@ -25,7 +25,7 @@ _NEGLIGIBLE = 1e-4
 def series_of(table: pd.DataFrame, options: ReadOptions) -> list[Series]:
     """The name of the table's index says what it counts, and `attrs` may hold the file's step."""
     step = options.dt or table.attrs.get("step")
-    table, headers = _typed(table)
+    table, headers = _typed(table, options)
     table = with_words_joined(table)
     # The clocks of several channels are named alike: beside a time, t may be a temperature.
     stems = {k: match[1] for k, name in enumerate(table) if (match := _OWN_CLOCK.fullmatch(name))}
@@ -84,7 +84,7 @@ def real_parts(name: str, array: np.ndarray) -> dict[str, np.ndarray]:
     return {f"{name}_re": array.real, f"{name}_im": array.imag}
 
 
-def _typed(table: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, str]]:
+def _typed(table: pd.DataFrame, options: ReadOptions) -> tuple[pd.DataFrame, dict[str, str]]:
     """Floats, times and text under short names, and each name's header, which may be empty."""
     labelled = any(isinstance(header, str) for header in table.columns)
     given = [str(header) if labelled else "" for header in table.columns]
@@ -111,6 +111,10 @@ def _typed(table: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, str]]:
     table = pd.DataFrame(columns, table.index)
     infinite = np.isinf(table.select_dtypes("floating"))
     for name in infinite.columns[infinite.any()]:
+        # Where runs are read row by row, that time is a steady state's.
+        is_time = options.time in (name, headers[name]) or any(x.fullmatch(name) for x in TIME_NAMES[:-1])
+        if options.any_order and is_time and table[name].min() > -np.inf:
+            continue
         where = f"{table.index.name} {infinite[name].idxmax()}"
         raise ValueError(f"{where}, column {name!r} is infinite.")
     return table, headers

@@ -4,11 +4,10 @@ For each value, the linear theory says in which direction from the fit it is lar
 then run from the rim in that direction. So a band bends as the model does, and keeps its limits.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 from scipy.special import stdtrit
 
+from jid.models.prediction import Prediction
 from jid.models.summary import EstimateSummary
 from jid.runtime.arrays import norm, ratio
 from jid.shooting.unknowns import spans_decades
@@ -16,6 +15,7 @@ from jid.solver.nonlinear import student_factor
 
 # Directions are added until one lies this close to each value's own, or they are this many.
 _CLOSE, _MOST = 0.997, 96
+_RTOL = 1e-8
 
 
 def checked_radius(summary: EstimateSummary, level: float) -> float:
@@ -35,11 +35,14 @@ def intervals_of(summary: EstimateSummary, level: float) -> np.ndarray:
 def band_of(
     summary: EstimateSummary,
     places: list[int],
-    slopes: np.ndarray,
-    run: Callable[[np.ndarray], np.ndarray],
+    prediction: Prediction,
     level: float,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Of values that `run` gives for the unknowns at these `places`, and have these `slopes`."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The values, and the ends of their band. The `prediction` has the unknowns at these `places`."""
+    if not places:
+        values = prediction.values(np.zeros((1, 0)), _RTOL)[0]
+        return values, values, values
+    slopes = prediction.slopes(summary.point[places], _RTOL)
     point, low, high = (x[places] for x in (summary.point, summary.low, summary.high))
     radius, gradients = checked_radius(summary, level), slopes.reshape(-1, len(places))
     factor = np.linalg.qr(summary.factor[places].T, "r").T
@@ -48,12 +51,13 @@ def band_of(
     directions = _covering(np.nan_to_num(gradients) @ factor)
     moves = [factor @ _rim(a, factor, room, radius) for a in (*directions, *-directions)]
     points = _moved(point, np.reshape(moves, (-1, len(places))), low, high)
-    runs = run(np.vstack([point, points, summary.rivals[:, places]]))
+    runs = prediction.values(np.vstack([point, points, summary.rivals[:, places]]), _RTOL)
     ties = summary.ties._replace(
         changes=summary.ties.changes[:, places], scales=summary.ties.scales[places]
     )
     unknown = ties.move(gradients).reshape(runs.shape[1:]) | np.isnan(runs).any(axis=0)
-    return np.where(unknown, -np.inf, runs.min(axis=0)), np.where(unknown, np.inf, runs.max(axis=0))
+    lowest = np.where(unknown, -np.inf, runs.min(axis=0))
+    return runs[0], lowest, np.where(unknown, np.inf, runs.max(axis=0))
 
 
 def _moved(point: np.ndarray, moves: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:

@@ -39,7 +39,6 @@ from jid.solver.certificate import Status
 if TYPE_CHECKING:
     import sympy
 
-_BAND_RTOL = 1e-8
 
 
 class Estimate(Picklable):
@@ -232,14 +231,7 @@ class Estimate(Picklable):
         Returns:
             `(low, high)` for each state and each sensor; infinite where that is undetermined.
         """
-        with on_host("band"):
-            given = self.summary, run, times, inputs, doses, self._record(run)
-            prediction, places = rerun.prediction_of(self.model.field, *given)
-            slopes = prediction.slopes(self.summary.point[places], _BAND_RTOL)
-            low, high = band_of(
-                self.summary, places, slopes, lambda x: prediction.values(x, _BAND_RTOL), level
-            )
-        return dict(zip(prediction.outputs, zip(low.T, high.T, strict=True), strict=True))
+        return self._course(times, level, inputs, doses, run)[1]
 
     def replay(
         self,
@@ -329,6 +321,35 @@ class Estimate(Picklable):
             raise ValueError("An estimate's mechanism already has its functions and its states.")
         values = self.of_run()
         return self.model.field.with_values(np.array([values[n] for n in self.model.parameters]))
+
+    def _course(
+        self,
+        times: Numbers,
+        level: float,
+        inputs: Mapping[str, Signal] | None,
+        doses: Doses | None,
+        run: int,
+    ) -> tuple[dict[str, np.ndarray], dict[str, tuple[np.ndarray, np.ndarray]]]:
+        """The fitted values, and their band."""
+        with on_host("band"):
+            given = self.summary, run, times, inputs, doses, self._record(run)
+            prediction, places = rerun.prediction_of(self.model.field, *given)
+            values, low, high = band_of(self.summary, places, prediction, level)
+        names = prediction.outputs
+        ends = zip(low.T, high.T, strict=True)
+        return dict(zip(names, values.T, strict=True)), dict(zip(names, ends, strict=True))
+
+    def _number_of(self, table: Table) -> int | None:
+        """That of the run which holds these readings, if the fit followed it in one piece."""
+
+        def readings(run: Table) -> np.ndarray:
+            found = [np.nan_to_num(run.times) + 1j * run.column(n) for n in self.model.observe]
+            return np.concatenate([each[~np.isnan(each)] for each in found])
+
+        if self._optimum is None or not self._optimum.best.rigid:
+            return None
+        runs = enumerate(map(readings, self._optimum.problem.tables))
+        return next((k for k, own in runs if len(own) and np.isin(own, readings(table)).all()), None)
 
     def _record(self, run: int) -> Table | None:
         run = whole_number(run, "run", 0, self.summary.runs - 1)

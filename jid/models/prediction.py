@@ -90,7 +90,7 @@ class Prediction:
     def values(self, points: np.ndarray, rtol: float) -> np.ndarray:
         """`(points, times, outputs)`; NaN after a run has failed."""
         found = self._segments.closely(self._unknowns.of_runs(points)[:, 0], rtol)
-        return np.asarray(found.sensors[:, self._rows, :, 0])
+        return np.asarray(found.sensors[..., 0][:, self._rows])
 
     def slopes(self, point: np.ndarray, rtol: float) -> np.ndarray:
         """`(times, outputs, names)`."""

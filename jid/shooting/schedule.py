@@ -128,7 +128,7 @@ def scheduled(
             table.columns[name][both] = 0.0
         table = table.inserted(both + 1, table.times[both], **moved)
     for recall in field.recalls:
-        table = _with_stores(table, field, recall, explicit=not np.isnan(start))
+        table = with_stores(table, field, recall, explicit=not np.isnan(start))
     if steady is not None:
         table = _with_first_row(
             table, table.times[0], field.inputs, {**steady, REST: -_WAIT * span}
@@ -174,7 +174,7 @@ def _with_rests(table: Table, first: float, inputs: Sequence[str], wait: float) 
     return table.inserted(places, table.times[places], **values, **{REST: np.array([wait])})
 
 
-def _with_stores(table: Table, field: Dynamics, recall: Recall, explicit: bool) -> Table:
+def with_stores(table: Table, field: Dynamics, recall: Recall, explicit: bool) -> Table:
     """With the rows that store what this `recall` reads, each in a place that is free by then."""
     sensors = [name for name, part in field.outputs if recall.name in names_of([part])]
 

@@ -8,6 +8,7 @@ from scipy.special import ndtri
 
 from jid.formula.dynamics import Dynamics
 from jid.formula.events import REST
+from jid.integrate.forcing import expanded
 from jid.runtime.arrays import ratio
 from jid.runtime.messages import few
 from jid.runtime.sparse import along
@@ -189,7 +190,10 @@ def _input_cubics(
         knots, places = np.unique(times[rows], return_inverse=True)
         merged = np.full(len(knots), np.nan)
         merged[places[read - rows[0]]] = values[read]
-        found[rows] = cubics(knots, merged, smooth, timing)[places]
+        # A row that only holds a dose or a reading does not change what the input does.
+        given = ~np.isnan(merged) | (timing not in (-1, 0))
+        pieces, latest = cubics(knots[given], merged[given], smooth, timing), given.cumsum() - 1
+        found[rows] = expanded(pieces[latest], knots - knots[given][latest])[places]
     return found
 
 

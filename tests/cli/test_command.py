@@ -91,6 +91,7 @@ def test_part_of_a_file_and_another_to_validate(folder):
         (["a.csv", "-e", "dt(x) ~ w"], "Unknown name 'w'"),
         (["a.csv", "-e", "dt(x) ~ log(-x)"], "Check log(-x)"),
         (["a.csv", "--time", "age"], "no column 'age'"),
+        (["a.csv", "--noise", "x=much"], "leaves the size to a fit"),
         (["a.csv", "--noise", "x=-1"], "noise must not be negative"),
         (["a.csv", "--plot", "a.csv"], "already in use"),
         (["a.csv", "--from", 4, "--to", 3], "t runs from 0 to 5"),

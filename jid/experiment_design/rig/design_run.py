@@ -92,7 +92,7 @@ def design_run(
     _require_choices(subject, rig, allowances, pooled)
     aims = aims_of(subject, rig, aim, criterion, pooled)
 
-    stages, notes = len(RigObjective.loose) + 1, []
+    stages, notes = len(RigObjective.loose) + 1, list(subject.notes)
     with (
         progress_bar("Design", stages * steps, progress) as advance,
         np.errstate(all="ignore"),

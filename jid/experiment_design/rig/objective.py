@@ -31,7 +31,7 @@ class RigObjective(Objective):
         self.units, self.surviving = self.space.units, 0.5 if self.space.driven else 1.0
 
     def project(self, vectors: np.ndarray) -> np.ndarray:
-        return np.where(self.space.bounded, vectors.clip(-1, 1), vectors)
+        return self.space.spaced(np.where(self.space.bounded, vectors.clip(-1, 1), vectors))
 
     def loss(
         self, vectors: np.ndarray, limits: Limits, strength: float
@@ -76,7 +76,7 @@ class RigObjective(Objective):
                 if best := int(experiment.goal.values(moments, guarded=True).argmin()):
                     places = tried[best]
                     vector[space.timing][group] = space.placed(nodes[places[group]])
-        return vectors
+        return space.spaced(vectors)
 
     def towards_base(self, vectors: np.ndarray, shares: np.ndarray) -> np.ndarray:
         """The sample times and the sensors stay."""

@@ -37,6 +37,7 @@ class Rig:
         hold: Make the inputs of levels that each last this long, and not of sines.
         samples: How many even samples the run has. By default they follow the band.
         sample_times: Measure only this many times, and let the design choose when.
+        spacing: The least time between two of those.
         sensors: The names of those to read, or how many of them the design may choose.
         noise: A standard deviation, a share of the reading such as "5%", "constant" or
             "proportional", for all sensors or by name. What is not stated is as the fit found it.
@@ -57,6 +58,7 @@ class Rig:
     hold: float | None
     samples: int | None
     sample_times: int | None
+    spacing: float
     sensors: int | tuple[str, ...] | None
     noise: Noise | dict[str, Noise | None] | None
 
@@ -73,6 +75,7 @@ class Rig:
         hold: float | None = None,
         samples: int | None = None,
         sample_times: int | None = None,
+        spacing: float | None = None,
         sensors: int | Sequence[str] | None = None,
         noise: NoiseOption = None,
     ) -> None:
@@ -85,6 +88,10 @@ class Rig:
         frequencies = None if band is None else checked_range(band, "The band")
         if frequencies and (frequencies[0] < 0 or frequencies[1] == math.inf):
             raise ValueError(f"The band must be two frequencies from zero up, not {frequencies}.")
+        readings = _count(sample_times, "sample_times", 1, MAX_SAMPLE_TIMES)
+        spacing = _positive(spacing, "The spacing") if spacing is not None and spacing != 0 else 0.0
+        if spacing and not (readings and (readings - 1) * spacing <= duration):
+            raise ValueError("A spacing needs sample_times, and a run that has room for them all.")
         vars(self).update(
             duration=duration,
             limits=_by_name(limits, "limits", checked_range),
@@ -95,7 +102,8 @@ class Rig:
             band=frequencies,
             hold=None if hold is None else float(hold),
             samples=_count(samples, "samples", 3, MAX_SAMPLES),
-            sample_times=_count(sample_times, "sample_times", 1, MAX_SAMPLE_TIMES),
+            sample_times=readings,
+            spacing=spacing,
             sensors=_sensors(sensors),
             noise=_by_name(noise, "noise", _noise)
             if isinstance(noise, Mapping)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.optimize import isotonic_regression
 
 from jid.experiment_design.rig.allowances import Allowances
 from jid.experiment_design.rig.grid import nearest
@@ -36,6 +37,11 @@ class RunSpace:
         ]
         self.driven, self.discrete = allowances.driven, scales.discrete
         self.ladder, self.readings = scales.nodes([]), rig.sample_times or 0
+        self.spacing, self.step = rig.spacing, self.ladder[1] * self.discrete
+        if self.discrete:
+            self.spacing = self.step * math.ceil(rig.spacing / self.step - 1e-9)
+        if (self.readings - 1) * self.spacing > self.ladder[-1] * (1 + 1e-12):
+            raise ValueError("The run has too few of the law's steps for this spacing.")
         self.middle, self.half = allowances.starts.mean(1), np.ptp(allowances.starts, axis=1) / 2
         # A discrete law has no time between its steps, so only an exchange moves a reading.
         stride = 0.0 if self.discrete else 2 * _STRIDE * math.sqrt(self.readings) / len(self.ladder)
@@ -80,12 +86,25 @@ class RunSpace:
         spacing = np.diff(self.ladder)[below]
         return self.ladder[below] + (places - below) * spacing, spacing * rungs / 2
 
+    def spaced(self, vectors: np.ndarray) -> np.ndarray:
+        """With the nearest sample times that keep the spacing."""
+        if not self.spacing:
+            return vectors
+        vectors, gaps = vectors.copy(), self.spacing * np.arange(self.readings)
+        for vector, times in zip(vectors, self.times(vectors)[0], strict=True):
+            order = np.argsort(times)
+            # Less their gaps, the times need only be in order.
+            packed = isotonic_regression(times[order] - gaps).x
+            packed = self.step * np.round(packed / self.step) if self.discrete else packed
+            vector[self.timing][order] = self.placed(packed.clip(0, self.ladder[-1] - gaps[-1]) + gaps)
+        return vectors
+
     def within_limits(self, vectors: np.ndarray, enlarged: bool = False) -> np.ndarray:
         """Each input is scaled into its own limits, and the times are in order and distinct."""
-        vectors = vectors.copy()
+        vectors = self.spaced(vectors).copy()
         for waveform, entries in zip(self.waveforms, self.inputs, strict=True):
             vectors[:, entries] = waveform.within_limits(vectors[:, entries], enlarged)
-        if (times := np.sort(self.times(vectors)[0])).size and not self.discrete:
+        if (times := np.sort(self.times(vectors)[0])).size and not (self.discrete or self.spacing):
             gaps = np.cumsum(_APART * np.maximum(times, self.ladder[1]), axis=1)
             gaps -= gaps[:, :1]
             times = np.maximum.accumulate(times - gaps, axis=1)

@@ -15,12 +15,13 @@ from jid.formula.formula import parse
 from jid.formula.orders import governed_by
 from jid.formula.parsing import Vocabulary
 from jid.models.estimate import Estimate
-from jid.models.findings import Findings, Sensor
+from jid.models.findings import Findings, Sensor, held_in_check
 from jid.models.fit import Fit
 from jid.models.mechanism import Mechanism
 from jid.models.model import Model
 from jid.runtime.arrays import ratio
-from jid.shooting.conditions import number
+from jid.runtime.messages import few
+from jid.shooting.conditions import number, stem
 from jid.solver.noise import Noise, noise_by_name
 
 MAX_UNKNOWNS = 100
@@ -46,6 +47,7 @@ class Subject(NamedTuple):
     findings: Findings
     unknown: np.ndarray
     mechanistic: bool
+    notes: tuple[str, ...] = ()
 
     @property
     def values(self) -> np.ndarray:
@@ -83,6 +85,8 @@ class Subject(NamedTuple):
         for name in sensors:
             found = fitted.get(name, Sensor(0, math.nan, math.nan, proportional=False))
             kind = stated.get(name, Noise(None, found.proportional))
+            if kind.family and kind.law != "lognormal":
+                raise ValueError(f"A rig's noise is constant or proportional, not {kind.law!r}.")
             size = found.noise if kind.proportional == found.proportional else math.nan
             size = size if kind.size is None else float(kind.size)
             rows.append((size if name in read else 1.0, kind.proportional, found.memory))
@@ -104,6 +108,7 @@ def subject_of(
     if model.field.axis != "t":
         raise ValueError(f"An experiment runs in time, t, but this model in {model.field.axis}.")
     field, starts = model.field, model.field.starts
+    field.require_plain("A design")
     found = model.findings if isinstance(model, Model) else _guessed(field, values or {})
     if isinstance(model, Model) and isinstance(model.fit, Fit):
         if formula is not None:
@@ -120,11 +125,36 @@ def subject_of(
         names = (*starts, *field.parameters)
         unknown = found.estimated & ~np.isin(names, [f"{label}(0)" for label in rig.start])
         subject = Subject(field, names, found, unknown, mechanistic=True)
+        if isinstance(model, Model) and isinstance(model.fit, Estimate):
+            subject = _across_runs(subject, model.fit)
     for name in [known] if isinstance(known, str) else known:
         unknown[places_of(name, names, "known")] = False
     if not 0 < unknown.sum() <= MAX_UNKNOWNS:
         raise ValueError(f"A design needs from 1 to {MAX_UNKNOWNS} unknowns, not {unknown.sum()}.")
     return subject
+
+
+def _across_runs(subject: Subject, fit: Estimate) -> Subject:
+    """A parameter that differed between runs may be like any of them in the next."""
+    names, found, formulas = subject.names, subject.findings, fit.summary.setting.formulas
+    for label, text in formulas.items():
+        if stem(label) in subject.field.parameters and not text.strip().isidentifier():
+            raise ValueError(f"For a design, write {label} = {text} among the model's equations.")
+    runs = np.array([[x[name] for name in names] for x in map(fit.of_run, range(fit.summary.runs))])
+    differ = (np.ptp(runs, axis=0) > 0) & np.isin(names, subject.field.parameters)
+    if not differ.any():
+        return subject
+    values = np.where(differ, runs.mean(axis=0), found.values)
+    scatter = (differ * (runs - values)).T / np.sqrt(len(runs) - 1)
+    plausible = np.hstack([found.plausible, held_in_check(scatter, abs(values), 1.0)])
+    units = np.where(differ & (found.units > 0), abs(values), found.units)
+    means = few(f"{names[k]} = {values[k]:.4g}" for k in np.flatnonzero(differ))
+    note = (
+        f"The fit had its own values per run. The design is for their mean, {means}, and allows "
+        "for their scatter. For one run alone, pass fit.model with values=fit.of_run(run)."
+    )
+    found = found._replace(values=values, units=units, plausible=plausible)
+    return subject._replace(findings=found, notes=(note,))
 
 
 def places_of(name: str, names: Sequence[str], what: str) -> list[int]:
