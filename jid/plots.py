@@ -229,7 +229,9 @@ def _own_course(
         return None
     start = fit.summary.setting.start_times[number]
     end = run.times[np.isfinite(run.times)].max(initial=start)
-    times = np.linspace(start, end, np.clip(4 * len(run.times), 400, _MOST_POINTS) if end > start else 1)
+    times = np.linspace(
+        start, end, np.clip(4 * len(run.times), 400, _MOST_POINTS) if end > start else 1
+    )
     times = np.r_[times, [np.inf] * int(np.isinf(run.times[-1]))]
     values, band = fit._course(times, 0.95, None, None, number)
     return {"t": times, **values}, band

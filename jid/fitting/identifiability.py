@@ -17,10 +17,10 @@ from jid.models.mechanism import Mechanism
 from jid.models.text import Json, wrapped
 from jid.runtime.arrays import changed, norm, ratio
 from jid.shooting.combinations import combinations
-from jid.shooting.magnitudes import Magnitudes
 from jid.shooting.conditions import Arrangement, Conditions, PerRun, Stated, arranged
-from jid.shooting.schedule import Table, with_stores
+from jid.shooting.magnitudes import Magnitudes
 from jid.shooting.rivals import on_host
+from jid.shooting.schedule import Table, with_stores
 from jid.solver.generic import Directions, generic_rank, resolved
 
 _ROUNDS, _LEAST_SAMPLES = 4, 48
@@ -163,10 +163,19 @@ def _seen(rows: np.ndarray, null: np.ndarray) -> int:
     return int(np.linalg.matrix_rank(rows @ null.T, tol=1e-6 * norm(rows.ravel())))
 
 
-def _conditions(model: Mechanism, known: Mapping[str, Stated] | None, per_run: PerRun) -> Arrangement:
+def _conditions(
+    model: Mechanism, known: Mapping[str, Stated] | None, per_run: PerRun
+) -> Arrangement:
     """For as many runs as the options have values, and with a further sensor on each state."""
     options = (x for each in (known, per_run) if isinstance(each, Mapping) for x in each.values())
-    count = max((len(x) for x in options if isinstance(x, list | tuple | np.ndarray) and np.ndim(np.asarray(x, object))), default=1)
+    count = max(
+        (
+            len(x)
+            for x in options
+            if isinstance(x, list | tuple | np.ndarray) and np.ndim(np.asarray(x, object))
+        ),
+        default=1,
+    )
     field = model.field
     # These rows leave room to look back over as many samples as any draw does.
     times = np.arange(_KEPT) * min((recall.lag for recall in field.recalls), default=1.0) / _KEPT
@@ -205,7 +214,9 @@ def _draws(
     points[1::2] *= likely.typical[slots]
     durations[1::2] /= likely.rate
     found = []
-    for values, places in zip(unknowns.of_runs(points).swapaxes(0, 1), unknowns.places, strict=True):
+    for values, places in zip(
+        unknowns.of_runs(points).swapaxes(0, 1), unknowns.places, strict=True
+    ):
         steps = _steps(model.field, field, durations, samples, random)
         select = (places[:, None] == np.arange(len(slots))) * points[:, None, None]
         for rtol, substeps in ((_RTOL, 1), (_RTOL / _STRICTER, 2)):
@@ -233,7 +244,11 @@ def _at_readings(slopes: np.ndarray, steps: Steps, samples: int) -> np.ndarray:
 
 
 def _steps(
-    model: Dynamics, field: Dynamics, durations: np.ndarray, samples: int, random: np.random.Generator
+    model: Dynamics,
+    field: Dynamics,
+    durations: np.ndarray,
+    samples: int,
+    random: np.random.Generator,
 ) -> Steps:
     times = durations * np.linspace(0, 1, samples + 1) ** 2
     # An input holds a level for a few samples, and drifts, so that its slope counts too.

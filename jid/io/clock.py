@@ -90,7 +90,11 @@ def time_column(table: pd.DataFrame, headers: Mapping[str, str], step: float | N
         return next(iter(found), "")
     # In a table of several runs the time need not run one way, nor need a part of a date.
     short, parts = len(table) < MIN_SAMPLES, list(_parts(table).values())
-    found = found or [name for name in sure or vague if table[name].nunique() > 1 or short or (table[name] == np.inf).all()]
+    found = found or [
+        name
+        for name in sure or vague
+        if table[name].nunique() > 1 or short or (table[name] == np.inf).all()
+    ]
     found = found or (parts if len(parts) > 2 else [])
     if not found or (found[0] not in sure and len({*found} & {*vague}) > 1):
         raise ValueError(

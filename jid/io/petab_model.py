@@ -112,7 +112,9 @@ class _Symbols:
             own = self.initial.get(name)
             if own is not None:
                 found.append(f"{name}__initial = {own}")
-            texts = [run.periods[0].changes.get(name) or own and f"{name}__initial" for run in runs]
+            texts = [
+                run.periods[0].changes.get(name) or (own and f"{name}__initial") for run in runs
+            ]
             known[f"{name}(0)" if name in states else name] = list(texts)
         for run in runs:
             self.rows(run)

@@ -112,7 +112,9 @@ def _typed(table: pd.DataFrame, options: ReadOptions) -> tuple[pd.DataFrame, dic
     infinite = np.isinf(table.select_dtypes("floating"))
     for name in infinite.columns[infinite.any()]:
         # Where runs are read row by row, that time is a steady state's.
-        is_time = options.time in (name, headers[name]) or any(x.fullmatch(name) for x in TIME_NAMES[:-1])
+        is_time = options.time in (name, headers[name]) or any(
+            x.fullmatch(name) for x in TIME_NAMES[:-1]
+        )
         if options.any_order and is_time and table[name].min() > -np.inf:
             continue
         where = f"{table.index.name} {infinite[name].idxmax()}"

@@ -38,7 +38,7 @@ def band_of(
     prediction: Prediction,
     level: float,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The values, and the ends of their band. The `prediction` has the unknowns at these `places`."""
+    """The values, and their band. The `prediction` has the unknowns at these `places`."""
     if not places:
         values = prediction.values(np.zeros((1, 0)), _RTOL)[0]
         return values, values, values
@@ -76,7 +76,7 @@ def _covering(directions: np.ndarray) -> np.ndarray:
 
 
 def _rim(direction: np.ndarray, factor: np.ndarray, room: np.ndarray, radius: float) -> np.ndarray:
-    """The point of a ball that lies farthest in a `direction`, while `factor` keeps it in `room`."""
+    """The farthest point of a ball in a `direction`, of those that `factor` keeps in `room`."""
     found, stopped, ends = radius * direction, list[int](), list[float]()
     for _ in range(len(factor)):
         moves = factor @ found

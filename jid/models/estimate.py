@@ -13,10 +13,9 @@ from jax.typing import ArrayLike
 
 from jid.formula.dynamics import Dynamics
 from jid.formula.expression import Functions
-from jid.models import report, storage
+from jid.models import report, rerun, storage
 from jid.models.band import band_of, intervals_of
 from jid.models.derived import expression_of
-from jid.models import rerun
 from jid.models.findings import Findings
 from jid.models.mechanism import Mechanism
 from jid.models.prediction import Doses
@@ -38,7 +37,6 @@ from jid.solver.certificate import Status
 
 if TYPE_CHECKING:
     import sympy
-
 
 
 class Estimate(Picklable):
@@ -349,7 +347,9 @@ class Estimate(Picklable):
         if self._optimum is None or not self._optimum.best.rigid:
             return None
         runs = enumerate(map(readings, self._optimum.problem.tables))
-        return next((k for k, own in runs if len(own) and np.isin(own, readings(table)).all()), None)
+        return next(
+            (k for k, own in runs if len(own) and np.isin(own, readings(table)).all()), None
+        )
 
     def _record(self, run: int) -> Table | None:
         run = whole_number(run, "run", 0, self.summary.runs - 1)

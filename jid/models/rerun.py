@@ -1,4 +1,4 @@
-"""Running a fitted mechanism again: as one of its own runs, along another record, or in a design."""
+"""Running a fitted mechanism again: as one of its runs, along another record, or in a design."""
 
 from collections.abc import Iterable, Mapping, Sequence
 

@@ -47,7 +47,7 @@ class Conditions(NamedTuple):
 
 
 class Arrangement(NamedTuple):
-    """The runs, ready for a fit. A *label* is `k` if all runs share it, or as `k[1]` if they do not.
+    """The runs, ready for a fit. A *label* is `k` if all runs share it, and else such as `k[1]`.
 
     Attributes:
         named: The model's dynamics with every new name among the parameters, to check options by.

@@ -378,7 +378,7 @@ class MultipleShooting:
         return self.chain.information * np.outer(sizes, sizes), gradient * sizes, held
 
     def _merit(self, solution: Solution, nodes: np.ndarray, step: Step) -> tuple[float, float]:
-        """What the gaps add to an augmented Lagrangian, and the part that says how far they are off."""
+        """The gaps' part of an augmented Lagrangian, and what of that is their being off."""
         gaps = self._gaps(solution, nodes)
         weights = 1 / self.chain.slack.max(axis=0) ** 2 if self.disturbed else self.size
         off = float(np.sum(weights * (gaps - self.chain.slack**2 * step.multipliers) ** 2))

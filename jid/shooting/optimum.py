@@ -126,7 +126,7 @@ def certified(problem: Problem, best: MultipleShooting, work: float = np.inf) ->
 def _with_own(
     fit: MultipleShooting, chain: CondensedChain, shared: Linearised, ruling: Ruling
 ) -> tuple[Linearised, Ruling]:
-    """With the unknowns that were solved for run by run. They get standard errors, but no bounds."""
+    """With the unknowns that were solved for run by run, which get errors but no bounds."""
     count, used = len(shared.point), chain.own >= 0
     strengths, directions = np.linalg.eigh(chain.inverses)
     roots = block_diag(*directions * np.sqrt(strengths.clip(min=0.0))[:, None])[used.ravel()]

@@ -97,7 +97,7 @@ class Race(StartSearch):
             return fresh, rough
         order = np.argsort(self.costs)
         # Many ends of one optimum count as one.
-        leaders = order[np.r_[True, np.diff(np.floor((self.costs[order] - self.costs.min()))) > 0]]
+        leaders = order[np.r_[True, np.diff(np.floor(self.costs[order] - self.costs.min())) > 0]]
         parents, mates = self.ends[leaders[(random.geometric(0.3, (2, count)) - 1) % len(leaders)]]
         shares, kinds = random.uniform(0.05, 0.5, (count, 1)), random.integers(0, 6, (count, 1))
         chosen = random.random(fresh.shape) < shares

@@ -70,8 +70,8 @@ def with_plain_doses(tables: Sequence[Table], amounts: str, sensors: Sequence[st
     unsupported += ["CMT"] * bool(np.ptp(np.nan_to_num(at_doses("CMT")).tolist() or [0]))
     if unsupported:
         raise ValueError(
-            f"jid cannot follow the column {unsupported[0]} of these doses. Give each state its own "
-            "column of amounts, an infusion as an input, and each earlier dose a row."
+            f"jid cannot follow the column {unsupported[0]} of these doses. Give each state its "
+            "own column of amounts, an infusion as an input, and each earlier dose a row."
         )
     # Such tables often hold a zero where a dose has no reading.
     blanks = {name: not np.nan_to_num(at_doses(name)).any() for name in sensors}
@@ -108,7 +108,7 @@ def scheduled(
     held: Collection[str],
     span: float,
 ) -> Recording:
-    """`start` is NaN for the first row's time. Each `held` column keeps its value until its next."""
+    """`start` is NaN for the first row's time. A `held` column keeps a value until its next."""
     columns = {n: table.column(n) for n in (*field.sensors, *field.inputs, *amounts, *held)}
     table = Table(table.times, columns | {LISTED: np.arange(float(len(table.times)))})
     first = table.times[0] if np.isfinite(table.times[0]) else np.nan_to_num(start)

@@ -68,8 +68,8 @@ class Noise(eqx.Module):
                 return cls._of_law(NORMAL, written, logarithmic=False)
             raise ValueError(
                 "noise must be a standard deviation, a share of the reading such as '2%', "
-                f"{CONSTANT!r}, {PROPORTIONAL!r}, 'lognormal', {LAPLACE!r}, {COUNTS!r}, a name or an "
-                f"expression, not {written[:40]!r}."
+                f"{CONSTANT!r}, {PROPORTIONAL!r}, 'lognormal', {LAPLACE!r}, {COUNTS!r}, a name "
+                f"or an expression, not {written[:40]!r}."
             ) from None
         share = text.endswith("%")
         return cls(nonnegative(number / 100 if share else number, "noise"), share)

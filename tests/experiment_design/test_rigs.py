@@ -275,3 +275,28 @@ def test_bad_rigs_get_a_clear_error(rig, options, message):
     with pytest.raises(ValueError, match=message):
         rig = jid.Rig(8, **{"limits": {"u": (0, 1)}, "start": {"x": 0}} | rig)
         plan(LAG, rig, **{"values": LAGGED} | options)
+
+
+def test_sample_times_keep_their_spacing_around_the_best_one():
+    rig = jid.Rig(10.0, start={"x": 1.0}, sample_times=3, spacing=1.0)
+    best = jid.design_run(
+        jid.Mechanism("dt(x) = -k*x"), rig, values={"k": 0.5}, key=jax.random.key(0)
+    )
+    tried = np.linspace(0, 8, 801)[:, None] + np.arange(3)
+    expected = tried[np.sum(tried**2 * np.exp(-tried), axis=1).argmax()]
+    np.testing.assert_allclose(best.sample_times, expected, atol=0.05)
+    with pytest.raises(ValueError, match="room for them all"):
+        jid.Rig(10.0, sample_times=12, spacing=1.0)
+
+
+def test_a_design_from_runs_that_differ_is_for_all_of_them():
+    t, random = np.linspace(0, 8, 20), np.random.default_rng(0)
+    runs = [
+        jid.Samples({"t": t}, {"x": np.exp(-k * t) + random.normal(0, 1e-3, 20)})
+        for k in (0.4, 0.6)
+    ]
+    fit = jid.estimate(jid.Mechanism("dt(x) = -k*x"), runs, per_run=["k"])
+    best = jid.design_run(
+        fit, jid.Rig(10.0, start={"x": 1.0}, sample_times=1), key=jax.random.key(0)
+    )
+    assert best.aim_values == pytest.approx([0.5], rel=0.01) and "their mean" in str(best)

@@ -96,7 +96,9 @@ class RunSpace:
             # Less their gaps, the times need only be in order.
             packed = isotonic_regression(times[order] - gaps).x
             packed = self.step * np.round(packed / self.step) if self.discrete else packed
-            vector[self.timing][order] = self.placed(packed.clip(0, self.ladder[-1] - gaps[-1]) + gaps)
+            vector[self.timing][order] = self.placed(
+                packed.clip(0, self.ladder[-1] - gaps[-1]) + gaps
+            )
         return vectors
 
     def within_limits(self, vectors: np.ndarray, enlarged: bool = False) -> np.ndarray:
