@@ -1,7 +1,7 @@
 """`estimate`: a mechanism's unknowns from data, by maximum likelihood and with no guess."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from jax import Array
 
@@ -39,6 +39,7 @@ def estimate(
     progress: bool | None = None,
     time: str | None = None,
     dt: float | None = None,
+    run: str | Sequence[str] = (),
     key: Array | None = None,
 ) -> Estimate:
     """Find the parameters and starts that make the data likeliest, and certify them.
@@ -49,6 +50,7 @@ def estimate(
         model: A `Mechanism`; or a problem from `read_petab`, which brings its own data.
         data, time, dt: As in `identify`: one run or a list, with each sensor and input by name.
             A run may have any number of rows. The time `inf` is that of a steady state.
+        run: The column that says which run a row belongs to, if that is not plain.
         known: What is not to be estimated: a number, a column, or an expression such as "s/k",
             whose new names are estimated. A list gives one for each run.
         guess: Values near which to search. A list gives one for each run.
@@ -85,7 +87,7 @@ def estimate(
         raise ValueError(f"effort must be positive, and {MAX_EFFORT:,} at most, not {effort!r}.")
     with on_host("estimate", key) as random:
         if isinstance(model, PetabProblem):
-            others = data, noise, doses, steady, start_time, time, dt, per_run or None
+            others = data, noise, doses, steady, start_time, time, dt, per_run or run or None
             if any(option is not None for option in others):
                 raise ValueError("A PEtab problem has its own data, noise and conditions.")
             problem, model = model._problem(known, guess, limits, priors), model.model
@@ -96,7 +98,7 @@ def estimate(
                 data,
                 model.field,
                 columns_among(doses, known, noise, per_run),
-                ReadOptions(time, dt),
+                ReadOptions(time, dt, run=run),
             )
             conditions = Conditions(known, per_run, steady, doses, start_time)
             problem = Problem.of(

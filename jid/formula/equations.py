@@ -267,7 +267,7 @@ def _orders(sides: Sequence[Side], governed: Sequence[str]) -> tuple[tuple[str, 
 
 
 def _named_delay(node: Expression, inputs: Sequence[str], sources: dict[str, Source]) -> Expression:
-    """A name in place of a call of an input or a state. `sources` gains what the name stands for."""
+    """A name in place of a call of an input or a state. `sources` gains what it stands for."""
     match node:
         case Call(name, (Name("t"),)) if name in inputs:
             return Name(name)

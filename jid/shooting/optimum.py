@@ -24,6 +24,7 @@ from jid.solver.nonlinear import (
     Ruling,
     Ties,
     certify,
+    ruling_level,
     student_factor,
 )
 
@@ -211,7 +212,9 @@ class _Profiles:
 
     def __call__(self, place: int, value: float) -> float:
         best, side = self.best, (place, value > self.best.point[place])
-        level, fits = best.left + self.level, []
+        # Student's t allows for a noise that is unknown, which a profile of the noise does itself.
+        gain = self.level / ruling_level(np.inf) if place in best.unknowns.of_noise else 1.0
+        level, fits = best.left + self.level / gain, []
         if best.segments.work > self.most:
             return 0.0
         try:
@@ -233,4 +236,4 @@ class _Profiles:
         if not (sound := [fit for fit in fits if fit.left >= 0]):
             return 0.0
         self.latest[side] = min(sound, key=lambda fit: fit.left)
-        return self.latest[side].left - best.left
+        return gain * (self.latest[side].left - best.left)

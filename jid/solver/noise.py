@@ -84,7 +84,9 @@ class Noise(eqx.Module):
 
     @property
     def law(self) -> str:
-        """The likelihood that is stated in full, as it may be written."""
+        """The likelihood that is stated in full, as it may be written; or nothing."""
+        if not self.family:
+            return ""
         return (
             "log" * self.proportional + self.family + f"({self.expression})" * bool(self.expression)
         )

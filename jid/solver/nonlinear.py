@@ -78,6 +78,10 @@ def student_factor(freedom: np.ndarray | float) -> np.ndarray:
     return np.asarray(stdtrit(freedom, 0.975) / ndtri(0.975))
 
 
+def ruling_level(freedom: float) -> float:
+    return float(stdtrit(freedom, _RULED_OUT) ** 2)
+
+
 class ResidualEvidence(NamedTuple):
     """What a fit has left. Sizes are in units of one sample's noise.
 
@@ -136,7 +140,7 @@ class Linearised(NamedTuple):
     @property
     def level(self) -> float:
         """The rise in χ² that rules a point out."""
-        return float(stdtrit(self.freedom, _RULED_OUT) ** 2)
+        return ruling_level(self.freedom)
 
     @property
     def weak(self) -> np.ndarray:

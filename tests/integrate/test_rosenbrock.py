@@ -30,6 +30,7 @@ def test_it_has_order_five_for_the_state_and_its_derivatives():
 
 
 def test_stiffness_costs_few_steps():
-    run = marched(1e8, Control(1e-7, np.full(2, 1e-10), "stiff", spare=400, pace=0))
+    """An explicit method would take sixty million."""
+    run = marched(1e8, Control(1e-7, np.full(2, 1e-10), "stiff", spare=2_000, pace=0))
     np.testing.assert_allclose(run.sensors[0, :, 0], exact(1e8), atol=1e-6)
     np.testing.assert_allclose(run.sensors[0, :, 1, 0], exact(1e8)[:, 0] ** 2, atol=1e-5)

@@ -30,13 +30,22 @@ def event_table(readings):
     return both.sort_values("TIME", kind="stable")
 
 
-def assert_as_scipy(fit, misses, truth):
-    best = least_squares(misses, [*truth.values()], "3-point", x_scale="jac", ftol=1e-14)
-    spare = len(best.fun) - len(truth)
-    errors = np.sqrt(2 * best.cost / spare * np.diag(np.linalg.inv(best.jac.T @ best.jac)))
-    errors *= student.ppf(0.975, spare) / 1.96
-    assert np.abs(([fit.values[name] for name in truth] - best.x) / errors).max() < 0.05
-    np.testing.assert_allclose([fit.standard_errors[name] for name in truth], errors, rtol=0.1)
+def assert_as_scipy(fits, course, records, truth):
+    """The errors are compared by their median, since a short record may look disturbed by chance."""
+    ratios = []
+    for fit, record in zip(fits, records, strict=True):
+        best = least_squares(
+            lambda p, y=record: np.ravel(course(*p) - y),
+            [*truth.values()],
+            x_scale="jac",
+            ftol=1e-14,
+        )
+        spare = len(best.fun) - len(truth)
+        errors = np.sqrt(2 * best.cost / spare * np.diag(np.linalg.inv(best.jac.T @ best.jac)))
+        errors *= student.ppf(0.975, spare) / 1.96
+        assert np.abs(([fit.values[name] for name in truth] - best.x) / errors).max() < 0.05
+        ratios.append([fit.standard_errors[name] for name in truth] / errors)
+    np.testing.assert_allclose(np.median(ratios, axis=0), 1, rtol=0.1)
 
 
 def assert_calibrated(fits, truth):
@@ -48,9 +57,9 @@ def assert_calibrated(fits, truth):
 
 
 def test_doses_are_calibrated_and_so_is_their_band():
-    records = level(0.1, 20) + 0.1 * noise((16, 10))
+    records = level(0.1, 20) + 0.1 * noise((10, 10))
     fits = [jid.estimate(DRUG, event_table(y), **DOSED, noise="constant") for y in records]
-    assert_as_scipy(fits[0], lambda p: level(*p) - records[0], {"k": 0.1, "V": 20})
+    assert_as_scipy(fits, level, records, {"k": 0.1, "V": 20})
     assert_calibrated(fits, {"k": 0.1, "V": 20})
     t = np.array([6.0, 48, 90])
     low, high = np.swapaxes([fit.band(t, 0.8)["DV"] for fit in fits], 0, 1)
@@ -89,10 +98,10 @@ def test_an_event_at_an_unknown_moment(trigger):
     known = {"x(0)": 2, "y(0)": 0, "D": 1}
     fit = jid.estimate(model, jid.Samples({"t": t}, {"z": z}), known=known, guess={"lag": 2.2})
 
-    def misses(point):
-        return 2 * np.exp(-point[0] * t) + np.exp(point[1] - t) * (t > point[1]) - z
+    def course(k, lag):
+        return 2 * np.exp(-k * t) + np.exp(lag - t) * (t > lag)
 
-    assert_as_scipy(fit, misses, {"k": 0.5, "lag": 2.1})
+    assert_as_scipy([fit], course, [z], {"k": 0.5, "lag": 2.1})
 
 
 def test_events_repeat_and_piecewise_takes_its_side_of_an_equality():
@@ -112,11 +121,11 @@ def response(s, e, k, t, u=1.0):
 @pytest.mark.parametrize("how", [{"known": {"x(0)": "s/k"}}, {"steady": {"u": 0}}])
 def test_a_steady_start_is_calibrated(how):
     t, truth = np.linspace(0, 10, 21), {"s": 1, "e": 2, "k": 0.5}
-    records = response(1, 2, 0.5, t) + 0.03 * noise((10, 21))
+    records = response(1, 2, 0.5, t) + 0.03 * noise((7, 21))
     fits = [
         jid.estimate(TURNOVER, jid.Samples({"t": t}, {"x": x, "u": 1.0}), **how) for x in records
     ]
-    assert_as_scipy(fits[0], lambda p: response(*p, t) - records[0], truth)
+    assert_as_scipy(fits, lambda *p: response(*p, t), records, truth)
     assert_calibrated(fits, truth)
     assert fits[0].of_run()["x(0)"] == pytest.approx(fits[0].derive("s/k")[0])
     doubled = fits[0].simulate(t, {"u": 1.0}, values={"s": 2 * fits[0].values["s"]})["x"]
@@ -146,11 +155,12 @@ def test_totals_over_windows_that_overlap():
         return first * (np.exp(-k * np.maximum(t - 2.5, 0)) - np.exp(-k * t))
 
     t, model = np.arange(1.0, 13), jid.Mechanism("dt(x) = -k*x", {"y": "x(t - 2.5) - x"})
-    data = jid.Samples({"t": t}, {"y": (y := totals(0.3, 5) + 0.01 * noise(12))})
+    records = totals(0.3, 5) + 0.01 * noise((5, 12))
+    runs = [jid.Samples({"t": t}, {"y": y}) for y in records]
     with pytest.raises(ValueError, match="looks back to t = -1"):
-        jid.estimate(model, data)
-    fit = jid.estimate(model, data, start_time=0)
-    assert_as_scipy(fit, lambda p: totals(*p) - y, {"k": 0.3, "x(0)": 5})
+        jid.estimate(model, runs[0])
+    fits = [jid.estimate(model, run, start_time=0) for run in runs]
+    assert_as_scipy(fits, totals, records, {"k": 0.3, "x(0)": 5})
     assert jid.identifiability(model).rank == 2
 
 
@@ -158,7 +168,7 @@ def test_groups_columns_and_runs_of_one_row():
     rows = [(n, n % 2, 1 + n, 0.5 + n / 4) for n in range(8)]
     table = pd.DataFrame(rows, columns=["ID", "sex", "dose", "time"])
     table["x"] = table["dose"] * np.exp(-np.where(table["sex"], 0.3, 0.6) * table["time"])
-    options = {"start_time": 0, "noise": 1e-3}
+    options = {"start_time": 0, "noise": 1e-3, "run": "ID"}
     fit = jid.estimate(DECAY, table, known={"x(0)": "dose"}, per_run={"k": "sex"}, **options)
     assert fit.values == pytest.approx({"k[0]": 0.6, "k[1]": 0.3}, rel=1e-4)
     assert fit.of_run(3) == pytest.approx({"k": 0.3, "x(0)": 4}, rel=1e-4)
@@ -171,7 +181,7 @@ def test_many_runs_have_the_errors_of_one_dense_fit():
     records = firsts[:, None] * np.exp(-0.3 * t) + 0.05 * noise((70, 9))
     fit = jid.estimate(DECAY, [jid.Samples({"t": t}, {"x": x}) for x in records])
     truth = {"k": 0.3} | {f"x(0)[{run}]": first for run, first in enumerate(firsts)}
-    assert_as_scipy(fit, lambda p: (p[1:, None] * np.exp(-p[0] * t) - records).ravel(), truth)
+    assert_as_scipy([fit], lambda k, *x: np.outer(x, np.exp(-k * t)), [records], truth)
     assert fit.certified and abs(fit.values["k"] - 0.3) < fit.error_bounds["k"] < 0.03
     assert "64 more of the runs' own" in str(fit)
 

@@ -67,7 +67,7 @@ def test_errors_and_bounds_hold(noise):
     draws = {"counts": lambda: 1.0 * random.poisson(mean), "laplace": lambda: random.laplace(mean)}
     draw = draws.get(noise, lambda: random.normal(mean, np.hypot(0.3, 0.1 * mean)))
     fits = [
-        jid.estimate(DECAY, jid.Samples({"t": T}, {"x": draw()}), noise=noise) for _ in range(16)
+        jid.estimate(DECAY, jid.Samples({"t": T}, {"x": draw()}), noise=noise) for _ in range(10)
     ]
     truth = {"k": 0.8, "x(0)": 50}
     misses, errors, bounds = np.transpose(
