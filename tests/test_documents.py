@@ -15,7 +15,7 @@ from jid.cli import app
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUN = "certificate design experiments files formulas jax matrices method models noise pdes pysindy"
-RUN += " mechanisms records tutorial"
+RUN += " doses mechanisms records tutorial"
 PRINTED = {
     "allen_cahn.py": ["dx(dy(u)) = dy(dx(u))", "Certified: 16 of 16", "Designed input: certified"],
     "bench_record.py": ["Wrote bench.csv"],

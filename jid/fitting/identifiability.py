@@ -217,11 +217,12 @@ def _draws(
     for values, places in zip(
         unknowns.of_runs(points).swapaxes(0, 1), unknowns.places, strict=True
     ):
+        starts, values = np.hsplit(values, [size])
         steps = _steps(model.field, field, durations, samples, random)
         select = (places[:, None] == np.arange(len(slots))) * points[:, None, None]
         for rtol, substeps in ((_RTOL, 1), (_RTOL / _STRICTER, 2)):
             control = Control(rtol, np.full(size, FLOOR * rtol), "accurate", 300.0, 8.0, substeps)
-            marched = march(field, steps, np.arange(LANES), *np.hsplit(values, [size]), control)
+            marched = march(field, steps, np.arange(LANES), starts, values, control)
             found.append(_at_readings(marched.sensors[..., 1:] @ select, steps, samples))
     draws = []
     for lane, point in enumerate(points):

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, PyTree
 
 from jid.formula.blurring import blurred, operand_of, with_switches
-from jid.formula.events import Event, Recall
+from jid.formula.events import Event, LookBack
 from jid.formula.expression import (
     Call,
     Derivative,
@@ -81,7 +81,7 @@ class Dynamics(eqx.Module):
     blur: Sequence[Array] | None = None
     definitions: tuple[tuple[str, Expression], ...] = eqx.field(static=True, default=())
     events: tuple[Event, ...] = eqx.field(static=True, default=())
-    recalls: tuple[Recall, ...] = eqx.field(static=True, default=())
+    recalls: tuple[LookBack, ...] = eqx.field(static=True, default=())
     cues: tuple[str, ...] = eqx.field(static=True, default=())
     actions: tuple[Event, ...] = eqx.field(static=True, default=())
     deviations: tuple[Expression, ...] = eqx.field(static=True, default=())

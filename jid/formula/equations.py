@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jid.formula.dynamics import Dynamics, Source
-from jid.formula.events import Event, Recall
+from jid.formula.events import Event, LookBack
 from jid.formula.expression import (
     Call,
     Expression,
@@ -131,7 +131,8 @@ def _with_definitions(
     named = [p[0].name if isinstance(p[0], Name) and p[0].name not in inputs else "" for p in pairs]
     others = [pair for pair, name in zip(pairs, named, strict=True) if not name]
     governed = governed_by(others, [n for n in names_of(sum(others, ())) if n not in inputs])
-    settled, sides, definitions = {"t", *inputs, *governed, *named}, [], {}
+    settled, sides = {"t", *inputs, *governed, *named}, []
+    definitions: dict[str, Expression] = {}
     for pair, name in zip(pairs, named, strict=True):
         if not name or any(k and n not in settled for n, k in highest_orders(pair[1:]).items()):
             sides.append(pair)
@@ -150,7 +151,7 @@ def _event(trigger: Expression, changes: Sequence[Side], field: Dynamics) -> Eve
     return Event(trigger, tuple((entries.index(target), value) for target, value in changes))
 
 
-def _recalls(late: Mapping[str, Source], field: Dynamics) -> tuple[Recall, ...]:
+def _recalls(late: Mapping[str, Source], field: Dynamics) -> tuple[LookBack, ...]:
     meanings = {name: Name(name) for name, _ in field.orders} | dict(field.definitions)
     recalled = (meanings[variable] for variable, _ in late.values() if variable in meanings)
     misplaced = names_of([*field.motion, *recalled])
@@ -163,7 +164,7 @@ def _recalls(late: Mapping[str, Source], field: Dynamics) -> tuple[Recall, ...]:
         if isinstance(lag, str) or lag < 0:
             raise ValueError(f"A sensor looks back by a number, as in {variable}(t - 7).")
     read = names_of(part for _, part in field.outputs)
-    return tuple(Recall(n, meanings[x], float(lag)) for n, (x, lag) in late.items() if n in read)
+    return tuple(LookBack(n, meanings[x], float(lag)) for n, (x, lag) in late.items() if n in read)
 
 
 def _check_mechanism(field: Dynamics) -> None:

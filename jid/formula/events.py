@@ -29,7 +29,7 @@ class Event(NamedTuple):
         return type(self)(rewrite(self.trigger), changes)
 
 
-class Recall(NamedTuple):
+class LookBack(NamedTuple):
     """In a sensor, `name` stands for the value that the `expression` had `lag` earlier."""
 
     name: str

@@ -66,6 +66,7 @@ def after_events(
             gain = (carried[:, None] - velocity(t, after[:, :1])) * lapse
             return count + 1, after + jnp.where(lapse != 0, gain, 0.0)
 
-        return jax.lax.while_loop(lambda x: (x[0] < most) & pending(x[1]), once, (0, y))[1]
+        start = jnp.zeros((), int), y
+        return jax.lax.while_loop(lambda x: (x[0] < most) & pending(x[1]), once, start)[1]
 
     return jax.lax.cond(heeded & pending(y), all_fired, lambda y: y, y)

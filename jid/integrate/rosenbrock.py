@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend import core
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from jid.runtime.traces import bind, type_of
 
@@ -76,7 +76,7 @@ def sparse_jacobian(function: Callable[..., Sequence[Array]], point: Sequence[Ar
 
     def run(equation: core.JaxprEqn, moved: dict[core.Var, Array]) -> None:
         operands = [
-            x.val if isinstance(x, core.Literal) else moved.get(x, values[x])
+            x.val if isinstance(x, core.Literal) else (moved if x in moved else values)[x]
             for x in equation.invars
         ]
         moved.update(zip(equation.outvars, bind(equation, operands), strict=True))
@@ -125,7 +125,7 @@ def rosenbrock_step(
         )
         return y + state, right
 
-    def stage(carry: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[tuple[Array, ...], None]:
+    def stage(carry: tuple[Array, Array], row: PyTree) -> tuple[tuple[Array, Array], None]:
         (stages, _), (place, fraction, lapse) = carry, row
         branches = [functools.partial(combined, k) for k in range(len(_IN_STATE))]
         state, right = jax.lax.switch(place, branches, stages)

@@ -236,7 +236,7 @@ def _measurement(
 ) -> Measurement:
     if (name := row["observableId"]) not in observables:
         raise ValueError(f"The observable {name!r} is not defined.")
-    overrides = {}
+    overrides: dict[str, str] = {}
     for kind in ("observable", "noise"):
         values = [text.strip() for text in row[f"{kind}Parameters"].split(";") if text.strip()]
         places = [

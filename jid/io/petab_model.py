@@ -78,7 +78,7 @@ class _Symbols:
         if moved := moving & set(files.parameters):
             raise unsupported(f"{min(moved)} in the parameter table, since the model changes it")
         self.moving = moving
-        later = {n: [] for run in runs for x in self._later(run) for n in x}  # type: ignore[var-annotated]
+        later: dict[str, list[str]] = {n: [] for run in runs for x in self._later(run) for n in x}
         for run, name in ((run, name) for run in runs for name in later):
             later[name] += [
                 self._first(run, name),
@@ -152,7 +152,7 @@ class _Symbols:
 
     def _later(self, run: PetabRun) -> list[dict[str, str]]:
         """The changes of each period after the first, but for those that change nothing."""
-        found, now = [], dict[str, str]()
+        found, now = list[dict[str, str]](), dict[str, str]()
         for period in run.periods[1:]:
             found.append({})
             for name, text in period.changes.items():
@@ -214,8 +214,9 @@ class _Sensors:
         name, _, value, overrides = measurement
         if not math.isfinite(value):
             raise ValueError(f"A measurement of {name} is not finite.")
-        sensor = spelled(name) + f"__{variant + 1}" * bool(variant)
-        own, cells = {place: f"{spelled(place)}__{sensor}" for place in overrides}, {sensor: value}
+        suffix = f"__{variant + 1}" * bool(variant)
+        sensor, cells = spelled(name) + suffix, {spelled(name) + suffix: value}
+        own = {n: f"{spelled(n).removesuffix(f'_{name}')}_{name}{suffix}" for n in overrides}
         for place, text in overrides.items():
             if (name, place) in self.named:
                 self.known.setdefault(own[place], [1.0] * len(self.files.runs))[run] = text

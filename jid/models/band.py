@@ -45,7 +45,7 @@ def band_of(
     slopes = prediction.slopes(summary.point[places], _RTOL)
     point, low, high = (x[places] for x in (summary.point, summary.low, summary.high))
     radius, gradients = checked_radius(summary, level), slopes.reshape(-1, len(places))
-    factor = np.linalg.qr(summary.factor[places].T, "r").T
+    factor = np.asarray(np.linalg.qr(summary.factor[places].T, "r")).T
     ends = np.array([low, high])
     room = np.where(spans_decades(low, high), point * np.log(ends / point), ends - point)
     directions = _covering(np.nan_to_num(gradients) @ factor)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -109,7 +110,7 @@ def _sampled(name: str, given: Signal, start: float, clock: np.ndarray) -> Table
     last = clock[np.isfinite(clock)].max(initial=start)
     if callable(given):
         times = np.linspace(start, last, _SAMPLES)
-        return Table(times, {name: np.asarray(jax.vmap(given)(times), float)})
+        return Table(times, {name: np.asarray(jax.vmap(given)(jnp.asarray(times)), float)})
     pair = given if isinstance(given, tuple) and np.ndim(given[0]) else (clock, given)
     times, values = (np.asarray(part, float) for part in pair)
     if not values.ndim and np.isfinite(values):

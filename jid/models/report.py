@@ -1,5 +1,6 @@
 """An estimate as text: what was fitted, what was found, and what to do next."""
 
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
@@ -8,6 +9,7 @@ from jid.models.band import intervals_of
 from jid.models.mechanism import Mechanism
 from jid.models.summary import EstimateSummary
 from jid.models.text import left_out, listed, plus_minus, wrapped
+from jid.shooting.conditions import stem
 from jid.shooting.unknowns import spans_decades
 from jid.solver.certificate import Status
 
@@ -66,13 +68,18 @@ def report(
 
 def _conditions(summary: EstimateSummary) -> list[str]:
     setting = summary.setting
-    known = [f"{name} = {value:g}" for name, value in summary.known.items()]
+    stated = {name: f"{value:g}" for name, value in summary.known.items()} | {**setting.formulas}
+    alike = Counter((stem(label), text) for label, text in stated.items())
+    # What holds in every run is said once.
+    known = [
+        f"{stem(n) if alike[stem(n), x] == summary.runs else n} = {x}" for n, x in stated.items()
+    ]
     steady = ({**inputs} for inputs in setting.steady if inputs is not None)
     levels = (
         " and ".join(f"{n} = {v:g}" for n, v in x.items()) or "the first inputs" for x in steady
     )
     kinds = {
-        "Known": [*known, *(f"{name} = {text}" for name, text in setting.formulas.items())],
+        "Known": list(dict.fromkeys(known)),
         "Steady": [f"under {text}" for text in dict.fromkeys(levels)],
         "Doses": [f"{text} into {state}" for state, text in setting.doses.items()],
         "Noise": [f"{name}: {law}" for name, law in summary.laws.items()],

@@ -152,7 +152,7 @@ def findings_of(field: Dynamics, summary: EstimateSummary) -> Findings:
     carried = factor * lasting[:, None]
     return Findings(
         values=values,
-        estimated=first.any(axis=1),
+        estimated=np.asarray(first.any(axis=1)),
         units=np.where(abs(values) > APART * errors, abs(values), 0.0),
         plausible=held_in_check(factor, abs(values), _WIDEST),
         covariance=carried @ carried.T + np.diag(np.where(lasting, 0.0, np.inf)),

@@ -13,11 +13,11 @@ from jid.formula.expression import Functions
 from jid.formula.formula import check_names
 from jid.formula.parsing import Vocabulary, parse_term
 from jid.io.atomic import write_atomically
+from jid.models.circumstances import Circumstances
 from jid.models.equation import Equation, with_factor
 from jid.models.findings import Sensor
 from jid.models.mechanism import Mechanism
 from jid.models.ranking import Ranking
-from jid.models.setting import Setting
 from jid.models.summary import EstimateSummary
 from jid.models.text import Json, json_numbers
 from jid.models.vocabulary import guessed, names_of
@@ -319,15 +319,15 @@ def _texts(stored: Json) -> dict[str, str]:
     return {name: str(text) for name, text in stored.items()}
 
 
-def _setting(stored: Json, runs: int) -> Setting:
+def _setting(stored: Json, runs: int) -> Circumstances:
     def numbers(by_name: Json) -> dict[str, float]:
         return {name: number(value, name) for name, value in by_name.items()}
 
-    given = Setting(**stored)
+    given = Circumstances(**stored)
     lists = [*given.groups.values(), *filter(None, (given.steady, given.start_times))]
     if not 0 < runs <= MAX_RUNS or any(len(each) != runs for each in lists):
         raise ValueError("its runs do not match their conditions")
-    return Setting(
+    return Circumstances(
         formulas=_texts(dict(given.formulas)),
         derived=numbers(dict(given.derived)),
         groups={name: list(map(str, marks)) for name, marks in given.groups.items()},

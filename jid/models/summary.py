@@ -5,8 +5,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from jid.models.circumstances import Circumstances
 from jid.models.findings import Sensor
-from jid.models.setting import Setting
 from jid.runtime.arrays import ratio
 from jid.samples.outliers import Outlier
 from jid.shooting.causes import causes
@@ -62,7 +62,7 @@ class EstimateSummary(NamedTuple):
     starts: tuple[int, int] = (0, 0)
     own: int = 0
     laws: Mapping[str, str] = {}
-    setting: Setting = Setting()
+    setting: Circumstances = Circumstances()
 
     @classmethod
     def of(cls, optimum: Optimum) -> Self:
@@ -116,7 +116,7 @@ class EstimateSummary(NamedTuple):
             starts=optimum.starts,
             own=len(best.point) - best.unknowns.shared,
             laws={name: noise.law for name, noise in problem.noise.items() if noise.family},
-            setting=Setting.of(optimum),
+            setting=Circumstances.of(optimum),
         )
 
     @property

@@ -174,7 +174,8 @@ def arranged(
 
     slots = (*field.starts, *field.parameters)
     uses: dict[str, list[tuple[int, int]]] = {}
-    fixed, unsettled, known = np.zeros((count, len(slots))), np.zeros((count, len(slots)), bool), {}
+    fixed, unsettled = np.zeros((count, len(slots))), np.zeros((count, len(slots)), bool)
+    known: dict[str, float] = {}
     for name in (*field.parameters, *model.starts) if anchored else field.parameters:
         slot, entries = slots.index(name), selectors.get(name) or given.get(name)
         for run, entry in enumerate(entries or [math.nan] * count):
@@ -275,7 +276,7 @@ def _steady(model: Dynamics, steady: Steady, count: int) -> list[dict[str, float
         )
     if stray := [name for inputs in runs for name in inputs or () if name not in model.inputs]:
         raise ValueError(f"steady names {stray[0]!r}, which is not among the model's inputs.")
-    return [None if x is None else {n: number(v, n) for n, v in x.items()} for x in runs]
+    return [{n: number(x[n], n) for n in x} if isinstance(x, Mapping) else None for x in runs]
 
 
 def _groups(

@@ -29,7 +29,7 @@ class Laws(NamedTuple):
     linear: bool = False
 
 
-class Score(NamedTuple):
+class Scoring(NamedTuple):
     """A residual falls by `weights` times a rise in the mean, and a spread by `stiffness` times one
     in the logarithm of the deviation. The `deviances` are −2 log L, but for constants."""
 
@@ -46,22 +46,22 @@ def scored(
     means: np.ndarray,
     deviations: np.ndarray,
     linear: bool = False,
-) -> Score:
+) -> Scoring:
     """`families` names one for each entry of the last axis. A blank one is normal."""
     z, logs = (observed - means) / deviations, 2 * np.log(deviations)
-    found = Score(z, 1 / deviations, (z**2 - 1) / 2**0.5, np.full(z.shape, 2**0.5), z**2 + logs)
+    found = Scoring(z, 1 / deviations, (z**2 - 1) / 2**0.5, np.full(z.shape, 2**0.5), z**2 + logs)
     if (chosen := families == LAPLACE).any():
         size = np.hypot(z, _ROUNDED)
         share = 0.5**0.5 if linear else size**-0.5
         laplace = z * share, share / deviations, z**2 / size - 1, 1.0, 2 * size + logs
-        found = Score(*(np.where(chosen, *pair) for pair in zip(laplace, found, strict=True)))
+        found = Scoring(*(np.where(chosen, *pair) for pair in zip(laplace, found, strict=True)))
     if (chosen := families == COUNTS).any():
         counts = _of_counts(observed, means, linear)
-        found = Score(*(np.where(chosen, *pair) for pair in zip(counts, found, strict=True)))
+        found = Scoring(*(np.where(chosen, *pair) for pair in zip(counts, found, strict=True)))
     return found
 
 
-def _of_counts(counts: np.ndarray, means: np.ndarray, linear: bool) -> Score:
+def _of_counts(counts: np.ndarray, means: np.ndarray, linear: bool) -> Scoring:
     """A negative mean is charged as a positive one, and is very unlikely to give any count."""
     size, none = np.hypot(means, _RARE), np.zeros(())
     positive = np.where(means > 0, (size + means) / 2, _RARE**2 / 2 / (size + abs(means)))
@@ -69,7 +69,9 @@ def _of_counts(counts: np.ndarray, means: np.ndarray, linear: bool) -> Score:
     roots = np.sign(counts - means) * np.sqrt(2 * halves.clip(min=0.0))
     plain = linear | (abs(roots) < 1e-3)
     weights = np.where(plain, size**-0.5, (counts - means) / (size * roots))
-    return Score(np.where(plain, (counts - means) * weights, roots), weights, none, none, roots**2)
+    return Scoring(
+        np.where(plain, (counts - means) * weights, roots), weights, none, none, roots**2
+    )
 
 
 def log_densities(

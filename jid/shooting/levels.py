@@ -48,7 +48,8 @@ class NoiseLevels(NamedTuple):
         spreads = np.fmax(spreads_of(track.observed) / np.nanmedian(deviations, axis=0), 1.0)
         stated = 1.0 * np.array(track.laws.closed)
         pairs = zip((spreads, 1.0, FIRST_NOISE, stated), self, strict=False)
-        return self._make([*(np.where(track.lawful, *pair) for pair in pairs), self.groups])
+        spreads, first, least, stated = (np.where(track.lawful, *pair) for pair in pairs)
+        return self._replace(spreads=spreads, first=first, least=least, stated=stated)
 
     def learned(self, residuals: np.ndarray) -> Self:
         """As the residuals show. Stated levels keep their ratios, unless plainly wrong."""

@@ -15,9 +15,9 @@ from jid.integrate.stepping import FLOOR, Control
 from jid.runtime.arrays import EPS, norm, ratio, rms
 from jid.shooting.chain import Chain, CondensedChain, Step
 from jid.shooting.descent import damped_inverse, damped_step, next_damping
-from jid.shooting.levels import NoiseLevels, fall_in_deviance
+from jid.shooting.levels import NoiseLevels
 from jid.shooting.segments import Segments, Solution
-from jid.shooting.spectrum import WINDOW, independent
+from jid.shooting.spectrum import WINDOW
 from jid.shooting.track import Track
 from jid.shooting.unknowns import Unknowns
 from jid.solver.margins import ALIKE
@@ -192,23 +192,13 @@ class MultipleShooting:
 
     def rise_to(self, other: "MultipleShooting") -> float:
         """In χ², under this fit's noise."""
-        return self._deviance(other.solution, other.point) - self._deviance(
-            self.solution, self.point
-        )
+        after = self._deviance(other.solution, other.point)
+        return float(self.as_chi_squared(after - self._deviance(self.solution, self.point)))
 
-    def gain_by(self, other: "MultipleShooting") -> float:
-        """The fall in deviance, with each fit's own noise, over the independent samples."""
-        if self.track.laws:
-            counts = self.counts.sum()
-            return float(-self.rise_to(other) * independent(other.residuals).sum() / counts)
-        if self.track.logarithmic == other.track.logarithmic:
-            return fall_in_deviance(self.residuals, other.residuals, self.levels.least)
-        before, after = (
-            fit.track.readings(fit.track.observed)
-            - fit.track.readings(fit.track.observed - fit.residuals)
-            for fit in (self, other)
-        )
-        return fall_in_deviance(before, after)
+    def as_chi_squared(self, rises: np.ndarray | float) -> np.ndarray:
+        """A worse fit with its own noise rises only by the logarithm of its sum of squares."""
+        count = self.counts.sum()
+        return np.asarray(count * np.expm1(rises / count) if self.unknowns.of_noise else rises)
 
     def in_segments(self) -> "MultipleShooting":
         """The same finished fit with links at which errors can enter, though none can give."""
@@ -268,45 +258,17 @@ class MultipleShooting:
     def simulated(self) -> np.ndarray:
         """A column for each sensor, whether it was read or not."""
         segments = Segments(self.track.blank(), self.field, self.size)
-        return -self._shoot(self.nodes, self.point, segments).residuals[segments.inside]
-
-    def response(self, forcings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The changes in the residuals and in the gaps under other `forcings`."""
-        segments = Segments(self.track._replace(forcings=forcings), self.field, self.size)
-        found = self._shoot(self.nodes, self.point, segments)
-        gaps = self._gaps(found, self.nodes) - self._gaps(self.solution, self.nodes)
-        changes = found.residuals - self.solution.residuals, gaps
-        return _finite(changes[0]), _finite(changes[1])
-
-    def pushes(self, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`(sources, segments, states)`: the gaps that a standard normal push leaves.
-
-        The forcings come first, with noise of these `levels`, and then a disturbance in each
-        equation. Second is the mean gap that each forcing's noise leaves through a curved term.
-        """
-
-        def gaps(changes: np.ndarray) -> np.ndarray:
-            end = self._shoot(self.nodes, self.point, self.segments.shifted(changes)).end
-            return _finite((end - self.solution.end) / self._scales)
-
-        shape = len(levels), *self.nodes.shape
-        up, down = (np.reshape(list(map(gaps, np.diag(s * levels))), shape) for s in (1, -1))
-        highest = np.eye(shape[2])[np.cumsum([order for _, order in self.field.orders]) - 1]
-        highest = highest[: len(highest) - self.field.memory]
-        durations = self.segments.steps.lengths.sum(axis=1, keepdims=True)
-        disturbances = highest[:, None] * np.sqrt(ratio(durations, durations.max()))
-        pushes = np.concatenate([(up - down) / (2 * np.sqrt(self.size)), disturbances])
-        return pushes * self.segments.linked[:, None], (up + down) / 2
+        return -self.shoot(self.nodes, self.point, segments).residuals[segments.inside]
 
     @property
-    def _scales(self) -> np.ndarray:
+    def scales(self) -> np.ndarray:
         """The noise in each entry of a node. For a hidden one, the best sensor's stands in."""
         usable = self._read | ~self._read.any(axis=1, keepdims=True)
         return self.spreads * np.where(usable, self.noise / self.levels.spreads, np.inf).min(axis=1)
 
     @property
     def control(self) -> Control:
-        allowed = self.negligible * self._scales / np.sqrt(len(self.nodes)) / self.size
+        allowed = self.negligible * self.scales / np.sqrt(len(self.nodes)) / self.size
         finest = _FINEST_STIFF if self.method == "stiff" else 16 * EPS
         rtol = np.clip(np.min(allowed / self.sizes), finest, self.start.rtol)
         return Control(rtol, FLOOR * rtol * self.spreads, self.method)
@@ -318,7 +280,7 @@ class MultipleShooting:
         starts = self.unknowns.of_runs(point)[self.segments.runs, : nodes.shape[1]]
         return np.where((self.segments.first & self.unknowns.anchored)[:, None], starts, nodes)
 
-    def _shoot(self, nodes: np.ndarray, point: np.ndarray, segments: Segments) -> Solution:
+    def shoot(self, nodes: np.ndarray, point: np.ndarray, segments: Segments) -> Solution:
         return segments.solve(nodes, self._values(point), self.control, free=self._free)
 
     def _solve(self) -> None:
@@ -339,9 +301,8 @@ class MultipleShooting:
         if last:
             # Stated noise replaces the estimate, unless the residuals plainly show more.
             found = np.where(found < ALIKE * levels.stated, levels.stated, found)
-        self.noise = np.where(
-            stated, 1.0, np.maximum(found, levels.least if last else levels.first)
-        )
+        found = np.maximum(found, levels.least if last else levels.first)
+        self.noise = np.where(stated, 1.0, found)
         if np.any(self.noise < self._solved_for / 4):
             self._solve()
         self._offset += self._surplus(self.solution, self.point)
@@ -366,8 +327,8 @@ class MultipleShooting:
         absorbed += (self.fitted_count - len(held)) * self.counts / self.counts.sum()
         return np.maximum(self.counts - absorbed, 0.1)
 
-    def _gaps(self, solution: Solution, nodes: np.ndarray) -> np.ndarray:
-        gaps = (solution.end - np.roll(nodes, -1, axis=0)) / self._scales
+    def gaps(self, solution: Solution, nodes: np.ndarray) -> np.ndarray:
+        gaps = (solution.end - np.roll(nodes, -1, axis=0)) / self.scales
         return np.where(self.segments.linked[:, None], gaps, 0.0)
 
     def _quadratic(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -379,17 +340,17 @@ class MultipleShooting:
 
     def _merit(self, solution: Solution, nodes: np.ndarray, step: Step) -> tuple[float, float]:
         """The gaps' part of an augmented Lagrangian, and what of that is their being off."""
-        gaps = self._gaps(solution, nodes)
+        gaps = self.gaps(solution, nodes)
         weights = 1 / self.chain.slack.max(axis=0) ** 2 if self.disturbed else self.size
         off = float(np.sum(weights * (gaps - self.chain.slack**2 * step.multipliers) ** 2))
         return float(2 * np.sum(step.multipliers * gaps) + off), off
 
     def _link(self) -> None:
-        scales, longest = self._scales, self.track.lengths.max()
+        scales, longest = self.scales, self.track.lengths.max()
         least = self.negligible * self.size / longest * (_RIGID if self.rigid else 1.0)
         slack = max(self.stage, least) / np.sqrt(self.size)
         slack += (16 * EPS * self.sizes + self.disturbance) / scales
-        gaps = self._gaps(self.solution, self.nodes)
+        gaps = self.gaps(self.solution, self.nodes)
         solution, unknowns, point = self.solution, self.unknowns, self.point
         beside = unknowns.penalty(point)[1:], self._surplus(solution, point)
         given = self.segments, solution, unknowns, 1 / self.noise, scales, slack, gaps, *beside
@@ -406,11 +367,9 @@ class MultipleShooting:
         def direction(damping: float) -> np.ndarray:
             step = damped_step(information, gradient, damping, held)
             # An unknown that rests on a limit may also be drawn through it by the others.
-            if (
-                blocked := held | self.unknowns.held(self.point, -step) & (step != 0)
-            ).sum() > held.sum():
-                return damped_step(information, gradient, damping, blocked)
-            return step
+            blocked = self.unknowns.held(self.point, -step) & (step != 0)
+            given = information, gradient, damping, held | blocked
+            return damped_step(*given) if blocked.any() else step
 
         # What is left is judged without damping, so that a descent that stalls rules nothing out.
         step = self.chain.step(sizes * direction(_CONVERGED))
@@ -426,7 +385,7 @@ class MultipleShooting:
             before, off = self._merit(self.solution, self.nodes, step)
             point = self.unknowns.moved(self.point, length * step.unknowns)
             nodes = self._anchored(self.nodes + length * step.nodes, point)
-            tried, fall = self._shoot(nodes, point, self.segments), step.decrease + off
+            tried, fall = self.shoot(nodes, point, self.segments), step.decrease + off
             before += self._deviance(self.solution, self.point) - self._deviance(tried, point)
             gain = (before - self._merit(tried, nodes, step)[0]) / fall if tried.finite else 0.0
             damping = next_damping(self.damping, relative, step.decrease, gain)
@@ -440,7 +399,3 @@ class MultipleShooting:
         if fall < max(_SETTLED, _TRIFLE * self.left) or self.stage or level is not None:
             return None
         raise NotConverged("no step makes the trajectory fit better")
-
-
-def _finite(values: np.ndarray) -> np.ndarray:
-    return np.nan_to_num(values, posinf=0, neginf=0)

@@ -157,7 +157,8 @@ class Problem(NamedTuple):
         """Sensors whose deviations have the same unknowns are judged together."""
         if not self.unknowns.of_noise:
             return groups
-        slots, found, groups = (*self.field.starts, *self.field.parameters), {}, groups.copy()
+        slots, groups = (*self.field.starts, *self.field.parameters), groups.copy()
+        found: dict[frozenset[int], int] = {}
         for sensor, deviation in enumerate(self.field.deviations):
             used = self.unknowns.places[:, np.isin(slots, names_of([deviation]))]
             if shared := frozenset(self.unknowns.of_noise).intersection(used.ravel().tolist()):

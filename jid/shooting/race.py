@@ -12,7 +12,7 @@ import numpy as np
 from jid.integrate.stepping import FLOOR, Control
 from jid.shooting.descent import Quadratics, next_damping
 from jid.shooting.likelihood import NotConverged, Start
-from jid.shooting.search import Ends, StartSearch
+from jid.shooting.search import Advance, Ends, StartSearch, unheard
 from jid.shooting.surface import Surface
 
 # The work of a search at the usual effort, as `Segments` counts it, and the shares of that for one
@@ -62,7 +62,7 @@ class Race(StartSearch):
         """Those of the plain search, under the full likelihood."""
         return self._descend(ends.points, ends.nudging)
 
-    def run(self, effort: float = 1.0, advance: Callable[[float], None] = bool) -> list[Ends]:
+    def run(self, effort: float = 1.0, advance: Advance = unheard) -> list[Ends]:
         began, best, since = self.segments.work, np.inf, 0
         patience = effort * _STARTS * max(np.sum(self.surface.reach == 1), 3) ** 2
 

@@ -12,7 +12,7 @@ from jid.shooting.likelihood import FAILURES, MultipleShooting
 from jid.shooting.optimum import DECISIVE, Optimum
 from jid.shooting.problem import Problem
 from jid.shooting.spectrum import WINDOW
-from jid.shooting.timing import with_best_timing
+from jid.shooting.timing import gain_by, with_best_timing
 from jid.shooting.track import distinct
 
 _MOST_ROUNDS = 4
@@ -78,7 +78,7 @@ def _with_likelier_inputs(
         if tamed is None:
             raise
         return tamed
-    if tamed is not None and optimum.best.gain_by(tamed[0].best) > 0:
+    if tamed is not None and gain_by(optimum.best, tamed[0].best) > 0:
         return tamed
     return optimum, problem, []
 

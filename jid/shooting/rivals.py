@@ -1,7 +1,7 @@
 """With no guess: from a search's ends to the likeliest solution, and any that fit as well."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -18,7 +18,7 @@ from jid.shooting.optimum import Optimum, Rival, certified
 from jid.shooting.pieces import in_pieces
 from jid.shooting.problem import Problem
 from jid.shooting.race import Race
-from jid.shooting.search import Ends, StartSearch
+from jid.shooting.search import Advance, Ends, StartSearch, unheard
 from jid.shooting.segments import Segments, readings_along
 from jid.solver.certificate import Status
 
@@ -59,9 +59,8 @@ def from_anywhere(
     problem: Problem,
     random: np.random.Generator,
     effort: float = 1.0,
-    advance: Callable[[float], None] = bool,
+    advance: Advance = unheard,
 ) -> Optimum:
-    """`advance` hears what share of the search is done."""
     search, found = _searched(problem, random, effort, advance)
     starts = search.reached(found[0]), search.tried
     best, others = _likeliest(search, found)
@@ -85,7 +84,8 @@ def from_anywhere(
             rivals.append(rival)
     if isinstance(search, Race) and len(problem.track.times) == len(search.thin.times):
         # There may be too many ends to fit each anew, but they already have the same likelihood.
-        close = search.costs < search.costs.min() + optimum.linearised.level
+        rises = (search.costs - search.costs.min()) / np.max(best.noise / best.levels.first) ** 2
+        close = best.as_chi_squared(rises) < optimum.linearised.level
         for point in search.ends[close]:
             if not _same(optimum, point, optimum.best.point):
                 ruling = ruling.despite(point - optimum.best.point)
@@ -94,13 +94,13 @@ def from_anywhere(
 
 
 def _searched(
-    problem: Problem, random: np.random.Generator, effort: float, advance: Callable[[float], None]
+    problem: Problem, random: np.random.Generator, effort: float, advance: Advance
 ) -> tuple[StartSearch, list[Ends]]:
     plain, wide = StartSearch(problem, random), is_wide(problem)
     if wide and problem.track.lawful.all():
         race = Race(plain, effort)
         return race, race.run(effort, advance)
-    found = plain.run(effort, bool if wide else advance)
+    found = plain.run(effort, unheard if wide else advance)
     longer = wide and not plain.settled and not any(ends.nudging for ends in found[:1])
     if not (longer or problem.track.laws or problem.unknowns.priors):
         return plain, found
@@ -115,7 +115,7 @@ def _require_settled(problem: Problem, fit: MultipleShooting) -> None:
         return
     slots, size = fit.unknowns.of_runs(fit.point), len(fit.field.states)
     segments = Segments(fit.track, fit.field, fit.track.lengths.max())
-    found = segments.solve(*np.hsplit(slots, [size]), fit.control, free=unsettled)
+    found = segments.solve(slots[:, :size], slots[:, size:], fit.control, free=unsettled)
     effects = abs(found.slopes / fit.noise[:, None]).max(axis=(1, 2)) * abs(slots) * unsettled
     if np.any(matter := effects.max(axis=0)[:size] > _FELT):
         names = few(np.array(fit.field.starts)[matter])

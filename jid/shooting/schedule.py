@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jid.formula.dynamics import Dynamics
-from jid.formula.events import REST, ROW, Recall
+from jid.formula.events import REST, ROW, LookBack
 from jid.formula.extension import store_cue
 from jid.formula.substitution import names_of
 from jid.runtime.messages import few
@@ -174,7 +174,7 @@ def _with_rests(table: Table, first: float, inputs: Sequence[str], wait: float) 
     return table.inserted(places, table.times[places], **values, **{REST: np.array([wait])})
 
 
-def with_stores(table: Table, field: Dynamics, recall: Recall, explicit: bool) -> Table:
+def with_stores(table: Table, field: Dynamics, recall: LookBack, explicit: bool) -> Table:
     """With the rows that store what this `recall` reads, each in a place that is free by then."""
     sensors = [name for name, part in field.outputs if recall.name in names_of([part])]
 

@@ -42,6 +42,14 @@ _MIRROR_STEPS = 18
 _ALIAS_PACE = 100.0
 
 
+# It hears what share of a search is done.
+Advance = Callable[[float], None]
+
+
+def unheard(_: float) -> None:
+    pass
+
+
 class Ends(NamedTuple):
     """Where some descents ended, best first, with their sums of squares and their nudging."""
 
@@ -73,7 +81,7 @@ class StartSearch:
         followed = self.measured.any() and self.thin.lengths.max() >= _NUDGED_SAMPLES
         self.nudging = _NUDGING / (2 * self.duration) if followed else 0.0
 
-    def run(self, effort: float = 1.0, advance: Callable[[float], None] = bool) -> list[Ends]:
+    def run(self, effort: float = 1.0, advance: Advance = unheard) -> list[Ends]:
         """The best points of free runs and, if those do not explain the record, of nudged ones."""
         empty = np.zeros((0, len(self.problem.names)))
         free, nudged = Ends(empty, empty[:, 0], 0.0), Ends(empty, empty[:, 0], self.nudging)

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.interpolate import CubicSpline
 
 from jid.shooting.likelihood import MultipleShooting
+from jid.shooting.responses import response
 from jid.shooting.track import Track, delayed
 
 # The shift, in steps, whose effect stands for the derivative.
@@ -35,7 +36,7 @@ def shift_traces(fit: MultipleShooting) -> tuple[np.ndarray, np.ndarray, np.ndar
             )
         else:
             lateness = _SMALL * (np.arange(len(varies)) == channel - sensors)
-            at_samples[..., place], at_gaps[..., place] = fit.response(delayed(track, lateness))
+            at_samples[..., place], at_gaps[..., place] = response(fit, delayed(track, lateness))
     at_samples /= _SMALL * fit.noise[:, None]
     rows = fit.solution.residuals[0].size
     return channels, at_samples.reshape(len(at_gaps), rows, len(channels)), at_gaps / _SMALL

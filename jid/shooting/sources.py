@@ -22,6 +22,7 @@ from jid.runtime.arrays import hashed, norm, ratio, signs
 from jid.shooting.contrasts import Contrasts, smoothness_chance
 from jid.shooting.likelihood import MultipleShooting
 from jid.shooting.linearisation import MOST_AT_ONCE, Linearisation, triangle_of
+from jid.shooting.responses import pushes_of
 from jid.shooting.spectrum import (
     PRICE,
     WINDOW,
@@ -72,7 +73,7 @@ class Sources:
         self.fit, self.linear, self.seen = fit, linear, linear.seen
         self.bands = [Bands(samples.sum()) for samples in self.seen]
         levels = np.maximum(stated, np.nan_to_num(input_noise(fit.track)))
-        self.pushes, self.bends = fit.pushes(levels)
+        self.pushes, self.bends = pushes_of(fit, levels)
         self.totals = totals_of(fit)
         unstated = len(self.pushes) + len(self.totals) - len(stated)
         vouched = np.pad(ratio(stated, levels) ** 2, (0, unstated))

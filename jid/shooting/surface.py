@@ -16,7 +16,7 @@ from jid.formula.substitution import names_of
 from jid.integrate.stepping import Control
 from jid.runtime.arrays import ratio
 from jid.shooting.descent import Quadratics, quadratics_of
-from jid.shooting.laws import LEAST_SHARE, Laws, Score, logarithm, scored
+from jid.shooting.laws import LEAST_SHARE, Laws, Scoring, logarithm, scored
 from jid.shooting.segments import Segments
 from jid.shooting.unknowns import Unknowns, padded
 from jid.solver.noise import LAPLACE
@@ -112,7 +112,7 @@ class Surface:
         sizes = self.unknowns.sizes(points) * self.reach
         return Evaluated(points, quadratics_of(squares, sizes, self.unknowns))
 
-    def _scored(self, means: np.ndarray, deviations: np.ndarray, rough: np.ndarray) -> Score:
+    def _scored(self, means: np.ndarray, deviations: np.ndarray, rough: np.ndarray) -> Scoring:
         """Its weights are for a change in the mean itself."""
         values, slopes = means, np.ones(())
         if self.logged.any():

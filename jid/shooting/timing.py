@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from jid.runtime.arrays import ratio
+from jid.shooting.levels import fall_in_deviance
 from jid.shooting.likelihood import FAILURES, MultipleShooting
 from jid.shooting.linearisation import Linearisation
 from jid.shooting.optimum import DECISIVE, Optimum, likeliest_shift
@@ -29,7 +30,7 @@ def with_best_timing(problem: Problem, solve: Callable[[Problem], Optimum]) -> O
     """Under the timing that the data prefer, with bounds that cover any other that they allow."""
     optimum, notes = solve(problem), []
     others = _retimed(optimum)
-    gains = {timing: optimum.best.gain_by(fit) for timing, fit in others.items()}
+    gains = {timing: gain_by(optimum.best, fit) for timing, fit in others.items()}
     if max(gains.values(), default=0.0) > DECISIVE**2:
         with contextlib.suppress(*FAILURES):
             optimum = solve(problem.retimed(timing := max(gains, key=gains.__getitem__)))
@@ -38,7 +39,7 @@ def with_best_timing(problem: Problem, solve: Callable[[Problem], Optimum]) -> O
     if optimum.shift.any() and not problem.literal:
         with contextlib.suppress(*FAILURES):
             other = solve(_on_time(optimum))
-            if optimum.best.gain_by(other.best) > DECISIVE**2:
+            if gain_by(optimum.best, other.best) > DECISIVE**2:
                 optimum, others = other, _retimed(other)
                 notes += _lateness_notes(other.problem)
     best, ruling = optimum.best, optimum.ruling
@@ -56,6 +57,19 @@ def with_best_timing(problem: Problem, solve: Callable[[Problem], Optimum]) -> O
     if moves:
         ruling = ruling.covering(np.max([move for _, move in moves], axis=0))
     return optimum._replace(ruling=ruling, notes=tuple(dict.fromkeys(notes)))
+
+
+def gain_by(fit: MultipleShooting, other: MultipleShooting) -> float:
+    """The fall in deviance, with each fit's own noise, over the independent samples."""
+    if fit.track.laws:
+        return float(other.rise_to(fit) * independent(other.residuals).sum() / fit.counts.sum())
+    if fit.track.logarithmic == other.track.logarithmic:
+        return fall_in_deviance(fit.residuals, other.residuals, fit.levels.least)
+    before, after = (
+        each.track.readings(each.track.observed) - each.track.readings(each.fitted)
+        for each in (fit, other)
+    )
+    return fall_in_deviance(before, after)
 
 
 def _on_time(optimum: Optimum) -> Problem:

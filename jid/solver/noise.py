@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jid.formula.expression import Name, evaluate
+from jid.formula.expression import evaluate
 from jid.formula.statements import parsed, plain_names
 from jid.runtime.arrays import NumArray, is_traced, namespace, nonnegative, real_array
 from jid.runtime.messages import few
@@ -114,8 +114,7 @@ class Noise(eqx.Module):
         if self.family == COUNTS:
             # A count of zero does not show that its mean is zero.
             return real_array(xp.sqrt(xp.maximum(readings, 1.0)), "noise")
-        tree = parsed(self.expression, ())
-        scale = abs(evaluate(tree, {Name(READING): readings}.__getitem__, {}, xp))  # type: ignore[arg-type]
+        scale = abs(evaluate(parsed(self.expression, ()), lambda _: xp.asarray(readings), {}, xp))
         scale = scale * (2**0.5 if self.family == LAPLACE else 1.0)
         return real_array(scale * abs(readings) if self.proportional else scale, "noise")
 

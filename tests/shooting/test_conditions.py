@@ -31,7 +31,7 @@ def event_table(readings):
 
 
 def assert_as_scipy(fits, course, records, truth):
-    """The errors are compared by their median, since a short record may look disturbed by chance."""
+    """Errors are compared by their median, since a short record may look disturbed by chance."""
     ratios = []
     for fit, record in zip(fits, records, strict=True):
         best = least_squares(

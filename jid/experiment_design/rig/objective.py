@@ -38,7 +38,7 @@ class RigObjective(Objective):
     ) -> tuple[np.ndarray, np.ndarray]:
         losses, gradients = self.experiment.loss(vectors, self.members, limits, strength)
         blocked = self.space.bounded & (abs(vectors) >= 1) & (vectors * gradients < 0)
-        return losses, np.where(blocked, 0.0, gradients)
+        return losses, self.space.sliding(vectors, np.where(blocked, 0.0, gradients))
 
     def judge(self, vectors: np.ndarray) -> Judged:
         experiment, members = self.experiment, self.members

@@ -11,6 +11,7 @@ from jid.experiment_design.rig.grid import nearest
 from jid.experiment_design.rig.rig import Rig
 from jid.experiment_design.rig.scales import Scales
 from jid.experiment_design.rig.waveforms import Levels, Multisine, Waveform
+from jid.runtime.arrays import ratio
 
 # A unit step of the search moves a sample time by about this many nodes.
 _STRIDE = 10.0
@@ -90,16 +91,29 @@ class RunSpace:
         """With the nearest sample times that keep the spacing."""
         if not self.spacing:
             return vectors
-        vectors, gaps = vectors.copy(), self.spacing * np.arange(self.readings)
-        for vector, times in zip(vectors, self.times(vectors)[0], strict=True):
-            order = np.argsort(times)
-            # Less their gaps, the times need only be in order.
-            packed = isotonic_regression(times[order] - gaps).x
-            packed = self.step * np.round(packed / self.step) if self.discrete else packed
-            vector[self.timing][order] = self.placed(
-                packed.clip(0, self.ladder[-1] - gaps[-1]) + gaps
-            )
+        vectors = vectors.copy()
+        vectors[:, self.timing] = self.placed(self._packed(self.times(vectors)[0]))
         return vectors
+
+    def sliding(self, vectors: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+        """The `gradients`, with times that press against each other moving as one."""
+        if not self.spacing or self.discrete:
+            return gradients
+        (times, slopes), found = self.times(vectors), gradients.copy()
+        pulls = np.nan_to_num(gradients[:, self.timing] / slopes)
+        short = ratio(_APART * self.spacing, abs(pulls).max(axis=1, keepdims=True))
+        moves = self._packed(times) - self._packed(times - short * pulls)
+        found[:, self.timing] = ratio(moves, short) * slopes
+        return found
+
+    def _packed(self, times: np.ndarray) -> np.ndarray:
+        found, gaps = times.copy(), self.spacing * np.arange(self.readings)
+        for row, order in zip(found, np.argsort(times), strict=True):
+            # Less their gaps, the times need only be in order.
+            packed = isotonic_regression(row[order] - gaps).x
+            packed = self.step * np.round(packed / self.step) if self.discrete else packed
+            row[order] = packed.clip(0, self.ladder[-1] - gaps[-1]) + gaps
+        return found
 
     def within_limits(self, vectors: np.ndarray, enlarged: bool = False) -> np.ndarray:
         """Each input is scaled into its own limits, and the times are in order and distinct."""

@@ -1,4 +1,4 @@
-"""`Setting`: what set the runs of a fit apart, as far as it is needed to run one of them again."""
+"""`Circumstances`: what set the runs of a fit apart, as needed to run one of them again."""
 
 from collections.abc import Mapping
 from typing import NamedTuple, Self
@@ -9,7 +9,7 @@ from jid.formula.expression import Derivative, Name, evaluate
 from jid.shooting.optimum import Optimum
 
 
-class Setting(NamedTuple):
+class Circumstances(NamedTuple):
     """As in `Arrangement`, but in plain JSON values. A list has an entry for each run.
 
     Attributes:
