@@ -6,8 +6,18 @@ import itertools
 import numpy as np
 
 from jid.runtime import linalg
-from jid.runtime.arrays import EPS, NumArray, is_traced, namespace, norm, require_x64
-from jid.runtime.backend import host_or_jit, mapped, on_device, stop_gradient
+from jid.runtime.arrays import (
+    EPS,
+    NumArray,
+    hashed,
+    is_traced,
+    namespace,
+    norm,
+    ratio,
+    require_x64,
+    signs,
+)
+from jid.runtime.backend import host_or_jit, on_device, stop_gradient
 from jid.solver.system import LinearSystem, require_system
 
 
@@ -18,7 +28,7 @@ def compress(system: LinearSystem) -> LinearSystem:
     the carry of `jax.lax.scan`, and take in data as they arrive.
 
     Args:
-        system: NumArray number of rows. Its readings are dropped, so `add_noise` must come first.
+        system: Any number of rows. Its readings are dropped, so `add_noise` must come first.
 
     Returns:
         A `LinearSystem` of a few rows for each term and target.
@@ -75,7 +85,16 @@ def rotated(system: LinearSystem, stretches: int = 1) -> LinearSystem:
         return xp.concatenate([within, shared], axis=1)
 
     def together(shapes: NumArray | None) -> NumArray | None:
-        return None if shapes is None else mapped(lambda one: whole(one[None])[0], shapes)
+        """Shapes may cancel, so they share one basis. What that misses only hides them better."""
+        if shapes is None:
+            return None
+        shapes = weights * shapes
+        within = down(shapes)
+        outside = xp.pad(shapes - up(within), ((0, 0), (0, max(width - len(fixed), 0)), (0, 0)))
+        every = ratio(outside, norm(fixed)).swapaxes(0, 1).reshape(outside.shape[1], -1)
+        mixes = signs(hashed(np.arange(every.shape[1] * width))).reshape(-1, width)
+        strongest = linalg.orthonormal(every @ (every.T @ linalg.orthonormal(every @ mixes)))
+        return xp.concatenate([within, strongest.T @ outside], axis=1)
 
     smaller = inside(columns)
     if is_traced(columns):

@@ -33,6 +33,8 @@ class Directions(NamedTuple):
     def pivots(self, rank: int) -> list[int]:
         """As few unknowns as pin the null space down."""
         null = self.null(rank)
+        # Of unknowns that serve equally well, the last is taken, whatever the rounding.
+        null = null * (1 + _NEGLIGIBLE) ** np.arange(null.shape[1])
         return sorted(scipy.linalg.qr(null, pivoting=True)[2][: len(null)]) if len(null) else []
 
 

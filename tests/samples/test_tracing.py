@@ -107,7 +107,11 @@ def test_a_plan_carries_a_held_input_and_a_smoothed_slope_into_traced_code():
     def solve(data, plan=None):
         return jid.recover(jid.assemble(data, formula, inputs=["f"], plan=plan))
 
-    assert_alike(solve(data), jax.jit(solve)(data, plan), np.array([[-2], [3], [0]]))
+    free, traced = solve(data), jax.jit(solve)(data, plan)
+    assert_alike(solve(data, plan), traced, np.array([[-2], [3], [0]]))
+    np.testing.assert_allclose(traced.coefficients, free.coefficients, atol=1e-6)
+    # Only without a plan may the residual show that the kinks of x are no noise.
+    assert (free.certificate.error_bounds < traced.certificate.error_bounds).all()
     with pytest.raises(ValueError, match="another formula"):
         jid.assemble(data, "dt(x) ~ x", plan=plan)
     with pytest.raises(ValueError, match="no missing value"):

@@ -85,8 +85,11 @@ class Subject(NamedTuple):
         for name in sensors:
             found = fitted.get(name, Sensor(0, math.nan, math.nan, proportional=False))
             kind = stated.get(name, Noise(None, found.proportional))
-            if kind.family and kind.law != "lognormal":
-                raise ValueError(f"A rig's noise is constant or proportional, not {kind.law!r}.")
+            if kind.shared or kind.law not in ("", "lognormal"):
+                raise ValueError(
+                    "A rig's noise is a standard deviation, a share such as '2%', 'constant' or "
+                    f"'proportional', not {kind.shared or kind.law!r}."
+                )
             size = found.noise if kind.proportional == found.proportional else math.nan
             size = size if kind.size is None else float(kind.size)
             rows.append((size if name in read else 1.0, kind.proportional, found.memory))
