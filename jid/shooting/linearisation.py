@@ -12,15 +12,13 @@ from jid.runtime.arrays import norm, ratio
 from jid.runtime.linalg import triangle
 from jid.shooting.likelihood import MultipleShooting
 from jid.shooting.shifts import shift_traces
-from jid.solver.margins import CHANCE, DRIFT
+from jid.solver.margins import CHANCE, DRIFT, LATE, SAFETY
 from jid.solver.nonlinear import separated
 
 # Arrays with more values than this are worked through in parts, to save memory.
 MOST_AT_ONCE = 1 << 16
 # An unknown is unseen if doubling it does this share of what doubling another does.
 _UNSEEN = 1e-10
-# Each channel may be this many steps off, so that two may lie a whole step apart.
-_LATEST = 0.5**0.5
 
 
 class Linearisation:
@@ -102,7 +100,9 @@ class Linearisation:
             both[:, :rows, count + 3 * place :][..., :3] = drift
         if len(self.channels):
             against_others = self.shifts - self.shifts.mean(axis=2, keepdims=True)
-            both[..., count + shapes :] = against_others * _LATEST / (DRIFT * CHANCE)
+            # The solver covers CHANCE / SAFETY times a drift's DRIFT, and the lags add as squares.
+            steps = LATE * np.sqrt(1 - 1 / len(self.channels))
+            both[..., count + shapes :] = against_others * steps * SAFETY / (CHANCE * DRIFT)
         flat = columns.reshape(len(columns), -1).T
         basis, upper = qr(flat, overwrite_a=True, mode="economic", check_finite=False)
         both = np.moveaxis(basis.T.reshape(len(upper), segments, -1), 0, 2)

@@ -17,6 +17,7 @@ from jid.shooting.linearisation import Linearisation
 from jid.shooting.problem import Problem
 from jid.shooting.sources import Sources
 from jid.shooting.spectrum import WINDOW
+from jid.solver.margins import MIMICRY, WELL_HIDDEN
 from jid.solver.nonlinear import (
     MISFIT,
     Linearised,
@@ -96,6 +97,10 @@ def certified(problem: Problem, best: MultipleShooting, work: float = np.inf) ->
         # A missing term can leave just the trace of a late channel.
         explained = float(np.linalg.norm(linear.visible @ linear.lateness))
         residual = residual._replace(white=0.0, slow=float(np.hypot(residual.slow, explained)))
+    elif exact.all():
+        # What is left is an integrator's error, of which the unknowns absorb nearly all.
+        left = float(np.linalg.norm(linear.residuals))
+        residual = ResidualEvidence(1.0, 1.0, slow=left * WELL_HIDDEN / MIMICRY)
     linearised = Linearised(
         point=best.point[shared],
         rows=rows,
@@ -108,9 +113,7 @@ def certified(problem: Problem, best: MultipleShooting, work: float = np.inf) ->
         low=unknowns.low[shared],
         high=unknowns.high[shared],
         freedom=freedom,
-        residual=ResidualEvidence(1.0, 1.0)
-        if exact.all() and not linear.lateness.any()
-        else residual,
+        residual=residual,
     )
     checked = linearised
     if problem.field.movable_kinks:
