@@ -41,10 +41,9 @@ def _share(changes: NumArray, steps: NumArray) -> NumArray:
     """That of the input's `steps` in a sensor's `changes`, at once or a sample later."""
     xp = namespace(changes, steps)
     weights = ratio(steps, xp.abs(steps).max()) ** 3
-    shares = []
-    for later in (0, 1):
-        here = xp.roll(changes, -later)
-        before, after = (weights @ (here - xp.roll(here, side)) for side in (1, -1))
-        # A kink stands out on one side alone.
-        shares.append(xp.where(abs(before) < abs(after), before, after) * (before * after > 0))
-    return ratio(xp.where(abs(shares[0]) > abs(shares[1]), *shares), weights @ steps)
+    # A held input bends the record just between those two changes, so each is compared outwards.
+    at_once, later = (
+        weights @ (xp.roll(changes, -here) - xp.roll(changes, -beside))
+        for here, beside in ((0, -1), (1, 2))
+    )
+    return ratio(xp.where(abs(at_once) > abs(later), at_once, later), weights @ steps)

@@ -118,8 +118,8 @@ class Proportion(NamedTuple):
         lowest, counts = np.nanmin(observed, axis=0), np.sum(~np.isnan(observed), axis=0)
         plain = observed - simulated
         relative = np.log(observed / np.maximum(simulated, lowest / 100))
-        jacobian = 2 * np.nanmean(np.log(observed), axis=0)
-        gain = np.log(np.nanmean(plain**2, axis=0) / np.nanmean(relative**2, axis=0)) - jacobian
+        jacobian = 2 * np.nansum(np.log(observed), axis=0) / counts
+        gain = np.log(np.nansum(plain**2, axis=0) / np.nansum(relative**2, axis=0)) - jacobian
         gain *= independent(relative)
         rough_gain = counts * (np.log(_roughness(plain) / _roughness(relative)) - jacobian)
         size = np.sqrt(np.nanmean(residuals**2, axis=0))

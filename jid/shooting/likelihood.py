@@ -72,6 +72,8 @@ class MultipleShooting:
     def __init__(self, start: Start, whole: bool = False) -> None:
         self.field, self.track, self.unknowns, self.point, self.levels, _, self.method = start
         self.start, self.rigid, track = start, whole, start.track
+        # Once its segments have done this much work, it gives up.
+        self.most_work = np.inf
         self.counts = np.sum(~np.isnan(track.observed), axis=0)
         self.spare = self.counts * max(1 - self.fitted_count / self.counts.sum(), 0.1)
         size = min(track.stride, max(len(track.times) / _LEAST_SEGMENTS, 2), track.lengths.max())
@@ -214,7 +216,12 @@ class MultipleShooting:
         return other
 
     def profiled(
-        self, place: int, value: float, level: float | None = None, afresh: np.ndarray | None = None
+        self,
+        place: int,
+        value: float,
+        level: float | None = None,
+        afresh: np.ndarray | None = None,
+        most_work: float = np.inf,
     ) -> Self:
         """A copy, fitted anew under the same noise with one unknown held at `value`.
 
@@ -223,6 +230,7 @@ class MultipleShooting:
         """
         other, units = copy.copy(self), self.unknowns.units
         other.damping, other.unknowns = _CONVERGED, self.unknowns.pinned(place, value)
+        other.most_work = most_work
         # The noise stays as it is, unless it is what is profiled.
         noise = list(() if place in self.unknowns.of_noise else self.unknowns.of_noise)
         other.unknowns = other.unknowns.pinned(noise, self.point[noise])
@@ -281,10 +289,17 @@ class MultipleShooting:
         return np.where((self.segments.first & self.unknowns.anchored)[:, None], starts, nodes)
 
     def shoot(self, nodes: np.ndarray, point: np.ndarray, segments: Segments) -> Solution:
-        return segments.solve(nodes, self._values(point), self.control, free=self._free)
+        return segments.solve(*self._given(nodes, point), free=self._free)
+
+    def _given(
+        self, nodes: np.ndarray, point: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, Control]:
+        if self.segments.work > self.most_work:
+            raise OutOfSteps("the fit takes too long")
+        return nodes, self._values(point), self.control
 
     def _solve(self) -> None:
-        given = self.nodes, self._values(self.point), self.control
+        given = self._given(self.nodes, self.point)
         self.solution, control = self.segments.patiently(*given, free=self._free)
         self.method, self._solved_for = control.method, self.noise
         if self.solution.effort.max() > 1:

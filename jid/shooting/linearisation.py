@@ -11,7 +11,7 @@ from scipy.linalg import qr
 from jid.runtime.arrays import norm, ratio
 from jid.runtime.linalg import triangle
 from jid.shooting.likelihood import MultipleShooting
-from jid.shooting.shifts import shift_traces
+from jid.shooting.shifts import blur_traces, shift_traces
 from jid.solver.margins import CHANCE, DRIFT, LATE, SAFETY
 from jid.solver.nonlinear import separated
 
@@ -31,6 +31,7 @@ class Linearisation:
         shifts: The trace of a step's lateness in each of the `channels` that can be late: in a
             segment's samples, and then in its gap.
         visible: What the unknowns cannot absorb of those.
+        lags: The traces of as much lateness as a bound must cover, to first and second order.
     """
 
     def __init__(self, fit: MultipleShooting) -> None:
@@ -56,21 +57,20 @@ class Linearisation:
 
         self.channels, at_samples, at_gaps = shift_traces(fit)
         self.lateness = np.zeros(len(self.channels))
-        self.shifts = self.visible = np.zeros((len(seen), 0, 0))
+        self.shifts = self.visible = self.lags = np.zeros((len(seen), 0, 0))
         if not len(self.channels):
             return
-        _, multipliers, left = self.chain.settle(at_samples, at_gaps)
-        further = np.zeros((len(seen), self.gaps.shape[1] - multipliers.shape[1], left.shape[2]))
-        self.shifts = np.hstack([left, self.chain.slack[..., None] * multipliers, further])
+        self.shifts = self._settled(at_samples, at_gaps)
         slopes = np.hstack([self.slopes, self.gaps])
         moves = self.root @ (self.root.T @ (slopes.mT @ self.shifts).sum(axis=0))
         self.visible = self.shifts - slopes @ moves
+        self.lags = self._lags(self._settled(blur_traces(fit)))
         if fit.track.lateness:
             # A lateness that was fitted is one more unknown, and takes its share of the slopes.
             self.lateness = np.take(fit.track.lateness, self.channels)
             fitted = self.shifts[..., self.lateness != 0]
             slopes -= fitted @ np.linalg.lstsq(np.concatenate(fitted), np.concatenate(slopes))[0]
-            self.slopes, self.gaps = np.split(slopes, [left.shape[1]], axis=1)
+            self.slopes, self.gaps = np.split(slopes, [at_samples.shape[1]], axis=1)
             self._separate(sizes)
 
     def tested(self, tests: np.ndarray, at_gaps: np.ndarray) -> np.ndarray:
@@ -91,22 +91,35 @@ class Linearisation:
         """
         (segments, rows, count), shapes = self.slopes.shape, 3 * (len(self.seen) + len(pushes))
         # The columns are written once and factorised in place, since a long record has many rows.
-        columns = np.zeros(
-            (count + shapes + len(self.channels), segments, rows + self.gaps.shape[1])
-        )
+        width = count + shapes + self.lags.shape[2]
+        columns = np.zeros((width, segments, rows + self.gaps.shape[1]))
         both = np.moveaxis(columns, 0, 2)
         both[:, :rows, :count], both[:, rows:, :count] = self.slopes, self.gaps
         for place, drift in enumerate(self._drifts(pushes)):
             both[:, :rows, count + 3 * place :][..., :3] = drift
         if len(self.channels):
-            against_others = self.shifts - self.shifts.mean(axis=2, keepdims=True)
-            # The solver covers CHANCE / SAFETY times a drift's DRIFT, and the lags add as squares.
-            steps = LATE * np.sqrt(1 - 1 / len(self.channels))
-            both[..., count + shapes :] = against_others * steps * SAFETY / (CHANCE * DRIFT)
+            # The solver covers CHANCE / SAFETY times a shape's DRIFT.
+            both[..., count + shapes :] = self.lags * SAFETY / (CHANCE * DRIFT)
         flat = columns.reshape(len(columns), -1).T
         basis, upper = qr(flat, overwrite_a=True, mode="economic", check_finite=False)
         both = np.moveaxis(basis.T.reshape(len(upper), segments, -1), 0, 2)
         return both[:, :rows], both[:, rows:], upper
+
+    def _settled(self, at_samples: np.ndarray, at_gaps: np.ndarray | float = 0.0) -> np.ndarray:
+        """What the nodes leave of some errors, in the rows of the `slopes` and of the `gaps`."""
+        _, multipliers, left = self.chain.settle(at_samples, at_gaps)
+        further = np.zeros((len(left), self.gaps.shape[1] - multipliers.shape[1], left.shape[2]))
+        return np.hstack([left, self.chain.slack[..., None] * multipliers, further])
+
+    def _lags(self, blurs: np.ndarray) -> np.ndarray:
+        """Only a lag against the other channels counts. The `blurs` grow as its square."""
+        count = len(self.channels)
+        apart = np.linalg.svd(np.ones((1, count)))[2][1:].T
+        traces = np.linalg.svd(triangle_of(self.visible @ apart), compute_uv=False)
+        allowed = LATE / np.hypot(1.0, LATE * traces[-1] / (CHANCE * SAFETY))
+        # One channel that is a step late lies this far from a lag that all share.
+        alone = np.sqrt(1 - 1 / count)
+        return np.dstack([LATE * alone * self.shifts @ apart, allowed**2 * blurs])
 
     def _separate(self, sizes: np.ndarray) -> None:
         upper = triangle_of(self.slopes, self.gaps)

@@ -1,6 +1,5 @@
 """`Optimum`: a finished fit, described to the solver and certified by it."""
 
-import contextlib
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +34,8 @@ _LINEAR_REACH = 10.0
 DECISIVE = 5.0
 # A channel that is more steps late than this needs a delay in the model.
 _FARTHEST = 2.0
+# The work that profiles may take, as `Segments` counts it: some seconds, and so many times the fit's.
+PROFILING, _AGAIN = 1.5e8, 10
 
 
 class Rival(NamedTuple):
@@ -70,8 +71,8 @@ class Optimum(NamedTuple):
     starts: tuple[int, int] = (0, 0)
 
 
-def certified(problem: Problem, best: MultipleShooting, work: float = np.inf) -> Optimum:
-    """The profiles may take so much `work`. An unknown that they do not reach gets no bound."""
+def certified(problem: Problem, best: MultipleShooting, effort: float = 1.0) -> Optimum:
+    """An unknown that the profiles do not reach with this `effort` gets no bound."""
     shared = slice(best.unknowns.shared)
     linked, levels, unknowns = best.in_segments(), best.levels, best.unknowns
     linear = Linearisation(linked)
@@ -121,6 +122,7 @@ def certified(problem: Problem, best: MultipleShooting, work: float = np.inf) ->
         # it. Only the profiles can tell.
         near = _LINEAR_REACH * np.sqrt(linearised.level) * linearised.errors
         checked = linearised._replace(sizes=np.minimum(linearised.sizes, near))
+    work = effort * (PROFILING + _AGAIN * best.segments.work)
     ruling = certify(checked, _Profiles(best, linearised, work))
     if isinstance(linked.chain, CondensedChain):
         linearised, ruling = _with_own(best, linked.chain, linearised, ruling)
@@ -218,20 +220,21 @@ class _Profiles:
         # Student's t allows for a noise that is unknown, which a profile of the noise does itself.
         gain = self.level / ruling_level(np.inf) if place in best.unknowns.of_noise else 1.0
         level, fits = best.left + self.level / gain, []
-        if best.segments.work > self.most:
-            return 0.0
-        try:
-            fits.append(self.latest.get(side, best).profiled(place, value, level))
-        except OutOfSteps:
-            return 0.0
-        except FAILURES:
-            pass
+        starts: list[tuple[MultipleShooting, np.ndarray | None]] = [
+            (self.latest.get(side, best), None)
+        ]
         # A weak unknown can be flung far off, or be stuck on a plateau, so it also starts afresh.
-        if (self.weak & ~best.unknowns.logarithmic).any() and not any(
-            0 <= fit.left < level for fit in fits
-        ):
-            with contextlib.suppress(*FAILURES):
-                fits.append(best.profiled(place, value, level, afresh=self.weak))
+        if (self.weak & ~best.unknowns.logarithmic).any():
+            starts.append((best, self.weak))
+        for start, afresh in starts:
+            try:
+                fits.append(start.profiled(place, value, level, afresh, self.most))
+            except FAILURES as failure:
+                out_of_steps = isinstance(failure, OutOfSteps) and afresh is None
+                if out_of_steps or best.segments.work > self.most:
+                    return 0.0
+            if any(0 <= fit.left < level for fit in fits):
+                break
         if not fits:
             # A value at which the model blows up is ruled out.
             return np.inf

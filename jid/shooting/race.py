@@ -12,12 +12,13 @@ import numpy as np
 from jid.integrate.stepping import FLOOR, Control
 from jid.shooting.descent import Quadratics, next_damping
 from jid.shooting.likelihood import NotConverged, Start
+from jid.shooting.optimum import PROFILING
 from jid.shooting.search import Advance, Ends, StartSearch, unheard
 from jid.shooting.surface import Surface
 
-# The work of a search at the usual effort, as `Segments` counts it, and the shares of that for one
-# round of steps and for the profiles.
-WORK, _ROUND, _PROFILES = 1.5e9, 1 / 600, 0.1
+# The work of a search at the usual effort, as `Segments` counts it, and the share of that for one
+# round of steps.
+WORK, _ROUND = 1.5e9, 1 / 600
 _NARROWEST, _WIDEST = 2, 32
 _RTOL, _SPARE_STEPS, _PACE = 1e-4, 500.0, 15.0
 # No step changes an unknown by more e-folds than this.
@@ -49,28 +50,28 @@ _Supply = Callable[[int], tuple[np.ndarray, np.ndarray]]
 class Race(StartSearch):
     """It goes on from a `plain` search, which need not have run. Its costs are deviances."""
 
-    def __init__(self, plain: StartSearch, effort: float) -> None:
+    def __init__(self, plain: StartSearch) -> None:
         vars(self).update(vars(plain))
-        self.plain, self.effort, self.random = plain, effort, self.sampler.random
+        self.plain, self.random = plain, self.sampler.random
         self.method = self.method if plain.tried else "stiff"
         laws = self.problem.track.laws
         self.surface = Surface(self.segments, self.unknowns, laws, self.levels.first)
         self.ends, self.costs = np.zeros((0, len(self.problem.names))), np.zeros(0)
-        self.width, self.profiling = _NARROWEST, _PROFILES * WORK * effort
+        self.width, self.profiling = _NARROWEST, PROFILING * self.effort
 
     def improved(self, ends: Ends) -> Ends:
         """Those of the plain search, under the full likelihood."""
         return self._descend(ends.points, ends.nudging)
 
-    def run(self, effort: float = 1.0, advance: Advance = unheard) -> list[Ends]:
+    def run(self, advance: Advance = unheard) -> list[Ends]:
         began, best, since = self.segments.work, np.inf, 0
-        patience = effort * _STARTS * max(np.sum(self.surface.reach == 1), 3) ** 2
+        patience = self.effort * _STARTS * max(np.sum(self.surface.reach == 1), 3) ** 2
 
         def supply(count: int) -> tuple[np.ndarray, np.ndarray]:
             nonlocal best, since
             if self.costs.min(initial=np.inf) < best - _GAIN:
                 best, since = self.costs.min(), self.tried
-            spent = (self.segments.work - began) / (WORK * effort)
+            spent = (self.segments.work - began) / (WORK * self.effort)
             advance(done := max(spent, (self.tried - since) / max(patience, since)))
             if done >= 1:
                 raise StopIteration

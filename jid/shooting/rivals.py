@@ -65,7 +65,7 @@ def from_anywhere(
     starts = search.reached(found[0]), search.tried
     best, others = _likeliest(search, found)
     _require_settled(problem, best)
-    optimum = certified(problem, best, search.profiling)
+    optimum = certified(problem, best, search.effort)
     if not best.disturbed:
         nudging = search.nudging if search.is_unstable(best.point) else 0.0
         with contextlib.suppress(*FAILURES):
@@ -96,17 +96,17 @@ def from_anywhere(
 def _searched(
     problem: Problem, random: np.random.Generator, effort: float, advance: Advance
 ) -> tuple[StartSearch, list[Ends]]:
-    plain, wide = StartSearch(problem, random), is_wide(problem)
+    plain, wide = StartSearch(problem, random, effort), is_wide(problem)
     if wide and problem.track.lawful.all():
-        race = Race(plain, effort)
-        return race, race.run(effort, advance)
-    found = plain.run(effort, unheard if wide else advance)
+        race = Race(plain)
+        return race, race.run(advance)
+    found = plain.run(unheard if wide else advance)
     longer = wide and not plain.settled and not any(ends.nudging for ends in found[:1])
     if not (longer or problem.track.laws or problem.unknowns.priors):
         return plain, found
-    race = Race(plain, effort)
+    race = Race(plain)
     improved = race.improved(found[0])
-    return race, race.run(effort, advance) if longer else [improved, *found[1:]]
+    return race, race.run(advance) if longer else [improved, *found[1:]]
 
 
 def _require_settled(problem: Problem, fit: MultipleShooting) -> None:
@@ -189,9 +189,7 @@ def _challenged(search: StartSearch, optimum: Optimum, others: list[Candidate]) 
             if (rise := optimum.best.rise_to(other)) < -1:
                 beaten = [Rival(optimum.best, 0.0), *optimum.rivals]
                 rivals = tuple(Rival(fit, above - rise) for fit, above in beaten)
-                optimum = certified(optimum.problem, other, search.profiling)._replace(
-                    rivals=rivals
-                )
+                optimum = certified(optimum.problem, other, search.effort)._replace(rivals=rivals)
             elif not any(_same(optimum, other.point, old, _ROUGH) for old in solved):
                 optimum = optimum._replace(rivals=(*optimum.rivals, Rival(other, rise)))
     return optimum

@@ -66,7 +66,7 @@ class StartSearch:
 
     levels: NoiseLevels
 
-    def __init__(self, problem: Problem, random: np.random.Generator) -> None:
+    def __init__(self, problem: Problem, random: np.random.Generator, effort: float = 1.0) -> None:
         self.problem, self.field, self.size = problem, problem.field, len(problem.field.states)
         self.duration = change_time(problem.track)
         self.sampler = StartSampler(problem, 1 / (2 * self.duration), random)
@@ -76,16 +76,16 @@ class StartSearch:
         self.select = np.pad(problem.unknowns.select, ((0, 0), (0, 1), (0, 1)))
         self.select[:, -1, -1] = 1.0
         self.method, self.exhausted = first_method(self.field), False
-        self.tried, self.settled, self.profiling = 0, False, np.inf
+        self.tried, self.settled, self.effort, self.profiling = 0, False, effort, np.inf
         self._use(problem.proportional())
         followed = self.measured.any() and self.thin.lengths.max() >= _NUDGED_SAMPLES
         self.nudging = _NUDGING / (2 * self.duration) if followed else 0.0
 
-    def run(self, effort: float = 1.0, advance: Advance = unheard) -> list[Ends]:
+    def run(self, advance: Advance = unheard) -> list[Ends]:
         """The best points of free runs and, if those do not explain the record, of nudged ones."""
         empty = np.zeros((0, len(self.problem.names)))
         free, nudged = Ends(empty, empty[:, 0], 0.0), Ends(empty, empty[:, 0], self.nudging)
-        for turn in range(rounds := math.ceil(_MOST_ROUNDS * effort)):
+        for turn in range(rounds := math.ceil(_MOST_ROUNDS * self.effort)):
             advance(turn / rounds)
             before = free.costs[:1].sum() or np.inf
             drawn = self.sampler.drawn(turn > 0, free.points[:1])
@@ -113,9 +113,9 @@ class StartSearch:
                     free = self._descend(free.points, 0.0)
             free = self._in_proportion(free)
             self.settled = self._is_settled(free)
-            if self.settled and turn + 1 >= effort:
+            if self.settled and turn + 1 >= self.effort:
                 return [free]
-            if stalled and turn + 1 >= 3 * effort:
+            if stalled and turn + 1 >= 3 * self.effort:
                 break
         if not (found := [ends for ends in (free, nudged) if len(ends.points)]):
             raise NotConverged("no start gave a run that stays finite")

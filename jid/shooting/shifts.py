@@ -42,6 +42,16 @@ def shift_traces(fit: MultipleShooting) -> tuple[np.ndarray, np.ndarray, np.ndar
     return channels, at_samples.reshape(len(at_gaps), rows, len(channels)), at_gaps / _SMALL
 
 
+def blur_traces(fit: MultipleShooting) -> np.ndarray:
+    """What each sensor's second difference adds to the residuals: a lag's effect to second order."""
+    sensors, units = len(fit.noise), fit.units * fit.noise
+    found = np.zeros((*fit.solution.residuals.shape, sensors))
+    for sensor in range(sensors):
+        bends = (_advance(fit, sensor, _SMALL) + _advance(fit, sensor, -_SMALL)) / _SMALL**2
+        found[fit.segments.inside, sensor, sensor] = np.nan_to_num(bends / units[:, sensor])
+    return found.reshape(len(found), -1, sensors)
+
+
 def realigned(track: Track, fit: MultipleShooting, lateness: np.ndarray) -> Track:
     """The `track` as if every channel were on time, by what the `fit` does between its samples."""
     observed, sensors = track.observed.copy(), track.observed.shape[1]

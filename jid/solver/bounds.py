@@ -173,7 +173,7 @@ def judge(
         moves, steady = _drift(G, inverse, shapes, left, row_noise / scaled.rows**0.5 + EPS**2)
         terms = terms._replace(slow=xp.maximum(terms.slow, moves))
     if scaled.lags is not None:
-        late = _late(scaled, vectors, inverse, left, size + residual.known, gain)
+        late = _late(scaled, vectors, inverse, left, SAFETY * size + residual.known, gain)
         terms = terms._replace(late=late)
     if scaled.alternatives is not None:
         moves = abs(inverse @ (scaled.alternatives @ vectors)).sum(axis=0)
@@ -274,8 +274,8 @@ def _late(
 ) -> NumArray:
     """How far the channels' lags may move each fit.
 
-    A lag's shape is made of the noisy samples too, so only a trace as large as the whole residual,
-    the `limit`, rules it out.
+    A lag's shape is made of the noisy samples too, and their noise alone may leave as large a trace
+    as the whole residual. So only one that passes the `limit` rules a lag out.
     """
     assert scaled.lags is not None
     xp, G, shapes = namespace(vectors), scaled.columns[:, : scaled.terms], scaled.lags @ vectors
