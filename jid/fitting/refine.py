@@ -159,14 +159,15 @@ def _refined(fit: Fit, optimum: Optimum, blind: bool) -> Fit:
     allowed = np.concatenate([each.error_bounds for each in fit.equations])
     moves = abs(summary.point[: ends[-1]] - weak_values)
     refuted = bool(np.any(moves > allowed + optimum.ruling.linear_bounds[: ends[-1]]))
+    exact = bool(np.all(optimum.best.noise == optimum.best.levels.least))
     for weak, end in zip(fit.equations, ends, strict=True):
         places = slice(end - len(weak.terms), end)
         values, moved = summary.point[places], weak.error_bounds + moves[places]
         equation = replace(weak, coefficients=values, error_bounds=moved, refined=True)
         if stands and _independent(weak, optimum):
             bounds = summary.bounds[places]
-            if refuted:
-                # One of the two certificates is wrong, so the bounds cover both.
+            if refuted or exact:
+                # One certificate is wrong, or only the weak one knows the error of fixed steps.
                 bounds = np.maximum(bounds, np.where(np.isinf(moved), 0.0, moved))
             elif residual.slow:
                 # A slow residual leaves the trajectory's bounds far wider than they need be.

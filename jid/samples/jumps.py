@@ -1,7 +1,6 @@
 """Steps in which a state jumps, as at a dose, an impact or a reset.
 
 A jump in the derivative of order j makes j + 1 neighbouring derivatives of the next order stand out
-from jid.runtime.arrays import NumArray
 from those on both sides. A kink stands out from one side only, and an outlier is too rough beside.
 """
 

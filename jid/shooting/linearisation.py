@@ -11,7 +11,7 @@ from scipy.linalg import qr
 from jid.runtime.arrays import norm, ratio
 from jid.runtime.linalg import triangle
 from jid.shooting.likelihood import MultipleShooting
-from jid.shooting.shifts import blur_traces, shift_traces
+from jid.shooting.shifts import lag_traces, shift_traces
 from jid.solver.margins import CHANCE, DRIFT, LATE, SAFETY
 from jid.solver.nonlinear import separated
 
@@ -64,7 +64,7 @@ class Linearisation:
         slopes = np.hstack([self.slopes, self.gaps])
         moves = self.root @ (self.root.T @ (slopes.mT @ self.shifts).sum(axis=0))
         self.visible = self.shifts - slopes @ moves
-        self.lags = self._lags(self._settled(blur_traces(fit)))
+        self.lags = self._lags(*map(self._settled, lag_traces(fit)))
         if fit.track.lateness:
             # A lateness that was fitted is one more unknown, and takes its share of the slopes.
             self.lateness = np.take(fit.track.lateness, self.channels)
@@ -111,15 +111,19 @@ class Linearisation:
         further = np.zeros((len(left), self.gaps.shape[1] - multipliers.shape[1], left.shape[2]))
         return np.hstack([left, self.chain.slack[..., None] * multipliers, further])
 
-    def _lags(self, blurs: np.ndarray) -> np.ndarray:
-        """Only a lag against the other channels counts. The `blurs` grow as its square."""
+    def _lags(self, onsets: np.ndarray, blurs: np.ndarray, doubts: np.ndarray) -> np.ndarray:
+        """Only a lag against the other channels counts, as far as the residual allows one."""
         count = len(self.channels)
         apart = np.linalg.svd(np.ones((1, count)))[2][1:].T
-        traces = np.linalg.svd(triangle_of(self.visible @ apart), compute_uv=False)
-        allowed = LATE / np.hypot(1.0, LATE * traces[-1] / (CHANCE * SAFETY))
+        _, traces, mixtures = np.linalg.svd(triangle_of(self.visible @ apart))
+        apart = apart @ mixtures.T
+        # A trace that is within its own error rules nothing out.
+        unsure = ratio(SAFETY * norm(doubts, (0, 1)).max(), traces).clip(max=1.0)
+        shifts = self.shifts @ apart - self.visible @ apart * unsure
+        allowed = LATE / np.hypot(1.0, LATE * np.min(traces * (1 - unsure)) / (CHANCE * SAFETY))
         # One channel that is a step late lies this far from a lag that all share.
         alone = np.sqrt(1 - 1 / count)
-        return np.dstack([LATE * alone * self.shifts @ apart, allowed**2 * blurs])
+        return np.dstack([LATE * alone * shifts, allowed * onsets, allowed**2 * blurs])
 
     def _separate(self, sizes: np.ndarray) -> None:
         upper = triangle_of(self.slopes, self.gaps)

@@ -5,7 +5,7 @@ a late sensor reads an earlier state, and a late forcing acts after its samples'
 """
 
 import numpy as np
-from scipy.interpolate import CubicSpline
+from scipy.interpolate import make_interp_spline
 
 from jid.shooting.likelihood import MultipleShooting
 from jid.shooting.responses import response
@@ -42,14 +42,22 @@ def shift_traces(fit: MultipleShooting) -> tuple[np.ndarray, np.ndarray, np.ndar
     return channels, at_samples.reshape(len(at_gaps), rows, len(channels)), at_gaps / _SMALL
 
 
-def blur_traces(fit: MultipleShooting) -> np.ndarray:
-    """What each sensor's second difference adds to the residuals: a lag's effect to second order."""
-    sensors, units = len(fit.noise), fit.units * fit.noise
-    found = np.zeros((*fit.solution.residuals.shape, sensors))
+def lag_traces(fit: MultipleShooting) -> np.ndarray:
+    """Three more traces of each sensor's lag by a step, laid out as its shift's is.
+
+    The sensor takes some samples to fall behind at a run's start, and it blurs the signal. Last
+    comes the error of the shift's own trace, which rests on a spline.
+    """
+    track, sensors, units = fit.track, len(fit.noise), fit.units * fit.noise
+    found = np.zeros((3, *fit.solution.residuals.shape, sensors))
+    firsts = track.firsts.repeat(track.lengths)
     for sensor in range(sensors):
-        bends = (_advance(fit, sensor, _SMALL) + _advance(fit, sensor, -_SMALL)) / _SMALL**2
-        found[fit.segments.inside, sensor, sensor] = np.nan_to_num(bends / units[:, sensor])
-    return found.reshape(len(found), -1, sensors)
+        ahead, behind = (_advance(fit, sensor, side * _SMALL) / _SMALL for side in (1, -1))
+        onset = ahead[firsts] * np.exp(firsts - np.arange(len(firsts)))
+        doubt = ahead - _advance(fit, sensor, _SMALL, degree=5) / _SMALL
+        for kind, trace in zip(found, (onset, (ahead + behind) / _SMALL, doubt), strict=True):
+            kind[fit.segments.inside, sensor, sensor] = np.nan_to_num(trace / units[:, sensor])
+    return found.reshape(3, found.shape[1], -1, sensors)
 
 
 def realigned(track: Track, fit: MultipleShooting, lateness: np.ndarray) -> Track:
@@ -65,7 +73,9 @@ def realigned(track: Track, fit: MultipleShooting, lateness: np.ndarray) -> Trac
     return track._replace(observed=observed, forcings=forcings, lateness=tuple(lateness.tolist()))
 
 
-def _advance(fit: MultipleShooting, sensor: int, since: float, until: float = 0.0) -> np.ndarray:
+def _advance(
+    fit: MultipleShooting, sensor: int, since: float, until: float = 0.0, degree: int = 3
+) -> np.ndarray:
     """How far the fitted sensor moves between these numbers of steps before each sample."""
     track = fit.track
     fitted, found = fit.fitted[:, sensor], np.zeros(len(track.times))
@@ -74,6 +84,7 @@ def _advance(fit: MultipleShooting, sensor: int, since: float, until: float = 0.
         # Replicates share a time, and their fitted value.
         knots, firsts = np.unique(times, return_index=True)
         if len(knots) > 1:
-            curve, step = CubicSpline(knots, fitted[read[firsts]]), np.median(np.diff(knots))
+            curve = make_interp_spline(knots, fitted[read[firsts]], min(degree, len(knots) - 1))
+            step = np.median(np.diff(knots))
             found[read] = curve(times - until * step) - curve(times - since * step)
     return found

@@ -57,6 +57,22 @@ def test_errors_that_the_terms_hide_well_are_covered(kind, seed, index):
     assert max(outcome.share for outcome in outcomes(case, ("identify", "select"))) <= 1
 
 
+@pytest.mark.parametrize(
+    ("kind", "seed", "index"),
+    [
+        ("late channel", 51, 6),
+        ("late channel", 52, 369),
+        ("lagging sensor", 51, 39),
+        ("late channel", 53, 1),
+        ("feedthrough", 52, 76),
+        ("fixed steps", 51, 21),
+    ],
+)
+def test_errors_that_leave_no_trace_are_covered_after_refinement_too(kind, seed, index):
+    found = outcomes(error_kinds.attempt(kind, seed, index), ("identify", "refine"))
+    assert all(outcome.status == "certified" and outcome.share <= 1 for outcome in found)
+
+
 @pytest.mark.parametrize("kind", ["white", "correlated"])
 def test_intervals_cover_as_they_should(kind):
     assert 0.9 <= coverage(sliced(kind, 60)) <= 0.99
