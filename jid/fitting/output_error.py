@@ -10,11 +10,14 @@ from jid.formula.dynamics import Dynamics
 from jid.models.equation import with_factor
 from jid.models.fit import Fit
 from jid.models.replay import along_samples, between_jumps
+from jid.runtime.arrays import norm, ratio
 from jid.samples.outliers import tamed
 from jid.samples.samples import Samples
 from jid.shooting.track import Recording
+from jid.solver.bounds import beyond
 from jid.solver.certificate import Status
 from jid.solver.jackknife import jackknife_factor
+from jid.solver.margins import CHANCE, SAFETY
 
 # As shares of an output's spread: the error of a run that diverged, and the least noise.
 _DIVERGED, _LEAST_NOISE = 30.0, 1e-10
@@ -43,6 +46,12 @@ def by_output_error(fit: Fit, field: Dynamics, runs: Sequence[Samples]) -> Fit:
             f"A whole run diverges or is chaotic, so this was fitted in runs of {_SHORT} samples."
         )
     values, factor = run.fitted(values)
+    if field.inputs and run is not short and run.is_fed_back(values):
+        # Feedback biases a free run. The weak fit's errors count that, so it tells how much.
+        moves, errors = values - weak, np.linalg.norm(factor, axis=1)
+        doubts = np.concatenate([each.standard_errors for each in fit.equations])
+        bias = beyond(np.hypot(moves, np.nan_to_num(doubts, posinf=0.0)), SAFETY * errors)
+        factor = np.column_stack([factor, np.diag(bias)])
     ends, equations = np.cumsum([len(each.terms) for each in fit.equations])[:-1], []
     for each, found, rows in zip(
         fit.equations, np.split(values, ends), np.split(factor, ends), strict=True
@@ -88,6 +97,18 @@ class _OutputError:
     def is_chaotic(self, values: np.ndarray) -> bool:
         change = self._misses(values * (1 + _NUDGE)) - self._misses(values)
         return bool(abs(change).max() > _CHAOTIC)
+
+    def is_fed_back(self, values: np.ndarray) -> bool:
+        """Whether an input answers the run's misses, at once or a step later."""
+        piece = max(self.pieces, key=lambda each: len(each.times))
+        (run,) = along_samples(self.field.with_values(values), [[piece]], None, self.timing)
+        inputs = piece.columns(self.field.inputs)[np.searchsorted(piece.times, run.times)]
+        misses, steps = (
+            ratio(changes := np.nan_to_num(np.diff(series, axis=0)), norm(changes))
+            for series in (run.observed - run.simulated, inputs)
+        )
+        links = np.array([misses.T @ steps, misses[:-1].T @ steps[1:]])
+        return bool(np.any(abs(links) * np.sqrt(len(steps)) > SAFETY * CHANCE))
 
     def fitted(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The coefficients, and a factor of their covariance."""

@@ -1,15 +1,49 @@
 """In a law in discrete time, how much of the residual is the sensors' and how much a disturbance's.
 
 A sensor's noise is in the terms too, so it biases the fit and may cost rank. A disturbance does
-neither. Only the first enters several steps' equations, and so correlates their residuals.
+neither. Only the first enters several steps' equations, and so correlates their residuals. But a
+disturbance that lasts for several steps is in the terms too, through the state that it has moved.
 """
 
 import numpy as np
 
-from jid.runtime.arrays import NumArray, hashed, norm, ratio, signs
+from jid.runtime.arrays import EPS, NumArray, hashed, namespace, norm, ratio, signs
+from jid.runtime.backend import mapped
+from jid.runtime.linalg import left_inverse, triangle
+from jid.solver.margins import CHANCE
 from jid.solver.system import LinearSystem
 
 _SHARES, _MOST_LAG = np.linspace(0, 1, 11) ** 2, 8
+
+# The share of a disturbance that fades in one step is tried between these two.
+_BRIEF, _LASTING = 1.0, 0.004
+
+
+def lasting_bias(columns: NumArray, weights: NumArray, terms: int, count: int) -> NumArray:
+    """As `accumulated` in `Uncertainty`: the bias from a disturbance that outlasts a step.
+
+    Each row, less a share of the one before, is rid of a disturbance that keeps this share. Each
+    draw is the move of the fit under one share, weighed by how likely that is.
+    """
+    xp, width = namespace(columns), columns.shape[1]
+    sizes, pairs = norm(weights[:, None] * columns), xp.minimum(weights[1:], weights[:-1])
+    unit = xp.nan_to_num(ratio(columns, sizes))
+    upper = triangle(pairs[:, None] * xp.hstack([unit[1:], unit[:-1]]))
+
+    def fitted(kept: NumArray) -> NumArray:
+        """The coefficients, and below them the size of each residual."""
+        G, b = xp.split(upper[:, :width] - kept * upper[:, width:], [terms], axis=1)
+        fits = left_inverse(xp.concatenate([G, EPS**0.75 * np.eye(terms)]))[:, :-terms] @ b
+        return xp.concatenate([fits, norm(b - G @ fits)[None] + EPS**0.75])
+
+    found = mapped(fitted, xp.asarray(1 - np.geomspace(_BRIEF, _LASTING, count)))
+    spare = xp.maximum((pairs > 0).sum() - terms - 1, 0)
+    # With no input, a lasting disturbance and a slow state could change places, so it needs proof.
+    logs = -spare * xp.log(found[:, -1]) + (CHANCE + 1) ** 2 / 2 * (np.arange(count) == 0)[:, None]
+    chances = xp.exp(logs - logs.max(axis=0))
+    moves = unit[:, :terms] @ (found[:, :-1] - found[0, :-1]) * sizes[terms:]
+    moves = moves * xp.sqrt(count * chances / chances.sum(axis=0))[:, None]
+    return xp.pad(moves, ((0, 0), (0, 0), (terms, 0)))
 
 
 def with_disturbance(system: LinearSystem) -> NumArray:

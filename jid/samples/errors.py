@@ -8,6 +8,7 @@ from jid.formula.expression import Name, evaluate, leaves
 from jid.runtime.arrays import EPS, NumArray, golden_fractions, norm, quantile_where, ratio, stepped
 from jid.runtime.backend import each, stop_gradient
 from jid.runtime.sparse import along
+from jid.samples.disturbance import lasting_bias
 from jid.samples.draws import NUDGE
 from jid.samples.feedthrough import feedthrough
 from jid.samples.integrators import smooth_error, trends, unseen_bias
@@ -56,6 +57,9 @@ def uncertainty(form: SampleForm, duration: NumArray) -> Uncertainty:
     if not any(formula.orders):
         # No integrator acts on an equation without derivatives.
         bias = stepping = xp.zeros(())
+    lasting = None
+    if formula.discrete and not formula.homogeneous and len(random):
+        lasting = lasting_bias(raw, weights, len(formula.terms), len(random))
     alternatives = [*undone(form), *feedthrough(form)]
     return Uncertainty(
         weights=weights,
@@ -70,6 +74,7 @@ def uncertainty(form: SampleForm, duration: NumArray) -> Uncertainty:
         deviation=deviation,
         drift=shapes,
         colour=xp.asarray(worst.colour),
+        accumulated=lasting,
         slow=slow,
         lags=lag_shapes(form, xp.maximum(loudest, worst.filtered)),
         alternatives=xp.stack(alternatives) if alternatives else None,

@@ -1,6 +1,7 @@
 """Refining a model with shifts agrees with SciPy's fit of the same free run."""
 
 import numpy as np
+import pytest
 from scipy.optimize import curve_fit
 from scipy.signal import lfilter
 
@@ -47,3 +48,23 @@ def test_an_ode_with_a_late_input():
     (equation,) = refined(data, "dt(x) ~ x + u(t - 4)", ["u"]).equations
     assert (abs(equation.coefficients - [-0.1, 0.3]) < 4 * equation.standard_errors).all()
     assert equation.standard_errors.max() < 0.003
+
+
+@pytest.mark.parametrize("controlled", [False, True])
+@pytest.mark.parametrize("kept", [0.5, 0.95, 0.99])
+def test_a_lasting_disturbance_is_in_the_bounds_and_the_errors(controlled, kept):
+    scores = []
+    for seed in range(4):
+        random, y, u, total = np.random.default_rng(seed), [0.0], [], 0.0
+        loads = lfilter([1], [1, -kept], 0.1 * random.normal(size=400))
+        for target, load in zip(np.repeat(random.normal(size=10), 40), loads, strict=True):
+            total += target - y[-1]
+            u.append(1.5 * (target - y[-1]) + 0.2 * total if controlled else 2 * target)
+            y.append(0.9 * y[-1] + 0.2 * u[-1] + load)
+        data = jid.Samples({"t": np.arange(400.0)}, {"y": y[:-1], "u": u})
+        weak = jid.identify(data, "y(t + 1) ~ y + u", inputs=["u"])
+        for (equation,) in (weak.equations, jid.refine(weak, data).equations):
+            errors = abs(equation.coefficients - [0.9, 0.2])
+            assert (errors <= equation.error_bounds).all()
+            scores.append(max(errors / equation.standard_errors))
+    assert np.median(scores) < 2
