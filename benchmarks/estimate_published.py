@@ -43,7 +43,7 @@ def pinene(folder: Path, key: jax.Array) -> None:
     )
     known = dict(zip(model.starts, [100, 0, 0, 0, 0], strict=True))
     rates = dict(zip(model.parameters, [5.926e-5, 2.963e-5, 2.047e-5, 27.45e-5, 4e-5], strict=True))
-    for noise in (None, 0.75):
+    for noise in (None, "sigma"):
         print(f"With noise={noise}:")
         fit = jid.estimate(model, folder / "alpha_pinene.csv", known=known, noise=noise, key=key)
         against(fit, rates)

@@ -55,17 +55,17 @@ def nominal(name: str, path: Path) -> dict:
 
 
 def fitted(name: str, path: Path, seed: int, effort: float) -> dict:
-    start = time.process_time()
-    fit = jid.estimate(jid.read_petab(path), key=jax.random.key(seed), effort=effort)
-    references = REFERENCES.get(name, ["?"])
+    start, problem = time.process_time(), jid.read_petab(path)
+    fit = jid.estimate(problem, key=jax.random.key(seed), effort=effort)
+    seconds, references = time.process_time() - start, REFERENCES.get(name, ["?"])
     return {
         "problem": name,
-        "jid": f"{-fit.log_likelihood:.2f}",
+        # A new run at the fitted values, so that the figure does not rest on the search's own.
+        "jid": f"{-problem.log_likelihood(fit.values):.2f}",
         "best known": min(references),
         "pyPESTO": references[-1],
-        "CPU s, with reading and compiling": f"{time.process_time() - start:.0f}",
+        "CPU s": f"{seconds:.0f}",
         "starts": "{} of {}".format(*fit.summary.starts),
-        "status": fit.status,
     }
 
 
@@ -93,5 +93,6 @@ if __name__ == "__main__":
     }
     if options.nominal or every:
         show("At the nominal values", [nominal(*pair) for pair in paths.items()])
-    for pair in paths.items() if options.fit or every else ():
-        print(fitted(*pair, options.seed, options.effort), flush=True)
+    if options.fit or every:
+        rows = [fitted(*pair, options.seed, options.effort) for pair in paths.items()]
+        show("Fitted with no guess; the time includes reading and compiling", rows)

@@ -21,8 +21,6 @@ from jid.samples.weak_form import SampleForm
 from jid.solver.lags import projection
 from jid.solver.margins import CHANCE, CLEARLY_WORSE, COMPUTED, FADE, FEWEST, LATE, SAFETY
 
-Timings = tuple[Timing, ...]
-
 # A longer lag is a delay, which belongs in the formula.
 _LONGEST = 1.25
 _MOST_EVALUATIONS = 6

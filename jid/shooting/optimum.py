@@ -34,7 +34,7 @@ _LINEAR_REACH = 10.0
 DECISIVE = 5.0
 # A channel that is more steps late than this needs a delay in the model.
 _FARTHEST = 2.0
-# The work that profiles may take, as `Segments` counts it: some seconds, and so many times the fit's.
+# The work that profiles may take, as `Segments` counts it: some seconds, plus so many fits'.
 PROFILING, _AGAIN = 1.5e8, 10
 
 
