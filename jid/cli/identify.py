@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+import shlex
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -122,7 +124,16 @@ def identify(
             # A fit that was refined here no longer holds the search.
             search = [*ranking.warnings, ranking.text(fit.refined)] if ranking else []
             parts = [_summary(runs), str(fit), *([] if fit.ranking else search)]
-            typer.echo("\n\n".join(filter(None, [*parts, _validation(scores, horizon)])))
+            report = "\n\n".join(filter(None, [*parts, _validation(scores, horizon)]))
+            # The search does not know that it saw only a part of the record.
+            part = {"--from": start, "--to": end, "--columns": ",".join(columns or ()) or None}
+            typer.echo(_with_options(report, part))
+
+
+def _with_options(report: str, options: Mapping[str, float | str | None]) -> str:
+    texts = {n: f"{x:.15g}" if isinstance(x, float) else x for n, x in options.items()}
+    more = "".join(f" {name} {shlex.quote(text)}" for name, text in texts.items() if text)
+    return re.sub(r"(?m)^To fit it again: .*", lambda line: line[0] + more, report)
 
 
 def _print_json(

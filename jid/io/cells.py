@@ -4,9 +4,11 @@ import math
 import re
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import pandas as pd
 
-from jid.io.layout import header_of, is_value, layout_of, step_in
+from jid.io.layout import header_of, is_value, layout_of
+from jid.io.steps import step_in
 from jid.samples.line import MIN_SAMPLES
 
 MOST_COLUMNS, EXAMINED_ROWS = 2_000, 600
@@ -34,8 +36,7 @@ def table_in(
     """
     top = grid[:EXAMINED_ROWS].map(_plain).dropna(how="all")
     start, valued, beside = layout_of(top)
-    step = step_in(top[:start]) or step_in(top[beside])
-    top = top.drop(columns=beside)
+    settings, top = (top[:start], top[beside]), top.drop(columns=beside)
     lower = top[max(start, len(top) // 2) :]
     width = int(lower[lower.map(is_value).any(axis=1)].notna().any().sum())
     # Above the data, Na is sodium.
@@ -54,22 +55,17 @@ def table_in(
     footer = (bare.count(axis=1) == 1) & (bare.index > values.last_valid_index())
     values = values.drop(bare.index[footer | ~bare.map(is_value).any(axis=1)])
     for place in values:
-        cells, known = body[place], values[place].notna()
-        unread = cells[known.index[~known]].map(_plain).dropna()
-        # Many readings beside a few kinds of mark, such as <LOQ, are still readings.
-        if (
-            len(unread) > known.sum()
-            and not unread.nunique() < MIN_SAMPLES <= values[place].nunique()
-            and not unread[:20].astype(str).str.match(r"[^\s:]*\d \D+$").all()
-        ):
-            values[place] = (cells.map(_plain) if known.any() else unread).astype(object)
-        elif len(unread):
-            raise ValueError(
-                f"{grid.index.name} {unread.index[0]}, column {header.get(place, place + 1)!r}: "
-                f"{str(unread.iloc[0])[:40]!r} is not a number."
-            )
-    values = values.dropna(axis=1, how="all")
-    values.attrs["step"] = step
+        values[place] = _or_text(values[place], body[place], header.get(place, place + 1))
+    values = _without_totals(values.dropna(axis=1, how="all"))
+
+    def number(word: str) -> float:
+        """Where both marks would do, as in 2,000, the data must show which is meant."""
+        found = {each: _numbers(pd.Series([word]), each)[0] for each in (mark, *".,")}
+        shown = decimal or "," not in word or any(mark in str(x) for x in lower.to_numpy().flat)
+        sizes = [size for size in found.values() if not math.isnan(size)]
+        return sizes[0] if len(sizes) == 1 or (sizes and shown) else math.nan
+
+    values.attrs["step"] = step_in(settings[0], number) or step_in(settings[1], number)
     if header.empty:
         return values
     if numbered and separator == " " and values.columns[-1] == len(header):
@@ -86,6 +82,35 @@ def table_in(
             "Decimal commas in a comma-separated file need quotation marks."
         )
     return values.loc[:, : header.index[-1]].rename(columns=lambda place: header.get(place, ""))
+
+
+def numbers_in(cells: pd.Series) -> pd.Series:
+    """A DataFrame's column, which a mark such as "." for a missing value may have left as text."""
+    if pd.api.types.infer_dtype(cells) not in ("string", "mixed", "mixed-integer"):
+        return cells
+    if not cells[:EXAMINED_ROWS].map(pd.api.types.is_scalar).all():
+        return cells
+    values = pd.to_numeric(cells.astype(object), "coerce")
+    return _or_text(values, cells, cells.name) if values.count() else cells
+
+
+def _or_text(values: pd.Series, cells: pd.Series, name: object) -> pd.Series:
+    """The `values` that were read from the `cells`, unless those are mostly text."""
+    known = values.notna()
+    unread = cells[known.index[~known]].map(_plain).dropna()
+    # Many readings beside a few kinds of mark, such as <LOQ, are still readings.
+    if (
+        len(unread) > known.sum()
+        and not unread.nunique() < MIN_SAMPLES <= values.nunique()
+        and not unread[:20].astype(str).str.match(r"[^\s:]*\d \D+$").all()
+    ):
+        return (cells.map(_plain) if known.any() else unread).astype(object)
+    if len(unread):
+        raise ValueError(
+            f"{cells.index.name} {unread.index[0]}, column {name!r}: "
+            f"{str(unread.iloc[0])[:40]!r} is not a number."
+        )
+    return values
 
 
 def _plain(cell: object) -> object:
@@ -107,6 +132,23 @@ def _without_summary(body: pd.DataFrame, valued: pd.Series) -> pd.DataFrame:
                 break
         count += 1
     return body[: len(body) - count] if count < len(body) / 2 else body
+
+
+def _without_totals(values: pd.DataFrame) -> pd.DataFrame:
+    """With no word before them, the last rows are a summary if they start with sums or means."""
+    numbers, gaps = values.select_dtypes(float), np.diff(values.index)
+    for end in range(max(len(values) - 3, MIN_SAMPLES), len(values)):
+        row = numbers.iloc[end].dropna()
+        above = numbers.iloc[:end][row.index]
+        sums, means = (np.isclose(row, x, 0.005, 0) for x in (above.sum(), above.mean()))
+        # A reading may be near a small sum or a mean by chance, so those need further signs.
+        large = (sums & (row.abs() > 3 * above.abs().max())).any()
+        blank = values.iloc[:, 0].isna()
+        apart = gaps[end - 1] > np.median(gaps) or (blank.iloc[end] and not blank.iloc[:end].any())
+        summed = (large or means.all()) if apart else (large and sums.all() and len(row) > 1)
+        if summed and 0 < len(row) == values.iloc[end].count():
+            return values.iloc[:end]
+    return values
 
 
 def _decimal_mark(rows: pd.DataFrame, separator: str) -> str:

@@ -17,6 +17,7 @@ import scipy.io
 
 from jid.io import tabular
 from jid.io.arrays import MOST_NUMBERED, runs_among
+from jid.io.cells import numbers_in
 from jid.io.datasets import hdf5_arrays, hdf5_datasets, runs_of_xarray
 from jid.io.options import ReadOptions
 from jid.io.series import Series
@@ -58,6 +59,8 @@ def from_object(
         names = [name or "time" for name in source.index.names]
         source = source.reset_index(names=names, allow_duplicates=True)
     source = source.reset_index(drop=True).infer_objects().rename_axis("Row")
+    for place in range(source.shape[1]):
+        source.isetitem(place, numbers_in(source.iloc[:, place]))
     source.attrs = {}
     return series_of(source, options)
 

@@ -30,7 +30,19 @@ class Grouping(NamedTuple):
     values: str | None
 
 
-def grouping_of(table: pd.DataFrame, times: pd.Series | None, given: Grouping) -> Grouping:
+def subjects_in(table: pd.DataFrame, times: pd.Series, stamped: bool) -> list[str]:
+    """The columns that label runs even if each has one row. A plural is a count, not a label."""
+    found = [n for n in table if RUN.fullmatch(n) and n[-1] not in "sS" and table[n].nunique() > 1]
+    paces = times.diff().dropna() / times.diff().median()
+    logged = stamped or ((abs(paces - 1) < 0.2).mean() > 0.8 and paces.min() >= 0)
+    # A bare ID may just number the rows of a logger, or those that have other labels.
+    numbering = logged or len(found) > 1 or any(map(_NAMES.fullmatch, table))
+    return [name for name in found if name.lower() != "id" or not numbering]
+
+
+def grouping_of(
+    table: pd.DataFrame, times: pd.Series | None, given: Grouping, subjects: list[str]
+) -> Grouping:
     """Whatever is not `given` follows from the names of the columns, and from their labels."""
     run, names, values = given
     # Where the times start again, a run may be as short as one row.
@@ -40,7 +52,8 @@ def grouping_of(table: pd.DataFrame, times: pd.Series | None, given: Grouping) -
         column = table[name]
         whole = column.dtype.kind != "f" or not (column % 1).any()
         most = len(column) - 1 if restarts and RUN.fullmatch(name) else len(column) / 4
-        return whole and 1 < column.nunique() <= most and name not in (names, values)
+        repeats = name in subjects or 1 < column.nunique() <= most
+        return whole and repeats and name not in (names, values)
 
     labels = list(filter(is_label, table))
     keys = run or [name for name in labels if RUN.fullmatch(name)]

@@ -8,15 +8,12 @@ import numpy as np
 import pandas as pd
 
 from jid.io.names import TIME_NAMES, short_names
+from jid.io.steps import names_step
 
 _UNITS = re.compile(
     r"[(\[].*[)\]]|.*[/^°%:].*|[-+\d.eE]*|[mµunkM]?(s|m|V|A|N|g|W|J|Hz|Pa|K|C|T|M|[lL]|mol)"
     r"|sec|min|h|d|days?|years?|rad|rpm|bar|cm|Nm|ppm|a\.?u\.?"
     r"|(?i:deg ?[CF]?|celsius|kelvin|volts?|amps?|second|(met|lit)(er|re)s?|percent)"
-)
-_STEP = re.compile(
-    r"(?i)(delta_?[xt]|dt|[xt]?_?inc(rement)?|h_?resolution|time_?step|sampl(e|ing)_?(interval|period))"
-    r"|sampl(e|ing)_?(?P<rate>rate|freq|frequency)"
 )
 
 
@@ -86,6 +83,7 @@ def header_of(
     """The last row of names, which may stand above rows of units. A remark may be that row."""
     rows = [row.dropna().astype(str).str.removesuffix(".0") for _, row in above.iterrows()]
     full = [row for row in rows if len(row) > 1 or (len(row) >= width - 1 <= row.index[0])]
+    full = [row for row in full if not (names_step(row.iloc[0]) and row.map(is_value).any())]
     full = full if any(len(row) >= least for row in full) else []
     spoken = dict.fromkeys(tuple(row) for row in remarks if len(row) == width)
     full = full or [pd.Series(row).str.strip(' "') for row in spoken]
@@ -95,27 +93,21 @@ def header_of(
         timed = _names_time(upper) and not upper.map(is_value).any()
         if (
             len(upper) >= max(width, len(header))
-            and not _names_time(header)
+            and not (_names_time(header) or _is_setting(upper))
             and (timed or units >= 0.6)
         ):
             header = upper
     return header
 
 
+def _is_setting(row: pd.Series) -> bool:
+    """A name and a number, which may have a unit."""
+    numbers = [bool(re.match(r"[-+.]*\d[-+.,\deE]*( |$)", cell)) for cell in row]
+    return numbers in ([False, True], [False, True, False]) and not _names_time(row)
+
+
 def _names_time(row: pd.Series) -> bool:
     """By more than a unit such as seconds."""
     names = short_names([cell for cell in row if isinstance(cell, str)])
-    return any(pattern.fullmatch(name) for pattern in TIME_NAMES[:4] for name in names)
-
-
-def step_in(settings: pd.DataFrame) -> float | None:
-    """The time between rows, if a setting gives it or the rate, next to or under its name."""
-    cells = np.pad(settings.to_numpy(object), ((0, 1), (0, 1)), constant_values=np.nan)
-    for (row, column), cell in np.ndenumerate(cells):
-        name, inline, *_ = *re.split("[=:,;]", str(cell), maxsplit=1), ""
-        if isinstance(cell, str) and (setting := _STEP.fullmatch(short_names([name])[0])):
-            for value in (inline, cells[row, column + 1], cells[row + 1, column]):
-                number = re.fullmatch(r" ?\+?(\d*[.,]?\d+(?:[eE][-+]?\d+)?) ?(s|Hz)?", str(value))
-                if number and (size := float(number[1].replace(",", "."))):
-                    return 1 / size if setting["rate"] else size
-    return None
+    dated = bool(re.match("(?i)y+ mm dd", " ".join(names)))
+    return dated or any(pattern.fullmatch(name) for pattern in TIME_NAMES[:4] for name in names)

@@ -1,5 +1,6 @@
 """`Series`: one run as its table has it, and how that becomes `Samples`."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -23,11 +24,13 @@ class Series(NamedTuple):
         times: They never fall. Rows of one time stay apart, in the order in which they were logged.
         columns: Floats for each time, with NaN for an empty cell; or a single number.
         label: What the table calls this run, if it has several.
+        traits: The cells that hold for the whole run, in columns of text or of its label.
     """
 
     times: np.ndarray
     columns: dict[str, np.ndarray]
     label: str = ""
+    traits: Mapping[str, object] = {}
 
     def samples(self) -> Samples:
         """With one row for each time."""

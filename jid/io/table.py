@@ -7,7 +7,7 @@ import pandas as pd
 
 from jid.io.cells import EXACT
 from jid.io.clock import advances, time_column, times_in, with_words_joined
-from jid.io.grouping import Grouping, grouping_of, runs_in
+from jid.io.grouping import Grouping, grouping_of, runs_in, subjects_in
 from jid.io.names import INDEX, TIME_NAMES, matching, short_names
 from jid.io.options import ReadOptions
 from jid.io.series import Series
@@ -33,7 +33,9 @@ def series_of(table: pd.DataFrame, options: ReadOptions) -> list[Series]:
     starts = [k for k in starts if advances(table.iloc[:, k])]
     chosen = options.time or options.dt or options.run or options.names or options.values
     if not chosen and starts[1:] and min(np.diff([-2, *starts, len(headers)])) > 1 > starts[0]:
-        return [_on_own_clocks(table, starts, options)]
+        runs = runs_in(table, ["run"] if "run" in table else [])
+        own = list(table.columns[starts])
+        return [_series(_on_own_clocks(rows, own, options), label) for label, rows in runs.items()]
 
     def column(wanted: str) -> str:
         found = matching(wanted, list(headers)) or matching(wanted, list(headers.values()))
@@ -49,15 +51,22 @@ def series_of(table: pd.DataFrame, options: ReadOptions) -> list[Series]:
         clocks = [table.columns[0]]
     names, values = (name and column(name) for name in (options.names, options.values))
     given = Grouping([column(name) for name in options.run_columns], names, values)
+    subjects = []
+    if options.any_order and times is not None:
+        subjects = subjects_in(table, times, clocks != [time] or table[time].dtype.kind != "f")
     table = table.drop(columns=clocks, errors="ignore")
     table = table.astype(dict.fromkeys(table.select_dtypes("integer"), float))
     free = [n for n in table.select_dtypes("floating") if n not in (*given.keys, names, values)]
     if any(headers.values()) and len(free) > 1:
-        table = table.drop(columns=[n for n in free if _keeps_count(table[n], headers[n], times)])
-    keys, names, values = grouping_of(table, times, given)
+        counters = {n for n in free if _keeps_count(table[n], headers[n], times)}
+        table = table.drop(columns=list(counters - {*subjects}))
+    keys, names, values = grouping_of(table, times, given, subjects)
+    words = table[[n for n in table if n in keys or table[n].dtype.kind == "O"]]
     variables = table[names].dropna().unique() if names else ()
     found = []
     for label, rows in runs_in(table, keys).items():
+        cells = {name: each.dropna().unique() for name, each in words.loc[rows.index].items()}
+        traits = {name: each[0] for name, each in cells.items() if len(each) == 1}
         counted = pd.Series(np.arange(len(rows), dtype=float), rows.index)
         clock = counted * step if times is None else times[rows.index]
         if names:
@@ -70,7 +79,7 @@ def series_of(table: pd.DataFrame, options: ReadOptions) -> list[Series]:
             rows = _by_time(clock, rows)
         if not any(headers.values()):
             rows.columns = [f"x{k + 1}" for k in range(rows.shape[1])]
-        found.append(_series(rows, label))
+        found.append(_series(rows, label)._replace(traits=traits))
     return found
 
 
@@ -139,8 +148,9 @@ def _keeps_count(column: pd.Series, header: str, times: pd.Series | None) -> boo
     )
 
 
-def _on_own_clocks(table: pd.DataFrame, starts: list[int], options: ReadOptions) -> Series:
+def _on_own_clocks(table: pd.DataFrame, clocks: list[str], options: ReadOptions) -> pd.DataFrame:
     """As in `time, x, time, y`: each time column serves the columns up to the next."""
+    starts = [table.columns.get_loc(name) for name in clocks]
     if any(table.iloc[:, start].dtype.kind != "f" for start in starts):
         raise ValueError("There are several columns of timestamps: choose one with --time.")
     parts = []
@@ -148,7 +158,7 @@ def _on_own_clocks(table: pd.DataFrame, starts: list[int], options: ReadOptions)
         times, rows = table.iloc[:, start], table.iloc[:, start + 1 : end]
         _require_one_run(times, rows, options.any_order)
         parts.append(_by_time(times, rows))
-    return _series(_side_by_side(parts), "")
+    return _side_by_side(parts)
 
 
 def _direction(times: pd.Series) -> int:

@@ -16,6 +16,7 @@ import pandas as pd
 
 from jid.io.aligned import with_whole_rows
 from jid.io.cells import EXACT, EXAMINED_ROWS, MOST_COLUMNS, table_in
+from jid.io.labview import as_one_table, is_labview
 from jid.runtime.messages import few
 from jid.samples.line import MIN_SAMPLES
 
@@ -44,6 +45,8 @@ Sheets = dict[str, tuple[bool, dict[int, dict[int, object]]]]
 
 def text_table(content: bytes, decimal: str | None, encoding: str | None = None) -> pd.DataFrame:
     whole = io.StringIO(_decoded(content, encoding), newline=None).read()
+    if is_labview(whole):
+        whole, decimal = as_one_table(whole), "."
     text = _STRAY_QUOTE.sub("", _RULE.sub("", _COMMENT.sub("", whole)) + "\n")
     lines = [line for line in text[:1_000_000].split("\n")[:EXAMINED_ROWS] if line.strip()]
     if _has_split_clocks(lines):

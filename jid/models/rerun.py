@@ -1,11 +1,13 @@
 """Running a fitted mechanism again: as one of its runs, along another record, or in a design."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 
 import numpy as np
 from jax.typing import ArrayLike
 
 from jid.formula.dynamics import Dynamics
+from jid.io.names import matching
 from jid.io.options import ReadOptions
 from jid.io.read import listed, read_series
 from jid.io.series import Series
@@ -28,7 +30,7 @@ _WIDEST = 0.3
 
 
 def tables_of(
-    data: object, field: Dynamics, texts: Iterable[object] = (), options: ReadOptions | None = None
+    data: object, field: Dynamics, texts: Sequence[object] = (), options: ReadOptions | None = None
 ) -> list[Table]:
     """The columns follow the letter case of the sensors, the inputs and any further `texts`."""
     sources = listed(data)
@@ -36,8 +38,31 @@ def tables_of(
         raise ValueError(f"This needs jid.Samples along the one axis {field.axis!r}.")
     if options and (options.time or options.dt) and all(isinstance(x, Samples) for x in sources):
         raise ValueError("time and dt are for files and DataFrames; Samples have their own axes.")
-    runs: Sequence[Series] = read_series(sources, [*field.sensors, *field.inputs, *texts], options)
+    runs = read_series(sources, [*field.sensors, *field.inputs, *texts], options)
+    for name in (text for text in texts if isinstance(text, str)):
+        runs = _with_trait(runs, name, coded=options is not None)
     return [Table(np.asarray(run.times, float), run.columns) for run in runs]
+
+
+def _with_trait(runs: list[Series], name: str, coded: bool) -> list[Series]:
+    """As a column. Labels of text are numbered from 0, in their order over all the runs."""
+    found = [run.traits.get(matching(name, list(run.traits)) or "") for run in runs]
+    if all(trait is None for trait in found):
+        return runs
+    if not all(isinstance(trait, Real | None) for trait in found):
+        # Only a fit may number them: another record, with other labels, would get other numbers.
+        if not coded:
+            raise ValueError(f"The column {name} holds text: put the fit's numbers in its place.")
+        # In a file of its own, a label such as F or 2 has been read as a number.
+        for place, run in enumerate(runs):
+            if len(numbers := np.unique(run.columns.get(name, []))) and np.isnan(numbers[1:]).all():
+                found[place] = numbers[0]
+        labels = sorted({str(trait) for trait in found if trait is not None})
+        found = [trait if trait is None else labels.index(str(trait)) for trait in found]
+    return [
+        run if trait is None else run._replace(columns=run.columns | {name: np.array(trait, float)})
+        for run, trait in zip(runs, found, strict=True)
+    ]
 
 
 def values_of(summary: EstimateSummary, names: Iterable[str], run: int) -> dict[str, float]:

@@ -79,6 +79,7 @@ def test_part_of_a_file_and_another_to_validate(folder):
     error = np.sqrt(np.mean((np.exp(-0.5 * t) - faster) ** 2)) / faster.std()
     assert content["validation"]["x"] == pytest.approx(error, rel=0.25)
     assert (folder / "both.png").read_bytes().startswith(b"\x89PNG")
+    assert 'again: -e "dt(x) ~ x" --from 1 --to 9 --columns t,X\n' in run(*part).stdout
     lines = run(*part, "-e", "dt(x) ~ x").stdout.splitlines()
     assert lines[0] == "Read 161 samples of x; t from 1 to 9" and lines[-1].startswith("  x: 0.")
 

@@ -211,6 +211,11 @@ AROUND = {
     ],
     "a table of settings": ["gain,offset", "1,0", "2,0", "4,1", "", "time,y", *TABLE],
     "totals": ["time,y", *TABLE, "", "Total,700", "Mean,23.3", "n,30"],
+    "sums after a blank line": ["time,y", *TABLE, "", f"217.5,{Y.sum():.1f}", "7.25,24.4"],
+    "sums right below": ["time,y", *TABLE, f"217.5,{Y.sum():.3f}"],
+    "a sum with no time": ["time,y", *TABLE, f",{Y.sum():.3f}"],
+    "a mean with no time": ["time,y", *TABLE, f",{Y.mean():.3f}"],
+    "a last reading after a blank line": ["time,y", *TABLE[:-1], "", TABLE[-1]],
     "a total by a label": ["site,time,y", *rows(K / 2, "pond,{},{}"), "Total,,700"],
     "one variable in long format": ["time,variable,value", *rows(K / 2, "{},y,{}")],
     "a counter and a clock": [
@@ -234,6 +239,111 @@ AROUND = {
 @pytest.mark.parametrize("name", AROUND)
 def test_what_stands_around_the_data(name, read):
     assert_holds(read(*AROUND[name], end=""), t=K / 2, y=Y)
+
+
+@pytest.mark.parametrize(
+    ("setting", "step"),
+    [
+        *(
+            (f"Sample rate{x}", 5e-4)
+            for x in (" (kHz),2", "_kHz,2", ",2,kHz", ",2 kS/s", ',"2,000"')
+        ),
+        *((f"Sample Interval{x}", 5e-4) for x in (" [ms],0.5", ",0.5,ms", ",500 µs", ": 500us")),
+        ("Sample rate,2 MHz", 5e-7),
+        ("Sample rate,2 mHz", 500),
+        ("Sample rate,6 /min", 10),
+        ("Sample rate,5 min", 300),
+        ("Sample rate,2,Gain,5", 0.5),
+        ("Sample rate,2\nRange,5,V", 0.5),
+        *((f"Sample rate,{x}", None) for x in ("2,rpm", "2k", "2,4", "1 min 30 s")),
+        ("Time step limit,2 s", None),
+        ("FS,10", None),
+    ],
+)
+def test_a_step_has_its_unit_or_is_asked_for(setting, step, read):
+    lines = setting, "A,V", *rows(-Y)
+    if step is None:
+        with pytest.raises(ValueError, match="--dt"):
+            read(*lines)
+    assert_holds(read(*lines, dt=None if step else 3), t=(step or 3) * K, A=-Y, V=Y)
+
+
+def test_whole_readings_do_not_show_what_a_comma_in_a_rate_means(read):
+    lines = "Sample rate;2,000", "a;b", *(f"{k % 7};{k % 5}" for k in range(30))
+    with pytest.raises(ValueError, match="--dt"):
+        read(*lines)
+    assert_holds(read(*lines, decimal=","), t=K / 2, a=K % 7, b=K % 5)
+
+
+@pytest.mark.parametrize(("name", "value"), [("Fs", np.uint16(2)), ("Tinterval", 0.5)])
+def test_a_step_beside_arrays(name, value, tmp_path):
+    scipy.io.savemat(tmp_path / "a.mat", {"y": Y, name: value})
+    np.testing.assert_array_equal(jid.read(tmp_path / "a.mat").axes["t"], K / 2)
+    scipy.io.savemat(tmp_path / "a.mat", {"y": Y, name: value, "time": K})
+    np.testing.assert_array_equal(jid.read(tmp_path / "a.mat").axes["t"], K)
+
+
+def segment(start, steps, timed):
+    head = ["", "Channels\t2", f"X0\t{start}\t{start}", "Delta_X\t{}\t{}".format(*steps)]
+    times = start + steps[0] * K if timed else [""] * 30
+    names = ["***End_of_Header***", "X_Value\ta\tb\tComment"]
+    return [*head, *names, *rows(times, "{0}\t{1}\t-{1}")]
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_labview_segments_and_channels_have_their_own_clocks(timed, read):
+    def file(starts, steps):
+        return read(*LABVIEW[:5], *(line for x in starts for line in segment(x, steps, timed)))
+
+    assert_holds(file([0, 40], [1, 1]), t=np.r_[K, 40 + K], a=np.r_[Y, Y], b=-np.r_[Y, Y])
+    for run in file([0, 0], [1, 1]):
+        assert_holds(run, t=K, a=Y, b=-Y)
+    for run in (file([0], [0.1, 0.3]), *file([0, 0], [0.1, 0.3])):
+        for name, step, values in (("a", 0.1, Y), ("b", 0.3, -Y)):
+            known = ~np.isnan(run.variables[name])
+            np.testing.assert_allclose(run.axes["t"][known], step * K)
+            np.testing.assert_allclose(run.variables[name][known], values)
+
+
+def test_the_names_of_a_date_above_their_units(read):
+    stamps = pd.date_range("2023-12-31 23:50", periods=30, freq="30s").strftime("%Y %m %d %H %M %S")
+    lines = "#YY  MM DD hh mm ss y", "#yr  mo dy hr mn s m/s", *rows(stamps, "{} {}")
+    assert_holds(read(*lines), t=30 * K, y=Y)
+
+
+def test_subjects_of_one_row_each():
+    uneven = pd.DataFrame({"ID": K + 1, "time": K**2, "y": Y})
+    even = uneven.assign(time=K)
+    for table in (uneven, uneven.assign(time=K // 3), even.rename(columns={"ID": "animal"})):
+        assert [run.columns["y"].item() for run in read_series(table)] == list(Y)
+    stamped = uneven.assign(time=pd.to_datetime(K**2, unit="s"))
+    for table in (even, stamped, uneven.rename(columns={"ID": "animals"})):
+        assert len(read_series(table)) == 1
+    assert len(read_series(uneven.assign(run=K // 15))) == 2
+
+
+def test_a_frame_with_marks_for_missing_values():
+    table = pd.DataFrame({"t": K, "y": [".", *map(str, Y[1:])], "note": "calm"})
+    assert_holds(jid.read(table), t=K, y=np.r_[np.nan, Y[1:]])
+    assert table.y[0] == "."
+    with pytest.raises(ValueError, match="Row 0, column 'y': 'BLQ' is not a number"):
+        jid.read(table.replace(".", "BLQ"))
+
+
+def test_a_column_of_text_groups_the_runs(tmp_path):
+    sexes, t = {"M": 0.5, "F": 0.2}, K / 4
+    parts = [
+        pd.DataFrame(
+            {"ID": k, "t": t, "sex": sex, "x": np.exp(-sexes[sex] * t) + 1e-4 * np.sin(K**2)}
+        )
+        for k, sex in enumerate("MFM")
+    ]
+    paths = [tmp_path / f"{k}.csv" for k in range(3)]
+    for part, path in zip(parts, paths, strict=True):
+        part.to_csv(path, index=False)
+    for data in (pd.concat(parts), paths):
+        fit = jid.estimate(jid.Mechanism("dt(x) = -k*x"), data, per_run={"k": "SEX"})
+        assert [fit.values["k[0]"], fit.values["k[1]"]] == pytest.approx([0.2, 0.5], rel=1e-2)
 
 
 def test_settings_beside_the_data(read):
