@@ -99,6 +99,7 @@ def estimate(
                 model.field,
                 columns_among(doses, known, noise, per_run),
                 ReadOptions(time, dt, run=run),
+                groups=columns_among(None, per_run),
             )
             conditions = Conditions(known, per_run, steady, doses, start_time)
             problem = Problem.of(

@@ -30,9 +30,16 @@ _WIDEST = 0.3
 
 
 def tables_of(
-    data: object, field: Dynamics, texts: Sequence[object] = (), options: ReadOptions | None = None
+    data: object,
+    field: Dynamics,
+    texts: Sequence[object] = (),
+    options: ReadOptions | None = None,
+    groups: Sequence[str] = (),
 ) -> list[Table]:
-    """The columns follow the letter case of the sensors, the inputs and any further `texts`."""
+    """The columns follow the letter case of the sensors, the inputs and any further `texts`.
+
+    Of those, only the columns of `groups` may hold text.
+    """
     sources = listed(data)
     if any(isinstance(run, Samples) and run.axis_names != (field.axis,) for run in sources):
         raise ValueError(f"This needs jid.Samples along the one axis {field.axis!r}.")
@@ -40,7 +47,7 @@ def tables_of(
         raise ValueError("time and dt are for files and DataFrames; Samples have their own axes.")
     runs = read_series(sources, [*field.sensors, *field.inputs, *texts], options)
     for name in (text for text in texts if isinstance(text, str)):
-        runs = _with_trait(runs, name, coded=options is not None)
+        runs = _with_trait(runs, name, coded=name in groups)
     return [Table(np.asarray(run.times, float), run.columns) for run in runs]
 
 
@@ -52,7 +59,7 @@ def _with_trait(runs: list[Series], name: str, coded: bool) -> list[Series]:
     if not all(isinstance(trait, Real | None) for trait in found):
         # Only a fit may number them: another record, with other labels, would get other numbers.
         if not coded:
-            raise ValueError(f"The column {name} holds text: put the fit's numbers in its place.")
+            raise ValueError(f"The column {name} holds text: put numbers in its place.")
         # In a file of its own, a label such as F or 2 has been read as a number.
         for place, run in enumerate(runs):
             if len(numbers := np.unique(run.columns.get(name, []))) and np.isnan(numbers[1:]).all():
