@@ -20,7 +20,7 @@ _BRIEF, _LASTING = 1.0, 0.004
 
 
 def lasting_bias(columns: NumArray, weights: NumArray, terms: int, count: int) -> NumArray:
-    """As `accumulated` in `Uncertainty`: the bias from a disturbance that outlasts a step.
+    """As `biases` in `Uncertainty`: that from a disturbance that outlasts a step.
 
     Each row, less a share of the one before, is rid of a disturbance that keeps this share. Each
     draw is the move of the fit under one share, weighed by how likely that is.

@@ -74,7 +74,7 @@ def uncertainty(form: SampleForm, duration: NumArray) -> Uncertainty:
         deviation=deviation,
         drift=shapes,
         colour=xp.asarray(worst.colour),
-        accumulated=lasting,
+        biases=lasting,
         slow=slow,
         lags=lag_shapes(form, xp.maximum(loudest, worst.filtered)),
         alternatives=xp.stack(alternatives) if alternatives else None,

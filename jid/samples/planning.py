@@ -108,7 +108,7 @@ def lowest_sines(form: SampleForm) -> NumArray:
     enough &= ~data.lines[0].erratic
     if formula.orders[0] > 1:
         # The sines follow the variables' band, but a second derivative's may be far wider.
-        lag, _ = pace(data, formula, form.noises, 0)
+        lag, _ = pace(data, formula, form.noises(correlated=True), 0)
         enough &= data.shape[0] / (np.pi * lag) <= form.scales[0].rows
     return enough
 
@@ -146,18 +146,23 @@ def _settled(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleForm:
 def _coarsened(form_of: FormOf, runs: Sequence[Run], form: SampleForm) -> SampleForm:
     """Wider splines, if those in hand follow a fine structure that is mostly error.
 
-    They still resolve the bulk of the signal, so they hide no term that shapes it.
+    They first pass over correlated noise, and then over all but the bulk of the signal. So they
+    hide no term that shapes it.
     """
     data, formula = form.fixed, form.formula
     if len(data.lines) > 1 or not formula.orders[0] or formula.homogeneous:
         return form
-    residual = _residual(form, form.raw) / np.sqrt(len(formula.targets))
-    lag = bulk_lag(data, formula) / SAFETY if residual > _SWAMPED else 0.0
-    if lag < SAFETY * form.scales[0].lag:
-        return form
-    wider = form_of(runs, changed(form.plan, scales=spline_scales(data, formula, form.noises, lag)))
-    remaining = _residual(wider, wider.raw) / np.sqrt(len(formula.targets))
-    return wider if SAFETY * remaining < residual or residual > LOST > remaining else form
+    for to_bulk in (False, True):
+        residual = _residual(form, form.raw) / np.sqrt(len(formula.targets))
+        if not residual > _SWAMPED:
+            break
+        lag = bulk_lag(data, formula) / SAFETY if to_bulk else 0.0
+        scales = spline_scales(data, formula, form.noises(correlated=True), lag)
+        if scales[0].lag >= SAFETY * form.scales[0].lag:
+            wider = form_of(runs, changed(form.plan, scales=scales))
+            remaining = _residual(wider, wider.raw) / np.sqrt(len(formula.targets))
+            form = wider if SAFETY * remaining < residual or residual > LOST > remaining else form
+    return form
 
 
 def _forcings(form: SampleForm) -> dict[str, NumArray]:

@@ -130,11 +130,13 @@ class SampleForm:
         found = each(lambda sizes: mean_where(sizes**2, sizes == sizes), noise)
         return dict.fromkeys(self.plan.switched, self.xp.zeros(())) | found
 
-    @property
-    def noises(self) -> dict[str, tuple[NumArray, NumArray]]:
-        """The variance of each channel's white noise, and that of its correlated noise."""
+    def noises(self, correlated: bool = False) -> dict[str, tuple[NumArray, NumArray]]:
+        """The variance of each channel's white noise, and that of any `correlated` noise.
+
+        What passes for the second may be fine signal, so it counts only on request.
+        """
         slower = {name: errors.correlated**2 for name, errors in self.errors.items()}
-        return {name: (white, slower.get(name, white)) for name, white in self.variances.items()}
+        return {n: (x, correlated * slower.get(n, x)) for n, x in self.variances.items()}
 
     @cached_property
     def scales(self) -> tuple[Scale, ...]:
@@ -142,7 +144,7 @@ class SampleForm:
             return self.plan.scales
         if self.plan.family == "sines":
             return sine_scales(self.fixed, self.formula, self.plan.counts)[0]
-        return spline_scales(self.fixed, self.formula, self.noises)
+        return spline_scales(self.fixed, self.formula, self.noises())
 
     @property
     def rates(self) -> NumArray:

@@ -157,8 +157,9 @@ def judge(
     if len(errors):
         variance = xp.mean((inverse @ errors) ** 2, axis=0)
         attenuation = SAFETY * louder**2 * xp.abs(root @ (root.T @ scaled.with_terms(errors)))
-    if scaled.accumulated is not None:
-        variance = variance + xp.mean((inverse @ (scaled.accumulated @ vectors)) ** 2, axis=0)
+    for further in (scaled.accumulated, scaled.biases):
+        if further is not None:
+            variance = variance + xp.mean((inverse @ (further @ vectors)) ** 2, axis=0)
     if scaled.target_noise is not None:
         variance = variance + inverse**2 @ scaled.target_noise**2 @ vectors[scaled.terms :] ** 2
     # An integrator's bias lies in the range of G, so ill-conditioning hardly magnifies it.

@@ -121,6 +121,7 @@ def rotated(system: LinearSystem, stretches: int = 1) -> LinearSystem:
             deviation=None if errors.deviation is None else whole(errors.deviation[None])[0],
             drift=None if errors.drift is None else inside(weights * errors.drift),
             accumulated=None if errors.accumulated is None else whole(errors.accumulated),
+            biases=together(errors.biases),
             slow=together(errors.slow),
             lags=together(errors.lags),
             alternatives=together(errors.alternatives),

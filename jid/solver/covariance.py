@@ -141,9 +141,11 @@ class _RowErrors(NamedTuple):
         known = min(
             scaled.bound @ abs(vector), SAFETY * norm(residual) + ROUNDINGS * EPS * norm(vector)
         )
+        biases = draws[:0] if scaled.biases is None else scaled.biases @ vector / root
         return np.column_stack(
             [
                 (loudness * draws @ U).T,
+                (biases @ U).T,
                 _narrowed(loudness * in_b * U.T),
                 echoed * (self.echoes @ residual).T,
                 bias,

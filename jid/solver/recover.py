@@ -159,9 +159,8 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
 
     def with_relations() -> tuple[NumArray, NumArray]:
         relations, vectors, left = fitted(np.arange(terms), _refined(root, upper, upper))
-        steady = changed(
-            scaled, accumulated=None, slow=None, lags=None, alternatives=None, stepping=None
-        )
+        unsteady = "accumulated", "biases", "slow", "lags", "alternatives", "stepping"
+        steady = changed(scaled, **dict.fromkeys(unsteady))
         margins, explained, *_ = judge(steady, vectors, left, root, count, weakest, 0.0)
         # The error in a column that was left out could hide as much of the target as it is large.
         hidden = SAFETY * norm(explained * ~kept)

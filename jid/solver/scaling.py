@@ -26,6 +26,7 @@ class Scaled(eqx.Module):
     drift: Float[NumArray, "rows terms"] | None
     target_noise: Float[NumArray, "rows targets"] | None
     accumulated: Float[NumArray, "draws rows columns"] | None
+    biases: Float[NumArray, "draws rows columns"] | None
     slow: Float[NumArray, "shapes rows columns"] | None
     lags: Float[NumArray, "channels rows columns"] | None
     alternatives: Float[NumArray, "readings rows columns"] | None
@@ -120,6 +121,7 @@ def scale(system: LinearSystem) -> Scaled:
         drift=None if errors.drift is None else weights * errors.drift / scales[:terms],
         target_noise=None if in_b is None else weights * in_b / scales[terms:],
         accumulated=scaled(errors.accumulated),
+        biases=scaled(errors.biases),
         slow=scaled(errors.slow),
         lags=scaled(errors.lags),
         alternatives=scaled(errors.alternatives),

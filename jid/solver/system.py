@@ -32,7 +32,8 @@ from jid.runtime.serialisation import Picklable
 # An array, a number, or nested lists of numbers.
 Entries = ArrayLike | Sequence[object]
 # The parts of an `Uncertainty` that have an entry for each column of [G | b].
-_BY_COLUMN = "bound", "draws", "accumulated", "deviation", "slow", "lags", "alternatives"
+_DRAWN = "draws", "accumulated", "biases"
+_BY_COLUMN = "bound", *_DRAWN, "deviation", "slow", "lags", "alternatives"
 
 
 class Uncertainty(eqx.Module):
@@ -54,6 +55,7 @@ class Uncertainty(eqx.Module):
         target_noise: The standard deviation of independent noise in each entry of b.
         colour: Correlated noise may do up to this many times the harm of the white `draws`.
         accumulated: Further draws, of noise that accumulates. They excuse no residual.
+        biases: Draws of a bias in the fit, which leaves no residual at all.
         slow: The change under each shape of a sensor's drift, at about the noise's size.
         lags: The change when each channel is read later, by as much as it may be late.
         alternatives: The changes to other readings of the samples, which no residual can refute.
@@ -75,6 +77,7 @@ class Uncertainty(eqx.Module):
     target_noise: Float[NumArray, "rows targets"] | None = None
     colour: Float[NumArray, ""] | None = None
     accumulated: Float[NumArray, "draws rows columns"] | None = None
+    biases: Float[NumArray, "draws rows columns"] | None = None
     slow: Float[NumArray, "shapes rows columns"] | None = None
     lags: Float[NumArray, "channels rows columns"] | None = None
     alternatives: Float[NumArray, "readings rows columns"] | None = None
@@ -357,7 +360,7 @@ def _joined_uncertainty(systems: Sequence[LinearSystem], xp: ModuleType) -> Unce
             return xp.concatenate(arrays)
         # What a part lacks is zero, and one with few draws repeats them.
         *count, _, width = max(array.shape for array in present)
-        if name == "accumulated":
+        if name in _DRAWN:
             count = [max(len(part.draws) for part in parts)]
         arrays = [
             xp.resize(np.zeros(0) if array is None else array, (*count, len(part.weights), width))
