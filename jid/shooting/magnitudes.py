@@ -3,12 +3,16 @@
 Terms that are added, or equated, have comparable sizes, and the argument of a function such as
 `exp` is near one. In logarithms these are linear equations, so the answer follows any change of
 units. Random starts come from letting each of them be off by a random factor.
+
+Where the data fix the ratio of some terms of a sum or a choice, nothing can make those comparable.
+They then count as one, whose size is their total.
 """
 
 import copy
 from collections.abc import Mapping
 
 import numpy as np
+from scipy.special import logsumexp
 
 from jid.formula.dynamics import Dynamics
 from jid.formula.expression import Call, Derivative, Expression, Name, Number
@@ -17,6 +21,8 @@ from jid.formula.expression import Call, Derivative, Expression, Name, Number
 # else does. A balance between terms weighs one, as does a start as a hint of its state's size.
 _FIRM, _FALLBACK = 10.0, 0.01
 _USUAL_EXPONENT, _USUAL_NOISE = 2.0, 0.1
+# Terms count as one if their total is this many times their usual size.
+_LOPSIDED = 10.0
 
 
 class Magnitudes:
@@ -27,6 +33,7 @@ class Magnitudes:
         sensors: That of each sensor.
         given: That of any parameter or start, by its name.
         rate: How fast the signals change.
+        pooled: Whether terms in a fixed ratio may count as one.
     """
 
     def __init__(
@@ -36,11 +43,15 @@ class Magnitudes:
         sensors: np.ndarray,
         given: Mapping[str, float],
         rate: float,
+        pooled: bool = False,
     ) -> None:
         variables = [name for name, _ in field.orders]
         self.names, self.measured, self.rate = [*variables, *field.parameters], measured, rate
         self.basis = np.eye(len(self.names) + 1)
         self.rows: list[np.ndarray] = []
+        self.pins: np.ndarray | None = None
+        if pooled:
+            self.pins, self.rows = self._pins(field, sensors, given), []
         for target, terms in zip(field.targets, field.terms, strict=True):
             self._balanced([target, *terms])
         for (_, expression), size in zip(field.outputs, sensors, strict=True):
@@ -77,6 +88,31 @@ class Magnitudes:
         alone = random.normal(size=balances.shape)
         return self.typical * np.exp(spreads[:, None] * (balances.clip(-4, 4) + alone) / 2)
 
+    def _pins(self, field: Dynamics, sensors: np.ndarray, given: Mapping[str, float]) -> np.ndarray:
+        """The matrix that turns all that was measured or given in a size into a constant."""
+        pairs = [(part, size) for (_, part), size in zip(field.outputs, sensors, strict=True)]
+        pairs += [(Name(name), given.get(name, 0.0)) for name in self.names]
+        sizes = [(self._size(part), value) for part, value in pairs if value]
+        rows = [size - self._constant(value) for size, value in sizes if size is not None]
+        firm = np.reshape(rows, (-1, len(self.basis)))
+        return np.asarray(self.basis - self.basis[:, :-1] @ np.linalg.pinv(firm[:, :-1]) @ firm)
+
+    def _pooled(self, sizes: list[np.ndarray], sign: int = 1) -> list[np.ndarray]:
+        """Of the terms of one sum. With a negative `sign`, the least prevails."""
+        if self.pins is None or len(sizes) < 2:
+            return sizes
+        pinned, groups = sizes @ self.pins, dict[bytes, list[int]]()
+        for place, free in enumerate(np.rint(1e6 * pinned[:, :-1]).astype(int)):
+            groups.setdefault(free.tobytes(), []).append(place)
+        found = dict(enumerate(sizes))
+        for places in groups.values():
+            logs = sign * pinned[places, -1]
+            if len(places) > 1 and (total := logsumexp(logs)) > logs.mean() + np.log(_LOPSIDED):
+                found = {place: size for place, size in found.items() if place not in places}
+                largest = places[logs.argmax()]
+                found[largest] = sizes[largest] + sign * self.basis[-1] * (total - logs.max())
+        return list(found.values())
+
     def _weakly(self, parts: list[Expression], weight: float) -> None:
         """One balance, in which all the sums inside the parts share as much weight again."""
         before = len(self.rows)
@@ -93,8 +129,11 @@ class Magnitudes:
     def _constant(self, value: float) -> np.ndarray:
         return self.basis[-1] * np.log(abs(value))
 
-    def _balanced(self, parts: list[Expression]) -> np.ndarray | None:
-        sizes = [size for size in map(self._size, _summands(parts)) if size is not None]
+    def _balanced(self, parts: list[Expression], choice: int = 0) -> np.ndarray | None:
+        """A `choice` among the parts goes to the largest if it is 1, or to the least if -1."""
+        sums = ([x for x in map(self._size, _summands([part])) if x is not None] for part in parts)
+        sizes = [size for terms in sums for size in self._pooled(terms)]
+        sizes = self._pooled(sizes, choice) if choice else sizes
         if not sizes:
             return None
         mean = np.mean(sizes, axis=0)
@@ -112,11 +151,13 @@ class Magnitudes:
                 return self._constant(value) if value and np.isfinite(value) else None
             case Derivative(_, order, operand):
                 return self._size(Call("*", (operand, Number(self.rate**order))))
-            case Call("+" | "-" | "min" | "max" | "abs", arguments):
-                return self._balanced(list(arguments))
+            case Call("+" | "-"):
+                return self._balanced([expression])
+            case Call("min" | "max" | "abs" as name, arguments):
+                return self._balanced(list(arguments), -1 if name == "min" else 1)
             case Call("if", (condition, *branches)):
                 self._size(condition)
-                return self._balanced(branches)
+                return self._balanced(branches, 1)
             case Call("<" | "<=", arguments):
                 # A comparison with a number says little, since that may only mark an extreme.
                 if not any(isinstance(part, Number) for part in arguments):

@@ -23,7 +23,7 @@ class StartSampler:
 
     def __init__(self, problem: Problem, rate: float, random: np.random.Generator) -> None:
         self.problem, self.random, self.size = problem, random, len(problem.field.states)
-        self.magnitudes, observed = _magnitudes(problem, rate), problem.track.observed
+        self.magnitudes, observed = _magnitudes(problem, rate, True), problem.track.observed
         self.runs, self.slots = problem.unknowns.first_uses
         self.signed = np.nanmin(observed / spreads_of(observed)) < -0.5
         unknowns, typical = problem.unknowns, self.magnitudes.typical
@@ -121,7 +121,7 @@ def _moments(field: Dynamics) -> list[str]:
     ]
 
 
-def _magnitudes(problem: Problem, rate: float) -> Magnitudes:
+def _magnitudes(problem: Problem, rate: float, pooled: bool = False) -> Magnitudes:
     field, track = problem.field, problem.track
     inputs = np.sqrt(np.mean(track.forcings[..., 0] ** 2, axis=0))
     measured = dict(zip(field.forcings, inputs, strict=True)) | {"t": np.abs(track.times).mean()}
@@ -134,4 +134,5 @@ def _magnitudes(problem: Problem, rate: float) -> Magnitudes:
         given |= {slots[slot]: problem.hints[stems[place]]} if stems[place] in given else {}
     values = np.nan_to_num(problem.unknowns.of_runs(problem.guess))
     given |= {slots[slot]: values[run, slot] for run, slot in np.argwhere(values)}
-    return Magnitudes(field, measured, np.sqrt(np.nanmean(track.observed**2, axis=0)), given, rate)
+    sensors = np.sqrt(np.nanmean(track.observed**2, axis=0))
+    return Magnitudes(field, measured, sensors, given, rate, pooled)
