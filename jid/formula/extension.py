@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from jid.formula.dynamics import Dynamics, Source
-from jid.formula.events import REST, ROW, Event
+from jid.formula.events import REST, ROW, Event, is_fleeting
 from jid.formula.expression import Call, Derivative, Expression, Name, Number
 from jid.formula.logic import equal, piecewise, truth
 from jid.formula.parsing import NAME
@@ -61,6 +61,7 @@ def extended(
     """
     if not (formulas or doses or deviations or cues or settles or field.events or field.recalls):
         return field
+    _require_lasting_triggers(field)
     entries, labels = field.entries, dict(zip(field.starts, field.states, strict=True))
     starts = _resolved({labels[n]: x for n, x in formulas.items() if n in labels}, field)
     meanings = _resolved({n: x for n, x in formulas.items() if n not in labels}, field)
@@ -101,6 +102,18 @@ def extended(
         recalls=(),
     )
     return _with_new_names(field)
+
+
+def _require_lasting_triggers(field: Dynamics) -> None:
+    """No step would land on the one instant at which such a trigger is true."""
+    sides = zip(field.targets, field.terms, strict=True)
+    still = [target for target, terms in sides if terms == (Number(0.0),)]
+    moving = [name for name, _ in field.orders if Derivative(0, 1, Name(name)) not in still]
+    if any(is_fleeting(event.trigger, {field.axis, *moving}) for event in field.events):
+        raise ValueError(
+            "An event cannot wait for the time, or a state that moves, to equal a value. Write "
+            "its trigger with >= or <= in place of ==, as in 'when t >= 2.5: x = x + 1'."
+        )
 
 
 def _resolved(formulas: Mapping[str, Expression], field: Dynamics) -> dict[str, Expression]:

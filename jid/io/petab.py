@@ -21,6 +21,22 @@ from jid.io.sbml import SbmlModel, read_sbml
 _MAX_YAML_BYTES = 1_000_000
 _BASES = {"lin": 0.0, "log": math.e, "log10": 10.0}
 _FAMILIES = ("normal", "laplace", "lognormal", "loglaplace")
+# Columns that would change the problem, with the values under which they would not.
+_CENSORING = {
+    "censoringType": (),
+    "censoringBounds": (),
+    "measurementCategory": (),
+    "measurementType": ("quantitative", "relative"),
+}
+_OF_VERSION_1 = {
+    **{"preequilibrationConditionId": (), "simulationConditionId": ()},
+    **{
+        "observableTransformation": ("lin",),
+        "objectivePriorType": (),
+        "objectivePriorParameters": (),
+    },
+}
+_OF_VERSION_2 = {"priorDistribution": (), "targetId": ()}
 
 
 class _Row(dict[str, str]):
@@ -93,7 +109,11 @@ def read_petab_files(path: Path) -> PetabFiles:
         return path.parent / name
 
     def rows(kind: str) -> list[_Row]:
-        return [row for name in index.get(f"{kind}_files") or () for row in _rows(located(name))]
+        found = [row for name in index.get(f"{kind}_files") or () for row in _rows(located(name))]
+        for column, harmless in (_CENSORING | (_OF_VERSION_2 if first else _OF_VERSION_1)).items():
+            if any(row[column] not in ("", *harmless) for row in found):
+                raise unsupported(f"the column {column} in a problem of version {2 - first}")
+        return found
 
     if len(index["models"]) != 1:
         raise unsupported("a problem with several models")

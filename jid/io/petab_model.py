@@ -6,16 +6,15 @@ a placeholder is an input if it is always a number, and otherwise a parameter th
 """
 
 import math
-import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from jid.formula.parsing import NAME
 from jid.formula.statements import plain_names
 from jid.io.mathml import petab_text, spelled, unsupported
 from jid.io.petab import Measurement, PetabFiles, PetabRun
+from jid.io.sbml import names_behind
 from jid.io.series import Series
 
 # The input that holds the number of the change that is due in a row.
@@ -42,6 +41,7 @@ def _number(text: str) -> float | None:
 
 
 def translated(files: PetabFiles) -> Translated:
+    _require_targets(files)
     symbols, sensors = _Symbols(files), _Sensors(files)
     equations, known = symbols.equations()
     equations += sensors.equations
@@ -62,6 +62,17 @@ def translated(files: PetabFiles) -> Translated:
     return Translated(
         equations, sensors.observe, inputs, sensors.noise, runs, known | sensors.known, steady
     )
+
+
+def _require_targets(files: PetabFiles) -> None:
+    """A condition may set a name of the model, or one that the tables use."""
+    changes = [x for run in files.runs for each in run.periods for x in each.changes.items()]
+    texts = {text for _, text in changes}
+    texts |= {x for run in files.runs for each in run.measurements for x in each.overrides.values()}
+    texts |= {text for each in files.observables.values() for text in (each.formula, each.noise)}
+    used = {files.aliases.get(n) or spelled(n) for n in names_behind(" ".join(texts), {})}
+    if stray := {name for name, text in changes if text} - files.model.names - used:
+        raise ValueError(f"A condition sets {min(stray)}, which no model or formula has.")
 
 
 class _Symbols:
@@ -166,14 +177,9 @@ class _Symbols:
         return found
 
     def _varies(self, text: str) -> bool:
-        waiting, seen = [text], set[str]()
-        while waiting:
-            names = set(re.findall(NAME, waiting.pop())) - seen
-            if not names.isdisjoint({"t", *self.states, *self.stepped}):
-                return True
-            seen |= names
-            waiting += [self.model.rules[name] for name in names if name in self.model.rules]
-        return False
+        return not names_behind(text, self.model.rules).isdisjoint(
+            {"t", *self.states, *self.stepped}
+        )
 
 
 def _assignments(changes: Iterable[tuple[str, str]]) -> str:

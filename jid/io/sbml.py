@@ -1,11 +1,14 @@
 """An SBML model as text in jid's own language: each symbol's value, rate and events."""
 
 import math
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import libsbml
 
+from jid.formula.parsing import NAME
 from jid.io.mathml import number_text, spelled, text_of, unsupported
 
 MAX_BYTES = 100_000_000
@@ -27,6 +30,7 @@ class SbmlModel(NamedTuple):
         rules: The expressions that some equal at all times, as the reactions' rates do.
         rates: The derivatives of those that move.
         volumes: For each species that is a concentration, its compartment.
+        names: All that a condition may set.
     """
 
     initial: dict[str, str]
@@ -35,6 +39,7 @@ class SbmlModel(NamedTuple):
     volumes: dict[str, str]
     species: set[str]
     events: list[SbmlEvent]
+    names: set[str]
 
 
 def read_sbml(path: Path) -> SbmlModel:
@@ -86,18 +91,41 @@ def read_sbml(path: Path) -> SbmlModel:
         if volume in rates:
             rates[name] = f"{rates.get(name, 0)} - {name}*{rates[volume]}/{volume}"
 
-    events = []
-    for event in model.getListOfEvents():
+    notes, events = list[SbmlEvent](), list[SbmlEvent]()
+    for place, event in enumerate(model.getListOfEvents()):
         changes = {spelled(x.getVariable()): text(x) for x in event.getListOfEventAssignments()}
+        if not changes:
+            continue
+        trigger, primed = text(event.getTrigger()), not event.getTrigger().getInitialValue()
+        # An earlier event of the same instant may change what this one reads. So before any of
+        # them happens, this one notes that it is due, and the values that it will assign.
+        changed, due = {name for each in events for name in each.changes}, f"due__{place}"
+        lasts, early = event.getTrigger().getPersistent(), event.getUseValuesFromTriggerTime()
+        stale = [n for n, x in changes.items() if early and changed & names_behind(x, rules)]
+        if stale or (lasts and changed & names_behind(trigger, rules)):
+            noted = {f"{name}__{due}": changes[name] for name in stale} | {due: "1"}
+            notes.append(SbmlEvent(trigger, noted, primed))
+            initial |= dict.fromkeys(noted, "0")
+            changes |= {name: f"{name}__{due}" for name in stale} | {due: "0"}
+            trigger, primed = f"({due} > 0.5 and {1 if lasts else trigger})", True
         for name, volume in volumes.items():
             # An event that resizes a compartment keeps the amounts in it.
             if volume in changes and name not in rules:
                 changes[name] = f"{changes.get(name, name)}*{volume}/{changes[volume]}"
-        trigger = event.getTrigger()
-        if changes:
-            events.append(SbmlEvent(text(trigger), changes, not trigger.getInitialValue()))
+        events.append(SbmlEvent(trigger, changes, primed))
     species = {spelled(each.getId()) for each in model.getListOfSpecies()}
-    return SbmlModel(initial, rules, rates, volumes, species, events)
+    names = {*initial, *species, *(spelled(x.getId()) for x in model.getListOfParameters())}
+    return SbmlModel(initial, rules, rates, volumes, species, [*notes, *events], names)
+
+
+def names_behind(text: str, rules: Mapping[str, str]) -> set[str]:
+    """Those in the `text`, and in all the `rules` that it draws on."""
+    waiting, seen = [text], set[str]()
+    while waiting:
+        names = set(re.findall(NAME, waiting.pop())) - seen
+        seen |= names
+        waiting += [rules[name] for name in names if name in rules]
+    return seen
 
 
 def _initial(model: libsbml.Model) -> tuple[dict[str, str], dict[str, str]]:

@@ -120,12 +120,15 @@ def with_event(model, delay=None):
         event.createDelay().setMath(libsbml.parseL3Formula(delay))
 
 
+def second_version(folder, model, **tables):
+    index = {f"{kind}_files": [f"{kind}.tsv"] for kind in tables} | {"format_version": "2.0.0"}
+    index["model_files"] = {"m": {"language": "sbml", "location": "model.xml"}}
+    return written(folder, index, model, **tables)
+
+
 def test_periods_an_event_and_a_steady_state_of_version_2(tmp_path):
-    kinds = ("condition", "experiment", "measurement", "observable", "parameter")
-    index = {f"{kind}_files": [f"{kind}.tsv"] for kind in kinds} | {"format_version": "2.0.0"}
-    path = written(
+    path = second_version(
         tmp_path,
-        index | {"model_files": {"m": {"language": "sbml", "location": "model.xml"}}},
         sbml(with_event),
         condition=["conditionId|targetId|targetValue", "off|s|0", "on|s|rate", "on|A|A + 1"],
         experiment=["experimentId|time|conditionId", "e|1|off", "e|4|on"],
@@ -142,6 +145,58 @@ def test_periods_an_event_and_a_steady_state_of_version_2(tmp_path):
     means = np.array([3 / np.e, 0.75 / np.e**2, 0.75 / np.e**3 + 1, 5])
     expected = stats.laplace(means, 0.1 * means).logpdf(1).sum()
     assert jid.read_petab(path).log_likelihood({}) == pytest.approx(expected)
+
+
+PLAIN = {
+    "observable": ["observableId|observableFormula|noiseFormula", "y|s|1"],
+    "measurement": ["observableId|time|measurement", "y|0.1|0", "y|9|0"],
+    "parameter": ["parameterId|lowerBound|upperBound|nominalValue|estimate", "k|0|9|1|true"],
+}
+
+
+@pytest.mark.parametrize(
+    ("trigger", "early", "persistent", "expected"),
+    [
+        ("time > 1", True, False, 1 + 2 / np.e),
+        ("time > 1", False, True, 50),
+        ("A < 2 && time < 1", True, True, 2),
+        ("A < 2 && time < 1", False, True, 50),
+        ("A < 2 && time < 1", True, False, 1),
+    ],
+)
+def test_events_of_one_instant(tmp_path, trigger, early, persistent, expected):
+    def with_events(model):
+        for name, value in (("A", "50"), ("s", "A")):
+            event = model.createEvent()
+            condition, assignment = event.createTrigger(), event.createEventAssignment()
+            condition.setMath(libsbml.parseL3Formula(trigger)), condition.setInitialValue(True)
+            condition.setPersistent(persistent), event.setUseValuesFromTriggerTime(early)
+            assignment.setVariable(name), assignment.setMath(libsbml.parseL3Formula(value))
+
+    problem = jid.read_petab(second_version(tmp_path, sbml(with_events), **PLAIN))
+    assert problem.log_likelihood({}) == pytest.approx(stats.norm.logpdf([1, expected]).sum())
+
+
+@pytest.mark.parametrize(
+    ("table", "column", "value"),
+    [
+        ("measurement", "preequilibrationConditionId", "rest"),
+        ("measurement", "censoringType", "left-censored"),
+        ("parameter", "objectivePriorType", "normal"),
+    ],
+)
+def test_a_column_that_would_change_the_problem_is_refused(tmp_path, table, column, value):
+    head, *rows = PLAIN[table]
+    tables = PLAIN | {table: [f"{head}|{column}", *(f"{row}|{value}" for row in rows)]}
+    with pytest.raises(ValueError, match=f"the column {column}"):
+        jid.read_petab(second_version(tmp_path, sbml(), **tables))
+
+
+def test_a_condition_must_set_something(tmp_path):
+    path = first_version(tmp_path)
+    (tmp_path / "condition.tsv").write_text("conditionId\tS\nrest\t1\nhigh\t3\nlow\t0.2")
+    with pytest.raises(ValueError, match="A condition sets S,"):
+        jid.read_petab(path)
 
 
 def test_formulas_keep_their_meaning():
