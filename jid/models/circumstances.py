@@ -1,6 +1,6 @@
 """`Circumstances`: what set the runs of a fit apart, as needed to run one of them again."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ class Circumstances(NamedTuple):
     Attributes:
         derived: By label, the values that follow from formulas or from a steady state.
         doses: As in `estimate`.
+        given_starts: The `start_time` that each run was given, or None; empty if none was.
     """
 
     formulas: Mapping[str, str] = {}
@@ -26,10 +27,14 @@ class Circumstances(NamedTuple):
     held: tuple[str, ...] = ()
     steady: tuple[dict[str, float] | None, ...] = ()
     start_times: tuple[float, ...] = ()
+    given_starts: tuple[float | None, ...] = ()
 
     @classmethod
     def of(cls, optimum: Optimum) -> Self:
         problem, found, track = optimum.problem, optimum.problem.arrangement, optimum.best.track
+        given = [
+            None if np.isnan(x) else x for x in problem.conditions.start_times(len(found.steady))
+        ]
         setting = cls(
             formulas=found.formulas,
             groups=found.groups,
@@ -39,6 +44,7 @@ class Circumstances(NamedTuple):
             held=problem.conditions.held,
             steady=tuple(found.steady) if any(x is not None for x in found.steady) else (),
             start_times=tuple(track.times[track.firsts].tolist()),
+            given_starts=tuple(given) if any(x is not None for x in given) else (),
         )
         if not setting.formulas and not setting.steady:
             return setting
@@ -49,6 +55,14 @@ class Circumstances(NamedTuple):
         groups = self.groups[name][run : run + 1] if name in self.groups else []
         options = [name, *(f"{name}[{mark}]" for mark in (*groups, run))]
         return next((label for label in options if label in labels), None)
+
+    def start_times_for(self, firsts: Sequence[float]) -> list[float | None] | None:
+        """The given ones, if they suit a record whose runs have these first times."""
+        given = list(self.given_starts)
+        given = given[:1] * len(firsts) if len(set(given)) == 1 else given
+        pairs = zip(given, firsts, strict=False)
+        suited = len(given) == len(firsts) and all(x is None or x <= first for x, first in pairs)
+        return given if suited else None
 
     def _derived(self, optimum: Optimum) -> dict[str, float]:
         problem, best, model = optimum.problem, optimum.best, optimum.problem.arrangement.named

@@ -20,7 +20,7 @@ from jid.models.findings import Findings
 from jid.models.mechanism import Mechanism
 from jid.models.prediction import Doses
 from jid.models.replay import Replayed, columns_of, scores_of
-from jid.models.simulation import MOST_STEPS, RTOL, Numbers, Signal, simulate_values
+from jid.models.simulation import MOST_STEPS, RTOL, Numbers, Signal, held_since, simulate_values
 from jid.models.summary import EstimateSummary
 from jid.models.text import Json
 from jid.runtime.arrays import whole_number
@@ -185,7 +185,8 @@ class Estimate(Picklable):
         """Integrate the fitted mechanism.
 
         Args:
-            times, inputs: As for `Model.simulate`. The starts hold at the first time.
+            times, inputs: As for `Model.simulate`. The starts hold at the fit's `start_time`, if
+                it was given one, and else at the first time.
             values: Any parameters or starts to change.
             run: The run whose starts and own parameters are used.
             doses: `(times, amounts)` by state. By default they are the run's own, on its clock.
@@ -195,14 +196,19 @@ class Estimate(Picklable):
             Each state and each sensor at `times`.
         """
         field, setting = self.model.field, self.summary.setting
+        run = whole_number(run, "run", 0, self.summary.runs - 1)
+        start = setting.given_starts[run] if setting.given_starts else None
         if not (setting.formulas or setting.steady or setting.doses or setting.held or doses):
             every = {**self.of_run(run), **field.by_name(values, "values")}
             return simulate_values(
-                field, every, times, inputs, solver, rtol, max_steps, self.timing
+                field, every, times, inputs, solver, rtol, max_steps, self.timing, start
             )
         with on_host("A run with doses, a steady start or expressions in known"):
             record = self._record(run) if (setting.doses and not doses) or setting.held else None
-            start = None if record else float(np.ravel(np.asarray(times, float))[0])
+            if start is not None:
+                inputs = held_since(start, times, inputs or {})
+            elif not record:
+                start = float(np.ravel(np.asarray(times, float))[0])
             given = self.summary, run, times, inputs, doses, record, start, values
             prediction, places = rerun.prediction_of(field, *given)
             found = prediction.run(self.summary.point[places], rtol)
@@ -242,7 +248,8 @@ class Estimate(Picklable):
         Args:
             data: As in `estimate`. A parameter that differed between runs is fitted anew too.
             known: The starts, and such parameters, that are known for this record.
-            start_time: As in `estimate`.
+            start_time: As in `estimate`. By default it is the one that the fit was given, if the
+                record does not begin before that.
 
         Returns:
             For each run, its times and the model's value of each sensor, by name.
@@ -368,6 +375,9 @@ class Estimate(Picklable):
     ) -> list[Replayed]:
         if horizon is not None:
             raise ValueError("An Estimate finds its own starts, so it takes no horizon.")
+        if start_time is None and (setting := self.summary.setting).given_starts:
+            tables = rerun.tables_of(data, field, [*setting.amounts.values(), *setting.columns])
+            start_time = setting.start_times_for([table.times[0] for table in tables])
         with on_host("replay") as random:
             return rerun.replayed(field, self.summary, data, known, start_time, random)
 

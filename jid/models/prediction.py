@@ -12,7 +12,7 @@ from jid.formula.dynamics import Dynamics
 from jid.runtime.arrays import changed
 from jid.runtime.messages import few
 from jid.shooting.conditions import Conditions, arranged, doses_of
-from jid.shooting.schedule import Table
+from jid.shooting.schedule import Table, snapped
 from jid.shooting.segments import Segments
 from jid.shooting.track import track_of
 
@@ -73,6 +73,7 @@ class Prediction:
             others = {column for column, _ in amounts} - set(doses)
             dosed.append(Table(record.times, {n: record.columns[n] for n in others}))
         # At one time, inputs step first, and a reading comes before a dose.
+        dosed = [each._replace(times=snapped(each.times, clock)) for each in dosed]
         table = _merged(
             [*parts, Table(clock, dict.fromkeys(outputs, np.zeros(()))), *dosed], clock[-1]
         )

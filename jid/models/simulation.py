@@ -92,14 +92,40 @@ def simulate_values(
     rtol: float,
     max_steps: int,
     timing: int | None = None,
+    since: float | None = None,
 ) -> dict[str, Array]:
-    """The same, from the value of each parameter and start."""
+    """The same, from the value of each parameter and start. The starts may hold `since` earlier."""
     given = values_by_name(field, values)
     if missing := [name for name in field.unknowns if name not in given]:
         raise ValueError(f"values lacks {few(missing)}.")
     valued = field.with_values([given[name] for name in field.parameters])
     start = [given[name] for name in field.starts]
-    return simulate(valued, start, times, inputs, solver, rtol, max_steps, timing)
+    added = 0
+    if since is not None and is_traced(times):
+        # The times must increase, even if the first turns out to be the start.
+        traced = jnp.asarray(times, float)
+        lead = (traced[0] == since) * 1e-14 * (abs(since) + abs(traced[-1]))
+        times, added = jnp.r_[since - lead, traced], 1
+    elif since is not None and (clock := np.ravel(np.asarray(times, float)))[:1].tolist() != [
+        since
+    ]:
+        if np.any(clock < since):
+            raise ValueError(f"times must be in order, from the run's start at {since:g} on.")
+        inputs, times, added = held_since(since, clock, inputs or {}), np.r_[since, clock], 1
+    found = simulate(valued, start, times, inputs, solver, rtol, max_steps, timing)
+    return {name: course[added:] for name, course in found.items()} if added else found
+
+
+def held_since(start: float, times: Numbers, inputs: Mapping[str, Signal]) -> dict[str, Signal]:
+    """As in a fit, an input has its first sample's value at an earlier `start` too."""
+    found = dict(inputs)
+    for name, given in inputs.items():
+        if not callable(given) and (isinstance(given, tuple) or np.ndim(given)):
+            pair = given if isinstance(given, tuple) and np.ndim(given[0]) else (times, given)
+            clock, values = (np.ravel(np.asarray(part, float)) for part in pair)
+            late = int(start < clock[0] <= np.ravel(np.asarray(times))[0])
+            found[name] = np.r_[[start] * late, clock], np.r_[values[:late], values]
+    return found
 
 
 def values_by_name(field: Dynamics, values: Mapping[str, ArrayLike]) -> dict[str, Array]:

@@ -324,7 +324,8 @@ def _setting(stored: Json, runs: int) -> Circumstances:
         return {name: number(value, name) for name, value in by_name.items()}
 
     given = Circumstances(**stored)
-    lists = [*given.groups.values(), *filter(None, (given.steady, given.start_times))]
+    optional = given.steady, given.start_times, given.given_starts
+    lists = [*given.groups.values(), *filter(None, optional)]
     if not 0 < runs <= MAX_RUNS or any(len(each) != runs for each in lists):
         raise ValueError("its runs do not match their conditions")
     return Circumstances(
@@ -337,4 +338,7 @@ def _setting(stored: Json, runs: int) -> Circumstances:
         held=tuple(map(str, given.held)),
         steady=tuple(None if inputs is None else numbers(inputs) for inputs in given.steady),
         start_times=tuple(number(time, "a start time") for time in given.start_times),
+        given_starts=tuple(
+            None if x is None else number(x, "a start time") for x in given.given_starts
+        ),
     )

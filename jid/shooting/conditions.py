@@ -45,6 +45,11 @@ class Conditions(NamedTuple):
     held: tuple[str, ...] = ()
     spare: Mapping[str, Stated] = {}
 
+    def start_times(self, count: int) -> list[float]:
+        """NaN for each run that was given none."""
+        given = [None] * count if self.start_time is None else self.start_time
+        return numbers_by_run(given, "start_time", count)
+
 
 class Arrangement(NamedTuple):
     """The runs, ready for a fit. A *label* is `k` if all runs share it, and else such as `k[1]`.
@@ -145,8 +150,7 @@ def arranged(
     )
 
     steady, held = _steady(model, conditions.steady, count), [*conditions.held, *by_row]
-    start = conditions.start_time
-    starts = [math.nan] * count if start is None else numbers_by_run(start, "start_time", count)
+    starts = conditions.start_times(count)
     finite = np.concatenate([starts, *(table.times for table in tables)])
     span = float(np.ptp(finite[np.isfinite(finite)].tolist() or [0.0])) or 1.0
     for table, first, inputs in zip(tables, starts, steady, strict=False):

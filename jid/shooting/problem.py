@@ -21,7 +21,7 @@ from jid.shooting.conditions import (
 )
 from jid.shooting.levels import NoiseLevels
 from jid.shooting.priors import Distribution, Prior
-from jid.shooting.schedule import Table, require_columns, with_plain_doses
+from jid.shooting.schedule import Table, require_columns, with_plain_doses, with_plain_readings
 from jid.shooting.track import Recording, Track, delayed, track_of
 from jid.shooting.unknowns import Unknowns
 from jid.solver.noise import Noise, NoiseOption, noise_by_name
@@ -77,6 +77,7 @@ class Problem(NamedTuple):
             doses = doses_of(model, conditions.doses, columns).values()
             for amounts in dict.fromkeys(column for column, _ in doses):
                 tables = with_plain_doses(tables, amounts, model.sensors)
+            tables = with_plain_readings(tables, model)
         stated = noise_by_name(noise, (*model.sensors, *model.inputs), model.sensors)
         if any(each.size is not None and each.size.shape for each in stated.values()):
             raise ValueError("For a deviation at each sample, give noise the name of a column.")
@@ -125,9 +126,16 @@ class Problem(NamedTuple):
             if not self.literal:
                 track.observed[repeats, sensor] = np.nan
             blank |= np.isin(track.firsts, repeats)
-        for name in given.keys() & set(model.starts) if self.conditions.start_time is None else ():
+        undated = np.isnan(self.conditions.start_times(len(blank)))
+        for name in given.keys() & set(model.starts):
             stated = [entry is not math.nan for entry in given[name]]
-            _require_plain_start(track, name, ~blank & stated)
+            _require_plain_start(track, f"{name} is known", undated & ~blank & stated)
+        # A steady state lasts until a dose, but an input may have changed before its first row.
+        steady, amounts = self.arrangement.steady, self.arrangement.amounts.values()
+        undated &= [inputs is not None for inputs in steady]
+        for run, table in enumerate(self.tables):
+            undated[run] &= not any(np.nan_to_num(table.column(name)[0]) for name in amounts)
+        _require_plain_start(track, "The start is steady", undated)
 
     def retimed(self, timing: int | None) -> Self:
         return self if timing == self.timing else self.with_inputs(self.recordings, timing)
@@ -245,13 +253,13 @@ def _limited(
     return limited._replace(of_noise=tuple(of_noise)), first
 
 
-def _require_plain_start(track: Track, name: str, given: np.ndarray) -> None:
+def _require_plain_start(track: Track, claim: str, given: np.ndarray) -> None:
     """An assay's first sample often comes after the dose that the user gave as its start."""
     firsts = track.times[track.firsts]
-    late = firsts[given & (firsts > 0) & (firsts < _CALENDAR * np.ptp(track.times))]
+    late = firsts[given & (firsts > 0) & (firsts < _CALENDAR * (np.ptp(track.times) or np.inf))]
     if len(late):
         raise ValueError(
-            f"{name} is known, but a run's first row is at t = {late[0]:g}. Say when the starts "
+            f"{claim}, but a run's first row is at t = {late[0]:g}. Say when the starts "
             f"hold: give start_time=0, or start_time={late[0]:g} if they hold at that row."
         )
 

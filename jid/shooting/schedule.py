@@ -21,6 +21,14 @@ LISTED = "#listed"
 # A steady state must hold for this many times the length of the record.
 _WAIT = 100.0
 _MOST_KEPT, _MOST_DOSES = 60, 100_000
+# Times agree within rounding if they differ by this share of the largest.
+_ROUNDING = 1e-12
+# The usual names of the columns that make a dose no bolus, that say where it goes, that mark a
+# reading as only a limit, and that say what was read.
+_DRAWN_OUT = ("RATE", "DUR", "DURATION", "TINF", "INFDUR", "SS")
+_ROUTES = ("CMT", "ADM")
+_CENSORED = ("CENS", "BLQ", "BQL", "BLOQ")
+_ANALYTES = ("DVID", "CMT", "YTYPE", "OBSID")
 
 
 class Table(NamedTuple):
@@ -58,41 +66,78 @@ def require_columns(tables: Sequence[Table], field: Dynamics) -> None:
 
 
 def with_plain_doses(tables: Sequence[Table], amounts: str, sensors: Sequence[str]) -> list[Table]:
-    """What the usual columns of an event table say, put into the `amounts` and the sensors."""
+    """What the usual columns of an event table say, put into the `amounts`."""
     dosed = [np.nan_to_num(table.column(amounts)) != 0 for table in tables]
 
     def at_doses(name: str) -> np.ndarray:
         values = (_usual(table, name)[rows] for table, rows in zip(tables, dosed, strict=True))
         return np.concatenate(list(values))
 
-    unsupported = [name for name in ("RATE", "SS") if np.nan_to_num(at_doses(name)).any()]
+    unsupported = [name for name in _DRAWN_OUT if np.nan_to_num(at_doses(name)).any()]
     unsupported += ["EVID"] * bool(np.any(at_doses("EVID") > 1))
-    unsupported += ["CMT"] * bool(np.ptp(np.nan_to_num(at_doses("CMT")).tolist() or [0]))
+    unsupported += [name for name in _ROUTES if len(set(np.nan_to_num(at_doses(name)))) > 1]
     if unsupported:
         raise ValueError(
             f"jid cannot follow the column {unsupported[0]} of these doses. Give each state its "
             "own column of amounts, an infusion as an input, and each earlier dose a row."
         )
+    if np.any(at_doses("EVID") == 0):
+        raise ValueError(
+            f"{amounts} holds an amount in a row whose EVID is 0. Set the amount to 0 where no "
+            "dose is given, or else give the dose a row of its own, with an EVID of 1."
+        )
     # Such tables often hold a zero where a dose has no reading.
     blanks = {name: not np.nan_to_num(at_doses(name)).any() for name in sensors}
     found = []
     for table, rows in zip(tables, dosed, strict=True):
-        unread = (_usual(table, "MDV") == 1) | (_usual(table, "EVID") >= 1)
         columns = dict(table.columns)
         for name in sensors:
-            columns[name] = np.where(unread | (rows & blanks[name]), np.nan, table.column(name))
+            columns[name] = np.where(rows & blanks[name], np.nan, table.column(name))
         more = np.where(rows, np.nan_to_num(_usual(table, "ADDL")), 0)
         spacing = _usual(table, "II")
         if not 0 <= more.min() <= more.sum() <= _MOST_DOSES or not np.all(spacing[more > 0] > 0):
             raise ValueError(f"ADDL counts up to {_MOST_DOSES:,} more doses, II apart.")
         repeats = np.repeat(np.arange(len(rows)), more.astype(int))
         turns = np.arange(len(repeats)) - np.searchsorted(repeats, repeats) + 1
-        times = table.times[repeats] + turns * spacing[repeats]
+        times = snapped(table.times[repeats] + turns * spacing[repeats], table.times)
         order = np.argsort(times)
         places = np.searchsorted(table.times, times[order], "right")
         given = {amounts: table.column(amounts)[repeats[order]]}
         found.append(Table(table.times, columns).inserted(places, times[order], **given))
     return found
+
+
+def with_plain_readings(tables: Sequence[Table], field: Dynamics) -> list[Table]:
+    """Without the readings that the usual columns of an event table disown."""
+    found, kinds, own = [], dict[tuple[str, str], float](), (*field.sensors, *field.inputs)
+    for table in tables:
+        marks = Table(table.times, {n: x for n, x in table.columns.items() if n not in own})
+        if np.any(_usual(marks, "EVID") > 2):
+            raise ValueError("jid cannot follow an EVID above 2. Begin a new run at each reset.")
+        unread = (_usual(marks, "MDV") == 1) | (_usual(marks, "EVID") >= 1)
+        readings = {name: np.where(unread, np.nan, table.column(name)) for name in field.sensors}
+        found.append(Table(table.times, {**table.columns, **readings}))
+        for name in (n for n in marks.columns if n.upper() in (*_CENSORED, *_ANALYTES)):
+            for sensor, values in readings.items():
+                said = marks.column(name)[~np.isnan(values + marks.column(name))]
+                if name.upper() in _CENSORED and said.any():
+                    raise ValueError(
+                        f"jid cannot fit the censored readings that the column {name} marks. "
+                        "Leave those rows out, or give them an MDV of 1."
+                    )
+                if len(said) and np.any(said != kinds.setdefault((name, sensor), said[0])):
+                    raise ValueError(
+                        f"The readings of {sensor} have several values of {name}. Give each "
+                        f"analyte a column and a sensor of its own, or drop {name} if they are one."
+                    )
+    return found
+
+
+def snapped(times: np.ndarray, onto: np.ndarray) -> np.ndarray:
+    """Each becomes the last of the ordered times `onto` that it equals within rounding."""
+    slack = _ROUNDING * abs(onto[np.isfinite(onto)]).max(initial=0.0)
+    nearest = onto[(np.searchsorted(onto, times + slack, "right") - 1).clip(0)]
+    return np.where(np.isclose(nearest, times, rtol=0, atol=slack), nearest, times)
 
 
 def _usual(table: Table, name: str) -> np.ndarray:

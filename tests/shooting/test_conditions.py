@@ -1,5 +1,6 @@
 """Doses, events, steady states, groups and many runs, against closed forms and SciPy."""
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -88,6 +89,77 @@ def test_the_usual_columns_of_an_event_table_are_followed_or_refused():
         jid.estimate(DRUG, table.assign(RATE=table["AMT"] / 2), **DOSED)
 
 
+@pytest.mark.parametrize(
+    ("column", "at_doses", "at_readings", "message"),
+    [
+        ("DUR", 2, 0, "column DUR"),
+        ("tinf", 2, 0, "column TINF"),
+        ("EVID", 0, 0, "whose EVID is 0"),
+        ("EVID", 1, [0] * 9 + [3], "EVID above 2"),
+        ("CENS", 0, [0] * 9 + [1], "column CENS"),
+        ("BLQ", 0, [0] * 9 + [1], "column BLQ"),
+        ("DVID", 0, [1, 2] * 5, "several values of DVID"),
+        ("CMT", 1, [2, 3] * 5, "several values of CMT"),
+    ],
+)
+def test_what_an_event_table_says_is_never_ignored(column, at_doses, at_readings, message):
+    table = event_table(level(0.1, 20)).assign(**{column: at_doses})
+    table.loc[table["AMT"] == 0, column] = at_readings
+    with pytest.raises(ValueError, match=message):
+        jid.estimate(DRUG, table, **DOSED)
+
+
+def test_marks_of_readings_count_without_doses_too():
+    t = np.arange(8.0)
+    table = pd.DataFrame({"t": t, "x": np.exp(-0.3 * t).clip(0.2), "CENS": 1 * (t > 5), "DVID": 2})
+    with pytest.raises(ValueError, match="column CENS"):
+        jid.estimate(DECAY, table)
+    assert jid.estimate(DECAY, table.assign(MDV=table["CENS"])).values["k"] == pytest.approx(0.3)
+
+
+def test_rounding_puts_no_dose_before_a_trough():
+    times = np.round(6.01 + np.r_[0, READ], 2)
+    assert 6.01 + 12 < 18.01
+    table = pd.DataFrame({"TIME": times, "DV": [np.nan, *level(0.1, 20)], "AMT": 0.0})
+    table.loc[0, ["AMT", "ADDL", "II"]] = 100, 4, 12
+    fit = jid.estimate(DRUG, table, **DOSED)
+    assert fit.values == pytest.approx({"k": 0.1, "V": 20}, 1e-5)
+    found = fit.simulate(times, doses={"A": (6.01 + WHEN, 100)})["DV"]
+    np.testing.assert_allclose(found[1:], level(0.1, 20), rtol=1e-5)
+
+
+@pytest.mark.parametrize("trigger", ["t == 2.5", "x == 1 or t > 9", "not 2*t != lag"])
+def test_a_trigger_that_holds_for_an_instant_is_refused(trigger):
+    model = jid.Mechanism(["dt(x) = -x", f"when {trigger}: x = x + 5"])
+    with pytest.raises(ValueError, match="in place of =="):
+        model.simulate(dict.fromkeys(model.unknowns, 3.0), [0, 4])
+
+
+def test_an_equality_that_lasts_is_a_trigger():
+    events = ["when floor(t) == 2: n = 1", "when n == 1 and t != 7: x = x + 5"]
+    run = jid.Mechanism(["dt(x) = -x", "dt(n) = 0", *events]).simulate(
+        {"x(0)": 0, "n(0)": 0}, [0, 4]
+    )
+    assert run["x"][-1] == pytest.approx(5 * np.exp(-2))
+
+
+@pytest.mark.parametrize(
+    "rate",
+    [
+        "k*x + 1e-5*k*x",
+        "k*x*(1 + 1e-11*x)",
+        "k*max(x, 1e-12)",
+        "k*min(x, 1e12)",
+        pytest.param(" + ".join(f"k*x*{n / 45150}" for n in range(1, 301)), id="300 fluxes"),
+    ],
+)
+def test_small_terms_do_not_mislead_the_search(rate):
+    t = np.arange(10.0)
+    data = jid.Samples({"t": t}, {"x": (x := 10 * np.exp(-0.3 * t) + 0.05 * noise(10, 2))})
+    fit = jid.estimate(jid.Mechanism(f"dt(x) = -({rate})"), data)
+    assert_as_scipy([fit], lambda k, first: first * np.exp(-k * t), [x], {"k": 0.3, "x(0)": 10})
+
+
 @pytest.mark.parametrize("trigger", ["t > lag", "x < 2*exp(-k*lag)"])
 def test_an_event_at_an_unknown_moment(trigger):
     t = np.linspace(0, 4, 17)
@@ -130,6 +202,34 @@ def test_a_steady_start_is_calibrated(how):
     assert fits[0].of_run()["x(0)"] == pytest.approx(fits[0].derive("s/k")[0])
     doubled = fits[0].simulate(t, {"u": 1.0}, values={"s": 2 * fits[0].values["s"]})["x"]
     np.testing.assert_allclose(doubled, response(2, 2, 0.5, t), rtol=0.03)
+
+
+@pytest.mark.parametrize("how", [{"known": {"x(0)": 2}}, {"steady": {"u": 0}}])
+def test_a_late_first_row_needs_a_start_time_which_the_fit_keeps(how):
+    t = np.arange(1.0, 11)
+    runs = [pd.DataFrame({"t": t, "u": u, "x": response(1, 2, 0.5, t, u)}) for u in (1.0, 3.0)]
+    for start_time in (None, [0, None]):
+        with pytest.raises(ValueError, match="give start_time=0"):
+            jid.estimate(TURNOVER, runs, start_time=start_time, **how)
+    fit = jid.estimate(TURNOVER, runs, start_time=0, **how)
+    assert fit.values == pytest.approx({"s": 1, "e": 2, "k": 0.5}, rel=1e-4)
+    for each in (fit, jid.Estimate.from_dict(fit.to_dict())):
+        for u in (1.0, np.ones(10), (t, np.ones(10))):
+            np.testing.assert_allclose(each.simulate(t, {"u": u})["x"], runs[0]["x"], rtol=1e-4)
+        assert each.score(runs[1], how.get("known"))["x"] < 1e-3
+        with pytest.raises(ValueError, match="from the run's start at 0"):
+            each.simulate([-1, 1], {"u": 1.0})
+
+
+def test_only_a_start_time_that_was_given_is_kept():
+    t = np.arange(1.0, 11)
+    table = pd.DataFrame({"t": t, "x": 10 * np.exp(-0.3 * t)})
+    fit = jid.estimate(DECAY, table, start_time=0)
+    for times in (t, t - 1):
+        found = jax.jit(lambda times: fit.simulate(times)["x"])(times)
+        np.testing.assert_allclose(found, 10 * np.exp(-0.3 * times), rtol=1e-5)
+    assert fit.score(table.assign(t=t - 5))["x"] < 1e-4
+    assert jid.estimate(DECAY, table).simulate([5, 6])["x"][0] == pytest.approx(table["x"][0])
 
 
 def test_readings_at_steady_states():
