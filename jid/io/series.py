@@ -24,7 +24,8 @@ class Series(NamedTuple):
         times: They never fall. Rows of one time stay apart, in the order in which they were logged.
         columns: Floats for each time, with NaN for an empty cell; or a single number.
         label: What the table calls this run, if it has several.
-        traits: The cells that hold for the whole run, in columns of text or of its label.
+        traits: For each column of text or of its label, the cell that holds for the whole run, or
+            None if it varies.
     """
 
     times: np.ndarray

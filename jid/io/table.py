@@ -66,7 +66,7 @@ def series_of(table: pd.DataFrame, options: ReadOptions) -> list[Series]:
     found = []
     for label, rows in runs_in(table, keys).items():
         cells = {name: each.dropna().unique() for name, each in words.loc[rows.index].items()}
-        traits = {name: each[0] for name, each in cells.items() if len(each) == 1}
+        traits = {n: each[0] if len(each) == 1 else None for n, each in cells.items() if len(each)}
         counted = pd.Series(np.arange(len(rows), dtype=float), rows.index)
         clock = counted * step if times is None else times[rows.index]
         if names:

@@ -22,7 +22,7 @@ from jid.samples.samples import Samples
 from jid.shooting.conditions import ByRun, Conditions, Stated, number, stem
 from jid.shooting.problem import Problem
 from jid.shooting.rivals import likeliest_readings
-from jid.shooting.schedule import LISTED, Table
+from jid.shooting.schedule import CENSORED, LISTED, Table
 from jid.solver.noise import Noise
 
 # Plausible values spread by this share at most, in any direction.
@@ -46,6 +46,8 @@ def tables_of(
     if options and (options.time or options.dt) and all(isinstance(x, Samples) for x in sources):
         raise ValueError("time and dt are for files and DataFrames; Samples have their own axes.")
     runs = read_series(sources, [*field.sensors, *field.inputs, *texts], options)
+    for name in (name for run in runs for name in run.traits if name.upper() in CENSORED):
+        raise ValueError(f"The column {name} holds text: mark censored readings with 1, others 0.")
     for name in (text for text in texts if isinstance(text, str)):
         runs = _with_trait(runs, name, coded=name in groups)
     return [Table(np.asarray(run.times, float), run.columns) for run in runs]

@@ -27,7 +27,7 @@ _ROUNDING = 1e-12
 # reading as only a limit, and that say what was read.
 _DRAWN_OUT = ("RATE", "DUR", "DURATION", "TINF", "INFDUR", "SS")
 _ROUTES = ("CMT", "ADM")
-_CENSORED = ("CENS", "BLQ", "BQL", "BLOQ")
+CENSORED = ("CENS", "BLQ", "BQL", "BLOQ")
 _ANALYTES = ("DVID", "CMT", "YTYPE", "OBSID")
 
 
@@ -117,10 +117,10 @@ def with_plain_readings(tables: Sequence[Table], field: Dynamics) -> list[Table]
         unread = (_usual(marks, "MDV") == 1) | (_usual(marks, "EVID") >= 1)
         readings = {name: np.where(unread, np.nan, table.column(name)) for name in field.sensors}
         found.append(Table(table.times, {**table.columns, **readings}))
-        for name in (n for n in marks.columns if n.upper() in (*_CENSORED, *_ANALYTES)):
+        for name in (n for n in marks.columns if n.upper() in (*CENSORED, *_ANALYTES)):
             for sensor, values in readings.items():
                 said = marks.column(name)[~np.isnan(values + marks.column(name))]
-                if name.upper() in _CENSORED and said.any():
+                if name.upper() in CENSORED and said.any():
                     raise ValueError(
                         f"jid cannot fit the censored readings that the column {name} marks. "
                         "Leave those rows out, or give them an MDV of 1."

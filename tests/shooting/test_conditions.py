@@ -314,3 +314,10 @@ def test_a_thousand_names_fit():
 def test_bad_conditions_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         jid.estimate(DRUG, event_table(level(0.1, 20)), **options)
+
+
+def test_a_flag_of_censoring_in_words_is_refused():
+    t = np.arange(10.0)
+    table = pd.DataFrame({"t": t, "x": np.exp(-t).clip(0.01), "BLQ": np.where(t > 4, "Y", "N")})
+    with pytest.raises(ValueError, match="BLQ holds text"):
+        jid.estimate(jid.Mechanism("dt(x) = -k*x"), table)

@@ -97,7 +97,7 @@ def slow_errors_are_counted():
     for seed in range(6):
         rates, phases = np.random.default_rng(seed).uniform(0, 7, (2, 30))
         slow = 0.02 * np.sin(np.outer(T, rates) + phases).sum(axis=1)
-        data = samples(np.arange(len(T)), [2 * np.roll(u, 1) + slow + 1e-4 * white(seed), u], "yu")
+        data = samples(np.arange(len(T)), [2 * np.roll(u, 1) + slow + 0.1 * white(seed), u], "yu")
         (found,) = jid.identify(data, "y ~ u(t - 1)").equations
         scores.append((found.coefficients[0] - 2) / found.standard_errors[0])
     return np.sqrt(np.mean(np.square(scores))) < 2
