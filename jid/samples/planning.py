@@ -17,7 +17,7 @@ from jid.samples.smoothing import smoothing_stride
 from jid.samples.switching import is_rounded, is_staircase, is_switched
 from jid.samples.timing import timed
 from jid.samples.weak_form import SampleForm
-from jid.solver.margins import CLEARLY_WORSE, LOST, SAFETY
+from jid.solver.margins import CLEARLY_WORSE, FEWEST, LOST, SAFETY
 
 FormOf = Callable[[Sequence[Run], Plan], SampleForm]
 Jumping = tuple[tuple[str, int], ...]
@@ -96,7 +96,9 @@ def _with_repeats(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleFor
         _settled(form_of, runs, changed(plan, repeated=names)) if names else form
         for names in sorted(tuple(sorted(names)) for names in choices)
     ]
-    usable = [option for option in forms if option.data.lines[0].usable.any()]
+    # With no rows to spare, a residual is small whatever the choice.
+    least = len(form.formula.terms) + FEWEST
+    usable = [x for x in forms if x.data.lines[0].usable.any() and (x.weights > 0).sum() >= least]
     return min(usable, key=lambda option: _residual(option, option.raw), default=form)
 
 

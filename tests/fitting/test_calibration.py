@@ -50,6 +50,7 @@ def test_a_missing_term_that_leaves_a_trace_is_caught_or_covered():
         ("filtered", 101, 25),
         ("fixed steps", 31, 313),
         ("mixed", 31, 100),
+        ("quantised", 71, 39),
     ],
 )
 def test_errors_that_the_terms_hide_well_are_covered(kind, seed, index):
