@@ -32,10 +32,12 @@ def jump_steps(line: Line, values: NumArray, order: int) -> NumArray:
     floor = mean_where(steps == 0, inside) * xp.exp(
         mean_where(xp.log(steps + (steps == 0)), inside & (steps > 0))
     )
-    # So is one that climbs steadily, and gains or loses a level now and then.
+    # So is one that climbs steadily, and gains or loses a level now and then. Under a fixed number
+    # of digits, that level changes along the record.
     changes = xp.where(line.entries + 1 < line.last, xp.abs(xp.roll(steps, -1) - steps), 0.0)
-    moves = xp.stack([xp.where(inside, steps, 0.0), changes * (changes > _SINGLE * xp.abs(values))])
-    floor = xp.maximum(floor, xp.where(moves > 0, moves, moves.max()).min())
+    slips, share = _geometric_mean(changes * (changes > _SINGLE * xp.abs(values)))
+    climb = xp.minimum(_rolled(steps, 2), _rolled(steps, -2))
+    floor = xp.maximum(floor, xp.minimum((1 - share) * slips, climb))
     floor += 1e3 * EPS * xp.abs(values)
     found = line.entries < 0
     for span in range(1, min(order, _HIGHEST_ORDER) + 1):
@@ -97,11 +99,15 @@ def _rolled(array: NumArray, shift: int) -> NumArray:
 
 def _usual(squares: NumArray) -> NumArray:
     """The RMS around each entry, as its geometric mean tells it, so that jumps count for little."""
-    xp, wide = namespace(squares), np.ones(2 * _FAR + 1)
-    logs, count = (
-        correlate(a, wide) for a in (xp.log(squares + (squares == 0)), 1.0 * (squares > 0))
-    )
-    return _RMS_OVER_USUAL * xp.exp(ratio(logs, 2 * count)) * (count > _FAR / 2)
+    mean, share = _geometric_mean(squares)
+    return _RMS_OVER_USUAL * mean**0.5 * (share > 1 / 4)
+
+
+def _geometric_mean(sizes: NumArray) -> tuple[NumArray, NumArray]:
+    """That of the positive `sizes` around each entry, or zero; and the share that those make up."""
+    xp, wide = namespace(sizes), np.ones(2 * _FAR + 1)
+    logs, count = (correlate(a, wide) for a in (xp.log(sizes + (sizes == 0)), 1.0 * (sizes > 0)))
+    return xp.exp(ratio(logs, count)) * (count > 1 / 2), count / len(wide)
 
 
 def _peaks(sizes: NumArray, taken: NumArray, reach: int) -> NumArray:

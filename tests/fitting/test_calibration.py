@@ -50,6 +50,8 @@ def test_a_missing_term_that_leaves_a_trace_is_caught_or_covered():
         ("filtered", 101, 25),
         ("fixed steps", 31, 313),
         ("mixed", 31, 100),
+        ("mixed", 51, 348),
+        ("mixed", 72, 217),
         ("quantised", 71, 39),
     ],
 )
