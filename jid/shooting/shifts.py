@@ -6,13 +6,16 @@ a late sensor reads an earlier state, and a late forcing acts after its samples'
 
 import numpy as np
 from scipy.interpolate import make_interp_spline
+from scipy.ndimage import maximum_filter1d
 
 from jid.shooting.likelihood import MultipleShooting
 from jid.shooting.responses import response
 from jid.shooting.track import Track, delayed
+from jid.solver.margins import SAFETY
 
 # The shift, in steps, whose effect stands for the derivative.
 _SMALL = 1 / 8
+_NEARBY = 3
 
 
 def shift_traces(fit: MultipleShooting) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -85,6 +88,9 @@ def _advance(
         knots, firsts = np.unique(times, return_index=True)
         if len(knots) > 1:
             curve = make_interp_spline(knots, fitted[read[firsts]], min(degree, len(knots) - 1))
-            step = np.median(np.diff(knots))
+            # Where samples crowd, as at the start of a ladder of times, a step is that much shorter.
+            steps = np.diff(knots)
+            nearby = np.interp(times, knots[1:], maximum_filter1d(steps, _NEARBY))
+            step = np.minimum(np.median(steps), SAFETY * nearby)
             found[read] = curve(times - until * step) - curve(times - since * step)
     return found
