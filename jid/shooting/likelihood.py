@@ -202,12 +202,17 @@ class MultipleShooting:
         count = self.counts.sum()
         return np.asarray(count * np.expm1(rises / count) if self.unknowns.of_noise else rises)
 
-    def in_segments(self) -> "MultipleShooting":
-        """The same finished fit with links at which errors can enter, though none can give."""
-        if not self.rigid and not self.track.laws:
+    def in_segments(self, forcings: np.ndarray | None = None) -> "MultipleShooting":
+        """The same finished fit with links at which errors can enter, though none can give.
+
+        Other `forcings` change its slopes, but not where it stands.
+        """
+        if not self.rigid and not self.track.laws and forcings is None:
             return self
         end, laws = self.end, self.track.laws and self.track.laws._replace(linear=True)
-        other = MultipleShooting(end._replace(track=end.track._replace(laws=laws)))
+        forcings = self.track.forcings if forcings is None else forcings
+        track = end.track._replace(laws=laws, forcings=forcings)
+        other = MultipleShooting(end._replace(track=track))
         other.rigid, other.stage, other.noise, other.spare = self.rigid, 0.0, self.noise, self.spare
         other._solve()
         # What gaps there are come from rounding.

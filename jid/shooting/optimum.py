@@ -16,7 +16,7 @@ from jid.shooting.linearisation import Linearisation
 from jid.shooting.problem import Problem
 from jid.shooting.sources import Sources
 from jid.shooting.spectrum import WINDOW
-from jid.solver.margins import MIMICRY, WELL_HIDDEN
+from jid.solver.margins import CHANCE, MIMICRY, WELL_HIDDEN
 from jid.solver.nonlinear import (
     MISFIT,
     Linearised,
@@ -124,9 +124,18 @@ def certified(problem: Problem, best: MultipleShooting, effort: float = 1.0) -> 
         checked = linearised._replace(sizes=np.minimum(linearised.sizes, near))
     work = effort * (PROFILING + _AGAIN * best.segments.work)
     ruling = certify(checked, _Profiles(best, linearised, work))
+    if np.isfinite(ruling.bounds).any() and _rests_on_noise(sources):
+        ruling = ruling.despite(np.full(len(ruling.bounds), np.inf))
     if isinstance(linked.chain, CondensedChain):
         linearised, ruling = _with_own(best, linked.chain, linearised, ruling)
     return Optimum(problem, best, linearised, ruling, wild, likeliest_shift(linked, linear))
+
+
+def _rests_on_noise(sources: Sources) -> bool:
+    try:
+        return sources.false_information() > 1 / CHANCE
+    except FAILURES:
+        return True
 
 
 def _with_own(

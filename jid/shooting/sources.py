@@ -73,6 +73,7 @@ class Sources:
         self.fit, self.linear, self.seen = fit, linear, linear.seen
         self.bands = [Bands(samples.sum()) for samples in self.seen]
         levels = np.maximum(stated, np.nan_to_num(input_noise(fit.track)))
+        self.input_noise = levels
         self.pushes, self.bends = pushes_of(fit, levels)
         self.totals = totals_of(fit)
         unstated = len(self.pushes) + len(self.totals) - len(stated)
@@ -121,6 +122,22 @@ class Sources:
                 noise[samples] = idct(dct(noise[samples]) * np.sqrt(spectrum))
             noise[:] = (noise.reshape(-1, len(self.seen)) @ self.mixing).reshape(noise.shape)
         return triangle_of(tests, pushed, *counted, bias, at_gaps).T
+
+    def false_information(self) -> float:
+        """The largest share of what is known of any mix of unknowns that the inputs' noise feigns.
+
+        No state follows that noise, so a fit takes it for proof that an input has little effect.
+        """
+        fit, root = self.fit, self.linear.root
+        levels = self.input_noise * np.sqrt(self.likeliest.pushes[: len(self.bends)].clip(max=1))
+        if not levels.any() or not root.size:
+            return 0.0
+        forcings = fit.track.forcings.copy()
+        flips = signs(hashed(np.arange(forcings[..., 0].size))).reshape(forcings.shape[:2])
+        forcings[..., 0] += levels * flips
+        before, after = (fit.in_segments(each) for each in (fit.track.forcings, forcings))
+        gained = after.chain.information - before.chain.information
+        return float(np.linalg.eigvalsh(root.T @ gained @ root).max())
 
     def scatter(self, tests: np.ndarray, at_gaps: np.ndarray) -> np.ndarray:
         """The same for a disturbance of unknown spectrum, from the scatter of long blocks."""

@@ -76,6 +76,11 @@ def test_errors_that_leave_no_trace_are_covered_after_refinement_too(kind, seed,
     assert all(outcome.status == "certified" and outcome.share <= 1 for outcome in found)
 
 
+def test_an_inputs_noise_is_no_proof_that_it_has_no_effect():
+    found = outcomes(error_kinds.attempt("noisy input", 73, 11), ("identify", "refine"))
+    assert all(outcome.share <= 1 for outcome in found)
+
+
 @pytest.mark.parametrize("kind", ["white", "correlated"])
 def test_intervals_cover_as_they_should(kind):
     assert 0.9 <= coverage(sliced(kind, 60)) <= 0.99
