@@ -88,7 +88,7 @@ def _advance(
         knots, firsts = np.unique(times, return_index=True)
         if len(knots) > 1:
             curve = make_interp_spline(knots, fitted[read[firsts]], min(degree, len(knots) - 1))
-            # Where samples crowd, as at the start of a ladder of times, a step is that much shorter.
+            # Where samples crowd, as at the start of a ladder of times, a step is shorter.
             steps = np.diff(knots)
             nearby = np.interp(times, knots[1:], maximum_filter1d(steps, _NEARBY))
             step = np.minimum(np.median(steps), SAFETY * nearby)

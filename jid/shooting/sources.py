@@ -36,7 +36,7 @@ from jid.shooting.spectrum import (
 from jid.shooting.totals import totals_of
 from jid.shooting.track import input_noise
 from jid.shooting.unevenness import mixing, rough, unevenness
-from jid.solver.margins import CHANCE, DRAWS, FALSE_ALARM, FEWEST, SAFETY, STRETCHES
+from jid.solver.margins import CHANCE, COMPUTED, DRAWS, FALSE_ALARM, FEWEST, SAFETY, STRETCHES
 from jid.solver.noise import COUNTS
 from jid.solver.nonlinear import MISFIT, ResidualEvidence
 
@@ -130,7 +130,7 @@ class Sources:
         """
         fit, root = self.fit, self.linear.root
         levels = self.input_noise * np.sqrt(self.likeliest.pushes[: len(self.bends)].clip(max=1))
-        if not levels.any() or not root.size:
+        if np.all(levels <= COMPUTED * fit.track.forcings[..., 0].std(axis=0)) or not root.size:
             return 0.0
         forcings = fit.track.forcings.copy()
         flips = signs(hashed(np.arange(forcings[..., 0].size))).reshape(forcings.shape[:2])

@@ -135,7 +135,7 @@ class _RowErrors(NamedTuple):
         in_b = 0 * residual if scaled.target_noise is None else scaled.target_noise @ vector[terms:]
         residual, outside = (each - each @ U @ U.T for each in (residual, draws))
         loudness, echoed = self._weights(residual, outside, in_b, stated)
-        # Noise in the terms biases least squares by (GᵀG)⁻¹ δGᵀe. It is no louder than the residual.
+        # Noise in the terms biases least squares by (GᵀG)⁻¹ δGᵀe. It cannot exceed the residual.
         noisier = loudness * np.clip(ratio(norm(residual), norm(loudness * outside, (0, 1))), 0, 1)
         bias = np.tensordot(noisier**2 * outside, self.draws, 2)[:terms] @ gains / root
         # Known errors, such as rounding, are spread evenly over the rows, and so would show.
