@@ -32,10 +32,12 @@ def jump_steps(line: Line, values: NumArray, order: int) -> NumArray:
     floor = mean_where(steps == 0, inside) * xp.exp(
         mean_where(xp.log(steps + (steps == 0)), inside & (steps > 0))
     )
-    # So is one that climbs steadily, and gains or loses a level now and then. Under a fixed number
-    # of digits, that level changes along the record.
+    # So is one that climbs steadily, and gains or loses a level now and then.
     changes = xp.where(line.entries + 1 < line.last, xp.abs(xp.roll(steps, -1) - steps), 0.0)
-    slips, share = _geometric_mean(changes * (changes > _SINGLE * xp.abs(values)))
+    moves = xp.stack([xp.where(inside, steps, 0.0), changes * (changes > _SINGLE * xp.abs(values))])
+    floor = xp.maximum(floor, xp.where(moves > 0, moves, moves.max()).min())
+    # Under a fixed number of digits, that level changes along the record.
+    slips, share = _geometric_mean(moves[1])
     climb = xp.minimum(_rolled(steps, 2), _rolled(steps, -2))
     floor = xp.maximum(floor, xp.minimum((1 - share) * slips, climb))
     floor += 1e3 * EPS * xp.abs(values)
