@@ -96,6 +96,8 @@ class Formula:
     def mix(self, pieces: SameArray, absolute: bool = False) -> SameArray:
         """pieces @ mixing, in which a piece that is not finite spoils only its own columns."""
         mixing = np.abs(self.mixing) if absolute else self.mixing
+        if np.array_equal(mixing, np.eye(len(mixing))):
+            return pieces[..., : len(mixing)]
         used = max(np.count_nonzero(mixing, axis=0).max(), 1)
         places = np.argsort(mixing == 0, axis=0, kind="stable")[:used]
         factors = np.take_along_axis(mixing, places, axis=0)

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 LANES = 8
 # An array of up to this many entries lives in registers, and its loops are written out.
-UNROLLED = 8
+UNROLLED = 12
 
 BOOL, INT, FLOAT = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
 # A list among them is filled in later.

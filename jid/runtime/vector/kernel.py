@@ -22,6 +22,7 @@ from jid.runtime.vector.translate import ALARM, STATUS, translate
 SWITCH = "JID_VECTOR_CODE"
 # Past these, a vector of trials no longer fits any cache, or XLA compiles as fast.
 _LARGEST_WORKSPACE, _LONGEST_TEXT = 256 << 20, 20 << 20
+_HUGE_PAGE = 2 << 20
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)
 _INTERRUPTED = ALARM + 1
 
@@ -118,7 +119,9 @@ def _pool() -> ThreadPoolExecutor:
 
 def _workspace(size: int) -> int:
     """The address of this thread's own memory, which it keeps so that no page is new."""
-    if len(getattr(_thread, "memory", ())) < size + ALIGNMENT:
-        _thread.memory = np.empty(size + ALIGNMENT, np.uint8)
+    # NumPy asks for huge pages for an array of two. Whole ones spread evenly over the cache.
+    room = size + -size % _HUGE_PAGE + _HUGE_PAGE
+    if len(getattr(_thread, "memory", ())) < room:
+        _thread.memory = np.empty(room, np.uint8)
     address = _thread.memory.ctypes.data
-    return address + -address % ALIGNMENT
+    return address + -address % _HUGE_PAGE

@@ -60,20 +60,38 @@ def reshape(
 ) -> Lazy:
     if dimensions is not None:
         x = transpose(code, out, x, permutation=dimensions)
-    if [n for n in x.shape if n != 1] == [n for n in out.shape if n != 1]:
+    if isinstance(x, Registers) and out.size <= UNROLLED:
+        return Registers(code, out, x.entries)
+    if isinstance(x, Buffer):
+        return Lazy(code, out, lambda *index: x.at(flat(index, out.shape)), x.cost)
+    runs = _matching_runs(x.shape, out.shape)
 
-        def source(*index: Place) -> list[Place]:
-            long = (place for place, size in zip(index, out.shape, strict=True) if size != 1)
-            return [0 if size == 1 else next(long) for size in x.shape]
+    def source(*index: Place) -> list[Place]:
+        places: list[Place] = [0] * len(x.shape)
+        for old, new in runs:
+            place = flat([index[axis] for axis in new], [out.shape[axis] for axis in new])
+            for axis in old[:0:-1]:
+                place, places[axis] = place // x.shape[axis], place % x.shape[axis]
+            places[old[0]] = place
+        return places
 
-        return x.moved(out.shape, source)
-    if out.size > UNROLLED and x.shape[2:] == out.shape[1:] and not isinstance(x, Buffer):
-        return x.moved(out.shape, lambda i, *rest: (i // x.shape[1], i % x.shape[1], *rest))
-    whole = x if isinstance(x, Buffer) else x.stored()
-    if isinstance(whole, Registers):
-        return Registers(code, out, whole.entries)
-    assert isinstance(whole, Buffer)
-    return Lazy(code, out, lambda *index: whole.at(flat(index, out.shape)), whole.cost)
+    # An index that takes a division is too slow for the inner loop of a product.
+    divides = any(len(old) > 1 and old[-1] == len(x.shape) - 1 for old, _ in runs)
+    return Lazy(code, out, lambda *index: x[source(*index)], x.cost + divides)
+
+
+def _matching_runs(old: Axes, new: Axes) -> list[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that hold the same entries in two shapes of one size."""
+    ends = [list(itertools.accumulate(shape, operator.mul)) for shape in (old, new)]
+
+    def between(side: int, low: int, high: int) -> list[int]:
+        shape = (old, new)[side]
+        return [
+            axis for axis, end in enumerate(ends[side]) if low < end <= high and shape[axis] > 1
+        ]
+
+    cuts = itertools.pairwise(sorted({1, *(set(ends[0]) & set(ends[1]))}))
+    return [(between(0, *cut), between(1, *cut)) for cut in cuts]
 
 
 def squeeze(code: Code, out: Kind, x: Lazy, *, dimensions: Axes) -> Lazy:

@@ -3,19 +3,29 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from jid.runtime.vector import products
 from jid.runtime.vector.arrays import Kind, Lazy, Rule, others, placed
-from jid.runtime.vector.code import FLOAT, INT, Code, Complex, Place, Scalar, Untranslatable, where
+from jid.runtime.vector.code import (
+    FLOAT,
+    INT,
+    Code,
+    Complex,
+    Index,
+    Place,
+    Scalar,
+    Untranslatable,
+    where,
+)
 from jid.runtime.vector.elementary import maximum, minimum
 from jid.runtime.vector.loops import Loops
 from jid.runtime.vector.sorting import sort
-from jid.runtime.vector.tiles import nothing
+from jid.runtime.vector.tiles import nothing, overlapping
 
-_LONG_FOLD, _WAYS = 32, 4
+_LONG_FOLD, _WAYS, _WIDEST_TILE = 32, 4, 6
 # A fold of fewer entries than this is not worth the code for several ways.
 _SMALL_FOLD = 1_500
 
@@ -69,18 +79,40 @@ def _reduce(name: str, code: Code, out: Kind, x: Lazy, *, axes: Sequence[int]) -
     loops, axes = _loops(x, out), sorted(axes, key=x.shape.__getitem__, reverse=True)
     length, *rest = (x.shape[axis] for axis in axes)
     result, start = loops.array(out), _neutral(name, out.dtype, x.kind.size // out.size)
-    # Each step of a fold waits for the last, so a long one runs as several that overlap.
-    ways = _WAYS if length >= _LONG_FOLD and x.kind.size >= _SMALL_FOLD else 1
+    # Each step of a fold waits for the last, so large ones run side by side: those of neighbouring
+    # results, which read neighbouring or the same memory, or else parts of one.
+    large = x.kind.size >= _SMALL_FOLD
+    width = _tile_width(out.shape) if large else 1
+    ways = _WAYS // min(width, _WAYS) if large and length >= _LONG_FOLD else 1
     whole = length - length % ways
-    for index in loops.indices(out.shape):
-        totals = [loops.variable(start, out) for _ in range(ways)]
+    for tile in _tiles(loops, out.shape, width):
+        totals = [[loops.variable(start, out) for _ in tile] for _ in range(ways)]
         for first, turns, some in ((0, whole // ways, totals), (whole, length - whole, totals[:1])):
-            for turn, *inner in loops.indices([turns, *rest], unroll=ways == 1):
-                for k, total in enumerate(some):
-                    place = placed((kept, index), (axes, [first + turn * len(some) + k, *inner]))
-                    total.value = combine(total.value, x[place])
-        result[index] = functools.reduce(combine, (total.value for total in totals))
+            for turn, *inner in loops.indices([turns, *rest], unroll=ways * width == 1):
+                for k, way in enumerate(some):
+                    step = axes, [first + turn * len(some) + k, *inner]
+                    for index, total in zip(tile, way, strict=True):
+                        total.value = combine(total.value, x[placed((kept, index), step)])
+        for index, *parts in zip(tile, *totals, strict=True):
+            result[index] = functools.reduce(combine, (total.value for total in parts))
     return loops.finished(result)
+
+
+def _tile_width(shape: Sequence[int]) -> int:
+    """An even share of the shortest axis that has several entries."""
+    length = min((size for size in shape if size > 1), default=1)
+    return -(-length // -(-length // _WIDEST_TILE))
+
+
+def _tiles(loops: Loops, shape: Sequence[int], width: int) -> Iterator[list[Index]]:
+    """All indices, so many at a time along that axis."""
+    if width == 1:
+        yield from ([index] for index in loops.indices(shape))
+        return
+    axis = shape.index(min(size for size in shape if size > 1))
+    for index in loops.indices([*shape[:axis], *shape[axis + 1 :]]):
+        for places in overlapping(loops, shape[axis], width):
+            yield [(*index[:axis], place, *index[axis:]) for place in places]
 
 
 def _loops(x: Lazy, out: Kind) -> Loops:
