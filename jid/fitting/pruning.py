@@ -10,13 +10,12 @@ from jid.fitting.regression import Regression
 from jid.fitting.selection import select_terms, substitutes
 from jid.models.equation import Equation
 from jid.models.text import listed
-from jid.runtime.backend import on_host
 from jid.runtime.devices import one_blas_thread
 from jid.solver.certificate import Status
 from jid.solver.covariance import omitted_moves
 from jid.solver.gap import has_gap
 from jid.solver.pruned import pruned_certificate
-from jid.solver.recover import Recovery, recover
+from jid.solver.recover import Recovery, recovered
 from jid.solver.relations import relations
 from jid.solver.subsets import Reduced
 
@@ -44,7 +43,7 @@ def pruned(regression: Regression) -> Iterator[Pruned]:
     system = regression.system
     if system.homogeneous:
         raise ValueError("To select terms for '0 ~ …', make one of them the target.")
-    whole = on_host(recover(system))
+    whole = recovered(system)
     certificate = whole.certificate
     if np.any(certificate.status == Status.INVALID):
         yield Pruned(regression, whole, 0, list(range(len(system.terms))), [])

@@ -15,14 +15,13 @@ from jid.models.equation import Equation, with_factor
 from jid.models.fit import Fit
 from jid.models.text import listed
 from jid.runtime.arrays import norm, ratio
-from jid.runtime.backend import on_host
 from jid.samples.outliers import Outlier, tamed
 from jid.samples.samples import Samples
 from jid.samples.scales import moving_names
 from jid.solver.certificate import Status
 from jid.solver.covariance import Solved, joint_factor
 from jid.solver.noise import is_stated
-from jid.solver.recover import Method, recover
+from jid.solver.recover import Method, recovered
 from jid.solver.relations import relations
 from jid.solver.system import LinearSystem
 
@@ -124,7 +123,7 @@ def _equations(regression: Regression, method: Method) -> list[Equation]:
     variables = tuple(sorted(parsed.names - set(parsed.axes)))
     functions = tuple(regression.options["functions"] or ())
     words = Vocabulary(parsed.axes, variables, functions, bool(parsed.shifts))
-    recovery = on_host(recover(system, method))
+    recovery = recovered(system, method)
     certificate, terms = recovery.certificate, len(system.terms)
     statuses = [Status(int(status)) for status in np.ravel(certificate.status)]
     # The answer to a homogeneous equation is a relation too, but no deficiency.

@@ -21,6 +21,8 @@ SameArray = TypeVar("SameArray", bound=NumArray)
 
 EPS = float(np.finfo(np.float64).eps)
 _NEGLIGIBLE = 1e-6
+# A sum of squares above this has lost nothing to underflow.
+_TINY = 1e-280
 
 
 def require_x64() -> None:
@@ -166,12 +168,21 @@ def signs(bits: NumArray, place: NumArray | int = 0) -> NumArray:
 
 def namespace(*arrays: object) -> ModuleType:
     """NumPy for its own arrays, so that code which serves both compiles nothing for them."""
-    return jnp if any(isinstance(array, Array) for array in arrays) else np
+    for array in arrays:
+        # The second test alone is slow, and this runs a thousand times in each fit.
+        if type(array) is not np.ndarray and isinstance(array, Array):
+            return jnp
+    return np
 
 
 def norm(array: SameArray, axis: int | tuple[int, ...] = 0) -> Any:
     """The 2-norm, free of overflow and underflow whatever the units, and smooth at zero."""
     xp = namespace(array)
+    if xp is np:
+        with np.errstate(over="ignore", under="ignore"):
+            squares = np.square(array, dtype=float).sum(axis)
+        if squares.min(initial=1.0) > _TINY and squares.max(initial=1.0) < np.inf:
+            return np.sqrt(squares)
     peak = xp.max(xp.abs(array), axis=axis, keepdims=True, initial=0.0)
     unit = array / xp.where(peak > 0, peak, 1.0)
     return xp.squeeze(peak, axis) * xp.sqrt(xp.maximum(xp.sum(unit**2, axis=axis), 0.5))

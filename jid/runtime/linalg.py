@@ -59,8 +59,9 @@ def triangle(matrix: Float[SameArray, "rows n"]) -> Float[SameArray, "n n"]:
     """R of the unpivoted QR. Missing rows count as zero."""
     if isinstance(matrix, Array):
         return cast(SameArray, accelerated.plain_triangle(matrix))
-    xp, factor = namespace(matrix), np.linalg.qr(matrix, mode="r")
-    return xp.pad(factor, ((0, matrix.shape[1] - len(factor)), (0, 0)))
+    factor = np.zeros((matrix.shape[1],) * 2)
+    factor[: len(matrix)] = np.linalg.qr(matrix, mode="r")
+    return cast(SameArray, factor)
 
 
 @_batchable()

@@ -1,11 +1,12 @@
 """The rank of G relative to its error, and the columns that carry it."""
 
-import equinox as eqx
+from typing import NamedTuple
+
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jid.runtime import linalg
-from jid.runtime.arrays import EPS, NumArray, changed, namespace, norm, ratio
+from jid.runtime.arrays import EPS, NumArray, namespace, norm, ratio
 from jid.runtime.backend import surely, while_loop
 from jid.solver.bounds import beyond, loudness
 from jid.solver.margins import CHANCE, DRAWS, HIDDEN, SAFETY
@@ -15,7 +16,7 @@ from jid.solver.scaling import Scaled
 CLEAR = CHANCE
 
 
-class Spectrum(eqx.Module):
+class Spectrum(NamedTuple):
     """G and its error as triangles: ‖G v‖ = ‖signal v‖, and ‖δG v‖ ≈ ‖error v‖.
 
     `factor` is the triangle of [G | b], with the drift that `signal` leaves out.
@@ -46,7 +47,7 @@ def spectrum(scaled: Scaled) -> Spectrum:
     random, vectors = xp.zeros((0, terms)), xp.eye(len(factor))[:, terms:]
     # Pooled over the rows, a few draws give twice DRAWS values for each term.
     enough = max(-(-2 * DRAWS * terms // len(scaled.columns)), DRAWS // 4)
-    draws = changed(scaled, unscaled_draws=scaled.unscaled_draws[: min(enough, DRAWS)]).draws
+    draws = scaled._replace(unscaled_draws=scaled.unscaled_draws[: min(enough, DRAWS)]).draws
     if len(draws):
         random = linalg.triangle(draws[..., :terms].reshape(-1, terms) / np.sqrt(len(draws)))
         # The terms' noise is in the residual too. Their error holds this first fit in check.

@@ -73,7 +73,12 @@ def recover(system: LinearSystem, method: Method = "qr") -> Recovery:
     require_x64()
     check_method(method)
     require_system(system, "recover")
-    return on_device(_recover_parts(system.with_readings(()), method))
+    return on_device(recovered(system, method))
+
+
+def recovered(system: LinearSystem, method: Method = "qr") -> Recovery:
+    """`recover` without its checks. A known system gives NumPy's arrays."""
+    return _recover_parts(system.with_readings(()), method)
 
 
 def check_method(method: str) -> None:
@@ -160,7 +165,7 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
     def with_relations() -> tuple[NumArray, NumArray]:
         relations, vectors, left = fitted(np.arange(terms), _refined(root, upper, upper))
         unsteady = "accumulated", "biases", "slow", "lags", "alternatives", "stepping"
-        steady = changed(scaled, **dict.fromkeys(unsteady))
+        steady = scaled._replace(**dict.fromkeys(unsteady))
         margins, explained, *_ = judge(steady, vectors, left, root, count, weakest, 0.0)
         # The error in a column that was left out could hide as much of the target as it is large.
         hidden = SAFETY * norm(explained * ~kept)

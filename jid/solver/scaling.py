@@ -1,16 +1,17 @@
 """A system with weighted rows and unit columns, so that no decision depends on units."""
 
-import equinox as eqx
+from typing import NamedTuple
+
 import jax
 from jaxtyping import Bool, Float
 
 from jid.runtime.arrays import EPS, NumArray, changed, namespace, norm
-from jid.runtime.backend import stop_gradient
+from jid.runtime.backend import Tree, stop_gradient, surely
 from jid.solver.margins import CHANCE, NOISE_ERROR, ROUNDINGS, SAFETY
 from jid.solver.system import LinearSystem
 
 
-class Scaled(eqx.Module):
+class Scaled(NamedTuple):
     """[G | b] and its `Uncertainty` in those units. An invalid system is all zeros.
 
     The draws are by far the largest array, so what meets them is scaled in their place.
@@ -46,17 +47,19 @@ class Scaled(eqx.Module):
 
     @property
     def draws(self) -> Float[NumArray, "draws rows columns"]:
-        return self._if_valid(self.unscaled_draws * (self.weights / self.scales))
+        return _if_valid(self.valid, self.unscaled_draws * (self.weights / self.scales))
 
     def errors(self, vectors: Float[NumArray, "columns n"]) -> Float[NumArray, "draws rows n"]:
         """draws @ vectors."""
-        return self._if_valid(self.weights * (self.unscaled_draws @ (vectors.T / self.scales).T))
+        return _if_valid(
+            self.valid, self.weights * (self.unscaled_draws @ (vectors.T / self.scales).T)
+        )
 
     def with_terms(self, errors: Float[NumArray, "draws rows n"]) -> Float[NumArray, "terms n"]:
         """The mean of δGᵀe over the draws."""
         xp, terms = namespace(self.columns), self.terms
         sums = xp.tensordot(self.unscaled_draws[..., :terms], self.weights * errors, ((0, 1),) * 2)
-        return self._if_valid(sums / self.scales[:terms, None] / len(errors))
+        return _if_valid(self.valid, sums / self.scales[:terms, None] / len(errors))
 
     def vector(self, coefficients: NumArray, target: int) -> Float[NumArray, " columns"]:
         """The v with [G | b] v the residual of these coefficients for one of the targets."""
@@ -69,9 +72,6 @@ class Scaled(eqx.Module):
     def expected(self, vectors: Float[NumArray, "columns n"]) -> Float[NumArray, " n"]:
         """The norm of [G | b] v that the noise and the known errors leave, if it is truly zero."""
         return self.noise(vectors) + self.bound @ namespace(vectors).abs(vectors)
-
-    def _if_valid(self, array: NumArray) -> NumArray:
-        return namespace(self.columns).where(self.valid, array, 0.0)
 
     def noise(
         self, vectors: Float[NumArray, "columns n"], errors: NumArray | None = None
@@ -90,9 +90,7 @@ def scale(system: LinearSystem) -> Scaled:
     sums = [xp.sum(leaf) for leaf in jax.tree.leaves((columns, system.uncertainty))]
     valid = system.valid & xp.isfinite(xp.stack(sums)).all()
     # LAPACK iterates long on NaN, and a NaN in one lane would reach every gradient.
-    columns, errors = jax.tree.map(
-        lambda leaf: xp.where(valid, leaf, 0.0), (columns, changed(system.uncertainty, draws=None))
-    )
+    columns, errors = _if_valid(valid, (columns, changed(system.uncertainty, draws=None)))
     weights = errors.weights[:, None]
     norms = norm(stop_gradient(weights * columns))
     bound = norm(weights * errors.bound)
@@ -135,3 +133,9 @@ def scale(system: LinearSystem) -> Scaled:
         rows=rows,
         valid=valid,
     )
+
+
+def _if_valid(valid: NumArray, arrays: Tree) -> Tree:
+    if surely(valid):
+        return arrays
+    return jax.tree.map(lambda leaf: namespace(valid, leaf).where(valid, leaf, 0.0), arrays)
