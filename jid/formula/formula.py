@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 
@@ -97,7 +98,7 @@ class Formula:
         """pieces @ mixing, in which a piece that is not finite spoils only its own columns."""
         mixing = np.abs(self.mixing) if absolute else self.mixing
         if np.array_equal(mixing, np.eye(len(mixing))):
-            return pieces[..., : len(mixing)]
+            return cast(SameArray, pieces[..., : len(mixing)])
         used = max(np.count_nonzero(mixing, axis=0).max(), 1)
         places = np.argsort(mixing == 0, axis=0, kind="stable")[:used]
         factors = np.take_along_axis(mixing, places, axis=0)

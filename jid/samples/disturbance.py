@@ -19,7 +19,9 @@ _SHARES, _MOST_LAG = np.linspace(0, 1, 11) ** 2, 8
 _BRIEF, _LASTING = 1.0, 0.004
 
 
-def lasting_bias(columns: NumArray, weights: NumArray, terms: int, count: int) -> NumArray:
+def lasting_bias(
+    columns: NumArray, weights: NumArray, terms: int, count: int, driven: bool
+) -> NumArray:
     """As `biases` in `Uncertainty`: that from a disturbance that outlasts a step.
 
     Each row, less a share of the one before, is rid of a disturbance that keeps this share. Each
@@ -39,7 +41,8 @@ def lasting_bias(columns: NumArray, weights: NumArray, terms: int, count: int) -
     found = mapped(fitted, xp.asarray(1 - np.geomspace(_BRIEF, _LASTING, count)))
     spare = xp.maximum((pairs > 0).sum() - terms - 1, 0)
     # With no input, a lasting disturbance and a slow state could change places, so it needs proof.
-    logs = -spare * xp.log(found[:, -1]) + (CHANCE + 1) ** 2 / 2 * (np.arange(count) == 0)[:, None]
+    proof = (not driven) * (CHANCE + 1) ** 2 / 2 * (np.arange(count) == 0)
+    logs = proof[:, None] - spare * xp.log(found[:, -1])
     chances = xp.exp(logs - logs.max(axis=0))
     moves = unit[:, :terms] @ (found[:, :-1] - found[0, :-1]) * sizes[terms:]
     moves = moves * xp.sqrt(count * chances / chances.sum(axis=0))[:, None]

@@ -15,7 +15,7 @@ from jid.samples.integrators import smooth_error, trends, unseen_bias
 from jid.samples.noise import sensor_errors
 from jid.samples.roughness import Roughness
 from jid.samples.rule import Fields
-from jid.samples.timing import lag_shapes, undone
+from jid.samples.timing import forcings_of, lag_shapes, undone
 from jid.samples.weak_form import SampleForm
 from jid.solver.jacobian import term_jacobian
 from jid.solver.margins import CHANCE, HIDDEN, SAFETY, SOLVER_TOLERANCE
@@ -59,7 +59,9 @@ def uncertainty(form: SampleForm, duration: NumArray) -> Uncertainty:
         bias = stepping = xp.zeros(())
     lasting = None
     if formula.discrete and not formula.homogeneous and len(random):
-        lasting = lasting_bias(raw, weights, len(formula.terms), len(random))
+        lasting = lasting_bias(
+            raw, weights, len(formula.terms), len(random), bool(forcings_of(form))
+        )
     alternatives = [*undone(form), *feedthrough(form)]
     return Uncertainty(
         weights=weights,

@@ -6,13 +6,14 @@ Between the jumps such a record obeys other coefficients exactly, so only the ju
 from jid.formula.expression import Name
 from jid.runtime.arrays import NumArray, namespace, ratio
 from jid.runtime.backend import stop_gradient
+from jid.samples.draws import change_between, tested_changes
 from jid.samples.scales import moving_names
 from jid.samples.weak_form import SampleForm
 from jid.solver.margins import SAFETY
 
 
 def feedthrough(form: SampleForm) -> list[NumArray]:
-    """For each input that jumps, the change in [G | b] if the sensors are rid of their share."""
+    """For each input that jumps, the change in [G | b] as each sensor is rid of its share."""
     plan, data, formula = form.plan, form.fixed, form.formula
     states = moving_names(formula) | set(plan.states)
     inputs = sorted({*plan.switched, *dict(plan.jumping)} - states)
@@ -24,16 +25,14 @@ def feedthrough(form: SampleForm) -> list[NumArray]:
     lapses = xp.diff(data.elapsed)
     # Neither a new run nor a gap is a jump.
     unbroken = line.usable[1:] & (lapses > 0) & (lapses < SAFETY * line.mean_step)
-    found = []
+    found, before = [], form.rule.fields(data.values)
     for name in inputs:
-        steps = xp.diff(values[name]) * unbroken
-        rid = {
-            Name(sensor): read - _share(xp.diff(read) * unbroken, steps) * values[name]
-            for sensor, read in values.items()
-            if sensor not in (name, *plan.switched)
-        }
-        tested = form.rule.tested(form.rule.fields(data.values, rid), formula.pieces)
-        found.append(formula.mix(tested) - form.raw)
+        steps, change = xp.diff(values[name]) * unbroken, {}
+        for sensor in sorted(values.keys() - {name, *plan.switched}):
+            share = _share(xp.diff(values[sensor]) * unbroken, steps)
+            rid = {Name(sensor): values[sensor] - share * values[name]}
+            change[sensor] = change_between(before, form.rule.fields(data.values, rid))
+        found += tested_changes(form.rule, formula, change) if change else []
     return stop_gradient(found)
 
 

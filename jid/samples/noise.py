@@ -20,7 +20,7 @@ from jid.samples.roughness import smoothed
 from jid.samples.rule import Rule, columns_of
 from jid.samples.smoothing import FINEST_STRIDE
 from jid.samples.weak_form import SLIGHT, SampleForm
-from jid.solver.margins import DRAWS, ORDER
+from jid.solver.margins import DRAWS, DRIFT, ORDER, SAFETY
 
 # Up to this many samples, twice the draws cost little and give steadier standard errors.
 _MOST_DOUBLED = 1 << 13
@@ -103,22 +103,29 @@ def _drifts(
     shares: Mapping[str, NumArray],
     duration: NumArray,
 ) -> Float[NumArray, "shapes rows columns"]:
-    """The change when a sensor drifts along a ramp or a parabola, by about its noise."""
+    """The change when a sensor is offset, or drifts along a ramp or a parabola, by about its noise.
+
+    Only noise that lasts leaves an offset, as rounding does in a record that comes to rest.
+    """
     xp, formula, values = form.xp, form.formula, _middles(form, steps)
 
     def shapes(name: str) -> NumArray:
         elapsed = form.fixed.measured[name].elapsed
-        if elapsed is not None:
-            return xp.stack(trends(elapsed / duration)[1:3]) / 2
-        axis = formula.axes.index("t") if "t" in formula.axes else 0
-        times = xp.meshgrid(*(line.times for line in rule.lines), indexing="ij", sparse=True)[axis]
-        return xp.stack(trends((times - times.min()) / xp.ptp(times))[1:3]) / 2
+        if elapsed is None:
+            axis = formula.axes.index("t") if "t" in formula.axes else 0
+            mesh = xp.meshgrid(*(line.times for line in rule.lines), indexing="ij", sparse=True)
+            progress = (mesh[axis] - mesh[axis].min()) / xp.ptp(mesh[axis])
+        else:
+            progress = elapsed / duration
+        level, ramp, parabola, _ = trends(progress)
+        lasting = 1 - 1 / form.errors[name].colour if name in form.errors else 0.0
+        return xp.stack([level * lasting * SAFETY / DRIFT, ramp / 2, parabola / 2])
 
     change = {
         name: changes(rule, values, {name: array + NUDGE * spreads[name] * shapes(name)})
         for name, array in values.items()
     }
-    parts = zip(change, tested_changes(rule, formula, change, 2), strict=True)
+    parts = zip(change, tested_changes(rule, formula, change, 3), strict=True)
     return xp.concatenate([part * (shares[name] / NUDGE) for name, part in parts])
 
 

@@ -34,7 +34,7 @@ def lag_shapes(form: SampleForm, noise: NumArray) -> NumArray | None:
     if form.lag_responses is None:
         return None
     measured = 1.0 if form.plan.timings else 1 - 1 / (1 + (noise / COMPUTED) ** FADE)
-    forcings, common, sizes = _forcings(form), form.fixed.lines[0], []
+    forcings, common, sizes = forcings_of(form), form.fixed.lines[0], []
     # One state that is late against all others is this far from a lag that they all share.
     alone = np.sqrt(1 - 1 / max(len(form.fixed.measured), 2))
     for name in form.formula.spelled:
@@ -55,13 +55,13 @@ def timed(form: SampleForm) -> SampleForm:
     if form.lag_responses is None or not np.isfinite(form.raw).all():
         return form
     taken = {each.name for each in form.plan.timings}
-    switches = [name for name in _forcings(form) if _is_switch(form, name)]
+    switches = [name for name in forcings_of(form) if _is_switch(form, name)]
     if switches:
         others = tuple(each for each in form.plan.timings if each.name not in switches)
         anywhere = form.retimed(others)
         form = min([_held(form, switches, -0.5), _held(form, switches, 0.5), anywhere], key=_misfit)
         form.plan = changed(form.plan, midway=not _clearly_better(form, anywhere, everywhere=False))
-    if smooth := [name for name in _forcings(form) if name not in {*switches, *taken}]:
+    if smooth := [name for name in forcings_of(form) if name not in {*switches, *taken}]:
         # In a closed loop a hold may show to second order alone, where no slope leads to it.
         held = _held(form, smooth, -0.5)
         form = held if _clearly_better(held, form) else form
@@ -73,7 +73,7 @@ def timed(form: SampleForm) -> SampleForm:
     return form
 
 
-def _forcings(form: SampleForm) -> list[str]:
+def forcings_of(form: SampleForm) -> list[str]:
     """The spellings of the channels that have no equation, and of all that are shifted."""
     states = moving_names(form.formula) | set(form.plan.states)
     channels = (n for n in form.formula.spelled if shift_of(n).variable in form.data.measured)
@@ -105,7 +105,7 @@ def _refits(form: SampleForm) -> Iterator[SampleForm]:
     fitted = [each for each in form.plan.timings if not each.held]
     if gains.max() > _least_gain(form):
         # One of two channels may be late or the other early. Inputs are early, and sensors late.
-        close, forcings = np.flatnonzero(gains > 0.9 * gains.max()).tolist(), _forcings(form)
+        close, forcings = np.flatnonzero(gains > 0.9 * gains.max()).tolist(), forcings_of(form)
         place = max(close, key=lambda k: (form.formula.spelled[k] in forcings, lags[k] > 0))
         name = form.formula.spelled[place]
         before = next((each for each in form.plan.timings if each.name == name), Timing(name))

@@ -11,7 +11,7 @@ With weighted rows and unit columns, the bound on a coefficient is
     slow        = max(H g (min(r, w) + SAFETY (n − w)), the move by a drift that r allows)
     late        = the move by the channels' `lags` that r allows
     attenuation = SAFETY (n / w)² |(GᵀG)⁻¹ E[δGᵀe]|
-    absorbed    = SAFETY min(g, SAFETY) bias ‖b‖
+    absorbed    = SAFETY min(√(1 + (g / HIDDEN)²), CHANCE²) bias ‖b‖
     mimicked    = g (M (s ⊖ (x + a)) + min(M r, stepping)
                      + max(clip(f² − HIDDEN, 0, M) y,
                            min(ĝ, SAFETY HIDDEN) min(r ⊖ (x + evident), y))
@@ -162,8 +162,8 @@ def judge(
             variance = variance + xp.mean((inverse @ (further @ vectors)) ** 2, axis=0)
     if scaled.target_noise is not None:
         variance = variance + inverse**2 @ scaled.target_noise**2 @ vectors[scaled.terms :] ** 2
-    # An integrator's bias lies in the range of G, so ill-conditioning hardly magnifies it.
-    absorbed = SAFETY * xp.minimum(gain, SAFETY) * scaled.bias * targets
+    # An integrator's bias is nearly a sum of the terms, so ill-conditioning magnifies it far less.
+    absorbed = SAFETY * xp.hypot(1.0, gain / HIDDEN).clip(max=CHANCE**2) * scaled.bias * targets
     terms = Terms.of(residual, gain, variance)._replace(attenuation=attenuation, absorbed=absorbed)
     if scaled.slow is not None:
         # Terms that are much alike hide more of a slow error.

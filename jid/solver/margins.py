@@ -32,7 +32,7 @@ ROUNDINGS = 8.0
 # A smooth error may be this many times the part of it that shows, or the noise that hides it.
 HIDDEN = 6.0
 # A sensor may drift by this many times its noise, where the residual cannot rule that out.
-DRIFT = 9.0
+DRIFT = 12.0
 # A channel may be early or late by this many steps, where the residual cannot rule that out.
 LATE = 1.2
 # No sensor's noise is a smaller share of its range, so smoother samples were computed.

@@ -164,8 +164,9 @@ def _recover(system: LinearSystem, method: Method) -> Recovery:
 
     def with_relations() -> tuple[NumArray, NumArray]:
         relations, vectors, left = fitted(np.arange(terms), _refined(root, upper, upper))
-        unsteady = "accumulated", "biases", "slow", "lags", "alternatives", "stepping"
-        steady = scaled._replace(**dict.fromkeys(unsteady))
+        steady = scaled._replace(
+            accumulated=None, biases=None, slow=None, lags=None, alternatives=None, stepping=None
+        )
         margins, explained, *_ = judge(steady, vectors, left, root, count, weakest, 0.0)
         # The error in a column that was left out could hide as much of the target as it is large.
         hidden = SAFETY * norm(explained * ~kept)

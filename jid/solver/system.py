@@ -31,8 +31,8 @@ from jid.runtime.serialisation import Picklable
 
 # An array, a number, or nested lists of numbers.
 Entries = ArrayLike | Sequence[object]
-# The parts of an `Uncertainty` that have an entry for each column of [G | b].
 _DRAWN = "draws", "accumulated", "biases"
+# The parts of an `Uncertainty` that have an entry for each column of [G | b].
 _BY_COLUMN = "bound", *_DRAWN, "deviation", "slow", "lags", "alternatives"
 
 

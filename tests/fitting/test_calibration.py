@@ -53,6 +53,10 @@ def test_a_missing_term_that_leaves_a_trace_is_caught_or_covered():
         ("mixed", 51, 348),
         ("mixed", 72, 217),
         ("quantised", 71, 39),
+        ("mixed", 72, 953),
+        ("feedthrough", 76, 40),
+        ("running total", 73, 3),
+        ("drift", 75, 92),
     ],
 )
 def test_errors_that_the_terms_hide_well_are_covered(kind, seed, index):
@@ -93,6 +97,29 @@ def test_a_drift_under_the_noise_is_inside_the_bounds(shape):
         fit = jid.identify(samples(T, [x]), LOGISTIC)
         assert statuses(fit) == ["misfit"] or (np.isfinite(bounds(fit)).all() and fit.certified)
         assert (np.abs(coefficients(fit) - LOGISTIC_TRUTH) <= bounds(fit)).all()
+
+
+@pytest.mark.parametrize("rest", np.linspace(-0.49, 0.49, 6))
+@pytest.mark.parametrize("levels", [16, 64])
+def test_a_coarse_converter_may_misread_where_a_decay_comes_to_rest(rest, levels):
+    t = np.linspace(0, 30, 301)
+    fit = jid.identify(samples(t, [np.round(rest + levels * np.exp(-t))]), "dt(x) ~ 1 + x")
+    assert (abs(coefficients(fit)[:, 0] - [rest, -1]) <= bounds(fit)[:, 0]).all()
+    assert bounds(fit)[0, 0] < levels / 2
+
+
+@pytest.mark.parametrize("kept", [0.9, 0.99])
+def test_a_slow_load_may_pass_for_the_plant_in_a_loop_at_rest(kept):
+    for random in map(np.random.default_rng, range(8)):
+        loads = signal.lfilter([1], [1, -kept], random.normal(size=1_000))
+        state, total, rows = 1.0, 0.0, []
+        for load in 0.1 * loads / loads.std():
+            read = state + 0.01 * random.normal()
+            total += 1 - read
+            rows.append([read, 1 - read + 0.1 * total])
+            state = 0.7 * state + 0.35 * rows[-1][1] + load
+        fit = jid.identify(samples(np.arange(1e3), np.transpose(rows), "xu"), "x(t + 1) ~ x + u")
+        assert (abs(coefficients(fit) - [[0.7], [0.35]]) <= bounds(fit)).all()
 
 
 @pytest.mark.parametrize("noise", [1e-3, 1e-2, 3e-2])

@@ -187,7 +187,7 @@ CHECKS = {
     "COMPUTED": (1e-30, computed_states_share_a_clock),
     "LOST": (np.inf, a_fit_that_explains_next_to_nothing_is_not_certified),
     "CHANCE": (1.0, bounds_hold, "drift", 54),
-    "SAFETY": (1.0, bounds_hold, "drift", 17),
+    "SAFETY": (1.0, bounds_hold, "feedthrough", 36),
     "ALIKE": (1.0, is_certified, "correlated", 1),
     "NOISE_ERROR": (1e-9, the_bias_of_a_square_is_removed),
     "FEWEST": (1, ten_samples_are_of_use),
