@@ -63,10 +63,17 @@ class Roughness(NamedTuple):
 class Differences:
     """The differences along one line, for any variables on it, each with `parallel` lines.
 
-    If those are `complete`, they hold no NaN.
+    If those are `complete`, they hold no NaN. Only the `calm` stencils span none of the samples
+    that an input `switches` near.
     """
 
-    def __init__(self, line: Line, parallel: int = 1, complete: bool = False) -> None:
+    def __init__(
+        self,
+        line: Line,
+        parallel: int = 1,
+        complete: bool = False,
+        switches: NumArray | None = None,
+    ) -> None:
         self._complete = complete
         self.line, self.order = line, min(ORDER, line.size // FEWEST)
         self.local = line.differences(self.order)
@@ -79,7 +86,11 @@ class Differences:
         # They shift along the record, or they would meet a period of three at one phase alone.
         starts += self._stands_for * starts // room
         wanted, starts = starts < room, np.minimum(starts, room - 1)
-        self.inside = wanted & (starts + ORDER * self.strides[:, None] <= line.last[starts])
+        ends = starts + ORDER * self.strides[:, None]
+        self.inside, self.calm = wanted & (ends <= line.last[starts]), None
+        if switches is not None:
+            before = switches.cumsum()
+            self.calm = self.inside & (before[ends.clip(max=line.size - 1)] == before[starts])
 
         def strided(line: Line) -> Operator:
             samples, inside = line.spaced(starts, self.strides[:, None], ORDER)
@@ -89,7 +100,7 @@ class Differences:
 
         self.strided = line.tabulated(strided)
 
-    def by_stride(self, lines: NumArray) -> tuple[NumArray, NumArray, NumArray]:
+    def by_stride(self, lines: NumArray, stencils: NumArray) -> tuple[NumArray, NumArray, NumArray]:
         """The size of the differences on every sample, every second, and so on; NaN without room.
 
         First comes their RMS, then their geometric mean, in which spikes of the signal count for
@@ -97,7 +108,7 @@ class Differences:
         """
         xp, squares = namespace(lines), along(self.strided, lines, -1) ** 2
         squares = squares.reshape(-1, *self.inside.shape) + EPS**2
-        counted = self.inside & ~xp.isnan(squares)
+        counted = stencils & ~xp.isnan(squares)
         total, count = xp.where(counted, squares, 0.0).sum(axis=(0, 2)), counted.sum(axis=(0, 2))
         factors = xp.where(counted, squares, 1.0).reshape(*squares.shape[:2], -1, _FACTORS)
         logs = xp.log(factors.prod(axis=-1)).sum(axis=(0, 2))
@@ -159,7 +170,13 @@ def roughness(
         near, typical = differences.near(lines)
         local.append(xp.moveaxis(near[..., kept[axis]], -1, axis))
         inner.append(typical)
-        unwhite.append(_unwhite(*differences.by_stride(lines), differences.line.usable.sum()))
+        samples = differences.line.usable.sum()
+        found = _unwhite(*differences.by_stride(lines, differences.inside), samples)
+        if differences.calm is not None:
+            # The kinks that switches put into a response would pass for strongly coloured noise.
+            calm = _unwhite(*differences.by_stride(lines, differences.calm), samples)
+            found = xp.concatenate([calm[:1], found[1:]])
+        unwhite.append(found)
     harm, correlated, ripple, filtered = xp.stack(unwhite).T
     # White noise shows along every axis, and the signal least along the best resolved.
     seen, white = xp.stack(local)[xp.stack(inner).argmin()], xp.stack(inner).min()
@@ -178,7 +195,9 @@ def roughness(
     moving, smallest = xp.stack(rests).T
     floor = state * (1 - moving.min() ** ORDER) * smallest.min() / 12**0.5
     share = ratio(floor, xp.maximum(floor, power**0.5))
-    colour = xp.maximum(colour, share * ratio(1.0, moving.prod()) ** 0.5)
+    if axes[0].calm is None:
+        # Between switches a response rests by itself, and so much room would hide a missing term.
+        colour = xp.maximum(colour, share * ratio(1.0, moving.prod()) ** 0.5)
     noise = xp.maximum(noise, unit * floor)
     slower = spread * correlated.max() ** 0.5
     return Roughness(noise, slower, colour, ~explained * white, ripple.max(), filtered.max())

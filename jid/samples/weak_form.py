@@ -24,7 +24,7 @@ from jid.runtime.arrays import (
     ratio,
     stepped,
 )
-from jid.runtime.backend import each, if_any, mapped, stop_gradient, surely
+from jid.runtime.backend import correlate, each, if_any, mapped, stop_gradient, surely
 from jid.runtime.sparse import along
 from jid.samples.band import sine_scales
 from jid.samples.channels import Channels
@@ -77,7 +77,7 @@ class SampleForm:
         examined = [-(-size // step) for size, step in zip(data.shape, self.thin, strict=True)]
         parallel = [math.prod(examined) // size for size in examined]
         pairs, complete = zip(data.lines, parallel, strict=True), bool(self.plan.regular)
-        shared = [] if apart else [Differences(*pair, complete) for pair in pairs]
+        shared = [] if apart else [self._differences(*pair, complete) for pair in pairs]
 
         def of(
             values: NumArray, stated: NumArray, eps: NumArray, line: Line | None, state: NumArray
@@ -87,11 +87,8 @@ class SampleForm:
                 known = functools.reduce(operator.and_, xp.meshgrid(*usable, indexing="ij"))
                 known = known if data.holes is None else known & ~data.holes
                 values = xp.where(known, values, np.nan)
-            found = roughness(
-                values, [Differences(line)] if line else shared, eps, stated, state, self.thin
-            )
-            # The kinks that switches put into a response would pass for strongly coloured noise.
-            return found._replace(colour=xp.ones(())) if held else found
+            axes = [self._differences(line)] if line else shared
+            return roughness(values, axes, eps, stated, state, self.thin)
 
         found = each(
             of, {name: (*channel[:4], name in states) for name, channel in channels.items()}
@@ -109,13 +106,31 @@ class SampleForm:
         colour = SAFETY if self.formula.discrete and not self.plan.stated else 1.0
         part = xp.minimum(share, 1.0)
         share = part if self.plan.stated else share
+
+        def allowed(noise: NumArray) -> NumArray:
+            """The roughness at a few jumps is no reason to doubt that of the other samples."""
+            level = share * mean_where(noise**2, noise == noise) ** 0.5
+            return xp.maximum(share * noise, xp.minimum(noise, level))
+
         return {
             name: Roughness(*(part * each for each in errors))._replace(
-                noise=xp.maximum(share * errors.noise, channels[name].stated),
+                noise=xp.maximum(allowed(errors.noise), channels[name].stated),
                 colour=xp.maximum(part * errors.colour, colour),
             )
             for name, errors in found.items()
         }
+
+    def _differences(self, line: Line, parallel: int = 1, complete: bool = False) -> Differences:
+        """An input with a clock of its own, or a delay, may switch anywhere on the line."""
+        xp, held = self.xp, [self.fixed.measured[name] for name in self.plan.switched]
+        if not held:
+            return Differences(line, parallel, complete)
+        switches, common = xp.ones(line.size), all(channel.line is None for channel in held)
+        if common and line is self.fixed.lines[0] and not self.formula.shifts:
+            moves = sum(channel.values != xp.roll(channel.values, 1) for channel in held)
+            # A kink may lie a sample before the switch that was logged, or after it.
+            switches = correlate(1.0 * moves * (line.entries > 0), np.ones(3))
+        return Differences(line, parallel, complete, switches)
 
     @cached_property
     def stated_levels(self) -> dict[str, NumArray]:

@@ -108,6 +108,27 @@ def test_a_coarse_converter_may_misread_where_a_decay_comes_to_rest(rest, levels
     assert bounds(fit)[0, 0] < levels / 2
 
 
+@pytest.mark.parametrize("noise", [1e-4, 1e-2])
+def test_a_static_law_under_a_step_has_the_errors_of_least_squares(noise):
+    u = np.repeat([0.0, 1.0, 3.0], 200)
+    x = 20 + 2 * u + noise * np.random.default_rng(0).normal(size=600)
+    fit = jid.identify(samples(np.arange(600.0), [x, u], "xu"), "x ~ 1 + u", inputs=["u"])
+    exact = np.sqrt(np.diag(np.polyfit(u, x, 1, cov=True)[1]))[::-1]
+    assert_right(fit, [[20], [2]], noise)
+    assert (abs(np.log(fit.equations[0].standard_errors / exact)) < np.log(2)).all()
+    assert bounds(fit).max() < 10 * noise
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_correlated_noise_on_a_step_response_is_no_misfit(seed):
+    u, fade = np.repeat([0.0, 1.0, -0.5], 600), np.exp(-0.01)
+    noise = signal.lfilter([0.003], [1, -0.95], np.random.default_rng(seed).normal(size=u.size))
+    x = signal.lfilter([0, 1 - fade], [1, -fade], u) + noise
+    fit = jid.identify(samples(0.01 * np.arange(u.size), [x, u], "xu"), "dt(x) ~ x + u")
+    assert_right(fit, [[-1], [1]], 0.05)
+    assert bounds(fit).max() < 0.5
+
+
 @pytest.mark.parametrize("kept", [0.9, 0.99])
 def test_a_slow_load_may_pass_for_the_plant_in_a_loop_at_rest(kept):
     for random in map(np.random.default_rng, range(8)):
