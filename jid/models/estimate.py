@@ -375,9 +375,6 @@ class Estimate(Picklable):
     ) -> list[Replayed]:
         if horizon is not None:
             raise ValueError("An Estimate finds its own starts, so it takes no horizon.")
-        if start_time is None and (setting := self.summary.setting).given_starts:
-            tables = rerun.tables_of(data, field, [*setting.amounts.values(), *setting.columns])
-            start_time = setting.start_times_for([table.times[0] for table in tables])
         with on_host("replay") as random:
             return rerun.replayed(field, self.summary, data, known, start_time, random)
 

@@ -143,11 +143,13 @@ def replayed(
     apart = [name for name in dict.fromkeys(map(stem, summary.unknowns)) if name not in shared]
     ends = zip(map(stem, summary.unknowns), summary.low, summary.high, strict=True)
     own = [name for name in field.parameters if name not in shared]
-    conditions = Conditions(None, own, steady, setting.doses, start_time, setting.held, shared)
+    tables = tables_of(data, field, [*setting.amounts.values(), *setting.columns])
+    if start_time is None and setting.given_starts:
+        start_time = setting.start_times_for([table.times[0] for table in tables])
     problem = Problem.of(
         field,
-        tables_of(data, field, [*setting.amounts.values(), *setting.columns]),
-        conditions,
+        tables,
+        Conditions(None, own, steady, setting.doses, start_time, setting.held, shared),
         limits={n: (low, high) for n, low, high in ends if n in apart and n in field.unknowns},
         noise={name: Noise(None, s.proportional) for name, s in summary.sensors.items()},
     )
