@@ -18,9 +18,9 @@ from jid.models.band import band_of, intervals_of
 from jid.models.derived import expression_of
 from jid.models.findings import Findings
 from jid.models.mechanism import Mechanism
-from jid.models.prediction import Doses
+from jid.models.prediction import Doses, held_since
 from jid.models.replay import Replayed, columns_of, scores_of
-from jid.models.simulation import MOST_STEPS, RTOL, Numbers, Signal, held_since, simulate_values
+from jid.models.simulation import MOST_STEPS, RTOL, Numbers, Signal, at_values, from_start, simulate
 from jid.models.summary import EstimateSummary
 from jid.models.text import Json
 from jid.runtime.arrays import whole_number
@@ -198,16 +198,16 @@ class Estimate(Picklable):
         field, setting = self.model.field, self.summary.setting
         run = whole_number(run, "run", 0, self.summary.runs - 1)
         start = setting.given_starts[run] if setting.given_starts else None
+        if start is not None:
+            inputs = {name: held_since(start, times, x) for name, x in (inputs or {}).items()}
         if not (setting.formulas or setting.steady or setting.doses or setting.held or doses):
-            every = {**self.of_run(run), **field.by_name(values, "values")}
-            return simulate_values(
-                field, every, times, inputs, solver, rtol, max_steps, self.timing, start
-            )
+            valued = at_values(field, {**self.of_run(run), **field.by_name(values, "values")})
+            clock, asked = from_start(start, times)
+            courses = simulate(*valued, clock, inputs, solver, rtol, max_steps, self.timing)
+            return {name: course[asked] for name, course in courses.items()}
         with on_host("A run with doses, a steady start or expressions in known"):
             record = self._record(run) if (setting.doses and not doses) or setting.held else None
-            if start is not None:
-                inputs = held_since(start, times, inputs or {})
-            elif not record:
+            if start is None and not record:
                 start = float(np.ravel(np.asarray(times, float))[0])
             given = self.summary, run, times, inputs, doses, record, start, values
             prediction, places = rerun.prediction_of(field, *given)

@@ -13,7 +13,15 @@ from jid.formula.equations import dynamics_of_text
 from jid.formula.expression import Functions
 from jid.integrate.scheme import Scheme
 from jid.models.sensitivity import SensitivityExperiment
-from jid.models.simulation import MOST_STEPS, RTOL, Numbers, Signal, simulate_values, values_by_name
+from jid.models.simulation import (
+    MOST_STEPS,
+    RTOL,
+    Numbers,
+    Signal,
+    at_values,
+    simulate,
+    values_by_name,
+)
 from jid.models.text import wrapped
 from jid.ode.experiment import MAX_STEPS
 from jid.runtime.arrays import real_array, require_x64, whole_number
@@ -112,7 +120,7 @@ class Mechanism(Picklable):
         Returns:
             Each state and each sensor at `times`. A sensor hides a state of the same name.
         """
-        return simulate_values(self.field, values, times, inputs, solver, rtol, max_steps)
+        return simulate(*at_values(self.field, values), times, inputs, solver, rtol, max_steps)
 
     def experiment(
         self,

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jid.formula.dynamics import Dynamics
-from jid.runtime.arrays import changed
+from jid.runtime.arrays import changed, is_traced
 from jid.runtime.messages import few
 from jid.shooting.conditions import Conditions, arranged, doses_of
 from jid.shooting.schedule import Table, snapped
@@ -49,12 +49,8 @@ class Prediction:
         near: Mapping[str, float] | None = None,
         timing: int | None = None,
     ) -> None:
-        clock, start = (
-            np.atleast_1d(np.asarray(times, float)),
-            float(np.asarray(conditions.start_time)),
-        )
-        if clock.ndim != 1 or not len(clock) or not np.all(clock >= np.r_[start, clock[:-1]]):
-            raise ValueError(f"times must be in order, from the run's start at {start:g} on.")
+        start = float(np.asarray(conditions.start_time))
+        clock = ordered_from(start, times)
         outputs = dict(zip(model.states, model.entries, strict=True)) | dict(model.outputs)
         model, self.outputs = changed(model, outputs=tuple(outputs.items())), tuple(outputs)
         if stray := set(inputs) - set(model.inputs) or (
@@ -107,13 +103,35 @@ class Prediction:
         return dict(zip(self.outputs, found.T, strict=True))
 
 
+def ordered_from(start: float, times: Numbers) -> np.ndarray:
+    clock = np.atleast_1d(np.asarray(times, float))
+    if clock.ndim != 1 or not len(clock) or not np.all(clock >= np.r_[start, clock[:-1]]):
+        raise ValueError(f"times must be in order, from the run's start at {start:g} on.")
+    return clock
+
+
+def samples_of(given: Signal, times: Numbers) -> tuple[object, object]:
+    """The times and the values of a signal that is no function."""
+    return given if isinstance(given, tuple) and np.ndim(given[0]) else (times, given)
+
+
+def held_since(start: float, times: Numbers, given: Signal) -> Signal:
+    """As in a fit, samples that begin by the first of the `times` hold back to the `start`."""
+    if callable(given) or is_traced((times, given)):
+        return given
+    asked = ordered_from(start, times)
+    clock, values = (np.asarray(part, float) for part in samples_of(given, asked))
+    if values.ndim and start < clock[0] <= asked[0]:
+        return np.r_[start, clock], np.r_[values[:1], values]
+    return clock, values
+
+
 def _sampled(name: str, given: Signal, start: float, clock: np.ndarray) -> Table:
     last = clock[np.isfinite(clock)].max(initial=start)
     if callable(given):
         times = np.linspace(start, last, _SAMPLES)
         return Table(times, {name: np.asarray(jax.vmap(given)(jnp.asarray(times)), float)})
-    pair = given if isinstance(given, tuple) and np.ndim(given[0]) else (clock, given)
-    times, values = (np.asarray(part, float) for part in pair)
+    times, values = (np.asarray(part, float) for part in samples_of(given, clock))
     if not values.ndim and np.isfinite(values):
         return Table(np.array([start]), {name: values})
     known = np.isfinite(values) if values.shape == times.shape else np.zeros(0, bool)

@@ -19,7 +19,7 @@ from jid.integrate.forcing import PiecewiseCubic, forcings_of
 from jid.integrate.lobatto import STEPS
 from jid.integrate.scheme import Scheme
 from jid.models.prediction import Numbers as Numbers
-from jid.models.prediction import Prediction
+from jid.models.prediction import Prediction, ordered_from, samples_of
 from jid.models.prediction import Signal as Signal
 from jid.runtime.arrays import is_traced, real_array, require_finite, whole_number
 from jid.runtime.caching import jit
@@ -83,49 +83,26 @@ def simulate(
 
 
 @serially()
-def simulate_values(
-    field: Dynamics,
-    values: Mapping[str, ArrayLike],
-    times: Numbers,
-    inputs: Mapping[str, Signal] | None,
-    solver: diffrax.AbstractSolver | None,
-    rtol: float,
-    max_steps: int,
-    timing: int | None = None,
-    since: float | None = None,
-) -> dict[str, Array]:
-    """The same, from the value of each parameter and start. The starts may hold `since` earlier."""
+def at_values(field: Dynamics, values: Mapping[str, ArrayLike]) -> tuple[Dynamics, list[Array]]:
+    """The dynamics and the start to `simulate`, from the value of each unknown."""
     given = values_by_name(field, values)
     if missing := [name for name in field.unknowns if name not in given]:
         raise ValueError(f"values lacks {few(missing)}.")
     valued = field.with_values([given[name] for name in field.parameters])
-    start = [given[name] for name in field.starts]
-    added = 0
-    if since is not None and is_traced(times):
+    return valued, [given[name] for name in field.starts]
+
+
+def from_start(start: float | None, times: Numbers) -> tuple[Numbers, slice]:
+    """The times to `simulate` if the starts hold at `start`, and which of them were asked for."""
+    if start is None:
+        return times, slice(None)
+    if is_traced(times):
         # The times must increase, even if the first turns out to be the start.
         traced = jnp.asarray(times, float)
-        lead = (traced[0] == since) * 1e-14 * (abs(since) + abs(traced[-1]))
-        times, added = jnp.r_[since - lead, traced], 1
-    elif since is not None and (clock := np.ravel(np.asarray(times, float)))[:1].tolist() != [
-        since
-    ]:
-        if np.any(clock < since):
-            raise ValueError(f"times must be in order, from the run's start at {since:g} on.")
-        inputs, times, added = held_since(since, clock, inputs or {}), np.r_[since, clock], 1
-    found = simulate(valued, start, times, inputs, solver, rtol, max_steps, timing)
-    return {name: course[added:] for name, course in found.items()} if added else found
-
-
-def held_since(start: float, times: Numbers, inputs: Mapping[str, Signal]) -> dict[str, Signal]:
-    """As in a fit, an input has its first sample's value at an earlier `start` too."""
-    found = dict(inputs)
-    for name, given in inputs.items():
-        if not callable(given) and (isinstance(given, tuple) or np.ndim(given)):
-            pair = given if isinstance(given, tuple) and np.ndim(given[0]) else (times, given)
-            clock, values = (np.ravel(np.asarray(part, float)) for part in pair)
-            late = int(start < clock[0] <= np.ravel(np.asarray(times))[0])
-            found[name] = np.r_[[start] * late, clock], np.r_[values[:late], values]
-    return found
+        lead = (traced[0] == start) * 1e-14 * (abs(start) + abs(traced[-1]))
+        return jnp.r_[start - lead, traced], slice(1, None)
+    clock = ordered_from(start, times)
+    return (clock, slice(None)) if clock[0] == start else (np.r_[start, clock], slice(1, None))
 
 
 def values_by_name(field: Dynamics, values: Mapping[str, ArrayLike]) -> dict[str, Array]:
@@ -232,7 +209,7 @@ def _signal(
     """Samples must reach so far `ahead` of the last of the `times`."""
     if callable(given):
         return given
-    pair = given if isinstance(given, tuple) and np.ndim(given[0]) else (times, given)
+    pair = samples_of(given, times)
     values = real_array(pair[1], f"Input {name!r}")
     require_finite(values, f"Input {name!r}", missing=values.ndim == 1)
     if not values.ndim:
