@@ -11,7 +11,7 @@ from scipy.linalg import qr
 from jid.runtime.arrays import norm, ratio
 from jid.runtime.linalg import triangle
 from jid.shooting.likelihood import MultipleShooting
-from jid.shooting.shifts import lag_traces, shift_traces
+from jid.shooting.shifts import shift_traces
 from jid.solver.margins import CHANCE, DRIFT, LATE, SAFETY
 from jid.solver.nonlinear import separated
 
@@ -55,22 +55,23 @@ class Linearisation:
             self.open_gaps = np.hstack([self.open_gaps, further[..., -1]])
         self._separate(sizes := fit.unknowns.sizes(fit.point)[: fit.unknowns.shared])
 
-        self.channels, at_samples, at_gaps = shift_traces(fit)
+        traces = shift_traces(fit)
+        self.channels = traces.channels if traces else np.zeros(0, int)
         self.lateness = np.zeros(len(self.channels))
         self.shifts = self.visible = self.lags = np.zeros((len(seen), 0, 0))
-        if not len(self.channels):
+        if traces is None:
             return
-        self.shifts = self._settled(at_samples, at_gaps)
+        self.shifts = self._settled(traces.at_samples, traces.at_gaps)
         slopes = np.hstack([self.slopes, self.gaps])
         moves = self.root @ (self.root.T @ (slopes.mT @ self.shifts).sum(axis=0))
         self.visible = self.shifts - slopes @ moves
-        self.lags = self._lags(*map(self._settled, lag_traces(fit)))
+        self.lags = self._lags(*map(self._settled, traces.of_lags))
         if fit.track.lateness:
             # A lateness that was fitted is one more unknown, and takes its share of the slopes.
             self.lateness = np.take(fit.track.lateness, self.channels)
             fitted = self.shifts[..., self.lateness != 0]
             slopes -= fitted @ np.linalg.lstsq(np.concatenate(fitted), np.concatenate(slopes))[0]
-            self.slopes, self.gaps = np.split(slopes, [at_samples.shape[1]], axis=1)
+            self.slopes, self.gaps = np.split(slopes, [self.slopes.shape[1]], axis=1)
             self._separate(sizes)
 
     def tested(self, tests: np.ndarray, at_gaps: np.ndarray) -> np.ndarray:
