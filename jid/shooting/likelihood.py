@@ -202,23 +202,26 @@ class MultipleShooting:
         count = self.counts.sum()
         return np.asarray(count * np.expm1(rises / count) if self.unknowns.of_noise else rises)
 
-    def in_segments(self, forcings: np.ndarray | None = None) -> "MultipleShooting":
-        """The same finished fit with links at which errors can enter, though none can give.
-
-        Other `forcings` change its slopes, but not where it stands.
-        """
-        if not self.rigid and not self.track.laws and forcings is None:
+    def in_segments(self) -> "MultipleShooting":
+        """The same finished fit with links at which errors can enter, though none can give."""
+        if not self.rigid and not self.track.laws:
             return self
         end, laws = self.end, self.track.laws and self.track.laws._replace(linear=True)
-        forcings = self.track.forcings if forcings is None else forcings
-        track = end.track._replace(laws=laws, forcings=forcings)
-        other = MultipleShooting(end._replace(track=track))
+        other = MultipleShooting(end._replace(track=end.track._replace(laws=laws)))
         other.rigid, other.stage, other.noise, other.spare = self.rigid, 0.0, self.noise, self.spare
         other._solve()
         # What gaps there are come from rounding.
         other.solution = other.solution._replace(end=np.roll(other.nodes, -1, axis=0))
         other._improve(np.inf)
         return other
+
+    def information_under(self, forcings: np.ndarray) -> np.ndarray:
+        """That of its `chain`, at the same nodes and unknowns but under other `forcings`."""
+        other = copy.copy(self)
+        other.segments = Segments(self.track._replace(forcings=forcings), self.field, self.size)
+        other._solve()
+        other._link()
+        return other.chain.information
 
     def profiled(
         self,

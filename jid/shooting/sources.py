@@ -135,8 +135,7 @@ class Sources:
         forcings = fit.track.forcings.copy()
         flips = signs(hashed(np.arange(forcings[..., 0].size))).reshape(forcings.shape[:2])
         forcings[..., 0] += levels * flips
-        before, after = (fit.in_segments(each) for each in (fit.track.forcings, forcings))
-        gained = after.chain.information - before.chain.information
+        gained = fit.information_under(forcings) - fit.chain.information
         return float(np.linalg.eigvalsh(root.T @ gained @ root).max())
 
     def scatter(self, tests: np.ndarray, at_gaps: np.ndarray) -> np.ndarray:
