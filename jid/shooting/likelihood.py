@@ -12,7 +12,7 @@ import numpy as np
 
 from jid.formula.dynamics import Dynamics
 from jid.integrate.stepping import FLOOR, Control
-from jid.runtime.arrays import EPS, norm, ratio, rms
+from jid.runtime.arrays import EPS, norm, rms
 from jid.shooting.chain import Chain, CondensedChain, Step
 from jid.shooting.descent import damped_inverse, damped_step, next_damping
 from jid.shooting.levels import NoiseLevels
@@ -22,7 +22,7 @@ from jid.shooting.track import Track
 from jid.shooting.unknowns import Unknowns
 from jid.solver.margins import ALIKE
 
-_MOST_STEPS, _MOST_HALVINGS = 40, 12
+MOST_STEPS, _MOST_HALVINGS = 40, 12
 _LEAST_SEGMENTS = 128
 # The gaps in each stage, against the error with which one segment's own samples fix its state.
 STAGES = (1.0, 0.1, 0.01, 0.0)
@@ -30,7 +30,7 @@ STAGES = (1.0, 0.1, 0.01, 0.0)
 _NEGLIGIBLE, _RIGID = 0.03, 1e-4
 # Falls in χ² at which a stage, and the whole search, has converged. The least damping charges the
 # second for changing an unknown by its own size.
-_SETTLED, _CONVERGED = 1.0, 1e-3
+_SETTLED, CONVERGED = 1.0, 1e-3
 # A fall that is this share of the misfit may be lost in the kinks of a model that switches.
 _TRIFLE = 3e-3
 # The stiff method takes too many steps for more digits than this.
@@ -79,8 +79,8 @@ class MultipleShooting:
         size = min(track.stride, max(len(track.times) / _LEAST_SEGMENTS, 2), track.lengths.max())
         self.size = int(track.lengths.max()) if whole else 2 ** int(np.log2(max(size, 2)))
         self.segments = Segments(track, self.field, self.size)
-        self.nodes = self._anchored(track.guess[self.segments.starts], self.point)
-        self.noise, self.damping, self.disturbance = self.levels.first, _CONVERGED, np.zeros(())
+        self.nodes = self.anchored(track.guess[self.segments.starts], self.point)
+        self.noise, self.damping, self.disturbance = self.levels.first, CONVERGED, np.zeros(())
         # The surplus is counted from this, so that `left` stays near the residuals' sum of squares.
         self._offset, self._free = 0.0, self.unknowns.places[self.segments.runs] >= 0
         self._free[~(self.segments.first & self.unknowns.anchored), : self.nodes.shape[1]] = True
@@ -101,7 +101,7 @@ class MultipleShooting:
     def run(self, stages: Sequence[float] = STAGES, arrived: bool = False) -> Self:
         """If it has `arrived` at an optimum already, a descent that stalls is no failure."""
         self.stage = stages[0]
-        self._solve()
+        self.solve()
         if self.track.laws:
             self.levels = self.levels.under_laws(self.track, self.units)
             self.noise = self._solved_for = self.levels.first
@@ -117,30 +117,30 @@ class MultipleShooting:
     def descend(self, stages: Sequence[float]) -> Self:
         for self.stage in stages:
             last = self.stage == stages[-1]
-            for _ in range(_MOST_STEPS):
+            for _ in range(MOST_STEPS):
                 self._update_noise(last, stated=self.track.lawful)
-                if (fall := self._improve(_SETTLED if self.stage else _CONVERGED)) is None:
+                if (fall := self.improve(_SETTLED if self.stage else CONVERGED)) is None:
                     break
             else:
                 if last and (fall or 0.0) >= max(_SETTLED, _TRIFLE * self.left):
-                    raise NotConverged(f"it was still moving after {_MOST_STEPS} steps")
+                    raise NotConverged(f"it was still moving after {MOST_STEPS} steps")
         return self.concluded()
 
     def concluded(self) -> Self:
         """A law holds as stated for the descent. The errors take the level that is left."""
         if self.track.laws:
             self._update_noise(last=True)
-            self._improve(np.inf)
+            self.improve(np.inf)
         return self
 
     def run_disturbed(self) -> Self:
         """Leave the gaps open, at the size that the samples show: that of a disturbance."""
         self.stage, self.disturbance = STAGES[0], self.spreads / 10
-        self._solve()
-        for _ in range(_MOST_STEPS):
+        self.solve()
+        for _ in range(MOST_STEPS):
             before = np.r_[self.noise, self.disturbance]
             self._update_noise(last=True)
-            fall = self._improve(_SETTLED)
+            fall = self.improve(_SETTLED)
             gaps = self.solution.end - np.roll(self.nodes, -1, axis=0)
             self.disturbance = np.maximum(rms(gaps[self.segments.linked]), self.disturbance / 10)
             if fall is None and np.allclose(np.r_[self.noise, self.disturbance], before, 0.1, 0):
@@ -209,67 +209,19 @@ class MultipleShooting:
         end, laws = self.end, self.track.laws and self.track.laws._replace(linear=True)
         other = MultipleShooting(end._replace(track=end.track._replace(laws=laws)))
         other.rigid, other.stage, other.noise, other.spare = self.rigid, 0.0, self.noise, self.spare
-        other._solve()
+        other.solve()
         # What gaps there are come from rounding.
         other.solution = other.solution._replace(end=np.roll(other.nodes, -1, axis=0))
-        other._improve(np.inf)
+        other.improve(np.inf)
         return other
 
     def information_under(self, forcings: np.ndarray) -> np.ndarray:
         """That of its `chain`, at the same nodes and unknowns but under other `forcings`."""
         other = copy.copy(self)
         other.segments = Segments(self.track._replace(forcings=forcings), self.field, self.size)
-        other._solve()
+        other.solve()
         other._link()
         return other.chain.information
-
-    def profiled(
-        self,
-        place: int,
-        value: float,
-        level: float | None = None,
-        afresh: np.ndarray | None = None,
-        most_work: float = np.inf,
-    ) -> Self:
-        """A copy, fitted anew under the same noise with one unknown held at `value`.
-
-        With a `level`, it stops once it is plain on which side of that its `left` will end.
-        The unknowns that are marked `afresh` start small, and the rest where they are.
-        """
-        other, units = copy.copy(self), self.unknowns.units
-        other.damping, other.unknowns = _CONVERGED, self.unknowns.pinned(place, value)
-        other.most_work = most_work
-        # The noise stays as it is, unless it is what is profiled.
-        noise = list(() if place in self.unknowns.of_noise else self.unknowns.of_noise)
-        other.unknowns = other.unknowns.pinned(noise, self.point[noise])
-        information, _, held = self._quadratic()
-        change, shared = np.zeros(len(self.point)), len(held)
-        if place < shared:
-            coupling = damped_inverse(information, _CONVERGED, held)[place]
-            change[:shared] = ratio(coupling, coupling[place])
-        change[place] = 1.0
-        change *= np.diff(np.arcsinh(np.r_[self.point[place], value] / units[place]))
-        change *= self.unknowns.sizes(self.point)
-        start = self.point
-        if afresh is not None:
-            start = np.where(afresh & ~self.unknowns.logarithmic, np.copysign(units, start), start)
-        # The others follow as the linear theory says, or less if that leads nowhere.
-        for share in (1.0, 0.25, 0.0) if afresh is None else (0.0,):
-            step = self.chain.step(share * change[:shared])
-            moves = np.where(change == 0, step.unknowns, share * change)
-            other.point, nodes = other.unknowns.moved(start, moves), self.nodes + step.nodes
-            other.nodes = self._anchored(nodes, other.point)
-            try:
-                other._solve()
-                break
-            except NotConverged:
-                if not share:
-                    raise
-        for _ in range(_MOST_STEPS):
-            if other._improve(10 * _CONVERGED, level) is None:
-                break
-        other.unknowns = self.unknowns
-        return other
 
     def simulated(self) -> np.ndarray:
         """A column for each sensor, whether it was read or not."""
@@ -292,7 +244,7 @@ class MultipleShooting:
     def _values(self, point: np.ndarray) -> np.ndarray:
         return self.unknowns.of_runs(point)[self.segments.runs, self.nodes.shape[1] :]
 
-    def _anchored(self, nodes: np.ndarray, point: np.ndarray) -> np.ndarray:
+    def anchored(self, nodes: np.ndarray, point: np.ndarray) -> np.ndarray:
         starts = self.unknowns.of_runs(point)[self.segments.runs, : nodes.shape[1]]
         return np.where((self.segments.first & self.unknowns.anchored)[:, None], starts, nodes)
 
@@ -306,7 +258,7 @@ class MultipleShooting:
             raise OutOfSteps("the fit takes too long")
         return nodes, self._values(point), self.control
 
-    def _solve(self) -> None:
+    def solve(self) -> None:
         given = self._given(self.nodes, self.point)
         self.solution, control = self.segments.patiently(*given, free=self._free)
         self.method, self._solved_for = control.method, self.noise
@@ -327,7 +279,7 @@ class MultipleShooting:
         found = np.maximum(found, levels.least if last else levels.first)
         self.noise = np.where(stated, 1.0, found)
         if np.any(self.noise < self._solved_for / 4):
-            self._solve()
+            self.solve()
         self._offset += self._surplus(self.solution, self.point)
 
     def _surplus(self, solution: Solution, point: np.ndarray) -> float:
@@ -342,10 +294,10 @@ class MultipleShooting:
     def _spare(self) -> np.ndarray:
         """Each sensor's samples, less as many as the unknowns absorb of them."""
         self._link()
-        information, _, held = self._quadratic()
+        information, _, held = self.quadratic()
         slopes = self.chain.settle(self.chain.slopes, self.chain.ends)[2]
         slopes *= self.unknowns.sizes(self.point)[: len(held)]
-        leverages = np.sum(slopes @ damped_inverse(information, _CONVERGED, held) * slopes, axis=2)
+        leverages = np.sum(slopes @ damped_inverse(information, CONVERGED, held) * slopes, axis=2)
         absorbed = leverages.reshape(-1, len(self.counts)).sum(axis=0)
         absorbed += (self.fitted_count - len(held)) * self.counts / self.counts.sum()
         return np.maximum(self.counts - absorbed, 0.1)
@@ -354,7 +306,7 @@ class MultipleShooting:
         gaps = (solution.end - np.roll(nodes, -1, axis=0)) / self.scales
         return np.where(self.segments.linked[:, None], gaps, 0.0)
 
-    def _quadratic(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def quadratic(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The information and the gradient for relative changes, and what a limit holds."""
         gradient = self.chain.gradient
         sizes = self.unknowns.sizes(self.point)[: len(gradient)]
@@ -381,10 +333,10 @@ class MultipleShooting:
         if isinstance(self.chain, CondensedChain):
             self.chain.condense(self.segments, unknowns, point, self.damping)
 
-    def _improve(self, enough: float, level: float | None = None) -> float | None:
+    def improve(self, enough: float, level: float | None = None) -> float | None:
         """Take a step that lowers the merit. Returns the fall that it promised, if not `enough`."""
         self._link()
-        information, gradient, held = self._quadratic()
+        information, gradient, held = self.quadratic()
         sizes = self.unknowns.sizes(self.point)[: len(held)]
 
         def direction(damping: float) -> np.ndarray:
@@ -395,24 +347,24 @@ class MultipleShooting:
             return damped_step(*given) if blocked.any() else step
 
         # What is left is judged without damping, so that a descent that stalls rules nothing out.
-        step = self.chain.step(sizes * direction(_CONVERGED))
+        step = self.chain.step(sizes * direction(CONVERGED))
         self.left = step.left
         promised = step.decrease + self._merit(self.solution, self.nodes, step)[1]
         if promised < (enough if level is None else max(enough, 0.3 * abs(self.left - level))):
             return None
         # Damping that is left from earlier steps must not pass for convergence.
-        while self.damping > _CONVERGED and -gradient @ direction(self.damping) < 10 * enough:
-            self.damping = max(self.damping / 10, _CONVERGED)
+        while self.damping > CONVERGED and -gradient @ direction(self.damping) < 10 * enough:
+            self.damping = max(self.damping / 10, CONVERGED)
         for length in 0.5 ** np.arange(_MOST_HALVINGS):
             step = self.chain.step(sizes * (relative := direction(self.damping)))
             before, off = self._merit(self.solution, self.nodes, step)
             point = self.unknowns.moved(self.point, length * step.unknowns)
-            nodes = self._anchored(self.nodes + length * step.nodes, point)
+            nodes = self.anchored(self.nodes + length * step.nodes, point)
             tried, fall = self.shoot(nodes, point, self.segments), step.decrease + off
             before += self._deviance(self.solution, self.point) - self._deviance(tried, point)
             gain = (before - self._merit(tried, nodes, step)[0]) / fall if tried.finite else 0.0
             damping = next_damping(self.damping, relative, step.decrease, gain)
-            self.damping = max(min(float(damping), np.trace(information)), _CONVERGED)
+            self.damping = max(min(float(damping), np.trace(information)), CONVERGED)
             if gain >= 0.2 * length:
                 self.nodes, self.point, self.solution = nodes, point, tried
                 return fall

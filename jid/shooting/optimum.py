@@ -1,5 +1,6 @@
 """`Optimum`: a finished fit, described to the solver and certified by it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +12,10 @@ from jid.samples.outliers import Outlier
 from jid.shooting.chain import CondensedChain
 from jid.shooting.deletion import contradicted
 from jid.shooting.levels import NoiseLevels, fall_in_deviance
-from jid.shooting.likelihood import FAILURES, MultipleShooting, OutOfSteps
+from jid.shooting.likelihood import FAILURES, MultipleShooting
 from jid.shooting.linearisation import Linearisation
 from jid.shooting.problem import Problem
+from jid.shooting.profiler import Profiler
 from jid.shooting.sources import Sources
 from jid.shooting.spectrum import WINDOW
 from jid.solver.margins import CHANCE, MIMICRY, WELL_HIDDEN
@@ -122,8 +124,7 @@ def certified(problem: Problem, best: MultipleShooting, effort: float = 1.0) -> 
         # it. Only the profiles can tell.
         near = _LINEAR_REACH * np.sqrt(linearised.level) * linearised.errors
         checked = linearised._replace(sizes=np.minimum(linearised.sizes, near))
-    work = effort * (PROFILING + _AGAIN * best.segments.work)
-    ruling = certify(checked, _Profiles(best, linearised, work))
+    ruling = certify(checked, _profiles(best, linearised, effort))
     if np.isfinite(ruling.bounds).any() and _rests_on_noise(sources):
         ruling = ruling.despite(np.full(len(ruling.bounds), np.inf))
     if isinstance(linked.chain, CondensedChain):
@@ -216,39 +217,16 @@ def _freedom(
     return float(1 / np.max((1 / freedoms) @ (shares * (levels.together @ shares))))
 
 
-class _Profiles:
-    """The rise in χ² with one unknown held. Each fit starts from the last on its side."""
+def _profiles(
+    best: MultipleShooting, linearised: Linearised, effort: float
+) -> Callable[[int, float], float]:
+    """The rise in χ² with one unknown held, as `certify` asks for it."""
+    weak = np.pad(linearised.weak, (0, len(best.point) - len(linearised.point)))
+    profiler = Profiler(best, True, weak, effort * (PROFILING + _AGAIN * best.segments.work))
 
-    def __init__(self, best: MultipleShooting, linearised: Linearised, work: float) -> None:
-        self.best, self.level, self.most = best, linearised.level, best.segments.work + work
-        self.weak = np.pad(linearised.weak, (0, len(best.point) - len(linearised.point)))
-        self.latest: dict[tuple[int, bool], MultipleShooting] = {}
-
-    def __call__(self, place: int, value: float) -> float:
-        best, side = self.best, (place, value > self.best.point[place])
+    def rise(place: int, value: float) -> float:
         # Student's t allows for a noise that is unknown, which a profile of the noise does itself.
-        gain = self.level / ruling_level(np.inf) if place in best.unknowns.of_noise else 1.0
-        level, fits = best.left + self.level / gain, []
-        starts: list[tuple[MultipleShooting, np.ndarray | None]] = [
-            (self.latest.get(side, best), None)
-        ]
-        # A weak unknown can be flung far off, or be stuck on a plateau, so it also starts afresh.
-        if (self.weak & ~best.unknowns.logarithmic).any():
-            starts.append((best, self.weak))
-        for start, afresh in starts:
-            try:
-                fits.append(start.profiled(place, value, level, afresh, self.most))
-            except FAILURES as failure:
-                out_of_steps = isinstance(failure, OutOfSteps) and afresh is None
-                if out_of_steps or best.segments.work > self.most:
-                    return 0.0
-            if any(0 <= fit.left < level for fit in fits):
-                break
-        if not fits:
-            # A value at which the model blows up is ruled out.
-            return np.inf
-        # A sum of squares that is lost in rounding rules nothing out.
-        if not (sound := [fit for fit in fits if fit.left >= 0]):
-            return 0.0
-        self.latest[side] = min(sound, key=lambda fit: fit.left)
-        return gain * (self.latest[side].left - best.left)
+        level = ruling_level(np.inf) if place in best.unknowns.of_noise else linearised.level
+        return linearised.level / level * profiler.rise(place, value, level)
+
+    return rise

@@ -1,11 +1,12 @@
-"""The profile likelihood: how much worse the best fit is with one unknown held at a value."""
+"""`Profile`: an unknown's profile likelihood, followed to the ends of its interval."""
 
 import equinox as eqx
 import numpy as np
 from scipy.special import stdtrit
 
-from jid.shooting.likelihood import FAILURES, MultipleShooting, OutOfSteps
+from jid.shooting.likelihood import MultipleShooting
 from jid.shooting.optimum import Optimum
+from jid.shooting.profiler import Profiler
 from jid.solver.nonlinear import student_factor
 
 _MOST_STEPS, _MOST_REFINEMENTS = 30, 8
@@ -62,8 +63,8 @@ def _end(
     found: dict[float, float],
     rise: float = 0.0,
 ) -> float:
-    """Walk out from the `fit`, each point starting from the last. `found` gains all the points."""
-    unknowns, base, unit = fit.unknowns, fit.left - rise, fit.unknowns.units[place]
+    """Walk out from a `fit` that lies this `rise` above the best. `found` gains all the points."""
+    unknowns, profiler, unit = fit.unknowns, Profiler(fit), fit.unknowns.units[place]
     limit = float((unknowns.high if step > 0 else unknowns.low)[place])
     origin = at = np.arcsinh(fit.point[place] / unit)
     height, beyond = np.sqrt(max(rise, 0.0)), None
@@ -73,13 +74,9 @@ def _end(
         if beyond is not None:
             step = (beyond[0] - at) * np.clip((root - height) / (beyond[1] - height), 0.1, 0.9)
         value = float(np.clip(unit * np.sinh(at + step), unknowns.low[place], unknowns.high[place]))
-        try:
-            other = fit.profiled(place, value)
-            found[value] = other.left - base
-        except OutOfSteps:
+        if np.isnan(further := profiler.rise(place, value, root**2 - rise)):
             return limit
-        except FAILURES:
-            found[value] = np.inf
+        found[value] = rise + further
         there, reached = np.arcsinh(value / unit), np.sqrt(max(found[value], 0.0))
         if abs(reached - root) < _CLOSE * root or (value == limit and reached < root):
             return value
@@ -87,5 +84,5 @@ def _end(
             beyond = there, min(reached, 4 * root)
         else:
             step *= np.clip(_STRIDE * root / 2 / max(reached - height, 1e-9), 0.5, 2.0)
-            fit, at, height, step = other, there, reached, np.clip(step, -1.0, 1.0)
+            at, height, step = there, reached, np.clip(step, -1.0, 1.0)
     return float(unit * np.sinh(beyond[0])) if beyond else limit

@@ -190,7 +190,7 @@ class Ruling(NamedTuple):
 
 
 def certify(fit: Linearised, rise: Callable[[int, float], float]) -> Ruling:
-    """`rise(place, value)` is that of χ² with one unknown held, and the others fitted anew."""
+    """`rise(place, value)` is that of χ² with one unknown held, or NaN where that is not known."""
     found, residual, errors = recover(fit.system()), fit.residual, fit.errors
     status, rank = Status(int(found.certificate.status)), int(found.certificate.rank)
     # The solver takes the noise as known.
