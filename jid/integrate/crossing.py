@@ -83,8 +83,7 @@ class Thresholds(NamedTuple):
         """For each column, how much later a zero is passed that lies here, if one does."""
         lapses = abs(ratio(self.values[:, 0], self.slopes))
         passed = (abs(self.slopes) > 0) & (lapses <= 2 / _LONGEST * self.hops)
-        delays = jnp.where(passed[:, None], -ratio(self.values, self.slopes[:, None]), 0.0)
-        return delays.sum(axis=0).at[0].set(0.0) / jnp.maximum(passed.sum(), 1)
+        return -self._advance(passed)
 
     def overrun(self, after: Array, length: Array) -> Array:
         """Whether a step of this `length` ran past a zero, and left the levels at `after`."""
@@ -110,10 +109,13 @@ class Thresholds(NamedTuple):
         before, after = velocity(t_before, y_before), velocity(t_after, y_after)
         onward = change_along(levels, t_after, y_after[:, 0], 1.0, after[:, 0])
         sticks = (crossed & (onward * self.slopes < 0)).any()
-        # Thresholds that pass zero together are one switch, written more than once.
-        advances = jnp.where(crossed[:, None], ratio(self.values, self.slopes[:, None]), 0.0)
-        advance = advances.sum(axis=0).at[0].set(0.0) / jnp.maximum(crossed.sum(), 1)
-        return moved + jnp.where(crossed.any() & ~sticks, (after - before) * advance, 0.0), sticks
+        gain = (after - before) * self._advance(crossed)
+        return moved + jnp.where(crossed.any() & ~sticks, gain, 0.0), sticks
+
+    def _advance(self, passing: Array) -> Array:
+        """δg / ġ for each column. Levels that are `passing` together are one switch."""
+        advances = jnp.where(passing[:, None], ratio(self.values, self.slopes[:, None]), 0.0)
+        return advances.sum(axis=0).at[0].set(0.0) / jnp.maximum(passing.sum(), 1)
 
     def _crossed(self, after: Array) -> Array:
         return (after > 0) != (self.values[:, 0] > 0)
