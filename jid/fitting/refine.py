@@ -21,7 +21,7 @@ from jid.samples.outliers import tamed
 from jid.samples.samples import Samples
 from jid.shooting.conditions import Conditions
 from jid.shooting.likelihood import FAILURES, NotConverged
-from jid.shooting.optimum import Optimum, too_loud
+from jid.shooting.optimum import Optimum
 from jid.shooting.problem import Problem
 from jid.shooting.resistance import resistant_fit
 from jid.shooting.rivals import on_host
@@ -31,6 +31,7 @@ from jid.shooting.track import Recording, change_time, track_of, with_smoothed_s
 from jid.solver.certificate import Status
 from jid.solver.margins import ALIKE
 from jid.solver.noise import NoiseOption, noise_by_name
+from jid.solver.nonlinear import Refinement
 from jid.solver.recover import recover
 from jid.solver.system import LinearSystem
 
@@ -86,12 +87,13 @@ def refine(
         pieces = between_jumps(runs, fit.equations, field)
         problem = _problem(fit, field, runs, [piece for run in pieces for piece in run], noise)
         try:
-            # A jump that was cut out may be an input's doing, which the trajectory then never sees.
-            blind = bool(field.inputs) and len(problem.recordings) > len(runs)
             optimum = resistant_fit(problem, from_samples)
+            # A jump that was cut out may be an input's doing, which the trajectory then never sees.
+            if field.inputs and len(problem.recordings) > len(runs):
+                optimum = optimum._replace(ruling=optimum.ruling.without_bounds())
             numbers = [number for number, run in enumerate(pieces) for _ in run]
             outliers = tuple(each._replace(run=numbers[each.run]) for each in optimum.outliers)
-            return _refined(fit, optimum._replace(outliers=outliers), blind)
+            return _refined(fit, optimum._replace(outliers=outliers))
         except FAILURES as failure:
             note = f"The refinement did not converge ({failure}), so this is still the weak fit."
     warnings.warn(note, RuntimeWarning, stacklevel=2)
@@ -146,46 +148,34 @@ def _start(weak: Equation, runs: Sequence[Samples], field: Dynamics) -> np.ndarr
     return np.asarray(least_squares(G, b[:, 0]))
 
 
-def _refined(fit: Fit, optimum: Optimum, blind: bool) -> Fit:
+def _refined(fit: Fit, optimum: Optimum) -> Fit:
     """With the trajectory's certificate where that stands, and else with the weak fit's."""
     summary, field = EstimateSummary.of(optimum), optimum.problem.field
     if np.isinf(summary.standard_errors).any():
         raise NotConverged("the trajectory does not determine every coefficient")
+    both = Refinement(
+        optimum.linearised,
+        optimum.ruling,
+        np.concatenate([each.coefficients for each in fit.equations]),
+        np.concatenate([each.error_bounds for each in fit.equations]),
+    )
     # A term that was pruned may be real, and the trajectory's bounds do not allow for it.
-    pruned, residual = any(each.pruned for each in fit.equations), optimum.linearised.residual
-    stands = summary.status == Status.CERTIFIED and not pruned and not blind
+    pruned = any(each.pruned for each in fit.equations)
+    stands = summary.status == Status.CERTIFIED and not pruned
     ends, equations = np.cumsum([len(each.terms) for each in fit.equations]), []
-    weak_values = np.concatenate([each.coefficients for each in fit.equations])
-    allowed = np.concatenate([each.error_bounds for each in fit.equations])
-    moves = abs(summary.point[: ends[-1]] - weak_values)
-    refuted = bool(np.any(moves > allowed + optimum.ruling.linear_bounds[: ends[-1]]))
-    exact = bool(np.all(optimum.best.noise == optimum.best.levels.least))
     for weak, end in zip(fit.equations, ends, strict=True):
-        places = slice(end - len(weak.terms), end)
-        values, moved = summary.point[places], weak.error_bounds + moves[places]
-        equation = replace(weak, coefficients=values, error_bounds=moved, refined=True)
-        if stands and _independent(weak, optimum):
-            bounds = summary.bounds[places]
-            if refuted or exact:
-                # One certificate is wrong, or only the weak one knows the error of fixed steps.
-                bounds = np.maximum(bounds, np.where(np.isinf(moved), 0.0, moved))
-            elif residual.slow:
-                # A slow residual leaves the trajectory's bounds far wider than they need be.
-                bounds = np.minimum(bounds, moved)
-            equation = replace(
-                equation,
-                error_bounds=bounds,
-                status=summary.status,
-                rank=len(values),
-                relations=weak.relations[:0],
-            )
-        elif refuted or too_loud(optimum.best).any():
-            equation = replace(equation, error_bounds=moved + np.inf, status=Status.MISFIT)
-        equations.append(equation)
+        places, own = slice(end - len(weak.terms), end), stands and _independent(weak, optimum)
+        status, bounds = both.certificate(places, weak.status, own)
+        if own:
+            weak = replace(weak, rank=len(weak.terms), relations=weak.relations[:0])
+        values = summary.point[places]
+        equations.append(
+            replace(weak, coefficients=values, error_bounds=bounds, status=status, refined=True)
+        )
     # What a residual points to matters only if the fit is a misfit after all.
     misfit = any(each.status == Status.MISFIT for each in equations)
     notes = list(summary.notes if misfit else optimum.notes)
-    if refuted:
+    if both.refuted:
         notes.append("The trajectory fits best outside the weak fit's bounds, so do not use those.")
     elif not stands and not pruned and not misfit:
         notes.append(

@@ -79,12 +79,12 @@ def certified(problem: Problem, best: MultipleShooting, effort: float = 1.0) -> 
     linked, levels, unknowns = best.in_segments(), best.levels, best.unknowns
     linear = Linearisation(linked)
     sources = Sources(linked, linear, problem.stated_inputs)
-    exact, believed = best.noise == levels.least, best.noise == levels.stated
     # Unknowns that are tied absorb fewer samples than their number.
     spare = best.spare
     if len(best.counts) == 1 or best.counts.min() >= WINDOW:
         spare = spare + len(linear.ties.changes) * best.counts / best.counts.sum()
-    freedoms = np.where(believed | exact, np.inf, levels.freedom(spare))
+    known = (best.noise == levels.least) | (best.noise == levels.stated)
+    freedoms = np.where(known, np.inf, levels.freedom(spare))
 
     tests = linear.slopes @ linear.root, linear.gaps @ linear.root
     wild, freedom = contradicted(linked, tests[0]), _freedom(linear, tests[0], levels, freedoms)
@@ -95,15 +95,6 @@ def certified(problem: Problem, best: MultipleShooting, effort: float = 1.0) -> 
     del tests
     at_samples, at_gaps, rows = linear.with_drifts(sources.pushes[: len(sources.bends)])
 
-    residual = sources.residual._replace(too_large=bool(too_loud(best).any()) or best.disturbed)
-    if linear.lateness.any():
-        # A missing term can leave just the trace of a late channel.
-        explained = float(np.linalg.norm(linear.visible @ linear.lateness))
-        residual = residual._replace(white=0.0, slow=float(np.hypot(residual.slow, explained)))
-    elif exact.all():
-        # What is left is an integrator's error, of which the unknowns absorb nearly all.
-        left = float(np.linalg.norm(linear.residuals))
-        residual = ResidualEvidence(1.0, 1.0, slow=left * WELL_HIDDEN / MIMICRY)
     linearised = Linearised(
         point=best.point[shared],
         rows=rows,
@@ -116,7 +107,7 @@ def certified(problem: Problem, best: MultipleShooting, effort: float = 1.0) -> 
         low=unknowns.low[shared],
         high=unknowns.high[shared],
         freedom=freedom,
-        residual=residual,
+        residual=_evidence(best, linear, sources.residual),
     )
     checked = linearised
     if problem.field.movable_kinks:
@@ -126,10 +117,27 @@ def certified(problem: Problem, best: MultipleShooting, effort: float = 1.0) -> 
         checked = linearised._replace(sizes=np.minimum(linearised.sizes, near))
     ruling = certify(checked, _profiles(best, linearised, effort))
     if np.isfinite(ruling.bounds).any() and _rests_on_noise(sources):
-        ruling = ruling.despite(np.full(len(ruling.bounds), np.inf))
+        ruling = ruling.without_bounds()
     if isinstance(linked.chain, CondensedChain):
         linearised, ruling = _with_own(best, linked.chain, linearised, ruling)
     return Optimum(problem, best, linearised, ruling, wild, likeliest_shift(linked, linear))
+
+
+def _evidence(
+    fit: MultipleShooting, linear: Linearisation, found: ResidualEvidence
+) -> ResidualEvidence:
+    """What the sources have `found`, with what the fit itself knows of its residual."""
+    exact = bool(np.all(fit.noise == fit.levels.least))
+    found = found._replace(too_loud=bool(too_loud(fit).any()), disturbed=fit.disturbed, exact=exact)
+    if linear.lateness.any():
+        # A missing term can leave just the trace of a late channel.
+        explained = float(np.linalg.norm(linear.visible @ linear.lateness))
+        return found._replace(white=0.0, slow=float(np.hypot(found.slow, explained)))
+    if exact:
+        # The unknowns absorb nearly all of an integrator's error.
+        left = float(np.linalg.norm(linear.residuals))
+        return ResidualEvidence(1.0, 1.0, slow=left * WELL_HIDDEN / MIMICRY, exact=True)
+    return found
 
 
 def _rests_on_noise(sources: Sources) -> bool:
@@ -162,13 +170,9 @@ def _with_own(
         low=unknowns.low,
         high=unknowns.high,
     )
-    errors, none = whole.errors[count:], np.full(used.sum(), np.inf)
-    return whole, ruling._replace(
-        rank=ruling.rank + int(np.sum(errors < _LINEAR_REACH * sizes[count:])),
-        bounds=np.r_[ruling.bounds, none],
-        linear_bounds=np.r_[ruling.linear_bounds, none],
-        reach=np.r_[ruling.reach, np.sqrt(whole.level) * errors],
-    )
+    errors = whole.errors[count:]
+    rank = int(np.sum(errors < _LINEAR_REACH * sizes[count:]))
+    return whole, ruling.beside(rank, np.sqrt(whole.level) * errors)
 
 
 def too_loud(fit: MultipleShooting) -> np.ndarray:

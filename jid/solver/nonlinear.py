@@ -90,7 +90,9 @@ class ResidualEvidence(NamedTuple):
         correlated: The size of the part that is not white.
         slow: That of the part which stands out within the signals' own band of frequencies.
         loudness: The correlated part over the white one, unless it shows beyond that band too.
-        too_large: Whether it is plainly louder than was stated, or no one run follows the record.
+        too_loud: Whether it is plainly louder than was stated.
+        disturbed: Whether no one run follows the record.
+        exact: Whether the samples show no noise, so that it is an integrator's error.
     """
 
     white: float
@@ -98,7 +100,9 @@ class ResidualEvidence(NamedTuple):
     correlated: float = 0.0
     slow: float = 0.0
     loudness: float = 0.0
-    too_large: bool = False
+    too_loud: bool = False
+    disturbed: bool = False
+    exact: bool = False
 
 
 class Linearised(NamedTuple):
@@ -184,9 +188,53 @@ class Ruling(NamedTuple):
         status = Status.NOT_IDENTIFIABLE if self.status == Status.CERTIFIED else self.status
         return self._replace(status=status, bounds=np.where(apart, np.inf, self.bounds))
 
+    def without_bounds(self) -> Self:
+        """The same, if the fit may have an error that its front end could not describe."""
+        return self.despite(np.full(len(self.bounds), np.inf))
+
+    def beside(self, rank: int, reach: np.ndarray) -> Self:
+        """With further unknowns of this `rank` and `reach`, which were not checked for bounds."""
+        none = np.full(len(reach), np.inf)
+        bounds, linear = np.r_[self.bounds, none], np.r_[self.linear_bounds, none]
+        return type(self)(self.status, self.rank + rank, bounds, linear, np.r_[self.reach, reach])
+
     def covering(self, moves: np.ndarray) -> Self:
         """The same, if an assumption that the data leave open may move the fit this far."""
         return self._replace(bounds=self.bounds + moves, linear_bounds=self.linear_bounds + moves)
+
+
+class Refinement(NamedTuple):
+    """A fit whose first unknowns an earlier method gave these `values`, within these `bounds`."""
+
+    fit: Linearised
+    ruling: Ruling
+    values: np.ndarray
+    bounds: np.ndarray
+
+    @property
+    def moves(self) -> np.ndarray:
+        return np.asarray(abs(self.fit.point[: len(self.values)] - self.values))
+
+    @property
+    def refuted(self) -> bool:
+        """Whether the two lie too far apart for both to be right."""
+        allowed = self.bounds + self.ruling.linear_bounds[: len(self.values)]
+        return bool(np.any(self.moves > allowed))
+
+    def certificate(self, places: slice, earlier: Status, own: bool) -> tuple[Status, np.ndarray]:
+        """For some of the unknowns: the fit's `own`, or else that of the `earlier` method."""
+        moved, residual = (self.bounds + self.moves)[places], self.fit.residual
+        if not own:
+            wrong = self.refuted or residual.too_loud
+            return (Status.MISFIT, moved + np.inf) if wrong else (earlier, moved)
+        bounds = self.ruling.bounds[places]
+        if self.refuted or residual.exact:
+            # One certificate is wrong, or only the earlier one knows the error of fixed steps.
+            bounds = np.maximum(bounds, np.where(np.isinf(moved), 0.0, moved))
+        elif residual.slow:
+            # A slow residual leaves the fit's own bounds far wider than they need be.
+            bounds = np.minimum(bounds, moved)
+        return self.ruling.status, bounds
 
 
 def certify(fit: Linearised, rise: Callable[[int, float], float]) -> Ruling:
@@ -201,7 +249,7 @@ def certify(fit: Linearised, rise: Callable[[int, float], float]) -> Ruling:
     clear, still_clear = (np.sum(abs(fit.point) > sizes) for sizes in (linear, bounds))
     suspect = 2 * still_clear <= clear or (residual.slow and residual.loudness > HIDDEN)
     chance = residual.white if suspect else residual.noise
-    if status != Status.INVALID and (chance < MISFIT or residual.too_large):
+    if status != Status.INVALID and (chance < MISFIT or residual.too_loud or residual.disturbed):
         status = Status.MISFIT
     reach = first = _BEYOND * np.sqrt(fit.level) * errors
     if status in (Status.MISFIT, Status.INVALID):

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from jid.solver.nonlinear import Linearised, ResidualEvidence, certify, separated
+from jid.solver.certificate import Status
+from jid.solver.nonlinear import Linearised, Refinement, ResidualEvidence, certify, separated
 
 ERROR = 0.1
 
@@ -39,7 +40,9 @@ def test_a_bound_stretches_as_far_as_the_profile_stays_low():
 
 
 @pytest.mark.parametrize(
-    ("size", "rise"), [(1.0, lambda place, value: 0.0), (1e-3, parabola)], ids=["flat", "far off"]
+    ("size", "rise"),
+    [(1.0, lambda place, value: 0.0), (1.0, lambda place, value: np.nan), (1e-3, parabola)],
+    ids=["flat", "not known", "far off"],
 )
 def test_a_profile_that_does_not_close_nearby_gives_no_bound(size, rise):
     ruling = certify(linearised(size=size), rise)
@@ -50,7 +53,8 @@ def test_a_profile_that_does_not_close_nearby_gives_no_bound(size, rise):
     ("residual", "value", "status"),
     [
         (ResidualEvidence(1e-9, 1e-9), 50.0, "misfit"),
-        (ResidualEvidence(1.0, 1.0, too_large=True), 50.0, "misfit"),
+        (ResidualEvidence(1.0, 1.0, too_loud=True), 50.0, "misfit"),
+        (ResidualEvidence(1.0, 1.0, disturbed=True), 50.0, "misfit"),
         (ResidualEvidence(1e-9, 0.5, 5.0, 5.0, loudness=1.0), 50.0, "certified"),
         (ResidualEvidence(1e-9, 0.5, 5.0, 5.0, loudness=20.0), 50.0, "misfit"),
         (ResidualEvidence(1e-9, 0.5, 5.0, 5.0, loudness=1.0), 5.0, "misfit"),
@@ -60,3 +64,27 @@ def test_a_profile_that_does_not_close_nearby_gives_no_bound(size, rise):
 def test_a_slow_residual_passes_only_while_it_is_faint_and_harmless(residual, value, status):
     ruling = certify(linearised(residual, size=1e3, value=value), parabola)
     assert ruling.status == status and ruling.bounds >= 20 * residual.slow * ERROR
+
+
+@pytest.mark.parametrize(
+    ("evidence", "earlier", "own", "status", "bound"),
+    [
+        ({}, (51.0, 2.0), True, "certified", "own"),
+        ({}, (51.0, 2.0), False, "selected", 3.0),
+        ({}, (60.0, 2.0), True, "certified", 12.0),
+        ({}, (60.0, 2.0), False, "misfit", np.inf),
+        ({"too_loud": True}, (51.0, 2.0), False, "misfit", np.inf),
+        ({"disturbed": True}, (51.0, 2.0), False, "selected", 3.0),
+        ({"exact": True}, (51.0, 2.0), True, "certified", 3.0),
+        ({"exact": True}, (51.0, np.inf), True, "certified", "own"),
+        ({"slow": 2.0}, (51.0, 2.0), True, "certified", 3.0),
+    ],
+)
+def test_a_refinement_weighs_its_bound_against_an_earlier_one(
+    evidence, earlier, own, status, bound
+):
+    fit = linearised(ResidualEvidence(1.0, 1.0, **evidence))
+    ruling = certify(fit, parabola)
+    both = Refinement(fit, ruling, *np.reshape(earlier, (2, 1)))
+    expected = status, pytest.approx(ruling.bounds if bound == "own" else bound)
+    assert both.certificate(slice(1), Status.SELECTED, own) == expected
