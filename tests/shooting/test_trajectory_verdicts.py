@@ -183,6 +183,13 @@ def test_a_known_start_before_the_first_row_needs_its_time():
     assert jid.estimate(model, years, known={"A(0)": 100}).values["V"] > 12
 
 
+def test_a_tail_that_is_rounded_to_zero_is_not_taken_for_exact():
+    t = np.linspace(0, 10, 301)
+    readings = np.round(5 * np.exp(-2 * t) * (1 + 0.02 * noise(t.size)), 2)
+    fit = jid.estimate(DECAY, jid.Samples({"t": t}, {"x": readings}))
+    assert fit.certified and holds(fit, {"k": 2.0, "x(0)": 5.0})
+
+
 def test_a_short_record_that_contradicts_its_stated_noise():
     t = np.linspace(0, 10, 21)
     data = jid.Samples({"t": t}, {"x": 100 * np.exp(-0.3 * t) + 5 * noise(21)})
