@@ -153,7 +153,7 @@ class ModelStepper(eqx.Module):
     speeds: Float[NumArray, " states"] | None = None
     watched: tuple[Expression, ...] = eqx.field(static=True, default=())
 
-    def memory(self, start: Float[NumArray, " states *unknowns"], depth: int = 0) -> Memory:
+    def memory(self, start: Float[NumArray, " states *unknowns"], depth: int) -> Memory:
         """That of a run at its start, or the derivatives of that from those of the start."""
         if not self.field.state_delays:
             return Memory(tuple(start), None)
@@ -196,8 +196,7 @@ class ModelStepper(eqx.Module):
         elif self.method == "classical":
             after = explicit_step(CLASSICAL, rates, t, length, state, unrolled=True)[0]
         elif self.method == "stiff":
-            jacobian = jax.jacfwd(velocity, 1)(t, y)
-            after = tuple(stiff_step(2, jacobian, velocity, t, length, y, unrolled=True)[0])
+            after = tuple(stiff_step(velocity, t, length, y))
         else:
             new, errors = explicit_step(diffrax.Tsit5.tableau, velocity, t, length, y, True)
             after = tuple(new)

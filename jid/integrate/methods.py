@@ -77,43 +77,22 @@ def explicit_step(
 
 
 def stiff_step(
-    order: int,
-    jacobian: Float[Array, "states states"],
-    velocity: Velocity,
-    t: Array,
-    length: Array,
-    y: Float[Array, " states *columns"],
-    unrolled: bool = False,
-) -> tuple[Array, Array]:
-    """Linearly implicit Euler in 1, 2, … parts, extrapolated to infinitely many; and its error.
+    velocity: Velocity, t: Array, length: Array, y: Float[Array, " states"]
+) -> Float[Array, " states"]:
+    """Linearly implicit Euler in one part and in two, extrapolated to order two.
 
-    It keeps its order with an inexact Jacobian, so the state's serves its sensitivities too.
-    Only the `unrolled` form can be differentiated in reverse.
+    It is far cheaper than the step in `rosenbrock.py`, and has no estimate of its error.
     """
-    counts = np.arange(1, order + 1)
-    best, lower = (np.linalg.inv(np.vander(1 / parts))[-1] for parts in (counts, counts[1:]))
-    weights = np.column_stack([best, best - np.r_[0.0, lower]])
+    jacobian = jax.jacfwd(velocity, 1)(t, y)
 
-    def in_parts(parts: NumArray | int, shares: NumArray) -> Array:
+    def in_parts(parts: int) -> Array:
         inverse = length * jnp.linalg.inv(parts * np.eye(len(y)) - length * jacobian)
-
-        def part(index: Array | int, change: Array) -> Array:
-            return change + inverse @ velocity(t + length * (index + 1) / parts, y + change)
-
         change = jnp.zeros_like(y)
-        if isinstance(parts, int):
-            for index in range(parts):
-                change = part(index, change)
-        else:
-            change = jax.lax.fori_loop(0, parts, part, change)
-        return change * shares.reshape(2, *[1] * y.ndim)
+        for part in range(1, parts + 1):
+            change += inverse @ velocity(t + length * part / parts, y + change)
+        return change
 
-    totals = jnp.zeros((2, *y.shape))
-    if unrolled:
-        totals = sum(map(in_parts, counts.tolist(), weights), totals)
-    else:
-        totals, _ = jax.lax.scan(lambda x, r: (x + in_parts(*r), None), totals, (counts, weights))
-    return y + totals[0], abs(totals[1])
+    return y + (2 * in_parts(2) - in_parts(1))
 
 
 def with_tangents(
