@@ -5,7 +5,8 @@ stages, so that a poor start, or chaos, never sends the whole trajectory astray.
 """
 
 import copy
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -16,7 +17,7 @@ from jid.runtime.arrays import EPS, norm, rms
 from jid.shooting.chain import Chain, CondensedChain, Step
 from jid.shooting.descent import damped_inverse, damped_step, next_damping
 from jid.shooting.levels import NoiseLevels
-from jid.shooting.segments import Segments, Solution
+from jid.shooting.segments import Segments, Solution, patiently
 from jid.shooting.spectrum import WINDOW
 from jid.shooting.track import Track
 from jid.shooting.unknowns import Unknowns
@@ -241,27 +242,27 @@ class MultipleShooting:
         rtol = np.clip(np.min(allowed / self.sizes), finest, self.start.rtol)
         return Control(rtol, FLOOR * rtol * self.spreads, self.method)
 
-    def _values(self, point: np.ndarray) -> np.ndarray:
-        return self.unknowns.of_runs(point)[self.segments.runs, self.nodes.shape[1] :]
-
     def anchored(self, nodes: np.ndarray, point: np.ndarray) -> np.ndarray:
+        """The `nodes`, with any starts that are unknowns taken from the `point`."""
         starts = self.unknowns.of_runs(point)[self.segments.runs, : nodes.shape[1]]
         return np.where((self.segments.first & self.unknowns.anchored)[:, None], starts, nodes)
 
     def shoot(self, nodes: np.ndarray, point: np.ndarray, segments: Segments) -> Solution:
-        return segments.solve(*self._given(nodes, point), free=self._free)
+        return self._run(nodes, point, segments)(self.control)
 
-    def _given(
-        self, nodes: np.ndarray, point: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, Control]:
+    def _run(
+        self, nodes: np.ndarray, point: np.ndarray, segments: Segments
+    ) -> Callable[[Control], Solution]:
         if self.segments.work > self.most_work:
             raise OutOfSteps("the fit takes too long")
-        return nodes, self._values(point), self.control
+        values = self.unknowns.of_runs(point)[self.segments.runs, nodes.shape[1] :]
+        return functools.partial(segments.solve, nodes, values, free=self._free)
 
     def solve(self) -> None:
-        given = self._given(self.nodes, self.point)
-        self.solution, control = self.segments.patiently(*given, free=self._free)
-        self.method, self._solved_for = control.method, self.noise
+        """Integrate the segments from where the fit stands."""
+        run = self._run(self.nodes, self.point, self.segments)
+        self.solution, self.method = patiently(run, self.control)
+        self._solved_for = self.noise
         if self.solution.effort.max() > 1:
             raise OutOfSteps("the model needs too many steps between samples")
         if not self.solution.finite:

@@ -2,8 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -56,6 +56,9 @@ class Solution(NamedTuple):
         return all(np.isfinite(part.sum()) for part in parts)
 
 
+Run = TypeVar("Run", Solution, Marched)
+
+
 class Segments:
     """A track cut into segments of `size` steps. `linked` ones go on in the next.
 
@@ -95,20 +98,6 @@ class Segments:
     def by_sample(self, residuals: np.ndarray) -> np.ndarray:
         """A column for each sensor, with NaN where it was not read."""
         return np.where(np.isnan(self.track.observed), np.nan, residuals[self.inside])
-
-    def patiently(
-        self,
-        nodes: np.ndarray,
-        values: np.ndarray,
-        control: Control,
-        sensitive: bool = True,
-        free: np.ndarray | None = None,
-    ) -> tuple[Solution, Control]:
-        """By the stiff method if the `control`'s runs out of steps, and the control that served."""
-        solution = self.solve(nodes, values, control, sensitive=sensitive, free=free)
-        if solution.effort.max() > 1 and control.method != "stiff":
-            return self.patiently(nodes, values, control._replace(method="stiff"), sensitive, free)
-        return solution, control
 
     def solve(
         self,
@@ -154,13 +143,13 @@ class Segments:
         """From each row of starts and parameters, when nothing is known of the states' sizes."""
         nodes, values = np.hsplit(slots, [len(self.field.states)])
         method = "stiff" if self.field.deviations else first_method(self.field)
+        run = functools.partial(
+            self.marched, nodes, values, sensitive=wanted is not None, wanted=wanted
+        )
         sizes = np.full(nodes.shape[1], abs(nodes).max() or 1.0)
         for tolerance in (max(rtol, 1e-6), rtol):
             control = Control(tolerance, FLOOR**2 * tolerance * sizes, method, spare=50_000.0)
-            found = self.marched(nodes, values, control, wanted is not None, None, wanted)
-            if found.effort.max() > 1 and method != "stiff":
-                control = control._replace(method=(method := "stiff"))
-                found = self.marched(nodes, values, control, wanted is not None, None, wanted)
+            found, method = patiently(run, control)
             reached = np.nan_to_num(abs(found.states), posinf=0.0).max(axis=(0, 1))
             sizes = np.where(reached > 0, reached / FLOOR, sizes)
         return found
@@ -271,6 +260,14 @@ def _with_knots(
     return Steps(times, lengths, forcings, observed), samples
 
 
+def patiently(run: Callable[[Control], Run], control: Control) -> tuple[Run, str]:
+    """By the stiff method if the `control`'s runs out of steps, and the method that served."""
+    found = run(control)
+    if found.effort.max() > 1 and control.method != "stiff":
+        return run(control._replace(method="stiff")), "stiff"
+    return found, control.method
+
+
 def first_method(field: Dynamics) -> str:
     """Only the stiff method takes the long steps that show a state to have settled."""
     return "stiff" if field.settles else "explicit"
@@ -289,5 +286,5 @@ def readings_along(
     control = control._replace(method=first_method(field))
     nodes = states[segments.starts] if size else states
     values = np.broadcast_to(values, (len(nodes), values.shape[-1]))
-    solution, _ = segments.patiently(nodes, values, control, sensitive=False)
-    return -solution.residuals[segments.inside]
+    run = functools.partial(segments.solve, nodes, values, sensitive=False)
+    return -patiently(run, control)[0].residuals[segments.inside]
