@@ -261,12 +261,8 @@ def _steps(
         if lag or name in field.differentiated_inputs:
             for lane, clock in enumerate(times[:, :-1]):
                 spline = CubicSpline(clock[::4], random.uniform(0.5, 1.5, len(clock[::4])))
-                cubics[lane, :, place] = np.transpose([spline(clock, k) for k in range(4)]) / [
-                    1,
-                    1,
-                    2,
-                    6,
-                ]
+                derivatives = np.transpose([spline(clock, k) for k in range(4)])
+                cubics[lane, :, place] = derivatives / [1, 1, 2, 6]
     blank = np.zeros((LANES, samples, len(field.outputs)))
     steps = Steps(times[:, :-1], np.diff(times), cubics, blank)
     return _with_cues(model, field, steps) if field.cues else steps

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jid.formula.dynamics import Dynamics
 from jid.formula.expression import Functions
 from jid.models import report, rerun, storage
-from jid.models.band import band_of, intervals_of
+from jid.models.band import band_of, checked_radius, intervals_of
 from jid.models.derived import expression_of
 from jid.models.findings import Findings
 from jid.models.mechanism import Mechanism
@@ -103,7 +103,7 @@ class Estimate(Picklable):
     @property
     def aic(self) -> float:
         """Akaike's criterion. Of rival models for the same data, the lowest predicts best."""
-        return 2 * (self.summary.fitted - self.log_likelihood)
+        return self.summary.aic
 
     @property
     def covariance(self) -> np.ndarray:
@@ -159,11 +159,10 @@ class Estimate(Picklable):
         spelt = [unknown.replace(" ", "") for unknown in self.unknowns]
         if str(name).replace(" ", "") not in spelt:
             raise ValueError(f"{name!r} is not among the unknowns, {few(self.unknowns)}.")
-        if not 0 < level < 1:
-            raise ValueError(f"level is a chance between 0 and 1, not {level!r}.")
+        radius = checked_radius(self.summary, level)
         name = self.unknowns[place := spelt.index(name.replace(" ", ""))]
         with on_host("profile"):
-            return profile(self._optimum, name, place, self.standard_errors[name], level)
+            return profile(self._optimum, name, place, self.standard_errors[name], radius)
 
     def of_run(self, run: int = 0) -> dict[str, float]:
         """Returns every parameter and start of one `run`, known or estimated, by its plain name."""

@@ -22,26 +22,15 @@ def report(
     model: Mechanism, summary: EstimateSummary, derive: Callable[[str], tuple[float, float]]
 ) -> str:
     errors, wide = summary.standard_errors, spans_decades(summary.low, summary.high)
-    rows, hidden = (
-        [("", "estimate", "bound", "95 %" * bool(wide.any()))],
-        max(summary.own - _MOST_OWN, 0),
-    )
-    for place, ends in enumerate(intervals_of(summary, 0.95)[: len(errors) - hidden]):
+    rows = [("", "estimate", "bound", "95 %" if wide.any() else "")]
+    hidden = max(summary.own - _MOST_OWN, 0)
+    for place, (low, high) in enumerate(intervals_of(summary, 0.95)[: len(errors) - hidden]):
         value, bound = summary.point[place], f"{summary.bounds[place]:.2g}".replace("inf", "none")
         # On a logarithmic scale, a large error is no distance.
-        text = (
-            f"{value:.3g}"
-            if wide[place] and errors[place] > value
-            else plus_minus(value, errors[place])
-        )
-        rows.append(
-            (
-                summary.unknowns[place],
-                text,
-                bound,
-                "{:.3g} to {:.3g}".format(*ends) * bool(wide.any()),
-            )
-        )
+        vague = wide[place] and errors[place] > value
+        text = f"{value:.3g}" if vague else plus_minus(value, errors[place])
+        interval = f"{low:.3g} to {high:.3g}" if wide.any() else ""
+        rows.append((summary.unknowns[place], text, bound, interval))
     rows += [(text, plus_minus(*derive(text)), "", "") for text in summary.combinations]
     widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
     lines = [str(model), *_conditions(summary)]
@@ -57,8 +46,8 @@ def report(
     if summary.outliers:
         lines.append(left_out(summary.outliers))
     if np.isfinite(summary.log_likelihood):
-        aic = 2 * (summary.fitted - summary.log_likelihood)
-        lines.append(f"The log-likelihood is {summary.log_likelihood:.2f}, and the AIC {aic:.2f}.")
+        likelihood, aic = summary.log_likelihood, summary.aic
+        lines.append(f"The log-likelihood is {likelihood:.2f}, and the AIC {aic:.2f}.")
     if summary.starts[1]:
         lines.append("{:,} of {:,} starts reached the best fit.".format(*summary.starts))
     if notes := advice(summary):

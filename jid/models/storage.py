@@ -134,7 +134,7 @@ def estimate_to_json(model: Mechanism, summary: EstimateSummary) -> Json:
         "notes": list(summary.notes),
         **_outliers_to_json(summary.outliers),
         "log_likelihood": json_numbers([summary.log_likelihood])[0],
-        "aic": json_numbers([2 * (summary.fitted - summary.log_likelihood)])[0],
+        "aic": json_numbers([summary.aic])[0],
         "fitted": summary.fitted,
         "freedom": json_numbers([summary.freedom])[0],
         "starts": list(summary.starts),

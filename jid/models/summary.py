@@ -123,5 +123,9 @@ class EstimateSummary(NamedTuple):
     def standard_errors(self) -> np.ndarray:
         return self.ties.own_errors(self.factor)
 
+    @property
+    def aic(self) -> float:
+        return 2 * (self.fitted - self.log_likelihood)
+
     def named(self, values: np.ndarray) -> dict[str, float]:
         return dict(zip(self.unknowns, values.tolist(), strict=True))

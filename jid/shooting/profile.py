@@ -2,7 +2,6 @@
 
 import equinox as eqx
 import numpy as np
-from scipy.special import stdtrit
 
 from jid.shooting.likelihood import MultipleShooting
 from jid.shooting.optimum import Optimum
@@ -36,14 +35,14 @@ class Profile(eqx.Module):
     linear: tuple[float, float]
 
 
-def profile(optimum: Optimum, name: str, place: int, error: float, level: float) -> Profile:
-    """Where the residuals widened the standard `error`, the threshold rises to match."""
+def profile(optimum: Optimum, name: str, place: int, error: float, radius: float) -> Profile:
+    """For an interval of so many standard errors. If those were widened, the threshold is too."""
     best, fit = optimum.best, optimum.linearised
-    quantile, white = -stdtrit(fit.freedom, (1 - level) / 2), fit.errors[place]
-    error /= float(student_factor(fit.freedom))
-    root = quantile * (max(error / white, 1.0) if 0 < white < np.inf else 1.0)
+    white, student = fit.errors[place], float(student_factor(fit.freedom))
+    widened = max(error / student / white, 1.0) if 0 < white < np.inf else 1.0
+    root = radius * student * widened
     here, found = float(best.point[place]), {float(best.point[place]): 0.0}
-    first = min(white / fit.sizes[place] * root / quantile, 1.0) * _STRIDE
+    first = min(white / fit.sizes[place] * widened, 1.0) * _STRIDE
     ends = [_end(best, place, side * first, root, found) for side in (-1, 1)]
     # The interval holds every second solution that passes the same test.
     for other, rise in optimum.rivals:
@@ -51,7 +50,7 @@ def profile(optimum: Optimum, name: str, place: int, error: float, level: float)
             found[there], side = rise, np.sign(there - here)
             ends[int(side > 0)] = _end(other, place, side * first, root, found, rise)
     values, rises = np.array(sorted(found.items())).T
-    linear = float(here - quantile * error), float(here + quantile * error)
+    linear = float(here - radius * error), float(here + radius * error)
     return Profile(name, values, rises, float(root**2), (ends[0], ends[1]), linear)
 
 
