@@ -169,6 +169,7 @@ class Estimate(Picklable):
         run = whole_number(run, "run", 0, self.summary.runs - 1)
         return rerun.values_of(self.summary, self.model.unknowns, run)
 
+    @serially()
     def simulate(
         self,
         times: Numbers,
@@ -198,7 +199,7 @@ class Estimate(Picklable):
         run = whole_number(run, "run", 0, self.summary.runs - 1)
         start = setting.given_starts[run] if setting.given_starts else None
         if start is not None:
-            inputs = {name: held_since(start, times, x) for name, x in (inputs or {}).items()}
+            inputs = {n: held_since(start, times, n, x) for n, x in (inputs or {}).items()}
         if not (setting.formulas or setting.steady or setting.doses or setting.held or doses):
             valued = at_values(field, {**self.of_run(run), **field.by_name(values, "values")})
             clock, asked = from_start(start, times)

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jid.formula.dynamics import Dynamics
-from jid.runtime.arrays import changed, is_traced
+from jid.runtime.arrays import changed, is_traced, real_array
 from jid.runtime.messages import few
 from jid.shooting.conditions import Conditions, arranged, doses_of
 from jid.shooting.schedule import Table, snapped
@@ -115,12 +115,12 @@ def samples_of(given: Signal, times: Numbers) -> tuple[object, object]:
     return given if isinstance(given, tuple) and np.ndim(given[0]) else (times, given)
 
 
-def held_since(start: float, times: Numbers, given: Signal) -> Signal:
+def held_since(start: float, times: Numbers, name: str, given: Signal) -> Signal:
     """As in a fit, samples that begin by the first of the `times` hold back to the `start`."""
     if callable(given) or is_traced((times, given)):
         return given
     asked = ordered_from(start, times)
-    clock, values = (np.asarray(part, float) for part in samples_of(given, asked))
+    clock, values = (np.asarray(real_array(x, f"Input {name!r}")) for x in samples_of(given, asked))
     if values.ndim and start < clock[0] <= asked[0]:
         return np.r_[start, clock], np.r_[values[:1], values]
     return clock, values

@@ -214,7 +214,8 @@ def test_a_late_first_row_needs_a_start_time_which_the_fit_keeps(how):
     fit = jid.estimate(TURNOVER, runs, start_time=0, **how)
     assert fit.values == pytest.approx({"s": 1, "e": 2, "k": 0.5}, rel=1e-4)
     for each in (fit, jid.Estimate.from_dict(fit.to_dict())):
-        for u in (1.0, np.ones(10), (t, np.ones(10))):
+        masked = np.ma.masked_equal(1.0 + (t == 4), 2.0)
+        for u in (1.0, np.ones(10), (t, np.ones(10)), masked):
             np.testing.assert_allclose(each.simulate(t, {"u": u})["x"], runs[0]["x"], rtol=1e-4)
         assert each.score(runs[1], how.get("known"))["x"] < 1e-3
         with pytest.raises(ValueError, match="from the run's start at 0"):
