@@ -140,10 +140,8 @@ class Dynamics(eqx.Module):
     @property
     def differentiated_inputs(self) -> set[str]:
         """The variables behind those forcings of which a derivative is taken."""
-        highest, pairs = (
-            highest_orders(self.expressions),
-            zip(self.forcings, self.sources, strict=True),
-        )
+        highest = highest_orders(self.expressions)
+        pairs = zip(self.forcings, self.sources, strict=True)
         return {source.variable for name, source in pairs if highest.get(name)}
 
     @property

@@ -107,10 +107,8 @@ class Crossings(eqx.Module):
         )
         step = times[1] - times[0]
         secant = ratio(last - earlier, step)
-        square, cube = (
-            ratio(2 * new + old - 3 * secant, step),
-            ratio(new + old - 2 * secant, step**2),
-        )
+        square = ratio(2 * new + old - 3 * secant, step)
+        cube = ratio(new + old - 2 * secant, step**2)
 
         def modes_at(t: Array) -> Array:
             ahead = t - times[1]

@@ -179,10 +179,8 @@ def findings_of(field: Dynamics, summary: EstimateSummary) -> Findings:
         meant = setting.formulas.get(setting.label(name, 0, setting.formulas) or "", name)
         chosen.append(setting.label(meant.strip(), 0, labels) or "")
     first, shared = np.equal.outer(chosen, summary.unknowns), np.equal(chosen, names)
-    errors, factor = (
-        np.where(first, summary.standard_errors, 0.0).sum(axis=1),
-        first @ summary.factor,
-    )
+    errors = np.where(first, summary.standard_errors, 0.0).sum(axis=1)
+    factor = first @ summary.factor
     # Only a parameter that all runs share carries its precision over to the next.
     lasting = shared & np.isin(names, field.parameters) & (errors < np.inf)
     carried = factor * lasting[:, None]

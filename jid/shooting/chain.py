@@ -78,10 +78,8 @@ class Chain:
             self.band[self.width + rows - columns, columns] = values
             self.band[self.width + columns - rows, rows] = values
 
-        x, self._gram = (
-            2 * size * np.arange(count)[:, None] + entries,
-            self.by_node.mT @ self.by_node,
-        )
+        x = 2 * size * np.arange(count)[:, None] + entries
+        self._gram = self.by_node.mT @ self.by_node
         put(x[:, :, None], x[:, None], self._gram + RIDGE * np.eye(size))
         put(x[:, :, None] + size, x[:, None], links[..., :size] * units)
         put(x + size, x + size, -np.where(linked[:, None], slack**2, 1.0))

@@ -216,9 +216,8 @@ class Race(StartSearch):
         held, forced = unknowns.held(runners.points, here.gradients), np.zeros_like(places)
         steps = here.steps(runners.damping, held)
         for _ in range(2):
-            if not len(
-                rows := np.flatnonzero((beyond := (steps < down) | (steps > up)).any(axis=1))
-            ):
+            beyond = (steps < down) | (steps > up)
+            if not len(rows := np.flatnonzero(beyond.any(axis=1))):
                 break
             held, forced = held | beyond, np.where(beyond, steps.clip(down, up), forced)
             moved = here._replace(squares=here.squares[rows]).after(forced[rows])

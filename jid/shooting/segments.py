@@ -122,10 +122,8 @@ class Segments:
         misses, deviations = np.split(found.sensors, [observed.shape[2]], axis=2)
         for sensor in self.track.logarithmic:
             # Unless a law is stated, the logarithm ends where a value is lost in the tolerance.
-            readings, share = (
-                misses[:, :, sensor],
-                LEAST_SHARE if self.track.lawful[sensor] else 0.01,
-            )
+            readings = misses[:, :, sensor]
+            share = LEAST_SHARE if self.track.lawful[sensor] else 0.01
             least = share * np.exp(np.nanmin(observed[..., sensor]))
             readings[..., 0], slopes = logarithm(readings[..., 0], least)
             readings[..., 1:] *= slopes[..., None]

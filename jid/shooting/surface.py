@@ -188,10 +188,8 @@ class Surface:
         gains, levels = np.full((2, len(self.runs)), -1)
         carried, believed = np.zeros(len(self.runs)), dict(unknowns.priors)
         for place in np.flatnonzero(unknowns.low >= 0).tolist():
-            filled, by_run = (
-                unknowns.places == place,
-                np.zeros((len(unknowns.places), *powers.shape[1:])),
-            )
+            filled = unknowns.places == place
+            by_run = np.zeros((len(unknowns.places), *powers.shape[1:]))
             np.add.at(by_run, filled.nonzero()[0], powers[filled.nonzero()[1]])
             of_mean, of_deviation = by_run[self.runs, :, self.sensors].T
             if place in believed or not np.isin([of_mean, of_deviation], [0, 1]).all():

@@ -66,11 +66,8 @@ class Plant(eqx.Module):
         self, step: FixedSteps, here: Memory, values: Scalars
     ) -> tuple[tuple[Memory, Array], Noted]:
         """An input that jumps δ later leaves the old rates in force for δ more."""
-        field, t, state = (
-            self.stepper.field.with_values(values),
-            jnp.asarray(step.times),
-            here.state,
-        )
+        field = self.stepper.field.with_values(values)
+        t, state = jnp.asarray(step.times), here.state
         after = {name: row[:3] for name, row in step.forcings.items()}
         for lag in unknown_lags(field):
             late = [n for n, x in zip(field.forcings, field.sources, strict=True) if x.lag == lag]
