@@ -15,15 +15,15 @@ from jid.formula.expression import (
     Call,
     Derivative,
     Expression,
-    Name,
     Number,
     Piece,
     Shift,
-    nodes,
     shift_of,
     weak_pieces,
 )
+from jid.formula.orders import derivatives_in
 from jid.formula.parsing import MAX_ORDER, NAME, NUMBER, Vocabulary, parse_term
+from jid.formula.substitution import names_of
 from jid.runtime.arrays import SameArray, namespace
 
 MAX_TERMS = 1_000
@@ -65,8 +65,7 @@ class Formula:
     @cached_property
     def spelled(self) -> tuple[str, ...]:
         """The same with their shifts."""
-        found = (node for column in self.columns for node in nodes(column))
-        return tuple(sorted({node.name for node in found if isinstance(node, Name)}))
+        return tuple(sorted(names_of(self.columns)))
 
     @cached_property
     def shifts(self) -> dict[str, Shift]:
@@ -75,8 +74,7 @@ class Formula:
     @property
     def discrete(self) -> bool:
         """Whether this is a law in discrete time, which has shifts and no derivative."""
-        found = (node for column in self.columns for node in nodes(column))
-        return bool(self.shifts) and not any(isinstance(node, Derivative) for node in found)
+        return bool(self.shifts) and not derivatives_in(self.columns)
 
     @cached_property
     def pieces(self) -> tuple[Piece, ...]:
@@ -157,7 +155,7 @@ def _parse_one(text: object, vocabulary: Vocabulary) -> Formula:
     columns = tuple(parse_term(part, vocabulary) for part in [*terms, *targets])
     if len(targets) > 1 and Number(0.0) in columns[len(terms) :]:
         raise ValueError("The target 0 must stand alone; give it a formula of its own.")
-    if any(_nested_order(column, axis) > MAX_ORDER for column in columns for axis in _axes(column)):
+    if any(_nested_order(node, node.axis) > MAX_ORDER for node in derivatives_in(columns)):
         raise ValueError(f"Derivatives along one axis may reach order {MAX_ORDER} at most.")
     return Formula(tuple(terms), tuple(targets), columns, tuple(vocabulary.axes))
 
@@ -237,10 +235,6 @@ def _is_atom(text: str) -> bool:
 def _outside_parentheses(text: str) -> str:
     depths = itertools.accumulate((char == "(") - (char == ")") for char in text)
     return "".join(char for char, depth in zip(text, depths, strict=True) if depth == 0)
-
-
-def _axes(expression: Expression) -> set[int]:
-    return {node.axis for node in nodes(expression) if isinstance(node, Derivative)}
 
 
 def _nested_order(expression: Expression, axis: int) -> int:

@@ -7,13 +7,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
-
 from jid.formula import logic
 from jid.formula.expression import (
     BINARY,
     BUILT_IN,
-    OPERATORS,
     Call,
     Derivative,
     Expression,
@@ -22,6 +19,7 @@ from jid.formula.expression import (
     Shift,
     nodes,
 )
+from jid.formula.substitution import operated
 from jid.runtime.arrays import whole_number
 from jid.runtime.messages import few
 
@@ -137,7 +135,7 @@ class _Reader:
             case ast.UnaryOp(ast.UAdd(), operand):
                 return self.read(operand, depth + 1)
             case ast.UnaryOp(ast.USub(), operand):
-                return _operate("*", Number(-1.0), self.read(operand, depth + 1))
+                return operated("*", Number(-1.0), self.read(operand, depth + 1))
             case ast.BinOp() if self.vocabulary.whole_sides and len(_summands(node)) > _LONG_SUM:
                 return _total([(sign, self.read(x, depth + 1)) for sign, x in _summands(node)])
             case ast.Compare(first, signs, others) if self.vocabulary.whole_sides:
@@ -148,7 +146,7 @@ class _Reader:
                 return logic.negated(logic.truth(self.read(operand, depth + 1)))
             case ast.BinOp(left, symbol, right) if type(symbol) in _SYMBOLS:
                 operands = self.read(left, depth + 1), self.read(right, depth + 1)
-                return _operate(_SYMBOLS[type(symbol)], *operands)
+                return operated(_SYMBOLS[type(symbol)], *operands)
             case ast.Call(ast.Name(disguised), positional, keywords):
                 arguments = [self.read(argument, depth + 1) for argument in positional]
                 options = {
@@ -238,13 +236,6 @@ def _summands(node: ast.expr) -> list[tuple[str, ast.expr]]:
 def _total(summands: list[tuple[str, Expression]]) -> Expression:
     if len(summands) == 1:
         ((sign, part),) = summands
-        return part if sign == "+" else _operate("*", Number(-1.0), part)
+        return part if sign == "+" else operated("*", Number(-1.0), part)
     half = len(summands) // 2
-    return _operate("+", _total(summands[half:]), _total(summands[:half]))
-
-
-def _operate(symbol: str, left: Expression, right: Expression) -> Expression:
-    if isinstance(left, Number) and isinstance(right, Number):
-        with np.errstate(all="ignore"):
-            return Number(float(OPERATORS[symbol](np.float64(left.value), right.value)))
-    return Call(symbol, (left, right))
+    return operated("+", _total(summands[half:]), _total(summands[:half]))

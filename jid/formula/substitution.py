@@ -56,13 +56,20 @@ def resolved(definitions: Mapping[str, Expression]) -> dict[str, Expression]:
     return {name: found[name] for name in definitions}
 
 
+def operated(symbol: str, left: Expression, right: Expression) -> Expression:
+    """One of the `OPERATORS`, which is worked out if it has only numbers."""
+    if isinstance(left, Number) and isinstance(right, Number):
+        with np.errstate(all="ignore"):
+            return Number(float(OPERATORS[symbol](np.float64(left.value), right.value)))
+    return Call(symbol, (left, right))
+
+
 def _folded(node: Expression) -> Expression:
     match node:
-        case Call(symbol, (Number(left), Number(right))) if symbol in OPERATORS:
-            with np.errstate(all="ignore"):
-                return Number(float(OPERATORS[symbol](np.float64(left), right)))
         case Call("*" | "/", (part, Number(1.0))) | Call("*", (Number(1.0), part)):
             return part
+        case Call(symbol, (left, right)) if symbol in OPERATORS:
+            return operated(symbol, left, right)
     return node
 
 
