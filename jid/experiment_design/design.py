@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
 from jid.experiment_design.criteria import require_criterion
-from jid.experiment_design.limits import Ends, Limits, checked_range
+from jid.experiment_design.limits import Limits
 from jid.experiment_design.objective import ExperimentObjective
 from jid.experiment_design.projections import Projection
 from jid.experiment_design.result import MEDIAN_START, Design, conclusion_of, history_of
@@ -24,6 +24,7 @@ from jid.runtime.batches import joined, rows_of
 from jid.runtime.compiling import fast_compile_jit
 from jid.runtime.devices import Devices, worker_pool
 from jid.runtime.progress import progress_bar
+from jid.shooting.conditions import Ends, checked_range
 from jid.solver.certificate import Certificate
 from jid.solver.ensemble import Ensemble, batched
 from jid.solver.experiment import Experiment

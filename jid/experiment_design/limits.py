@@ -11,10 +11,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jid.runtime.arrays import changed
-
-Range = tuple[float, float]
-# As a user writes it. None leaves an end open.
-Ends = Sequence[float | None]
+from jid.shooting.conditions import Range
 
 # The outward direction at the low end, and at the high one.
 OUTWARD = np.array([[-1.0], [1.0]])
@@ -68,17 +65,6 @@ class Limits(eqx.Module):
             f"(the nearest reaches {reached[side, place]:.4g})"
             for place, side in np.argwhere(excess.T > 0)
         )
-
-
-def checked_range(ends: Ends | Sequence[str], what: str) -> Range:
-    try:
-        pairs = zip(ends, (-math.inf, math.inf), strict=True)
-        low, high = (endless if end is None else float(end) for end, endless in pairs)
-    except (TypeError, ValueError):
-        low = high = math.nan
-    if not low <= high or low == math.inf or high == -math.inf:
-        raise ValueError(f"{what} must be (low, high), in that order, not {ends!r}.")
-    return low, high
 
 
 def typical(*choices: np.ndarray) -> np.ndarray:

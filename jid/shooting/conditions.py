@@ -25,6 +25,9 @@ Stated = float | str | Sequence[float | str | None] | np.ndarray
 # Names, or for each name the group of each run or the column that holds that.
 PerRun = Sequence[str] | Mapping[str, str | Sequence[object]]
 Steady = Mapping[str, float] | Sequence[Mapping[str, float] | None] | None
+Range = tuple[float, float]
+# As a user writes it. None leaves an end open.
+Ends = Sequence[float | None]
 # A number, NaN if it is unknown, or an expression.
 _Entry = float | Expression
 
@@ -85,6 +88,19 @@ def number(value: object, name: str) -> float:
     if not real or not math.isfinite(found := float(np.asarray(value))):
         raise ValueError(f"{name} must be a finite number, not {value!r}.")
     return found
+
+
+def checked_range(ends: Ends | Sequence[str], what: str) -> Range:
+    try:
+        pairs = zip(ends, (-math.inf, math.inf), strict=True)
+        low, high = (endless if end is None else float(end) for end, endless in pairs)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not low <= high or low == math.inf or high == -math.inf:
+        raise ValueError(
+            f"{what} must be (low, high) in that order, with None for no end, not {ends!r}."
+        )
+    return low, high
 
 
 def by_run(value: Stated, name: str, count: int) -> list[object]:

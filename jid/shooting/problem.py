@@ -14,7 +14,10 @@ from jid.shooting.conditions import (
     Arrangement,
     ByRun,
     Conditions,
+    Ends,
+    Range,
     arranged,
+    checked_range,
     doses_of,
     numbers_by_run,
     stem,
@@ -264,16 +267,8 @@ def _require_plain_start(track: Track, claim: str, given: np.ndarray) -> None:
         )
 
 
-def _range(ends: tuple[float | None, float | None], name: str) -> tuple[float, float]:
-    try:
-        first, last = ends
-        low = -math.inf if first is None else float(first)
-        high = math.inf if last is None else float(last)
-    except (TypeError, ValueError):
-        low = high = math.nan
-    if not low < high:
-        raise ValueError(
-            f"The limits of {name} must be (low, high) with low below high and None for no limit, "
-            f"not {ends!r}."
-        )
+def _range(ends: Ends, name: str) -> Range:
+    low, high = checked_range(ends, f"The limits of {name}")
+    if low == high:
+        raise ValueError(f"The limits of {name} leave it no room: give its value in known.")
     return low, high

@@ -5,13 +5,14 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jid.experiment_design.limits import Limits, Range
+from jid.experiment_design.limits import Limits
 from jid.experiment_design.rig.rig import Rig
 from jid.experiment_design.rig.subject import Subject
 from jid.experiment_design.rig.waveforms import Allowed
 from jid.formula.dynamics import Dynamics
 from jid.formula.expression import Derivative, Expression, Name, nodes
 from jid.formula.parsing import Vocabulary, names_in, parse_term
+from jid.shooting.conditions import Range
 
 _ENDLESS = (-math.inf, math.inf)
 

@@ -10,8 +10,8 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from jid.experiment_design.limits import Ends, Range, checked_range
 from jid.runtime.arrays import whole_number
+from jid.shooting.conditions import Ends, Range, checked_range
 from jid.solver.noise import Noise, NoiseOption, Written
 
 MAX_SAMPLES, MAX_SAMPLE_TIMES = 100_000, 500
