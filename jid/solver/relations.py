@@ -1,12 +1,10 @@
 """The dependencies among the terms, as sparse relations. This runs on the host, once for a fit."""
 
-from collections.abc import Iterator
-
 import numpy as np
-import scipy.linalg
 
 from jid.runtime.arrays import NumArray, is_traced, norm
 from jid.runtime.backend import host_or_jit
+from jid.runtime.devices import one_blas_thread
 from jid.solver.margins import SAFETY, VISIBLE
 from jid.solver.rank import CLEAR, Spectrum, directions, spectrum
 from jid.solver.scaling import Scaled, scale
@@ -45,7 +43,11 @@ def relations(system: LinearSystem) -> np.ndarray:
     random = np.random.default_rng(0)
     tries = int(min(_MOST_ORDERS, _WORK_LIMIT / (terms**2 * (terms - rank))))
     orders = [np.arange(terms), *(random.permutation(terms) for _ in range(tries))]
-    candidates = [vector for order in orders for vector in _circuits(found, null, order)]
+    # The terms that come late in an order are taken to be the dependent ones.
+    choices = (order[::-1][_pivots(null[order[::-1]])] for order in orders)
+    distinct = {frozenset(choice.tolist()): choice for choice in choices}
+    with one_blas_thread():
+        candidates = [row for choice in distinct.values() for row in _circuits(found, choice)]
     candidates.sort(key=lambda vector: (np.count_nonzero(vector), np.flatnonzero(vector)[-1]))
     chosen = [candidates[index] for index in _independent(np.array(candidates), null)]
     chosen.sort(key=lambda vector: np.flatnonzero(vector)[-1])
@@ -72,32 +74,26 @@ def _holds(scaled: Scaled, vector: np.ndarray, terms: tuple[str, ...]) -> bool:
     return bool(left <= max(VISIBLE * norm(parts).sum(), CLEAR * scaled.bound @ abs(whole)))
 
 
-def _circuits(found: Spectrum, null: np.ndarray, order: np.ndarray) -> Iterator[np.ndarray]:
-    """Take the terms that come late in `order` as dependent, and write each in as few others."""
+def _circuits(found: Spectrum, dependent: np.ndarray) -> np.ndarray:
+    """A row for each of the `dependent` terms, which writes it in as few others as will do."""
     signal, error = np.asarray(found.signal), np.asarray(found.error)
-    dependent = order[::-1][_pivots(null[order[::-1]])]
-    basis = np.setdiff1d(order, dependent)
+    places = np.eye(len(signal))
+    basis = np.setdiff1d(np.arange(len(signal)), dependent)
     inverse = np.linalg.pinv(signal[:, basis], rtol=0.0)
-    for term in dependent:
-        weights = inverse @ signal[:, term]
-        ranked = basis[np.argsort(-np.abs(weights) / np.linalg.norm(inverse, axis=1))]
-        whole = _vector(len(signal), term, basis, weights)
-        floor = min(2 * np.linalg.norm(signal @ whole), VISIBLE)
-        q, r = np.linalg.qr(signal[:, ranked[:_LONGEST_SPARSE]])
-        shares = q.T @ signal[:, term]
-        for count in range(len(r) + 1):
-            weights = scipy.linalg.solve_triangular(r[:count, :count], shares[:count])
-            short = _vector(len(signal), term, ranked[:count], weights)
-            if np.linalg.norm(signal @ short) <= max(CLEAR * np.linalg.norm(error @ short), floor):
-                whole = short
-                break
-        yield whole
+    weights = (inverse @ signal[:, dependent]).T
+    wholes = places[dependent] - weights @ places[basis]
+    floors = np.minimum(2 * norm(wholes @ signal.T, axis=1), VISIBLE)
 
-
-def _vector(size: int, term: int, others: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    vector = np.zeros(size)
-    vector[term], vector[others] = 1.0, -weights
-    return vector
+    # Each term is fitted by none of the others, by the one that matters most, by two, and so on.
+    ranked = basis[np.argsort(-abs(weights) / norm(inverse, axis=1))][:, :_LONGEST_SPARSE]
+    columns = signal.T[np.c_[ranked, dependent]].mT
+    upper = np.asarray(np.linalg.qr(columns, mode="r"))[:, : ranked.shape[1]]
+    shares = np.triu(np.broadcast_to(upper[..., -1:], upper.shape), 1)
+    shorts = places[dependent, None] - np.linalg.solve(upper[..., :-1], shares).mT @ places[ranked]
+    allowed = np.maximum(CLEAR * norm(shorts @ error.T, axis=2), floors[:, None])
+    hold = norm(shorts @ signal.T, axis=2) <= allowed
+    shortest = shorts[np.arange(len(dependent)), hold.argmax(axis=1)]
+    return np.where(hold.any(axis=1, keepdims=True), shortest, wholes)
 
 
 def _independent(vectors: np.ndarray, null: np.ndarray) -> list[int]:
