@@ -11,12 +11,13 @@ from numbers import Number
 import numpy as np
 import pandas as pd
 
+from jid.io.columns import real_parts
 from jid.io.grouping import RUN
-from jid.io.names import TIME_NAMES, matching, short_names
+from jid.io.names import TIME_NAMES, matching, names_time, short_names
 from jid.io.options import ReadOptions
 from jid.io.series import Series
 from jid.io.steps import step_among
-from jid.io.table import real_parts, series_of
+from jid.io.table import series_of
 from jid.runtime.messages import few
 from jid.samples.samples import MAX_AXES, Samples
 
@@ -53,7 +54,7 @@ def runs_among(stored: Mapping[str, object], options: ReadOptions) -> list[Serie
     if fields := _fields(arrays, options):
         return [Samples(fields.axes, fields.variables | _except(parameters, fields.axis_names))]
     table = _table(arrays, options)
-    if not any(pattern.fullmatch(name) for pattern in TIME_NAMES for name in table):
+    if not any(map(names_time, table)):
         table.attrs["step"] = step_among(parameters)
     series = series_of(table, options)
     return [run._replace(columns=run.columns | parameters) for run in series]

@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 
 import numpy as np
-import pandas as pd
+
+from jid.io.columns import known, splits
 
 DAY = 86_400
 SECONDS = {"hour": 3_600, "minute": 60, "second": 1, "millisecond": 1e-3}
@@ -44,39 +45,41 @@ def layout_in(text: str) -> str:
     return re.sub(r"ss\.s+", "ss", found[0]) if found else ""
 
 
-def of_digits(column: pd.Series, header: str, time_format: str | None) -> pd.Series | None:
+def of_digits(column: np.ndarray, header: str, time_format: str | None) -> np.ndarray | None:
     """Seconds, if the numbers spell dates or clock times. None if they are plain numbers."""
-    known = column.dropna()
-    if time_format == "number" or known.empty:
+    given = ~np.isnan(column)
+    if time_format == "number" or not given.any():
         return None
-    stated = layout_in(time_format or header)
-    if stated or time_format:
-        if (seconds := _decoded(known, stated)) is None:
-            raise ValueError(
-                f"The times in {header!r} are not all {time_format or stated}: give their layout, "
-                "or the word number, with --time-format."
-            )
-        return seconds.reindex(column.index)
+    numbers, seconds = column[given], column.copy()
+    layout = layout_in(time_format or header)
+    if not (layout or time_format) and not (layout := _evident(numbers, header)):
+        return None
+    if (reading := _decoded(numbers, layout)) is None:
+        raise ValueError(
+            f"The times in {header!r} are not all {time_format or layout}: give their layout, "
+            "or the word number, with --time-format."
+        )
+    seconds[given] = reading
+    return seconds
+
+
+def _evident(numbers: np.ndarray, header: str) -> str:
+    """The steps of a wrong reading leap wherever a minute, a day or a year ends."""
     layouts = next(layouts for name, layouts in _LAYOUTS.items() if re.search(name, header, re.I))
-    decoded = {layout: _decoded(known, layout) for layout in layouts.split()}
-    readings = {layout: seconds for layout, seconds in decoded.items() if seconds is not None}
+    distinct, firsts = np.unique(numbers, return_index=True)
+    readings = {n: x for n in layouts.split() if (x := _decoded(numbers, n)) is not None}
     if "yyyymm" in readings:
         readings.pop("yyyyww", None)
-    layout = _evident(known, readings, header) if readings else None
-    return readings[layout].reindex(column.index) if layout else None
-
-
-def _evident(numbers: pd.Series, readings: Mapping[str, pd.Series], header: str) -> str | None:
-    """The steps of a wrong reading leap wherever a minute, a day or a year ends."""
-    firsts = ~numbers.duplicated()
-    plain = np.diff(np.sort(numbers[firsts]))
+    if not readings:
+        return ""
+    plain = np.diff(distinct)
     steps = {name: np.diff(np.sort(carried(times)[firsts])) for name, times in readings.items()}
     best = min(steps, key=lambda layout: _unevenness(steps[layout]))
     dated, uneven = "yy" in best, _unevenness(steps[best])
     rivals = [name for name in steps if _unevenness(steps[name]) <= 2 * uneven]
     alone = all(np.allclose(steps[name], steps[best]) for name in rivals)
     # Many plain times near zero pass for clock times, so those need far steadier steps.
-    weak = not dated and (numbers.iloc[0] < 1e4 or "." in best)
+    weak = not dated and (numbers[0] < 1e4 or "." in best)
     steadier = uneven < _unevenness(plain) / (10 if weak and "." not in best else 2)
     named = dated and "." not in best and re.search(_CALENDAR, header, re.I)
     if alone and (steadier or named or best in ("yyyymmdd", "yyyymmddhhmm", "yyyymmddhhmmss")):
@@ -90,7 +93,7 @@ def _evident(numbers: pd.Series, readings: Mapping[str, pd.Series], header: str)
         alike = _unevenness(steps[best] / plain) == 0
     # Uneven times have no leaps to see, but plain ones would not always stop short of 60.
     digits = (numbers * (100 if "." in best else 1)).round()
-    ends = (digits[digits >= 100] % 100).unique()
+    ends = np.unique(digits[digits >= 100] % 100)
     avoiding = _unevenness(plain) > 0 and len(ends) >= 12 and len(np.unique(ends // 10)) >= 5
     if steadier or named or not (alike or (weak and not avoiding)):
         layouts = " or ".join(map(str.upper, rivals))
@@ -98,7 +101,7 @@ def _evident(numbers: pd.Series, readings: Mapping[str, pd.Series], header: str)
             f"The times in {header!r} may be plain numbers or {layouts}: say which, as in "
             f"--time {header!r} --time-format {best} (or --time-format number)."
         )
-    return None
+    return ""
 
 
 def _unevenness(steps: np.ndarray) -> float:
@@ -106,7 +109,7 @@ def _unevenness(steps: np.ndarray) -> float:
     return max(steps.std() / steps.mean() - 0.05, 0.0) if steps.any() else 0.0
 
 
-def _decoded(numbers: pd.Series, layout: str) -> pd.Series | None:
+def _decoded(numbers: np.ndarray, layout: str) -> np.ndarray | None:
     """Seconds, if all of the numbers fit the layout."""
     parts = re.findall(_FIELD, layout)
     digits = (numbers * 10 ** len(layout.partition(".")[2])).round(4) if "." in layout else numbers
@@ -125,48 +128,49 @@ def _decoded(numbers: pd.Series, layout: str) -> pd.Series | None:
         return None
     dates = days_of(fields) * DAY if "year" in fields else 0 * numbers
     seconds = dates + sum(SECONDS[name] * fields[name] for name in fields if name in SECONDS)
-    return seconds.round(6) if seconds.notna().all() else None
+    return None if np.isnan(seconds).any() else seconds.round(6)
 
 
-def fits(field: str, values: pd.Series, open_ended: bool = False) -> bool:
+def fits(field: str, values: np.ndarray, open_ended: bool = False) -> bool:
     low, high = RANGES[field]
-    whole = "second" in field or not (values % 1).any()
-    return whole and low <= values.min() and (open_ended or values.max() < high)
+    within = len(values) > 0 and low <= values.min() and (open_ended or values.max() < high)
+    return within and ("second" in field or not splits(values))
 
 
-def days_of(fields: Mapping[str, pd.Series]) -> pd.Series:
+def days_of(fields: Mapping[str, np.ndarray]) -> np.ndarray:
     """Since the first, from a year and its parts. NaN where there is no such date."""
-    table = pd.DataFrame(dict(fields)).dropna()
-    years = with_century(table["year"].to_numpy(int))
-    months = table.get("month", 3 * table.get("quarter", 1) - 2)
-    start = (12 * (years - 1970) + np.asarray(months, int) - 1).astype("datetime64[M]")
+    found = np.sum(list(fields.values()), axis=0, dtype=float)
+    given = ~np.isnan(found)
+    whole = {name: values[given].astype(int) for name, values in fields.items()}
+    months = whole.get("month", 3 * whole.get("quarter", 1) - 2)
+    start = (12 * (with_century(whole["year"]) - 1970) + months - 1).astype("datetime64[M]")
     days = start.astype("datetime64[D]").astype(float)
-    if "day" in table or "ordinal" in table:
-        end = start + (1 if "day" in table else 12)
-        days += table["day" if "day" in table else "ordinal"].to_numpy() - 1
-        days[days >= end.astype("datetime64[D]").astype(float)] = np.nan
-    elif "week" in table:
+    if "week" in whole:
         # Week 1 holds 4 January. It starts on a Monday, or for epidemiologists on a Sunday.
-        weeks = 7 * table["week"].to_numpy()
-        both = [days + 3 - (days + 3 + first) % 7 + weeks for first in (3, 4)]
-        distinct = ~table.duplicated(["year", "week"]).to_numpy()
-        days = min(both, key=lambda each: _unevenness(np.diff(np.sort(each[distinct]))))
-    found = pd.Series(days, table.index).reindex(fields["year"].index)
-    return found - found.min()
+        both = [days + 3 - (days + 3 + first) % 7 + 7 * whole["week"] for first in (3, 4)]
+        firsts = np.unique(days + whole["week"], return_index=True)[1]
+        days = min(both, key=lambda each: _unevenness(np.diff(np.sort(each[firsts]))))
+    else:
+        end = start + (1 if "day" in whole else 12)
+        days += whole.get("day", whole.get("ordinal", 1)) - 1
+        days[days >= end.astype("datetime64[D]").astype(float)] = np.nan
+    found[given] = days
+    return found - np.fmin.reduce(found)
 
 
 def with_century(years: np.ndarray) -> np.ndarray:
     """Years of two digits get the centuries that bring them closest together."""
-    if years.max() > 99:
+    if not len(years) or years.max() > 99:
         return years
     distinct = np.unique(years)
     first = distinct[np.diff(distinct, prepend=distinct[-1] - 100).argmax()]
     return np.where((years >= first) & (first > distinct[0]), 1_900, 2_000) + years
 
 
-def carried(seconds: pd.Series) -> pd.Series:
+def carried(seconds: np.ndarray) -> np.ndarray:
     """A clock that only ever falls by most of a day has passed midnight."""
-    if not seconds.max() - seconds.min() < DAY:
+    times, later = known(seconds), seconds.copy()
+    if not (len(times) and np.ptp(times) < DAY and (falls := np.diff(times) < -DAY / 2).any()):
         return seconds
-    later = seconds + DAY * (seconds.ffill().diff() < -DAY / 2).cumsum()
-    return later if later.dropna().is_monotonic_increasing else seconds
+    later[~np.isnan(seconds)] += DAY * np.r_[0, falls.cumsum()]
+    return later if (np.diff(known(later)) >= 0).all() else seconds

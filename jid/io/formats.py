@@ -58,8 +58,8 @@ def from_object(
     if any(source.index.names) or source.index.dtype.kind in "fmM":
         names = [name or "time" for name in source.index.names]
         source = source.reset_index(names=names, allow_duplicates=True)
-    source = source.reset_index(drop=True).infer_objects().rename_axis("Row")
-    for place in range(source.shape[1]):
+    source = source.set_axis(pd.RangeIndex(len(source), name="Row")).infer_objects()
+    for place in (place for place, dtype in enumerate(source.dtypes) if dtype.kind == "O"):
         source.isetitem(place, numbers_in(source.iloc[:, place]))
     source.attrs = {}
     return series_of(source, options)

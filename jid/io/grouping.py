@@ -3,9 +3,11 @@
 import re
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from jid.io.cells import MOST_COLUMNS
+from jid.io.columns import Columns, known, median, splits
 from jid.io.timestamps import holds_times
 
 RUN = re.compile(
@@ -30,43 +32,44 @@ class Grouping(NamedTuple):
     values: str | None
 
 
-def subjects_in(table: pd.DataFrame, times: pd.Series, stamped: bool) -> list[str]:
+def subjects_in(table: Columns, times: np.ndarray, stamped: bool) -> list[str]:
     """The columns that label runs even if each has one row. A plural is a count, not a label."""
-    found = [n for n in table if RUN.fullmatch(n) and n[-1] not in "sS" and table[n].nunique() > 1]
-    paces = times.diff().dropna() / times.diff().median()
-    logged = stamped or ((abs(paces - 1) < 0.2).mean() > 0.8 and paces.min() >= 0)
+    labels = filter(RUN.fullmatch, table.headers)
+    found = [name for name in labels if name[-1] not in "sS" and table[name].nunique() > 1]
+    paces = known(np.diff(times)) / median(np.diff(times))
+    logged = stamped or ((abs(paces - 1) < 0.2).sum() > 0.8 * len(paces) and paces.min() >= 0)
     # A bare ID may just number the rows of a logger, or those that have other labels.
-    numbering = logged or len(found) > 1 or any(map(_NAMES.fullmatch, table))
+    numbering = logged or len(found) > 1 or any(map(_NAMES.fullmatch, table.headers))
     return [name for name in found if name.lower() != "id" or not numbering]
 
 
 def grouping_of(
-    table: pd.DataFrame, times: pd.Series | None, given: Grouping, subjects: list[str]
+    table: Columns, times: np.ndarray | None, given: Grouping, subjects: list[str]
 ) -> Grouping:
     """Whatever is not `given` follows from the names of the columns, and from their labels."""
-    run, names, values = given
+    (run, names, values), length = given, len(table.rows)
     # Where the times start again, a run may be as short as one row.
-    restarts = times is not None and (times.diff() <= 0).any() and (times.diff() >= 0).any()
+    restarts = times is not None and (np.diff(times) <= 0).any() and (np.diff(times) >= 0).any()
 
     def is_label(name: str) -> bool:
-        column = table[name]
-        whole = column.dtype.kind != "f" or not (column % 1).any()
-        most = len(column) - 1 if restarts and RUN.fullmatch(name) else len(column) / 4
-        repeats = name in subjects or 1 < column.nunique() <= most
-        return whole and repeats and name not in (names, values)
+        if name in (names, values) or (name in table.numbers and splits(table.numbers[name])):
+            return False
+        most = length - 1 if restarts and RUN.fullmatch(name) else length / 4
+        return name in subjects or 1 < table[name].nunique() <= most
 
-    labels = list(filter(is_label, table))
-    keys = run or [name for name in labels if RUN.fullmatch(name)]
-    groups = [name for name in labels if _GROUP.fullmatch(name) and not run]
-    numbers = [n for n in table.select_dtypes("floating") if n not in (*keys, *groups, names)]
-    texts = [n for n in labels if n not in (*keys, *groups, *numbers) and not holds_times(table[n])]
+    keys = run or [name for name in table.headers if RUN.fullmatch(name) and is_label(name)]
+    groups = [name for name in table.headers if _GROUP.fullmatch(name) and is_label(name)]
+    groups = [] if run else groups
+    numbers = [name for name in table.numbers if name not in (*keys, *groups, names)]
+    texts = [name for name in table.others if name not in (*keys, *groups) and is_label(name)]
+    texts = [name for name in texts if not holds_times(table[name])]
     valued = [name for name in numbers if _VALUES.fullmatch(name)]
     if valued or len(numbers) == 1:
-        words = texts + list(table.select_dtypes(exclude="number") if valued else ())
+        words = [*texts, *(table.others if valued else ())]
         names = names or next((n for n in words if _NAMES.fullmatch(n) and n not in keys), None)
-    for name in (*groups, *texts) if times is not None else ():
-        known = [*keys, *filter(None, [names])]
-        if name == names or not _separates(table, times, known, name, numbers):
+    for name in (*groups, *texts):
+        settled = [*keys, *filter(None, [names])]
+        if times is None or name == names or not _separates(table, times, settled, name, numbers):
             continue
         if name in groups:
             keys = [*keys, name]
@@ -90,22 +93,23 @@ def grouping_of(
     return Grouping(keys, names, values or (valued or numbers)[0])
 
 
-def runs_in(table: pd.DataFrame, keys: list[str]) -> dict[str, pd.DataFrame]:
-    """Each run's rows, under its label."""
+def runs_in(table: Columns, keys: list[str]) -> dict[str, np.ndarray]:
+    """The places of each run's rows, under its label."""
     if not keys:
-        return {"": table}
+        return {"": np.arange(len(table.rows))}
     # A label that stands only in its run's first row goes on below.
-    filled = table[keys].ffill()
-    runs = table.drop(columns=keys).groupby([filled[k] for k in keys], dropna=False, observed=True)
-    return {", ".join(str(part).removesuffix(".0") for part in label): rows for label, rows in runs}
+    labels = [table[key].ffill() for key in keys]
+    runs = pd.Series(range(len(table.rows))).groupby(labels, dropna=False, observed=True)
+    return {", ".join(str(x).removesuffix(".0") for x in key): rows.values for key, rows in runs}
 
 
 def _separates(
-    table: pd.DataFrame, times: pd.Series, known: list[str], name: str, numbers: list[str]
+    table: Columns, times: np.ndarray, settled: list[str], name: str, numbers: list[str]
 ) -> bool:
     """Whether a label tells apart rows of one time, or series whose rows take turns."""
-    table = table.assign(_time=times, _all=0).sort_values("_time", kind="stable")
-    before, after = (["_all", *known, *more] for more in ([], [name]))
-    counts = [len(table.drop_duplicates([*keys, "_time"])) for keys in (before, after)]
-    steps = [table.groupby(keys, observed=True)[numbers].diff().abs() for keys in (before, after)]
+    before, after = (["_all", *settled, *more] for more in ([], [name]))
+    rows = pd.DataFrame({"_time": times, "_all": 0} | {n: table[n] for n in (*after[1:], *numbers)})
+    rows = rows.sort_values("_time", kind="stable")
+    counts = [len(rows.drop_duplicates([*keys, "_time"])) for keys in (before, after)]
+    steps = [rows.groupby(keys, observed=True)[numbers].diff().abs() for keys in (before, after)]
     return counts[1] > 1.25 * counts[0] or (steps[1].median() < steps[0].median() / 3).any()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from jid.io.names import TIME_NAMES, short_names
+from jid.io.names import names_time, short_names
 from jid.io.steps import names_step
 
 _UNITS = re.compile(
@@ -110,4 +110,4 @@ def _names_time(row: pd.Series) -> bool:
     """By more than a unit such as seconds."""
     names = short_names([cell for cell in row if isinstance(cell, str)])
     dated = bool(re.match("(?i)y+ mm dd", " ".join(names)))
-    return dated or any(pattern.fullmatch(name) for pattern in TIME_NAMES[:4] for name in names)
+    return dated or any(names_time(name, ranks=4) for name in names)

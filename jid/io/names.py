@@ -19,6 +19,13 @@ TIME_NAMES = [
         "|(year|epi|iso)_?(week|month)|(?-i:.*[a-z]Time.*|Time[A-Z].*)",
     )
 ]
+# The names of a date's parts. Of two columns called mm, the first is the month.
+PARTS = {
+    **{"year": "year|yr|yy|yyyy|jahr", "quarter": "quarter|qtr", "month": "month|mon?|mm|monat"},
+    **{"week": "week|wk", "day": "day|dy|dd|tag", "ordinal": "doy|day_?of_?year|j?day|julian_?day"},
+    **{"hour": "hour|hr|hh|stunde", "minute": "minute|min?|mn|mm(_2)?", "second": "second|sec|ss"},
+    "millisecond": "ms|msec|millis|millitm|milliseconds?",
+}
 # What pandas and R call the index that they save.
 INDEX = re.compile(r"|Unnamed: [\d.]+|[Ii]ndex|level_0|__index_level_0__|\.\.\.\d+")
 
@@ -36,6 +43,11 @@ def short_names(headers: Sequence[str], reserved: Collection[str] = ()) -> list[
             name = f"{stem}_{copy}"
         names.append(name)
     return names
+
+
+def names_time(name: str, ranks: int = len(TIME_NAMES)) -> bool:
+    """By one of the surest `ranks`."""
+    return any(pattern.fullmatch(name) for pattern in TIME_NAMES[:ranks])
 
 
 def matching(wanted: str, names: Sequence[str]) -> str | None:

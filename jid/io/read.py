@@ -173,7 +173,8 @@ def respelled(runs: Sequence[Samples], texts: Sequence[object]) -> list[Samples]
     found: list[Samples] = []
     for run in runs:
         wanted = found[0].variable_names if found else _names_among(texts)
-        found.append(Samples(run.axes, _renamed(run.variables, run.axis_names, wanted)))
+        variables = _renamed(run.variables, run.axis_names, wanted)
+        found.append(run if (*variables,) == run.variable_names else Samples(run.axes, variables))
     return found
 
 

@@ -40,10 +40,10 @@ def holds_times(column: pd.Series) -> bool:
 
 def elapsed(
     column: pd.Series, header: str, time_format: str | None, day_first: bool | None, dated: bool
-) -> pd.Series:
+) -> np.ndarray:
     """NaN where a cell cannot be read. A `dated` clock has its dates in other columns."""
     if column.dtype.kind in "mM":
-        return _seconds(column)
+        return _seconds(column).to_numpy()
     text = column.dropna().astype(str).astype(object).str.strip()
     if time_format and "%" in time_format:
         times = _seconds(pd.to_datetime(text, format=time_format, utc=True, errors="coerce"))
@@ -53,12 +53,13 @@ def elapsed(
         year, number = (text.str.extract(_PERIOD)[group].astype(float) for group in (0, 2))
         field = {"W": "week", "M": "month", "Q": "quarter"}[kind]
         number = number.where(number.between(*RANGES[field], "left"))
-        times = DAY * days_of({"year": year, field: number}) if number.count() else number
+        days = days_of({"year": year.to_numpy(), field: number.to_numpy()})
+        times = pd.Series(DAY * days, text.index)
     elif (iso := _iso(text)) is not None:
         times = iso
     else:
         times = _in_parts(text, time_format or header, day_first, dated)
-    return pd.Series(times, column.index)
+    return times.reindex(column.index).to_numpy(float)
 
 
 def _seconds(times: pd.Series) -> pd.Series:

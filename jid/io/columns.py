@@ -1,0 +1,111 @@
+"""A table's columns under short names, as floats, timestamps or text."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+
+from jid.io.cells import EXACT
+from jid.io.names import PARTS, matching, short_names
+from jid.runtime.messages import few
+
+_NUMBERS = "boolean", "integer", "decimal", "floating", "mixed-integer-float"
+_MONTH_NAMES = "JAN FEB MAR APR MAY JUN JUL AUG SEP OCT NOV DEC"
+_MONTHS = {name: number for number, name in enumerate(_MONTH_NAMES.split(), 1)}
+# Spectral solvers leave an imaginary part below this share of the real one.
+_NEGLIGIBLE = 1e-4
+
+
+class Columns:
+    """Numbers are NumPy's arrays, since each call to pandas costs as much as a step of a small fit.
+
+    Attributes:
+        headers: Of all columns, in their order. They may be empty.
+        others: The columns of timestamps and of text.
+        counts: Whole numbers that floats round, such as nanoseconds since 1970, less their least.
+    """
+
+    def __init__(self, table: pd.DataFrame) -> None:
+        self.rows, self.labelled = table.index, any(isinstance(n, str) and n for n in table.columns)
+        self.headers, self.others = dict[str, str](), dict[str, pd.Series]()
+        self.numbers, self.counts = dict[str, np.ndarray](), dict[str, np.ndarray]()
+        given = [str(header) if self.labelled else "" for header in table.columns]
+        for name, header, (_, cells) in zip(short_names(given), given, table.items(), strict=True):
+            if isinstance(cells.dtype, pd.ArrowDtype):
+                cells = cells.array.__arrow_array__().to_pandas(integer_object_nulls=True)
+            self.headers |= dict.fromkeys(self._add(name, cells), header)
+        if not self.headers or table.empty:
+            raise ValueError("The table is empty.")
+
+    def _add(self, name: str, cells: pd.Series) -> list[str]:
+        """Returns the names of the columns that the cells make."""
+        kind = pd.api.types.infer_dtype(cells)
+        if kind == "integer" and cells.count() and abs(cells.dropna().iloc[-1]) > EXACT:
+            whole = cells.astype("Int64")
+            self.counts[name] = (whole - whole.min()).to_numpy(float, na_value=np.nan)
+        if kind in _NUMBERS or kind == "complex":
+            given = getattr(cells.dtype, "numpy_dtype", cells.dtype)
+            array = cells.to_numpy(given if given.kind in "fc" else float, na_value=np.nan)
+            self.numbers |= (parts := real_parts(name, array))
+            return list(parts)
+        if kind == "mixed" and not cells.map(pd.api.types.is_scalar).all():
+            return []
+        cells, before = cells.reset_index(drop=True), next(reversed(self.headers), "")
+        if cells.dtype.kind == "O" and 0 < cells.nunique() <= len(_MONTHS):
+            words = cells.dropna().astype(str).str.upper()
+            months = words[words.str.isalpha()].str[:3].map(_MONTHS)
+            if re.fullmatch(PARTS["month"], name, re.I) and months.count() == len(words):
+                self.numbers[name] = months.reindex(cells.index).to_numpy(float)
+                return [name]
+            if before in self.others and {*words} <= {"AM", "PM"}:
+                clocks = self.others[before].astype(str)
+                if clocks.str.contains(r"\d:\d\d$").any():
+                    self.others[before] = clocks + " " + words
+                    return []
+        self.others[name] = cells
+        return [name]
+
+    def __getitem__(self, name: str) -> pd.Series:
+        return self.others[name] if name in self.others else pd.Series(self.numbers[name])
+
+    def named(self, wanted: str) -> str:
+        """The column that a user means by its name or its header."""
+        names = {header: name for name, header in reversed(self.headers.items())}
+        found = matching(wanted, list(self.headers)) or names.get(matching(wanted, [*names]) or " ")
+        if found is None:
+            raise ValueError(f"There is no column {wanted!r}; there are {few(self.headers)}.")
+        return found
+
+    def drop(self, names: Iterable[str]) -> None:
+        for name in names:
+            for columns in (self.headers, self.numbers, self.others):
+                columns.pop(name, None)
+
+    def place(self, row: int | np.integer) -> str:
+        """As a message calls it."""
+        return f"{self.rows.name} {self.rows[row]}"
+
+
+def real_parts(name: str, array: np.ndarray) -> dict[str, np.ndarray]:
+    """A complex array is two variables, unless its imaginary part is only a solver's error."""
+    if array.dtype.kind != "c":
+        return {name: array}
+    real, imaginary = (np.fmax.reduce(np.abs(p), None, initial=0) for p in (array.real, array.imag))
+    if imaginary <= _NEGLIGIBLE * real:
+        return {name: array.real}
+    return {f"{name}_re": array.real, f"{name}_im": array.imag}
+
+
+def known(values: np.ndarray) -> np.ndarray:
+    return values[~np.isnan(values)]
+
+
+def median(values: np.ndarray) -> float:
+    """Of those that are known, or NaN if none is."""
+    return float(np.median(given)) if len(given := known(values)) else np.nan
+
+
+def splits(values: np.ndarray, unit: float = 1) -> bool:
+    """Whether some value lies between two whole units."""
+    return bool((np.floor(values / unit) * unit != values)[~np.isnan(values)].any())
