@@ -37,6 +37,7 @@ _FILE_OPTIONS = {
     "dt": (float, "--dt", "STEP", "The time between rows."),
     "time_format": (str, "--time-format", "LAYOUT", "Such as mm.ss, %y/%m/%d or number."),
     "day_first": (bool, "--day-first/--month-first", None, "How dates start."),
+    "year": (int, "--year", "YEAR", "Of the earliest date, if dates have none."),
     "decimal": (str, "--decimal", "MARK", "'.' or ','."),
     "encoding": (str, "--encoding", "NAME", "Of a text, such as cp1251."),
     "sheet": (str, "--sheet", "NAME", "A workbook's sheet."),

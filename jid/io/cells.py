@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from jid.io.layout import header_of, is_value, layout_of
+from jid.io.names import MONTH
 from jid.io.steps import step_in
 from jid.samples.line import MIN_SAMPLES
 
@@ -17,7 +18,7 @@ EXACT = 2**53
 _TRUE, _FALSE = "true t on yes wahr vrai", "false f off no falsch faux"
 _TRUTHS = dict.fromkeys(_TRUE.split(), 1.0) | dict.fromkeys(_FALSE.split(), 0.0)
 MISSING = ("", "nan", "-nan", "na", "n/a", "n.a.", "#n/a", "null", "none", "nat", *"-—?.", "--")
-_STAMPED = re.compile(r"\d:\d\d|\d[-/]\d\d?[-/]\d")
+_STAMPED = re.compile(rf"(?i)\d:\d\d|\d[-/]\d\d?[-/]\d|\d\W+(?:{MONTH})")
 _SUMMARY = re.compile(
     r"(?i)(grand )?(totals?|sum|summe|gesamt|mean|average|avg|median|sd|std|sem)\W*"
 )
@@ -102,7 +103,7 @@ def _or_text(values: pd.Series, cells: pd.Series, name: object) -> pd.Series:
     if (
         len(unread) > known.sum()
         and not unread.nunique() < MIN_SAMPLES <= values.nunique()
-        and not unread[:20].astype(str).str.match(r"[^\s:]*\d \D+$").all()
+        and not unread[:20].astype(str).str.match(rf"(?i)[^\s:]*\d (?!{MONTH})\D+$").all()
     ):
         return (cells.map(_plain) if known.any() else unread).astype(object)
     if len(unread):

@@ -1,13 +1,25 @@
 """Which columns of a table tell the time, and what time they tell."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterator, Mapping
 
 import numpy as np
+import pandas as pd
 
 from jid.io.columns import Columns, known, median, splits
-from jid.io.digits import DAY, SECONDS, carried, days_of, fits, of_digits
+from jid.io.dates import (
+    DAY,
+    SECONDS,
+    carried,
+    chosen_order,
+    days_of,
+    fits,
+    orders_for,
+    runs_one_way,
+)
+from jid.io.digits import of_digits
 from jid.io.names import INDEX, PARTS, TIME_NAMES
 from jid.io.options import ReadOptions
 from jid.io.timestamps import elapsed, holds_times
@@ -16,7 +28,8 @@ from jid.samples.line import MIN_SAMPLES
 
 _TEMPERATURE = re.compile(r"[°℃]|[(\[](deg)? ?[CKF][)\]]")
 _DATE_OR_CLOCK = re.compile("date|datum|time|zeit|yyyymmdd|hhmm(ss)?", re.I)
-_CALENDARS = ("month day", "ordinal", "week", "month", "quarter")
+# The parts that make a date, the surest first.
+_CALENDARS = "year month day, year ordinal, year week, year month, year quarter, ordinal, month day"
 
 
 def advances(table: Columns, name: str) -> bool:
@@ -33,7 +46,7 @@ def _is_even(steps: np.ndarray) -> bool:
     return len(rising) > 0.8 * len(steps) and 0 < rising.max() < 1.01 * rising.min()
 
 
-def time_column(table: Columns, step: float | None) -> str:
+def time_column(table: Columns, step: float | None, options: ReadOptions) -> str:
     """With a `step` between the rows there need be none, and then the name is empty."""
     headers = table.headers
     names = [n for n in sorted(headers, reverse=True) if not _TEMPERATURE.search(headers[n])]
@@ -61,7 +74,7 @@ def time_column(table: Columns, step: float | None) -> str:
     if step:
         return next(iter(found), "")
     # In a table of several runs the time need not run one way, nor need a part of a date.
-    short, parts = len(table.rows) < MIN_SAMPLES, list(_parts(table).values())
+    short, parts = len(table.rows) < MIN_SAMPLES, list(_parts(table, options).values())
     found = found or [
         name
         for name in sure or vague
@@ -78,7 +91,7 @@ def time_column(table: Columns, step: float | None) -> str:
 
 def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarray, list[str]]:
     """The time of each row, and the columns that give it."""
-    numbers, parts = table.numbers, _parts(table)
+    numbers, parts = table.numbers, _parts(table, options)
     others = [
         other
         for other in table.headers
@@ -90,15 +103,16 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
     )
 
     def decoded(other: str) -> np.ndarray | None:
-        header, layout = table.headers[other], options.time_format if other == name else None
+        header = table.headers[other]
+        given = options if other == name else dataclasses.replace(options, time_format=None)
         if other in numbers:
-            return of_digits(numbers[other].astype(float), header or other, layout)
-        if not (holds_times(table[other]) or layout):
+            return of_digits(numbers[other].astype(float), header or other, given)
+        if not (holds_times(table[other]) or given.time_format):
             raise ValueError(
                 f"The column {other!r} holds neither numbers nor times that jid knows: give their "
                 "layout, as in --time-format '%d.%m.%Y %H:%M'."
             )
-        return elapsed(table[other], header, layout, options.day_first, dated or other != name)
+        return elapsed(table[other], header, given, dated or other != name)
 
     def stamps() -> Iterator[tuple[np.ndarray, list[str]]]:
         return ((seconds, [other]) for other in others if (seconds := decoded(other)) is not None)
@@ -109,12 +123,13 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
         return plain
     # A time is a sum: whole days, a clock within the day, and whatever finer parts those lack.
     times, used = (0.0 * numbers[name], []) if own is None else (own, [name])
-    if own is None or _is_clock(own):
+    if own is None or not (own >= DAY).any():
         dates = (pair for pair in stamps() if not splits(pair[0], DAY))
-        date, columns = next(dates, None) or _calendar(numbers, parts)
+        date, columns = next(dates, None) or _calendar(numbers, parts, options.year)
         times, used = times + date, [*columns, *used]
     if used and not splits(times, DAY):
-        clock, columns = next((pair for pair in stamps() if _is_clock(pair[0])), (0, []))
+        clocks = (pair for pair in stamps() if splits(pair[0], DAY) and np.nanmax(pair[0]) < DAY)
+        clock, columns = next(clocks, (0, []))
         times, used = times + clock, [*used, *columns]
     for larger, part in itertools.pairwise(["day", *SECONDS]):
         if part not in parts or splits(times, SECONDS.get(larger, DAY)):
@@ -135,12 +150,10 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
     return (times - np.fmin.reduce(times)).round(9), used
 
 
-def _is_clock(seconds: np.ndarray) -> bool:
-    return splits(seconds, DAY) and not (seconds >= DAY).any()
-
-
-def _parts(table: Columns) -> dict[str, str]:
+def _parts(table: Columns, options: ReadOptions) -> dict[str, str]:
     """The column for each part of a date that has one."""
+    if not table.labelled:
+        return _parts_by_place(table, options.day_first)
     names, found = list(table.numbers), dict[str, str]()
     if "max" in map(str.lower, names):
         names = [name for name in names if name.lower() != "min"]
@@ -155,21 +168,36 @@ def _parts(table: Columns) -> dict[str, str]:
     return found
 
 
+def _parts_by_place(table: Columns, day_first: bool | None) -> dict[str, str]:
+    """Three columns that start or end with a year, and after them whatever tells the rows apart."""
+    names = list(itertools.takewhile(table.numbers.__contains__, list(table.headers)[:-1]))
+    readings, orders = [], []
+    trailing = ["day month year" if first else "month day year" for first in orders_for(day_first)]
+    for order in ("year month day", *trailing) if len(names) > 2 else ():
+        fields = {part: table.numbers[n] for part, n in zip(order.split(), names, strict=False)}
+        if all(fits(part, x) for part, x in fields.items()) and fields["year"].min() >= 1_800:
+            steps = np.diff(pd.unique(days := days_of(fields)))
+            if runs_one_way(steps) and (abs(steps) < 365).all():
+                readings.append(days)
+                orders.append(order.split())
+    if not orders:
+        return {}
+    example = " ".join(f"{table.numbers[name][0]:g}" for name in names[:3])
+    found = dict(zip(orders[chosen_order(readings, 0, example)], names, strict=False))
+    for part, name in zip(SECONDS, names[3:], strict=False):
+        repeats = pd.DataFrame({n: table[n] for n in found.values()}).duplicated().mean() > 0.25
+        if not (fits(part, table.numbers[name]) and (repeats or not table.numbers[name].any())):
+            break
+        found[part] = name
+    return found
+
+
 def _calendar(
-    numbers: Mapping[str, np.ndarray], parts: Mapping[str, str]
+    numbers: Mapping[str, np.ndarray], parts: Mapping[str, str], year: int | None
 ) -> tuple[np.ndarray | float, list[str]]:
     """The seconds to each row's date, and the columns that give it."""
-    for calendar in _CALENDARS if "year" in parts else ():
-        if all(part in parts for part in calendar.split()):
-            columns = {part: parts[part] for part in ("year", *calendar.split())}
-            days = days_of({part: numbers[name] for part, name in columns.items()})
-            return DAY * days, list(columns.values())
-    if "ordinal" in parts:
-        return DAY * numbers[parts["ordinal"]], [parts["ordinal"]]
-    if "day" in parts and len(np.unique(known(numbers[parts["month"]]))) > 1:
-        raise ValueError(
-            "The dates have a month and a day but no year: add it, or choose a column with --time."
-        )
-    return (
-        (DAY * numbers[parts["day"]], [parts["month"], parts["day"]]) if "day" in parts else (0, [])
-    )
+    for calendar in map(str.split, _CALENDARS.split(",")):
+        if all(part in parts for part in calendar):
+            days = days_of({part: numbers[parts[part]] for part in calendar}, year)
+            return DAY * days, [parts[part] for part in calendar]
+    return 0, []

@@ -7,12 +7,10 @@ import numpy as np
 import pandas as pd
 
 from jid.io.cells import EXACT
-from jid.io.names import PARTS, matching, short_names
+from jid.io.names import MONTH_NUMBERS, PARTS, matching, short_names
 from jid.runtime.messages import few
 
 _NUMBERS = "boolean", "integer", "decimal", "floating", "mixed-integer-float"
-_MONTH_NAMES = "JAN FEB MAR APR MAY JUN JUL AUG SEP OCT NOV DEC"
-_MONTHS = {name: number for number, name in enumerate(_MONTH_NAMES.split(), 1)}
 # Spectral solvers leave an imaginary part below this share of the real one.
 _NEGLIGIBLE = 1e-4
 
@@ -52,16 +50,16 @@ class Columns:
         if kind == "mixed" and not cells.map(pd.api.types.is_scalar).all():
             return []
         cells, before = cells.reset_index(drop=True), next(reversed(self.headers), "")
-        if cells.dtype.kind == "O" and 0 < cells.nunique() <= len(_MONTHS):
-            words = cells.dropna().astype(str).str.upper()
-            months = words[words.str.isalpha()].str[:3].map(_MONTHS)
+        if cells.dtype.kind == "O" and 0 < cells.nunique() <= len(MONTH_NUMBERS):
+            words = cells.dropna().astype(str).str.lower()
+            months = words[words.str.isalpha()].str[:3].map(MONTH_NUMBERS)
             if re.fullmatch(PARTS["month"], name, re.I) and months.count() == len(words):
                 self.numbers[name] = months.reindex(cells.index).to_numpy(float)
                 return [name]
-            if before in self.others and {*words} <= {"AM", "PM"}:
+            if before in self.others and {*words} <= {"am", "pm"}:
                 clocks = self.others[before].astype(str)
                 if clocks.str.contains(r"\d:\d\d$").any():
-                    self.others[before] = clocks + " " + words
+                    self.others[before] = clocks + " " + words.str.upper()
                     return []
         self.others[name] = cells
         return [name]
@@ -71,11 +69,10 @@ class Columns:
 
     def named(self, wanted: str) -> str:
         """The column that a user means by its name or its header."""
-        names = {header: name for name, header in reversed(self.headers.items())}
-        found = matching(wanted, list(self.headers)) or names.get(matching(wanted, [*names]) or " ")
-        if found is None:
-            raise ValueError(f"There is no column {wanted!r}; there are {few(self.headers)}.")
-        return found
+        for spellings in (list(self.headers), list(self.headers.values())):
+            if found := matching(wanted, spellings):
+                return list(self.headers)[spellings.index(found)]
+        raise ValueError(f"There is no column {wanted!r}; there are {few(self.headers)}.")
 
     def drop(self, names: Iterable[str]) -> None:
         for name in names:

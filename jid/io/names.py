@@ -26,6 +26,9 @@ PARTS = {
     **{"hour": "hour|hr|hh|stunde", "minute": "minute|min?|mn|mm(_2)?", "second": "second|sec|ss"},
     "millisecond": "ms|msec|millis|millitm|milliseconds?",
 }
+_MONTHS = "january february march april may june july august september october november december"
+MONTH = "|".join(rf"{name[:3]}(?:{name[3:]}|t)?\b" for name in _MONTHS.split())
+MONTH_NUMBERS = {name[:3]: number for number, name in enumerate(_MONTHS.split(), 1)}
 # What pandas and R call the index that they save.
 INDEX = re.compile(r"|Unnamed: [\d.]+|[Ii]ndex|level_0|__index_level_0__|\.\.\.\d+")
 

@@ -21,6 +21,7 @@ class ReadOptions:
     run: str | Sequence[str] | None = ()
     names: str | None = None
     values: str | None = None
+    year: int | None = None
     any_order: bool = False
 
     def __post_init__(self) -> None:
@@ -28,6 +29,8 @@ class ReadOptions:
             raise ValueError("Give the time column or the step dt, not both.")
         if self.dt is not None and not 0 < self.dt < math.inf:
             raise ValueError(f"The step dt must be a positive number, not {self.dt!r}.")
+        if self.year is not None and self.year not in range(1_000, 10_000):
+            raise ValueError(f"The year must have four digits, not {self.year!r}.")
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"The decimal mark is '.' or ',', not {self.decimal!r}.")
         try:

@@ -32,6 +32,7 @@ def read(
     dt: float | None = None,
     time_format: str | None = None,
     day_first: bool | None = None,
+    year: int | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
@@ -49,6 +50,7 @@ def read(
         time_format: "number", or how times are spelled, such as "mm.ss", "yyyyww" or "%y/%m/%d".
             This and the rest are needed only where an error asks for them.
         day_first: Whether the date 01/02 is the first of February.
+        year: That of the earliest date, if the dates have none.
         decimal: "." or ",".
         encoding: That of a text which is not in UTF-8, UTF-16 or Windows-1252, such as "cp1251".
         sheet: The name of a workbook's sheet.
@@ -67,7 +69,7 @@ def read(
         ('level',)
     """
     options = ReadOptions(
-        time, dt, time_format, day_first, decimal, encoding, sheet, axes, run, names, values
+        time, dt, time_format, day_first, decimal, encoding, sheet, axes, run, names, values, year
     )
     runs = read_samples(source, options)
     return runs if len(runs) > 1 else runs[0]

@@ -9,6 +9,7 @@ import pandas as pd
 
 from jid.io.clock import advances, time_column, times_in
 from jid.io.columns import Columns, known, median, splits
+from jid.io.dates import direction
 from jid.io.grouping import Grouping, grouping_of, runs_in, subjects_in
 from jid.io.names import INDEX, TIME_NAMES, names_time, short_names
 from jid.io.options import ReadOptions
@@ -29,7 +30,7 @@ def series_of(frame: pd.DataFrame, options: ReadOptions) -> list[Series]:
     _require_finite(table, options)
     if runs := _on_own_clocks(table, options):
         return runs
-    time = table.named(options.time) if options.time else time_column(table, step)
+    time = table.named(options.time) if options.time else time_column(table, step, options)
     times, clocks, first = None, [time], next(iter(table.headers))
     if time and not options.dt:
         times, clocks = times_in(table, time, options)
@@ -123,16 +124,12 @@ def _on_own_clocks(table: Columns, options: ReadOptions) -> list[Series]:
     return found
 
 
-def _direction(times: np.ndarray) -> int:
-    return -1 if np.nansum(np.sign(np.diff(times))) < 0 else 1
-
-
 def _require_one_run(
     table: Columns, rows: np.ndarray, times: np.ndarray, names: list[str], any_order: bool
 ) -> None:
     """In `any_order` the time may go back, but not just where a setting such as a dose changes."""
     rows, times = rows[~np.isnan(times)], known(times)
-    back = np.diff(times) * _direction(times) < 0
+    back = np.diff(times) * direction(times) < 0
     if not back.any():
         return
     changes = (abs(np.diff(table[name].iloc[rows].ffill())) > 0 for name in names)
@@ -152,7 +149,7 @@ def _by_time(table: Columns, rows: np.ndarray, times: np.ndarray, names: list[st
         raise ValueError("The table has no column of numbers besides the time.")
     for row in rows[~timed][~np.isnan([values[rows[~timed]] for values in columns]).all(axis=0)]:
         raise ValueError(f"{table.place(row)} has values but no time.")
-    order = np.flatnonzero(timed)[:: _direction(times[timed])]
+    order = np.flatnonzero(timed)[:: direction(times[timed])]
     order = order[np.argsort(times[order], kind="stable")]
     return times[order], [values[rows[order]] for values in columns]
 

@@ -7,7 +7,19 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-from jid.io.digits import DAY, RANGES, days_of, with_century
+from jid.io.columns import known, median
+from jid.io.dates import (
+    ANY_YEAR,
+    DAY,
+    RANGES,
+    chosen_order,
+    days_of,
+    orders_for,
+    runs_one_way,
+    with_century,
+)
+from jid.io.names import MONTH, MONTH_NUMBERS
+from jid.io.options import ReadOptions
 from jid.runtime.messages import few
 
 _STAMP = re.compile(
@@ -19,6 +31,10 @@ _STAMP = re.compile(
 _DAYS = r"(?:(\d+) days?)?"
 # A week, a month or a quarter of a year, as in 2024-W09.
 _PERIOD = re.compile(r"^([12]\d{3})(?:[- ]?([WMQ])|[-/])(\d\d?)$")
+# A month with a day or a short year, as in Jan-20 or 20.01., after any day of the week.
+_PAIR = re.compile(
+    rf"(?i)^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\W+)?({MONTH}|\d\d?)\W+({MONTH}|\d\d?)\.?$"
+)
 _SUMMER = re.compile(r"[A-Z]{1,2}DT|[CWEM]ES[TZ]|BST|.*(Daylight|Summer).*")
 # The years of two digits, if a date ends or starts with them.
 _SHORT_YEARS = r"^(\d\d?[-/. ]\w+[-/. ])(\d\d)()$", r"^()(\d\d)([-/.]\d\d[-/.]\d\d)$"
@@ -30,7 +46,7 @@ def holds_times(column: pd.Series) -> bool:
     first = str(column.dropna().iloc[0]).strip()[:100]
     stamp = _STAMP.match(first)
     date = stamp["date"] + (stamp["year"] or "") if stamp else first
-    if (stamp and re.fullmatch(_DAYS, date)) or _PERIOD.match(date):
+    if (stamp and re.fullmatch(_DAYS, date)) or _PERIOD.match(date) or _PAIR.match(date):
         return True
     if not re.search(r"\d[\WT]+\d|[a-z]{3}\W+\d\d|^\d{8}$", date, re.I):
         return False
@@ -38,17 +54,15 @@ def holds_times(column: pd.Series) -> bool:
         return isinstance(pd.to_datetime(date, "coerce"), pd.Timestamp)
 
 
-def elapsed(
-    column: pd.Series, header: str, time_format: str | None, day_first: bool | None, dated: bool
-) -> np.ndarray:
+def elapsed(column: pd.Series, header: str, options: ReadOptions, dated: bool) -> np.ndarray:
     """NaN where a cell cannot be read. A `dated` clock has its dates in other columns."""
     if column.dtype.kind in "mM":
         return _seconds(column).to_numpy()
-    text = column.dropna().astype(str).astype(object).str.strip()
-    if time_format and "%" in time_format:
-        times = _seconds(pd.to_datetime(text, format=time_format, utc=True, errors="coerce"))
+    text, layout = column.dropna().astype(str).astype(object).str.strip(), options.time_format
+    if layout and "%" in layout:
+        times = _by_layout(text, layout, options.year)
     elif period := _PERIOD.match(text.iloc[0]):
-        weekly = re.search("week|ww", time_format or header, re.I)
+        weekly = re.search("week|ww", layout or header, re.I)
         kind = period[2] or ("W" if weekly else "M")
         year, number = (text.str.extract(_PERIOD)[group].astype(float) for group in (0, 2))
         field = {"W": "week", "M": "month", "Q": "quarter"}[kind]
@@ -58,16 +72,23 @@ def elapsed(
     elif (iso := _iso(text)) is not None:
         times = iso
     else:
-        times = _in_parts(text, time_format or header, day_first, dated)
+        times = _in_parts(text, layout or header, options, dated)
     return times.reindex(column.index).to_numpy(float)
 
 
 def _seconds(times: pd.Series) -> pd.Series:
-    return (
-        (times - times.min().floor("D")).dt.total_seconds()
-        if times.count()
-        else times.isna() * np.nan
-    )
+    if not times.count():
+        return pd.Series(np.nan, times.index)
+    return (times - times.min().floor("D")).dt.total_seconds()
+
+
+def _by_layout(text: pd.Series, layout: str, year: int | None) -> pd.Series:
+    if re.search("%[yYGcx]", layout) or not re.search("%[mbB]", layout):
+        return _seconds(pd.to_datetime(text, format=layout, utc=True, errors="coerce"))
+    # A leap year has every date.
+    stamps = pd.to_datetime("2000 " + text, format=f"%Y {layout}", utc=True, errors="coerce")
+    fields = {"month": stamps.dt.month.to_numpy(float), "day": stamps.dt.day.to_numpy(float)}
+    return _seconds(stamps) % DAY + DAY * days_of(fields, year)
 
 
 def _iso(text: pd.Series) -> pd.Series | None:
@@ -78,7 +99,7 @@ def _iso(text: pd.Series) -> pd.Series | None:
     return _seconds(times) if times.notna().all() else None
 
 
-def _in_parts(text: pd.Series, hint: str, day_first: bool | None, dated: bool) -> pd.Series:
+def _in_parts(text: pd.Series, hint: str, options: ReadOptions, dated: bool) -> pd.Series:
     parts = text.str.extract(_STAMP).astype(object)
     dates = parts["date"].fillna(text) + parts["year"].fillna("")
     undated = re.fullmatch(_DAYS, dates.iloc[0])
@@ -93,7 +114,8 @@ def _in_parts(text: pd.Series, hint: str, day_first: bool | None, dated: bool) -
         return DAY * days + clock - _offsets(parts, None)
     # A spreadsheet leaves out the clock at midnight.
     clock = clock.fillna(0)
-    days = _dates(dates, clock, day_first)
+    read = _pairs if _PAIR.match(dates.iloc[0]) else _dates
+    days = read(dates, clock.to_numpy(), options)
     return _seconds(days) + clock - _offsets(parts, days + pd.to_timedelta(clock, "s"))
 
 
@@ -130,26 +152,39 @@ def _offsets(parts: pd.DataFrame, local: pd.Series | None) -> pd.Series | float:
     return 3_600.0 * parts["zone"].isin(summer) if len(zones) > 1 else 0.0
 
 
-def _dates(text: pd.Series, clock: pd.Series, day_first: bool | None) -> pd.Series:
-    """In the order of day and month that reads every cell, and then in which the times run on."""
-    example = text.iloc[0]
+def _pairs(text: pd.Series, clock: np.ndarray, options: ReadOptions) -> pd.Series:
+    """The number beside a month is its year if it mostly stays while the month moves on."""
+    example, words = text.iloc[0], text.str.lower().str.extract(_PAIR)
+    names = [words[k].map(lambda word: MONTH_NUMBERS.get(str(word)[:3])) for k in words]
+    first, second = (pd.to_numeric(words[k].mask(names[k].notna(), names[k])) for k in words)
+    orders = [bool(k) for k in words if names[k].count()] or orders_for(options.day_first)
+    pairs = [(second, first) if day_first else (first, second) for day_first in orders]
+    pairs = [(x.where(x.between(1, 12)).to_numpy(float), y.to_numpy(float)) for x, y in pairs]
+    months, numbers = pairs[0]
+    steps = np.diff(pd.unique(known(12 * with_century(np.nan_to_num(numbers)) + months)))
+    late, varies = np.nanmax(numbers) > 31, np.nanmax(numbers) > np.nanmin(numbers)
+    monthly = median(abs(steps)) < 12 and (varies or names[0].count())
+    if not np.isnan(months).any() and (late or monthly):
+        if not (late or (runs_one_way(steps) and (abs(steps) <= 12).all())):
+            raise ValueError(
+                f"Dates such as {example!r} may hold a year or a day: say which, as in "
+                "--time-format '%b-%y' or '%b-%d'."
+            )
+        days = days_of({"year": numbers, "month": months})
+    else:
+        fields = [{"month": x, "day": np.where(y >= 1, y, np.nan)} for x, y in pairs]
+        readings = [days_of(each, ANY_YEAR) for each in fields]
+        days = days_of(fields[chosen_order(readings, clock, example)], options.year)
+    return pd.Series(pd.to_datetime(days, unit="D"), text.index)
+
+
+def _dates(text: pd.Series, clock: np.ndarray, options: ReadOptions) -> pd.Series:
+    example, day_first = text.iloc[0], options.day_first
     # Nobody puts the day between a leading year and the month.
-    orders = (
-        [False] if example[:4].isdigit() else [False, True] if day_first is None else [day_first]
-    )
+    orders = [False] if example[:4].isdigit() else orders_for(day_first)
     readings = [_parsed(text, _SHORT_YEARS[0], order) for order in orders]
-    readings = [each for each in readings if each.count() == max(r.count() for r in readings)]
-    steps = [(_seconds(each) + clock).dropna().diff() for each in readings]
-    one_way = [r for r, step in zip(readings, steps, strict=True) if step.min() * step.max() >= 0]
-    found, other = (one_way or readings)[0], (one_way or readings)[-1]
-    if found.count() < len(text):
-        return found
-    if not _seconds(found).equals(_seconds(other)):
-        raise ValueError(
-            f"Dates such as {example!r} may start with the day or the month: "
-            "say which, with --day-first or --month-first."
-        )
-    if day_first is None and re.match(_SHORT_YEARS[1], example):
+    found = readings[chosen_order([_seconds(x).to_numpy() / DAY for x in readings], clock, example)]
+    if day_first is None and found.notna().all() and re.match(_SHORT_YEARS[1], example):
         turned = _parsed(text, _SHORT_YEARS[1], False)
         if turned.count() == len(text) and _seconds(turned).max() < _seconds(found).max():
             raise ValueError(

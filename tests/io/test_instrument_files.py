@@ -80,6 +80,19 @@ def assert_holds(data, **expected):
         ("year,month,day,time", "%Y,%m,%d,%H:%M", "2024-02-28", "3h"),
         ("date,hour", "%F,%H", "2024-02-28", "3h"),
         ("day,time", "%j,%T", "2024-01-01", "3h"),
+        ("date", "%b-%d", "2019-12-20", "D"),
+        ("date", "%d %b", "2019-10-01", "7D"),
+        ("date", "%d.%m", "2021-03-16", "D"),
+        ("date", "%m.%d", "2021-03-16", "D"),
+        ("time", "%d.%m", "2020-10-01", "7D"),
+        ("date", "%d/%m", "2020-02-15", "D"),
+        ("date (dd.mm)", "%d.%m", "2021-03-01", "D"),
+        ("time", "%a %b %d %T", "2021-12-30", "3h"),
+        ("month,day", "%m,%d", "2019-12-20", "D"),
+        ("month", "%b-%y", "2019-11-01", "MS"),
+        ("month", "%y-%b", "2019-11-01", "MS"),
+        ("month", "%m/%y", "1998-06-01", "QS"),
+        ("date,time", "%F,%T", "2019-12-20", "D"),
         ("hour,minute,second", "%H,%M,%S", "2024-01-01 23:58", "10s"),
     ],
 )
@@ -87,6 +100,51 @@ def test_spellings_of_the_time(header, layout, start, step, read):
     stamps = pd.date_range(start, periods=30, freq=step)
     data = read(f"{header},y", *rows(stamps.strftime(layout)))
     assert_holds(data, t=(stamps - stamps[0]).total_seconds(), y=Y)
+
+
+@pytest.mark.parametrize(
+    ("layout", "step"),
+    [
+        *((layout, "7D") for layout in ("%Y,%m,%d", "%d,%m,%Y", "%m,%d,%Y")),
+        *((layout, "3h") for layout in ("%Y,%m,%d,%H", "%Y,%m,%d,%H,%M", "%d,%m,%Y,%H:%M")),
+    ],
+)
+def test_a_date_in_columns_needs_no_header(layout, step, read):
+    stamps = pd.date_range("2019-12-30", periods=30, freq=step)
+    data = read(*rows(stamps.strftime(layout)))
+    assert_holds(data, t=(stamps - stamps[0]).total_seconds(), x1=Y)
+
+
+def test_readings_near_2000_are_no_years(read):
+    lines = rows(f"{k + 1:.0f},1,{2_000 + k // 9:.0f}" for k in K)
+    assert_holds(read(*lines), t=K + 1, x1=1 + 0 * K, x2=2_000 + K // 9, x3=Y)
+
+
+@pytest.mark.parametrize(
+    ("header", "layout", "days", "asked", "options"),
+    [
+        *(
+            ("date,y", layout, K + K**2 // 9, "--year", {"year": 2019})
+            for layout in ("%b-%d", "%d.%m", "%d/%m")
+        ),
+        ("date,y", "%b-%d", 31 * K, "--time-format", {"year": 2019, "time_format": "%b-%d"}),
+        ("", "01,%m,%Y", 31 * K, "--day-first", {"day_first": True}),
+    ],
+)
+def test_dates_in_doubt_are_settled_by_an_option(header, layout, days, asked, options, read):
+    stamps = pd.Timestamp("2019-12-01") + pd.to_timedelta(days, "D")
+    lines = header, *rows(stamps.strftime(layout))
+    with pytest.raises(ValueError, match=asked):
+        read(*lines)
+    stamps = stamps if header else stamps.to_period("M").start_time
+    np.testing.assert_array_equal(
+        read(*lines, **options).axes["t"], (stamps - stamps[0]).total_seconds()
+    )
+
+
+def test_a_clock_that_runs_newest_first_may_pass_midnight(read):
+    stamps = pd.date_range("2024-03-09 23:00", periods=30, freq="10min")
+    assert_holds(read("time,y", *rows(stamps.strftime("%T"))[::-1]), t=600 * K, y=Y)
 
 
 @pytest.mark.parametrize("layout", ["%F %T %Z", "%d.%m.%Y %T %z", "%F %T Europe/Berlin"])
