@@ -11,8 +11,8 @@ import pytest
 from jax import lax
 
 from jid.runtime.vector import bidiagonal, factorisations, reductions, reflections, singular, tiles
-from jid.runtime.vector.code import Untranslatable
 from jid.runtime.vector.kernel import Kernel
+from jid.runtime.vector.scalars import Untranslatable
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Vector code is for a CPU.")
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from jax.extend.core import ClosedJaxpr
 
-from jid.runtime.vector.code import Untranslatable
 from jid.runtime.vector.comparison import Mismatch, compare_with_jax
 from jid.runtime.vector.kernel import SWITCH, Kernel
+from jid.runtime.vector.scalars import Untranslatable
 
 
 class Admission(NamedTuple):

@@ -7,22 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jid.runtime.vector.code import (
+from jid.runtime.vector.code import UNROLLED, Code
+from jid.runtime.vector.scalars import (
     BOOL,
     INT,
     LANES,
-    UNROLLED,
-    Code,
     Complex,
     Entry,
     Index,
-    Lines,
     Operand,
     Place,
     Scalar,
     plain,
     type_of,
 )
+from jid.runtime.vector.text import Lines
 
 ALIGNMENT = 64
 _BYTE = np.dtype(np.uint8)

@@ -8,8 +8,8 @@ import math
 
 from jid.runtime.arrays import EPS
 from jid.runtime.vector.arrays import Buffer, Kind, Lazy
-from jid.runtime.vector.code import FLOAT, INT, Place, Scalar, Variable, where
 from jid.runtime.vector.reflections import reflector, sums
+from jid.runtime.vector.scalars import FLOAT, INT, Place, Scalar, Variable, where
 from jid.runtime.vector.sorting import insertion_sort
 from jid.runtime.vector.tiles import registers
 

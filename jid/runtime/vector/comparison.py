@@ -15,10 +15,10 @@ from jax.extend import core
 from jid.runtime.arrays import NumArray, is_key
 from jid.runtime.compiling import fast_compile_options
 from jid.runtime.traces import bind, inner_jaxprs, nested_equations, type_of
-from jid.runtime.vector.code import LANES, Untranslatable
 from jid.runtime.vector.graph import ACROSS_LANES, as_numbers, is_alarm
 from jid.runtime.vector.kernel import Kernel
 from jid.runtime.vector.origins import SourceLine, line_of
+from jid.runtime.vector.scalars import LANES, Untranslatable
 
 # A longer scan may be chaotic, and a `while` may not end at a random point: their bodies are tried.
 _LONGEST_SCAN = 64

@@ -13,10 +13,10 @@ import numpy as np
 import scipy.special
 from numpy.polynomial import Chebyshev, Polynomial
 
-from jid.runtime.vector.code import (
+from jid.runtime.vector.code import Code
+from jid.runtime.vector.scalars import (
     FLOAT,
     INT,
-    Code,
     Complex,
     Operand,
     Place,

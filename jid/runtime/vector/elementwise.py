@@ -13,9 +13,10 @@ from jax.lax import RoundingMethod
 
 from jid.runtime.traces import Params
 from jid.runtime.vector import elementary
-from jid.runtime.vector.code import BOOL, INT, Code, Complex, Entry, Scalar, Untranslatable, where
+from jid.runtime.vector.code import Code
 from jid.runtime.vector.elementary import joined, library, maximum, minimum, threefry
 from jid.runtime.vector.graph import Node, Value, graph_of
+from jid.runtime.vector.scalars import BOOL, INT, Complex, Entry, Scalar, Untranslatable, where
 
 Result = TypeVar("Result")
 

@@ -5,19 +5,19 @@ import math
 import operator
 
 from jid.runtime.vector.arrays import Kind, Lazy, Rule
-from jid.runtime.vector.code import (
+from jid.runtime.vector.code import Code
+from jid.runtime.vector.loops import Loops, Writable, batched, converted
+from jid.runtime.vector.reflections import Reflections, require_small, transposed
+from jid.runtime.vector.scalars import (
     BOOL,
     FLOAT,
     INT,
-    Code,
     Place,
     Scalar,
     Untranslatable,
     Variable,
     where,
 )
-from jid.runtime.vector.loops import Loops, Writable, batched, converted
-from jid.runtime.vector.reflections import Reflections, require_small, transposed
 from jid.runtime.vector.sorting import exchange
 from jid.runtime.vector.tiles import overlapping
 

@@ -17,9 +17,10 @@ from jax import Array
 
 from jid.runtime.arrays import key_data
 from jid.runtime.vector.arrays import ALIGNMENT
-from jid.runtime.vector.code import INT, Code, Place, Scalar, Variable
+from jid.runtime.vector.code import Code
 from jid.runtime.vector.kernel import Kernel, threads_for
 from jid.runtime.vector.machine import MachineCode, machine_code
+from jid.runtime.vector.scalars import INT, Place, Scalar, Variable
 from jid.runtime.vector.translate import COUNT, NEXT, STATUS
 
 TARGET = "jid_vector_code"

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.lax import FftType
 
-from jid.runtime.vector.code import Untranslatable
+from jid.runtime.vector.scalars import Untranslatable
 
 # The real and the imaginary part, which real data lack.
 Parts = tuple[Array, Array | None]

@@ -23,9 +23,9 @@ from jid.runtime.traces import (
     type_of,
 )
 from jid.runtime.vector.arrays import Kind
-from jid.runtime.vector.code import Untranslatable
 from jid.runtime.vector.fourier import fft
 from jid.runtime.vector.origins import where_from
+from jid.runtime.vector.scalars import Untranslatable
 
 # Operations that are written in terms of others, with that function or the attribute for it.
 _COMPOSITES: dict[str, Callable[..., Array] | str] = {

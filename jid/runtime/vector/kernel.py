@@ -14,9 +14,9 @@ from jid.runtime.arrays import NumArray
 from jid.runtime.devices import awaited, cores
 from jid.runtime.traces import without_collecting
 from jid.runtime.vector.arrays import ALIGNMENT
-from jid.runtime.vector.code import LANES, Untranslatable
 from jid.runtime.vector.graph import as_numbers, graph_of
 from jid.runtime.vector.machine import machine_code
+from jid.runtime.vector.scalars import LANES, Untranslatable
 from jid.runtime.vector.translate import ALARM, STATUS, translate
 
 SWITCH = "JID_VECTOR_CODE"

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from jid.runtime.vector.arrays import Buffer, Kind, Lazy, Registers, Rule, Subscript, flat
-from jid.runtime.vector.code import Code, Index, Operand, Place, Scalar, Variable
+from jid.runtime.vector.code import Code
+from jid.runtime.vector.scalars import Index, Operand, Place, Scalar, Variable
 
 # A job of up to this many multiplications, or the like, is written out.
 _WRITTEN_OUT = 256

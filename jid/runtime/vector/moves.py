@@ -22,10 +22,11 @@ from jid.runtime.vector.arrays import (
     others,
     placed,
 )
-from jid.runtime.vector.code import (
+from jid.runtime.vector.code import UNROLLED, Code
+from jid.runtime.vector.elementary import joined, maximum, minimum, threefry
+from jid.runtime.vector.elementwise import on_entries
+from jid.runtime.vector.scalars import (
     INT,
-    UNROLLED,
-    Code,
     Entry,
     Index,
     Place,
@@ -35,8 +36,6 @@ from jid.runtime.vector.code import (
     plain,
     where,
 )
-from jid.runtime.vector.elementary import joined, maximum, minimum, threefry
-from jid.runtime.vector.elementwise import on_entries
 
 Axes = Sequence[int]
 

@@ -8,8 +8,9 @@ from jax.lax import ConvDimensionNumbers, DotDimensionNumbers, Precision
 
 from jid.runtime.vector import moves
 from jid.runtime.vector.arrays import Kind, Lazy, Rule, placed
-from jid.runtime.vector.code import FLOAT, Code, Complex, Place, Untranslatable
+from jid.runtime.vector.code import Code
 from jid.runtime.vector.loops import converted
+from jid.runtime.vector.scalars import FLOAT, Complex, Place, Untranslatable
 from jid.runtime.vector.tiles import tiled_product
 
 

@@ -9,10 +9,12 @@ import numpy as np
 
 from jid.runtime.vector import products
 from jid.runtime.vector.arrays import Kind, Lazy, Rule, others, placed
-from jid.runtime.vector.code import (
+from jid.runtime.vector.code import Code
+from jid.runtime.vector.elementary import maximum, minimum
+from jid.runtime.vector.loops import Loops
+from jid.runtime.vector.scalars import (
     FLOAT,
     INT,
-    Code,
     Complex,
     Index,
     Place,
@@ -20,8 +22,6 @@ from jid.runtime.vector.code import (
     Untranslatable,
     where,
 )
-from jid.runtime.vector.elementary import maximum, minimum
-from jid.runtime.vector.loops import Loops
 from jid.runtime.vector.sorting import sort
 from jid.runtime.vector.tiles import nothing, overlapping
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from jid.runtime.vector.arrays import Buffer, Kind, Lazy
-from jid.runtime.vector.code import (
+from jid.runtime.vector.elementary import maximum
+from jid.runtime.vector.scalars import (
     BOOL,
     FLOAT,
     INT,
@@ -20,7 +21,6 @@ from jid.runtime.vector.code import (
     Variable,
     where,
 )
-from jid.runtime.vector.elementary import maximum
 from jid.runtime.vector.tiles import registers
 
 # Past this many columns, LAPACK on one matrix at a time is faster.
@@ -52,10 +52,14 @@ def sums(
     return [total.value for total in totals]
 
 
+def sum_of_squares(work: Buffer, line: Index, start: Place, stop: Place) -> Scalar:
+    return sums(work, start, stop, lambda k: [(x := work[*line, k]) * x], 1)[0]
+
+
 def reflector(work: Buffer, line: Index, start: Place, stop: Place) -> Scalar:
     """Householder's τ for a `line`'s entries from `start` on, which become β and the rest of v."""
     code, head = work.code, work[*line, start]
-    (square,) = sums(work, start + 1, stop, lambda k: [(x := work[*line, k]) * x], 1)
+    square = sum_of_squares(work, line, start + 1, stop)
     total = head * head + square
     size = Variable(code, total.intrinsic("sqrt"), FLOAT, work.kind.varying)
     nonzero = Variable(code, True, BOOL, work.kind.varying)

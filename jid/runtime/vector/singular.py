@@ -1,23 +1,11 @@
 """Singular values and vectors of small matrices, by the same steps in every lane."""
 
-import functools
 import math
 
 from jid.runtime.arrays import EPS
 from jid.runtime.vector.arrays import Buffer, Kind, Lazy, Rule
 from jid.runtime.vector.bidiagonal import SCALE, singular_values
-from jid.runtime.vector.code import (
-    BOOL,
-    FLOAT,
-    INT,
-    Code,
-    Operand,
-    Place,
-    Scalar,
-    Untranslatable,
-    Variable,
-    where,
-)
+from jid.runtime.vector.code import Code
 from jid.runtime.vector.elementary import maximum
 from jid.runtime.vector.loops import batched, converted
 from jid.runtime.vector.reflections import (
@@ -25,8 +13,20 @@ from jid.runtime.vector.reflections import (
     TINY,
     Reflections,
     require_small,
+    sum_of_squares,
     sums,
     transposed,
+)
+from jid.runtime.vector.scalars import (
+    BOOL,
+    FLOAT,
+    INT,
+    Operand,
+    Place,
+    Scalar,
+    Untranslatable,
+    Variable,
+    where,
 )
 from jid.runtime.vector.sorting import insertion_sort
 
@@ -113,13 +113,9 @@ def _with_vectors(code: Code, x: Lazy) -> tuple[Lazy, Lazy, Lazy]:
         sweeps.value += 1
         require(moved.value & (sweeps.value < _MOST_SWEEPS))
 
-    def squares(column: Place, row: Place) -> list[Scalar]:
-        entry = work[column, row]
-        return [entry * entry]
-
     lengths, order = (Buffer(code, Kind((size,), dtype, varying)) for dtype in (FLOAT, INT))
     for column in code.range(0, size):
-        (square,) = sums(work, 0, rows, functools.partial(squares, column), 1)
+        square = sum_of_squares(work, (column,), 0, rows)
         lengths[column], order[column] = -square.intrinsic("sqrt"), column
     insertion_sort(size, lengths, order)
     return (

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from jid.runtime.vector.arrays import Buffer, Kind, Lazy, Subscript, others, placed
-from jid.runtime.vector.code import INT, Code, Index, Place, Scalar, Untranslatable, Variable, where
+from jid.runtime.vector.code import Code
 from jid.runtime.vector.elementary import precedes
 from jid.runtime.vector.loops import Loops, Writable
+from jid.runtime.vector.scalars import INT, Index, Place, Scalar, Untranslatable, Variable, where
 
 
 def insertion_sort(length: int, keys: Buffer, *companions: Buffer) -> None:

@@ -8,9 +8,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from jid.runtime.vector.arrays import ALIGNMENT, Buffer
-from jid.runtime.vector.code import BOOL, INT, Code, Variable
+from jid.runtime.vector.code import Code
 from jid.runtime.vector.elementwise import CHEAP, ELEMENTWISE
 from jid.runtime.vector.graph import Block, Node, Value
+from jid.runtime.vector.scalars import BOOL, INT, Variable
 
 # The bytes of the tape. What comes after its end is worked out each time.
 LENGTH = 16 << 20

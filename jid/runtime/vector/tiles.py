@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jid.runtime.vector.arrays import Buffer, Kind, Lazy, flat, others, placed
-from jid.runtime.vector.code import LANES, Index, Place, Scalar, where
 from jid.runtime.vector.loops import Loops
+from jid.runtime.vector.scalars import LANES, Index, Place, Scalar, where
 
 # A product with fewer multiplications than this is not worth the code for a tile.
 _SMALL_PRODUCT = 2_500

@@ -17,11 +17,13 @@ import numpy as np
 from jid.runtime.traces import scan_counts
 from jid.runtime.vector import factorisations, moves, reductions, singular, tape
 from jid.runtime.vector.arrays import Buffer, Lazy, Patched, Registers, Unset, lane_numbers
-from jid.runtime.vector.code import (
+from jid.runtime.vector.code import UNROLLED, Code
+from jid.runtime.vector.elementwise import CHEAP, ELEMENTWISE, apply_rule, entry_of
+from jid.runtime.vector.graph import Block, Node, Value, locating
+from jid.runtime.vector.origins import where_from
+from jid.runtime.vector.scalars import (
     INT,
     LANES,
-    UNROLLED,
-    Code,
     Entry,
     Place,
     Scalar,
@@ -29,9 +31,6 @@ from jid.runtime.vector.code import (
     plain,
     where,
 )
-from jid.runtime.vector.elementwise import CHEAP, ELEMENTWISE, apply_rule, entry_of
-from jid.runtime.vector.graph import Block, Node, Value, locating
-from jid.runtime.vector.origins import where_from
 
 RULES = moves.RULES | reductions.RULES | factorisations.RULES | singular.RULES
 NEXT, COUNT, STATUS = range(3)
