@@ -19,9 +19,7 @@ _AFTER_CLOCK = re.compile(r"(\d:\d\d[\d:.]*) ([AP]M|UTC|[A-Z]{2,3}T)\b")
 def with_whole_rows(text: str) -> str:
     """With one word for each cell, even if it is blank or has several."""
     lines = text.split("\n")
-    counts = np.array(
-        [len(_VALUE.findall(line)) if re.search(r"\d", line) else 0 for line in lines]
-    )
+    counts = np.array([len(_VALUE.findall(x)) if re.search(r"\d", x) else 0 for x in lines])
     filled = [k for k, line in enumerate(lines[:EXAMINED_ROWS]) if line.strip()]
     top = [k for k in filled[: len(filled) // 2 + 1] if not counts[k]]
     rows = [k for k in np.flatnonzero(counts).tolist() if k > max(top, default=-1)]

@@ -12,8 +12,7 @@ import numpy as np
 import pandas as pd
 
 from jid.io.columns import real_parts
-from jid.io.grouping import RUN
-from jid.io.names import TIME_NAMES, matching, names_time, short_names
+from jid.io.names import RUN, TIME_NAMES, matching, names_time, short_names
 from jid.io.options import ReadOptions
 from jid.io.series import Series
 from jid.io.steps import step_among
@@ -52,16 +51,12 @@ def runs_among(stored: Mapping[str, object], options: ReadOptions) -> list[Serie
         if not array.ndim and name != "t" and np.isfinite(array)
     }
     if fields := _fields(arrays, options):
-        return [Samples(fields.axes, fields.variables | _except(parameters, fields.axis_names))]
+        numbers = {name: x for name, x in parameters.items() if name not in fields.axes}
+        return [Samples(fields.axes, fields.variables | numbers)]
     table = _table(arrays, options)
     if not any(map(names_time, table)):
         table.attrs["step"] = step_among(parameters)
-    series = series_of(table, options)
-    return [run._replace(columns=run.columns | parameters) for run in series]
-
-
-def _except(arrays: dict[str, np.ndarray], names: tuple[str, ...]) -> dict[str, np.ndarray]:
-    return {name: array for name, array in arrays.items() if name not in names}
+    return [run._replace(columns=run.columns | parameters) for run in series_of(table, options)]
 
 
 def _in_counting_order(path: str) -> list[str | int]:
@@ -106,8 +101,7 @@ def _fields(arrays: dict[str, np.ndarray], options: ReadOptions) -> Samples | No
         )
     grid = {axis: arrays[labels[axis]] for axis in order}
     ways = tuple(slice(None, None, 1 if a[0] < a[-1] else -1) for a in grid.values())
-    rest = _except(arrays, tuple(labels[axis] for axis in grid))
-    spread = {name: _spread(array, shape) for name, array in rest.items()}
+    spread = {n: _spread(a, shape) for n, a in arrays.items() if n not in map(labels.get, grid)}
     return Samples(
         {axis: np.sort(values) for axis, values in grid.items()},
         {name: field[ways] for name, field in spread.items() if field is not None},
@@ -121,9 +115,8 @@ def _runs_one_way(vector: np.ndarray) -> bool:
 def _unmeshed(array: np.ndarray) -> np.ndarray:
     """The vector behind one of `meshgrid`'s results."""
     varying = [k for k in range(array.ndim) if (array != array.take([0], k)).any()]
-    return (
-        np.moveaxis(array, varying[0], -1)[(0,) * (array.ndim - 1)] if len(varying) == 1 else array
-    )
+    along = tuple(slice(None) if k in varying else 0 for k in range(array.ndim))
+    return array[along] if len(varying) == 1 else array
 
 
 def _spread(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
@@ -132,9 +125,8 @@ def _spread(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
     fitting = [axes for axes in choices if tuple(shape[k] for k in axes) == array.shape]
     if len(fitting) != 1 or not array.ndim:
         return None
-    return np.broadcast_to(
-        np.expand_dims(array, tuple({*range(len(shape))} - {*fitting[0]})), shape
-    )
+    sides = [length if k in fitting[0] else 1 for k, length in enumerate(shape)]
+    return np.broadcast_to(array.reshape(sides), shape)
 
 
 def _table(arrays: dict[str, np.ndarray], options: ReadOptions) -> pd.DataFrame:

@@ -18,10 +18,8 @@ EXACT = 2**53
 _TRUE, _FALSE = "true t on yes wahr vrai", "false f off no falsch faux"
 _TRUTHS = dict.fromkeys(_TRUE.split(), 1.0) | dict.fromkeys(_FALSE.split(), 0.0)
 MISSING = ("", "nan", "-nan", "na", "n/a", "n.a.", "#n/a", "null", "none", "nat", *"-—?.", "--")
-_STAMPED = re.compile(rf"(?i)\d:\d\d|\d[-/]\d\d?[-/]\d|\d\W+(?:{MONTH})")
-_SUMMARY = re.compile(
-    r"(?i)(grand )?(totals?|sum|summe|gesamt|mean|average|avg|median|sd|std|sem)\W*"
-)
+_STAMPED = re.compile(rf"(?i)\d:\d\d|\d[-/]\d\d?[-/]\d|\d\W*(?:{MONTH})")
+_SUMMARY = re.compile(r"(?i)(grand )?(totals?|sum(me)?|gesamt|me(di)?an|average|avg|st?d|sem)\W*")
 
 
 def table_in(
@@ -49,15 +47,15 @@ def table_in(
     header, first = header_of(above, width, least, remarks), top.index[start]
     mark = decimal or _decimal_mark(top[start:], separator)
     body = (rows_from(first, mark) if rows_from else grid.loc[first:]).drop(columns=beside)
-    body = _without_summary(body.dropna(how="all"), valued).dropna(axis=1, how="all")
-    values = body.apply(_values, mark=mark)
+    body = body.dropna(how="all")
+    values = _above_summary(body, valued.idxmax(), mark)
     # A repeated header, or a remark below the table, holds no value at all.
-    bare = body[values.isna().all(axis=1)]
+    bare = body.loc[values.index[values.isna().all(axis=1)]]
     footer = (bare.count(axis=1) == 1) & (bare.index > values.last_valid_index())
     values = values.drop(bare.index[footer | ~bare.map(is_value).any(axis=1)])
     for place in values:
         values[place] = _or_text(values[place], body[place], header.get(place, place + 1))
-    values = _without_totals(values.dropna(axis=1, how="all"))
+    values = values.dropna(axis=1, how="all")
 
     def number(word: str) -> float:
         """Where both marks would do, as in 2,000, the data must show which is meant."""
@@ -71,9 +69,9 @@ def table_in(
         return values
     if numbered and separator == " " and values.columns[-1] == len(header):
         header.index += 1
-    if separator == " " and len(header) > body.columns[-1] + 1:
+    if separator == " " and len(header) > (count := body.count().to_numpy().nonzero()[0][-1] + 1):
         raise ValueError(
-            f"The header has {len(header)} words, but the rows have {body.columns[-1] + 1} values: "
+            f"The header has {len(header)} words, but the rows have {count} values: "
             "join the words of each name, as in Sample_A."
         )
     beyond = values.loc[:, header.index[-1] + 1 :].select_dtypes(float).dropna(how="all")
@@ -119,36 +117,28 @@ def _plain(cell: object) -> object:
     return None if str(cell).lower() in MISSING else cell
 
 
-def _without_summary(body: pd.DataFrame, valued: pd.Series) -> pd.DataFrame:
-    """Rows under the table, such as totals, start each with a word of its own."""
-    count = 0
-    for _, row in body[:-20:-1].iterrows():
-        cells = row.map(_plain).dropna()
-        if len(cells):
-            place, word = cells.index[0], str(cells.iloc[0])
-            # In the first column of values any word will do, unless it may be a reading.
-            leads = place == valued.idxmax() and word[0].isalpha()
-            named = (leads and word.lower() not in (*_TRUTHS, "inf")) or _SUMMARY.fullmatch(word)
-            if not named or (body[place] == row[place]).sum() > 1:
-                break
-        count += 1
-    return body[: len(body) - count] if count < len(body) / 2 else body
-
-
-def _without_totals(values: pd.DataFrame) -> pd.DataFrame:
-    """With no word before them, the last rows are a summary if they start with sums or means."""
-    numbers, gaps = values.select_dtypes(float), np.diff(values.index)
-    for end in range(max(len(values) - 3, MIN_SAMPLES), len(values)):
-        row = numbers.iloc[end].dropna()
+def _above_summary(body: pd.DataFrame, first: int, mark: str) -> pd.DataFrame:
+    """The values, down to rows that start with a word of their own, or hold sums or means."""
+    for _, row in body[len(body) // 2 + 1 :][:-20:-1].iterrows():
+        place, word = next(row.map(_plain).dropna().astype(str).items(), (first, "blank"))
+        # In the first column of values any word will do, unless it may be a reading.
+        leads = place == first and word[0].isalpha() and word.lower() not in (*_TRUTHS, "inf")
+        if not (leads or _SUMMARY.fullmatch(word)) or (body[place] == row[place]).sum() > 1:
+            break
+        body = body[:-1]
+    body = body.dropna(axis=1, how="all")
+    values, blank = body.apply(_values, mark=mark), body.iloc[:, 0].isna()
+    numbers = values.select_dtypes(float).dropna(how="all")
+    for end in range(max(len(numbers) - 3, MIN_SAMPLES), len(numbers)):
+        row, line, gaps = numbers.iloc[end].dropna(), numbers.index[end], np.diff(numbers.index)
         above = numbers.iloc[:end][row.index]
         sums, means = (np.isclose(row, x, 0.005, 0) for x in (above.sum(), above.mean()))
         # A reading may be near a small sum or a mean by chance, so those need further signs.
         large = (sums & (row.abs() > 3 * above.abs().max())).any()
-        blank = values.iloc[:, 0].isna()
-        apart = gaps[end - 1] > np.median(gaps) or (blank.iloc[end] and not blank.iloc[:end].any())
+        apart = gaps[end - 1] > np.median(gaps) or (blank[line] and blank.idxmax() == line)
         summed = (large or means.all()) if apart else (large and sums.all() and len(row) > 1)
-        if summed and 0 < len(row) == values.iloc[end].count():
-            return values.iloc[:end]
+        if summed and len(row) == body.loc[line].map(_plain).count():
+            return values.loc[: line - 1]
     return values
 
 

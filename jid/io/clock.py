@@ -8,19 +8,11 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import pandas as pd
 
+from jid.io import dates
 from jid.io.columns import Columns, known, median, splits
-from jid.io.dates import (
-    DAY,
-    SECONDS,
-    carried,
-    chosen_order,
-    days_of,
-    fits,
-    orders_for,
-    runs_one_way,
-)
+from jid.io.dates import DAY, SECONDS, fits
 from jid.io.digits import of_digits
-from jid.io.names import INDEX, PARTS, TIME_NAMES
+from jid.io.names import INDEX, PARTS, RUN, TIME_NAMES
 from jid.io.options import ReadOptions
 from jid.io.timestamps import elapsed, holds_times
 from jid.runtime.messages import few
@@ -92,12 +84,9 @@ def time_column(table: Columns, step: float | None, options: ReadOptions) -> str
 def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarray, list[str]]:
     """The time of each row, and the columns that give it."""
     numbers, parts = table.numbers, _parts(table, options)
-    others = [
-        other
-        for other in table.headers
-        if other != name
-        and (_DATE_OR_CLOCK.fullmatch(other) if other in numbers else holds_times(table[other]))
-    ]
+    others = [n for n in table.others if holds_times(table[n]) and not RUN.fullmatch(n)]
+    others += filter(_DATE_OR_CLOCK.fullmatch, numbers)
+    others = [other for other in table.headers if other in others and other != name]
     dated = bool({"day", "ordinal"} & {*parts}) or any(
         ":" not in str(table[other].dropna().iloc[:1].tolist()) for other in others
     )
@@ -124,8 +113,8 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
     # A time is a sum: whole days, a clock within the day, and whatever finer parts those lack.
     times, used = (0.0 * numbers[name], []) if own is None else (own, [name])
     if own is None or not (own >= DAY).any():
-        dates = (pair for pair in stamps() if not splits(pair[0], DAY))
-        date, columns = next(dates, None) or _calendar(numbers, parts, options.year)
+        days = (pair for pair in stamps() if not splits(pair[0], DAY))
+        date, columns = next(days, None) or _calendar(numbers, parts, options.year)
         times, used = times + date, [*columns, *used]
     if used and not splits(times, DAY):
         clocks = (pair for pair in stamps() if splits(pair[0], DAY) and np.nanmax(pair[0]) < DAY)
@@ -146,8 +135,7 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
             f"{table.place(row)}: cannot read the time {cells[:40]!r}. Correct it, or give the "
             "layout of the times with --time-format."
         )
-    times = carried(times)
-    return (times - np.fmin.reduce(times)).round(9), used
+    return dates.since_first(dates.carried(times)).round(9), used
 
 
 def _parts(table: Columns, options: ReadOptions) -> dict[str, str]:
@@ -171,19 +159,19 @@ def _parts(table: Columns, options: ReadOptions) -> dict[str, str]:
 def _parts_by_place(table: Columns, day_first: bool | None) -> dict[str, str]:
     """Three columns that start or end with a year, and after them whatever tells the rows apart."""
     names = list(itertools.takewhile(table.numbers.__contains__, list(table.headers)[:-1]))
-    readings, orders = [], []
-    trailing = ["day month year" if first else "month day year" for first in orders_for(day_first)]
-    for order in ("year month day", *trailing) if len(names) > 2 else ():
-        fields = {part: table.numbers[n] for part, n in zip(order.split(), names, strict=False)}
-        if all(fits(part, x) for part, x in fields.items()) and fields["year"].min() >= 1_800:
-            steps = np.diff(pd.unique(days := days_of(fields)))
-            if runs_one_way(steps) and (abs(steps) < 365).all():
-                readings.append(days)
-                orders.append(order.split())
-    if not orders:
+    fields = [table.numbers[name] for name in names[:3]]
+    if len(fields) < 3 or any(map(splits, fields)) or max(fields[0][0], fields[2][0]) < 1_800:
         return {}
-    example = " ".join(f"{table.numbers[name][0]:g}" for name in names[:3])
-    found = dict(zip(orders[chosen_order(readings, 0, example)], names, strict=False))
+    readings = dates.readings_of(fields, dates.orders_for(fields[0], day_first))
+    for order, days in list(readings.items()):
+        # Readings near 2000 may pass for years, but then the dates turn back or leap.
+        steps = np.diff(pd.unique(days))
+        if np.isnan(days).any() or not dates.runs_one_way(steps) or (abs(steps) >= 365).any():
+            del readings[order]
+    if not readings:
+        return {}
+    order = dates.likeliest(readings, 0, " ".join(f"{field[0]:g}" for field in fields))
+    found = dict(zip(order.split(), names, strict=False))
     for part, name in zip(SECONDS, names[3:], strict=False):
         repeats = pd.DataFrame({n: table[n] for n in found.values()}).duplicated().mean() > 0.25
         if not (fits(part, table.numbers[name]) and (repeats or not table.numbers[name].any())):
@@ -198,6 +186,6 @@ def _calendar(
     """The seconds to each row's date, and the columns that give it."""
     for calendar in map(str.split, _CALENDARS.split(",")):
         if all(part in parts for part in calendar):
-            days = days_of({part: numbers[parts[part]] for part in calendar}, year)
-            return DAY * days, [parts[part] for part in calendar]
+            days = dates.days_of({part: numbers[parts[part]] for part in calendar}, year)
+            return DAY * dates.since_first(days), [parts[part] for part in calendar]
     return 0, []

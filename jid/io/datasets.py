@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import PyTree
 
 from jid.io.arrays import runs_among
-from jid.io.grouping import RUN
+from jid.io.names import RUN
 from jid.io.options import ReadOptions
 from jid.io.series import Series
 from jid.io.table import series_of
@@ -67,25 +67,19 @@ def hdf5_arrays(path: str, dataset: "h5py.Dataset") -> dict[str, np.ndarray]:
         array = array["real"] + 1j * array["imag"]
     if array.dtype.names:
         return {f"{path}/{field}": array[field] for field in array.dtype.names}
-    if array.dtype.kind in "iuf":
+    if (stored := array.dtype).kind in "iuf":
         marks = [np.ravel(attributes.get(name, [])) for name in ("_FillValue", "missing_value")]
-        missing = np.isin(array, np.concatenate(marks))
-        if array.dtype.kind == "f":
-            missing |= array == np.float64(_FILLS["f8"])
+        missing = np.isin(array, np.concatenate([*marks, [_FILLS["f8"]]]))
         scale, offset = _packing(attributes)
-        stored = array.dtype
         array = array if (scale, offset) == (1, 0) else scale * array.astype(float) + offset
-        missing |= _out_of_range(array, attributes, stored, scale, offset)
-        array = np.where(missing, np.nan, array) if missing.any() else array
+        array = _valid(array, missing, attributes, stored, attributes)
     return {path: array.T if "MATLAB_class" in attributes else array}
 
 
 def runs_of_xarray(source: "Dataset | DataArray", options: ReadOptions) -> list[Series | Samples]:
     whole = source if hasattr(source, "data_vars") else source.to_dataset(name=source.name or "u")
-    variables = whole.variables.values()
-    edges = [
-        (v.attrs | v.encoding).get(key) for v in variables for key in ("bounds", "climatology")
-    ]
+    notes = [each.attrs | each.encoding for each in whole.variables.values()]
+    edges = [note.get(key) for note in notes for key in ("bounds", "climatology")]
     edges += [name for name in whole.variables if re.fullmatch(".*_b(ou)?nds", str(name))]
     whole = whole.drop_vars(filter(None, edges), errors="ignore")
     return _runs(whole.assign({name: _decoded(whole[name]) for name in whole.variables}), options)
@@ -105,11 +99,10 @@ def _decoded(array: "DataArray") -> tuple[tuple[object, ...], np.ndarray]:
         tick = "ns" if np.nanmax(since) < 1e6 else "us"
         return array.dims, np.round(since * (1e9 if tick == "ns" else 1e6)).astype(f"m8[{tick}]")
     stored, (scale, offset) = np.dtype(encoding.get("dtype", values.dtype)), _packing(encoding)
-    missing = _out_of_range(values, array.attrs, stored, scale, offset)
     marked = encoding.get("_FillValue") is not None and not np.isnan(encoding["_FillValue"])
-    if "dtype" in encoding and stored.str[1:] in _FILLS and not marked:
-        missing |= np.abs(values - (scale * _FILLS[stored.str[1:]] + offset)) < abs(scale) / 2
-    return array.dims, np.where(missing, np.nan, values) if missing.any() else values
+    fill = _FILLS.get(stored.str[1:], np.nan) if "dtype" in encoding and not marked else np.nan
+    missing = np.abs(values - np.float64(scale * fill + offset)) < abs(scale) / 2
+    return array.dims, _valid(values, missing, array.attrs, stored, encoding)
 
 
 def _packing(attributes: Attributes) -> tuple[float, float]:
@@ -117,18 +110,18 @@ def _packing(attributes: Attributes) -> tuple[float, float]:
     return float(np.ravel(scale)[0]), float(np.ravel(offset)[0])
 
 
-def _out_of_range(
-    values: np.ndarray, attributes: Attributes, stored: np.dtype, scale: float, offset: float
+def _valid(
+    values: np.ndarray, missing: np.ndarray, limits: Attributes, stored: np.dtype, how: Attributes
 ) -> np.ndarray:
-    """Limits of the type in which whole numbers were `stored` are packed, as those are."""
-    outside = np.zeros(values.shape, bool)
+    """NaN where `missing` or out of range. Limits that are whole numbers are packed likewise."""
+    scale, offset = _packing(how)
     for name, end, side in (("valid_min", 0, -1), ("valid_max", -1, 1)):
-        limit = np.ravel(attributes.get("valid_range", attributes.get(name, "")))[end]
+        limit = np.ravel(limits.get("valid_range", limits.get(name, "")))[end]
         if limit.dtype.kind in "iu" and stored.kind in "iu":
-            outside |= side * ((values - offset) / scale - limit) > 0.5
+            missing = missing | (side * ((values - offset) / scale - limit) > 0.5)
         elif limit.dtype.kind in "iuf":
-            outside |= side * (values - float(limit)) > 1e-6 * abs(limit)
-    return outside
+            missing = missing | (side * (values - float(limit)) > 1e-6 * abs(limit))
+    return np.where(missing, np.nan, values) if missing.any() else values
 
 
 def _runs(whole: "Dataset", options: ReadOptions) -> list[Series | Samples]:
@@ -141,12 +134,10 @@ def _runs(whole: "Dataset", options: ReadOptions) -> list[Series | Samples]:
         return [run for part in parts for run in _runs(part, dataclasses.replace(options, run=()))]
     for name in (d for d in dims if whole[d].dtype.kind in "OSU" and len(dims) > 1):
         # Text along a dimension names variables.
-        spread = [key for key, array in whole.items() if name in array.dims]
+        spread = {key: array for key, array in whole.items() if name in array.dims}
         apart = {
-            (f"{key} {label}" if len(spread) > 1 else str(label)): whole[key].isel(
-                {name: k}, drop=True
-            )
-            for key in spread
+            f"{key} " * (len(spread) > 1) + str(label): array.isel({name: k}, drop=True)
+            for key, array in spread.items()
             for k, label in enumerate(whole[name].to_numpy())
         }
         return _runs(whole.drop_dims(name).assign(apart), options)
@@ -156,9 +147,9 @@ def _runs(whole: "Dataset", options: ReadOptions) -> list[Series | Samples]:
     if bare := [name for name in dims if name not in whole.coords]:
         raise ValueError(f"The dimension {bare[0]!r} has no coordinates.")
     whole = whole.sortby(list(dims))
-    fields = {
-        n: v.broadcast_like(whole).transpose(*dims) if v.ndim else v for n, v in whole.items()
-    }
-    arrays = {name: whole[name] for name in dims} | fields
-    stored = {str(name): array.to_numpy() for name, array in arrays.items()}
+    stored = {name: whole[name].to_numpy() for name in dims}
+    for key, array in whole.items():
+        stored[str(key)] = (
+            array.broadcast_like(whole).transpose(*dims) if array.ndim else array
+        ).values
     return runs_among(stored, dataclasses.replace(options, axes=dims))

@@ -4,7 +4,8 @@ import re
 
 import numpy as np
 
-from jid.io.dates import ANY_YEAR, DAY, SECONDS, carried, days_of, fits, runs_one_way, unevenness
+from jid.io import dates
+from jid.io.dates import ANY_YEAR, DAY, SECONDS, carried, fits, unevenness
 from jid.io.options import ReadOptions
 
 _FIELDS = {
@@ -69,7 +70,7 @@ def _evident(numbers: np.ndarray, header: str) -> str:
         # Only the order of the rows shows such dates, and any small decimals may pass for them.
         own, steps_in_rows = np.diff(readings[layout][rows]), np.diff(numbers[rows])
         likely = calendar or unevenness(own) < unevenness(steps_in_rows) / 10
-        if likely and runs_one_way(own) and unevenness(own / steps_in_rows):
+        if likely and dates.runs_one_way(own) and unevenness(own / steps_in_rows):
             plain = steps_in_rows
         else:
             del readings[layout]
@@ -123,7 +124,6 @@ def _decoded(numbers: np.ndarray, layout: str, year: int | None) -> np.ndarray |
     open_ended = list(fields)[-1:] if layout in ("mm.ss", "hh.mm") else []
     if not fields or not all(fits(n, values, n in open_ended) for n, values in fields.items()):
         return None
-    dated = fields.keys() & {"year", "month"}
-    dates = DAY * (days_of(fields, year) if dated else fields.get("ordinal", fields.get("day", 0)))
-    seconds = np.sum([SECONDS.get(name, 0) * x for name, x in fields.items()], axis=0) + dates
+    days = dates.since_first(dates.days_of(fields, year))
+    seconds = np.sum([SECONDS.get(name, 0) * x for name, x in fields.items()], axis=0) + DAY * days
     return None if np.isnan(seconds).any() else seconds.round(6)

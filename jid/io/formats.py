@@ -3,10 +3,10 @@
 import bz2
 import gzip
 import importlib
+import io
 import lzma
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
-from io import BufferedIOBase
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -28,18 +28,24 @@ if TYPE_CHECKING:
     from xarray import DataArray, Dataset
 
 MAX_BYTES = 2_000_000_000
-_OPENERS: dict[str, Callable[..., BufferedIOBase]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-}
+_OPENERS = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
 
 
 def from_file(path: Path, options: ReadOptions) -> Sequence[Series | Samples]:
     if not path.is_file():
         raise FileNotFoundError(f"{path}: there is no such file.")
     load = _LOADERS.get(path.suffix.lower(), _text)
-    content = _loaded(path, load)
+    try:
+        _require_size(path.stat().st_size)
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                _require_size(sum(member.file_size for member in archive.infolist()))
+        content = load(path)
+    except MemoryError:
+        raise
+    # Each library has errors of its own for a damaged file.
+    except Exception as error:
+        raise ValueError(f"This {path.suffix} file cannot be read. {error!s:.300}") from None
     if isinstance(content, bytes):
         return series_of(tabular.text_table(content, options.decimal, options.encoding), options)
     if isinstance(content, dict) and load in (tabular.xlsx_sheets, tabular.xls_sheets):
@@ -65,20 +71,6 @@ def from_object(
     return series_of(source, options)
 
 
-def _loaded(path: Path, load: Callable[[Path], object]) -> object:
-    try:
-        _require_size(path.stat().st_size)
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                _require_size(sum(member.file_size for member in archive.infolist()))
-        return load(path)
-    except MemoryError:
-        raise
-    # Each library has errors of its own for a damaged file.
-    except Exception as error:
-        raise ValueError(f"This {path.suffix} file cannot be read. {error!s:.300}") from None
-
-
 def _require_size(size: int) -> None:
     if size > MAX_BYTES:
         raise ValueError(f"It holds over {MAX_BYTES:,} bytes, which is the limit.")
@@ -92,15 +84,13 @@ def _extra(module: str, extra: str) -> ModuleType:
 
 
 def _text(path: Path) -> bytes:
-    opener = _OPENERS.get(path.suffix.lower(), open)
     if path.suffix.lower() == ".zip":
-        archive = zipfile.ZipFile(path)
-        members = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX" not in n]
-        if len(members) != 1:
-            raise ValueError("An archive must hold one file: unpack it, and give the files.")
-        with archive:
+        with zipfile.ZipFile(path) as archive:
+            members = [n for n in archive.namelist() if n[-1] != "/" and "__MACOSX" not in n]
+            if len(members) != 1:
+                raise ValueError("An archive must hold one file: unpack it, and give the files.")
             return archive.read(members[0])
-    with opener(path, "rb") as file:
+    with _OPENERS.get(path.suffix.lower(), io).open(path, "rb") as file:
         content = file.read(MAX_BYTES + 1)
     _require_size(len(content))
     return content

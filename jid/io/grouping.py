@@ -8,13 +8,9 @@ import pandas as pd
 
 from jid.io.cells import MOST_COLUMNS
 from jid.io.columns import Columns, known, median, splits
+from jid.io.names import RUN
 from jid.io.timestamps import holds_times
 
-RUN = re.compile(
-    r"((bio|tech)\w*?)?(run|rep|replicate|repeat|trial|subject|subj|patient|participant|animal"
-    r"|mouse|individual|id|experiment|exp|batch|well|trajectory|traj)s?_?(id|no|nr|num|number)?",
-    re.IGNORECASE,
-)
 # These may also change in the course of one run.
 _GROUP = re.compile(r"(?i)(condition|treatment|group|series|sample|strain)_?(id|no|nr|num|number)?")
 _NAMES = re.compile(

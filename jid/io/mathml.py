@@ -20,13 +20,9 @@ _JOINED = {
     **{libsbml.AST_LOGICAL_AND: "and", libsbml.AST_LOGICAL_OR: "or"},
 }
 _CONSTANTS = {
-    **{
-        libsbml.AST_NAME_TIME: "t",
-        libsbml.AST_CONSTANT_PI: "pi",
-        libsbml.AST_CONSTANT_E: repr(math.e),
-    },
+    **{libsbml.AST_NAME_TIME: "t", libsbml.AST_NAME_AVOGADRO: "6.02214179e23"},
+    **{libsbml.AST_CONSTANT_PI: "pi", libsbml.AST_CONSTANT_E: repr(math.e)},
     **{libsbml.AST_CONSTANT_TRUE: "1", libsbml.AST_CONSTANT_FALSE: "0"},
-    libsbml.AST_NAME_AVOGADRO: "6.02214179e23",
 }
 # By a function's name and its count of arguments.
 _SPELLED = {
@@ -42,8 +38,10 @@ def unsupported(feature: str) -> ValueError:
     return ValueError(f"jid does not support {feature}.")
 
 
-def spelled(identifier: str) -> str:
-    """One that means something else in jid gains an underscore."""
+def spelled(identifier: str, meanings: Mapping[str, str] = {}) -> str:
+    """As among the `meanings`. One that means something else in jid gains an underscore."""
+    if identifier in meanings:
+        return meanings[identifier]
     if not re.fullmatch(r"[A-Za-z_]\w*", identifier, re.ASCII):
         raise ValueError(f"{identifier[:40]!r} is no valid identifier.")
     return f"{identifier}_" if identifier in _TAKEN else identifier
@@ -90,14 +88,13 @@ def text_of(
     if node.isNumber():
         return number_text(node.getValue())
     if kind == libsbml.AST_NAME:
-        return meanings.get(name) or spelled(name)
+        return spelled(name, meanings)
     parts = [text_of(child, meanings, functions, depth + 1) for child in _operands(node)]
     if kind == libsbml.AST_FUNCTION and name in functions:
         function = functions[name]
         names = [function.getArgument(k).getName() for k in range(function.getNumArguments())]
-        text = text_of(
-            function.getBody(), dict(zip(names, parts, strict=True)), functions, depth + 1
-        )
+        arguments = dict(zip(names, parts, strict=True))
+        text = text_of(function.getBody(), arguments, functions, depth + 1)
     elif kind == libsbml.AST_MINUS and len(parts) == 1:
         text = f"(-{parts[0]})"
     elif kind in _JOINED:
@@ -115,11 +112,8 @@ def _operands(node: libsbml.ASTNode) -> list[libsbml.ASTNode]:
     kind, found = node.getType(), list[libsbml.ASTNode]()
     while True:
         children = [node.getChild(k) for k in range(node.getNumChildren())]
-        if (
-            kind not in (libsbml.AST_PLUS, libsbml.AST_TIMES)
-            or not children
-            or children[0].getType() != kind
-        ):
+        chained = kind in (libsbml.AST_PLUS, libsbml.AST_TIMES)
+        if not (chained and children and children[0].getType() == kind):
             return children + found
         node, found = children[0], children[1:] + found
 
@@ -133,14 +127,12 @@ def _call(name: str, parts: list[str]) -> str:
         parts = parts[-1:]
     if (name, len(parts)) in _SPELLED:
         return _SPELLED[name, len(parts)].format(*parts)
+    if name in ("piecewise", "min", "max") and len(parts) == 1:
+        return parts[0]
     if name == "piecewise" and parts:
-        return (
-            f"piecewise({', '.join(parts + ['0'] * (1 - len(parts) % 2))})"
-            if parts[1:]
-            else parts[0]
-        )
+        return f"piecewise({', '.join(parts + ['0'] * (1 - len(parts) % 2))})"
     if name in ("min", "max") and parts:
-        return f"{name}({parts[0]}, {_call(name, parts[1:])})" if parts[1:] else parts[0]
+        return f"{name}({parts[0]}, {_call(name, parts[1:])})"
     if name not in BUILT_IN:
         raise unsupported(f"the function {name!r}")
     return f"{name}({', '.join(parts)})"

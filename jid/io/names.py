@@ -27,8 +27,13 @@ PARTS = {
     "millisecond": "ms|msec|millis|millitm|milliseconds?",
 }
 _MONTHS = "january february march april may june july august september october november december"
-MONTH = "|".join(rf"{name[:3]}(?:{name[3:]}|t)?\b" for name in _MONTHS.split())
+MONTH = "|".join(f"{name[:3]}(?:{name[3:]}|t)?(?![a-z])" for name in _MONTHS.split())
 MONTH_NUMBERS = {name[:3]: number for number, name in enumerate(_MONTHS.split(), 1)}
+RUN = re.compile(
+    r"((bio|tech)\w*?)?(run|rep|replicate|repeat|trial|subject|subj|patient|participant|animal"
+    r"|mouse|individual|id|experiment|exp|batch|well|trajectory|traj)s?_?(id|no|nr|num|number)?",
+    re.IGNORECASE,
+)
 # What pandas and R call the index that they save.
 INDEX = re.compile(r"|Unnamed: [\d.]+|[Ii]ndex|level_0|__index_level_0__|\.\.\.\d+")
 

@@ -7,7 +7,6 @@ seconds, and its readers hand the formulas to SymPy, which evaluates them.
 import importlib.util
 import math
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,22 +20,12 @@ from jid.io.sbml import SbmlModel, read_sbml
 _MAX_YAML_BYTES = 1_000_000
 _BASES = {"lin": 0.0, "log": math.e, "log10": 10.0}
 _FAMILIES = ("normal", "laplace", "lognormal", "loglaplace")
-# Columns that would change the problem, with the values under which they would not.
-_CENSORING = {
-    "censoringType": (),
-    "censoringBounds": (),
-    "measurementCategory": (),
-    "measurementType": ("quantitative", "relative"),
-}
-_OF_VERSION_1 = {
-    **{"preequilibrationConditionId": (), "simulationConditionId": ()},
-    **{
-        "observableTransformation": ("lin",),
-        "objectivePriorType": (),
-        "objectivePriorParameters": (),
-    },
-}
-_OF_VERSION_2 = {"priorDistribution": (), "targetId": ()}
+# Columns that would change the problem, and the values under which they would not.
+_CENSORING = "censoringType censoringBounds measurementCategory measurementType"
+_OF_VERSION_1 = "preequilibrationConditionId simulationConditionId observableTransformation"
+_OF_VERSION_1 += " objectivePriorType objectivePriorParameters"
+_OF_VERSION_2 = "priorDistribution targetId"
+_HARMLESS = {"measurementType": ("quantitative", "relative"), "observableTransformation": ("lin",)}
 
 
 class _Row(dict[str, str]):
@@ -47,9 +36,8 @@ class _Row(dict[str, str]):
         try:
             return default if default is not None and not self[column] else float(self[column])
         except ValueError:
-            raise ValueError(
-                f"The column {column} holds {self[column][:40]!r}, not a number."
-            ) from None
+            cell = self[column][:40]
+            raise ValueError(f"The column {column} holds {cell!r}, not a number.") from None
 
 
 class Parameter(NamedTuple):
@@ -110,8 +98,8 @@ def read_petab_files(path: Path) -> PetabFiles:
 
     def rows(kind: str) -> list[_Row]:
         found = [row for name in index.get(f"{kind}_files") or () for row in _rows(located(name))]
-        for column, harmless in (_CENSORING | (_OF_VERSION_2 if first else _OF_VERSION_1)).items():
-            if any(row[column] not in ("", *harmless) for row in found):
+        for column in f"{_CENSORING} {_OF_VERSION_2 if first else _OF_VERSION_1}".split():
+            if any(row[column] not in ("", *_HARMLESS.get(column, ())) for row in found):
                 raise unsupported(f"the column {column} in a problem of version {2 - first}")
         return found
 
@@ -120,17 +108,14 @@ def read_petab_files(path: Path) -> PetabFiles:
     pairs = ((row["petabEntityId"], row["modelEntityId"]) for row in rows("mapping"))
     aliases = {name: spelled(meant) for name, meant in pairs if meant and meant != name}
     parameters = {
-        aliases.get(row["parameterId"]) or spelled(row["parameterId"]): _parameter(row, first)
-        for row in rows("parameter")
+        spelled(x["parameterId"], aliases): _parameter(x, first) for x in rows("parameter")
     }
     observables = {row["observableId"]: row for row in rows("observable")}
     conditions = _conditions(rows("condition"), first, aliases)
     runs: dict[tuple[str, ...], PetabRun] = {}
     experiments = rows("experiment")
+    columns = _OF_VERSION_1.split()[:2] if first else ["experimentId"]
     for row in rows("measurement"):
-        columns = (
-            ("preequilibrationConditionId", "simulationConditionId") if first else ("experimentId",)
-        )
         if (key := tuple(row[column] for column in columns)) not in runs:
             steps = _steps(key, experiments, first)
             runs[key] = PetabRun(" then ".join(filter(None, key)), _periods(steps, conditions), [])
@@ -153,17 +138,14 @@ def _index(path: Path) -> tuple[dict[str, list[str]], bool]:
         if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(path.read_bytes())):
             raise unsupported("aliases in the YAML file")
         index = yaml.safe_load(path.read_bytes())
-        version = (
-            str(index.get("format_version")).split(".")[0] if isinstance(index, dict) else None
-        )
-        if version not in ("1", "2"):
+        stated = index.get("format_version") if isinstance(index, dict) else None
+        if (version := str(stated).split(".")[0]) not in ("1", "2"):
             raise ValueError("This is no PEtab problem of version 1 or 2.")
         schema = Path(package.origin).with_name("schemas") / f"petab_schema.v{version}.0.0.yaml"
         jsonschema.Draft7Validator(yaml.safe_load(schema.read_bytes())).validate(index)
     except (yaml.YAMLError, RecursionError, jsonschema.ValidationError) as error:
-        raise ValueError(
-            f"This is no valid PEtab problem: {str(error).splitlines()[0][:200]}"
-        ) from None
+        cause = str(error).splitlines()[0][:200]
+        raise ValueError(f"This is no valid PEtab problem: {cause}") from None
     for extension in index.get("extensions") or ():
         raise unsupported(f"the PEtab extension {str(extension)[:40]!r}")
     if version == "2":
@@ -178,16 +160,11 @@ def _index(path: Path) -> tuple[dict[str, list[str]], bool]:
     return files | {"models": files["sbml_files"], "parameter_files": tables}, True
 
 
-def _rows(path: Path) -> Iterable[_Row]:
-    table = pd.read_csv(path, sep="\t", dtype=str, keep_default_na=False, index_col=False).fillna(
-        ""
-    )
-    for cells in table.to_dict("records"):
-        texts = {column.strip(): cell.strip() for column, cell in cells.items()}
-        if any(texts.values()):
-            yield _Row(
-                {column: "" if text.lower() == "nan" else text for column, text in texts.items()}
-            )
+def _rows(path: Path) -> list[_Row]:
+    table = pd.read_csv(path, sep="\t", dtype=str, keep_default_na=False, index_col=False)
+    table = table.fillna("").rename(columns=str.strip).map(str.strip)
+    table = table[(table != "").any(axis=1)].replace("(?i)^nan$", "", regex=True)
+    return list(map(_Row, table.to_dict("records")))
 
 
 def _parameter(row: _Row, first: bool) -> Parameter:
@@ -201,9 +178,8 @@ def _parameter(row: _Row, first: bool) -> Parameter:
     if family and (given or not family.lower().endswith("uniform")):
         base = _BASES.get(row["parameterScale"], 0.0) * family.startswith("parameterScale")
         prior = family.removeprefix("parameterScale"), list(map(float, given.split(";"))), base
-    return Parameter(
-        row.number("nominalValue", math.nan), limits, estimated in ("1", "true"), prior
-    )
+    nominal = row.number("nominalValue", math.nan)
+    return Parameter(nominal, limits, estimated in ("1", "true"), prior)
 
 
 def _observable(row: _Row) -> Observable:
@@ -224,9 +200,7 @@ def _conditions(
         for target, value in cells.items():
             changes = found.setdefault(row["conditionId"], {})
             if target not in ("conditionId", "conditionName"):
-                changes[aliases.get(target) or spelled(target)] = value and petab_text(
-                    value, aliases
-                )
+                changes[spelled(target, aliases)] = value and petab_text(value, aliases)
     return found
 
 
@@ -258,16 +232,12 @@ def _measurement(
         raise ValueError(f"The observable {name!r} is not defined.")
     overrides: dict[str, str] = {}
     for kind in ("observable", "noise"):
-        values = [text.strip() for text in row[f"{kind}Parameters"].split(";") if text.strip()]
-        places = [
-            text.strip() for text in observables[name][f"{kind}Placeholders"].split(";") if text
-        ]
+        cells = row[f"{kind}Parameters"], observables[name][f"{kind}Placeholders"]
+        values, places = ([x.strip() for x in cell.split(";") if x.strip()] for cell in cells)
         if first:
             pattern = rf"\b{kind}Parameter(\d{{1,3}})_{re.escape(name)}\b"
-            count = max(
-                map(int, re.findall(pattern, observables[name][f"{kind}Formula"])), default=0
-            )
-            places = [f"{kind}Parameter{k + 1}_{name}" for k in range(count)]
+            numbers = map(int, re.findall(pattern, observables[name][f"{kind}Formula"]))
+            places = [f"{kind}Parameter{k + 1}_{name}" for k in range(max(numbers, default=0))]
         if len(values) != len(places):
             raise ValueError(
                 f"A measurement of {name} has {len(values)} {kind}Parameters for {len(places)}."

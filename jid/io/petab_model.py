@@ -45,9 +45,8 @@ def translated(files: PetabFiles) -> Translated:
     symbols, sensors = _Symbols(files), _Sensors(files)
     equations, known = symbols.equations()
     equations += sensors.equations
-    used = set(
-        plain_names(text.replace("=", ",") for text in [*equations, *sensors.observe.values()])
-    )
+    texts = [*equations, *sensors.observe.values()]
+    used = set(plain_names(text.replace("=", ",") for text in texts))
     inputs = tuple(n for n in (*symbols.stepped, _CHANGE, *sensors.columns) if n in used)
     runs, steady = [], list[dict[str, float] | None]()
     for place, run in enumerate(files.runs):
@@ -59,9 +58,8 @@ def translated(files: PetabFiles) -> Translated:
             columns[name][0] = np.nan_to_num(columns[name][0], nan=1.0)
         runs.append(Series(np.array([row["t"] for row in rows]), columns, run.label))
         steady.append(None if before is None else {n: x for n, x in before.items() if n in used})
-    return Translated(
-        equations, sensors.observe, inputs, sensors.noise, runs, known | sensors.known, steady
-    )
+    known |= sensors.known
+    return Translated(equations, sensors.observe, inputs, sensors.noise, runs, known, steady)
 
 
 def _require_targets(files: PetabFiles) -> None:
@@ -70,7 +68,7 @@ def _require_targets(files: PetabFiles) -> None:
     texts = {text for _, text in changes}
     texts |= {x for run in files.runs for each in run.measurements for x in each.overrides.values()}
     texts |= {text for each in files.observables.values() for text in (each.formula, each.noise)}
-    used = {files.aliases.get(n) or spelled(n) for n in names_behind(" ".join(texts), {})}
+    used = {spelled(n, files.aliases) for n in names_behind(" ".join(texts), {})}
     if stray := {name for name, text in changes if text} - files.model.names - used:
         raise ValueError(f"A condition sets {min(stray)}, which no model or formula has.")
 
@@ -79,31 +77,25 @@ class _Symbols:
     """The part that each name of the model plays."""
 
     def __init__(self, files: PetabFiles) -> None:
-        self.files, self.model, runs = files, files.model, files.runs
-        model, self.changes = files.model, dict[str, int]()
+        model, runs = files.model, files.runs
+        self.files, self.model, self.changes = files, model, dict[str, int]()
         self.initial = {n: x for n, x in model.initial.items() if n not in files.parameters}
         self.targets = {n for run in runs for x in run.periods for n, v in x.changes.items() if v}
         if ruled := (self.targets | set(files.parameters)) & set(model.rules):
             raise unsupported(f"setting {min(ruled)}, which an assignment rule gives")
-        moving = {*model.rates, *(name for event in model.events for name in event.changes)}
+        self.moving = moving = {*model.rates, *(n for event in model.events for n in event.changes)}
         if moved := moving & set(files.parameters):
             raise unsupported(f"{min(moved)} in the parameter table, since the model changes it")
-        self.moving = moving
         later: dict[str, list[str]] = {n: [] for run in runs for x in self._later(run) for n in x}
         for run, name in ((run, name) for run in runs for name in later):
-            later[name] += [
-                self._first(run, name),
-                *(x[name] for x in self._later(run) if name in x),
-            ]
+            later[name].append(self._first(run, name))
+            later[name] += [changes[name] for changes in self._later(run) if name in changes]
         numeric = (n for n, texts in later.items() if None not in map(_number, texts))
         self.stepped = [name for name in numeric if name not in moving]
         self.states = moving | (set(later) - set(self.stepped))
         # A constant that starts from something that moves must keep that value.
-        while more := {
-            n
-            for n in self.initial.keys() - self.states
-            if self._varies(self.initial[n]) and n not in (*model.rules, *self.stepped)
-        }:
+        fixed = self.initial.keys() - {*model.rules, *self.stepped}
+        while more := {name for name in fixed - self.states if self._varies(self.initial[name])}:
             self.states |= more
         for name, volume in model.volumes.items():
             if name not in model.rules and volume in model.rules and self._varies(volume):
@@ -112,20 +104,15 @@ class _Symbols:
     def equations(self) -> tuple[list[str], dict[str, list[str | float | None]]]:
         """With what is known of each run."""
         model, runs, known = self.model, self.files.runs, dict[str, list[str | float | None]]()
-        states = [
-            n for n in dict.fromkeys([*model.rates, *sorted(self.states)]) if n in self.states
-        ]
+        states = list(dict.fromkeys([*model.rates, *sorted(self.states)]))
         found = [f"dt({name}) = {model.rates.get(name, 0)}" for name in states]
         found += [f"{name} = {text}" for name, text in model.rules.items()]
         taken = {*states, *model.rules, *self.stepped}
         found += [f"{n} = {x}" for n, x in self.initial.items() if n not in taken | self.targets]
         for name in (*states, *sorted(self.targets - taken)):
-            own = self.initial.get(name)
-            if own is not None:
+            if (own := self.initial.get(name)) is not None:
                 found.append(f"{name}__initial = {own}")
-            texts = [
-                run.periods[0].changes.get(name) or (own and f"{name}__initial") for run in runs
-            ]
+            texts = (x.periods[0].changes.get(name) or (own and f"{name}__initial") for x in runs)
             known[f"{name}(0)" if name in states else name] = list(texts)
         for run in runs:
             self.rows(run)
@@ -146,9 +133,7 @@ class _Symbols:
         levels = {name: _number(self._first(run, name)) or 0.0 for name in self.stepped}
         rows = [levels | {"t": run.periods[0].time, _CHANGE: 0.0}]
         for period, changes in zip(run.periods[1:], self._later(run), strict=True):
-            levels |= {
-                name: _number(text) or 0.0 for name, text in changes.items() if name in levels
-            }
+            levels |= {name: _number(x) or 0.0 for name, x in changes.items() if name in levels}
             if text := _assignments(pair for pair in changes.items() if pair[0] not in levels):
                 number = self.changes.setdefault(text, len(self.changes) + 1)
                 rows.append(levels | {"t": period.time, _CHANGE: number})
@@ -177,9 +162,8 @@ class _Symbols:
         return found
 
     def _varies(self, text: str) -> bool:
-        return not names_behind(text, self.model.rules).isdisjoint(
-            {"t", *self.states, *self.stepped}
-        )
+        moving = {"t", *self.states, *self.stepped}
+        return not moving.isdisjoint(names_behind(text, self.model.rules))
 
 
 def _assignments(changes: Iterable[tuple[str, str]]) -> str:
@@ -205,11 +189,9 @@ class _Sensors:
             variants: dict[str, dict[str, int]] = {}
             by_time: dict[float, list[dict[str, float]]] = {}
             for each in run.measurements:
-                names = str(
-                    [x for n, x in each.overrides.items() if (each.observable, n) in self.named]
-                )
+                names = [x for n, x in each.overrides.items() if (each.observable, n) in self.named]
                 seen = variants.setdefault(each.observable, {})
-                cells = self._cells(each, seen.setdefault(names, len(seen)), number)
+                cells = self._cells(each, seen.setdefault(str(names), len(seen)), number)
                 rows = by_time.setdefault(each.time, [])
                 if (row := next((x for x in rows if x.keys().isdisjoint(cells)), None)) is None:
                     rows.append(row := {"t": each.time})

@@ -1,11 +1,10 @@
 """`read`, and the runs in a user's data: `Samples`, `NodalFields`, DataFrames or files."""
 
-import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
 
 # By name, since pandas and xarray are imported only when needed.
 _TABLES = "DataFrame", "Dataset", "DataArray"
+Run = TypeVar("Run", Series, Samples)
 
 
 def read(
@@ -77,8 +77,7 @@ def read(
 
 def read_samples(source: object, options: ReadOptions) -> list[Samples]:
     """As `read`, but always a list."""
-    with _naming(source):
-        return [run.samples() if isinstance(run, Series) else run for run in _runs(source, options)]
+    return _runs(source, options, lambda run: run.samples() if isinstance(run, Series) else run)
 
 
 def read_series(
@@ -94,14 +93,15 @@ def read_series(
         if isinstance(source, Series | Samples):
             found.append(_as_series(source))
             continue
-        with _naming(source):
-            runs = [_as_series(run) for run in _runs(source, options)]
+        runs = _runs(source, options, _as_series)
         wanted = [*_names_among(texts), *(found[0].columns if found else ())]
         found += [run._replace(columns=_renamed(run.columns, ["t"], wanted)) for run in runs]
     return found
 
 
-def _runs(source: object, options: ReadOptions) -> Sequence[Series | Samples]:
+def _runs(
+    source: object, options: ReadOptions, convert: Callable[[Series | Samples], Run]
+) -> list[Run]:
     # pandas takes a third of a second to import.
     from jid.io import formats
 
@@ -110,19 +110,10 @@ def _runs(source: object, options: ReadOptions) -> Sequence[Series | Samples]:
         raise TypeError(
             f"read takes a path, a DataFrame or an xarray object, not {type(source).__name__}."
         )
-    if isinstance(source, str | os.PathLike):
-        return formats.from_file(Path(source), options)
-    return formats.from_object(source, options)
-
-
-@contextlib.contextmanager
-def _naming(source: object) -> Iterator[None]:
-    """Errors start with the file's path."""
     if not isinstance(source, str | os.PathLike):
-        yield
-        return
+        return list(map(convert, formats.from_object(source, options)))
     try:
-        yield
+        return list(map(convert, formats.from_file(Path(source), options)))
     except MemoryError:
         raise ValueError(f"{source}: It does not fit in memory. Save a part of it.") from None
     except (ValueError, TypeError) as error:

@@ -65,21 +65,17 @@ def read_sbml(path: Path) -> SbmlModel:
         law, name = reaction.getKineticLaw(), spelled(reaction.getId())
         own = law.getListOfLocalParameters() if model.getLevel() > 2 else law.getListOfParameters()
         rules[name] = text(law, {each.getId(): number_text(each.getValue()) for each in own})
-        for sign, side in (
-            ("-", reaction.getListOfReactants()),
-            ("+", reaction.getListOfProducts()),
-        ):
+        sides = reaction.getListOfReactants(), reaction.getListOfProducts()
+        for sign, side in zip("-+", sides, strict=True):
             for part in side:
-                count = spelled(part.getId()) if part.isSetId() else None
-                stated = part.getStoichiometry()
-                stated = (
-                    text(part.getStoichiometryMath())
-                    if part.isSetStoichiometryMath()
-                    else number_text(1.0 if math.isnan(stated) else stated)
-                )
-                if count:
-                    initial.setdefault(count, stated)
-                flows.setdefault(part.getSpecies(), []).append(f"{sign} {count or stated}*{name}")
+                size = part.getStoichiometry()
+                count = number_text(1.0 if math.isnan(size) else size)
+                if part.isSetStoichiometryMath():
+                    count = text(part.getStoichiometryMath())
+                if part.isSetId():
+                    initial.setdefault(spelled(part.getId()), count)
+                    count = spelled(part.getId())
+                flows.setdefault(part.getSpecies(), []).append(f"{sign} {count}*{name}")
     for species in model.getListOfSpecies():
         name, volume = spelled(species.getId()), volumes.get(spelled(species.getId()))
         if name in rules or name in rates or species.getConstant():
@@ -131,7 +127,7 @@ def names_behind(text: str, rules: Mapping[str, str]) -> set[str]:
 def _initial(model: libsbml.Model) -> tuple[dict[str, str], dict[str, str]]:
     values = {x.getId(): x.getValue() for x in model.getListOfParameters() if x.isSetValue()}
     values |= {
-        x.getId(): x.getSize() if x.isSetSize() else 1.0 for x in model.getListOfCompartments()
+        x.getId(): x.getSize() if x.isSetSize() else 1 for x in model.getListOfCompartments()
     }
     initial = {spelled(n): number_text(x) for n, x in values.items() if not math.isnan(x)}
     volumes = {}
@@ -140,20 +136,17 @@ def _initial(model: libsbml.Model) -> tuple[dict[str, str], dict[str, str]]:
         point = model.getCompartment(species.getCompartment()).getSpatialDimensionsAsDouble() == 0
         if not (amount := species.getHasOnlySubstanceUnits() or point):
             volumes[name] = volume
-        if species.isSetInitialConcentration() and not math.isnan(
-            species.getInitialConcentration()
-        ):
-            initial[name] = number_text(species.getInitialConcentration()) + f"*{volume}" * amount
-        elif species.isSetInitialAmount() and not math.isnan(species.getInitialAmount()):
-            initial[name] = number_text(species.getInitialAmount()) + f"/{volume}" * (not amount)
+        level, total = species.getInitialConcentration(), species.getInitialAmount()
+        if species.isSetInitialConcentration() and not math.isnan(level):
+            initial[name] = number_text(level) + f"*{volume}" * amount
+        elif species.isSetInitialAmount() and not math.isnan(total):
+            initial[name] = number_text(total) + f"/{volume}" * (not amount)
     return initial, volumes
 
 
 def _require_supported(document: libsbml.SBMLDocument, model: libsbml.Model) -> None:
     packages = [document.getPlugin(k).getPackageName() for k in range(document.getNumPlugins())]
-    packages += [
-        document.getUnknownPackagePrefix(k) for k in range(document.getNumUnknownPackages())
-    ]
+    packages += map(document.getUnknownPackagePrefix, range(document.getNumUnknownPackages()))
     for package in packages:
         # Level 2 has no packages, and level 3 lists its own core mathematics among them.
         needed = document.getLevel() > 2 and document.getPackageRequired(package)

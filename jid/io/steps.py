@@ -31,9 +31,8 @@ def names_step(cell: str) -> bool:
 
 def step_in(settings: pd.DataFrame, number: Callable[[str], float]) -> float | None:
     """From a setting whose value is next to or under its name, if its size and unit are sure."""
-    cells = np.pad(
-        np.where(settings.isna(), "", settings.to_numpy(str)), ((0, 1), (0, 4)), constant_values=""
-    )
+    cells = np.where(settings.isna(), "", settings.to_numpy(str))
+    cells = np.pad(cells, ((0, 1), (0, 4)), constant_values="")
     for (row, column), cell in np.ndenumerate(cells):
         name, *inline = re.split("[=:,;]", cell, maxsplit=1)
         if not (setting := _NAME.fullmatch(short_names([name])[0])):
@@ -77,6 +76,5 @@ def _step(size: float, unit: str, setting: re.Match[str]) -> float | None:
     # Nobody waits for a kilosecond: kS and MS are a rate's thousands and millions of samples.
     if seconds is None or (parts and power > 0 and not parts["rate"]):
         return None
-    return float(
-        seconds / (size * 10**power) if parts and parts["rate"] else seconds * size * 10**power
-    )
+    scaled = size * 10.0**power
+    return seconds / scaled if parts and parts["rate"] else seconds * scaled

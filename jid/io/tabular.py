@@ -83,10 +83,8 @@ def text_table(content: bytes, decimal: str | None, encoding: str | None = None)
             grid[long] = rows(first, dtype=object)[long]
         return grid
 
-    comments = (
-        _COMMENT.findall(whole[: whole.find(f"\n{lines[len(lines) // 2]}")])[-2:] if lines else []
-    )
-    remarks = [c.lstrip('#/% \t"').rstrip('",;| \t') for c in comments]
+    above = whole[: whole.find(f"\n{lines[len(lines) // 2]}")] if lines else ""
+    remarks = [c.lstrip('#/% \t"').rstrip('",;| \t') for c in _COMMENT.findall(above)[-2:]]
     headers = [remark.split(mark) for remark in remarks for mark in (separator, None)]
     return table_in(rows(nrows=EXAMINED_ROWS, dtype=object), decimal, separator, headers, body)
 
@@ -173,11 +171,9 @@ def sheet_table(sheets: Sheets, wanted: str | None, decimal: str | None) -> pd.D
     tables, failures = {}, {}
     for name in [wanted] if wanted else [name for name in sheets if sheets[name][0]]:
         rows = sheets[name][1]
-        grid = pd.DataFrame(
-            list(rows.values()), pd.Index(rows, name="Row"), dtype=object
-        ).sort_index(axis=1)
+        grid = pd.DataFrame(list(rows.values()), pd.Index(rows, name="Row"), dtype=object)
         try:
-            tables[name] = table_in(grid, decimal)
+            tables[name] = table_in(grid.sort_index(axis=1), decimal)
         except ValueError as error:
             failures[len(rows)] = error
     long = [name for name, table in tables.items() if len(table) >= MIN_SAMPLES] or list(tables)
@@ -192,9 +188,9 @@ def xls_sheets(path: Path) -> Sheets:
     import xlrd
 
     def values(row: list[xlrd.sheet.Cell]) -> dict[int, object]:
-        cells = {k: cell for k, cell in enumerate(row) if cell.ctype != xlrd.XL_CELL_ERROR}
+        read = {xlrd.XL_CELL_DATE: _days, xlrd.XL_CELL_ERROR: lambda _: None}
         return {
-            k: _days(c.value) if c.ctype == xlrd.XL_CELL_DATE else c.value for k, c in cells.items()
+            k: read[c.ctype](c.value) if c.ctype in read else c.value for k, c in enumerate(row)
         }
 
     book = xlrd.open_workbook(path, logfile=io.StringIO())
@@ -211,10 +207,8 @@ def xlsx_sheets(path: Path) -> Sheets:
         elif cell.column > MOST_COLUMNS:
             raise ValueError(f"Cell {cell.coordinate} is too far out. {_TOO_WIDE}")
         elif cell.data_type != "e":
-            timed = cell.data_type == "n" and cell.is_date
-            rows.setdefault(cell.row, {})[cell.column - 1] = (
-                _days(cell.value) if timed else cell.value
-            )
+            value = _days(cell.value) if cell.data_type == "n" and cell.is_date else cell.value
+            rows.setdefault(cell.row, {})[cell.column - 1] = value
     for sheet, cell in _cells(path, stored=False) if blank else ():
         if cell.data_type == "f" and (sheet.title, cell.coordinate) in blank:
             raise ValueError(
