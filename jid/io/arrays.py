@@ -32,7 +32,8 @@ def runs_among(stored: Mapping[str, object], options: ReadOptions) -> list[Serie
     # Groups such as run1 and run2, and the elements of an array of structures, are runs.
     runs = {path: match[0] for path in found if (match := _RUN_GROUP.match(path))}
     timed = [group for path, group in runs.items() if np.squeeze(found[path]).ndim]
-    if len(groups := sorted(set(timed), key=_in_counting_order)) > 1:
+    padded = {group: re.sub(r"\d+", lambda number: number[0].zfill(20), group) for group in timed}
+    if len(groups := sorted(padded, key=padded.__getitem__)) > 1:
         parts = ({p: a for p, a in found.items() if runs.get(p, run) == run} for run in groups)
         return [run for part in parts for run in runs_among(part, options)]
     # An array in a group or a structure goes by its own name, unless another has that too.
@@ -59,10 +60,6 @@ def runs_among(stored: Mapping[str, object], options: ReadOptions) -> list[Serie
     return [run._replace(columns=run.columns | parameters) for run in series_of(table, options)]
 
 
-def _in_counting_order(path: str) -> list[str | int]:
-    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path)]
-
-
 def _fields(arrays: dict[str, np.ndarray], options: ReadOptions) -> Samples | None:
     """On the grid of the largest array that the axes fit, if there is one."""
     axes = options.axes or ()
@@ -75,7 +72,8 @@ def _fields(arrays: dict[str, np.ndarray], options: ReadOptions) -> Samples | No
         return bool(matching(name, axes) or _AXIS.fullmatch(name) or name == options.time)
 
     arrays = {n: _unmeshed(a) if is_axis(n) else a for n, a in arrays.items()}
-    vectors = [n for n, a in arrays.items() if a.ndim == 1 and _runs_one_way(a)]
+    pairs = {name: (a[:-1], a[1:]) for name, a in arrays.items() if a.ndim == 1}
+    vectors = [name for name, (a, b) in pairs.items() if (a < b).all() or (a > b).all()]
     labels = {label(n): n for n in vectors if axes or is_axis(n)}
     lengths = {axis: len(arrays[name]) for axis, name in labels.items()}
     if axes:
@@ -106,10 +104,6 @@ def _fields(arrays: dict[str, np.ndarray], options: ReadOptions) -> Samples | No
         {axis: np.sort(values) for axis, values in grid.items()},
         {name: field[ways] for name, field in spread.items() if field is not None},
     )
-
-
-def _runs_one_way(vector: np.ndarray) -> bool:
-    return bool((vector[1:] > vector[:-1]).all() or (vector[1:] < vector[:-1]).all())
 
 
 def _unmeshed(array: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -54,7 +55,7 @@ def table_in(
     footer = (bare.count(axis=1) == 1) & (bare.index > values.last_valid_index())
     values = values.drop(bare.index[footer | ~bare.map(is_value).any(axis=1)])
     for place in values:
-        values[place] = _or_text(values[place], body[place], header.get(place, place + 1))
+        values[place] = or_text(values[place], body[place], header.get(place, place + 1))
     values = values.dropna(axis=1, how="all")
 
     def number(word: str) -> float:
@@ -83,17 +84,7 @@ def table_in(
     return values.loc[:, : header.index[-1]].rename(columns=lambda place: header.get(place, ""))
 
 
-def numbers_in(cells: pd.Series) -> pd.Series:
-    """A DataFrame's column, which a mark such as "." for a missing value may have left as text."""
-    if pd.api.types.infer_dtype(cells) not in ("string", "mixed", "mixed-integer"):
-        return cells
-    if not cells[:EXAMINED_ROWS].map(pd.api.types.is_scalar).all():
-        return cells
-    values = pd.to_numeric(cells.astype(object), "coerce")
-    return _or_text(values, cells, cells.name) if values.count() else cells
-
-
-def _or_text(values: pd.Series, cells: pd.Series, name: object) -> pd.Series:
+def or_text(values: pd.Series, cells: pd.Series, name: object) -> pd.Series:
     """The `values` that were read from the `cells`, unless those are mostly text."""
     known = values.notna()
     unread = cells[known.index[~known]].map(_plain).dropna()
@@ -113,7 +104,7 @@ def _or_text(values: pd.Series, cells: pd.Series, name: object) -> pd.Series:
 
 
 def _plain(cell: object) -> object:
-    cell = " ".join(cell.split()) if isinstance(cell, str) else cell
+    cell = unicodedata.normalize("NFC", " ".join(cell.split())) if isinstance(cell, str) else cell
     return None if str(cell).lower() in MISSING else cell
 
 
@@ -192,9 +183,11 @@ def _values(cells: pd.Series, mark: str) -> pd.Series:
 
 
 def _numbers(words: pd.Series, mark: str) -> pd.Series:
-    other, words = ".,".replace(mark, ""), words.astype(object).str.normalize("NFKC")
+    # Wide digits are plain ones, but raised digits are not.
+    words = words.astype(object).str.replace("[¹²³⁰-⁹]", "^", regex=True).str.normalize("NFKC")
     # Spreadsheets may write a negative number as (1.5) or 1.5-.
     words = words.str.replace(r"^\((\d[\d.,]*)\)$|^(\d[\d.,]*)-$", r"-\1\2", regex=True)
+    other = ".,".replace(mark, "")
     groups = rf"[{other} '’]"
     grouped = words.str.fullmatch(rf"[-+−]?[1-9]\d?\d?(?:{groups}\d{{3}})+(?:[{mark}]\d*)?")
     words = words.mask(grouped, words[grouped].str.replace(groups, "", regex=True))

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ from jid.io import dates
 from jid.io.columns import Columns, known, median, splits
 from jid.io.dates import DAY, SECONDS, fits
 from jid.io.digits import of_digits
+from jid.io.grouping import runs_in
 from jid.io.names import INDEX, PARTS, RUN, TIME_NAMES
 from jid.io.options import ReadOptions
 from jid.io.timestamps import elapsed, holds_times
@@ -19,7 +20,7 @@ from jid.runtime.messages import few
 from jid.samples.line import MIN_SAMPLES
 
 _TEMPERATURE = re.compile(r"[°℃]|[(\[](deg)? ?[CKF][)\]]")
-_DATE_OR_CLOCK = re.compile("date|datum|time|zeit|yyyymmdd|hhmm(ss)?", re.I)
+_STAMP = re.compile("date|datum|time|zeit|yyyymmdd|hhmm(ss)?", re.I)
 # The parts that make a date, the surest first.
 _CALENDARS = "year month day, year ordinal, year week, year month, year quarter, ordinal, month day"
 
@@ -84,9 +85,8 @@ def time_column(table: Columns, step: float | None, options: ReadOptions) -> str
 def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarray, list[str]]:
     """The time of each row, and the columns that give it."""
     numbers, parts = table.numbers, _parts(table, options)
-    others = [n for n in table.others if holds_times(table[n]) and not RUN.fullmatch(n)]
-    others += filter(_DATE_OR_CLOCK.fullmatch, numbers)
-    others = [other for other in table.headers if other in others and other != name]
+    others = [n for n in table.headers if n != name and not RUN.fullmatch(n)]
+    others = [n for n in others if (_STAMP.fullmatch(n) if n in numbers else holds_times(table[n]))]
     dated = bool({"day", "ordinal"} & {*parts}) or any(
         ":" not in str(table[other].dropna().iloc[:1].tolist()) for other in others
     )
@@ -106,15 +106,19 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
     def stamps() -> Iterator[tuple[np.ndarray, list[str]]]:
         return ((seconds, [other]) for other in others if (seconds := decoded(other)) is not None)
 
+    def calendars() -> Iterator[tuple[np.ndarray, list[str]]]:
+        for calendar in (x for x in map(str.split, _CALENDARS.split(",")) if {*x} <= {*parts}):
+            days = dates.days_of({part: numbers[parts[part]] for part in calendar}, options.year)
+            yield DAY * dates.since_first(days), [parts[part] for part in calendar]
+
     own = decoded(name)
-    plain = table.counts.get(name, numbers.get(name, np.zeros(0))), [name]
     if own is None and (options.time or options.time_format or name not in parts.values()):
-        return plain
+        return (numbers | table.counts)[name], [name]
     # A time is a sum: whole days, a clock within the day, and whatever finer parts those lack.
-    times, used = (0.0 * numbers[name], []) if own is None else (own, [name])
+    times, used = (0.0 * numbers[name], []) if own is None else (own.copy(), [name])
     if own is None or not (own >= DAY).any():
         days = (pair for pair in stamps() if not splits(pair[0], DAY))
-        date, columns = next(days, None) or _calendar(numbers, parts, options.year)
+        date, columns = next(itertools.chain(days, calendars()), (0, []))
         times, used = times + date, [*columns, *used]
     if used and not splits(times, DAY):
         clocks = (pair for pair in stamps() if splits(pair[0], DAY) and np.nanmax(pair[0]) < DAY)
@@ -128,14 +132,19 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
         if part == "hour" or not used or parts.get(larger) in used or refines:
             times, used = times + SECONDS[part] * numbers[parts[part]], [*used, parts[part]]
     if own is None and (name not in used or len(used) < 2 or table[used[0]].is_unique):
-        return plain
+        return (numbers | table.counts)[name], [name]
     for row in np.flatnonzero(np.isnan(times) & table[name].notna()):
         cells = " ".join(str(table[column][row]).removesuffix(".0") for column in used)
         raise ValueError(
             f"{table.place(row)}: cannot read the time {cells[:40]!r}. Correct it, or give the "
             "layout of the times with --time-format."
         )
-    return dates.since_first(dates.carried(times)).round(9), used
+    # A clock passes midnight within a run, and not where the next one starts.
+    most, labels = len(times) / 4, list(map(table.named, options.run_columns))
+    labels += [n for n in filter(RUN.fullmatch, table.headers) if table[n].nunique() <= most]
+    for rows in runs_in(table, labels).values():
+        times[rows] = dates.carried(times[rows])
+    return dates.since_first(times).round(9), used
 
 
 def _parts(table: Columns, options: ReadOptions) -> dict[str, str]:
@@ -163,12 +172,10 @@ def _parts_by_place(table: Columns, day_first: bool | None) -> dict[str, str]:
     if len(fields) < 3 or any(map(splits, fields)) or max(fields[0][0], fields[2][0]) < 1_800:
         return {}
     readings = dates.readings_of(fields, dates.orders_for(fields[0], day_first))
-    for order, days in list(readings.items()):
-        # Readings near 2000 may pass for years, but then the dates turn back or leap.
-        steps = np.diff(pd.unique(days))
-        if np.isnan(days).any() or not dates.runs_one_way(steps) or (abs(steps) >= 365).any():
-            del readings[order]
-    if not readings:
+    # Readings near 2000 may pass for years, but then the dates turn back or leap.
+    steps = {order: np.diff(pd.unique(x), prepend=x[0]) for order, x in readings.items()}
+    orders = [order for order, x in steps.items() if dates.runs_one_way(x) and abs(x).max() < 365]
+    if not (readings := {order: readings[order] for order in orders}):
         return {}
     order = dates.likeliest(readings, 0, " ".join(f"{field[0]:g}" for field in fields))
     found = dict(zip(order.split(), names, strict=False))
@@ -178,14 +185,3 @@ def _parts_by_place(table: Columns, day_first: bool | None) -> dict[str, str]:
             break
         found[part] = name
     return found
-
-
-def _calendar(
-    numbers: Mapping[str, np.ndarray], parts: Mapping[str, str], year: int | None
-) -> tuple[np.ndarray | float, list[str]]:
-    """The seconds to each row's date, and the columns that give it."""
-    for calendar in map(str.split, _CALENDARS.split(",")):
-        if all(part in parts for part in calendar):
-            days = dates.days_of({part: numbers[parts[part]] for part in calendar}, year)
-            return DAY * dates.since_first(days), [parts[part] for part in calendar]
-    return 0, []

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from jid.io.cells import EXACT
+from jid.io.cells import EXACT, or_text
 from jid.io.names import MONTH_NUMBERS, PARTS, matching, short_names
 from jid.runtime.messages import few
 
+_TEXT = "string", "mixed", "mixed-integer"
 _NUMBERS = "boolean", "integer", "decimal", "floating", "mixed-integer-float"
 # Spectral solvers leave an imaginary part below this share of the real one.
 _NEGLIGIBLE = 1e-4
@@ -31,7 +32,8 @@ class Columns:
         given = [str(header) if self.labelled else "" for header in table.columns]
         for name, header, (_, cells) in zip(short_names(given), given, table.items(), strict=True):
             if isinstance(cells.dtype, pd.ArrowDtype):
-                cells = cells.array.__arrow_array__().to_pandas(integer_object_nulls=True)
+                plain = cells.array.__arrow_array__().to_pandas(integer_object_nulls=True)
+                cells = plain.set_axis(table.index).rename(header)
             self.headers |= dict.fromkeys(self._add(name, cells), header)
         if not self.headers or table.empty:
             raise ValueError("The table is empty.")
@@ -39,6 +41,11 @@ class Columns:
     def _add(self, name: str, cells: pd.Series) -> list[str]:
         """Returns the names of the columns that the cells make."""
         kind = pd.api.types.infer_dtype(cells)
+        if kind == "mixed" and not cells.map(pd.api.types.is_scalar).all():
+            return []
+        # A mark such as "." for a missing value may have left a DataFrame's numbers as text.
+        if kind in _TEXT and (numbers := pd.to_numeric(cells.astype(object), "coerce")).count():
+            kind = pd.api.types.infer_dtype(cells := or_text(numbers, cells, cells.name))
         if kind == "integer" and cells.count() and abs(cells.dropna().iloc[-1]) > EXACT:
             whole = cells.astype("Int64")
             self.counts[name] = (whole - whole.min()).to_numpy(float, na_value=np.nan)
@@ -47,8 +54,6 @@ class Columns:
             array = cells.to_numpy(given if given.kind in "fc" else float, na_value=np.nan)
             self.numbers |= (parts := real_parts(name, array))
             return list(parts)
-        if kind == "mixed" and not cells.map(pd.api.types.is_scalar).all():
-            return []
         cells, before = cells.reset_index(drop=True), next(reversed(self.headers), "")
         if cells.dtype.kind == "O" and 0 < cells.nunique() <= len(MONTH_NUMBERS):
             words = cells.dropna().astype(str).str.lower()

@@ -1,7 +1,6 @@
 """The calendar: from the fields of dates, such as their months and days, to days."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeVar
 
 import numpy as np
 
@@ -17,7 +16,6 @@ RANGES = {
 }
 # As a year, this allows any that has all of the dates.
 ANY_YEAR = 0
-Key = TypeVar("Key")
 
 
 def fits(field: str, values: np.ndarray, open_ended: bool = False) -> bool:
@@ -56,7 +54,7 @@ def _without_years(fields: Mapping[str, np.ndarray], year: int | None) -> np.nda
     places = 31 * fields["month"] + fields.get("day", 0)
     passed = since_first(carried(places, 12 * 31) - places) / (12 * 31)
     firsts = [year] if year else range(2001, 2005)
-    readings = _fullest({x: days_of({**fields, "year": x + passed}) for x in firsts}).values()
+    readings = _fullest({str(x): days_of({**fields, "year": x + passed}) for x in firsts}).values()
     even = [days for days in readings if len({*np.diff(np.unique(known(days)))}) == 1]
     if year is None and _differ(even or readings):
         raise ValueError(
@@ -79,11 +77,12 @@ def likeliest(readings: Mapping[str, np.ndarray], clock: np.ndarray | float, exa
     span = {order: np.fmax.reduce(since_first(days)) for order, days in readings.items()}
     others = [n for n in others if n != "year month day" or span[n] < span[first] / 2]
     if _differ(readings[order] for order in (first, *others)):
+        third = ". For the year, give --time-format, as in '%y-%m-%d'" * (
+            "year month day" in others
+        )
         raise ValueError(
             f"Dates such as {example!r} may start with the day or the month: say which, with "
-            "--day-first or --month-first."
-            + " If they start with the year, give --time-format, as in '%y-%m-%d'."
-            * ("year month day" in others)
+            f"--day-first or --month-first{third}."
         )
     return first
 
@@ -94,7 +93,7 @@ def orders_for(first: np.ndarray, day_first: bool | None) -> list[str]:
     return [*orders.values()] if day_first is None or (first > 99).any() else [orders[day_first]]
 
 
-def _fullest(readings: Mapping[Key, np.ndarray]) -> dict[Key, np.ndarray]:
+def _fullest(readings: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     most = max(len(known(days)) for days in readings.values())
     return {key: days for key, days in readings.items() if len(known(days)) == most}
 

@@ -87,13 +87,9 @@ def _evident(numbers: np.ndarray, header: str) -> str:
     named = dated and "." not in best and calendar
     if alone and (steadier or named or best in ("yyyymmdd", "yyyymmddhhmm", "yyyymmddhhmmss")):
         return best
-    if not dated:
-        alike = np.allclose(plain, steps[best])
-    elif "." in best:
-        alike = bool((plain > 1 - 1e-6).all())
-    else:
-        # Numbers that keep pace with the dates count them rightly, in a unit of their own.
-        alike = unevenness(steps[best] / plain) == 0
+    # Numbers that keep pace with the dates count them rightly, in a unit of their own.
+    paced = (plain > 1 - 1e-6).all() if "." in best else unevenness(steps[best] / plain) == 0
+    alike = paced if dated else np.allclose(plain, steps[best])
     # Uneven times have no leaps to see, but plain ones would not always stop short of 60.
     digits = (numbers * (100 if "." in best else 1)).round()
     ends = np.unique(digits[digits >= 100] % 100)

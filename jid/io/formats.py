@@ -17,7 +17,6 @@ import scipy.io
 
 from jid.io import tabular
 from jid.io.arrays import MOST_NUMBERED, runs_among
-from jid.io.cells import numbers_in
 from jid.io.datasets import hdf5_arrays, hdf5_datasets, runs_of_xarray
 from jid.io.options import ReadOptions
 from jid.io.series import Series
@@ -65,8 +64,6 @@ def from_object(
         names = [name or "time" for name in source.index.names]
         source = source.reset_index(names=names, allow_duplicates=True)
     source = source.set_axis(pd.RangeIndex(len(source), name="Row")).infer_objects()
-    for place in (place for place, dtype in enumerate(source.dtypes) if dtype.kind == "O"):
-        source.isetitem(place, numbers_in(source.iloc[:, place]))
     source.attrs = {}
     return series_of(source, options)
 
@@ -96,13 +93,10 @@ def _text(path: Path) -> bytes:
     return content
 
 
-def _npz(path: Path) -> dict[str, object]:
-    with np.load(path, allow_pickle=False) as arrays:
-        return dict(arrays)
-
-
-def _npy(path: Path) -> pd.DataFrame:
-    array = np.load(path, allow_pickle=False)
+def _numpy(path: Path) -> dict[str, object] | pd.DataFrame:
+    with path.open("rb") as file:
+        if not isinstance(array := np.load(file, allow_pickle=False), np.ndarray):
+            return dict(array)
     if array.ndim > 2 or (array.ndim == 2 and min(array.shape) > MOST_NUMBERED):
         raise ValueError("A field needs its axes: save them with it, in a .npz file.")
     return pd.DataFrame(array.T if len(array) < array.shape[-1] else array)
@@ -154,5 +148,5 @@ _LOADERS: dict[str, Callable[[Path], object]] = {
     **dict.fromkeys([".h5", ".hdf5", ".hdf"], _hdf5),
     **dict.fromkeys([".nc", ".nc4", ".cdf"], _netcdf),
     **dict.fromkeys([".parquet", ".pq"], _parquet),
-    **{".xls": tabular.xls_sheets, ".npz": _npz, ".npy": _npy, ".mat": _mat},
+    **{".xls": tabular.xls_sheets, ".npz": _numpy, ".npy": _numpy, ".mat": _mat},
 }

@@ -54,8 +54,7 @@ def grouping_of(
         return name in subjects or 1 < table[name].nunique() <= most
 
     keys = run or [name for name in table.headers if RUN.fullmatch(name) and is_label(name)]
-    groups = [name for name in table.headers if _GROUP.fullmatch(name) and is_label(name)]
-    groups = [] if run else groups
+    groups = [n for n in table.headers if _GROUP.fullmatch(n) and not run and is_label(n)]
     numbers = [name for name in table.numbers if name not in (*keys, *groups, names)]
     texts = [name for name in table.others if name not in (*keys, *groups) and is_label(name)]
     texts = [name for name in texts if not holds_times(table[name])]

@@ -3,11 +3,10 @@
 import re
 
 _SEGMENT = re.compile(r"(?m)((?:^[A-Za-z].*\n)+\*\*\*End_of_Header.*\n(?:[ \t]*\n)*)(X_Value.*)\n")
-_NEEDED = "\nDelta_X", "\nX_Value"
 
 
 def is_labview(text: str) -> bool:
-    return text.startswith("LabVIEW Measurement") and all(key in text for key in _NEEDED)
+    return text.startswith("LabVIEW Measurement") and "\nDelta_X" in text and "\nX_Value" in text
 
 
 def as_one_table(text: str) -> str:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,26 +16,15 @@ _UNITS = re.compile(
 )
 
 
-class TableLayout(NamedTuple):
-    """Of the grid's rows that are not blank.
-
-    Attributes:
-        start: The place of the first row of data.
-        valued: Whether each column holds values.
-        beside: The columns that list settings next to the data.
-    """
-
-    start: int
-    valued: pd.Series
-    beside: list[int]
-
-
 def is_value(cell: object) -> bool:
     return bool(re.match(r"\W{0,3}\d", str(cell)))
 
 
-def layout_of(rows: pd.DataFrame) -> TableLayout:
-    """The lower half of the rows shows what data look like."""
+def layout_of(rows: pd.DataFrame) -> tuple[int, pd.Series, list[int]]:
+    """The first row of data, whether each column holds values, and the columns of settings.
+
+    No row is blank, and the lower half shows what data look like.
+    """
     text = rows.notna() & ~rows.map(is_value)
     values, lower = rows.notna() & ~text, slice(len(rows) // 2, None)
     valued, unused = values[lower].sum() > text[lower].sum(), rows[lower].isna().all()
@@ -64,7 +52,7 @@ def layout_of(rows: pd.DataFrame) -> TableLayout:
         and not (keyed[start - 1] or _names_time(rows.iloc[start - 1]))
     ):
         start -= 1
-    return TableLayout(start, valued, _beside(text[start:], unused, rows[start:].notna().any()))
+    return start, valued, _beside(text[start:], unused, rows[start:].notna().any())
 
 
 def _beside(text: pd.DataFrame, unused: pd.Series, filled: pd.Series) -> list[int]:

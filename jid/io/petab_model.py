@@ -178,13 +178,9 @@ class _Sensors:
         self.observe, self.noise = dict[str, str](), dict[str, str]()
         self.known: dict[str, list[str | float | None]] = {}
         self.rows: list[list[dict[str, float]]] = []
-        self.named: set[tuple[str, str]] = {
-            (each.observable, place)
-            for run in files.runs
-            for each in run.measurements
-            for place, text in each.overrides.items()
-            if _number(text) is None
-        }
+        measurements = (each for run in files.runs for each in run.measurements)
+        overrides = ((x.observable, *pair) for x in measurements for pair in x.overrides.items())
+        self.named = {(name, place) for name, place, text in overrides if _number(text) is None}
         for number, run in enumerate(files.runs):
             variants: dict[str, dict[str, int]] = {}
             by_time: dict[float, list[dict[str, float]]] = {}

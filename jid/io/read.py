@@ -143,7 +143,7 @@ def as_runs(
         raise ValueError("time and dt are for files and DataFrames; Samples have their own axes.")
     options = ReadOptions(time, dt)
     found = [read_samples(item, options) if _is_readable(item) else [] for item in sources]
-    tables = iter(respelled(listed(found), texts))
+    tables = iter(respelled([run for parts in found for run in parts], texts))
     pairs = zip(sources, found, strict=True)
     runs = listed([[next(tables) for _ in parts] or source for source, parts in pairs])
     if not runs or not all(isinstance(run, Samples | NodalFields) for run in runs):
@@ -154,7 +154,7 @@ def as_runs(
     return runs
 
 
-def listed(data: object) -> list[Any]:
+def listed(data: object) -> list[object]:
     """One run, or the runs in lists of any depth, as one list."""
     if isinstance(data, list | tuple) and not isinstance(data, Series):
         return [run for item in data for run in listed(item)]

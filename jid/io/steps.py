@@ -25,8 +25,8 @@ _SECONDS = {r"milli\w+": 1e-3, r"micro\w+": 1e-6, "min(ute)?s?": 60, "h(r|our)?s
 _SECONDS |= {"d|days?": 86_400, "s(ec|econd)?s?": 1}
 
 
-def names_step(cell: str) -> bool:
-    return bool(_NAME.fullmatch(short_names([cell])[0]))
+def names_step(cell: str) -> re.Match[str] | None:
+    return _NAME.fullmatch(short_names([cell])[0])
 
 
 def step_in(settings: pd.DataFrame, number: Callable[[str], float]) -> float | None:
@@ -35,7 +35,7 @@ def step_in(settings: pd.DataFrame, number: Callable[[str], float]) -> float | N
     cells = np.pad(cells, ((0, 1), (0, 4)), constant_values="")
     for (row, column), cell in np.ndenumerate(cells):
         name, *inline = re.split("[=:,;]", cell, maxsplit=1)
-        if not (setting := _NAME.fullmatch(short_names([name])[0])):
+        if not (setting := names_step(name)):
             continue
         beside = [*filter(str.strip, inline), *cells[row, column + 1 :]]
         for text, after, last, *_ in (beside, [cells[row + 1, column], "", ""]):

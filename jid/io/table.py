@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
@@ -20,6 +19,8 @@ _COUNTER = re.compile(
     r"(?i)(rec|record|sample|scan|row|line|point|frame|obs|seq|sequence|data_?point)?_?"
     r"(no|nr|num|number|id|idx|index|counter|i)?"
 )
+# Times that never fall, and the columns of readings at them.
+Readings = tuple[np.ndarray, list[np.ndarray]]
 
 
 # Times may repeat or be infinite, and then the ratios of their steps are not known.
@@ -28,7 +29,8 @@ def series_of(frame: pd.DataFrame, options: ReadOptions) -> list[Series]:
     """The name of the frame's index says what it counts, and `attrs` may hold the file's step."""
     table, step = Columns(frame), options.dt or frame.attrs.get("step")
     _require_finite(table, options)
-    if runs := _on_own_clocks(table, options):
+    chosen = options.time or options.dt or options.run or options.names or options.values
+    if not chosen and (runs := _on_own_clocks(table, options)):
         return runs
     time = table.named(options.time) if options.time else time_column(table, step, options)
     times, clocks, first = None, [time], next(iter(table.headers))
@@ -47,26 +49,22 @@ def series_of(frame: pd.DataFrame, options: ReadOptions) -> list[Series]:
     if table.labelled and len(free) > 1:
         table.drop(n for n in free if n not in subjects and _keeps_count(table, n, times))
     keys, names, values = grouping_of(table, times, given, subjects)
-    words = [
-        n for n in table.headers if n in keys or (n in table.others and table[n].dtype.kind == "O")
-    ]
-    codes, variables = pd.factorize(table[names]) if names else ((), ())
-    found = []
+    words = [*keys, *(name for name, cells in table.others.items() if cells.dtype.kind == "O")]
+    found, headers = [], [name for name in table.numbers if name not in keys]
+    codes, variables = pd.factorize(table[names]) if names else ((), headers)
+    shown = [str(x).removesuffix(".0") if table.labelled else "" for x in variables]
     for label, rows in runs_in(table, keys).items():
         clock = step * np.arange(len(rows), dtype=float) if times is None else times[rows]
         if names and values:
             channels = (codes[rows] == code for code in range(len(variables)))
             run = _side_by_side([_by_time(table, rows[x], clock[x], [values]) for x in channels])
-            headers = [str(name).removesuffix(".0") for name in variables]
         else:
-            headers = [name for name in table.numbers if name not in keys]
             if not keys:
                 _require_one_run(table, rows, clock, headers, options.any_order)
             run = _by_time(table, rows, clock, headers)
         cells = {name: table[name].iloc[rows].dropna().unique() for name in words}
         traits = {n: each[0] if len(each) == 1 else None for n, each in cells.items() if len(each)}
-        headers = headers if table.labelled else [""] * len(headers)
-        found.append(_series(run, headers, label)._replace(traits=traits))
+        found.append(_series(run, shown, label)._replace(traits=traits))
     return found
 
 
@@ -94,17 +92,11 @@ def _keeps_count(table: Columns, name: str, times: np.ndarray | None) -> bool:
     return len(paces) > 1 and usual > 0 and (abs(paces / usual - 1) < 0.2).mean() > 0.8
 
 
-# Times that never fall, and the columns of readings at them.
-Readings = tuple[np.ndarray, list[np.ndarray]]
-
-
 def _on_own_clocks(table: Columns, options: ReadOptions) -> list[Series]:
     """As in `time, x, time, y`, where each time column serves the columns up to the next."""
     names = list(table.headers)
     # The clocks of several channels are named alike: beside a time, t may be a temperature.
     stems = [match[1].lower() if match else "" for match in map(_OWN_CLOCK.fullmatch, names)]
-    if options.time or options.dt or options.run or options.names or options.values:
-        return []
     starts = [k for k, stem in enumerate(stems) if stems[0] == stem != ""]
     starts = [k for k in starts if starts[1:] and advances(table, names[k])]
     spans = list(itertools.pairwise([*starts, len(names)]))
@@ -116,11 +108,10 @@ def _on_own_clocks(table: Columns, options: ReadOptions) -> list[Series]:
     served = {names[k]: [n for n in names[k + 1 : end] if n in numbers] for k, end in spans}
     found = []
     for label, rows in runs_in(table, ["run"] if "run" in names else []).items():
-        parts = []
         for clock, columns in served.items():
             _require_one_run(table, rows, table.numbers[clock][rows], columns, options.any_order)
-            parts.append(_by_time(table, rows, table.numbers[clock][rows], columns))
-        found.append(_series(_side_by_side(parts), itertools.chain(*served.values()), label))
+        parts = [_by_time(table, rows, table.numbers[t][rows], served[t]) for t in served]
+        found.append(_series(_side_by_side(parts), [*itertools.chain(*served.values())], label))
     return found
 
 
@@ -164,6 +155,6 @@ def _side_by_side(parts: list[Readings]) -> Readings:
     return whole.index.to_numpy(), [values.to_numpy() for _, values in whole.items()]
 
 
-def _series(readings: Readings, headers: Iterable[str], label: str) -> Series:
-    names = short_names(list(headers), ["t"])
+def _series(readings: Readings, headers: list[str], label: str) -> Series:
+    names = short_names(headers, ["t"])
     return Series(readings[0], dict(zip(names, readings[1], strict=True)), label)

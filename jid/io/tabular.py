@@ -55,7 +55,6 @@ def text_table(content: bytes, decimal: str | None, encoding: str | None = None)
     text = _without_cut_line(text[:-1], separator) + "\n"
     if separator == " ":
         text = with_whole_rows(_BEFORE_UNIT.sub("", text))
-    gaps = r"\s+" if separator == " " else separator
     gap = separator.strip(" ") or None
     width = max(map(len, (line.split(gap) for line in text.split("\n")))) or 1
     if width > MOST_COLUMNS:
@@ -64,7 +63,7 @@ def text_table(content: bytes, decimal: str | None, encoding: str | None = None)
     def rows(first: int = 1, **options: object) -> pd.DataFrame:
         grid = pd.read_csv(
             io.BytesIO(text.encode()),
-            sep=gaps,
+            sep=gap or r"\s+",
             names=range(width),
             skiprows=first - 1,
             skipinitialspace=separator != "\t",
@@ -78,8 +77,7 @@ def text_table(content: bytes, decimal: str | None, encoding: str | None = None)
         if mark == separator:
             return rows(first, dtype=object)
         grid = rows(first, decimal=mark)
-        long = [k for k, cells in grid.select_dtypes("number").items() if cells.max() > EXACT]
-        if long:
+        if long := [k for k, cells in grid.select_dtypes("number").items() if cells.max() > EXACT]:
             grid[long] = rows(first, dtype=object)[long]
         return grid
 

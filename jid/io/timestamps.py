@@ -36,8 +36,9 @@ def holds_times(column: pd.Series) -> bool:
     first = str(column.dropna().iloc[0]).strip()[:100]
     stamp = _STAMP.match(first)
     date = stamp["date"] + (stamp["year"] or "") if stamp else first
+    clocked = stamp and (stamp["middle"] or stamp["half"])
     dated = _DATE.match(date) and not re.fullmatch(r"\d{,7}|\d+[.,]\d+", first)
-    return bool(dated or _ISO.fullmatch(first) or (stamp and re.fullmatch(_DAYS, date)))
+    return bool(dated or _ISO.fullmatch(first) or (clocked and re.fullmatch(_DAYS, date)))
 
 
 def elapsed(column: pd.Series, header: str, options: ReadOptions, dated: bool) -> np.ndarray:
@@ -46,12 +47,11 @@ def elapsed(column: pd.Series, header: str, options: ReadOptions, dated: bool) -
         return _seconds(column).to_numpy()
     text, layout = column.dropna().astype(str).astype(object).str.strip(), options.time_format
     if layout and "%" in layout:
-        times = _by_layout(text, layout, options.year)
-    else:
-        # For the usual spelling pandas is many times quicker.
-        usual = text if _ISO.fullmatch(text.iloc[0]) else text[:0]
-        times = _seconds(pd.to_datetime(usual, format="ISO8601", utc=True, errors="coerce"))
-    if times.count() < len(text) and "%" not in (layout or ""):
+        return _by_layout(text, layout, options.year).reindex(column.index).to_numpy(float)
+    # For the usual spelling pandas is many times quicker.
+    usual = text if _ISO.fullmatch(text.iloc[0]) else text[:0]
+    times = _seconds(pd.to_datetime(usual, format="ISO8601", utc=True, errors="coerce"))
+    if times.count() < len(text):
         times = _in_parts(text, layout or header, options, dated)
     return times.reindex(column.index).to_numpy(float)
 
@@ -129,7 +129,8 @@ def _days(text: pd.Series, clock: np.ndarray, hint: str, options: ReadOptions) -
     places, distinct = pd.factorize(text.str.lower())
     words, example = pd.Series(distinct, dtype=object).str.extract(_DATE), text.iloc[0]
     count, named = max(2, words.iloc[0].count()), words.iloc[0].astype(str).str.match(MONTH)
-    numbers = words[words.count(axis=1) == count].map(_number).reindex(words.index)
+    whole = words[words.count(axis=1) == count].reindex(words.index).astype(object)
+    numbers = whole.map(lambda word: MONTH_NUMBERS.get(str(word)[:3]) or float(word))
     fields = [numbers[k].to_numpy(float)[places] for k in range(count)]
     day_first = named[1] if named.any() and options.day_first is not None else options.day_first
     if count == 3:
@@ -145,10 +146,6 @@ def _days(text: pd.Series, clock: np.ndarray, hint: str, options: ReadOptions) -
         orders = [x for x in orders if x.split()[named.argmax()] == "month"] or orders
     order = dates.likeliest(dates.readings_of(fields, orders), clock, example)
     return dates.days_of(dict(zip(order.split(), fields, strict=True)), options.year)
-
-
-def _number(word: object) -> float:
-    return MONTH_NUMBERS.get(str(word)[:3]) or float(str(word))
 
 
 def _holds_years(months: np.ndarray, numbers: np.ndarray, usual: bool, example: str) -> bool:

@@ -92,6 +92,10 @@ def assert_holds(data, **expected):
         ("month", "%b-%y", "2019-11-01", "MS"),
         ("month", "%y-%b", "2019-11-01", "MS"),
         ("month", "%m/%y", "1998-06-01", "QS"),
+        ("date", "%d%b%Y", "2020-03-01", "D"),
+        ("date", "%y-%b-%d", "2019-12-20", "D"),
+        ("time", "%Y%m%d %H:%M", "2019-12-30", "3h"),
+        ("time", "%d/%m/%Y - %I %p", "2019-12-30", "3h"),
         ("date,time", "%F,%T", "2019-12-20", "D"),
         ("hour,minute,second", "%H,%M,%S", "2024-01-01 23:58", "10s"),
     ],
@@ -140,6 +144,28 @@ def test_dates_in_doubt_are_settled_by_an_option(header, layout, days, asked, op
     np.testing.assert_array_equal(
         read(*lines, **options).axes["t"], (stamps - stamps[0]).total_seconds()
     )
+
+
+def test_a_run_that_starts_again_has_not_passed_midnight(read):
+    clocks = [f"{40 * k // 60}:{40 * k % 60:02}:00" for k in range(30)]
+    for run in read("ID,time,y", *rows(clocks, "1,{},{}"), *rows(clocks, "2,{},{}")):
+        assert_holds(run, t=2_400 * K, y=Y)
+
+
+def test_a_label_is_no_date(read):
+    clocks = pd.date_range("2024-03-09 08:00", periods=30, freq="min").strftime("%T")
+    for run in read("ID,time,y", *rows(clocks, "01-01,{},{}"), *rows(clocks, "01-02,{},{}")):
+        assert_holds(run, t=60 * K, y=Y)
+
+
+def test_a_label_is_the_same_however_its_accents_are_encoded(read):
+    lines = rows(K, "Zo\u00eb,{},{}")[:9] + rows(K, "Zoe\u0308,{},{}")[9:]
+    assert_holds(read("subject,time,y", *lines), t=K, y=Y)
+
+
+def test_a_raised_digit_is_no_plain_one(read):
+    with pytest.raises(ValueError, match="Line 32, column 'y': '10³' is not a number"):
+        read("time,y", *TABLE, "15,10³")
 
 
 def test_a_clock_that_runs_newest_first_may_pass_midnight(read):
