@@ -46,11 +46,8 @@ def runs_among(stored: Mapping[str, object], options: ReadOptions) -> list[Serie
             if array.ndim == 1 and not (options.time or options.dt):
                 options = dataclasses.replace(options, time=name, time_format="number")
         arrays |= real_parts(name, array)
-    parameters = {
-        name: array.astype(array.dtype if array.dtype.kind == "f" else float)
-        for name, array in arrays.items()
-        if not array.ndim and name != "t" and np.isfinite(array)
-    }
+    singles = {n: a for n, a in arrays.items() if not a.ndim and n != "t" and np.isfinite(a)}
+    parameters = {n: a if a.dtype.kind == "f" else a.astype(float) for n, a in singles.items()}
     if fields := _fields(arrays, options):
         numbers = {name: x for name, x in parameters.items() if name not in fields.axes}
         return [Samples(fields.axes, fields.variables | numbers)]
@@ -100,10 +97,8 @@ def _fields(arrays: dict[str, np.ndarray], options: ReadOptions) -> Samples | No
     grid = {axis: arrays[labels[axis]] for axis in order}
     ways = tuple(slice(None, None, 1 if a[0] < a[-1] else -1) for a in grid.values())
     spread = {n: _spread(a, shape) for n, a in arrays.items() if n not in map(labels.get, grid)}
-    return Samples(
-        {axis: np.sort(values) for axis, values in grid.items()},
-        {name: field[ways] for name, field in spread.items() if field is not None},
-    )
+    fields = {name: field[ways] for name, field in spread.items() if field is not None}
+    return Samples({axis: np.sort(values) for axis, values in grid.items()}, fields)
 
 
 def _unmeshed(array: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ _TRUE, _FALSE = "true t on yes wahr vrai", "false f off no falsch faux"
 _TRUTHS = dict.fromkeys(_TRUE.split(), 1.0) | dict.fromkeys(_FALSE.split(), 0.0)
 MISSING = ("", "nan", "-nan", "na", "n/a", "n.a.", "#n/a", "null", "none", "nat", *"-—?.", "--")
 _STAMPED = re.compile(rf"(?i)\d:\d\d|\d[-/]\d\d?[-/]\d|\d\W*(?:{MONTH})")
+_WITH_UNIT = r"^([$€£¥]?) ?([-+−]?[\d.,]*\d) ?((?![eEdD][-+\d])(?:[^\W\d]|[%°$€£])\S*)?$"
 _SUMMARY = re.compile(r"(?i)(grand )?(totals?|sum(me)?|gesamt|me(di)?an|average|avg|st?d|sem)\W*")
 
 
@@ -89,11 +90,9 @@ def or_text(values: pd.Series, cells: pd.Series, name: object) -> pd.Series:
     known = values.notna()
     unread = cells[known.index[~known]].map(_plain).dropna()
     # Many readings beside a few kinds of mark, such as <LOQ, are still readings.
-    if (
-        len(unread) > known.sum()
-        and not unread.nunique() < MIN_SAMPLES <= values.nunique()
-        and not unread[:20].astype(str).str.match(rf"(?i)[^\s:]*\d (?!{MONTH})\D+$").all()
-    ):
+    marked = unread.nunique() < MIN_SAMPLES <= values.nunique()
+    measured = unread[:20].astype(str).str.match(rf"(?i)[^\s:]*\d (?!{MONTH})\D+$").all()
+    if len(unread) > known.sum() and not (marked or measured):
         return (cells.map(_plain) if known.any() else unread).astype(object)
     if len(unread):
         raise ValueError(
@@ -145,10 +144,8 @@ def _decimal_mark(rows: pd.DataFrame, separator: str) -> str:
     grouped = doubtful[doubtful.str.contains(",")]
     unsure = len(grouped) and (separator != ";" or len(grouped) < len(doubtful))
     # Fixed decimals would give 497.000 beside 1.204, so these points may group thousands.
-    dotted, bare = (
-        mask.to_numpy().reshape(rows.shape).any(axis=0)
-        for mask in (cells.isin(doubtful), cells.str.fullmatch(r"[1-9]\d\d"))
-    )
+    masks = [cells.isin(doubtful), cells.str.fullmatch(r"[1-9]\d\d")]
+    dotted, bare = (mask.to_numpy().reshape(rows.shape).any(axis=0) for mask in masks)
     if unsure or (separator not in ("", ",") and not len(grouped) and (dotted & bare).any()):
         cell = (grouped if unsure else doubtful).iloc[0]
         raise ValueError(
@@ -173,9 +170,7 @@ def _values(cells: pd.Series, mark: str) -> pd.Series:
         return pd.to_timedelta(cells.where(kinds == pd.Timedelta))
     values = pd.to_numeric(cells if mark == "." else cells.mask(kinds.isin([str])), "coerce")
     words = cells[values.isna()].map(_plain).dropna().astype(str)
-    parts = words.str.extract(
-        r"^([$€£¥]?) ?([-+−]?[\d.,]*\d) ?((?![eEdD][-+\d])(?:[^\W\d]|[%°$€£])\S*)?$"
-    )
+    parts = words.str.extract(_WITH_UNIT)
     if not values.count() and parts[1].notna().all() and len(parts[[0, 2]].drop_duplicates()) == 1:
         words = parts[1]
     truths = words.str.lower().map(_TRUTHS)

@@ -1,6 +1,5 @@
 """Which columns of a table tell the time, and what time they tell."""
 
-import dataclasses
 import itertools
 import re
 from collections.abc import Iterator
@@ -10,9 +9,9 @@ import pandas as pd
 
 from jid.io import dates
 from jid.io.columns import Columns, known, median, splits
-from jid.io.dates import DAY, SECONDS, fits
+from jid.io.dates import DAY, SECONDS, Hints, fits
 from jid.io.digits import of_digits
-from jid.io.grouping import runs_in
+from jid.io.grouping import blocks_in
 from jid.io.names import INDEX, PARTS, RUN, TIME_NAMES
 from jid.io.options import ReadOptions
 from jid.io.timestamps import elapsed, holds_times
@@ -68,12 +67,8 @@ def time_column(table: Columns, step: float | None, options: ReadOptions) -> str
         return next(iter(found), "")
     # In a table of several runs the time need not run one way, nor need a part of a date.
     short, parts = len(table.rows) < MIN_SAMPLES, list(_parts(table, options).values())
-    found = found or [
-        name
-        for name in sure or vague
-        if table[name].nunique() > 1 or short or (table[name] == np.inf).all()
-    ]
-    found = found or (parts if len(parts) > 2 else [])
+    changing = (n for n in sure or vague if table[n].nunique() > 1 or (table[n] == np.inf).all())
+    found = found or list(sure or vague if short else changing) or (parts if len(parts) > 2 else [])
     if not found or (found[0] not in sure and len({*found} & {*vague}) > 1):
         raise ValueError(
             f"No column is plainly the time. Name one of {few(headers)} with --time, "
@@ -87,35 +82,36 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
     numbers, parts = table.numbers, _parts(table, options)
     others = [n for n in table.headers if n != name and not RUN.fullmatch(n)]
     others = [n for n in others if (_STAMP.fullmatch(n) if n in numbers else holds_times(table[n]))]
-    dated = bool({"day", "ordinal"} & {*parts}) or any(
-        ":" not in str(table[other].dropna().iloc[:1].tolist()) for other in others
-    )
+    examples = (str(table[other].dropna().iloc[:1].tolist()) for other in others)
+    dated = bool({"day", "ordinal"} & {*parts}) or any(":" not in cell for cell in examples)
+    given = [name and table.named(name) for name in (*options.run_columns, options.names)]
+    hints = Hints(options.time_format, options.day_first, options.year, blocks_in(table, given))
 
     def decoded(other: str) -> np.ndarray | None:
-        header = table.headers[other]
-        given = options if other == name else dataclasses.replace(options, time_format=None)
+        header, layout = table.headers[other], options.time_format if other == name else None
+        own = hints._replace(time_format=layout, blocks=hints.blocks[table[other].notna()])
         if other in numbers:
-            return of_digits(numbers[other].astype(float), header or other, given)
-        if not (holds_times(table[other]) or given.time_format):
+            return of_digits(numbers[other].astype(float), header or other, own)
+        if not (holds_times(table[other]) or layout):
             raise ValueError(
                 f"The column {other!r} holds neither numbers nor times that jid knows: give their "
                 "layout, as in --time-format '%d.%m.%Y %H:%M'."
             )
-        return elapsed(table[other], header, given, dated or other != name)
+        return elapsed(table[other], header, own, dated or other != name)
 
     def stamps() -> Iterator[tuple[np.ndarray, list[str]]]:
         return ((seconds, [other]) for other in others if (seconds := decoded(other)) is not None)
 
     def calendars() -> Iterator[tuple[np.ndarray, list[str]]]:
         for calendar in (x for x in map(str.split, _CALENDARS.split(",")) if {*x} <= {*parts}):
-            days = dates.days_of({part: numbers[parts[part]] for part in calendar}, options.year)
+            days = dates.days_of({part: numbers[parts[part]] for part in calendar}, hints)
             yield DAY * dates.since_first(days), [parts[part] for part in calendar]
 
     own = decoded(name)
     if own is None and (options.time or options.time_format or name not in parts.values()):
         return (numbers | table.counts)[name], [name]
     # A time is a sum: whole days, a clock within the day, and whatever finer parts those lack.
-    times, used = (0.0 * numbers[name], []) if own is None else (own.copy(), [name])
+    times, used = (0.0 * numbers[name], []) if own is None else (own, [name])
     if own is None or not (own >= DAY).any():
         days = (pair for pair in stamps() if not splits(pair[0], DAY))
         date, columns = next(itertools.chain(days, calendars()), (0, []))
@@ -139,12 +135,7 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
             f"{table.place(row)}: cannot read the time {cells[:40]!r}. Correct it, or give the "
             "layout of the times with --time-format."
         )
-    # A clock passes midnight within a run, and not where the next one starts.
-    most, labels = len(times) / 4, list(map(table.named, options.run_columns))
-    labels += [n for n in filter(RUN.fullmatch, table.headers) if table[n].nunique() <= most]
-    for rows in runs_in(table, labels).values():
-        times[rows] = dates.carried(times[rows])
-    return dates.since_first(times).round(9), used
+    return dates.since_first(dates.carried(times, DAY, hints.blocks)).round(9), used
 
 
 def _parts(table: Columns, options: ReadOptions) -> dict[str, str]:

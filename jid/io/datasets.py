@@ -147,9 +147,6 @@ def _runs(whole: "Dataset", options: ReadOptions) -> list[Series | Samples]:
     if bare := [name for name in dims if name not in whole.coords]:
         raise ValueError(f"The dimension {bare[0]!r} has no coordinates.")
     whole = whole.sortby(list(dims))
-    stored = {name: whole[name].to_numpy() for name in dims}
-    for key, array in whole.items():
-        stored[str(key)] = (
-            array.broadcast_like(whole).transpose(*dims) if array.ndim else array
-        ).values
+    fields = {n: a.broadcast_like(whole).transpose(*dims) for n, a in whole.items() if a.ndim}
+    stored = {str(n): fields.get(n, whole[n]).to_numpy() for n in (*dims, *whole.data_vars)}
     return runs_among(stored, dataclasses.replace(options, axes=dims))

@@ -1,8 +1,10 @@
 """The calendar: from the fields of dates, such as their months and days, to days."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jid.io.columns import known, splits
 
@@ -14,8 +16,16 @@ RANGES = {
     **{"ordinal": (1, 367), "hour": (0, 25), "minute": (0, 60), "second": (0, 60)},
     "millisecond": (0, 1_000),
 }
-# As a year, this allows any that has all of the dates.
-ANY_YEAR = 0
+_YEAR = 12 * 31
+
+
+class Hints(NamedTuple):
+    """The user's options, and for each cell the number of its run's or variable's block of rows."""
+
+    time_format: str | None
+    day_first: bool | None
+    year: int | None
+    blocks: np.ndarray
 
 
 def fits(field: str, values: np.ndarray, open_ended: bool = False) -> bool:
@@ -24,15 +34,18 @@ def fits(field: str, values: np.ndarray, open_ended: bool = False) -> bool:
     return within and ("second" in field or not splits(values))
 
 
-def days_of(fields: Mapping[str, np.ndarray], year: int | None = None) -> np.ndarray:
-    """Since 1970, or NaN where there is no such date. `year` is the first, if no field gives it."""
+def days_of(fields: Mapping[str, np.ndarray], hints: Hints | None = None) -> np.ndarray:
+    """Since 1970, or NaN where there is no such date. With no `hints`, any year that fits does."""
     if "year" not in fields:
-        return _without_years(fields, year)
+        return _without_years(fields, hints)
     valid = np.all([(RANGES[n][0] <= x) & (x < RANGES[n][1]) for n, x in fields.items()], axis=0)
-    valid &= (fields["year"] > 99) == (fields["year"] > 99).any()
+    valid &= (long := fields["year"] > 99) == long.any()
     whole = {name: values[valid].astype(int) for name, values in fields.items()}
     months = whole.get("month", 3 * whole.get("quarter", 1) - 2)
-    start = (12 * (_with_century(whole["year"]) - 1970) + months - 1).astype("datetime64[M]")
+    # Years of two digits get the centuries that bring them closest together.
+    if not (years := whole["year"]).max(initial=0) > 99:
+        years = (years := _closest(years, 100)) + (1_900 if (years > 99).any() else 2_000)
+    start = (12 * (years - 1970) + months - 1).astype("datetime64[M]")
     days, found = start.astype("datetime64[D]").astype(float), np.full(len(valid), np.nan)
     if "week" in whole:
         # Week 1 holds 4 January. It starts on a Monday, or for epidemiologists on a Sunday.
@@ -47,16 +60,19 @@ def days_of(fields: Mapping[str, np.ndarray], year: int | None = None) -> np.nda
     return found
 
 
-def _without_years(fields: Mapping[str, np.ndarray], year: int | None) -> np.ndarray:
+def _without_years(fields: Mapping[str, np.ndarray], hints: Hints | None) -> np.ndarray:
     """A year begins where the dates start again. A 29 February or even steps show a leap year."""
     if "month" not in fields:
         return fields.get("ordinal", fields.get("day", 0 * next(iter(fields.values()))))
     places = 31 * fields["month"] + fields.get("day", 0)
-    passed = since_first(carried(places, 12 * 31) - places) / (12 * 31)
+    blocks = hints.blocks if hints else np.zeros(len(places), int)
+    starts = places[np.searchsorted(blocks, blocks)]
+    later = carried(places, _YEAR, blocks) + _closest(starts, _YEAR) - starts
+    passed, year = since_first(later - places) / _YEAR, hints and hints.year
     firsts = [year] if year else range(2001, 2005)
     readings = _fullest({str(x): days_of({**fields, "year": x + passed}) for x in firsts}).values()
     even = [days for days in readings if len({*np.diff(np.unique(known(days)))}) == 1]
-    if year is None and _differ(even or readings):
+    if hints and not year and _differ(even or readings):
         raise ValueError(
             "The dates have no year, so the length of February is not known: give the year of "
             "the earliest one with --year."
@@ -67,7 +83,7 @@ def _without_years(fields: Mapping[str, np.ndarray], year: int | None) -> np.nda
 def readings_of(fields: Sequence[np.ndarray], orders: Iterable[str]) -> dict[str, np.ndarray]:
     """The days under each order of the fields, such as "day month year", that reads the most."""
     named = {order: dict(zip(order.split(), fields, strict=True)) for order in orders}
-    return _fullest({order: days_of(each, ANY_YEAR) for order, each in named.items()})
+    return _fullest({order: days_of(each) for order, each in named.items()})
 
 
 def likeliest(readings: Mapping[str, np.ndarray], clock: np.ndarray | float, example: str) -> str:
@@ -77,12 +93,10 @@ def likeliest(readings: Mapping[str, np.ndarray], clock: np.ndarray | float, exa
     span = {order: np.fmax.reduce(since_first(days)) for order, days in readings.items()}
     others = [n for n in others if n != "year month day" or span[n] < span[first] / 2]
     if _differ(readings[order] for order in (first, *others)):
-        third = ". For the year, give --time-format, as in '%y-%m-%d'" * (
-            "year month day" in others
-        )
+        year = ". For the year, give --time-format, as in '%y-%m-%d'"
         raise ValueError(
             f"Dates such as {example!r} may start with the day or the month: say which, with "
-            f"--day-first or --month-first{third}."
+            f"--day-first or --month-first{year if 'year month day' in others else ''}."
         )
     return first
 
@@ -106,23 +120,25 @@ def since_first(times: np.ndarray) -> np.ndarray:
     return times - np.fmin.reduce(times)
 
 
-def _with_century(years: np.ndarray) -> np.ndarray:
-    """Years of two digits get the centuries that bring them closest together."""
-    if not len(years) or years.max() > 99:
-        return years
-    distinct = np.unique(years)
-    first = distinct[np.diff(distinct, prepend=distinct[-1] - 100).argmax()]
-    return np.where((years >= first) & (first > distinct[0]), 1_900, 2_000) + years
+def _closest(times: np.ndarray, period: float) -> np.ndarray:
+    """Those before the widest gap move on by a `period`."""
+    distinct = np.unique(times)
+    gaps = np.diff(distinct, prepend=distinct[-1:] - period)
+    return times + period * (times < distinct[gaps.argmax()]) if len(times) else times
 
 
-def carried(times: np.ndarray, period: float = DAY) -> np.ndarray:
+def carried(times: np.ndarray, period: float, blocks: ArrayLike = (0,)) -> np.ndarray:
     """Times that turn back only by most of a `period` have passed its end, such as midnight."""
-    steps, later = np.diff(given := known(times)), times.copy()
-    way = direction(given)
-    if not (turns := way * steps < -period / 2).any() or np.ptp(given) >= period:
-        return times
-    later[~np.isnan(times)] += way * period * np.r_[0, turns.cumsum()]
-    return later if runs_one_way(np.diff(known(later))) else times
+    later = times.copy()
+    for block in np.split(np.arange(len(times)), np.flatnonzero(np.diff(blocks)) + 1):
+        way = direction(given := times[rows := block[~np.isnan(times[block])]])
+        turns = np.r_[0, np.cumsum(way * np.diff(given) < -period / 2)]
+        if turns[-1] and np.ptp(given) < period:
+            onward, near = given + way * period * turns, _closest(given, period)
+            # Rows in no order show the end only if they lie close around it.
+            unordered = near if np.ptp(near) < period / 4 else given
+            later[rows] = onward if runs_one_way(np.diff(onward)) else unordered
+    return later
 
 
 def direction(times: np.ndarray) -> int:

@@ -5,8 +5,8 @@ import re
 import numpy as np
 
 from jid.io import dates
-from jid.io.dates import ANY_YEAR, DAY, SECONDS, carried, fits, unevenness
-from jid.io.options import ReadOptions
+from jid.io.columns import splits
+from jid.io.dates import DAY, SECONDS, Hints, carried, fits, unevenness
 
 _FIELDS = {
     **{"yyyy": "year", "yy": "year", "q": "quarter", "ww": "week", "ddd": "ordinal", "dd": "day"},
@@ -39,16 +39,16 @@ def layout_in(text: str) -> str:
     return re.sub(r"ss\.s+", "ss", found[0]) if found else ""
 
 
-def of_digits(column: np.ndarray, header: str, options: ReadOptions) -> np.ndarray | None:
+def of_digits(column: np.ndarray, header: str, hints: Hints) -> np.ndarray | None:
     """Seconds, if the numbers spell dates or clock times. None if they are plain numbers."""
-    given, time_format = ~np.isnan(column), options.time_format
+    given, time_format = ~np.isnan(column), hints.time_format
     if time_format == "number" or not given.any():
         return None
     numbers, seconds = column[given], column.copy()
     layout = layout_in(time_format or header)
     if not (layout or time_format) and not (layout := _evident(numbers, header)):
         return None
-    if (reading := _decoded(numbers, layout, options.year)) is None:
+    if (reading := _decoded(numbers, layout, hints)) is None:
         raise ValueError(
             f"The times in {header!r} are not all {time_format or layout}: give their layout, "
             "or the word number, with --time-format."
@@ -61,7 +61,7 @@ def _evident(numbers: np.ndarray, header: str) -> str:
     """The steps of a wrong reading leap wherever a minute, a day or a year ends."""
     layouts = next(layouts for name, layouts in _LAYOUTS.items() if re.search(name, header, re.I))
     distinct, firsts = np.unique(numbers, return_index=True)
-    readings = {n: x for n in layouts.split() if (x := _decoded(numbers, n, ANY_YEAR)) is not None}
+    readings = {n: x for n in layouts.split() if (x := _decoded(numbers, n)) is not None}
     if "yyyymm" in readings:
         readings.pop("yyyyww", None)
     calendar, rows = re.search(_CALENDAR, header, re.I), np.sort(firsts)
@@ -76,7 +76,7 @@ def _evident(numbers: np.ndarray, header: str) -> str:
             del readings[layout]
     if not readings:
         return ""
-    steps = {name: np.diff(np.sort(carried(times)[firsts])) for name, times in readings.items()}
+    steps = {name: np.diff(np.sort(carried(x, DAY)[firsts])) for name, x in readings.items()}
     best = min(steps, key=lambda layout: unevenness(steps[layout]))
     dated, uneven = "yy" in best or "dd" in best, unevenness(steps[best])
     rivals = [name for name in steps if unevenness(steps[name]) <= 2 * uneven]
@@ -84,6 +84,7 @@ def _evident(numbers: np.ndarray, header: str) -> str:
     # Many plain times near zero pass for clock times, so those need far steadier steps.
     weak = not dated and (numbers[0] < 1e4 or "." in best)
     steadier = uneven < unevenness(plain) / (10 if weak and "." not in best else 2)
+    steadier &= "." not in best or splits(numbers)
     named = dated and "." not in best and calendar
     if alone and (steadier or named or best in ("yyyymmdd", "yyyymmddhhmm", "yyyymmddhhmmss")):
         return best
@@ -103,7 +104,7 @@ def _evident(numbers: np.ndarray, header: str) -> str:
     return ""
 
 
-def _decoded(numbers: np.ndarray, layout: str, year: int | None) -> np.ndarray | None:
+def _decoded(numbers: np.ndarray, layout: str, hints: Hints | None = None) -> np.ndarray | None:
     """Seconds, if all of the numbers fit the layout."""
     parts = re.findall(_FIELD, layout)
     digits = (numbers * 10 ** len(layout.partition(".")[2])).round(4) if "." in layout else numbers
@@ -120,6 +121,6 @@ def _decoded(numbers: np.ndarray, layout: str, year: int | None) -> np.ndarray |
     open_ended = list(fields)[-1:] if layout in ("mm.ss", "hh.mm") else []
     if not fields or not all(fits(n, values, n in open_ended) for n, values in fields.items()):
         return None
-    days = dates.since_first(dates.days_of(fields, year))
+    days = dates.since_first(dates.days_of(fields, hints))
     seconds = np.sum([SECONDS.get(name, 0) * x for name, x in fields.items()], axis=0) + DAY * days
     return None if np.isnan(seconds).any() else seconds.round(6)

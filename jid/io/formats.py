@@ -27,10 +27,11 @@ if TYPE_CHECKING:
     from xarray import DataArray, Dataset
 
 MAX_BYTES = 2_000_000_000
+Runs = Sequence[Series | Samples]
 _OPENERS = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
 
 
-def from_file(path: Path, options: ReadOptions) -> Sequence[Series | Samples]:
+def from_file(path: Path, options: ReadOptions) -> Runs:
     if not path.is_file():
         raise FileNotFoundError(f"{path}: there is no such file.")
     load = _LOADERS.get(path.suffix.lower(), _text)
@@ -54,9 +55,7 @@ def from_file(path: Path, options: ReadOptions) -> Sequence[Series | Samples]:
     return from_object(content, options)
 
 
-def from_object(
-    source: "pd.DataFrame | Dataset | DataArray", options: ReadOptions
-) -> Sequence[Series | Samples]:
+def from_object(source: "pd.DataFrame | Dataset | DataArray", options: ReadOptions) -> Runs:
     """A DataFrame's index counts as a column if it has a name or holds times."""
     if not isinstance(source, pd.DataFrame):
         return runs_of_xarray(source, options)

@@ -98,6 +98,14 @@ def runs_in(table: Columns, keys: list[str]) -> dict[str, np.ndarray]:
     return {", ".join(str(x).removesuffix(".0") for x in key): rows.values for key, rows in runs}
 
 
+def blocks_in(table: Columns, given: list[str | None]) -> np.ndarray:
+    """A count that rises where a run or a variable follows another, unless they take turns."""
+    labels = [n for n in table.headers if n in given or RUN.fullmatch(n) or _NAMES.fullmatch(n)]
+    changes = [np.diff(pd.factorize(table[name].ffill())[0]) != 0 for name in labels]
+    rare = [each for each in changes if each.sum() < len(each) / 4]
+    return np.r_[0, sum(rare, np.zeros(len(table.rows) - 1)).cumsum()]
+
+
 def _separates(
     table: Columns, times: np.ndarray, settled: list[str], name: str, numbers: list[str]
 ) -> bool:

@@ -45,12 +45,9 @@ def layout_of(rows: pd.DataFrame) -> tuple[int, pd.Series, list[int]]:
         if (unlike and not found[place]) or _names_time(rows.iloc[place]):
             start = runs.find(block, place)
     # Rows just above that are mostly numbers are damaged data, which must not pass for a header.
-    while (
-        start > 1
-        and 2 * found[start - 1] >= valued.sum()
-        and wrong[: start - 1].max() > 0
-        and not (keyed[start - 1] or _names_time(rows.iloc[start - 1]))
-    ):
+    while start > 1 and 2 * found[start - 1] >= valued.sum() and wrong[: start - 1].max() > 0:
+        if keyed[start - 1] or _names_time(rows.iloc[start - 1]):
+            break
         start -= 1
     return start, valued, _beside(text[start:], unused, rows[start:].notna().any())
 
@@ -79,11 +76,8 @@ def header_of(
     for upper in reversed(full[-4:-1]):
         units = header.reindex(upper.index, fill_value="").map(_UNITS.fullmatch).notna().mean()
         timed = _names_time(upper) and not upper.map(is_value).any()
-        if (
-            len(upper) >= max(width, len(header))
-            and not (_names_time(header) or _is_setting(upper))
-            and (timed or units >= 0.6)
-        ):
+        whole = len(upper) >= max(width, len(header)) and not _is_setting(upper)
+        if whole and not _names_time(header) and (timed or units >= 0.6):
             header = upper
     return header
 

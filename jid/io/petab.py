@@ -22,8 +22,9 @@ _BASES = {"lin": 0.0, "log": math.e, "log10": 10.0}
 _FAMILIES = ("normal", "laplace", "lognormal", "loglaplace")
 # Columns that would change the problem, and the values under which they would not.
 _CENSORING = "censoringType censoringBounds measurementCategory measurementType"
-_OF_VERSION_1 = "preequilibrationConditionId simulationConditionId observableTransformation"
-_OF_VERSION_1 += " objectivePriorType objectivePriorParameters"
+_STEPS_OF_VERSION_1 = "preequilibrationConditionId simulationConditionId"
+_OF_VERSION_1 = f"{_STEPS_OF_VERSION_1} observableTransformation objectivePriorType"
+_OF_VERSION_1 += " objectivePriorParameters"
 _OF_VERSION_2 = "priorDistribution targetId"
 _HARMLESS = {"measurementType": ("quantitative", "relative"), "observableTransformation": ("lin",)}
 
@@ -107,14 +108,13 @@ def read_petab_files(path: Path) -> PetabFiles:
         raise unsupported("a problem with several models")
     pairs = ((row["petabEntityId"], row["modelEntityId"]) for row in rows("mapping"))
     aliases = {name: spelled(meant) for name, meant in pairs if meant and meant != name}
-    parameters = {
-        spelled(x["parameterId"], aliases): _parameter(x, first) for x in rows("parameter")
-    }
+    listed = {spelled(row["parameterId"], aliases): row for row in rows("parameter")}
+    parameters = {name: _parameter(row, first) for name, row in listed.items()}
     observables = {row["observableId"]: row for row in rows("observable")}
     conditions = _conditions(rows("condition"), first, aliases)
     runs: dict[tuple[str, ...], PetabRun] = {}
     experiments = rows("experiment")
-    columns = _OF_VERSION_1.split()[:2] if first else ["experimentId"]
+    columns = _STEPS_OF_VERSION_1.split() if first else ["experimentId"]
     for row in rows("measurement"):
         if (key := tuple(row[column] for column in columns)) not in runs:
             steps = _steps(key, experiments, first)

@@ -56,10 +56,8 @@ def read_sbml(path: Path) -> SbmlModel:
 
     initial, volumes = _initial(model)
     initial |= {spelled(x.getSymbol()): text(x) for x in model.getListOfInitialAssignments()}
-    rules, rates = (
-        {spelled(x.getVariable()): text(x) for x in model.getListOfRules() if x.isRate() == rate}
-        for rate in (False, True)
-    )
+    rules = {spelled(x.getVariable()): text(x) for x in model.getListOfRules() if not x.isRate()}
+    rates = {spelled(x.getVariable()): text(x) for x in model.getListOfRules() if x.isRate()}
     flows: dict[str, list[str]] = {}
     for reaction in model.getListOfReactions():
         law, name = reaction.getKineticLaw(), spelled(reaction.getId())
@@ -126,9 +124,8 @@ def names_behind(text: str, rules: Mapping[str, str]) -> set[str]:
 
 def _initial(model: libsbml.Model) -> tuple[dict[str, str], dict[str, str]]:
     values = {x.getId(): x.getValue() for x in model.getListOfParameters() if x.isSetValue()}
-    values |= {
-        x.getId(): x.getSize() if x.isSetSize() else 1 for x in model.getListOfCompartments()
-    }
+    for compartment in model.getListOfCompartments():
+        values[compartment.getId()] = compartment.getSize() if compartment.isSetSize() else 1.0
     initial = {spelled(n): number_text(x) for n, x in values.items() if not math.isnan(x)}
     volumes = {}
     for species in model.getListOfSpecies():
@@ -155,6 +152,7 @@ def _require_supported(document: libsbml.SBMLDocument, model: libsbml.Model) -> 
         if (needed or package == "fbc") and package != "l3v2extendedmath":
             raise unsupported(f"the SBML package {package!r}")
     events, reactions = list(model.getListOfEvents()), list(model.getListOfReactions())
+    homes = [species.getCompartment() for species in model.getListOfSpecies()]
     features = {
         "algebraic rules": any(rule.isAlgebraic() for rule in model.getListOfRules()),
         "fast reactions": any(each.isSetFast() and each.getFast() for each in reactions),
@@ -163,9 +161,7 @@ def _require_supported(document: libsbml.SBMLDocument, model: libsbml.Model) -> 
         "delays of events": any(event.isSetDelay() for event in events),
         "priorities of events": len(events) > 1 and any(x.isSetPriority() for x in events),
         "constraints": model.getNumConstraints(),
-        "species without a compartment": not all(
-            model.getCompartment(x.getCompartment()) for x in model.getListOfSpecies()
-        ),
+        "species without a compartment": not all(map(model.getCompartment, homes)),
     }
     for feature, present in features.items():
         if present:

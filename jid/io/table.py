@@ -147,10 +147,8 @@ def _by_time(table: Columns, rows: np.ndarray, times: np.ndarray, names: list[st
 
 def _side_by_side(parts: list[Readings]) -> Readings:
     """Each part's first reading at a time shares a row, and so on."""
-    frames = [
-        pd.DataFrame(np.transpose(columns), [t, np.arange(len(t)) - np.searchsorted(t, t)])
-        for t, columns in parts
-    ]
+    turns = [(times, np.arange(len(times)) - np.searchsorted(times, times)) for times, _ in parts]
+    frames = [pd.DataFrame(np.transpose(x[1]), list(n)) for x, n in zip(parts, turns, strict=True)]
     whole = pd.concat(frames, axis=1).sort_index().droplevel(1)
     return whole.index.to_numpy(), [values.to_numpy() for _, values in whole.items()]
 

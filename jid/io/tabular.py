@@ -186,10 +186,8 @@ def xls_sheets(path: Path) -> Sheets:
     import xlrd
 
     def values(row: list[xlrd.sheet.Cell]) -> dict[int, object]:
-        read = {xlrd.XL_CELL_DATE: _days, xlrd.XL_CELL_ERROR: lambda _: None}
-        return {
-            k: read[c.ctype](c.value) if c.ctype in read else c.value for k, c in enumerate(row)
-        }
+        cells = [(k, cell) for k, cell in enumerate(row) if cell.ctype != xlrd.XL_CELL_ERROR]
+        return {k: _days(c.value) if c.ctype == xlrd.XL_CELL_DATE else c.value for k, c in cells}
 
     book = xlrd.open_workbook(path, logfile=io.StringIO())
     return {s.name: (not s.visibility, dict(enumerate(map(values, s.get_rows()), 1))) for s in book}

@@ -7,9 +7,8 @@ import pandas as pd
 
 from jid.io import dates
 from jid.io.columns import known, median
-from jid.io.dates import DAY
+from jid.io.dates import DAY, Hints
 from jid.io.names import MONTH, MONTH_NUMBERS
-from jid.io.options import ReadOptions
 from jid.runtime.messages import few
 
 _STAMP = re.compile(
@@ -27,6 +26,7 @@ _DATE = re.compile(
     rf"(?:\W*{_FIELD})?\.?$"
 )
 _ISO = re.compile(r"(\d{4}-\d\d-|\d{8}T)[-+:.\dTZ ]*")
+_TIMELY = re.compile(r"(?i)dat|day|tag|month|year|time|^t$|^\d*$")
 _SUMMER = re.compile(r"[A-Z]{1,2}DT|[CWEM]ES[TZ]|BST|.*(Daylight|Summer).*")
 
 
@@ -37,22 +37,24 @@ def holds_times(column: pd.Series) -> bool:
     stamp = _STAMP.match(first)
     date = stamp["date"] + (stamp["year"] or "") if stamp else first
     clocked = stamp and (stamp["middle"] or stamp["half"])
-    dated = _DATE.match(date) and not re.fullmatch(r"\d{,7}|\d+[.,]\d+", first)
+    # Two small numbers may be a ratio or a range, unless the header speaks of time or is missing.
+    doubted = re.fullmatch(r"\d\d?\W\d\d?", first) and not _TIMELY.search(str(column.name))
+    dated = _DATE.match(date) and not (doubted or re.fullmatch(r"\d{,7}|\d{4}[.,]\d+", first))
     return bool(dated or _ISO.fullmatch(first) or (clocked and re.fullmatch(_DAYS, date)))
 
 
-def elapsed(column: pd.Series, header: str, options: ReadOptions, dated: bool) -> np.ndarray:
+def elapsed(column: pd.Series, header: str, hints: Hints, dated: bool) -> np.ndarray:
     """NaN where a cell cannot be read. A `dated` clock has its dates in other columns."""
     if column.dtype.kind in "mM":
         return _seconds(column).to_numpy()
-    text, layout = column.dropna().astype(str).astype(object).str.strip(), options.time_format
+    text, layout = column.dropna().astype(str).astype(object).str.strip(), hints.time_format
     if layout and "%" in layout:
-        return _by_layout(text, layout, options.year).reindex(column.index).to_numpy(float)
+        return _by_layout(text, layout, hints).reindex(column.index).to_numpy(float)
     # For the usual spelling pandas is many times quicker.
     usual = text if _ISO.fullmatch(text.iloc[0]) else text[:0]
     times = _seconds(pd.to_datetime(usual, format="ISO8601", utc=True, errors="coerce"))
     if times.count() < len(text):
-        times = _in_parts(text, layout or header, options, dated)
+        times = _in_parts(text, layout or header, hints, dated)
     return times.reindex(column.index).to_numpy(float)
 
 
@@ -62,16 +64,16 @@ def _seconds(times: pd.Series) -> pd.Series:
     return (times - times.min().floor("D")).dt.total_seconds()
 
 
-def _by_layout(text: pd.Series, layout: str, year: int | None) -> pd.Series:
+def _by_layout(text: pd.Series, layout: str, hints: Hints) -> pd.Series:
     if re.search("%[yYGcx]", layout) or not re.search("%[mbB]", layout):
         return _seconds(pd.to_datetime(text, format=layout, utc=True, errors="coerce"))
     # A leap year has every date.
     stamps = pd.to_datetime("2000 " + text, format=f"%Y {layout}", utc=True, errors="coerce")
     fields = {"month": stamps.dt.month.to_numpy(float), "day": stamps.dt.day.to_numpy(float)}
-    return _seconds(stamps) % DAY + DAY * dates.since_first(dates.days_of(fields, year))
+    return _seconds(stamps) % DAY + DAY * dates.since_first(dates.days_of(fields, hints))
 
 
-def _in_parts(text: pd.Series, hint: str, options: ReadOptions, dated: bool) -> pd.Series:
+def _in_parts(text: pd.Series, header: str, hints: Hints, dated: bool) -> pd.Series:
     parts = text.str.extract(_STAMP).astype(object)
     written = parts["date"].fillna(text) + parts["year"].fillna("")
     undated = re.fullmatch(_DAYS, written.iloc[0])
@@ -79,22 +81,23 @@ def _in_parts(text: pd.Series, hint: str, options: ReadOptions, dated: bool) -> 
     first = first.mask(parts["half"].notna(), first % 12 + 12 * parts["half"].isin([*"Pp"]))
     fraction = ("0." + parts["fraction"].fillna("0")).astype(float)
     clock = 3_600 * first + 60 * middle.fillna(0) + last.fillna(0) + fraction
-    if undated and not (dated or parts["half"].count()) and _in_minutes(parts, text.iloc[0], hint):
+    alone = undated and not (dated or parts["half"].count())
+    if alone and _in_minutes(parts, text.iloc[0], header):
         clock = clock.mask(last.isna(), 60 * first + middle + fraction)
     if undated:
         days = written.str.extract(f"^{_DAYS}$")[0].astype(float).mask(written == "", 0)
         return DAY * days + clock - _offsets(parts, None)
     # A spreadsheet leaves out the clock at midnight.
     clock = clock.fillna(0)
-    days = _days(written, clock.to_numpy(), hint, options)
+    days = _days(written, clock.to_numpy(), header, hints)
     local = pd.to_datetime(DAY * days + clock, unit="s") if parts["zone"].count() else None
     return DAY * dates.since_first(days) + clock - _offsets(parts, local)
 
 
-def _in_minutes(parts: pd.DataFrame, example: str, hint: str) -> bool:
+def _in_minutes(parts: pd.DataFrame, example: str, header: str) -> bool:
     """Whether a clock in two parts counts minutes and seconds."""
-    if unit := re.search(r"\b([hm])[a-z]*:[ms]", hint.lower()):
-        return unit[1] == "m"
+    if stated := re.search(r"\b([hm])[a-z]*:[ms]", header.lower()):
+        return stated[1] == "m"
     if parts["last"].count() or parts["fraction"].count():
         return True
     if re.match("0+:", example):
@@ -124,7 +127,7 @@ def _offsets(parts: pd.DataFrame, local: pd.Series | None) -> pd.Series | float:
     return 3_600.0 * parts["zone"].isin(summer) if len(zones) > 1 else 0.0
 
 
-def _days(text: pd.Series, clock: np.ndarray, hint: str, options: ReadOptions) -> np.ndarray:
+def _days(text: pd.Series, clock: np.ndarray, header: str, hints: Hints) -> np.ndarray:
     """The first date shows how many fields there are, and which of them names the month."""
     places, distinct = pd.factorize(text.str.lower())
     words, example = pd.Series(distinct, dtype=object).str.extract(_DATE), text.iloc[0]
@@ -132,11 +135,14 @@ def _days(text: pd.Series, clock: np.ndarray, hint: str, options: ReadOptions) -
     whole = words[words.count(axis=1) == count].reindex(words.index).astype(object)
     numbers = whole.map(lambda word: MONTH_NUMBERS.get(str(word)[:3]) or float(word))
     fields = [numbers[k].to_numpy(float)[places] for k in range(count)]
-    day_first = named[1] if named.any() and options.day_first is not None else options.day_first
+    day_first = named[1] if named.any() and hints.day_first is not None else hints.day_first
+    # A season such as 2003/04 counts as its first year.
+    if count == 2 and not named.any() and ((fields[1] - fields[0]) % 100 == 1).all():
+        return dates.days_of({"year": fields[0]})
     if count == 3:
         orders = dates.orders_for(fields[0], day_first)
     elif fields[0][0] > 99:
-        weekly = re.search(r"(?i)week|ww|\dw|\Ww\d", f"{hint} {example}")
+        weekly = re.search(r"(?i)week|ww|\dw|\Ww\d", f"{header} {example}")
         orders = ["year week" if weekly else "year quarter" if "q" in distinct[0] else "year month"]
     elif _holds_years(fields[int(named[1])], fields[not named[1]], named[0], example):
         orders = ["year month" if named[1] else "month year"]
@@ -145,13 +151,13 @@ def _days(text: pd.Series, clock: np.ndarray, hint: str, options: ReadOptions) -
     if named.any():
         orders = [x for x in orders if x.split()[named.argmax()] == "month"] or orders
     order = dates.likeliest(dates.readings_of(fields, orders), clock, example)
-    return dates.days_of(dict(zip(order.split(), fields, strict=True)), options.year)
+    return dates.days_of(dict(zip(order.split(), fields, strict=True)), hints)
 
 
 def _holds_years(months: np.ndarray, numbers: np.ndarray, usual: bool, example: str) -> bool:
     """Whether the number beside a month stays while that moves on. Jan-20 is the `usual` form."""
     steps = np.diff(pd.unique(known(12 * numbers + months)))
-    if (months > 12).any() or (numbers > 31).any():
+    if (months > 12).any() or (numbers > 31).sum() > 1 or (numbers > 99).any():
         return not (months > 12).any()
     monthly = median(abs(steps)) < 12 and (usual or np.ptp(known(numbers)) > 0)
     if monthly and not (dates.runs_one_way(steps) and (abs(steps) <= 12).all()):

@@ -152,6 +152,27 @@ def test_a_run_that_starts_again_has_not_passed_midnight(read):
         assert_holds(run, t=2_400 * K, y=Y)
 
 
+def test_whole_numbers_are_no_minutes_with_seconds():
+    table = pd.DataFrame({"run": K // 15, "time": np.r_[1_320 + 7 * K[:15], 7 * K[:15]], "y": Y})
+    assert_holds(jid.read(table)[1], t=7 * K[:15], y=Y[15:])
+
+
+@pytest.mark.parametrize(("layout", "step"), [("%T", "5min"), ("%T", "45min"), ("%d-%b", "D")])
+def test_variables_that_follow_each_other_share_their_days_and_years(layout, step, read):
+    stamps = pd.date_range("2023-12-25 23:00", periods=30, freq=step)
+    a, b = (rows(stamps.strftime(layout), f"{{}},{name},{{}}") for name in "ab")
+    seconds = (stamps - stamps[0]).total_seconds()
+    assert_holds(read("time,variable,value", *a, *b), t=seconds, a=Y, b=Y)
+
+
+def test_seasons_are_years_and_ratios_are_no_dates(read):
+    seasons = [f"{2000 + k}/{k + 1:02}" for k in range(30)]
+    starts = pd.date_range("2000", periods=30, freq="YS")
+    assert_holds(read("year,y", *rows(seasons)), t=(starts - starts[0]).total_seconds(), y=Y)
+    cells = (f"08:{k:02}:00,1/{20 + k // 15}" for k in range(30))
+    assert_holds(read("time,dilution,y", *rows(cells)), t=60 * K, y=Y)
+
+
 def test_a_label_is_no_date(read):
     clocks = pd.date_range("2024-03-09 08:00", periods=30, freq="min").strftime("%T")
     for run in read("ID,time,y", *rows(clocks, "01-01,{},{}"), *rows(clocks, "01-02,{},{}")):
