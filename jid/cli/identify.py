@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import shlex
 import warnings
 from collections.abc import Mapping, Sequence
@@ -121,19 +120,18 @@ def identify(
         if as_json:
             _print_json(fit, ranking, scores, refine)
         else:
-            # A fit that was refined here no longer holds the search.
-            search = [*ranking.warnings, ranking.text(fit.refined)] if ranking else []
-            parts = [_summary(runs), str(fit), *([] if fit.ranking else search)]
-            report = "\n\n".join(filter(None, [*parts, _validation(scores, horizon)]))
             # The search does not know that it saw only a part of the record.
-            part = {"--from": start, "--to": end, "--columns": ",".join(columns or ()) or None}
-            typer.echo(_with_options(report, part))
+            part = _options({"--from": start, "--to": end, "--columns": ",".join(columns or ())})
+            parts = [_summary(runs), fit.report(part)]
+            if ranking and not fit.ranking:
+                # A fit that was refined here no longer holds the search.
+                parts += [*ranking.warnings, ranking.text(fit.refined, part)]
+            typer.echo("\n\n".join(filter(None, [*parts, _validation(scores, horizon)])))
 
 
-def _with_options(report: str, options: Mapping[str, float | str | None]) -> str:
-    texts = {n: f"{x:.15g}" if isinstance(x, float) else x for n, x in options.items()}
-    more = "".join(f" {name} {shlex.quote(text)}" for name, text in texts.items() if text)
-    return re.sub(r"(?m)^To fit it again: .*", lambda line: line[0] + more, report)
+def _options(values: Mapping[str, float | str | None]) -> list[str]:
+    texts = {n: f"{x:.15g}" if isinstance(x, float) else x for n, x in values.items()}
+    return [f"{name} {shlex.quote(text)}" for name, text in texts.items() if text]
 
 
 def _print_json(

@@ -237,6 +237,10 @@ class Fit(Runnable):
             return along_samples(field, runs, horizon, self.timing)
 
     def __str__(self) -> str:
+        return self.report()
+
+    def report(self, part: Sequence[str] = ()) -> str:
+        """Returns the printed text. The command in it gains `part`, such as `["--to 9"]`."""
         parts, ranking = ["\n".join(map(str, self.equations))], self.ranking
         found = [relation(row, each.terms) for each in self.equations for row in each.relations]
         if found := list(dict.fromkeys(found)):
@@ -246,7 +250,7 @@ class Fit(Runnable):
                 lines.append(f"  and {len(found) - _MOST_RELATIONS} more")
             parts.append("\n".join(lines))
         parts.append(self._response())
-        parts.append(ranking.text(self.refined) if ranking else "")
+        parts.append(ranking.text(self.refined, part) if ranking else "")
         parts.append(left_out(self.outliers) if self.outliers else "")
         advice = [wrapped(text, "  - ") for text in self.advice]
         if ranking and ranking.warnings:

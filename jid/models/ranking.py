@@ -1,6 +1,7 @@
 """`Ranking`: how the search for a formula chose, for the report and the saved file."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jid.models.text import Json, json_numbers, wrapped
@@ -41,7 +42,8 @@ class Ranking(NamedTuple):
             found.append("This model diverges when it runs freely along its own record.")
         return found
 
-    def text(self, refined: bool) -> str:
+    def text(self, refined: bool, part: Sequence[str] = ()) -> str:
+        """`part` has the options that picked the part of a file that was searched."""
         runs = "free runs" if math.isinf(self.horizon) else f"runs of {self.horizon:.3g} in t"
         lead = (
             f"Of {self.tried} candidates, the first below is the simplest that predicts nearly "
@@ -56,7 +58,7 @@ class Ranking(NamedTuple):
                 label = ""
         options = [f'-e "{formula}"' for formula in self.contenders[0].formulas]
         options += [f"--input {name}" for name in self.inputs] + ["--refine"] * refined
-        return "\n".join([*lines, f"To fit it again: {' '.join(options)}"])
+        return "\n".join([*lines, f"To fit it again: {' '.join([*options, *part])}"])
 
     def to_dict(self) -> Json:
         contenders = [
