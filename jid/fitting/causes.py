@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from jid.fitting.assemble import sampled
 from jid.fitting.regression import Regression
 from jid.formula.expression import Derivative, Name, nodes
 from jid.formula.formula import expand
@@ -12,6 +13,7 @@ from jid.models.equation import Equation
 from jid.runtime.arrays import EPS, norm, ratio
 from jid.runtime.linalg import least_squares
 from jid.samples.samples import Samples
+from jid.samples.scales import moving_names
 from jid.solver.certificate import Status
 from jid.solver.scaling import scale
 from jid.solver.system import LinearSystem
@@ -24,6 +26,8 @@ _CONVINCING = 2.0
 # How many columns a group may spend. One bad sample lies under several test functions.
 _MOST_ADDED = {"terms": 3, "trends": 4, "lags": 2, "orders": 2, "rows": 8}
 _HIGHEST_ADDED = 3
+# So many delays of an input are tried at once, up to this share of the shortest run.
+_DELAYS, _LONGEST_DELAY = 24, 0.125
 # A group that does this much better than chance is a lead, though no explanation.
 _LEAD = 1.15
 # A residual is local if half of its power lies in this share of the record.
@@ -33,6 +37,7 @@ _CAUSES = {
     "trends": "Check the sensors of {target} for drift, or let its coefficients vary in time",
     "lags": "Check the timing of {found} in {target}: a held input, a delay or a sensor's lag "
     "would act like its derivative",
+    "delays": "Delay an input of {target}, as in {found}",
     "orders": "Raise the order of {target} by adding {found}, since a state seems to be missing",
     "rows": "Look for a jump, an outlier or a filter's transient in {target}{found}, and cut the "
     "record there or set those samples to NaN",
@@ -62,6 +67,8 @@ def causes(regression: Regression, equations: Sequence[Equation]) -> Iterator[st
             [after == 0, (after >= 0) * moments[:, :1].sum(1)[:, None]]
         )
         found = {g: _additions(G, extra, target, _MOST_ADDED[g]) for g, extra in offered.items()}
+        if misfit:
+            groups["delays"], found["delays"] = _delays(regression, equation.target)
         best = max(score for _, _, score in found.values())
         # Even the true cause leaves the noise, so one that is little louder can gain little.
         enough = min(loudness ** (1 / 3), _CONVINCING) if loudness > _CONVINCING else _CONVINCING
@@ -146,6 +153,37 @@ def _candidates(regression: Regression) -> dict[str, list[str]]:
     friction = [f"sign(dt({name}))" for name, order in governed.items() if order == 2]
     groups["terms"] += [term for term in friction if term not in present]
     return groups | {"trends": trends, "lags": lags, "orders": orders, "rows": ["t^0", "t^1"]}
+
+
+def _delays(
+    regression: Regression, target: str
+) -> tuple[list[str], tuple[list[int], float, float]]:
+    """Late inputs, and their `_additions`. They cost rows, so they get a system of their own."""
+    runs, system = sampled(regression.runs), regression.system
+    names, found = list[str](), (list[int](), 1.0, 1.0)
+    if not runs or runs[0].axis_names != ("t",):
+        return names, found
+    moving = moving_names(regression.parsed)
+    inputs = [n for n in runs[0].variables if n in regression.parsed.names and n not in moving]
+    inputs = [
+        n
+        for n in inputs
+        if np.ndim(runs[0].variables[n]) and (moving or n in regression.options["inputs"])
+    ]
+    step = float(np.median(np.diff(runs[0].axes["t"])))
+    low, high = 2.0, _LONGEST_DELAY * min(run.shape[0] for run in runs)
+    # A wide grid, and then a fine one around the best.
+    for _ in range(2 if inputs and high > low else 0):
+        counts = np.unique(np.geomspace(low, high, _DELAYS).round())
+        names = [f"{name}(t - {count * step:.4g})" for name in inputs for count in counts]
+        G, b = (np.nan_to_num(side, posinf=0, neginf=0) for side in regression.extended(names))
+        G, further = np.split(G, [len(system.terms)], axis=1)
+        found = _additions(G, further, b[:, system.targets.index(target)], 1)
+        if not found[0]:
+            break
+        place = found[0][0] % len(counts)
+        low, high = counts[max(place - 1, 0)], counts[min(place + 1, len(counts) - 1)]
+    return names, found
 
 
 def _additions(
