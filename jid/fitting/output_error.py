@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import least_squares
 
+from jid.fitting.descent import DIVERGED, PROBE, SHARES, descended, misses_of, trial_steps
 from jid.formula.dynamics import Dynamics
 from jid.models.equation import with_factor
 from jid.models.fit import Fit
@@ -19,15 +20,15 @@ from jid.solver.certificate import Status
 from jid.solver.jackknife import jackknife_factor
 from jid.solver.margins import CHANCE, SAFETY
 
-# As shares of an output's spread: the error of a run that diverged, and the least noise.
-_DIVERGED, _LEAST_NOISE = 30.0, 1e-10
+# As a share of an output's spread.
+_LEAST_NOISE = 1e-10
 # A run is chaotic if it magnifies the first of these shares of the coefficients to the second.
 _NUDGE, _CHAOTIC = 1e-11, 1e-3
 # The samples in each run, where a whole one is chaotic or diverges.
 _SHORT = 4
 # More starts than this are left to the samples.
 _MOST_STARTS = 32
-_PROBE, _MOST_EVALUATIONS = 1e-6, 40
+_ITERATIONS, _SETTLED = 40, 1e-6
 # The weak fit's bound is refuted if the answer lies outside it by so many standard errors.
 _REFUTED = 6.0
 
@@ -73,6 +74,14 @@ def by_output_error(fit: Fit, field: Dynamics, runs: Sequence[Samples]) -> Fit:
     )
 
 
+class _Trial(NamedTuple):
+    """The coefficients and then the corrections, with the misses that they leave."""
+
+    point: np.ndarray
+    misses: np.ndarray
+    loss: float
+
+
 class _OutputError:
     """The unknowns are the coefficients, and corrections to the samples that a law starts from."""
 
@@ -92,7 +101,7 @@ class _OutputError:
             self.starts = self._starts()
 
     def diverges(self, values: np.ndarray) -> bool:
-        return bool((abs(self._misses(values)) >= _DIVERGED).any())
+        return bool((abs(self._misses(values)) >= DIVERGED).any())
 
     def is_chaotic(self, values: np.ndarray) -> bool:
         change = self._misses(values * (1 + _NUDGE)) - self._misses(values)
@@ -112,32 +121,35 @@ class _OutputError:
 
     def fitted(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The coefficients, and a factor of their covariance."""
-        count, outputs = len(values), [output for _, _, output in self.starts]
+        best = descended(self._trial(values), self._stepped, _ITERATIONS, _SETTLED)
+        columns, count = self._linearised(best), len(values)
+        factor = jackknife_factor(columns[:, :-1], columns[:, -1])[:count]
+        return best.point[:count], factor
 
-        # SciPy's probes are relative to each unknown, so all start from one.
-        def split(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            return values + (point[:count] - 1) * self.scales, point[count:] - 1
+    def _stepped(self, now: _Trial) -> tuple[_Trial, float]:
+        """Each trial costs a run, so the first that gains is taken."""
+        for step in SHARES[:, None] * trial_steps(self._linearised(now)):
+            if (trial := self._trial(now.point + step)).loss < now.loss:
+                break
+        return trial, -np.inf
 
-        def residual(point: np.ndarray, noise: np.ndarray) -> np.ndarray:
-            coefficients, corrections = split(point)
-            misses = self._misses(coefficients, corrections) / noise
-            return np.r_[corrections / noise[outputs], misses.ravel()]
+    def _linearised(self, now: _Trial) -> np.ndarray:
+        """Weighted rows [J | r]."""
+        probes = PROBE * np.r_[self.scales, np.ones(len(self.starts))]
+        moved = (self._trial(now.point + move).misses for move in np.diag(probes))
+        slopes = [(now.misses - each) / probe for each, probe in zip(moved, probes, strict=True)]
+        weights = (abs(now.misses) < DIVERGED) / _noise(now.misses)
+        return np.column_stack([(each * weights).ravel() for each in (*slopes, now.misses)])
 
-        point = np.ones(count + len(outputs))
-        for _ in range(min(len(self.spreads), 2)):
-            noise = np.sqrt(np.mean(self._misses(*split(point)) ** 2, axis=0)) + _LEAST_NOISE
-            found = least_squares(
-                residual,
-                point,
-                x_scale="jac",
-                diff_step=_PROBE,
-                ftol=1e-6,
-                max_nfev=_MOST_EVALUATIONS,
-                args=(noise,),
-            )
-            point = found.x
-        factor = jackknife_factor(found.jac, found.fun)[:count]
-        return split(point)[0], self.scales[:, None] * factor
+    def _trial(self, point: np.ndarray) -> _Trial:
+        """A correction is a miss too, of the sample that it corrects."""
+        count = len(self.scales)
+        point = np.pad(point, (0, count + len(self.starts) - len(point)))
+        outputs = np.eye(len(self.spreads))[[output for _, _, output in self.starts]]
+        misses = np.vstack(
+            [-point[count:, None] * outputs, self._misses(*np.split(point, [count]))]
+        )
+        return _Trial(point, misses, float(2 * np.log(_noise(misses)).sum()))
 
     def _misses(
         self, values: np.ndarray, corrections: Sequence[float] | np.ndarray = ()
@@ -154,9 +166,7 @@ class _OutputError:
         ((_, observed, simulated),) = along_samples(
             self.field.with_values(values), [pieces], self.horizon, self.timing
         )
-        with np.errstate(all="ignore"):
-            misses = np.fmax(np.fmin((observed - simulated) / self.spreads, _DIVERGED), -_DIVERGED)
-        return np.where(np.isnan(observed), 0.0, misses)
+        return misses_of(observed, simulated, self.spreads)
 
     def _starts(self) -> list[tuple[int, int, int]]:
         """The piece, the row and the output of each sample that the first run of a piece reads."""
@@ -168,6 +178,10 @@ class _OutputError:
             rows = range(max(first - depth, 0), first)
             found += [(place, row, output) for row in rows for output in range(len(field.sensors))]
         return found if len(found) <= _MOST_STARTS else []
+
+
+def _noise(misses: np.ndarray) -> np.ndarray:
+    return np.asarray(np.sqrt(np.mean(misses**2, axis=0)) + _LEAST_NOISE)
 
 
 def _step(pieces: Sequence[Recording]) -> float:
