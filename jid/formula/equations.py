@@ -200,7 +200,9 @@ def dynamics_of_formulas(
         for each in formulas
         for node in derivatives_in(each.expressions)
     )
-    discrete = not axes and any(shift_of(name).by for name in words.variables)
+    # A law with no memory runs from sample to sample too.
+    static = formulas[0].vocabulary.axes == ("t",) and all(isinstance(x[0], Name) for x in sides)
+    discrete = not axes and (static or any(shift_of(name).by for name in words.variables))
     if len(axes) != 1 and not discrete:
         listed = " and ".join(f"d{axis}" for axis in axes) or "no derivative"
         raise ValueError(f"Only an ODE can be simulated, but these equations have {listed}.")

@@ -9,6 +9,7 @@ from scipy.signal import lfilter, lsim
 import jid
 from jid.fitting.discovery.candidate import Candidate, Factor, Term
 from jid.fitting.discovery.excerpt import Excerpt
+from jid.fitting.discovery.free_run import FreeRun
 from jid.fitting.discovery.simulator import simulated
 from jid.models.ranking import Contender, Ranking
 from jid.shooting.track import Recording
@@ -76,6 +77,51 @@ def test_feedthrough():
     y = lsim(([0.5, 1.5], [1, 1]), FORCE(T), T)[1]
     fit = jid.identify(record(T, 0.01, {"u": FORCE(T)}, y=y), inputs=["u"])
     assert_law(fit, "dt(y)", {"y": -1, "u": 1.5, "dt(u)": 0.5})
+
+
+def test_the_error_of_feedthrough_counts_when_the_input_switches():
+    y = lsim(([0.5, 1.5], [1, 1]), LEVELS, T, interp=False)[1]
+    (equation,) = jid.identify(record(T, 0.002, {"u": LEVELS}, y=y), inputs=["u"]).equations
+    truth = [{"y": -1, "u": 1.5, "dt(u)": 0.5}[term] for term in equation.terms]
+    assert (abs(equation.coefficients - truth) < 3 * equation.standard_errors).all()
+    assert equation.standard_errors[-1] == pytest.approx(T[1] / 2, rel=0.1)
+
+
+def test_a_law_with_no_memory():
+    data = record(T, 0.01, {"u": FORCE(T)}, y=2 * FORCE(T) + 1)
+    fit = jid.identify(data, inputs=["u"])
+    assert_law(fit, "y", {"1": 1, "u": 2})
+    assert fit.score(data)["y"] == pytest.approx(0.01, rel=0.1)
+
+
+def test_a_root_and_a_saturation_hold_beyond_the_record():
+    def tank(gain):
+        def rate(level, t):
+            return np.minimum(2 + gain * FORCE(t), 2.6) - np.sqrt(level)
+
+        return record(T, 0.005, {"u": 2 + gain * FORCE(T)}, h=odeint(rate, 1.0, T)[:, 0])
+
+    fit = jid.identify(tank(0.8), inputs=["u"])
+    assert_law(fit, "dt(h)", {"min(u, 2.6)": 1, "sqrt(max(h, 0))": -1})
+    assert fit.score(tank(-1.1))["h"] < 0.01
+
+
+def test_a_noisy_first_sample_does_not_bias_a_slow_law_in_discrete_time():
+    t, y = np.arange(600.0), lfilter([0, 0.1], [1, -0.995], LEVELS)
+    y[7] += 0.1 * y.std()
+    excerpt = Excerpt([Recording(t, {"y": y, "u": LEVELS}, [np.arange(600)])], "y", "u", 600, True)
+    terms = Term(0, (Factor(0, 0),)), Term(0, (Factor(1, 1),))
+    candidate, cuts = Candidate(True, (1,), (0.0,), terms), excerpt.cuts(np.inf)
+    assert excerpt.times[0] == 7
+    run = FreeRun.of(excerpt, candidate, np.array([0.99, 0.2]), cuts).descended(12)
+    np.testing.assert_allclose(run.values, [0.995, 0.1], atol=1e-4)
+
+
+@pytest.mark.parametrize("steps", [4, 37])
+def test_the_advice_on_a_misfit_names_a_delay(steps):
+    y = lsim(([1.5], [1, 1]), FORCE((T - steps * T[1]).clip(min=0)), T)[1]
+    fit = jid.identify(record(T, 0.003, {"u": FORCE(T)}, y=y), "dt(y) ~ y + u")
+    assert fit.status == "misfit" and f"u(t - {steps * T[1]:.4g})" in fit.advice[0]
 
 
 def test_a_chaotic_map_is_judged_over_a_horizon():

@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jid.fitting.discovery.shapes import Shape
 from jid.formula.expression import Shift
 
 HIGHEST_DEGREE = 3
 
 
 class Factor(NamedTuple):
-    """A variable, or its `sign`. The outputs are numbered first, and then the inputs.
+    """A variable, or a `shape` of it. The outputs are numbered first, and then the inputs.
 
     The `level` is the order of its derivative or, in discrete time, how many steps older it is than
     the latest value that the law may read.
@@ -20,7 +21,7 @@ class Factor(NamedTuple):
 
     level: int
     variable: int
-    sign: bool = False
+    shape: Shape = Shape()
 
 
 class Term(NamedTuple):
@@ -31,8 +32,9 @@ class Term(NamedTuple):
 
     @property
     def complexity(self) -> float:
-        """One for a linear term, and half more for each further factor and for a sign."""
-        return 1 + (max(len(self.factors) - 1, 0) + sum(f.sign for f in self.factors)) / 2
+        """One for a linear term, and half more for each further factor, a shape, and its ends."""
+        shapes = sum(bool(f.shape.kind) + f.shape.fitted for f in self.factors)
+        return 1 + (max(len(self.factors) - 1, 0) + shapes) / 2
 
 
 class Candidate(NamedTuple):
@@ -49,7 +51,7 @@ class Candidate(NamedTuple):
 
     @property
     def degree(self) -> int:
-        """Friction counts as of the second."""
+        """A shape counts as of the second."""
         return max(round(2 * term.complexity - 1) for term in self.terms)
 
     @property
@@ -107,8 +109,8 @@ class Candidate(NamedTuple):
         for output, order in enumerate(self.orders):
             levels = order if self.discrete else min(input_levels, order)
             linear = [*states, *(Factor(k, j) for j in inputs for k in range(levels + 1))]
-            if degree > 1 and order <= 2 and not self.discrete:
-                linear.append(Factor(order - 1, output, sign=True))
+            if degree > 1 and order in (1, 2) and not self.discrete:
+                linear.append(Factor(order - 1, output, Shape("sign")))
             terms += [Term(output, factors) for factors in [(), *zip(linear), *products]]
         return self.with_terms(terms)
 
@@ -134,7 +136,7 @@ class Candidate(NamedTuple):
             text = _shifted(names[factor.variable], steps * step)
         else:
             text = _derivative(_shifted(names[factor.variable], -delay), factor.level)
-        text = f"sign({text})" if factor.sign else text
+        text = factor.shape.text(text)
         return f"{text}^{power}" if power > 1 else text
 
 

@@ -8,11 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from jid.fitting.assemble import jumps
-from jid.fitting.discovery.candidate import HIGHEST_DEGREE
+from jid.fitting.discovery.candidate import HIGHEST_DEGREE, Factor, Term
 from jid.fitting.discovery.excerpt import Excerpt
 from jid.fitting.discovery.exploration import STAGES, Exploration
 from jid.fitting.discovery.free_run import FreeRun
 from jid.fitting.discovery.judging import Finalist, Prices, is_noise, judged
+from jid.fitting.discovery.static import static_formula
 from jid.fitting.regression import Options, Regression
 from jid.fitting.weak_fit import weak_fit
 from jid.models.equation import Equation, with_factor
@@ -25,6 +26,7 @@ from jid.runtime.serial import serially
 from jid.samples.line import MIN_SAMPLES
 from jid.samples.outliers import tamed
 from jid.samples.samples import Samples
+from jid.samples.switching import is_switched
 from jid.shooting.track import Recording
 from jid.solver.certificate import Status
 from jid.solver.jackknife import jackknife_factor
@@ -64,12 +66,16 @@ def discover(
         horizon, prices = exploration.horizon, exploration.prices
         contenders = judged(exploration.ranked(), prices)
         advance(1)
+        static = static_formula(recordings, contenders[0].run, prices)
+        if static and contenders[0].error < USELESS:
+            return _static_fit(weak_fit(runs, [static], options, True, method), notes)
         weak, contenders = _first_with_weak_form(cleaned, contenders, options, method)
         run = _on_whole_record(contenders[0].run, recordings, horizon)
         if _does_as_well(weak, run, prices):
             equations, outliers = list(weak.equations), [*outliers, *weak.outliers]
         else:
             equations = _refined(weak.equations, run)
+        equations = _with_switching(equations, run, recordings)
         noise_alone, diverges = is_noise(run), _diverges(Fit(equations), run, cleaned)
         advance(1)
     useless = not contenders[0].error < USELESS
@@ -82,7 +88,7 @@ def discover(
     )
     for text in ranking.warnings:
         warnings.warn(text, RuntimeWarning, stacklevel=4)
-    advice = [*notes, *_advice(equations, ranking, noise_alone)]
+    advice = [*notes, *_advice(equations, weak, ranking, noise_alone)]
     return Fit(equations, lambda: advice, outliers=outliers, ranking=ranking)
 
 
@@ -104,6 +110,14 @@ def _recordings(
     if not found:
         raise ValueError(f"Too few samples: nowhere do the variables have {MIN_SAMPLES} in a row.")
     return found
+
+
+def _static_fit(fit: Fit, notes: Sequence[str]) -> Fit:
+    equations = [_selected(each, noise_alone=False, useless=False) for each in fit.equations]
+    note = (
+        "No law with a memory predicts better, so any lag is too short for these samples to show."
+    )
+    return Fit(equations, lambda: [*notes, note], outliers=fit.outliers)
 
 
 def _formulas(run: FreeRun) -> list[str]:
@@ -128,7 +142,9 @@ def _on_whole_record(run: FreeRun, recordings: Sequence[Recording], horizon: flo
         whole = Excerpt(recordings, old.outputs, old.inputs, _FINAL_STEPS, old.discrete)
         run = FreeRun.of(whole, run.candidate, run.values, whole.cuts(horizon))
         run = run.restarted(run.cuts)
-    return run.finer().descended(8)
+    # A sign turns over within a substep, which biases friction unless those are short.
+    friction = any(factor.shape.kind == "sign" for factor in run.candidate.factors)
+    return run.finer(8 if friction and len(run.excerpt.times) < _SEARCH_STEPS else 2).descended(8)
 
 
 def _does_as_well(weak: Fit, run: FreeRun, prices: Prices) -> bool:
@@ -164,6 +180,37 @@ def _refined(equations: Sequence[Equation], run: FreeRun) -> list[Equation]:
     return with_factor(refined, jackknife_factor(columns[:, :-1], columns[:, -1]))
 
 
+def _with_switching(
+    equations: Sequence[Equation], run: FreeRun, recordings: Sequence[Recording]
+) -> list[Equation]:
+    """The errors count that an input with derivatives may switch half a step early or late.
+
+    With y = z + Du, the law A(s)y = N(s)u is A(s)z = (N − AD)u. A switch that is late by τ leaves D
+    as it is at the samples, and takes τs(N − AD) from N, which they cannot show.
+    """
+    candidate, excerpt = run.candidate, run.excerpt
+    values = dict(
+        zip(candidate.terms, np.concatenate([e.coefficients for e in equations]), strict=True)
+    )
+
+    def linear(output: int, level: int, variable: int) -> float:
+        return float(values.get(Term(output, (Factor(level, variable),)), 0.0))
+
+    factor = np.vstack([each.factor for each in equations])
+    for variable in sorted(candidate.differentiated - set(range(len(equations)))):
+        name = excerpt.names[variable]
+        if not any(is_switched(each.series[name], declared=True) for each in recordings):
+            continue
+        through = [linear(j, order, variable) for j, order in enumerate(candidate.orders)]
+        moves = np.zeros(len(values))
+        for place, (output, factors) in enumerate(values):
+            if factors and factors[0].variable == variable and (level := factors[0].level):
+                states = sum(linear(output, level - 1, j) * D for j, D in enumerate(through))
+                moves[place] = linear(output, level - 1, variable) + states
+        factor = np.column_stack([factor, moves * excerpt.sampling / 2])
+    return with_factor(equations, factor)
+
+
 def _selected(equation: Equation, noise_alone: bool, useless: bool) -> Equation:
     """Whatever was dropped may be real, so there are no bounds."""
     misfit = useless or (equation.status == Status.MISFIT and not noise_alone)
@@ -192,7 +239,9 @@ def _with_bounds(
     return found
 
 
-def _advice(equations: Sequence[Equation], ranking: Ranking, noise_alone: bool) -> list[str]:
+def _advice(
+    equations: Sequence[Equation], weak: Fit, ranking: Ranking, noise_alone: bool
+) -> list[str]:
     if ranking.warnings:
         return [
             "Name every variable that was set as an input, and check that none is missing. If you "
@@ -203,6 +252,11 @@ def _advice(equations: Sequence[Equation], ranking: Ranking, noise_alone: bool) 
             "What the run leaves is more than white noise, so something is unmeasured or beyond "
             "these terms. Check the model on another record, with score or --validate, and trust "
             "it only for inputs like these."
+        ]
+    if weak.status == Status.NOT_IDENTIFIABLE:
+        return [
+            "The run leaves only noise, and gives the standard errors. The samples are too noisy "
+            "for bounds on these terms, so fitting them again gives not_identifiable."
         ]
     if any(each.status == Status.SELECTED for each in equations):
         return [

@@ -106,8 +106,10 @@ class Excerpt:
         for run, nodes in self._runs:
             series = dict(run.series)
             for place, name in enumerate(self.inputs):
-                filled = _at(run.times, run.times, series[name])
-                series[name] = np.roll(filled[::-1], place * len(filled) // (len(self.inputs) + 1))
+                start, span = run.times[0], np.ptp(run.times)
+                times = run.times[-1] - run.times + place * span / (len(self.inputs) + 1)
+                rows = np.searchsorted(run.times - start, times - span * (times > span))
+                series[name] = _at(run.times, run.times, series[name])[rows]
             other._runs.append((run._replace(series=series), nodes))
         return other
 

@@ -133,7 +133,7 @@ class Exploration:
         reverses = (forward > _SELDOM) & (forward < 1 - _SELDOM)
         terms = like.dictionary(degree, INPUT_DERIVATIVES * through, most).terms
         return like.with_terms(
-            [term for term in terms if all(reverses[f[:2]] for f in term.factors if f.sign)]
+            [term for term in terms if all(reverses[f[:2]] for f in term.factors if f.shape.kind)]
         )
 
     def _nonlinear_seeds(self, excerpt: Excerpt, bare: Candidate) -> Iterator[Proposal]:
@@ -246,6 +246,9 @@ class Exploration:
     def _reselect(self, run: FreeRun, degree: int) -> FreeRun:
         for _ in range(_ROUNDS):
             dictionary = self._dictionary(run.candidate, degree)
+            # An input may later drive the system beyond the range in which a polynomial will do.
+            if degree == HIGHEST_DEGREE and (run.excerpt.inputs or not is_noise(self.ranked()[0])):
+                dictionary = proposals.with_shapes(self.continuous, dictionary, run.candidate)
             choices = itertools.islice(proposals.reselected(run, dictionary, self.prices), _CHOICES)
             fits = [self._fit_once(each) for each in choices]
             before, run = run, min([run, *fits], key=self._cost)

@@ -6,26 +6,24 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import ndtri
 
+from jid.fitting.descent import DIVERGED, PROBE, SHARES, descended, misses_of, trial_steps
 from jid.fitting.discovery.candidate import Candidate
 from jid.fitting.discovery.excerpt import Excerpt
 from jid.fitting.discovery.simulator import simulated, terms_along
 from jid.models.replay import start_window
-from jid.runtime.arrays import ratio
 
-# As shares of an output's spread: an error that no one would miss, and one of a run that diverged.
-NEGLIGIBLE, _DIVERGED = 3e-4, 30.0
-_PROBE, _START_DAMPING = 1e-6, 1e-4
-# Each iteration tries these dampings of Levenberg and Marquardt, with these shares of the step.
-_DAMPINGS = np.array([1e-15, 1e-15, 1e-9, 1e-6, 1e-4, 1e-2, 1e-4, 1e-2])
-_SHARES = np.array([1.0, 0.3, 1.0, 1.0, 1.0, 1.0, 0.2, 0.03])
-_SETTLED, _START_DRAWS = 1e-3, 25
+# As a share of an output's spread: an error that no one would miss.
+NEGLIGIBLE = 3e-4
+_START_DAMPING, _SETTLED, _START_DRAWS = 1e-4, 1e-3, 25
+# A run is long if it has this many samples for each lag.
+_LONG = 20
 
 
 @dataclass(frozen=True, eq=False)
 class FreeRun:
     """It begins anew at each of the `cuts`, from one of the `starts`.
 
-    The starts of an ODE are unknowns. Those of a law in discrete time are the samples themselves.
+    The starts are unknowns, but for short runs in discrete time, which begin at the samples.
     Only the `counted` samples are fitted, by default all.
     """
 
@@ -55,7 +53,7 @@ class FreeRun:
 
     @property
     def diverges(self) -> bool:
-        return bool((abs(self.misses) >= _DIVERGED).any())
+        return bool((abs(self.misses) >= DIVERGED).any())
 
     @functools.cached_property
     def variances(self) -> np.ndarray:
@@ -83,6 +81,8 @@ class FreeRun:
     def restarted(self, cuts: np.ndarray) -> "FreeRun":
         """With other cuts, and starts from the first samples after each, as `score` finds them."""
         fresh = replace(self, cuts=cuts, starts=self.excerpt.states[cuts])
+        if self.candidate.discrete:
+            return fresh
         firsts, windows = fresh._windows
         counts = np.diff(firsts, append=len(self.excerpt.sampled))
         early = np.arange(counts.sum()) < np.repeat(firsts + windows, counts)
@@ -100,10 +100,10 @@ class FreeRun:
         )
         lanes, spreads = np.arange(len(levels)), self.excerpt.spreads
         starts = np.tile(self.starts, (len(lanes), 1, 1))
-        units = spreads[outputs] if self.candidate.discrete else self._units
-        starts[lanes, longest, levels * len(spreads) + outputs] += _PROBE * units
+        units = self._units(levels * len(spreads) + outputs)
+        starts[lanes, longest, levels * len(spreads) + outputs] += PROBE * units
         moved = self._misses(np.tile(self.values, (len(lanes), 1)), starts)
-        slopes = (self.misses - moved)[:, firsts[longest] :][:, : counts[longest]] / _PROBE
+        slopes = (self.misses - moved)[:, firsts[longest] :][:, : counts[longest]] / PROBE
         places = np.linspace(0, len(self.misses), _START_DRAWS, endpoint=False).astype(int)[:, None]
         if self.candidate.discrete:
             errors = self.misses[places - levels, outputs]
@@ -116,33 +116,29 @@ class FreeRun:
         return np.asarray(np.median(squares, axis=0) / ndtri(0.75) ** 2)
 
     def descended(self, iterations: int, starts_only: bool = False) -> "FreeRun":
-        best = self
-        for _ in range(0 if starts_only and self.candidate.discrete else iterations):
-            before, (best, promised) = best, best._stepped(starts_only)
-            # After a step that did just what it promised, the next would promise nothing.
-            if min(before.loss - best.loss, abs(best.loss - promised)) < _SETTLED:
-                break
-        return best
+        if starts_only and not len(self._free_states):
+            return self
+        return descended(self, lambda run: run._stepped(starts_only), iterations, _SETTLED)
 
     def linearised(self, starts_only: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """Weighted rows [J | r] for the coefficients, without what the starts can make up.
 
         Second come the moves of the starts that do so: `(cuts, states, columns)`.
         """
-        states, units = self._free_states, self._units
+        states, units = self._free_states, self._units(self._free_states)
         count = 0 if starts_only else len(self.values)
         lanes = np.arange(count + len(states))
         values = np.tile(self.values, (len(lanes) + 1, 1))
         starts = np.tile(self.starts, (len(lanes) + 1, 1, 1))
-        probes = _PROBE * self._value_units[:count] if count else np.zeros(0)
+        probes = PROBE * self._value_units[:count] if count else np.zeros(0)
         values[lanes[:count], lanes[:count]] += probes
-        starts[lanes[count:], :, states] += _PROBE * units[:, None]
+        starts[lanes[count:], :, states] += PROBE * units[:, None]
         misses = self._misses(values, starts)
-        misses[:-1] = (misses[-1] - misses[:-1]) / np.r_[probes, [_PROBE] * len(states)][
+        misses[:-1] = (misses[-1] - misses[:-1]) / np.r_[probes, [PROBE] * len(states)][
             :, None, None
         ]
         self.__dict__["misses"] = misses[-1].copy()
-        misses *= self.used * (abs(self.misses) < _DIVERGED) / np.sqrt(self.variances)
+        misses *= self.used * (abs(self.misses) < DIVERGED) / np.sqrt(self.variances)
         flat = misses.reshape(len(misses), -1)
         columns, by_start = np.delete(flat, lanes[count:], axis=0), flat[count:-1]
         moves = np.zeros((len(self.cuts), len(states), len(columns)))
@@ -159,40 +155,29 @@ class FreeRun:
         return columns.T, moves * units[:, None]
 
     def _stepped(self, starts_only: bool) -> tuple["FreeRun", float]:
-        """Second comes the loss after a whole step, if the run were linear in its unknowns."""
         columns, moves = self.linearised(starts_only)
-        remainder = columns[:, -1]
-        steps = np.zeros((len(_SHARES), columns.shape[1] - 1))
-        values = np.tile(self.values, (len(_SHARES), 1))
-        if not starts_only:
-            upper = np.asarray(np.linalg.qr(columns, mode="r"))
-            sizes = np.linalg.norm(upper[:, :-1], axis=0)
-            left, strengths, right = np.linalg.svd(ratio(upper[:, :-1], sizes), full_matrices=False)
-            gains = strengths / (strengths**2 + _DAMPINGS[:, None])
-            steps = ratio(gains * (upper[:, -1] @ left) @ right, sizes)
-            remainder = remainder - columns[:, :-1] @ steps[0]
-            values += _SHARES[:, None] * steps
-        starts = np.tile(self.starts, (len(_SHARES), 1, 1))
+        steps = np.zeros((len(SHARES), 0)) if starts_only else trial_steps(columns)
+        remainder = columns[:, -1] - columns[:, :-1] @ steps[0]
+        values = np.tile(self.values, (len(SHARES), 1))
+        values[:, : steps.shape[1]] += SHARES[:, None] * steps
+        starts = np.tile(self.starts, (len(SHARES), 1, 1))
         moved = moves[..., -1] - np.einsum("csv,lv->lcs", moves[..., :-1], steps)
-        starts[..., self._free_states] += _SHARES[:, None, None] * moved
+        starts[..., self._free_states] += SHARES[:, None, None] * moved
         misses = self._misses(values, starts)
         lane = np.log(self._variances(misses)).sum(axis=1).argmin()
         other = replace(self, values=values[lane], starts=starts[lane])
         other.__dict__["misses"] = misses[lane].copy()
         promised = self._variances(remainder.reshape(self.used.shape) * np.sqrt(self.variances))
-        return other if other.loss < self.loss else self, float(np.log(promised).sum())
+        return other, float(np.log(promised).sum())
 
     def _misses(self, values: np.ndarray, starts: np.ndarray) -> np.ndarray:
         excerpt = self.excerpt
-        misses = simulated(excerpt, self.candidate, self.cuts, values, starts, self.substeps)
-        with np.errstate(all="ignore"):
-            misses = (excerpt.observed - misses) / excerpt.spreads
-        # These two give the limit for NaN too.
-        misses = np.fmax(np.fmin(misses, _DIVERGED), -_DIVERGED)
+        outputs = simulated(excerpt, self.candidate, self.cuts, values, starts, self.substeps)
+        misses = misses_of(excerpt.observed, outputs, excerpt.spreads)
         return np.asarray(misses * excerpt.known(self.candidate))
 
     def _variances(self, misses: np.ndarray) -> np.ndarray:
-        spent = len(self.cuts) * (1 if self.candidate.discrete else np.array(self.candidate.orders))
+        spent = len(self.cuts) * (np.array(self.candidate.orders) if len(self._free_states) else 1)
         spent = spent + np.bincount([term.output for term in self.candidate.terms])
         freedom = np.maximum(self.used.sum(axis=0) - spent, 0.1)
         squares = np.einsum("...sj,...sj->...j", misses, misses * self.used)
@@ -205,16 +190,18 @@ class FreeRun:
         counts, order = np.diff(firsts, append=len(excerpt.sampled)), max(self.candidate.orders)
         return firsts, start_window(excerpt.stride, excerpt.pace_in_samples, order, counts)
 
-    @property
+    @functools.cached_property
     def _free_states(self) -> np.ndarray:
         levels = np.arange(self.excerpt.levels)[:, None]
-        return np.flatnonzero((levels < self.candidate.orders) & (not self.candidate.discrete))
+        long = len(self.excerpt.sampled) >= _LONG * len(self.cuts) * max(self.candidate.orders)
+        free = long or not self.candidate.discrete
+        return np.flatnonzero((levels < self.candidate.orders) & free)
 
-    @property
-    def _units(self) -> np.ndarray:
-        """The usual size of each free state."""
-        level, output = np.divmod(self._free_states, len(self.excerpt.outputs))
-        return np.asarray(self.excerpt.spreads[output] / self.excerpt.pace**level)
+    def _units(self, states: np.ndarray) -> np.ndarray:
+        """The usual size of each."""
+        level, output = np.divmod(states, len(self.excerpt.outputs))
+        lapse = 1.0 if self.candidate.discrete else self.excerpt.pace
+        return np.asarray(self.excerpt.spreads[output] / lapse**level)
 
     @property
     def _value_units(self) -> np.ndarray:

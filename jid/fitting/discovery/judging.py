@@ -73,6 +73,9 @@ def is_noise(run: FreeRun) -> bool:
 def judged(ranked: Sequence[FreeRun], prices: Prices) -> list[Finalist]:
     """The best of each kind. First is the simplest whose held-out error is nearly the least."""
     kinds: dict[tuple[bool, int, int], list[FreeRun]] = {}
+    # Of those that differ only in their delays, the best stands for all.
+    best = {run.candidate._replace(delays=()): run for run in reversed(ranked)}
+    ranked = [run for run in ranked if run in best.values()]
     for run in ranked:
         kind = run.candidate.discrete, run.candidate.degree, sum(run.candidate.orders)
         kinds.setdefault(kind, []).append(run)
@@ -104,9 +107,12 @@ def _held_out(run: FreeRun, white: bool) -> Finalist:
         entered = fit if white else fit.restarted(fit.cuts)
         misses[folds == fold] = entered.finer().misses[folds == fold]
         if excerpt.inputs and not run.candidate.linear:
-            others.append(replace(fit, excerpt=excerpt.reshuffled))
+            # Its own start is arbitrary if the first samples were held out.
+            others.append(replace(fit, excerpt=excerpt.reshuffled, starts=run.starts))
     counts = np.maximum(run.used.sum(axis=0), 1)
-    doubts = np.zeros(len(counts)) if white else run.start_variances()
+    doubts = (
+        np.zeros(len(counts)) if white and not run.candidate.discrete else run.start_variances()
+    )
     if others:
         # The jackknife's variance of the prediction.
         scatter = np.var([each.misses for each in others], axis=0).sum(axis=0) / counts

@@ -12,6 +12,7 @@ from jid.fitting.discovery.candidate import Candidate, Factor, Term
 from jid.fitting.discovery.excerpt import Excerpt
 from jid.fitting.discovery.free_run import NEGLIGIBLE, FreeRun
 from jid.fitting.discovery.judging import Prices
+from jid.fitting.discovery.shapes import Shape, shapes_for
 from jid.fitting.discovery.simulator import terms_along
 from jid.fitting.search import best_subsets
 from jid.runtime.arrays import EPS, norm, ratio
@@ -23,6 +24,8 @@ Proposal = tuple[Candidate, np.ndarray]
 _MOST_KEPT, _PRICES = 8, (0.4, 0.05)
 # A new choice of terms has at most this many more than the last.
 _GROWTH = 3
+# So many further products are offered to it.
+_OFFERED = 24
 # So many delays are tried, up to this share of the longest piece.
 _DELAYS, _LONGEST_DELAY = 60, 0.125
 
@@ -89,6 +92,23 @@ def lowered(run: FreeRun, output: int) -> Proposal:
     )
 
 
+def with_shapes(excerpt: Excerpt, dictionary: Candidate, like: Candidate) -> Candidate:
+    """Each equation gains shapes of its own output and of the inputs, and quadratic drag."""
+    terms, outputs = list(dictionary.terms), len(excerpt.outputs)
+    inputs = excerpt.forcings(dictionary._replace(terms=()))[:, 1, :: excerpt.input_levels]
+    series = [*excerpt.states.T[:outputs], *inputs.T]
+    for output, order in enumerate(dictionary.orders):
+        for variable in (output, *range(outputs, len(series))):
+            level = int(dictionary.discrete and variable >= outputs)
+            used = [factor.shape for factor in like.factors if factor.variable == variable]
+            shapes = shapes_for(series[variable], used)
+            terms += [Term(output, (Factor(level, variable, shape),)) for shape in shapes]
+        speed = Factor(order - 1, output)
+        if Term(output, (speed._replace(shape=Shape("sign")),)) in terms:
+            terms.append(Term(output, (speed._replace(shape=Shape("abs")), speed)))
+    return dictionary.with_terms(terms)
+
+
 def likely_delays(excerpt: Excerpt, linear: Candidate) -> tuple[float, ...]:
     """Those under which a regression fits best, found for one input after another."""
     spacing = round(max(excerpt.pace / excerpt.sampling / 4, 1)) * excerpt.sampling
@@ -129,12 +149,52 @@ def reselected(run: FreeRun, dictionary: Candidate, prices: Prices) -> Iterator[
     penalties = np.array(list(map(prices.of_term, terms))) / len(dictionary.orders)
     floor = NEGLIGIBLE**2 * np.sum(wide.used / wide.variances)
     upper = np.asarray(np.linalg.qr(columns, mode="r"))
+    offered = _promising(upper, terms, run.candidate)
+    terms = tuple(terms[place] for place in offered)
+    penalties, upper = penalties[offered], upper[:, [*offered, -1]]
     found = _subsets(upper, penalties, len(run.values) + _GROWTH, floor)
     for kept in sorted(found, key=lambda kept: found[kept] + penalties[[*kept]].sum()):
         chosen = [terms[place] for place in kept]
-        if len({term.output for term in chosen}) == len(dictionary.orders):
+        # Several fitted shapes of one variable would patch the record piece by piece.
+        bends = list(filter(None, map(_bends, chosen)))
+        if len({t.output for t in chosen}) == len(dictionary.orders) and len({*bends}) == len(
+            bends
+        ):
             values = least_squares(upper[:, kept], upper[:, -1])
             yield replace(run, candidate=dictionary.with_terms(chosen), values=values)
+
+
+def _promising(columns: np.ndarray, terms: Sequence[Term], now: Candidate) -> list[int]:
+    """The terms in use, the linear ones, and those that would each gain most beside them.
+
+    Of a variable's fitted shapes, one is the best beside its other nonlinear terms, and one is the
+    best in their place.
+    """
+
+    def best(offered: set[int], beside: set[int]) -> list[int]:
+        basis, places = np.linalg.qr(columns[:, sorted(beside)])[0], sorted(offered)
+        rest = columns[:, [*places, -1]] - basis @ (basis.T @ columns[:, [*places, -1]])
+        gains = abs(rest[:, -1] @ ratio(rest[:, :-1], norm(rest[:, :-1])))
+        return [places[k] for k in np.argsort(-gains)]
+
+    used = {k for k, term in enumerate(terms) if term in now.terms}
+    linear = {k for k, term in enumerate(terms) if term.complexity == 1}
+    shapes = {k for k, term in enumerate(terms) if _bends(term)}
+    kept = used | linear | {*best({*range(len(terms))} - used - linear - shapes, used)[:_OFFERED]}
+    for output, variable in {_bends(terms[k]) or (0, 0) for k in shapes}:
+        own = {
+            k
+            for k, term in enumerate(terms)
+            if term.output == output and {factor.variable for factor in term.factors} == {variable}
+        }
+        for replaced in (own & shapes, own):
+            kept.add(best(own & shapes, used - replaced | linear)[0])
+    return sorted(kept)
+
+
+def _bends(term: Term) -> tuple[int, int] | None:
+    """Its output and its variable, if it is a fitted shape."""
+    return next(((term.output, f.variable) for f in term.factors if f.shape.fitted), None)
 
 
 def _equations(excerpt: Excerpt, candidate: Candidate) -> list[np.ndarray]:
