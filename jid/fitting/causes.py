@@ -1,5 +1,6 @@
 """The likely cause of a residual: whichever group of further columns explains it best."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -42,13 +43,14 @@ _CAUSES = {
     "rows": "Look for a jump, an outlier or a filter's transient in {target}{found}, and cut the "
     "record there or set those samples to NaN",
 }
+# The few columns that explain most, the residual's fall, and that over its fall by chance.
+_Additions = tuple[list[int], float, float]
 
 
 def causes(regression: Regression, equations: Sequence[Equation]) -> Iterator[str]:
     system, groups = regression.system, _candidates(regression)
     names = [name for group in groups.values() for name in group]
-    G, b = (np.nan_to_num(side, posinf=0, neginf=0) for side in regression.extended(names))
-    G, further = np.split(G, [len(system.terms)], axis=1)
+    G, further, b = _extended(regression, names)
     columns = np.split(further, np.cumsum(list(map(len, groups.values())))[:-1], axis=1)
     offered = dict(zip(groups, columns, strict=True))
     moments = offered["rows"]
@@ -67,8 +69,7 @@ def causes(regression: Regression, equations: Sequence[Equation]) -> Iterator[st
             [after == 0, (after >= 0) * moments[:, :1].sum(1)[:, None]]
         )
         found = {g: _additions(G, extra, target, _MOST_ADDED[g]) for g, extra in offered.items()}
-        if misfit:
-            groups["delays"], found["delays"] = _delays(regression, equation.target)
+        groups["delays"], found["delays"] = _delays(regression, equation.target)
         best = max(score for _, _, score in found.values())
         # Even the true cause leaves the noise, so one that is little louder can gain little.
         enough = min(loudness ** (1 / 3), _CONVINCING) if loudness > _CONVINCING else _CONVINCING
@@ -155,41 +156,38 @@ def _candidates(regression: Regression) -> dict[str, list[str]]:
     return groups | {"trends": trends, "lags": lags, "orders": orders, "rows": ["t^0", "t^1"]}
 
 
-def _delays(
-    regression: Regression, target: str
-) -> tuple[list[str], tuple[list[int], float, float]]:
-    """Late inputs, and their `_additions`. They cost rows, so they get a system of their own."""
-    runs, system = sampled(regression.runs), regression.system
+def _delays(regression: Regression, target: str) -> tuple[list[str], _Additions]:
+    """Late inputs, and the best of them. They cost rows, so they get a system of their own."""
+    runs, parsed = sampled(regression.runs), regression.parsed
     names, found = list[str](), (list[int](), 1.0, 1.0)
     if not runs or runs[0].axis_names != ("t",):
         return names, found
-    moving = moving_names(regression.parsed)
-    inputs = [n for n in runs[0].variables if n in regression.parsed.names and n not in moving]
-    inputs = [
-        n
-        for n in inputs
-        if np.ndim(runs[0].variables[n]) and (moving or n in regression.options["inputs"])
-    ]
+    moving = moving_names(parsed)
+    unexplained = (
+        parsed.names - moving if moving else parsed.names & {*regression.options["inputs"]}
+    )
+    inputs = [name for name, x in runs[0].variables.items() if name in unexplained and np.ndim(x)]
     step = float(np.median(np.diff(runs[0].axes["t"])))
     low, high = 2.0, _LONGEST_DELAY * min(run.shape[0] for run in runs)
-    # A wide grid, and then a fine one around the best.
-    for _ in range(2 if inputs and high > low else 0):
-        counts = np.unique(np.geomspace(low, high, _DELAYS).round())
-        names = [f"{name}(t - {count * step:.4g})" for name in inputs for count in counts]
-        G, b = (np.nan_to_num(side, posinf=0, neginf=0) for side in regression.extended(names))
-        G, further = np.split(G, [len(system.terms)], axis=1)
-        found = _additions(G, further, b[:, system.targets.index(target)], 1)
-        if not found[0]:
-            break
-        place = found[0][0] % len(counts)
-        low, high = counts[max(place - 1, 0)], counts[min(place + 1, len(counts) - 1)]
+    # A wide grid, and then a fine one around the best. Gaps may leave too few samples for either.
+    with contextlib.suppress(ValueError):
+        for _ in range(2 if inputs and high > low else 0):
+            counts = np.unique(np.geomspace(low, high, _DELAYS).round())
+            late = [f"{name}(t - {count * step:.4g})" for name in inputs for count in counts]
+            G, further, b = _extended(regression, late)
+            names, found = late, _additions(G, further, b[:, parsed.targets.index(target)], 1)
+            place = sum(found[0]) % len(counts)
+            low, high = counts[max(place - 1, 0)], counts[min(place + 1, len(counts) - 1)]
     return names, found
 
 
-def _additions(
-    G: np.ndarray, offered: np.ndarray, b: np.ndarray, most: int
-) -> tuple[list[int], float, float]:
-    """The few columns that explain most, the residual's fall, and that over its fall by chance."""
+def _extended(regression: Regression, names: Sequence[str]) -> list[np.ndarray]:
+    """G, the further columns, and b."""
+    G, b = (np.nan_to_num(side, posinf=0, neginf=0) for side in regression.extended(names))
+    return [*np.split(G, [len(regression.system.terms)], axis=1), b]
+
+
+def _additions(G: np.ndarray, offered: np.ndarray, b: np.ndarray, most: int) -> _Additions:
     most = min(most, offered.shape[1], (len(G) - G.shape[1]) // 2)
     if most < 1 or not b.any():
         return [], 1.0, 1.0

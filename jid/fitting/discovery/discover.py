@@ -114,9 +114,7 @@ def _recordings(
 
 def _static_fit(fit: Fit, notes: Sequence[str]) -> Fit:
     equations = [_selected(each, noise_alone=False, useless=False) for each in fit.equations]
-    note = (
-        "No law with a memory predicts better, so any lag is too short for these samples to show."
-    )
+    note = "No law with a memory predicts better, so any lag is too short for these samples."
     return Fit(equations, lambda: [*notes, note], outliers=fit.outliers)
 
 
