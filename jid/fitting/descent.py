@@ -17,12 +17,12 @@ _DAMPINGS = np.array([0.0, 1e-9, 1e-6, 1e-4, 0.0, 1e-2, 1e-4, 1e-2])
 SHARES = np.array([1.0, 1.0, 1.0, 1.0, 0.3, 1.0, 0.2, 0.03])
 
 
-class Run(Protocol):
+class WithLoss(Protocol):
     @property
     def loss(self) -> float: ...
 
 
-RunT = TypeVar("RunT", bound=Run)
+RunT = TypeVar("RunT", bound=WithLoss)
 
 
 def misses_of(observed: np.ndarray, simulated: np.ndarray, spreads: np.ndarray) -> np.ndarray:
