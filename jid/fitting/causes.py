@@ -38,7 +38,7 @@ _CAUSES = {
     "trends": "Check the sensors of {target} for drift, or let its coefficients vary in time",
     "lags": "Check the timing of {found} in {target}: a held input, a delay or a sensor's lag "
     "would act like its derivative",
-    "delays": "Delay an input of {target}, as in {found}",
+    "delays": "Check the timing of the inputs of {target}, and try the delay {found}",
     "orders": "Raise the order of {target} by adding {found}, since a state seems to be missing",
     "rows": "Look for a jump, an outlier or a filter's transient in {target}{found}, and cut the "
     "record there or set those samples to NaN",
