@@ -16,9 +16,9 @@ from jid.samples.outliers import tamed
 from jid.samples.samples import Samples
 from jid.shooting.track import Recording
 from jid.solver.bounds import beyond
-from jid.solver.certificate import Status
-from jid.solver.jackknife import jackknife_factor
+from jid.solver.jackknife import free_run_factor
 from jid.solver.margins import CHANCE, SAFETY
+from jid.solver.nonlinear import Refinement
 
 # As a share of an output's spread.
 _LEAST_NOISE = 1e-10
@@ -29,8 +29,6 @@ _SHORT = 4
 # More starts than this are left to the samples.
 _MOST_STARTS = 32
 _ITERATIONS, _SETTLED = 40, 1e-6
-# The weak fit's bound is refuted if the answer lies outside it by so many standard errors.
-_REFUTED = 6.0
 
 
 def by_output_error(fit: Fit, field: Dynamics, runs: Sequence[Samples]) -> Fit:
@@ -47,24 +45,22 @@ def by_output_error(fit: Fit, field: Dynamics, runs: Sequence[Samples]) -> Fit:
             f"A whole run diverges or is chaotic, so this was fitted in runs of {_SHORT} samples."
         )
     values, factor = run.fitted(values)
+    moves = values - weak
     if field.inputs and run is not short and run.is_fed_back(values):
         # Feedback biases a free run. The weak fit's errors count that, so it tells how much.
-        moves, errors = values - weak, np.linalg.norm(factor, axis=1)
         doubts = np.concatenate([each.standard_errors for each in fit.equations])
-        bias = beyond(np.hypot(moves, np.nan_to_num(doubts, posinf=0.0)), SAFETY * errors)
-        factor = np.column_stack([factor, np.diag(bias)])
-    ends, equations = np.cumsum([len(each.terms) for each in fit.equations])[:-1], []
-    for each, found, rows in zip(
-        fit.equations, np.split(values, ends), np.split(factor, ends), strict=True
-    ):
-        moves, errors = abs(found - each.coefficients), np.linalg.norm(rows, axis=1)
-        each = replace(
-            each, coefficients=found, error_bounds=each.error_bounds + moves, refined=True
-        )
-        if np.any(2 * moves > each.error_bounds + _REFUTED * errors):
-            each = replace(each, status=Status.MISFIT, error_bounds=np.inf + moves)
-            notes.append(f"The free run contradicts the weak fit of {each.target}, and its bounds.")
-        equations.append(each)
+        doubts = np.hypot(moves, np.nan_to_num(doubts, posinf=0.0))
+        factor = np.column_stack([factor, np.diag(beyond(doubts, SAFETY * norm(factor, axis=1)))])
+    earlier = np.concatenate([each.error_bounds for each in fit.equations])
+    both, equations = Refinement.of(moves, earlier, factor), []
+    ends = np.cumsum([len(each.terms) for each in fit.equations])
+    for each, end in zip(fit.equations, ends, strict=True):
+        places = slice(end - len(each.terms), end)
+        status, bounds = both.inherited(places, each.status)
+        each = replace(each, coefficients=values[places], refined=True)
+        equations.append(replace(each, status=status, error_bounds=bounds))
+    if both.refuted:
+        notes.append("The free run contradicts the weak fit, and its bounds.")
     return Fit(
         with_factor(equations, factor),
         lambda: [*notes, *fit.advice],
@@ -122,9 +118,8 @@ class _OutputError:
     def fitted(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The coefficients, and a factor of their covariance."""
         best = descended(self._trial(values), self._stepped, _ITERATIONS, _SETTLED)
-        columns, count = self._linearised(best), len(values)
-        factor = jackknife_factor(columns[:, :-1], columns[:, -1])[:count]
-        return best.point[:count], factor
+        factor = free_run_factor(self._linearised(best), len(self.spreads))
+        return best.point[: len(values)], factor[: len(values)]
 
     def _stepped(self, now: _Trial) -> tuple[_Trial, float]:
         """Each trial costs a run, so the first that gains is taken."""

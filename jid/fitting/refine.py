@@ -153,21 +153,24 @@ def _refined(fit: Fit, optimum: Optimum) -> Fit:
     summary, field = EstimateSummary.of(optimum), optimum.problem.field
     if np.isinf(summary.standard_errors).any():
         raise NotConverged("the trajectory does not determine every coefficient")
+    earlier = np.concatenate([each.coefficients for each in fit.equations])
+    count, residual = len(earlier), optimum.linearised.residual
     both = Refinement(
-        optimum.linearised,
-        optimum.ruling,
-        np.concatenate([each.coefficients for each in fit.equations]),
+        summary.point[:count] - earlier,
         np.concatenate([each.error_bounds for each in fit.equations]),
+        optimum.ruling.linear_bounds[:count],
     )
     # A term that was pruned may be real, and the trajectory's bounds do not allow for it.
     pruned = any(each.pruned for each in fit.equations)
     stands = summary.status == Status.CERTIFIED and not pruned
     ends, equations = np.cumsum([len(each.terms) for each in fit.equations]), []
     for weak, end in zip(fit.equations, ends, strict=True):
-        places, own = slice(end - len(weak.terms), end), stands and _independent(weak, optimum)
-        status, bounds = both.certificate(places, weak.status, own)
-        if own:
+        places = slice(end - len(weak.terms), end)
+        if stands and _independent(weak, optimum):
+            status, bounds = both.own(places, optimum.ruling, residual)
             weak = replace(weak, rank=len(weak.terms), relations=weak.relations[:0])
+        else:
+            status, bounds = both.inherited(places, weak.status, residual.too_loud)
         values = summary.point[places]
         equations.append(
             replace(weak, coefficients=values, error_bounds=bounds, status=status, refined=True)

@@ -1,17 +1,45 @@
-"""The covariance of a least-squares fit whose residual may be correlated, from blocks of rows."""
+"""The covariance of a least-squares fit to a free run, whose misses may be correlated."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jid.runtime.arrays import norm, ratio
+from jid.runtime.linalg import least_squares
 from jid.solver.nonlinear import student_factor
 
 _BLOCKS = 12
+# A miss is foretold from at most so many before it, by a filter that is refitted so many times.
+_PAST, _REFITS = 8, 6
 # No direction counts as weaker than this, and no block as holding more than the rest of one.
 _WEAKEST, _LEAST_SPARE = 1e-12, 0.01
 
 
-def jackknife_factor(jacobian: np.ndarray, residual: np.ndarray) -> np.ndarray:
-    """F, with F Fᵀ the covariance of the unknowns. The rows are in order of time.
+def free_run_factor(columns: np.ndarray, outputs: int) -> np.ndarray:
+    """F, with F Fᵀ the covariance of the unknowns, from rows [J | r] by time and then by output.
+
+    The fit absorbs much of a slow disturbance, so its own residual understates that. A fit to the
+    whitened misses does not. The error is the way to that better fit, plus the better fit's own.
+    """
+    series = columns.reshape(-1, outputs, columns.shape[1]).swapaxes(0, 1)
+    past, move = min(_PAST, series.shape[1] // _BLOCKS), np.zeros(columns.shape[1] - 1)
+    for _ in range(_REFITS):
+        whitened = [_whitened(rows, np.r_[-move, 1.0], past) for rows in series]
+        jacobian, residual = np.split(np.hstack(whitened).reshape(columns.shape), [-1], axis=1)
+        move = least_squares(jacobian, residual[:, 0])
+    return np.column_stack([_jackknife_factor(jacobian, residual[:, 0] - jacobian @ move), move])
+
+
+def _whitened(rows: np.ndarray, vector: np.ndarray, past: int) -> np.ndarray:
+    """One output's rows, less what their `past` foretells of the misses, in units of the rest."""
+    windows = sliding_window_view(np.pad(rows, ((past, 0), (0, 0))), past + 1, axis=0)
+    used = np.asarray(rows.any(axis=1))
+    misses = (vector @ windows)[used]
+    taps = np.r_[-np.linalg.lstsq(misses[:, :-1], misses[:, -1])[0], 1.0]
+    return ratio(used.sum() ** 0.5, norm(misses @ taps)) * used[:, None] * (windows @ taps)
+
+
+def _jackknife_factor(jacobian: np.ndarray, residual: np.ndarray) -> np.ndarray:
+    """The same from blocks of rows.
 
     Each block's pull on the unknowns is enlarged by what the fit itself took from it. So few blocks
     give a rough estimate, which is averaged with one of the same size that is alike in all

@@ -19,7 +19,7 @@ from scipy.special import ndtri, stdtrit
 
 from jid.runtime.arrays import changed, norm, ratio
 from jid.solver.certificate import Status
-from jid.solver.margins import HIDDEN, MIMICRY, SAFETY
+from jid.solver.margins import CHANCE, HIDDEN, MIMICRY, SAFETY
 from jid.solver.rank import CLEAR
 from jid.solver.recover import recover
 from jid.solver.system import LinearSystem
@@ -204,37 +204,44 @@ class Ruling(NamedTuple):
 
 
 class Refinement(NamedTuple):
-    """A fit whose first unknowns an earlier method gave these `values`, within these `bounds`."""
+    """A fit that `moves` the values of an earlier one, whose `bounds` these were.
 
-    fit: Linearised
-    ruling: Ruling
-    values: np.ndarray
+    Its own errors reach as far as the `allowance`, if its residual is only noise.
+    """
+
+    moves: np.ndarray
     bounds: np.ndarray
+    allowance: np.ndarray
 
-    @property
-    def moves(self) -> np.ndarray:
-        return np.asarray(abs(self.fit.point[: len(self.values)] - self.values))
+    @classmethod
+    def of(cls, moves: np.ndarray, bounds: np.ndarray, factor: np.ndarray) -> Self:
+        """For a fit that has no more than a `factor` of its covariance."""
+        return cls(moves, bounds, CHANCE * SAFETY * norm(factor, axis=1))
 
     @property
     def refuted(self) -> bool:
         """Whether the two lie too far apart for both to be right."""
-        allowed = self.bounds + self.ruling.linear_bounds[: len(self.values)]
-        return bool(np.any(self.moves > allowed))
+        return bool(np.any(abs(self.moves) > self.bounds + self.allowance))
 
-    def certificate(self, places: slice, earlier: Status, own: bool) -> tuple[Status, np.ndarray]:
-        """For some of the unknowns: the fit's `own`, or else that of the `earlier` method."""
-        moved, residual = (self.bounds + self.moves)[places], self.fit.residual
-        if not own:
-            wrong = self.refuted or residual.too_loud
-            return (Status.MISFIT, moved + np.inf) if wrong else (earlier, moved)
-        bounds = self.ruling.bounds[places]
+    def inherited(
+        self, places: slice, earlier: Status, too_loud: bool = False
+    ) -> tuple[Status, np.ndarray]:
+        """For some of the values, the `earlier` status, and its bounds plus the move."""
+        moved = (self.bounds + abs(self.moves))[places]
+        return (Status.MISFIT, moved + np.inf) if self.refuted or too_loud else (earlier, moved)
+
+    def own(
+        self, places: slice, ruling: Ruling, residual: ResidualEvidence
+    ) -> tuple[Status, np.ndarray]:
+        """The same by the later fit's own `ruling`."""
+        moved, bounds = (self.bounds + abs(self.moves))[places], ruling.bounds[places]
         if self.refuted or residual.exact:
             # One certificate is wrong, or only the earlier one knows the error of fixed steps.
             bounds = np.maximum(bounds, np.where(np.isinf(moved), 0.0, moved))
         elif residual.slow:
             # A slow residual leaves the fit's own bounds far wider than they need be.
             bounds = np.minimum(bounds, moved)
-        return self.ruling.status, bounds
+        return ruling.status, bounds
 
 
 def certify(fit: Linearised, rise: Callable[[int, float], float]) -> Ruling:

@@ -68,3 +68,17 @@ def test_a_lasting_disturbance_is_in_the_bounds_and_the_errors(controlled, kept)
             assert (errors <= equation.error_bounds).all()
             scores.append(max(errors / equation.standard_errors))
     assert np.median(scores) < 2
+
+
+@pytest.mark.parametrize("kept", [0.0, 0.9, 1.0])
+def test_the_errors_match_the_scatter_under_a_load_that_the_fit_absorbs(kept):
+    u, misses, errors = np.repeat([3.0, 4.0, 2.0, 3.5], 30), [], []
+    for random in map(np.random.default_rng, range(12)):
+        load = lfilter([1], [1, -kept], 0.01 * random.normal(size=u.size))
+        y = lfilter([0, 1], [1, -0.95], 0.3 * u + load)
+        data = jid.Samples({"t": np.arange(120.0)}, {"y": y, "u": u})
+        (equation,) = refined(data, "y(t + 1) ~ y + u", ["u"]).equations
+        misses.append(equation.coefficients - [0.95, 0.3])
+        errors.append(equation.standard_errors)
+    ratios = np.linalg.norm(misses, axis=0) / np.linalg.norm(errors, axis=0)
+    assert (abs(np.log(ratios)) < np.log(2)).all()

@@ -85,6 +85,9 @@ def test_a_refinement_weighs_its_bound_against_an_earlier_one(
 ):
     fit = linearised(ResidualEvidence(1.0, 1.0, **evidence))
     ruling = certify(fit, parabola)
-    both = Refinement(fit, ruling, *np.reshape(earlier, (2, 1)))
+    both = Refinement(fit.point - earlier[0], np.array(earlier[1:]), ruling.linear_bounds)
     expected = status, pytest.approx(ruling.bounds if bound == "own" else bound)
-    assert both.certificate(slice(1), Status.SELECTED, own) == expected
+    if own:
+        assert both.own(slice(1), ruling, fit.residual) == expected
+    else:
+        assert both.inherited(slice(1), Status.SELECTED, fit.residual.too_loud) == expected

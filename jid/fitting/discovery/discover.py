@@ -29,7 +29,7 @@ from jid.samples.samples import Samples
 from jid.samples.switching import is_switched
 from jid.shooting.track import Recording
 from jid.solver.certificate import Status
-from jid.solver.jackknife import jackknife_factor
+from jid.solver.jackknife import free_run_factor
 from jid.solver.pruned import pruned_certificate
 from jid.solver.recover import Method, recover
 
@@ -175,7 +175,7 @@ def _refined(equations: Sequence[Equation], run: FreeRun) -> list[Equation]:
         )
         for each, values in zip(equations, parts, strict=True)
     ]
-    return with_factor(refined, jackknife_factor(columns[:, :-1], columns[:, -1]))
+    return with_factor(refined, free_run_factor(columns, len(equations)))
 
 
 def _with_switching(
