@@ -161,8 +161,7 @@ def _between(runs: Sequence[Samples], start: float | None, end: float | None) ->
             found.append(Samples({**run.axes, "t": times[rows]}, variables))
     if not found:
         raise ValueError(
-            f"--from and --to leave fewer than {MIN_SAMPLES} samples; t runs from {times[0]:g} to "
-            f"{times[-1]:g}."
+            f"--from and --to leave fewer than {MIN_SAMPLES} samples; t runs {_span(times)}."
         )
     return found
 
@@ -185,12 +184,16 @@ def _validation(scores: Mapping[str, float], horizon: float | None) -> str:
     return "\n".join(lines)
 
 
+def _span(axis: np.ndarray) -> str:
+    """Times far from zero, such as seconds since 1970, need more digits."""
+    digits = 6 + max(int(np.log10(abs(axis).max() / np.ptp(axis))), 0)
+    return f"from {axis[0]:.{digits}g} to {axis[-1]:.{digits}g}"
+
+
 def _summary(runs: Sequence[Samples]) -> str:
     """What was read, so that a misread file shows at once."""
     first, names = runs[0], few(runs[0].variable_names)
-    ranges = ", ".join(
-        f"{name} from {axis[0]:g} to {axis[-1]:g}" for name, axis in first.axes.items()
-    )
+    ranges = ", ".join(f"{name} {_span(np.asarray(axis))}" for name, axis in first.axes.items())
     if len(runs) > 1:
         return f"Read {len(runs)} runs, {sum(run.shape[0] for run in runs):,} samples of {names}"
     return f"Read {' × '.join(f'{size:,}' for size in first.shape)} samples of {names}; {ranges}"

@@ -200,13 +200,14 @@ def dynamics_of_formulas(
         for each in formulas
         for node in derivatives_in(each.expressions)
     )
-    # A law with no memory runs from sample to sample too.
-    static = formulas[0].vocabulary.axes == ("t",) and all(isinstance(x[0], Name) for x in sides)
+    # A law with no memory runs from sample to sample too. Once saved, it names no axis.
+    given = formulas[0].vocabulary.axes or ("t",)
+    static = given == ("t",) and all(isinstance(x[0], Name) for x in sides)
     discrete = not axes and (static or any(shift_of(name).by for name in words.variables))
     if len(axes) != 1 and not discrete:
         listed = " and ".join(f"d{axis}" for axis in axes) or "no derivative"
         raise ValueError(f"Only an ODE can be simulated, but these equations have {listed}.")
-    (axis,) = axes or formulas[0].vocabulary.axes
+    (axis,) = axes or given
     if discrete:
         sides = [_at_its_target(side, axis) for side in sides]
         governed = [side[0].name for side in sides if isinstance(side[0], Name)]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pandas as pd
 
-from jid.io.layout import header_of, is_value, layout_of
+from jid.io.layout import header_of, is_value, layout_of, require_one_header
 from jid.io.names import MONTH
 from jid.io.steps import step_in
 from jid.samples.line import MIN_SAMPLES
@@ -19,7 +19,7 @@ EXACT = 2**53
 _TRUE, _FALSE = "true t on yes wahr vrai", "false f off no falsch faux"
 _TRUTHS = dict.fromkeys(_TRUE.split(), 1.0) | dict.fromkeys(_FALSE.split(), 0.0)
 MISSING = ("", "nan", "-nan", "na", "n/a", "n.a.", "#n/a", "null", "none", "nat", *"-—?.", "--")
-_STAMPED = re.compile(rf"(?i)\d:\d\d|\d[-/]\d\d?[-/]\d|\d\W*(?:{MONTH})")
+_STAMPED = re.compile(rf"(?i)\d[:h]\d\d|\d[-/]\d\d?[-/]\d|\d\W*(?:{MONTH})")
 _WITH_UNIT = r"^([$€£¥]?) ?([-+−]?[\d.,]*\d) ?((?![eEdD][-+\d])(?:[^\W\d]|[%°$€£])\S*)?$"
 _SUMMARY = re.compile(r"(?i)(grand )?(totals?|sum(me)?|gesamt|me(di)?an|average|avg|st?d|sem)\W*")
 
@@ -54,7 +54,9 @@ def table_in(
     # A repeated header, or a remark below the table, holds no value at all.
     bare = body.loc[values.index[values.isna().all(axis=1)]]
     footer = (bare.count(axis=1) == 1) & (bare.index > values.last_valid_index())
-    values = values.drop(bare.index[footer | ~bare.map(is_value).any(axis=1)])
+    wordy = ~bare.map(is_value).any(axis=1)
+    require_one_header(above, bare[wordy & (bare.index < values.last_valid_index())].map(_plain))
+    values = values.drop(bare.index[footer | wordy])
     for place in values:
         values[place] = or_text(values[place], body[place], header.get(place, place + 1))
     values = values.dropna(axis=1, how="all")

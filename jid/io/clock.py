@@ -10,7 +10,7 @@ import pandas as pd
 from jid.io import dates
 from jid.io.columns import Columns, known, median, splits
 from jid.io.dates import DAY, SECONDS, Hints, fits
-from jid.io.digits import of_digits
+from jid.io.digits import clock_layout, of_digits
 from jid.io.grouping import blocks_in
 from jid.io.names import INDEX, PARTS, RUN, TIME_NAMES
 from jid.io.options import ReadOptions
@@ -20,6 +20,7 @@ from jid.samples.line import MIN_SAMPLES
 
 _TEMPERATURE = re.compile(r"[°℃]|[(\[](deg)? ?[CKF][)\]]")
 _STAMP = re.compile("date|datum|time|zeit|yyyymmdd|hhmm(ss)?", re.I)
+_CLOCK = re.compile("time|zeit", re.I)
 # The parts that make a date, the surest first.
 _CALENDARS = "year month day, year ordinal, year week, year month, year quarter, ordinal, month day"
 
@@ -115,11 +116,15 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
     if own is None or not (own >= DAY).any():
         days = (pair for pair in stamps() if not splits(pair[0], DAY))
         date, columns = next(itertools.chain(days, calendars()), (0, []))
+        # A date may be written only where it changes.
+        date = pd.Series(date).ffill().to_numpy() if used and columns else date
         times, used = times + date, [*columns, *used]
     if used and not splits(times, DAY):
         clocks = (pair for pair in stamps() if splits(pair[0], DAY) and np.nanmax(pair[0]) < DAY)
         clock, columns = next(clocks, (0, []))
         times, used = times + clock, [*used, *columns]
+    if used and not splits(times, DAY) and not options.time:
+        _require_no_clock(table, [n for n in others if n not in used], name)
     for larger, part in itertools.pairwise(["day", *SECONDS]):
         if part not in parts or splits(times, SECONDS.get(larger, DAY)):
             continue
@@ -136,6 +141,16 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
             "layout of the times with --time-format."
         )
     return dates.since_first(dates.carried(times, DAY, hints.blocks)).round(9), used
+
+
+def _require_no_clock(table: Columns, unused: list[str], date: str) -> None:
+    """With one reading a day, no steps show whether 0900 beside the date is the time of day."""
+    for name in filter(_CLOCK.fullmatch, unused):
+        if name in table.numbers and (layout := clock_layout(known(table.numbers[name]))):
+            raise ValueError(
+                f"The column {name!r} may hold the time of day: say so with --time {name} "
+                f"--time-format {layout}, or take the dates alone with --time {date}."
+            )
 
 
 def _parts(table: Columns, options: ReadOptions) -> dict[str, str]:

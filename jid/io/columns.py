@@ -12,6 +12,8 @@ from jid.runtime.messages import few
 
 _TEXT = "string", "mixed", "mixed-integer"
 _NUMBERS = "boolean", "integer", "decimal", "floating", "mixed-integer-float"
+_ZONE = re.compile(r"(?i)tz|(time_?)?zone|(utc|gmt|tz)_?offset")
+_BARE_CLOCK = r"\d:\d\d(?:[.,]\d+)?(?: ?[AP]M)?$"
 # Spectral solvers leave an imaginary part below this share of the real one.
 _NEGLIGIBLE = 1e-4
 
@@ -34,9 +36,32 @@ class Columns:
             if isinstance(cells.dtype, pd.ArrowDtype):
                 plain = cells.array.__arrow_array__().to_pandas(integer_object_nulls=True)
                 cells = plain.set_axis(table.index).rename(header)
-            self.headers |= dict.fromkeys(self._add(name, cells), header)
+            elif isinstance(cells.dtype, pd.PeriodDtype):
+                cells = cells.dt.to_timestamp()
+            elif isinstance(cells.dtype, pd.CategoricalDtype):
+                cells = cells.astype(object).infer_objects()
+            if not self._joins_zones(name, cells):
+                self.headers |= dict.fromkeys(self._add(name, cells), header)
         if not self.headers or table.empty:
             raise ValueError("The table is empty.")
+
+    def _joins_zones(self, name: str, cells: pd.Series) -> bool:
+        """Whether the cells are the changing zones of an earlier clock, which then takes them."""
+        if not _ZONE.fullmatch(name):
+            return False
+        texts = {other: column.astype(str) for other, column in self.others.items()}
+        clocks = [other for other, text in texts.items() if text.str.contains(_BARE_CLOCK).any()]
+        zones = cells.reset_index(drop=True)
+        if not clocks or not (zones.nunique() > 1 or zones.astype(str).str.contains("/").any()):
+            return False
+        if zones.dtype.kind in "if":
+            # Summer time is an hour ahead, whether that is written as 1, 60, 100 or 3600.
+            if zones.nunique() > 2 or zones.max() - zones.min() not in (1, 60, 100, 3_600):
+                raise ValueError(f"The offsets in {name!r} are unclear: save the times in UTC.")
+            zones = zones.map({zones.min(): "+00:00", zones.max(): "+01:00"})
+        clock = self.others[clocks[-1]]
+        self.others[clocks[-1]] = (texts[clocks[-1]] + " " + zones.fillna("")).where(clock.notna())
+        return True
 
     def _add(self, name: str, cells: pd.Series) -> list[str]:
         """Returns the names of the columns that the cells make."""

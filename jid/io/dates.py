@@ -131,7 +131,9 @@ def carried(times: np.ndarray, period: float, blocks: ArrayLike = (0,)) -> np.nd
     """Times that turn back only by most of a `period` have passed its end, such as midnight."""
     later = times.copy()
     for block in np.split(np.arange(len(times)), np.flatnonzero(np.diff(blocks)) + 1):
-        way = direction(given := times[rows := block[~np.isnan(times[block])]])
+        given = times[rows := block[~np.isnan(times[block])]]
+        # If the only step back is over the period's end, the rows run forward.
+        way = max(direction(given), direction(np.unwrap(given, period=period)))
         turns = np.r_[0, np.cumsum(way * np.diff(given) < -period / 2)]
         if turns[-1] and np.ptp(given) < period:
             onward, near = given + way * period * turns, _closest(given, period)

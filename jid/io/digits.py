@@ -57,6 +57,14 @@ def of_digits(column: np.ndarray, header: str, hints: Hints) -> np.ndarray | Non
     return seconds
 
 
+def clock_layout(numbers: np.ndarray) -> str:
+    """That of a time of day which all these numbers fit, if they differ; or none."""
+    if len(np.unique(numbers)) < 2:
+        return ""
+    layout = "hh.mm" if numbers.max() <= 24 else "hhmm" if numbers.max() <= 2_400 else "hhmmss"
+    return "" if _decoded(numbers, layout) is None else layout
+
+
 def _evident(numbers: np.ndarray, header: str) -> str:
     """The steps of a wrong reading leap wherever a minute, a day or a year ends."""
     layouts = next(layouts for name, layouts in _LAYOUTS.items() if re.search(name, header, re.I))
@@ -108,7 +116,8 @@ def _decoded(numbers: np.ndarray, layout: str, hints: Hints | None = None) -> np
     """Seconds, if all of the numbers fit the layout."""
     parts = re.findall(_FIELD, layout)
     digits = (numbers * 10 ** len(layout.partition(".")[2])).round(4) if "." in layout else numbers
-    if "yy" in layout and not 10 ** (len("".join(parts)) - 2) <= digits.min():
+    # A number has lost the zeros of a year such as 00, which only a stated layout puts back.
+    if "yy" in layout and not hints and not 10 ** (len("".join(parts)) - 2) <= digits.min():
         return None
     fields = {}
     for place, part in reversed(list(enumerate(parts))):

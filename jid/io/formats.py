@@ -59,7 +59,8 @@ def from_object(source: "pd.DataFrame | Dataset | DataArray", options: ReadOptio
     """A DataFrame's index counts as a column if it has a name or holds times."""
     if not isinstance(source, pd.DataFrame):
         return runs_of_xarray(source, options)
-    if any(source.index.names) or source.index.dtype.kind in "fmM":
+    timed = source.index.dtype.kind in "fmM" or source.index.inferred_type in ("date", "period")
+    if any(source.index.names) or timed:
         names = [name or "time" for name in source.index.names]
         source = source.reset_index(names=names, allow_duplicates=True)
     source = source.set_axis(pd.RangeIndex(len(source), name="Row")).infer_objects()

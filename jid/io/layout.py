@@ -8,6 +8,8 @@ import pandas as pd
 
 from jid.io.names import names_time, short_names
 from jid.io.steps import names_step
+from jid.runtime.messages import few
+from jid.samples.line import MIN_SAMPLES
 
 _UNITS = re.compile(
     r"[(\[].*[)\]]|.*[/^°%:].*|[-+\d.eE]*|[mµunkM]?(s|m|V|A|N|g|W|J|Hz|Pa|K|C|T|M|[lL]|mol)"
@@ -39,6 +41,10 @@ def layout_of(rows: pd.DataFrame) -> tuple[int, pd.Series, list[int]]:
     for place in np.flatnonzero((wrong > 0) & (found + wrong == valued.sum())):
         if place < start or block not in runs[place:] or rows[: place + 1].duplicated().iloc[-1]:
             continue
+        timed = any(_names_time(row) for _, row in rows[:start][-2:].iterrows())
+        if timed and "d" * MIN_SAMPLES in runs[start:place] and not keyed[start:place].any():
+            # What stands above is a whole table, which must not be lost.
+            break
         unlike = keyed[start:place].any() or found[start:place].max() < np.median(found[place:])
         # With no other header, a few rows of numbers above the first row of words are settings too.
         unlike |= (wrong[:start] < valued.sum()).all() and 4 * (place - start) < len(rows) - place
@@ -80,6 +86,21 @@ def header_of(
         if whole and not _names_time(header) and (timed or units >= 0.6):
             header = upper
     return header
+
+
+def require_one_header(above: pd.DataFrame, wordy: pd.DataFrame) -> None:
+    """A `wordy` row among the data that names the time must repeat a row from `above` them."""
+
+    def words(row: pd.Series) -> list[str]:
+        return ["".join(str(cell).split()).casefold() for cell in row.dropna()]
+
+    seen = [words(row) for _, row in above.iterrows()]
+    for line, row in wordy[wordy.count(axis=1) > 1].drop_duplicates().iterrows():
+        if seen and words(row) not in seen and (_names_time(row) or {*words(row)} & {*seen[-1]}):
+            raise ValueError(
+                f"{wordy.index.name} {line} starts another table, with the header "
+                f"{few(row.dropna().astype(str))}: save each table in a file of its own."
+            )
 
 
 def _is_setting(row: pd.Series) -> bool:

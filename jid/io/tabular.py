@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from openpyxl.worksheet.worksheet import Worksheet
 
 # A spreadsheet's errors, such as #REF!, are no comments.
-_COMMENT = re.compile(r'^[ \t"]*(?:#(?!N/A|[A-Z/0]+[!?])|//|%)(.*)', re.MULTILINE)
+_COMMENT = re.compile(r'^[ \t"]*(?:#(?!"[,;\t]|N/A|[A-Z/0]+[!?])|//|%)(.*)', re.MULTILINE)
 # A title may open a quotation that nothing closes, which would swallow the table.
 _STRAY_QUOTE = re.compile(r'^"(?=[^"\n]+$)(?![^"]*"[\s,;|"])', re.MULTILINE)
 # A unit in brackets belongs to the name before it.

@@ -19,10 +19,11 @@ _STAMP = re.compile(
     r"(?: ?(?P<offset>[-+]\d\d?):?(?P<part>\d\d)?(?: ?\[?[A-Z][A-Za-z_/]+\]?)?)?(?P<year> \d{4})?$"
 )
 _DAYS = r"(?:(\d+) days?)?"
+_WEEKDAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
 # Two or three numbers or names of months, after any day of the week. W09 is a week, Q1 a quarter.
 _FIELD = rf"({MONTH}|(?<=^\d{{4}})\d\d|[12]\d{{3}}|\d\d?(?!\d))(?:st|nd|rd|th)?"
 _DATE = re.compile(
-    rf"(?i)^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\W+)?{_FIELD}\W*(?:[wmq](?=\d))?{_FIELD}"
+    rf"(?i)^(?:(?:{'|'.join(_WEEKDAYS)})[a-z]*\W+)?{_FIELD}\W*(?:[wmq](?=\d))?{_FIELD}"
     rf"(?:\W*{_FIELD})?\.?$"
 )
 _ISO = re.compile(r"(\d{4}-\d\d-|\d{8}T)[-+:.\dTZ ]*")
@@ -65,6 +66,11 @@ def _seconds(times: pd.Series) -> pd.Series:
 
 
 def _by_layout(text: pd.Series, layout: str, hints: Hints) -> pd.Series:
+    if re.search("%[aA]", layout) and not re.search("%[dejcx]", layout):
+        clock = _seconds(pd.to_datetime(text, format=layout, utc=True, errors="coerce"))
+        names = text.str.lower().str.extract(f"({'|'.join(_WEEKDAYS)})")[0]
+        times = DAY * names.map(_WEEKDAYS.index, na_action="ignore").astype(float) + clock
+        return pd.Series(dates.carried(times.to_numpy(), 7 * DAY, hints.blocks), text.index)
     if re.search("%[yYGcx]", layout) or not re.search("%[mbB]", layout):
         return _seconds(pd.to_datetime(text, format=layout, utc=True, errors="coerce"))
     # A leap year has every date.

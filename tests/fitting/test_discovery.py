@@ -87,11 +87,13 @@ def test_the_error_of_feedthrough_counts_when_the_input_switches():
     assert equation.standard_errors[-1] == pytest.approx(T[1] / 2, rel=0.1)
 
 
-def test_a_law_with_no_memory():
+def test_a_law_with_no_memory(tmp_path):
     data = record(T, 0.01, {"u": FORCE(T)}, y=2 * FORCE(T) + 1)
     fit = jid.identify(data, inputs=["u"])
     assert_law(fit, "y", {"1": 1, "u": 2})
     assert fit.score(data)["y"] == pytest.approx(0.01, rel=0.1)
+    fit.save(tmp_path / "law.json")
+    assert jid.load(tmp_path / "law.json").score(data) == fit.score(data)
 
 
 def test_a_root_and_a_saturation_hold_beyond_the_record():

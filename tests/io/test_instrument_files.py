@@ -571,3 +571,79 @@ def test_messages_are_short(tmp_path, monkeypatch):
     monkeypatch.setattr(np, "load", lambda *_, **__: np.empty(2**58))
     result = CliRunner().invoke(app, ["identify", str(tmp_path / "a.npy")])
     assert result.exit_code == 1 and result.output.endswith("in memory. Save a part of it.\n")
+
+
+@pytest.mark.parametrize("cut", [10, 20])
+def test_a_second_header_joins_its_rows_or_is_refused(read, cut):
+    first, second = rows(K)[:cut], rows(K)[cut:]
+    assert_holds(read("time,y", *first, "Time, Y", *second), t=K, y=Y)
+    for header in ("time,z", "y,time", "time (min),y"):
+        with pytest.raises(ValueError, match=f"Line {cut + 2} starts another table"):
+            read("time,y", *first, header, *second)
+
+
+def test_a_second_header_far_down_is_refused_too(read):
+    long = [f"{k},{k % 7}.5" for k in range(1_000)]
+    with pytest.raises(ValueError, match="Line 1002 starts another table"):
+        read("time,y", *long, "y,time", *long)
+
+
+@pytest.mark.parametrize(("layout", "advice"), [("%H%M", "hhmm"), ("%H.%M", "hh.mm")])
+def test_a_clock_in_digits_beside_one_date_a_day(read, layout, advice):
+    hours = 24 * K + 9 + 5 * K % 7
+    stamps = pd.Timestamp("2024-03-13") + pd.to_timedelta(hours, "h")
+    lines, seconds = rows(stamps.strftime(f"%Y-%m-%d,{layout}")), 3_600 * (hours - 9)
+    with pytest.raises(ValueError, match=f"--time time --time-format {advice}"):
+        read("date,time,y", *lines)
+    assert_holds(read("date,time,y", *lines, time="time", time_format=advice), t=seconds, y=Y)
+    assert read("date,time,y", *lines, time="date").variable_names == ("time", "y")
+    assert_holds(read("date,time,y", *rows(stamps.strftime("%Y-%m-%d,%Hh%M"))), t=seconds, y=Y)
+
+
+@pytest.mark.parametrize("day", ["2024-03-31", "2024-10-27"])
+@pytest.mark.parametrize(
+    ("header", "layout"),
+    [("datetime,tz", " %H:%M,%Z"), ("date,time,utc_offset", ",%H:%M,%z")],
+)
+def test_a_zone_in_a_column_of_its_own(read, day, header, layout):
+    stamps = pd.date_range(day, periods=len(K), freq="30min", tz="Europe/Berlin")
+    lines = rows(stamps.strftime(f"%Y-%m-%d{layout}"))
+    assert_holds(read(f"{header},y", *lines), t=1_800 * K, y=Y)
+
+
+@pytest.mark.parametrize(
+    ("start", "step", "layout", "stated"),
+    [
+        ("2023-12-31 22:00", 1_020, "%b %d %H:%M", None),
+        ("2024-03-13 06:00", 90_000, "%a %H:%M", "%a %H:%M"),
+        ("1999-12-20", 86_400, "%y%m%d", "yymmdd"),
+    ],
+)
+def test_times_that_pass_the_end_of_a_year_a_week_or_a_century(read, start, step, layout, stated):
+    stamps = pd.date_range(start, periods=len(K), freq=f"{step}s").strftime(layout)
+    assert_holds(read("time,y", *rows(stamps), time_format=stated), t=step * K, y=Y)
+
+
+def test_a_date_that_is_written_only_where_it_changes(read):
+    stamps = pd.date_range("2024-03-13 23:00", periods=len(K), freq="10min")
+    cells = [x.strftime("%F,%H:%M" if k in (0, 6) else ",%H:%M") for k, x in enumerate(stamps)]
+    assert_holds(read("date,time,y", *rows(cells)), t=600 * K, y=Y)
+
+
+def test_a_quoted_hash_names_a_counter_and_starts_no_comment(read):
+    stamps = pd.date_range("2024-03-13", periods=len(K), freq="10min")
+    cells = [f"{k},{x:%m/%d/%y %I:%M:%S %p}" for k, x in enumerate(stamps, 1)]
+    assert_holds(read('"#","Date Time, GMT-05:00","y (S/N: 1)"', *rows(cells)), t=600 * K, y=Y)
+
+
+def test_frames_with_periods_dates_and_categories():
+    days = pd.period_range("2024-02-20", periods=len(K), freq="D")
+    for index in (days, days.to_timestamp().date):
+        assert_holds(jid.read(pd.DataFrame({"y": Y}, index)), t=86_400 * K, y=Y)
+    assert_holds(jid.read(pd.DataFrame({"time": pd.Categorical(K), "y": Y})), t=K, y=Y)
+
+
+def test_the_command_spells_out_times_that_are_far_from_zero(tmp_path):
+    (tmp_path / "log.csv").write_text("\n".join(["time,y", *rows(1_700_000_000 + K)]))
+    found = CliRunner().invoke(app, ["identify", str(tmp_path / "log.csv"), "-e", "dt(y) ~ 1 + y"])
+    assert "t from 1700000000 to 1700000029" in found.stdout

@@ -19,7 +19,6 @@ from jid.fitting.weak_fit import weak_fit
 from jid.models.equation import Equation, with_factor
 from jid.models.fit import Fit
 from jid.models.ranking import USELESS, Contender, Ranking
-from jid.runtime.backend import on_host
 from jid.runtime.devices import one_blas_thread
 from jid.runtime.progress import progress_bar
 from jid.runtime.serial import serially
@@ -31,7 +30,7 @@ from jid.shooting.track import Recording
 from jid.solver.certificate import Status
 from jid.solver.jackknife import free_run_factor
 from jid.solver.pruned import pruned_certificate
-from jid.solver.recover import Method, recover
+from jid.solver.recover import Method, recovered
 
 # The steps of a free run in the search, and in the last fit.
 _SEARCH_STEPS, _FINAL_STEPS = 3_000, 100_000
@@ -226,7 +225,7 @@ def _with_bounds(
         system = Regression.of(runs, formula, options).system
     except ValueError:
         return equations
-    whole, found = on_host(recover(system)), []
+    whole, found = recovered(system), []
     for target, each in enumerate(equations):
         if set(each.terms) <= set(system.terms) and whole.certificate.certified[target]:
             kept = [system.terms.index(term) for term in each.terms]
