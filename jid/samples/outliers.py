@@ -5,11 +5,13 @@ if that is far larger than the differences that remain once it is left out, and 
 own steps. A jump stays rough without any one sample, and a real spike has flanks.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import equinox as eqx
 import numpy as np
+from scipy.ndimage import maximum_filter1d
 from scipy.special import ndtri, stdtrit
 
 from jid.runtime.arrays import EPS, real_array
@@ -22,6 +24,8 @@ _FALSE_ALARM = 1e-3
 _BLOCK, _QUANTILE = 48, 1 / 3
 # Wild readings are few: at most this share of a series, and so many different ones in a row.
 _LARGEST_SHARE, _LONGEST_BURST = 0.2, 3
+# The faintest wild reading leaves three times this share of the step to it in its difference.
+_SHARP = 0.1
 
 
 class Outlier(NamedTuple):
@@ -68,14 +72,22 @@ def tamed(runs: Sequence[Samples], names: Collection[str]) -> tuple[list[Samples
         for place, name in enumerate(run.variable_names):
             if name not in names or not (values := np.asarray(arrays[place])).ndim:
                 continue
-            # A field is read line after line, and the step from one line to the next is a jump.
-            along = times if values.ndim == 1 else np.arange(float(values.size))
-            if (mask := wild(along, values.ravel().astype(float)).reshape(values.shape)).any():
+            floats = values.astype(float)
+            if (mask := wild(times, floats) if values.ndim == 1 else _wild_in_field(floats)).any():
                 arrays[place] = real_array(np.where(mask, np.nan, values), name)
                 readings = zip(times[mask.nonzero()[axis]], values[mask], strict=True)
                 outliers += [Outlier(name, number, float(t), float(v)) for t, v in readings]
         found.append(eqx.tree_at(lambda run: run.values, run, tuple(arrays)))
     return found, outliers
+
+
+def _wild_in_field(values: np.ndarray) -> np.ndarray:
+    """It is read line after line. What stands out at a line's end must do so in that line alone."""
+    lines, places = values.reshape(-1, values.shape[-1]), np.arange(float(values.size))
+    found = wild(places, values.ravel()).reshape(lines.shape)
+    for row in np.flatnonzero(found[:, 0] | found[:, -1]):
+        found[row] &= wild(places[: lines.shape[1]], lines[row])
+    return found.reshape(values.shape)
 
 
 def _dropouts(values: np.ndarray, rounding: float) -> np.ndarray:
@@ -99,8 +111,12 @@ def _standing_out(times: np.ndarray, values: np.ndarray, rounding: float) -> np.
     order, half = (4, 2) if count >= _BLOCK else (2, 1)
     if count <= 2 * order + 1:
         return np.zeros(count, bool)
-    stencils = [slice(k, count - order + k) for k in range(order + 1)]
-    rough = _differences([times[s] for s in stencils], [values[s] for s in stencils])
+    # Plain differences serve wherever the times are even, at a tenth of the cost.
+    rough = abs(np.diff(values, order)) / math.comb(2 * order, order) ** 0.5
+    bends = np.diff(times, 2) != 0
+    uneven = np.flatnonzero(np.any([bends[k : k + len(rough)] for k in range(order - 1)], axis=0))
+    stencils = uneven + np.arange(order + 1)[:, None]
+    rough[uneven] = _differences(list(times[stencils]), list(values[stencils]))
     blocks = -(-len(rough) // _BLOCK)
     width = min(_BLOCK, len(rough))
     # The last block ends with the series.
@@ -109,7 +125,10 @@ def _standing_out(times: np.ndarray, values: np.ndarray, rounding: float) -> np.
     usual = np.maximum(usual / ndtri((1 + _QUANTILE) / 2), rounding + 1e3 * EPS * abs(values).max())
     usual = np.pad(usual.repeat(width)[: len(rough)], half, "edge")
     level = wild_level(_QUANTILE * width, count)
-    suspect = np.pad(rough, half, "edge") > level * usual
+    rough, steps = np.pad(rough, half, "edge"), np.pad(abs(np.diff(values)), 1, "edge")
+    # A wild reading makes a sharp corner, which a smooth signal has nowhere, however exact it is.
+    sharp = rough > _SHARP * np.maximum(steps[:-1], steps[1:])
+    suspect = (rough > level * usual) & maximum_filter1d(sharp, 2 * order + 1)
 
     # Suspects are cleared from the outside in, so that each is judged by near neighbours.
     for _ in range(_BLOCK):

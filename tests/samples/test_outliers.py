@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jid
-from jid.samples.outliers import wild
+from jid.samples.outliers import tamed, wild
 
 
 def cooling(count, random):
@@ -67,6 +67,18 @@ def test_a_wild_point_of_a_field():
     u[20, 30] = -999
     fit = jid.identify(jid.Samples({"t": t, "x": x}, {"u": u}), "dt(u) ~ dx(u, 2)")
     assert len(fit.outliers) == 1 and fit["dt(u)"].coefficients == pytest.approx([0.3], rel=1e-3)
+
+
+def test_the_step_from_one_line_of_a_field_to_the_next_makes_nothing_wild():
+    x, t = np.linspace(-1, 1, 41), np.linspace(0, 2, 101)
+    u = np.outer(x, np.exp(t))
+    # On the node, a solver's rounding grows from zero.
+    u[20, 4:] = 1e-15 * np.random.default_rng(0).normal(size=97)
+    assert not tamed([jid.Samples({"x": x, "t": t}, {"u": u})], ["u"])[1]
+    u[7, 0] = -999
+    assert [each.value for each in tamed([jid.Samples({"x": x, "t": t}, {"u": u})], ["u"])[1]] == [
+        -999
+    ]
 
 
 def test_a_dropout_in_a_decay_over_decades_leaves_it_its_logarithms():
