@@ -26,6 +26,8 @@ _BLOCK, _QUANTILE = 48, 1 / 3
 _LARGEST_SHARE, _LONGEST_BURST = 0.2, 3
 # The faintest wild reading leaves three times this share of the step to it in its difference.
 _SHARP = 0.1
+# A field is read in parts of about so many samples, which a cache holds.
+_AT_ONCE = 1 << 17
 
 
 class Outlier(NamedTuple):
@@ -42,8 +44,8 @@ def wild_level(freedom: float, count: int) -> float:
     return float(-stdtrit(freedom, _FALSE_ALARM / 2 / count))
 
 
-def wild(times: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Which of the `values` are wild. NaN is none."""
+def wild(times: np.ndarray, values: np.ndarray, parts: int = 1) -> np.ndarray:
+    """Which of the `values` are wild, if they are one of so many `parts`. NaN is none."""
     found, known = np.zeros(len(values), bool), np.flatnonzero(~np.isnan(values))
     # Repeats tell of rounding or of switching, whose steps are no sign of anything wild.
     steps = abs(np.diff(values[known]))
@@ -57,9 +59,10 @@ def wild(times: np.ndarray, values: np.ndarray) -> np.ndarray:
             # A dropout that lasts is one wild value too.
             rest = known[~found[known]]
             firsts = rest[fresh := np.diff(values[rest], prepend=np.nan) != 0]
-            found[rest] = _standing_out(clock[firsts], values[firsts], rounding)[fresh.cumsum() - 1]
+            apart = _standing_out(clock[firsts], values[firsts], rounding, parts)
+            found[rest] = apart[fresh.cumsum() - 1]
         rest = known[~found[known]]
-        found[rest] = _standing_out(clock[rest], values[rest], rounding)
+        found[rest] = _standing_out(clock[rest], values[rest], rounding, parts)
     return found & (found.sum() <= _LARGEST_SHARE * len(known))
 
 
@@ -72,8 +75,8 @@ def tamed(runs: Sequence[Samples], names: Collection[str]) -> tuple[list[Samples
         for place, name in enumerate(run.variable_names):
             if name not in names or not (values := np.asarray(arrays[place])).ndim:
                 continue
-            floats = values.astype(float)
-            if (mask := wild(times, floats) if values.ndim == 1 else _wild_in_field(floats)).any():
+            mask = wild(times, values.astype(float)) if values.ndim == 1 else _wild_in_field(values)
+            if mask.any():
                 arrays[place] = real_array(np.where(mask, np.nan, values), name)
                 readings = zip(times[mask.nonzero()[axis]], values[mask], strict=True)
                 outliers += [Outlier(name, number, float(t), float(v)) for t, v in readings]
@@ -83,10 +86,16 @@ def tamed(runs: Sequence[Samples], names: Collection[str]) -> tuple[list[Samples
 
 def _wild_in_field(values: np.ndarray) -> np.ndarray:
     """It is read line after line. What stands out at a line's end must do so in that line alone."""
-    lines, places = values.reshape(-1, values.shape[-1]), np.arange(float(values.size))
-    found = wild(places, values.ravel()).reshape(lines.shape)
+
+    def among(some: np.ndarray, parts: int = 1) -> np.ndarray:
+        places = np.arange(float(some.size))
+        return wild(places, some.ravel().astype(float), parts).reshape(some.shape)
+
+    lines = values.reshape(-1, values.shape[-1])
+    parts = np.array_split(lines, min(-(-lines.size // _AT_ONCE), len(lines)))
+    found = np.concatenate([among(some, len(parts)) for some in parts])
     for row in np.flatnonzero(found[:, 0] | found[:, -1]):
-        found[row] &= wild(places[: lines.shape[1]], lines[row])
+        found[row] &= among(lines[row])
     return found.reshape(values.shape)
 
 
@@ -105,7 +114,7 @@ def _dropouts(values: np.ndarray, rounding: float) -> np.ndarray:
     return found
 
 
-def _standing_out(times: np.ndarray, values: np.ndarray, rounding: float) -> np.ndarray:
+def _standing_out(times: np.ndarray, values: np.ndarray, rounding: float, parts: int) -> np.ndarray:
     # A short series has too few differences of a high order that no wild sample spoils.
     count = len(values)
     order, half = (4, 2) if count >= _BLOCK else (2, 1)
@@ -124,7 +133,7 @@ def _standing_out(times: np.ndarray, values: np.ndarray, rounding: float) -> np.
     usual = np.partition(grouped, low := int(_QUANTILE * width), axis=1)[:, low]
     usual = np.maximum(usual / ndtri((1 + _QUANTILE) / 2), rounding + 1e3 * EPS * abs(values).max())
     usual = np.pad(usual.repeat(width)[: len(rough)], half, "edge")
-    level = wild_level(_QUANTILE * width, count)
+    level = wild_level(_QUANTILE * width, count * parts)
     rough, steps = np.pad(rough, half, "edge"), np.pad(abs(np.diff(values)), 1, "edge")
     # A wild reading makes a sharp corner, which a smooth signal has nowhere, however exact it is.
     sharp = rough > _SHARP * np.maximum(steps[:-1], steps[1:])
