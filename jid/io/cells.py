@@ -21,6 +21,7 @@ _TRUTHS = dict.fromkeys(_TRUE.split(), 1.0) | dict.fromkeys(_FALSE.split(), 0.0)
 MISSING = ("", "nan", "-nan", "na", "n/a", "n.a.", "#n/a", "null", "none", "nat", *"-—?.", "--")
 _STAMPED = re.compile(rf"(?i)\d[:h]\d\d|\d[-/]\d\d?[-/]\d|\d\W*(?:{MONTH})")
 _WITH_UNIT = r"^([$€£¥]?) ?([-+−]?[\d.,]*\d) ?((?![eEdD][-+\d])(?:[^\W\d]|[%°$€£])\S*)?$"
+_SPREAD = r" ?(?:±|\+/?-) ?[\d.,]+$| \([\d.,]+\)$"
 _SUMMARY = re.compile(r"(?i)(grand )?(totals?|sum(me)?|gesamt|me(di)?an|average|avg|st?d|sem)\W*")
 
 
@@ -184,6 +185,7 @@ def _numbers(words: pd.Series, mark: str) -> pd.Series:
     words = words.astype(object).str.replace("[¹²³⁰-⁹]", "^", regex=True).str.normalize("NFKC")
     # Spreadsheets may write a negative number as (1.5) or 1.5-.
     words = words.str.replace(r"^\((\d[\d.,]*)\)$|^(\d[\d.,]*)-$", r"-\1\2", regex=True)
+    words = words.str.replace(_SPREAD, "", regex=True)
     other = ".,".replace(mark, "")
     groups = rf"[{other} '’]"
     grouped = words.str.fullmatch(rf"[-+−]?[1-9]\d?\d?(?:{groups}\d{{3}})+(?:[{mark}]\d*)?")

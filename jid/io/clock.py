@@ -14,13 +14,14 @@ from jid.io.digits import clock_layout, of_digits
 from jid.io.grouping import blocks_in
 from jid.io.names import INDEX, PARTS, RUN, TIME_NAMES
 from jid.io.options import ReadOptions
-from jid.io.timestamps import elapsed, holds_times
+from jid.io.timestamps import elapsed, holds_times, part_of_layout
 from jid.runtime.messages import few
 from jid.samples.line import MIN_SAMPLES
 
 _TEMPERATURE = re.compile(r"[°℃]|[(\[](deg)? ?[CKF][)\]]")
 _STAMP = re.compile("date|datum|time|zeit|yyyymmdd|hhmm(ss)?", re.I)
 _CLOCK = re.compile("time|zeit", re.I)
+_NO_HOURS = re.compile(r"%?m+[:.]%?s", re.I)
 # The parts that make a date, the surest first.
 _CALENDARS = "year month day, year ordinal, year week, year month, year quarter, ordinal, month day"
 
@@ -90,6 +91,7 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
 
     def decoded(other: str) -> np.ndarray | None:
         header, layout = table.headers[other], options.time_format if other == name else None
+        layout = part_of_layout(options.time_format, table[other]) or layout
         own = hints._replace(time_format=layout, blocks=hints.blocks[table[other].notna()])
         if other in numbers:
             return of_digits(numbers[other].astype(float), header or other, own)
@@ -140,7 +142,8 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
             f"{table.place(row)}: cannot read the time {cells[:40]!r}. Correct it, or give the "
             "layout of the times with --time-format."
         )
-    return dates.since_first(dates.carried(times, DAY, hints.blocks)).round(9), used
+    period = SECONDS["hour"] if _NO_HOURS.match(options.time_format or "") else DAY
+    return dates.since_first(dates.carried(times, period, hints.blocks)).round(9), used
 
 
 def _require_no_clock(table: Columns, unused: list[str], date: str) -> None:

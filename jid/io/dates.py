@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jid.io.columns import known, splits
+from jid.io.columns import known, median, splits
 
 DAY = 86_400
 SECONDS = {"hour": 3_600, "minute": 60, "second": 1, "millisecond": 1e-3}
@@ -135,6 +135,9 @@ def carried(times: np.ndarray, period: float, blocks: ArrayLike = (0,)) -> np.nd
         # If the only step back is over the period's end, the rows run forward.
         way = max(direction(given), direction(np.unwrap(given, period=period)))
         turns = np.r_[0, np.cumsum(way * np.diff(given) < -period / 2)]
+        # Long steps back may as well be longer ones forward.
+        if way < 0 and median(-np.diff(given) % period) > period / 4:
+            continue
         if turns[-1] and np.ptp(given) < period:
             onward, near = given + way * period * turns, _closest(given, period)
             # Rows in no order show the end only if they lie close around it.

@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pandas as pd
 
 from jid.io import dates
 from jid.io.columns import splits
@@ -126,6 +127,8 @@ def _decoded(numbers: np.ndarray, layout: str, hints: Hints | None = None) -> np
         fields["minute" if minutes else _FIELDS[part]] = field
         if (part == "yyyy" and field.min() < 1_800) or (part == "yy" and field.max() > 99):
             return None
+    if layout == "dd.mm":
+        fields["month"] = _unpadded(fields["month"])
     # A duration such as 75.30 has no end to its first field.
     open_ended = list(fields)[-1:] if layout in ("mm.ss", "hh.mm") else []
     if not fields or not all(fits(n, values, n in open_ended) for n, values in fields.items()):
@@ -133,3 +136,12 @@ def _decoded(numbers: np.ndarray, layout: str, hints: Hints | None = None) -> np
     days = dates.since_first(dates.days_of(fields, hints))
     seconds = np.sum([SECONDS.get(name, 0) * x for name, x in fields.items()], axis=0) + DAY * days
     return None if np.isnan(seconds).any() else seconds.round(6)
+
+
+def _unpadded(months: np.ndarray) -> np.ndarray:
+    """As a number, 1.3 is 1.30. And 1.1 is in January or in October, whichever lies nearer."""
+    if (months < 10).any():
+        return months
+    plain = np.where(months % 10, months, months / 10)
+    beside = pd.Series(plain).mask(months == 10).ffill().bfill().to_numpy()
+    return np.where((months == 10) & ~(beside % 12 < 6), 10, plain)

@@ -52,7 +52,7 @@ def layout_of(rows: pd.DataFrame) -> tuple[int, pd.Series, list[int]]:
             start = runs.find(block, place)
     # Rows just above that are mostly numbers are damaged data, which must not pass for a header.
     while start > 1 and 2 * found[start - 1] >= valued.sum() and wrong[: start - 1].max() > 0:
-        if keyed[start - 1] or _names_time(rows.iloc[start - 1]):
+        if keyed[start - 1] or _names_time(row := rows.iloc[start - 1]) or _is_units(row):
             break
         start -= 1
     return start, valued, _beside(text[start:], unused, rows[start:].notna().any())
@@ -101,6 +101,12 @@ def require_one_header(above: pd.DataFrame, wordy: pd.DataFrame) -> None:
                 f"{wordy.index.name} {line} starts another table, with the header "
                 f"{few(row.dropna().astype(str))}: save each table in a file of its own."
             )
+
+
+def _is_units(row: pd.Series) -> bool:
+    """A quantity with no dimension has the unit 1."""
+    words = [cell for cell in row.dropna().astype(str) if cell.removesuffix(".0") != "1"]
+    return bool(words) and all(_UNITS.fullmatch(word) and not is_value(word) for word in words)
 
 
 def _is_setting(row: pd.Series) -> bool:

@@ -128,8 +128,8 @@ def _require_one_run(
         place = back.argmax() + 1
         raise ValueError(
             f"{table.place(rows[place])}: the time goes back to {times[place]:g}. If the table "
-            "holds several runs, name their column with --run; if these times are dates, give "
-            "--time-format; else sort the rows."
+            "holds several runs, name their column with --run; if these are dates, or "
+            "minutes and seconds, give --time-format; else sort the rows."
         )
 
 

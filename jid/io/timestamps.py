@@ -23,7 +23,7 @@ _WEEKDAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
 # Two or three numbers or names of months, after any day of the week. W09 is a week, Q1 a quarter.
 _FIELD = rf"({MONTH}|(?<=^\d{{4}})\d\d|[12]\d{{3}}|\d\d?(?!\d))(?:st|nd|rd|th)?"
 _DATE = re.compile(
-    rf"(?i)^(?:(?:{'|'.join(_WEEKDAYS)})[a-z]*\W+)?{_FIELD}\W*(?:[wmq](?=\d))?{_FIELD}"
+    rf"(?i)^(?:(?:{'|'.join(_WEEKDAYS)})[a-z]*\W+|q(?=\d))?{_FIELD}\W*(?:[wmq](?=\d))?{_FIELD}"
     rf"(?:\W*{_FIELD})?\.?$"
 )
 _ISO = re.compile(r"(\d{4}-\d\d-|\d{8}T)[-+:.\dTZ ]*")
@@ -57,6 +57,13 @@ def elapsed(column: pd.Series, header: str, hints: Hints, dated: bool) -> np.nda
     if times.count() < len(text):
         times = _in_parts(text, layout or header, hints, dated)
     return times.reindex(column.index).to_numpy(float)
+
+
+def part_of_layout(layout: str | None, column: pd.Series) -> str | None:
+    """One layout may cover a date and a clock that stand in two columns."""
+    parts, first = (layout or "").split(), column.dropna()[:1].astype(str).str.strip()
+    fitting = (x for x in parts if pd.to_datetime(first, format=x, errors="coerce").count())
+    return next(fitting, None) if len(parts) > 1 else None
 
 
 def _seconds(times: pd.Series) -> pd.Series:
@@ -147,6 +154,8 @@ def _days(text: pd.Series, clock: np.ndarray, header: str, hints: Hints) -> np.n
         return dates.days_of({"year": fields[0]})
     if count == 3:
         orders = dates.orders_for(fields[0], day_first)
+    elif distinct[0].startswith("q"):
+        orders = ["quarter year"]
     elif fields[0][0] > 99:
         weekly = re.search(r"(?i)week|ww|\dw|\Ww\d", f"{header} {example}")
         orders = ["year week" if weekly else "year quarter" if "q" in distinct[0] else "year month"]

@@ -84,6 +84,8 @@ def assert_holds(data, **expected):
         ("date", "%d %b", "2019-10-01", "7D"),
         ("date", "%d.%m", "2021-03-16", "D"),
         ("date", "%m.%d", "2021-03-16", "D"),
+        *(("date", "%-d.%-m", f"2021-{month}-16", "D") for month in (3, 9, 10, 12)),
+        ("date", "%-d.%-m", "2021-09-16", "5D"),
         ("time", "%d.%m", "2020-10-01", "7D"),
         ("date", "%d/%m", "2020-02-15", "D"),
         ("date (dd.mm)", "%d.%m", "2021-03-01", "D"),
@@ -117,6 +119,45 @@ def test_a_date_in_columns_needs_no_header(layout, step, read):
     stamps = pd.date_range("2019-12-30", periods=30, freq=step)
     data = read(*rows(stamps.strftime(layout)))
     assert_holds(data, t=(stamps - stamps[0]).total_seconds(), x1=Y)
+
+
+@pytest.mark.parametrize("spelling", ["Q{} {}", "Q{}-{}", "q{}/{}"])
+def test_a_quarter_may_come_before_its_year(spelling, read):
+    stamps = pd.date_range("2019-04-01", periods=30, freq="QS")
+    data = read("quarter,y", *rows(spelling.format(x.quarter, x.year) for x in stamps))
+    assert_holds(data, t=(stamps - stamps[0]).total_seconds(), y=Y)
+
+
+@pytest.mark.parametrize(
+    ("header", "layout", "stated"),
+    [
+        ("time", "%M:%S", "mm:ss"),
+        ("time", "%M:%S", "%M:%S"),
+        ("time", "%M:%S.0", "mm:ss"),
+        ("date,time", "%d.%m.%Y,%H.%M.%S", "%d.%m.%Y %H.%M.%S"),
+        ("time,date", "%H.%M.%S,%y/%m/%d", "%y/%m/%d %H.%M.%S"),
+    ],
+)
+def test_the_layout_that_a_refusal_asks_for_settles_it(header, layout, stated, read):
+    stamps = pd.date_range("2021-09-20 23:53", periods=30, freq="200s")
+    lines = f"{header},y", *rows(stamps.strftime(layout))
+    with pytest.raises(ValueError, match="--time-format"):
+        read(*lines)
+    assert_holds(read(*lines, time_format=stated), t=200 * K, y=Y)
+
+
+def test_long_steps_of_a_clock_are_not_read_backwards(read):
+    with pytest.raises(ValueError, match="goes back"):
+        read("time,y", *rows(f"{13 * k % 24:02.0f}:00:00" for k in K))
+
+
+def test_a_row_of_units_may_hold_a_one(read):
+    assert_holds(read("time,y", "s,1", *rows(K)), t=K, y=Y)
+
+
+@pytest.mark.parametrize("spread", [" ± 0.1", "±2", " +/- 0.15", " (0.1)"])
+def test_a_reading_may_carry_its_spread(spread, read):
+    assert_holds(read("time,y", *rows(K, "{},{:.3f}" + spread)), t=K, y=Y)
 
 
 def test_readings_near_2000_are_no_years(read):
