@@ -219,4 +219,4 @@ class FreeRun:
 
 @functools.lru_cache(maxsize=1)
 def term_sizes(excerpt: Excerpt, candidate: Candidate) -> np.ndarray:
-    return np.asarray(np.sqrt(np.mean(terms_along(excerpt, candidate) ** 2, axis=0)))
+    return np.asarray(np.sqrt(np.mean(terms_along(excerpt, candidate, absolute=True) ** 2, axis=0)))

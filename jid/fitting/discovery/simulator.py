@@ -80,9 +80,13 @@ def _table(excerpt: Excerpt, candidate: Candidate) -> tuple[np.ndarray, list[Sha
     return np.array(rows), shapes
 
 
-def terms_along(excerpt: Excerpt, candidate: Candidate) -> np.ndarray:
-    """`(nodes, terms)`: each term's value along the smoothed samples."""
+def terms_along(excerpt: Excerpt, candidate: Candidate, absolute: bool = False) -> np.ndarray:
+    """`(nodes, terms)`: each term's value along the smoothed samples, under each step's mean input.
+
+    The second derivative of a jump has no mean, so only its `absolute` values tell its size.
+    """
     states, forcings = excerpt.states, excerpt.forcings(candidate)
+    forcings = abs(forcings) if absolute else forcings
     vector = np.vstack([np.ones(len(states)), states.T, [1, 4, 1] @ forcings.T / 6])
     table, shapes = _table(excerpt, candidate)
     factors = vector[table[: len(candidate.terms), :HIGHEST_DEGREE]]
