@@ -1,6 +1,6 @@
 """`identify` with no formula: measured records beside a linear ARX model, ODEBench beside PySINDy.
 
-    python benchmarks/formula_search.py FOLDER [records] [odebench] [speed]
+    python benchmarks/formula_search.py FOLDER [records] [plants] [odebench] [speed]
 
 docs/measurements.md says where to get the files in FOLDER.
 """
@@ -16,6 +16,7 @@ import numpy as np
 import odebench
 import pandas as pd
 import scipy.io
+from plants import PLANTS
 from random_systems import exponents
 from scipy.integrate import odeint
 from scipy.interpolate import CubicSpline
@@ -94,6 +95,27 @@ def records(folder: Path) -> None:
     print(f"The geometric mean of the ratios is {np.exp(np.mean(np.log(ratios))):.2f}.")
 
 
+def plants(_: Path, seeds: range = range(100, 105)) -> None:
+    """Each seed gives one run to fit, and another to test."""
+    print("| Plant | Median error | Median ratio to ARX | Worst ratio |\n|---|---|---|---|")
+    ratios = []
+    for plant in PLANTS:
+        errors = []
+        for seed in seeds:
+            fitted, tested = (plant(np.random.default_rng([seed, run])) for run in (0, 1))
+            inputs = [name for name in "uw" if name in fitted]
+            scores = jid.identify(samples(fitted), inputs=inputs).score(samples(tested))
+            errors.append(np.mean(list(scores.values())))
+            ratios.append(errors[-1] / arx_error(fitted, tested, inputs))
+        own = ratios[-len(seeds) :]
+        cells = (f"{cell:#.2g}" for cell in (np.median(errors), np.median(own), max(own)))
+        print(f"| {plant.__name__.replace('_', ' ')} | {' | '.join(cells)} |", flush=True)
+    print(
+        f"The geometric mean of {len(ratios)} ratios is {np.exp(np.mean(np.log(ratios))):.2f}, "
+        f"and {np.sum(np.array(ratios) > 1.1)} are above 1.1."
+    )
+
+
 def sindy_supports(t: np.ndarray, states: np.ndarray) -> dict[float, np.ndarray]:
     """For each threshold, `(terms, equations)`: which monomials PySINDy keeps."""
     import pysindy as ps
@@ -166,6 +188,6 @@ def speed(_: Path) -> None:
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")
-    parts = {"records": records, "odebench": terms_found, "speed": speed}
+    parts = {"records": records, "plants": plants, "odebench": terms_found, "speed": speed}
     for part in sys.argv[2:] or parts:
         parts[part](Path(sys.argv[1]))

@@ -10,7 +10,7 @@ from jid.fitting.descent import DIVERGED, PROBE, SHARES, descended, misses_of, t
 from jid.formula.dynamics import Dynamics
 from jid.models.equation import with_factor
 from jid.models.fit import Fit
-from jid.models.replay import along_samples, between_jumps
+from jid.models.replay import MOST_STARTS, along_samples, between_jumps
 from jid.runtime.arrays import norm, ratio
 from jid.samples.outliers import tamed
 from jid.samples.samples import Samples
@@ -26,8 +26,6 @@ _LEAST_NOISE = 1e-10
 _NUDGE, _CHAOTIC = 1e-11, 1e-3
 # The samples in each run, where a whole one is chaotic or diverges.
 _SHORT = 4
-# More starts than this are left to the samples.
-_MOST_STARTS = 32
 _ITERATIONS, _SETTLED = 40, 1e-6
 
 
@@ -159,7 +157,7 @@ class _OutputError:
                 correction * self.spreads[output]
             )
         ((_, observed, simulated),) = along_samples(
-            self.field.with_values(values), [pieces], self.horizon, self.timing
+            self.field.with_values(values), [pieces], self.horizon, self.timing, raw=True
         )
         return misses_of(observed, simulated, self.spreads)
 
@@ -167,12 +165,12 @@ class _OutputError:
         """The piece, the row and the output of each sample that the first run of a piece reads."""
         field, found = self.field, []
         depth = round(max(field.state_delays, default=0.0) / _step(self.pieces))
-        runs = along_samples(field, [[piece] for piece in self.pieces], None, None)
+        runs = along_samples(field, [[piece] for piece in self.pieces], None, None, raw=True)
         for place, (piece, run) in enumerate(zip(self.pieces, runs, strict=True)):
             first = int(np.searchsorted(piece.times, run.times[0])) if len(run.times) else 0
             rows = range(max(first - depth, 0), first)
             found += [(place, row, output) for row in rows for output in range(len(field.sensors))]
-        return found if len(found) <= _MOST_STARTS else []
+        return found if len(found) <= MOST_STARTS else []
 
 
 def _noise(misses: np.ndarray) -> np.ndarray:

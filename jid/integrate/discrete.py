@@ -1,6 +1,7 @@
 """Laws in discrete time, iterated from a start or along a measured record."""
 
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,10 +35,39 @@ def iterate(law: Dynamics, times: np.ndarray, signals: Forcings) -> Array:
     return _run(law, start, times[1:], step, _given(law, earlier), turns)
 
 
+class Course(NamedTuple):
+    """A law along a record: the `places` of the samples that follow from earlier ones.
+
+    Each is so many `turns` after a start, which reads the samples of `depth` steps before it.
+    """
+
+    law: Dynamics
+    places: np.ndarray
+    times: np.ndarray
+    step: float
+    given: dict[str, NumArray]
+    turns: np.ndarray
+
+    @property
+    def depth(self) -> int:
+        return _depth(self.law, self.step)
+
+    def states(self, corrections: np.ndarray | None = None) -> np.ndarray:
+        """The samples of each start may get `(starts, depth, states)` corrections, latest first."""
+        law, given, starts = self.law, dict(self.given), np.cumsum(self.turns == 0) - 1
+        if not len(self.places):
+            return np.zeros((0, len(law.states)))
+        for name, (variable, lag) in zip(law.forcings, law.sources, strict=True):
+            if corrections is not None and variable in law.states:
+                ages = (round(float(lag) / self.step) - 1 - self.turns).clip(min=0)
+                given[name] = given[name] + corrections[starts, ages, law.states.index(variable)]
+        blank = np.zeros(len(law.states))
+        return np.asarray(_run(law, blank, self.times, self.step, given, self.turns))[1:]
+
+
 def along(
     law: Dynamics, times: np.ndarray, series: Mapping[str, np.ndarray], horizon: float | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The places of the samples that follow from earlier ones, and the states there."""
+) -> Course:
     step, entries = float(np.median(np.diff(times))), np.arange(len(times))
 
     def earlier(name: str, lag: float) -> np.ndarray:
@@ -51,8 +81,6 @@ def along(
 
     given = _given(law, earlier)
     places = np.flatnonzero(~np.isnan(sum(given.values(), 0 * times)))
-    if not len(places):
-        return places, np.zeros((0, len(law.states)))
     # The model starts again after each gap, and after each horizon.
     fresh = abs(np.diff(times[places], prepend=-np.inf) - step) > _SLACK * step
     counted = np.arange(len(places))
@@ -60,8 +88,7 @@ def along(
     if horizon:
         turns %= max(round(horizon / step), 1)
     given = {name: values[places] for name, values in given.items()}
-    states = _run(law, np.zeros(len(law.states)), times[places], step, given, turns)
-    return places, np.asarray(states)[1:]
+    return Course(law, places, times[places], step, given, turns)
 
 
 def _depth(law: Dynamics, step: float) -> int:

@@ -1,7 +1,8 @@
 """Running any model along a measured record, and scoring it."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -30,6 +31,8 @@ _EXACT = 1e-5
 # For a start: the probe of each state against its usual size, and the damping of its moves.
 _ITERATIONS, _PROBE, _DAMPING = 10, 1e-4, 1e-4
 _SETTLED = 1e-2
+# A law's starts are fitted if each lag has the first many samples, and they are at most the second.
+LONG_RUN, MOST_STARTS = 20, 32
 
 
 class Replayed(NamedTuple):
@@ -77,13 +80,20 @@ def between_jumps(
 
 
 def along_samples(
-    field: Dynamics, runs: Sequence[Sequence[Recording]], horizon: float | None, timing: int | None
+    field: Dynamics,
+    runs: Sequence[Sequence[Recording]],
+    horizon: float | None,
+    timing: int | None,
+    raw: bool = False,
 ) -> list[Replayed]:
-    """From the samples at the start of each piece of each run, and again after each `horizon`."""
+    """From the samples at the start of each piece of each run, and again after each `horizon`.
+
+    A law in discrete time takes them as they are if they are to be `raw`.
+    """
     if horizon is not None and not 0 < horizon < math.inf:
         raise ValueError(f"horizon must be a positive time, not {horizon!r}.")
     if field.discrete or field.state_delays:
-        of_piece = _of_law if field.discrete else _of_delays
+        of_piece = functools.partial(_of_law, raw=raw) if field.discrete else _of_delays
         found = [_joined(field, [of_piece(field, piece, horizon) for piece in run]) for run in runs]
     else:
         found = _of_ode(field, runs, horizon, timing)
@@ -112,7 +122,7 @@ def _of_ode(
     states = track.guess.copy()
     if field.differentiated_inputs or _is_noisy(track.observed[rows >= 0]):
         strided = track._replace(stride=density * track.stride)
-        states[firsts] = _fitted_starts(strided, field, firsts, size)
+        states[firsts] = _ode_starts(strided, field, firsts, size)
     simulated = readings_along(track, field, states, np.asarray(field.values), size)
     kept = [(owner[rows] == place) & (rows >= 0) for place in range(len(runs))]
     return [Replayed(track.times[k], track.observed[k], simulated[k]) for k in kept]
@@ -155,34 +165,56 @@ def _is_noisy(observed: np.ndarray) -> bool:
     return bool(np.any(np.median(rough, axis=0) > _EXACT * np.nanstd(observed, axis=0)))
 
 
-def _fitted_starts(track: Track, field: Dynamics, firsts: np.ndarray, size: int) -> np.ndarray:
-    """The states at the `firsts` from which the model best follows the next few samples.
-
-    Smoothing tells derivatives badly at the edge of a record, and not at all beside a jump.
-    """
+def _ode_starts(track: Track, field: Dynamics, firsts: np.ndarray, size: int) -> np.ndarray:
+    """Smoothing tells derivatives badly at the edge of a record, and not at all beside a jump."""
     order, count = max(order for _, order in field.orders), len(field.states)
     pace, step = change_time(track), np.median(np.diff(track.times))
     run = np.searchsorted(track.firsts, firsts, "right") - 1
-    sizes = start_window(track.stride, min(pace / step, size), order, track.lengths[run])
+    lengths, driven = track.lengths[run].clip(max=10 * size), bool(field.inputs)
+    sizes = start_window(track.stride, pace / step, order, lengths, driven)
     sizes = np.minimum(sizes, track.firsts[run] + track.lengths[run] - firsts)
-    ends = np.cumsum(sizes)
-    rows = np.arange(ends[-1]) + np.repeat(firsts - ends + sizes, sizes)
     # The windows, and then the same again for a probe of each state.
-    again, values = np.tile(rows, 1 + count), np.asarray(field.values)
+    again, values = np.tile(rows := _rows(firsts, sizes), 1 + count), np.asarray(field.values)
     parts = (part[again] for part in (track.times, track.observed, track.forcings))
     windows = Track._make([*parts, np.tile(sizes, 1 + count), *track[4:]])
-    spreads = np.nanstd(track.observed, axis=0)
-    spreads = np.where(spreads > 0, spreads, 1.0)
-    units = np.array(
-        [x / pace**k for x, (_, n) in zip(spreads, field.orders, strict=True) for k in range(n)]
-    )
+    spreads = _spreads(track.observed)
+    units = [x / pace**k for x, (_, n) in zip(spreads, field.orders, strict=True) for k in range(n)]
+
+    def misses(starts: np.ndarray) -> np.ndarray:
+        found = readings_along(windows, field, starts.reshape(-1, count), values)
+        return _misses(track.observed[rows], found.reshape(len(starts), len(rows), -1)) / spreads
+
+    return _fitted_starts(misses, track.guess[firsts], np.array(units), sizes)
+
+
+def _rows(firsts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    return np.arange(sizes.sum()) + np.repeat(firsts - np.cumsum(sizes) + sizes, sizes)
+
+
+def _misses(observed: np.ndarray, simulated: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(observed), 0.0, observed - simulated)
+
+
+def _spreads(observed: np.ndarray) -> np.ndarray:
+    spreads = np.nanstd(observed, axis=0)
+    return np.where(spreads > 0, spreads, 1.0)
+
+
+def _fitted_starts(
+    misses_of: Callable[[np.ndarray], np.ndarray],
+    starts: np.ndarray,
+    units: np.ndarray,
+    sizes: np.ndarray,
+) -> np.ndarray:
+    """Those from which the model best follows the next few samples, in windows of these `sizes`.
+
+    `misses_of` maps `(copies, starts, states)` to `(copies, samples, sensors)`.
+    """
+    best, count, ends = starts, len(units), np.cumsum(sizes)
     probes = _PROBE * np.eye(1 + count, count, -1)[:, None] * units
-    starts = best = track.guess[firsts]
-    least = np.full(len(firsts), np.inf)
+    least = np.full(len(starts), np.inf)
     for _ in range(_ITERATIONS):
-        found = readings_along(windows, field, (starts + probes).reshape(-1, count), values)
-        misses = np.where(np.isnan(windows.observed), 0.0, windows.observed - found) / spreads
-        misses = misses.reshape(1 + count, len(rows), -1)
+        misses = misses_of(starts + probes)
         misses[1:] = (misses[0] - misses[1:]) / _PROBE
         sums = np.add.reduceat(np.einsum("ars,brs->rab", misses, misses), ends - sizes)
         better = sums[:, 0, 0] < least
@@ -197,12 +229,15 @@ def _fitted_starts(track: Track, field: Dynamics, firsts: np.ndarray, size: int)
     return best
 
 
-def start_window(stride: float, pace: float, order: int, samples: np.ndarray) -> np.ndarray:
+def start_window(
+    stride: float, pace: float, order: int, samples: np.ndarray, driven: bool
+) -> np.ndarray:
     """How many of a run's first `samples` give its start: a tenth at most, unless it is short.
 
-    Smoothing acts over a `stride` of them, and an output moves by half its spread in a `pace`.
+    Smoothing acts over a `stride` of them, and an output moves by half its spread in a `pace`. A
+    `driven` one may have modes that are far slower than that.
     """
-    wanted = round(max(3 * stride, pace, 4 * order))
+    wanted = round(max(3 * stride, pace * (order**2 if driven else 1), 4 * order))
     return np.minimum(wanted, np.maximum(samples // 10, 3 * order)).clip(max=samples)
 
 
@@ -211,9 +246,25 @@ def _joined(field: Dynamics, parts: Sequence[Replayed]) -> Replayed:
     return Replayed(*map(np.concatenate, zip((empty[:, 0], empty, empty), *parts, strict=True)))
 
 
-def _of_law(law: Dynamics, piece: Recording, horizon: float | None) -> Replayed:
-    rows, simulated = discrete.along(law, piece.times, piece.series, horizon)
-    return Replayed(piece.times[rows], piece.columns(law.sensors)[rows], simulated)
+def _of_law(law: Dynamics, piece: Recording, horizon: float | None, raw: bool) -> Replayed:
+    """Slow modes differ little from one sample to the next, so noise in those would excite them."""
+    course = discrete.along(law, piece.times, piece.series, horizon)
+    times, observed = course.times, piece.columns(law.sensors)[course.places]
+    firsts, shape = np.flatnonzero(course.turns == 0), (course.depth, len(law.states))
+    long = 0 < LONG_RUN * len(firsts) * course.depth <= len(times)
+    if raw or not long or math.prod(shape) > MOST_STARTS:
+        return Replayed(times, observed, course.states())
+    counts, spreads = np.diff(firsts, append=len(times)), _spreads(observed)
+    pace = change_time(Track(times, observed, np.zeros(0), counts)) / course.step
+    rows = _rows(firsts, sizes := start_window(1.0, pace, course.depth, counts, bool(law.inputs)))
+
+    def misses(starts: np.ndarray) -> np.ndarray:
+        found = [course.states(each.reshape(-1, *shape))[rows] for each in starts]
+        return _misses(observed[rows], np.array(found)) / spreads
+
+    units = np.tile(spreads, course.depth)
+    corrections = _fitted_starts(misses, np.zeros((len(firsts), len(units))), units, sizes)
+    return Replayed(times, observed, course.states(corrections.reshape(-1, *shape)))
 
 
 def _of_delays(field: Dynamics, piece: Recording, horizon: float | None) -> Replayed:

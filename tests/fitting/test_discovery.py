@@ -87,6 +87,37 @@ def test_the_error_of_feedthrough_counts_when_the_input_switches():
     assert equation.standard_errors[-1] == pytest.approx(T[1] / 2, rel=0.1)
 
 
+def stepped_modes(seed, feedthrough, modes):
+    """Each mode has a gain and a time constant."""
+    u = np.repeat(np.random.default_rng(seed).uniform(-1, 1, 16), 60)
+    fades = [(gain, np.exp(-1 / lag)) for gain, lag in modes]
+    y = feedthrough * u + sum(gain * lfilter([0, 1 - fade], [1, -fade], u) for gain, fade in fades)
+    return record(np.arange(960.0), 0.005, {"u": u}, y=y)
+
+
+def test_two_lags_and_feedthrough_under_exact_steps_give_an_ode():
+    fit = jid.identify(stepped_modes(0, 0.5, [(1, 8), (2, 120)]), inputs=["u"])
+    assert fit.equations[0].target == "dt(y, 2)"
+    np.testing.assert_allclose(np.sort(-1 / fit.linearise().poles), [8, 120], rtol=0.05)
+
+
+def test_many_slow_modes_predict_another_record():
+    fitted, other = (
+        stepped_modes(seed, 0, [(3, 3), (3, 15), (4, 70), (6, 400)]) for seed in (0, 1)
+    )
+    assert jid.identify(fitted, inputs=["u"]).score(other)["y"] < 0.03
+
+
+def test_a_speed_that_is_braked_beyond_a_limit():
+    def braked(state, t):
+        return [state[1], 2 * FORCE(t) - 2 * state[0] - 0.4 * state[1] - 3 * max(state[1] - 0.5, 0)]
+
+    fit = jid.identify(
+        record(T, 0.01, {"u": FORCE(T)}, x=odeint(braked, [0, 0], T)[:, 0]), inputs=["u"]
+    )
+    assert_law(fit, "dt(x, 2)", {"u": 2, "x": -2, "dt(x)": -3.4, "min(dt(x), 0.5)": 3})
+
+
 def test_a_law_with_no_memory(tmp_path):
     data = record(T, 0.01, {"u": FORCE(T)}, y=2 * FORCE(T) + 1)
     fit = jid.identify(data, inputs=["u"])

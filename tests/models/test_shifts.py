@@ -9,6 +9,7 @@ import sympy
 from helpers import bounds, coefficients, samples
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.signal import lfilter
 from scipy.special import lambertw
 
 import jid
@@ -152,6 +153,17 @@ def test_a_model_in_discrete_time(tmp_path):
         model.simulate([0.1, 0.1], 2 * t)
     with pytest.raises(RuntimeError, match="blew up"):
         model.simulate([9.0, 0.1], t)
+
+
+@pytest.mark.parametrize("horizon", [None, 300])
+def test_noise_in_the_first_samples_does_not_excite_the_slow_modes_of_a_law(horizon):
+    t, random = np.arange(900.0), np.random.default_rng(0)
+    u = np.repeat(random.uniform(-1, 1, 15), 60)
+    y = lfilter([0, 1e-3], np.poly([0.99, 0.9, 0.5]), u)
+    formula = "y(t + 1) ~ y + y(t - 1) + y(t - 2) + u"
+    fit = jid.identify(jid.Samples({"t": t}, {"y": y, "u": u}), formula)
+    for noise in 0.01 * y.std() * random.normal(size=(5, 900)):
+        assert fit.score(jid.Samples({"t": t}, {"y": y + noise, "u": u}), horizon)["y"] < 0.02
 
 
 def test_a_map_with_a_longer_memory_and_an_input():

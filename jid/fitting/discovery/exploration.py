@@ -56,6 +56,7 @@ class Exploration:
         self._lengthen(seeds)
         advance(1)
         self._grow_linear()
+        self._grow_lags()
         advance(1)
         for leader in self._leaders():
             self._improve(leader)
@@ -80,6 +81,10 @@ class Exploration:
         outputs, samples = len(self.continuous.outputs), len(self.continuous.sampled)
         return range(1, max(min(HIGHEST_ORDER, _MOST_STATES // outputs, samples // 12), 1) + 1)
 
+    def _lag_counts(self) -> range:
+        most = max(_MOST_STATES // len(self.continuous.outputs), 1)
+        return range(1, min(self.discrete.levels, most) + 1 if self.discrete else 0)
+
     def _seeds(self) -> Iterator[Proposal]:
         excerpt, orders = self.continuous, self._orders()
         late = proposals.likely_delays(excerpt, self._bare(min(2, orders[-1])).dictionary(1))
@@ -98,7 +103,7 @@ class Exploration:
         steps = (max(int(delay / excerpt.sampling) - 1, 0) for delay in delays)
         delays = tuple(count * excerpt.sampling for count in steps)
         for order in _LAGS:
-            if order <= excerpt.levels and order * len(excerpt.outputs) <= max(_MOST_STATES, order):
+            if order in self._lag_counts():
                 bare = self._bare(order, discrete=True)._replace(delays=delays)
                 yield proposals.regressed(excerpt, bare.dictionary(1))
                 yield from self._nonlinear_seeds(excerpt, bare)
@@ -190,6 +195,19 @@ class Exploration:
             if order < min(self._orders()[-1], INPUT_DERIVATIVES) and _has_zeros(best.candidate):
                 for lag in (excerpt.pace / 4, 4 * excerpt.pace):
                     self._raise(best, range(len(excerpt.outputs)), lag)
+
+    def _grow_lags(self) -> None:
+        """So does a linear law, while that pays. Noise hides slow modes from a regression."""
+        lags = self.continuous.pace * np.array([1 / 4, 4])
+        for order in self._lag_counts()[:-1] if self.continuous.inputs else ():
+            same = (run for run in self.ranked() if _kind(run) == (True, True, order))
+            if (best := next(same, None)) is None or self._is_needless(best.candidate.orders):
+                return
+            best = self._fit(best)
+            starts = (self._started(proposals.lengthened(best, lag)) for lag in lags)
+            longer = [self._fit(start.restarted(start.cuts)) for start in starts]
+            if min(map(self._cost, longer)) > self._cost(best):
+                return
 
     def _raise(self, run: FreeRun, outputs: range, cancelled_lag: float = 0.0) -> FreeRun:
         lag = max(cancelled_lag or self.continuous.pace / 4, self.continuous.lengths.max())

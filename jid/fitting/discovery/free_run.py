@@ -10,13 +10,11 @@ from jid.fitting.descent import DIVERGED, PROBE, SHARES, descended, misses_of, t
 from jid.fitting.discovery.candidate import Candidate
 from jid.fitting.discovery.excerpt import Excerpt
 from jid.fitting.discovery.simulator import simulated, terms_along
-from jid.models.replay import start_window
+from jid.models.replay import LONG_RUN, start_window
 
 # As a share of an output's spread: an error that no one would miss.
 NEGLIGIBLE = 3e-4
 _START_DAMPING, _SETTLED, _START_DRAWS = 1e-4, 1e-3, 25
-# A run is long if it has this many samples for each lag.
-_LONG = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,8 +79,6 @@ class FreeRun:
     def restarted(self, cuts: np.ndarray) -> "FreeRun":
         """With other cuts, and starts from the first samples after each, as `score` finds them."""
         fresh = replace(self, cuts=cuts, starts=self.excerpt.states[cuts])
-        if self.candidate.discrete:
-            return fresh
         firsts, windows = fresh._windows
         counts = np.diff(firsts, append=len(self.excerpt.sampled))
         early = np.arange(counts.sum()) < np.repeat(firsts + windows, counts)
@@ -105,7 +101,7 @@ class FreeRun:
         moved = self._misses(np.tile(self.values, (len(lanes), 1)), starts)
         slopes = (self.misses - moved)[:, firsts[longest] :][:, : counts[longest]] / PROBE
         places = np.linspace(0, len(self.misses), _START_DRAWS, endpoint=False).astype(int)[:, None]
-        if self.candidate.discrete:
+        if not len(self._free_states):
             errors = self.misses[places - levels, outputs]
         else:
             known = np.flatnonzero(slopes.any(axis=(0, 2)))[: windows[longest]]
@@ -188,12 +184,13 @@ class FreeRun:
         """The first sample of each run, and how many give its start."""
         excerpt, firsts = self.excerpt, np.searchsorted(self.excerpt.sampled, self.cuts)
         counts, order = np.diff(firsts, append=len(excerpt.sampled)), max(self.candidate.orders)
-        return firsts, start_window(excerpt.stride, excerpt.pace_in_samples, order, counts)
+        pace, driven = excerpt.pace_in_samples, bool(excerpt.inputs)
+        return firsts, start_window(excerpt.stride, pace, order, counts, driven)
 
     @functools.cached_property
     def _free_states(self) -> np.ndarray:
         levels = np.arange(self.excerpt.levels)[:, None]
-        long = len(self.excerpt.sampled) >= _LONG * len(self.cuts) * max(self.candidate.orders)
+        long = len(self.excerpt.sampled) >= LONG_RUN * len(self.cuts) * max(self.candidate.orders)
         free = long or not self.candidate.discrete
         return np.flatnonzero((levels < self.candidate.orders) & free)
 

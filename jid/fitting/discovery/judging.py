@@ -84,7 +84,10 @@ def judged(ranked: Sequence[FreeRun], prices: Prices) -> list[Finalist]:
     firsts = [some[0] for some in kinds.values()]
     finalists = dict.fromkeys([*varied[: _FINALISTS // 2], *linear[:2], *firsts[: _FINALISTS // 2]])
     white = is_noise(ranked[0]) and len(ranked[0].misses) >= _TELLING
-    found = [_held_out(run, white) for run in list(finalists)[: _FEW if white else None]]
+    # Under other inputs, a linear law may be the only one that holds.
+    plain = [run for run in ranked if run.candidate.linear and run.excerpt.inputs]
+    chosen = dict.fromkeys([*list(finalists)[: _FEW if white else None], *plain[:1]])
+    found = [_held_out(run, white) for run in chosen]
 
     def cost(each: Finalist) -> tuple[bool, float]:
         loss = float(np.log(each.variances + each.doubts).sum())
@@ -110,9 +113,8 @@ def _held_out(run: FreeRun, white: bool) -> Finalist:
             # Its own start is arbitrary if the first samples were held out.
             others.append(replace(fit, excerpt=excerpt.reshuffled, starts=run.starts))
     counts = np.maximum(run.used.sum(axis=0), 1)
-    doubts = (
-        np.zeros(len(counts)) if white and not run.candidate.discrete else run.start_variances()
-    )
+    settled = white and not (run.candidate.discrete or excerpt.inputs)
+    doubts = np.zeros(len(counts)) if settled else run.start_variances()
     if others:
         # The jackknife's variance of the prediction.
         scatter = np.var([each.misses for each in others], axis=0).sum(axis=0) / counts

@@ -79,6 +79,21 @@ def raised(run: FreeRun, outputs: Sequence[int], lag: float, cancelled: bool = F
     return candidate, np.array([values[term] for term in candidate.terms])
 
 
+def lengthened(run: FreeRun, lag: float) -> Proposal:
+    """A linear law with one more step of memory, for a `lag` that is cancelled, as in `raised`."""
+    old, values = run.candidate, defaultdict[Term, float](float)
+    kept = float(np.exp(-run.excerpt.sampling / lag))
+    for term, value in zip(old.terms, run.values, strict=True):
+        older = tuple(factor._replace(level=factor.level + 1) for factor in term.factors)
+        values[term] += value
+        values[Term(term.output, older)] -= kept * value
+    for output in range(len(old.orders)):
+        values[Term(output, (Factor(0, output),))] += kept
+    candidate = old._replace(orders=tuple(order + 1 for order in old.orders))
+    candidate = candidate.with_terms(list(values))
+    return candidate, np.array([values[term] for term in candidate.terms])
+
+
 def lowered(run: FreeRun, output: int) -> Proposal:
     """With this `output` of an ODE one order lower, and its equation from a regression."""
     old = run.candidate
@@ -93,16 +108,16 @@ def lowered(run: FreeRun, output: int) -> Proposal:
 
 
 def with_shapes(excerpt: Excerpt, dictionary: Candidate, like: Candidate) -> Candidate:
-    """Each equation gains shapes of its own output and of the inputs, and quadratic drag."""
+    """Each equation gains shapes of its output, its speed and the inputs, and quadratic drag."""
     terms, outputs = list(dictionary.terms), len(excerpt.outputs)
     inputs = excerpt.forcings(dictionary._replace(terms=()))[:, 1, :: excerpt.input_levels]
-    series = [*excerpt.states.T[:outputs], *inputs.T]
+    driving = {Factor(int(dictionary.discrete), outputs + k): u for k, u in enumerate(inputs.T)}
     for output, order in enumerate(dictionary.orders):
-        for variable in (output, *range(outputs, len(series))):
-            level = int(dictionary.discrete and variable >= outputs)
-            used = [factor.shape for factor in like.factors if factor.variable == variable]
-            shapes = shapes_for(series[variable], used)
-            terms += [Term(output, (Factor(level, variable, shape),)) for shape in shapes]
+        levels = range(1 if dictionary.discrete else min(order, 2))
+        own = {Factor(k, output): excerpt.states[:, k * outputs + output] for k in levels}
+        for plain, values in (own | driving).items():
+            used = [factor.shape for factor in like.factors if factor[:2] == plain[:2]]
+            terms += [Term(output, (plain._replace(shape=x),)) for x in shapes_for(values, used)]
         speed = Factor(order - 1, output)
         if Term(output, (speed._replace(shape=Shape("sign")),)) in terms:
             terms.append(Term(output, (speed._replace(shape=Shape("abs")), speed)))
@@ -181,20 +196,20 @@ def _promising(columns: np.ndarray, terms: Sequence[Term], now: Candidate) -> li
     linear = {k for k, term in enumerate(terms) if term.complexity == 1}
     shapes = {k for k, term in enumerate(terms) if _bends(term)}
     kept = used | linear | {*best({*range(len(terms))} - used - linear - shapes, used)[:_OFFERED]}
-    for output, variable in {_bends(terms[k]) or (0, 0) for k in shapes}:
+    for output, plain in filter(None, {_bends(terms[k]) for k in shapes}):
         own = {
             k
             for k, term in enumerate(terms)
-            if term.output == output and {factor.variable for factor in term.factors} == {variable}
+            if term.output == output and plain in (factor[:2] for factor in term.factors)
         }
         for replaced in (own & shapes, own):
             kept.add(best(own & shapes, used - replaced | linear)[0])
     return sorted(kept)
 
 
-def _bends(term: Term) -> tuple[int, int] | None:
-    """Its output and its variable, if it is a fitted shape."""
-    return next(((term.output, f.variable) for f in term.factors if f.shape.fitted), None)
+def _bends(term: Term) -> tuple[int, tuple[int, int]] | None:
+    """Its output, and its factor's level and variable, if it is a fitted shape."""
+    return next(((term.output, f[:2]) for f in term.factors if f.shape.fitted), None)
 
 
 def _equations(excerpt: Excerpt, candidate: Candidate) -> list[np.ndarray]:
