@@ -14,6 +14,9 @@ KINDS = ("limit", "sign", "abs", "sqrt", "tanh")
 _LIMITS, _BEYOND = 12, 0.02
 # The moves of a limit that are tried, in tenths of the distance between the round numbers.
 _MOVES = (-5, -2, -1, 1, 2, 5)
+# A line and a fitted shape have five numbers, so they pass through as many levels, whatever lies
+# between those.
+_FREEDOM = 5
 
 
 class Shape(NamedTuple):
@@ -57,8 +60,12 @@ def shapes_for(values: np.ndarray, used: Iterable[Shape]) -> list[Shape]:
         return []
     decade = 10 ** math.floor(math.log10((high - low) / _LIMITS))
     step = next(k * decade for k in (1, 2, 5, 10) if k * decade * _LIMITS >= high - low)
+    roots = [Shape("sqrt", 0.0)] * bool(-step / 4 < low < high / 2)
+    levels = np.quantile(values, np.linspace(0, 1, 21), method="nearest") / step
+    if len(np.unique(levels.round(1))) <= _FREEDOM:
+        return roots
     # No limit lies between levels at which the variable rests, since nothing there would place it.
-    rounded = step * np.unique(np.round(np.quantile(values, np.linspace(0, 1, 21)) / step))
+    rounded = step * np.unique(levels.round())
     marks = rounded[(rounded > low + step / 2) & (rounded < high - step / 2)]
     middle = 0.0 if low < -step and high > step else step * round((low + high) / 2 / step)
     found = [Shape("limit", low=x) if x < middle else Shape("limit", high=x) for x in marks]
@@ -71,4 +78,4 @@ def shapes_for(values: np.ndarray, used: Iterable[Shape]) -> list[Shape]:
     digits = 2 - round(math.log10(decade))
     found = [Shape(kind, *(round(float(x), digits) + 0.0 for x in ends)) for kind, *ends in found]
     found = [shape for shape in found if shape.low < min(shape.high, high) and shape.high > low]
-    return found + [Shape("sqrt", 0.0)] * bool(-step / 4 < low < high / 2)
+    return found + roots
