@@ -184,7 +184,8 @@ def _of_series(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
     varying = [n for n, parts in arrays.items() if n in shifting or any(p.ndim for p in parts)]
     times, labels, eps = joined(axes), joined(range(len(runs))).astype(int), rounding_of(axes)
     elapsed = times - joined([run.start for run in runs])
-    known = {name: (values[name] == values[name],) for name in varying}
+    # Lines that do not depend on the values are made once for a whole batch.
+    known = {n: (times == times if plan.complete else values[n] == values[n],) for n in varying}
     # What follows a jump counts as another run.
     starts = (jump_times(times, labels, values[name], order) for name, order in plan.jumping)
     labels = labels + sum(xp.cumsum(after == after) for after in starts)

@@ -73,7 +73,9 @@ def known_plan(record: Record) -> Plan:
     """That of the first batch that can be used."""
     record = on_host(record)
     ((plan, lines), *_) = _on_forms(record, lambda form: (form.plan, form.data.lines), first=True)
-    plan = changed(plan, regular=bool(plan.regular and record.regular), formula=record.formula)
+    complete = bool(record.regular) and not plan.repeated
+    regular = bool(plan.regular and complete)
+    plan = changed(plan, complete=complete, regular=regular, formula=record.formula)
     usual = plan.width is None or plan.width == QUADRATURES[plan.quadrature].width
     if plan.scales and plan.regular and usual and len(lines) == 1 and lines[0].even:
         numbers = plan.scales[0].stride, plan.scales[0].sweep
@@ -119,7 +121,7 @@ def _on_forms(
 ) -> list[Result]:
     """The work on each batch, so that memory does not grow with the record."""
     plan = changed(record.plan, family=record.plan.family or "compact")
-    if plan.regular and plan.formula and not record.regular:
+    if plan.complete and not record.regular:
         raise ValueError(
             "This plan was made for a record with no missing value and no gap, but this one has "
             "some: make the plan from such a record."

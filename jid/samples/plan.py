@@ -58,7 +58,8 @@ class Plan(eqx.Module):
 
     Attributes:
         family: The test functions, "sines" or "compact".
-        regular: Whether the record has no missing value and no gap.
+        complete: Whether it serves only records with no missing value and no gap.
+        regular: Whether the record is so, and no shift or jump cuts it either.
         scales: The number and size of the tests along each axis.
         width: The samples in each local polynomial.
         repeated: The variables whose repeated values say nothing new.
@@ -73,6 +74,7 @@ class Plan(eqx.Module):
 
     # Whatever is None is still to be chosen.
     family: str | None = eqx.field(static=True, default=None)
+    complete: bool = eqx.field(static=True, default=False)
     regular: bool | None = eqx.field(static=True, default=None)
     scales: tuple[Scale, ...] | None = None
     width: NumArray | int | None = None

@@ -92,6 +92,6 @@ class Record(eqx.Module):
             joined([drifting([part]) for part in parts]) if family == "sines" else drifting(parts)
         )
         sound = [(xp.diff(axis) > 0).all() for run in self.runs for axis in run.axes]
-        sound += [self.regular] if self.plan.regular and self.plan.formula else []
+        sound += [self.regular] if self.plan.complete else []
         usable = xp.stack([system.valid for system, _ in parts]).any()
         return changed(system, valid=xp.stack([usable, *sound]).all())

@@ -110,6 +110,21 @@ def test_traced_shifts_give_the_known_answer():
     np.testing.assert_allclose(traced_bound, bound, rtol=0.3)
 
 
+def test_a_plan_for_shifts_serves_a_batch_but_no_record_with_a_hole():
+    t, formula = T[:200], "dt(x) ~ x + x(t - 1)"
+    xs = np.array(ringing(t)) + 1e-3 * np.random.default_rng(0).normal(size=(3, 200))
+    plan, xs[2, 50] = jid.plan(jid.Samples({"t": t}, {"x": xs[0]}), formula), np.nan
+
+    def fitted(x):
+        return jid.recover(jid.assemble(jid.Samples({"t": t}, {"x": x}), formula, plan=plan))
+
+    found = jax.jit(jax.vmap(fitted))(xs)
+    np.testing.assert_allclose(found.coefficients[1], fitted(xs[1]).coefficients, atol=1e-9)
+    assert np.isnan(found.coefficients[2]).all()
+    with pytest.raises(ValueError, match="no missing value"):
+        fitted(xs[2])
+
+
 def test_a_model_with_a_late_input(tmp_path):
     data = heated(0.64)
     frame = pd.DataFrame({"time": T, "X": data.values[0], "Q": data.values[1]})

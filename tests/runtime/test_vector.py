@@ -246,6 +246,18 @@ def test_an_exported_batch_needs_no_callback():
     np.testing.assert_allclose(again.call(xs, xs), (np.sin(xs) * xs**2).sum(1))
 
 
+def test_the_weak_form_of_a_field_is_vector_code():
+    t, x = np.linspace(0, 1, 20), np.linspace(0, 6, 24)
+
+    def heat(rate):
+        return jid.Samples({"t": t, "x": x}, {"u": jnp.exp(-rate * t)[:, None] * np.sin(x)})
+
+    plan = jid.plan(heat(1.0), formula := "dt(u) ~ dx(u, 2)")
+    closed = jax.make_jaxpr(lambda rate: jid.assemble(heat(rate), formula, plan=plan).G)(1.0)
+    (found,) = Kernel(closed, [True])(2, np.array([1.0, 0.5]))
+    np.testing.assert_allclose(found[1], jid.assemble(heat(0.5), formula, plan=plan).G, atol=1e-10)
+
+
 @pytest.mark.parametrize(
     "options",
     [{}, {"samples": 101}, {"solver": diffrax.Kvaerno5()}],

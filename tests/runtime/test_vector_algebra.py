@@ -78,6 +78,16 @@ def batches(x):
     )
 
 
+def spectra(x):
+    """Among them equal eigenvalues, those of opposite signs, and a matrix of zeros."""
+    signs = jnp.diag((-1.0) ** np.arange(len(x)))
+    stack = jnp.stack([x + x.T, mass(x), x[0, 0] * signs, jnp.outer(x[0], x[0]), 0 * x])
+    values, vectors = jnp.linalg.eigh(stack)
+    upper = jnp.linalg.eigh(x, "U", symmetrize_input=False)[0]
+    slopes = jax.grad(lambda y: jnp.linalg.eigvalsh(mass(y))[-1])(x)
+    return values, vectors.mT @ vectors, vectors * values[:, None] @ vectors.mT, upper, slopes
+
+
 def oblongs(x):
     tall = jnp.vstack([x, jnp.sin(x[:3])])
     return (
@@ -119,7 +129,7 @@ def orders(x):
 @pytest.mark.parametrize("size", [2, 4, 9])
 @pytest.mark.parametrize(
     "function",
-    [solves, triangular_solves, derivatives, batches, oblongs, products, windows, orders],
+    [solves, triangular_solves, derivatives, batches, spectra, oblongs, products, windows, orders],
 )
 def test_algebra_agrees_with_xla_in_registers_and_in_memory(function, size):
     compare(function, normal(size, size))

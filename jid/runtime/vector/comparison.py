@@ -90,8 +90,9 @@ def _can_be_tried(equation: core.JaxprEqn) -> bool:
         each.primitive.name in ("while", "vectorised", *ACROSS_LANES)
         or each.params.get("length", 0) > _LONGEST_SCAN
         or is_alarm(each)
-        # The sign of a singular vector is anyone's choice.
+        # The sign of a singular vector or an eigenvector is anyone's choice.
         or each.params.get("compute_uv")
+        or each.primitive.name == "eigh"
         for each in (equation, *inner)
     )
 

@@ -26,9 +26,11 @@ from jid.runtime.vector.arrays import Kind
 from jid.runtime.vector.fourier import fft
 from jid.runtime.vector.origins import where_from
 from jid.runtime.vector.scalars import Untranslatable
+from jid.runtime.vector.singular import eigh
 
 # Operations that are written in terms of others, with that function or the attribute for it.
 _COMPOSITES: dict[str, Callable[..., Array] | str] = {
+    "eigh": eigh,
     "fft": fft,
     "vectorised": "plain",
     "call_hi_primitive": "to_lojax",

@@ -1,6 +1,11 @@
-"""Singular values and vectors of small matrices, by the same steps in every lane."""
+"""Singular values, eigenvalues and their vectors for small matrices, by the same steps in every lane."""
 
 import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
 
 from jid.runtime.arrays import EPS
 from jid.runtime.vector.arrays import Buffer, Kind, Lazy, Rule
@@ -70,6 +75,26 @@ def svd(
     left = _orthonormal(columns, x.shape[0] if full_matrices else x.shape[1])
     left, right = (transposed(right), transposed(left)) if wide else (left, right)
     return [restored(values, unit), restored(left, 1.0), restored(right, 1.0)]
+
+
+def eigh(
+    x: Array,
+    *,
+    lower: bool,
+    sort_eigenvalues: bool,
+    subset_by_index: tuple[int, int] | None,
+    algorithm: object = None,
+) -> tuple[Array, Array]:
+    """In JAX. After a shift past the largest eigenvalue, the singular vectors are eigenvectors."""
+    if subset_by_index not in (None, (0, x.shape[-1])):
+        raise Untranslatable("a subset of the values")
+    x = x if lower else x.mT
+    x = jnp.tril(x) + jnp.tril(x, -1).mT
+    shift = abs(x).sum(axis=-1).max(axis=-1)[..., None, None] * np.eye(x.shape[-1], dtype=x.dtype)
+    vectors = jnp.linalg.svd(shift - x)[2].mT
+    # Rayleigh's quotients lose no digits to the shift, but may leave equal values out of order.
+    values = jax.lax.cummax(jnp.sum(vectors * (x @ vectors), axis=-2), x.ndim - 2)
+    return vectors, values
 
 
 def _orthonormal(columns: Lazy, count: int) -> Lazy:
