@@ -12,6 +12,7 @@ from jid.formula.dynamics import Dynamics, Forcings
 from jid.integrate.fixed import FixedSteps, ModelStepper, Recall, path_of
 from jid.integrate.forcing import PiecewiseCubic
 from jid.runtime.arrays import NumArray, is_traced
+from jid.runtime.caching import jit
 
 # Times that were rounded when they were saved may be off by this share of a step.
 _SLACK = 1e-3
@@ -100,11 +101,16 @@ def _depth(law: Dynamics, step: float) -> int:
 
 
 def _at(signal: Callable[[Array], Array], times: np.ndarray, step: float) -> Array:
-    """Rounding must not miss a sample. Before the first one, a signal keeps its first value."""
     if isinstance(signal, PiecewiseCubic):
-        nearest = jnp.asarray(signal.knots)[signal.index(jnp.asarray(times + _SLACK * step))]
-        return jax.vmap(signal)(jnp.where(times < nearest + _SLACK * step, nearest, times))
+        return _at_samples(signal, times, np.asarray(_SLACK * step))
     return jax.vmap(signal)(jnp.asarray(times))
+
+
+@jit
+def _at_samples(signal: PiecewiseCubic, times: NumArray, slack: NumArray) -> Array:
+    """Rounding must not miss a sample. Before the first one, a signal keeps its first value."""
+    nearest = jnp.asarray(signal.knots)[signal.index(jnp.asarray(times + slack))]
+    return jax.vmap(signal)(jnp.where(times < nearest + slack, nearest, times))
 
 
 def _given(law: Dynamics, read: Callable[[str, float], NumArray]) -> dict[str, NumArray]:

@@ -24,7 +24,7 @@ from jid.integrate.methods import CLASSICAL, Velocity, explicit_step, stiff_step
 from jid.runtime.arrays import NumArray, ratio
 from jid.runtime.caching import jit
 from jid.runtime.serial import serial
-from jid.runtime.vector.primitive import on_each_device
+from jid.runtime.vector.primitive import vectorised
 
 Row = TypeVar("Row")
 Carried = TypeVar("Carried")
@@ -230,7 +230,7 @@ class ModelStepper(eqx.Module):
 
 @serial
 @jit
-@on_each_device
+@vectorised
 def path_of(
     stepper: ModelStepper, start: NumArray, steps: FixedSteps, depth: int
 ) -> tuple[Array, Array]:
