@@ -10,12 +10,11 @@ from jid.montecarlo.inputs import Inputs
 from jid.montecarlo.samplers import Sampler
 from jid.ode.experiment import more_accurate
 from jid.runtime.arrays import require_key, require_x64, whole_number
-from jid.runtime.backend import on_host
 from jid.runtime.batches import rows_of
 from jid.solver.experiment import Experiment, run_each
 from jid.solver.gap import has_gap
-from jid.solver.recover import recover
-from jid.solver.system import LinearSystem, stack
+from jid.solver.recover import rank_of
+from jid.solver.system import LinearSystem, joined
 
 _MOST_ATTEMPTS = 16
 
@@ -73,14 +72,13 @@ def fewest_shots(
     ranks: list[int] = []
     for count in range(1, max_shots + 1):
         # Each count has its own shape, so these few systems are solved in NumPy, with no compiling.
-        stacks = [stack(shots) for shots in source.sets(count)]
-        found = on_host([recover(system).certificate for system in stacks])
-        certificate = jax.tree.map(lambda *leaves: np.stack(leaves), *found)
+        stacks = list(map(joined, source.sets(count)))
+        found, spectra = map(np.stack, zip(*map(rank_of, stacks), strict=True))
         spare, needed = int(bool(stacks[0].homogeneous)), stacks[0].full_rank
-        ranks.append(min(int(np.quantile(certificate.rank, 0.5, method="higher")), needed))
+        ranks.append(min(int(np.quantile(found, 0.5, method="higher")), needed))
         if ranks[-1] == needed:
             return Shots(count, tuple(ranks), needed, stalled=False)
-        exact = has_gap(certificate.singular_values, certificate.rank, spare).mean() > 0.5
+        exact = has_gap(spectra, found, spare).mean() > 0.5
         if exact and count > 1 and ranks[-1] <= ranks[-2]:
             finer, options = more_accurate(experiment), {"max_shots": max_shots, "trials": trials}
             if not finer or fewest_shots(finer, sampler, key=key, **options).stalled:

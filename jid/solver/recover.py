@@ -81,6 +81,14 @@ def recovered(system: LinearSystem, method: Method = "qr") -> Recovery:
     return _recover_parts(system.with_readings(()), method)
 
 
+@host_or_jit
+def rank_of(system: LinearSystem) -> tuple[NumArray, NumArray]:
+    """The `rank` and the `singular_values` of its certificate, without the work for the rest."""
+    xp, found = namespace(system.G), [spectrum(scale(part)) for part in system.parts()]
+    values = xp.concatenate([each.singular_values for each in found])
+    return xp.stack([each.rank for each in found]).sum(), -xp.sort(-values)
+
+
 def check_method(method: str) -> None:
     if method not in ("qr", "svd"):
         raise ValueError(f"method must be 'qr' or 'svd', not {method!r}.")

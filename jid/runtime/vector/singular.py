@@ -1,4 +1,4 @@
-"""Singular values, eigenvalues and their vectors for small matrices, by the same steps in every lane."""
+"""Singular values and eigenvalues of small matrices, by the same steps in every lane."""
 
 import math
 
