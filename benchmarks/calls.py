@@ -197,14 +197,14 @@ def command(*arguments: str) -> Callable[[], object]:
     )
 
 
-def identify_command(large: bool) -> Case:
+def identify_command(large: bool, *options: str) -> Case:
     table, path = record(100_000 if large else 1_500), Path("record.csv")
     table.to_csv(path, index=False)
     script = (
         "import pandas, pysindy; table = pandas.read_csv('record.csv').to_numpy(); "
         "pysindy.SINDy().fit(table[:, 1:], t=table[:, 0]).print()"
     )
-    ours = command("-m", "jid", "identify", str(path))
+    ours = command("-m", "jid", "identify", str(path), *options)
     return Case(f"{len(table):,} rows", ours, "a PySINDy script", command("-c", script))
 
 
@@ -223,6 +223,7 @@ CALLS = {
     "Model.simulate": simulate,
     "recover_matrix": recover_matrix,
     "FiniteElementExperiment": finite_elements,
+    "jid identify -e": lambda large: identify_command(large, "-e", SYSTEMS["rossler"].formula),
     "jid identify": identify_command,
     "jid reproduce": reproduce_command,
 }

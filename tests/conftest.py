@@ -8,10 +8,12 @@ import pytest
 from hypothesis import settings
 
 from jid.runtime.compiling import fast_compile_options
+from jid.runtime.vector import machine
 
 jax.config.update("jax_enable_x64", True)
 # Tracing and compiling take most of the time: collect garbage less often, and optimise less.
 gc.set_threshold(100_000, 20, 100)
+OPTIMISED = os.environ.get("XLA_FLAGS") == ""
 flags = (f"--{name}={value}".lower() for name, value in fast_compile_options(0).items())
 os.environ.setdefault("XLA_FLAGS", " ".join([*flags, "--xla_cpu_parallel_codegen_split_count=1"]))
 # Recording where each operation came from is a good part of tracing and lowering.
@@ -19,6 +21,8 @@ os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "false")
 jax.config.update("jax_include_full_tracebacks_in_locations", False)
 # On a GPU, the first worker would take most of the memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+BRIEF_RUNS = {"integrate", "samples", "solver", "test_monte_carlo"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -39,3 +43,13 @@ def free_compiled_code():
     """Thousands of kernels would otherwise pile up in one process."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_vector_code(request):
+    """Elsewhere, vector code is itself under test, or runs for longer than it takes to compile."""
+    brief = BRIEF_RUNS & {request.path.parent.name, request.path.stem} and not OPTIMISED
+    with pytest.MonkeyPatch.context() as patch:
+        if brief:
+            patch.setattr(machine, "OPTIMISATION", 0)
+        yield

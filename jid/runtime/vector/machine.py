@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from llvmlite.binding import TargetMachine
 
+# At zero, LLVM takes a seventh of the time, but keeps nothing in registers.
+OPTIMISATION = 1
+
 _loaded: weakref.WeakValueDictionary[int, "MachineCode"] = weakref.WeakValueDictionary()
 _compiling = threading.Lock()
 
@@ -22,7 +25,10 @@ class MachineCode:
 
     def __init__(self, text: str, digest: int) -> None:
         llvm = _llvm()
-        module, target = llvm.parse_assembly(text, llvm.create_context()), _shared_target()
+        module, target = (
+            llvm.parse_assembly(text, llvm.create_context()),
+            _shared_target(OPTIMISATION),
+        )
         module.triple, module.data_layout = target.triple, str(target.target_data)
         module.verify()
         # The text is already in its final shape, so a few passes do what a whole pipeline would.
@@ -32,7 +38,7 @@ class MachineCode:
         passes.add_aggressive_dce_pass()
         passes.run(module, llvm.create_pass_builder(target, llvm.PipelineTuningOptions(1)))
         # The engine gets the finished code alone, since the module is ten times its size.
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target())
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target(OPTIMISATION))
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(target.emit_object(module)))
         self._engine.finalize_object()
         self.address: int = self._engine.get_function_address("run")
@@ -56,10 +62,11 @@ def _llvm() -> ModuleType:
     return binding
 
 
-def _target() -> "TargetMachine":
+def _target(level: int) -> "TargetMachine":
     llvm = _llvm()
     name, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    return llvm.Target.from_default_triple().create_target_machine(name, features, opt=1, jit=True)
+    target = llvm.Target.from_default_triple()
+    return target.create_target_machine(name, features, opt=level, jit=True)
 
 
 _shared_target = functools.cache(_target)
