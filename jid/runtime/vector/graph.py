@@ -29,7 +29,7 @@ from jid.runtime.vector.scalars import Untranslatable
 from jid.runtime.vector.singular import eigh
 
 # Operations that are written in terms of others, with that function or the attribute for it.
-_COMPOSITES: dict[str, Callable[..., Array] | str] = {
+_COMPOSITES: dict[str, Callable[..., Array | tuple[Array, ...]] | str] = {
     "eigh": eigh,
     "fft": fft,
     "vectorised": "plain",
