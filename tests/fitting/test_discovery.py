@@ -64,6 +64,14 @@ def test_a_delay_and_an_offset_in_spite_of_holes_and_wild_readings():
     assert len(fit.outliers) == 2 and fit.score(clean)["y"] < 0.015
 
 
+@pytest.mark.parametrize("u", [LEVELS, 1.0 * (np.arange(600) >= 4)], ids=["levels", "one step"])
+def test_a_long_delay_whatever_the_input_was_before_the_record(u):
+    fade = np.exp(-1 / 15)
+    y = lfilter([0, 1 - fade], [1, -fade], np.r_[np.zeros(40), u[:-40]])
+    fit = jid.identify(record(np.arange(600.0), 0.01, {"u": u}, y=y), inputs=["u"])
+    assert_law(fit, "dt(y)", {"y": -1 / 15, "u(t - 40)": 1 / 15})
+
+
 def test_dry_friction():
     def block(state, t):
         return [state[1], 3 * FORCE(t) - state[1] - 2 * state[0] - 0.4 * np.tanh(1e3 * state[1])]

@@ -21,6 +21,8 @@ _PER_CHANGE = 4
 _LEAST_STEPS, _MOST_SUBSTEPS = 500, 8
 # A record that is too long is represented by so many parts of it.
 _PARTS = 4
+# The longest delay, as a share of the longest piece, and much of an input's changes.
+LONGEST_DELAY, _MUCH = 0.125, 0.4
 # Steps may differ by this share, and still suit a law in discrete time.
 _EVEN = 1e-4
 
@@ -125,9 +127,9 @@ class Excerpt:
     def known(self, candidate: Candidate) -> np.ndarray:
         """Which readings exist, at times for which the record tells the late inputs.
 
-        An input that rests at first is taken to have rested before.
+        A delay must not hide the only step of a test, so that input is taken to have rested before.
         """
-        unknown = np.max(np.where(self._restless, candidate.delays, 0.0), initial=0.0)
+        unknown = np.max(np.where(self._rested, 0.0, candidate.delays), initial=0.0)
         return ~np.isnan(self.observed) & (self._elapsed[self.sampled, None] >= unknown)
 
     def forcings(self, candidate: Candidate) -> np.ndarray:
@@ -177,8 +179,7 @@ class Excerpt:
         self.states = np.concatenate(states)
         self.observed = np.concatenate([self._read(piece)[1] for piece in pieces])
         self._elapsed = self.times - np.array([run.times[0] for run, _ in pieces])[self.piece]
-        firsts = np.array([[run.series[name][:3] for name in self.inputs] for run, _ in pieces])
-        self._restless = np.diff(firsts.reshape(len(pieces), len(self.inputs), 3)).any(axis=(0, 2))
+        self._rested = [all(_steps_early(run.series[n]) for run, _ in pieces) for n in self.inputs]
         runs = {id(run): run for run, _ in pieces}
         owners = np.array([id(run) for run, _ in pieces])[self.piece]
         self._runs = [(run, np.flatnonzero(owners == key)) for key, run in runs.items()]
@@ -212,6 +213,13 @@ def _parts(pieces: list[Passage], most: int) -> list[Passage]:
         if len(kept) >= MIN_SAMPLES:
             found.append(Passage(run, kept))
     return found
+
+
+def _steps_early(values: np.ndarray) -> bool:
+    """Whether it rests at first, and yet changes much within the longest delay."""
+    changes = np.nan_to_num(np.diff(values)) ** 2
+    early = changes[: int(LONGEST_DELAY * len(changes))].sum()
+    return bool(not changes[:2].any() and early >= _MUCH * changes.sum())
 
 
 def _at(wanted: np.ndarray, times: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
 from jid.fitting.discovery.candidate import Candidate, Factor, Term
-from jid.fitting.discovery.excerpt import Excerpt
+from jid.fitting.discovery.excerpt import LONGEST_DELAY, Excerpt
 from jid.fitting.discovery.free_run import NEGLIGIBLE, FreeRun
 from jid.fitting.discovery.judging import Prices
 from jid.fitting.discovery.shapes import Shape, shapes_for
@@ -26,8 +26,8 @@ _MOST_KEPT, _PRICES = 8, (0.4, 0.05)
 _GROWTH = 3
 # So many further products are offered to it.
 _OFFERED = 24
-# So many delays are tried, up to this share of the longest piece.
-_DELAYS, _LONGEST_DELAY = 60, 0.125
+# So many delays are tried.
+_DELAYS = 60
 
 
 def regressed(excerpt: Excerpt, candidate: Candidate) -> Proposal:
@@ -141,7 +141,7 @@ def likely_delays(excerpt: Excerpt, linear: Candidate) -> tuple[float, ...]:
 
 
 def longest_delay(excerpt: Excerpt) -> float:
-    return _LONGEST_DELAY * float(np.bincount(excerpt.piece, excerpt.lengths).max())
+    return LONGEST_DELAY * float(np.bincount(excerpt.piece, excerpt.lengths).max())
 
 
 def delayed(excerpt: Excerpt, candidate: Candidate, place: int, delay: float) -> Candidate:
