@@ -21,7 +21,8 @@ _TRUTHS = dict.fromkeys(_TRUE.split(), 1.0) | dict.fromkeys(_FALSE.split(), 0.0)
 MISSING = ("", "nan", "-nan", "na", "n/a", "n.a.", "#n/a", "null", "none", "nat", *"-—?.", "--")
 _STAMPED = re.compile(rf"(?i)\d[:h]\d\d|\d[-/]\d\d?[-/]\d|\d\W*(?:{MONTH})")
 _WITH_UNIT = r"^([$€£¥]?) ?([-+−]?[\d.,]*\d) ?((?![eEdD][-+\d])(?:[^\W\d]|[%°$€£])\S*)?$"
-_SPREAD = r" ?(?:±|\+/?-) ?[\d.,]+$| \([\d.,]+\)$"
+_SPREAD = r" ?(?:±|\+/?-) ?[\d.,]+(?:[eE][-+]?\d+)?(?: ?%|[a-e*]+\b)?|(?<=\d) ?\([-–\d.,]+\)"
+_CENSORED = r"(?i)[<>≤≥] ?\w|(b?lo?[dq]|lloq|bql|n\.?d\.?)$"
 _SUMMARY = re.compile(r"(?i)(grand )?(totals?|sum(me)?|gesamt|me(di)?an|average|avg|st?d|sem)\W*")
 
 
@@ -95,7 +96,8 @@ def or_text(values: pd.Series, cells: pd.Series, name: object) -> pd.Series:
     # Many readings beside a few kinds of mark, such as <LOQ, are still readings.
     marked = unread.nunique() < MIN_SAMPLES <= values.nunique()
     measured = unread[:20].astype(str).str.match(rf"(?i)[^\s:]*\d (?!{MONTH})\D+$").all()
-    if len(unread) > known.sum() and not (marked or measured):
+    censored = known.any() and unread[:20].astype(str).str.match(_CENSORED).all()
+    if len(unread) > known.sum() and not (marked or measured or censored):
         return (cells.map(_plain) if known.any() else unread).astype(object)
     if len(unread):
         raise ValueError(
@@ -172,7 +174,8 @@ def _values(cells: pd.Series, mark: str) -> pd.Series:
     if (kinds == pd.Timedelta).any():
         return pd.to_timedelta(cells.where(kinds == pd.Timedelta))
     values = pd.to_numeric(cells if mark == "." else cells.mask(kinds.isin([str])), "coerce")
-    words = cells[values.isna()].map(_plain).dropna().astype(str)
+    words = cells[values.isna()].map(_plain).dropna().astype(str).astype(object)
+    words = words.str.replace(_SPREAD, "", regex=True)
     parts = words.str.extract(_WITH_UNIT)
     if not values.count() and parts[1].notna().all() and len(parts[[0, 2]].drop_duplicates()) == 1:
         words = parts[1]

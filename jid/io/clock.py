@@ -1,8 +1,9 @@
 """Which columns of a table tell the time, and what time they tell."""
 
+import contextlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pandas as pd
@@ -14,13 +15,16 @@ from jid.io.digits import clock_layout, of_digits
 from jid.io.grouping import blocks_in
 from jid.io.names import INDEX, PARTS, RUN, TIME_NAMES
 from jid.io.options import ReadOptions
-from jid.io.timestamps import elapsed, holds_times, part_of_layout
+from jid.io.timestamps import elapsed, holds_times, weekdays_in
 from jid.runtime.messages import few
 from jid.samples.line import MIN_SAMPLES
 
 _TEMPERATURE = re.compile(r"[°℃]|[(\[](deg)? ?[CKF][)\]]")
 _STAMP = re.compile("date|datum|time|zeit|yyyymmdd|hhmm(ss)?", re.I)
 _CLOCK = re.compile("time|zeit", re.I)
+_DATE = re.compile("date|datum", re.I)
+_DATE_FIRST = re.compile(r"(?P<date>.+?)[ T,]+(?P<clock>(?:%[HI]|hh).*)")
+_CLOCK_FIRST = re.compile(r"(?P<clock>(?:%[HI]|hh)\S*(?: %p)?) +(?P<date>.+)")
 _NO_HOURS = re.compile(r"%?m+[:.]%?s", re.I)
 # The parts that make a date, the surest first.
 _CALENDARS = "year month day, year ordinal, year week, year month, year quarter, ordinal, month day"
@@ -89,9 +93,8 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
     given = [name and table.named(name) for name in (*options.run_columns, options.names)]
     hints = Hints(options.time_format, options.day_first, options.year, blocks_in(table, given))
 
-    def decoded(other: str) -> np.ndarray | None:
-        header, layout = table.headers[other], options.time_format if other == name else None
-        layout = part_of_layout(options.time_format, table[other]) or layout
+    def decoded(other: str, layout: str | None = None) -> np.ndarray | None:
+        header = table.headers[other]
         own = hints._replace(time_format=layout, blocks=hints.blocks[table[other].notna()])
         if other in numbers:
             return of_digits(numbers[other].astype(float), header or other, own)
@@ -100,7 +103,12 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
                 f"The column {other!r} holds neither numbers nor times that jid knows: give their "
                 "layout, as in --time-format '%d.%m.%Y %H:%M'."
             )
-        return elapsed(table[other], header, own, dated or other != name)
+        return elapsed(
+            table[other],
+            header,
+            own,
+            dated or other != name or bool(layout and layout != options.time_format),
+        )
 
     def stamps() -> Iterator[tuple[np.ndarray, list[str]]]:
         return ((seconds, [other]) for other in others if (seconds := decoded(other)) is not None)
@@ -110,14 +118,25 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
             days = dates.days_of({part: numbers[parts[part]] for part in calendar}, hints)
             yield DAY * dates.since_first(days), [parts[part] for part in calendar]
 
-    own = decoded(name)
+    def counts() -> Iterator[tuple[np.ndarray, list[str]]]:
+        """Days that only a clock beside them shows to be such."""
+        for other in filter(_DATE.fullmatch, others):
+            if other in numbers and not splits(numbers[other]):
+                yield DAY * dates.since_first(numbers[other].astype(float)), [other]
+        for other, cells in table.others.items():
+            if (days := weekdays_in(cells, hints)) is not None:
+                yield days, [other]
+
+    if pair := _in_two_columns(table, name, options.time_format or "", decoded):
+        return pair
+    own = decoded(name, options.time_format)
     if own is None and (options.time or options.time_format or name not in parts.values()):
         return (numbers | table.counts)[name], [name]
     # A time is a sum: whole days, a clock within the day, and whatever finer parts those lack.
     times, used = (0.0 * numbers[name], []) if own is None else (own, [name])
     if own is None or not (own >= DAY).any():
         days = (pair for pair in stamps() if not splits(pair[0], DAY))
-        date, columns = next(itertools.chain(days, calendars()), (0, []))
+        date, columns = next(itertools.chain(days, calendars(), counts() if used else ()), (0, []))
         # A date may be written only where it changes.
         date = pd.Series(date).ffill().to_numpy() if used and columns else date
         times, used = times + date, [*columns, *used]
@@ -130,10 +149,12 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
     for larger, part in itertools.pairwise(["day", *SECONDS]):
         if part not in parts or splits(times, SECONDS.get(larger, DAY)):
             continue
-        # Beside a clock, a name as short as ms is a reading's, unless the times repeat without it.
-        refines = splits(times, DAY) and (len(parts[part]) > 3 or not np.diff(times).all())
+        # Beside a clock, a name as short as ms is a reading's, unless it evens out the steps.
+        finer = times + SECONDS[part] * numbers[parts[part]]
+        evens = not np.diff(times).all() or np.diff(finer).std() < np.diff(times).std() / 2
+        refines = splits(times, DAY) and (len(parts[part]) > 3 or evens)
         if part == "hour" or not used or parts.get(larger) in used or refines:
-            times, used = times + SECONDS[part] * numbers[parts[part]], [*used, parts[part]]
+            times, used = finer, [*used, parts[part]]
     if own is None and (name not in used or len(used) < 2 or table[used[0]].is_unique):
         return (numbers | table.counts)[name], [name]
     for row in np.flatnonzero(np.isnan(times) & table[name].notna()):
@@ -144,6 +165,24 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
         )
     period = SECONDS["hour"] if _NO_HOURS.match(options.time_format or "") else DAY
     return dates.since_first(dates.carried(times, period, hints.blocks)).round(9), used
+
+
+def _in_two_columns(
+    table: Columns, name: str, layout: str, decoded: Callable[[str, str], np.ndarray | None]
+) -> tuple[np.ndarray, list[str]] | None:
+    """One layout may cover the time column and a neighbour, if one has the date and one a clock."""
+    if not (halves := _DATE_FIRST.fullmatch(layout) or _CLOCK_FIRST.fullmatch(layout)):
+        return None
+    pairs = [pair for pair in itertools.pairwise(table.headers) if name in pair]
+    for date, clock in (each for pair in pairs for each in (pair, pair[::-1])):
+        with contextlib.suppress(ValueError):
+            days, seconds = decoded(date, halves["date"]), decoded(clock, halves["clock"])
+            if days is not None and seconds is not None:
+                times = pd.Series(days).ffill().to_numpy() + seconds
+                read = np.isnan(times) == table[clock].isna()
+                if read.all() and (np.isnan(days) == table[date].isna()).all():
+                    return dates.since_first(times).round(9), [date, clock]
+    return None
 
 
 def _require_no_clock(table: Columns, unused: list[str], date: str) -> None:

@@ -86,6 +86,9 @@ class Columns:
             if re.fullmatch(PARTS["month"], name, re.I) and months.count() == len(words):
                 self.numbers[name] = months.reindex(cells.index).to_numpy(float)
                 return [name]
+            if re.fullmatch(PARTS["quarter"], name, re.I) and words.str.fullmatch("q[1-4]").all():
+                self.numbers[name] = words.str[1].astype(float).reindex(cells.index).to_numpy()
+                return [name]
             if before in self.others and {*words} <= {"am", "pm"}:
                 clocks = self.others[before].astype(str)
                 if clocks.str.contains(r"\d:\d\d$").any():

@@ -16,7 +16,7 @@ RANGES = {
     **{"ordinal": (1, 367), "hour": (0, 25), "minute": (0, 60), "second": (0, 60)},
     "millisecond": (0, 1_000),
 }
-_YEAR = 12 * 31
+YEAR = 12 * 31
 
 
 class Hints(NamedTuple):
@@ -64,11 +64,11 @@ def _without_years(fields: Mapping[str, np.ndarray], hints: Hints | None) -> np.
     """A year begins where the dates start again. A 29 February or even steps show a leap year."""
     if "month" not in fields:
         return fields.get("ordinal", fields.get("day", 0 * next(iter(fields.values()))))
-    places = 31 * fields["month"] + fields.get("day", 0)
+    places = place_in_year(fields)
     blocks = hints.blocks if hints else np.zeros(len(places), int)
     starts = places[np.searchsorted(blocks, blocks)]
-    later = carried(places, _YEAR, blocks) + _closest(starts, _YEAR) - starts
-    passed, year = since_first(later - places) / _YEAR, hints and hints.year
+    later = carried(places, YEAR, blocks) + _closest(starts, YEAR) - starts
+    passed, year = since_first(later - places) / YEAR, hints and hints.year
     firsts = [year] if year else range(2001, 2005)
     readings = _fullest({str(x): days_of({**fields, "year": x + passed}) for x in firsts}).values()
     even = [days for days in readings if len({*np.diff(np.unique(known(days)))}) == 1]
@@ -78,6 +78,11 @@ def _without_years(fields: Mapping[str, np.ndarray], hints: Hints | None) -> np.
             "the earliest one with --year."
         )
     return next(iter(even or readings))
+
+
+def place_in_year(fields: Mapping[str, np.ndarray]) -> np.ndarray:
+    """As if every month had 31 days."""
+    return np.asarray(31 * fields["month"] + fields.get("day", 0))
 
 
 def readings_of(fields: Sequence[np.ndarray], orders: Iterable[str]) -> dict[str, np.ndarray]:

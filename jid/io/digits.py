@@ -21,6 +21,7 @@ _SYNONYMS = {
 }
 _YEARLESS = "dd.mm mm.dd"
 _DATES = "yyyymmddhhmmss yyyymmddhhmm yyyymmddhh yyyymmdd yyyyddd yyyymm yyyyww yyyy.mm yyyy.q"
+_DATED = re.compile("date|datum", re.I)
 _CALENDAR = r"date|datum|month|week|quarter|period"
 # What the numbers under a header may be, besides plain ones. The first header that fits counts.
 _LAYOUTS = {
@@ -47,6 +48,9 @@ def of_digits(column: np.ndarray, header: str, hints: Hints) -> np.ndarray | Non
         return None
     numbers, seconds = column[given], column.copy()
     layout = layout_in(time_format or header)
+    if not (layout or time_format) and hints.day_first is not None and _DATED.search(header):
+        layout = _YEARLESS.split()[not hints.day_first]
+        layout = layout if splits(numbers) and _decoded(numbers, layout) is not None else ""
     if not (layout or time_format) and not (layout := _evident(numbers, header)):
         return None
     if (reading := _decoded(numbers, layout, hints)) is None:
@@ -99,6 +103,7 @@ def _evident(numbers: np.ndarray, header: str) -> str:
         return best
     # Numbers that keep pace with the dates count them rightly, in a unit of their own.
     paced = (plain > 1 - 1e-6).all() if "." in best else unevenness(steps[best] / plain) == 0
+    paced &= not (best in _YEARLESS.split() and _DATED.search(header))
     alike = paced if dated else np.allclose(plain, steps[best])
     # Uneven times have no leaps to see, but plain ones would not always stop short of 60.
     digits = (numbers * (100 if "." in best else 1)).round()
@@ -108,7 +113,8 @@ def _evident(numbers: np.ndarray, header: str) -> str:
         layouts = " or ".join(map(str.upper, rivals))
         raise ValueError(
             f"The times in {header!r} may be plain numbers or {layouts}: say which, as in "
-            f"--time {header!r} --time-format {best} (or --time-format number)."
+            f"--time {header!r} --time-format {best} (or --time-format number). With a clock in "
+            "the next column, give both layouts, as in 'ddmmyy hhmmss'."
         )
     return ""
 
@@ -127,8 +133,9 @@ def _decoded(numbers: np.ndarray, layout: str, hints: Hints | None = None) -> np
         fields["minute" if minutes else _FIELDS[part]] = field
         if (part == "yyyy" and field.min() < 1_800) or (part == "yy" and field.max() > 99):
             return None
-    if layout == "dd.mm":
-        fields["month"] = _unpadded(fields["month"])
+    # Plain decimals pass for months and days too easily to guess that.
+    if layout == "dd.mm" or (layout == "mm.dd" and hints):
+        fields = _unpadded(fields, _FIELDS[parts[-1]])
     # A duration such as 75.30 has no end to its first field.
     open_ended = list(fields)[-1:] if layout in ("mm.ss", "hh.mm") else []
     if not fields or not all(fits(n, values, n in open_ended) for n, values in fields.items()):
@@ -138,10 +145,16 @@ def _decoded(numbers: np.ndarray, layout: str, hints: Hints | None = None) -> np
     return None if np.isnan(seconds).any() else seconds.round(6)
 
 
-def _unpadded(months: np.ndarray) -> np.ndarray:
-    """As a number, 1.3 is 1.30. And 1.1 is in January or in October, whichever lies nearer."""
-    if (months < 10).any():
-        return months
-    plain = np.where(months % 10, months, months / 10)
-    beside = pd.Series(plain).mask(months == 10).ffill().bfill().to_numpy()
-    return np.where((months == 10) & ~(beside % 12 < 6), 10, plain)
+def _unpadded(fields: dict[str, np.ndarray], last: str) -> dict[str, np.ndarray]:
+    """As a number, 1.3 is 1.30. Where both are dates, the one nearer the rows around it counts."""
+    padded = fields[last]
+    if (padded < 10).any():
+        return fields
+    short = np.where(padded % 10, padded, padded / 10)
+    doubtful = (short < padded) & (padded < dates.RANGES[last][1])
+    places = [dates.place_in_year(fields | {last: each}) for each in (short, padded)]
+    sure = pd.Series(places[0]).mask(doubtful)
+    around = np.stack([sure.ffill(), sure.bfill()])
+    sides = dates.direction(sure.dropna().to_numpy()) * np.array([[1], [-1]])
+    gaps = [np.nansum((sides * (x - around) % dates.YEAR) ** 2, axis=0) for x in places]
+    return fields | {last: np.where(doubtful & (gaps[1] <= gaps[0]), padded, short)}

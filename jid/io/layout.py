@@ -16,6 +16,7 @@ _UNITS = re.compile(
     r"|sec|min|h|d|days?|years?|rad|rpm|bar|cm|Nm|ppm|a\.?u\.?"
     r"|(?i:deg ?[CF]?|celsius|kelvin|volts?|amps?|second|(met|lit)(er|re)s?|percent)"
 )
+_OF_ONE = re.compile(r"[(\[]?(1(\.0)?|1/\D.*|10\^.*)[)\]]?")
 
 
 def is_value(cell: object) -> bool:
@@ -83,8 +84,10 @@ def header_of(
         units = header.reindex(upper.index, fill_value="").map(_UNITS.fullmatch).notna().mean()
         timed = _names_time(upper) and not upper.map(is_value).any()
         whole = len(upper) >= max(width, len(header)) and not _is_setting(upper)
-        if whole and not _names_time(header) and (timed or units >= 0.6):
-            header = upper
+        # The unit of a time may be its layout, such as mm:ss, which then stays with its name.
+        if whole and int(timed) + int(units >= 0.6) > _names_time(header):
+            layouts = header[header.str.match(r"(?i)[\[(]?(hh?|mm?):[ms]")]
+            header = (upper + " (" + layouts.str.strip("[]()") + ")").fillna(upper)[upper.index]
     return header
 
 
@@ -105,8 +108,8 @@ def require_one_header(above: pd.DataFrame, wordy: pd.DataFrame) -> None:
 
 def _is_units(row: pd.Series) -> bool:
     """A quantity with no dimension has the unit 1."""
-    words = [cell for cell in row.dropna().astype(str) if cell.removesuffix(".0") != "1"]
-    return bool(words) and all(_UNITS.fullmatch(word) and not is_value(word) for word in words)
+    words = [cell for cell in row.dropna().astype(str) if not _OF_ONE.fullmatch(cell)]
+    return all(_UNITS.fullmatch(word) and not is_value(word) for word in words)
 
 
 def _is_setting(row: pd.Series) -> bool:

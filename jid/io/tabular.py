@@ -33,6 +33,8 @@ _BEFORE_UNIT = re.compile(r"[ \t]+(?=[(\[])|(?<=[^\W\d]) (?=[^\W\d]+[)\]])")
 _RULE = re.compile(r"^[ \t+|]*[-=_]{3}[-=_ \t+|]*$", re.MULTILINE)
 _SPLIT_CLOCK = re.compile(r"(?<=\d:\d\d:\d\d),(?=\d{3}(?![\d.]))")
 _NUMBER = re.compile(r" *[-+]?(?P<whole>\d+)[.,]?(?P<decimals>\d*(?:[eE][-+]?\d*)?) *")
+# Beside another separator, commas that stand alone between digits are decimal marks.
+_SEPARATING = re.compile(r"\D,\S|,[^\d ]|[,:.][^\s;|]*,|,[^\s;|]*\.")
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _NO_TEXT = (
     "This is no kind of file that jid knows by its suffix, nor text in UTF-8, UTF-16 or "
@@ -146,13 +148,13 @@ def _separator(lines: list[str]) -> str:
         row, names = lower[0], len(_BEFORE_UNIT.sub("", header).split())
         fitting = [mark for mark in "\t;|," if header.count(mark) == row.count(mark) > 0]
         mixed = re.fullmatch(r"[-+.\deE\s]+", row) and names > row.count("\t") + 1
-        if names == len(row.split()) > 1 and (mixed or not re.search("[\t;|,]", header)):
+        marked = re.search("[\t;|,]", header) or _SEPARATING.search(row)
+        if names == len(row.split()) > 1 and (mixed or not marked):
             return " "
         if len(fitting) == 1:
             return fitting[0]
     sample = re.sub(" +", " ", "\n".join(line.strip(" ") for line in lower))
-    # Beside another separator, commas that stand alone between digits are decimal marks.
-    commas = re.search(r"\D,\S|,[^\d ]|[,:.][^\s;|]*,|,[^\s;|]*\.", "\n".join(lines))
+    commas = _SEPARATING.search("\n".join(lines))
     allowed = list("\t;|")
     if commas or ", " in sample or not re.search("[ \t;|]", sample):
         allowed.append(",")

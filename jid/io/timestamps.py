@@ -20,6 +20,8 @@ _STAMP = re.compile(
 )
 _DAYS = r"(?:(\d+) days?)?"
 _WEEKDAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
+_WEEKDAY = rf"^({'|'.join(_WEEKDAYS)})(?:\w*day|r?s?\.?)$"
+_PERIODS = {"week": r"week|ww|\dw|\Ww\d", "quarter": r"quarter|qtr|\bq\b|\dq|\Wq\d", "month": ""}
 # Two or three numbers or names of months, after any day of the week. W09 is a week, Q1 a quarter.
 _FIELD = rf"({MONTH}|(?<=^\d{{4}})\d\d|[12]\d{{3}}|\d\d?(?!\d))(?:st|nd|rd|th)?"
 _DATE = re.compile(
@@ -51,6 +53,9 @@ def elapsed(column: pd.Series, header: str, hints: Hints, dated: bool) -> np.nda
     text, layout = column.dropna().astype(str).astype(object).str.strip(), hints.time_format
     if layout and "%" in layout:
         return _by_layout(text, layout, hints).reindex(column.index).to_numpy(float)
+    if re.search("(?i)quarter|week|month|yy", layout or header):
+        # Economists write a period as 2020:1.
+        text = text.str.replace(r"^(\d{4}):", r"\1-", regex=True)
     # For the usual spelling pandas is many times quicker.
     usual = text if _ISO.fullmatch(text.iloc[0]) else text[:0]
     times = _seconds(pd.to_datetime(usual, format="ISO8601", utc=True, errors="coerce"))
@@ -59,11 +64,13 @@ def elapsed(column: pd.Series, header: str, hints: Hints, dated: bool) -> np.nda
     return times.reindex(column.index).to_numpy(float)
 
 
-def part_of_layout(layout: str | None, column: pd.Series) -> str | None:
-    """One layout may cover a date and a clock that stand in two columns."""
-    parts, first = (layout or "").split(), column.dropna()[:1].astype(str).str.strip()
-    fitting = (x for x in parts if pd.to_datetime(first, format=x, errors="coerce").count())
-    return next(fitting, None) if len(parts) > 1 else None
+def weekdays_in(column: pd.Series, hints: Hints) -> np.ndarray | None:
+    """Seconds since a Monday, if it holds only days of the week."""
+    names = column.dropna().astype(str).str.lower().str.extract(_WEEKDAY)[0]
+    if not 0 < names.count() == len(names):
+        return None
+    days = names.map(_WEEKDAYS.index).reindex(column.index).to_numpy(float)
+    return DAY * dates.carried(days, 7, hints.blocks)
 
 
 def _seconds(times: pd.Series) -> pd.Series:
@@ -111,7 +118,7 @@ def _in_minutes(parts: pd.DataFrame, example: str, header: str) -> bool:
     """Whether a clock in two parts counts minutes and seconds."""
     if stated := re.search(r"\b([hm])[a-z]*:[ms]", header.lower()):
         return stated[1] == "m"
-    if parts["last"].count() or parts["fraction"].count():
+    if parts["last"].count() or parts["fraction"].count() or re.search(r"[(\[_]min", header):
         return True
     if re.match("0+:", example):
         raise ValueError(
@@ -154,11 +161,10 @@ def _days(text: pd.Series, clock: np.ndarray, header: str, hints: Hints) -> np.n
         return dates.days_of({"year": fields[0]})
     if count == 3:
         orders = dates.orders_for(fields[0], day_first)
-    elif distinct[0].startswith("q"):
-        orders = ["quarter year"]
+    elif (period := _period(f"{header} {example}")) != "month" and not named.any():
+        orders = [f"year {period}" if fields[0][0] > 99 else f"{period} year"]
     elif fields[0][0] > 99:
-        weekly = re.search(r"(?i)week|ww|\dw|\Ww\d", f"{header} {example}")
-        orders = ["year week" if weekly else "year quarter" if "q" in distinct[0] else "year month"]
+        orders = ["year month"]
     elif _holds_years(fields[int(named[1])], fields[not named[1]], named[0], example):
         orders = ["year month" if named[1] else "month year"]
     else:
@@ -167,6 +173,10 @@ def _days(text: pd.Series, clock: np.ndarray, header: str, hints: Hints) -> np.n
         orders = [x for x in orders if x.split()[named.argmax()] == "month"] or orders
     order = dates.likeliest(dates.readings_of(fields, orders), clock, example)
     return dates.days_of(dict(zip(order.split(), fields, strict=True)), hints)
+
+
+def _period(text: str) -> str:
+    return next(name for name, sign in _PERIODS.items() if re.search(sign, text, re.I))
 
 
 def _holds_years(months: np.ndarray, numbers: np.ndarray, usual: bool, example: str) -> bool:

@@ -86,6 +86,9 @@ def assert_holds(data, **expected):
         ("date", "%m.%d", "2021-03-16", "D"),
         *(("date", "%-d.%-m", f"2021-{month}-16", "D") for month in (3, 9, 10, 12)),
         ("date", "%-d.%-m", "2021-09-16", "5D"),
+        ("weekday,time", "%a,%T", "2024-03-09 08:00", "25h"),
+        ("week", "%-V/%G", "2024-01-01", "7D"),
+        ("time (min)", "%-M:%S", "2024-01-01 00:01:30", "min"),
         ("time", "%d.%m", "2020-10-01", "7D"),
         ("date", "%d/%m", "2020-02-15", "D"),
         ("date (dd.mm)", "%d.%m", "2021-03-01", "D"),
@@ -121,10 +124,13 @@ def test_a_date_in_columns_needs_no_header(layout, step, read):
     assert_holds(data, t=(stamps - stamps[0]).total_seconds(), x1=Y)
 
 
-@pytest.mark.parametrize("spelling", ["Q{} {}", "Q{}-{}", "q{}/{}"])
-def test_a_quarter_may_come_before_its_year(spelling, read):
+@pytest.mark.parametrize(
+    "spelling", ["Q{} {}", "Q{}-{}", "q{}/{}", "{}Q{}", "{}/{}", "{1}-{0}", "{1}:{0}", "Q{},{}"]
+)
+def test_spellings_of_a_quarter(spelling, read):
     stamps = pd.date_range("2019-04-01", periods=30, freq="QS")
-    data = read("quarter,y", *rows(spelling.format(x.quarter, x.year) for x in stamps))
+    header = "quarter,year,y" if "," in spelling else "quarter,y"
+    data = read(header, *rows(spelling.format(x.quarter, x.year) for x in stamps))
     assert_holds(data, t=(stamps - stamps[0]).total_seconds(), y=Y)
 
 
@@ -136,6 +142,7 @@ def test_a_quarter_may_come_before_its_year(spelling, read):
         ("time", "%M:%S.0", "mm:ss"),
         ("date,time", "%d.%m.%Y,%H.%M.%S", "%d.%m.%Y %H.%M.%S"),
         ("time,date", "%H.%M.%S,%y/%m/%d", "%y/%m/%d %H.%M.%S"),
+        ("date,time", "%d%m%y,%H%M%S", "ddmmyy hhmmss"),
     ],
 )
 def test_the_layout_that_a_refusal_asks_for_settles_it(header, layout, stated, read):
@@ -146,16 +153,73 @@ def test_the_layout_that_a_refusal_asks_for_settles_it(header, layout, stated, r
     assert_holds(read(*lines, time_format=stated), t=200 * K, y=Y)
 
 
+@pytest.mark.parametrize(
+    ("header", "date", "clock"),
+    [
+        ("Datum,Uhrzeit", "%d.%m.%Y", "%H.%M"),
+        ("Date,Clock", "%Y%m%d", "%H%M"),
+        ("date,time", "%m/%d/%Y", "%I:%M:%S %p"),
+        ("date,time", "%y%j", "%H:%M:%S"),
+    ],
+)
+def test_one_layout_covers_two_columns(header, date, clock, read):
+    stamps = pd.date_range("2023-12-20 08:00", periods=30, freq="25h")
+    lines = rows(stamps.strftime(f"{date},{clock}"))
+    assert_holds(read(f"{header},y", *lines, time_format=f"{date} {clock}"), t=90_000 * K, y=Y)
+
+
+def test_a_spreadsheets_count_of_days_goes_with_the_clock(read):
+    lines = rows(f"{45_360 + k:.0f},08:{k:02.0f}:00" for k in K)
+    assert_holds(read("date,time,y", *lines), t=86_460 * K, y=Y)
+
+
+@pytest.mark.parametrize("step", ["D", "7D"])
+@pytest.mark.parametrize("start", ["2021-03-10", "2021-03-27", "2021-09-03", "2021-12-20"])
+def test_a_day_that_lost_its_zero_is_placed_by_its_neighbours(start, step, read):
+    stamps = pd.date_range(start, periods=30, freq=step)
+    data = read("date,y", *rows(stamps.strftime("%-m.%-d")), time_format="mm.dd", year=2021)
+    assert_holds(data, t=(stamps - stamps[0]).total_seconds(), y=Y)
+
+
+def test_days_and_months_that_happen_to_rise_are_not_taken_for_numbers(read):
+    lines = [
+        "date,y",
+        *(f"{x},1" for x in ["2.3", "9.3", "20.3", "21.4", "22.4", "25.4", "26.5", "28.5", "30.6"]),
+    ]
+    with pytest.raises(ValueError, match=r"DD\.MM"):
+        read(*lines)
+    assert read(*lines, day_first=True).axes["t"][-1] == 120 * 86_400
+
+
+def test_a_layout_in_the_row_of_units_counts(read):
+    assert_holds(read("time,y", "mm:ss,V", *rows(f"{k + 1:02.0f}:30" for k in K)), t=60 * K, y=Y)
+
+
+def test_readings_below_a_limit_are_refused_however_many(read):
+    with pytest.raises(ValueError, match="Line 5, column 'z'"):
+        read("t,z,y", *rows(f"{k},{k if k < 3 else '<0.05'}" for k in K))
+
+
+def test_a_title_of_as_many_words_as_a_row_does_not_choose_the_separator(read):
+    stamps = pd.date_range("2024-03-19", periods=30, freq="h").strftime("%m/%d/%y %I:%M:%S %p")
+    lines = rows(f"{k},{stamp}" for k, stamp in enumerate(stamps, 1))
+    data = read('"Plot Title: pond"', '"#","Date Time, GMT-04:00","y"', *lines)
+    assert_holds(data, t=3_600 * K, y=Y)
+
+
 def test_long_steps_of_a_clock_are_not_read_backwards(read):
     with pytest.raises(ValueError, match="goes back"):
         read("time,y", *rows(f"{13 * k % 24:02.0f}:00:00" for k in K))
 
 
-def test_a_row_of_units_may_hold_a_one(read):
-    assert_holds(read("time,y", "s,1", *rows(K)), t=K, y=Y)
+@pytest.mark.parametrize("units", ["s,1", "[s],[1]", "s,1/s", "h,10^6"])
+def test_a_row_of_units_may_look_like_data_or_names(units, read):
+    assert_holds(read("time,y", units, *rows(K)), t=K, y=Y)
 
 
-@pytest.mark.parametrize("spread", [" ± 0.1", "±2", " +/- 0.15", " (0.1)"])
+@pytest.mark.parametrize(
+    "spread", [" ± 0.1", "±2%", " +/- 1e-3 mg", " (0.1)", "(12)", " (4.1-6.0)"]
+)
 def test_a_reading_may_carry_its_spread(spread, read):
     assert_holds(read("time,y", *rows(K, "{},{:.3f}" + spread)), t=K, y=Y)
 
