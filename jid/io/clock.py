@@ -13,7 +13,7 @@ from jid.io.columns import Columns, known, median, splits
 from jid.io.dates import DAY, SECONDS, Hints, fits
 from jid.io.digits import clock_layout, of_digits
 from jid.io.grouping import blocks_in
-from jid.io.names import INDEX, PARTS, RUN, TIME_NAMES
+from jid.io.names import DATE, INDEX, PARTS, RUN, TIME_NAMES
 from jid.io.options import ReadOptions
 from jid.io.timestamps import elapsed, holds_times, weekdays_in
 from jid.runtime.messages import few
@@ -22,7 +22,6 @@ from jid.samples.line import MIN_SAMPLES
 _TEMPERATURE = re.compile(r"[°℃]|[(\[](deg)? ?[CKF][)\]]")
 _STAMP = re.compile("date|datum|time|zeit|yyyymmdd|hhmm(ss)?", re.I)
 _CLOCK = re.compile("time|zeit", re.I)
-_DATE = re.compile("date|datum", re.I)
 _DATE_FIRST = re.compile(r"(?P<date>.+?)[ T,]+(?P<clock>(?:%[HI]|hh).*)")
 _CLOCK_FIRST = re.compile(r"(?P<clock>(?:%[HI]|hh)\S*(?: %p)?) +(?P<date>.+)")
 _NO_HOURS = re.compile(r"%?m+[:.]%?s", re.I)
@@ -103,12 +102,8 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
                 f"The column {other!r} holds neither numbers nor times that jid knows: give their "
                 "layout, as in --time-format '%d.%m.%Y %H:%M'."
             )
-        return elapsed(
-            table[other],
-            header,
-            own,
-            dated or other != name or bool(layout and layout != options.time_format),
-        )
+        halved = layout not in (None, options.time_format)
+        return elapsed(table[other], header, own, dated or halved or other != name)
 
     def stamps() -> Iterator[tuple[np.ndarray, list[str]]]:
         return ((seconds, [other]) for other in others if (seconds := decoded(other)) is not None)
@@ -120,7 +115,7 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
 
     def counts() -> Iterator[tuple[np.ndarray, list[str]]]:
         """Days that only a clock beside them shows to be such."""
-        for other in filter(_DATE.fullmatch, others):
+        for other in filter(DATE.fullmatch, others):
             if other in numbers and not splits(numbers[other]):
                 yield DAY * dates.since_first(numbers[other].astype(float)), [other]
         for other, cells in table.others.items():

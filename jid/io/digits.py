@@ -8,6 +8,7 @@ import pandas as pd
 from jid.io import dates
 from jid.io.columns import splits
 from jid.io.dates import DAY, SECONDS, Hints, carried, fits, unevenness
+from jid.io.names import DATE
 
 _FIELDS = {
     **{"yyyy": "year", "yy": "year", "q": "quarter", "ww": "week", "ddd": "ordinal", "dd": "day"},
@@ -21,7 +22,6 @@ _SYNONYMS = {
 }
 _YEARLESS = "dd.mm mm.dd"
 _DATES = "yyyymmddhhmmss yyyymmddhhmm yyyymmddhh yyyymmdd yyyyddd yyyymm yyyyww yyyy.mm yyyy.q"
-_DATED = re.compile("date|datum", re.I)
 _CALENDAR = r"date|datum|month|week|quarter|period"
 # What the numbers under a header may be, besides plain ones. The first header that fits counts.
 _LAYOUTS = {
@@ -48,7 +48,7 @@ def of_digits(column: np.ndarray, header: str, hints: Hints) -> np.ndarray | Non
         return None
     numbers, seconds = column[given], column.copy()
     layout = layout_in(time_format or header)
-    if not (layout or time_format) and hints.day_first is not None and _DATED.search(header):
+    if not (layout or time_format) and hints.day_first is not None and DATE.search(header):
         layout = _YEARLESS.split()[not hints.day_first]
         layout = layout if splits(numbers) and _decoded(numbers, layout) is not None else ""
     if not (layout or time_format) and not (layout := _evident(numbers, header)):
@@ -103,7 +103,7 @@ def _evident(numbers: np.ndarray, header: str) -> str:
         return best
     # Numbers that keep pace with the dates count them rightly, in a unit of their own.
     paced = (plain > 1 - 1e-6).all() if "." in best else unevenness(steps[best] / plain) == 0
-    paced &= not (best in _YEARLESS.split() and _DATED.search(header))
+    paced &= not (best in _YEARLESS.split() and DATE.search(header))
     alike = paced if dated else np.allclose(plain, steps[best])
     # Uneven times have no leaps to see, but plain ones would not always stop short of 60.
     digits = (numbers * (100 if "." in best else 1)).round()

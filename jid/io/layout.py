@@ -107,9 +107,9 @@ def require_one_header(above: pd.DataFrame, wordy: pd.DataFrame) -> None:
 
 
 def _is_units(row: pd.Series) -> bool:
-    """A quantity with no dimension has the unit 1."""
+    """A quantity with no dimension has the unit 1. A spreadsheet's #DIV/0! is none."""
     words = [cell for cell in row.dropna().astype(str) if not _OF_ONE.fullmatch(cell)]
-    return all(_UNITS.fullmatch(word) and not is_value(word) for word in words)
+    return all(_UNITS.fullmatch(word) and word[0] != "#" and not is_value(word) for word in words)
 
 
 def _is_setting(row: pd.Series) -> bool:

@@ -19,6 +19,7 @@ TIME_NAMES = [
         "|(year|epi|iso)_?(week|month)|(?-i:.*[a-z]Time.*|Time[A-Z].*)",
     )
 ]
+DATE = re.compile("date|datum", re.IGNORECASE)
 # The names of a date's parts. Of two columns called mm, the first is the month.
 PARTS = {
     **{"year": "year|yr|yy|yyyy|jahr", "quarter": "quarter|qtr", "month": "month|mon?|mm|monat"},

@@ -29,7 +29,7 @@ _DATE = re.compile(
     rf"(?:\W*{_FIELD})?\.?$"
 )
 _ISO = re.compile(r"(\d{4}-\d\d-|\d{8}T)[-+:.\dTZ ]*")
-_TIMELY = re.compile(r"(?i)dat|day|tag|month|year|time|^t$|^\d*$")
+_TIMELY = re.compile(r"(?i)dat|day|tag|week|month|year|time|^t$|^\d*$")
 _SUMMER = re.compile(r"[A-Z]{1,2}DT|[CWEM]ES[TZ]|BST|.*(Daylight|Summer).*")
 
 
@@ -159,9 +159,11 @@ def _days(text: pd.Series, clock: np.ndarray, header: str, hints: Hints) -> np.n
     # A season such as 2003/04 counts as its first year.
     if count == 2 and not named.any() and ((fields[1] - fields[0]) % 100 == 1).all():
         return dates.days_of({"year": fields[0]})
+    # Under the header week, 09/03 is the day on which one begins.
+    yearly = max(fields[0][0], fields[1][0]) > 99 or re.search("[qw]", distinct[0])
     if count == 3:
         orders = dates.orders_for(fields[0], day_first)
-    elif (period := _period(f"{header} {example}")) != "month" and not named.any():
+    elif (period := _period(f"{header} {example}")) != "month" and yearly and not named.any():
         orders = [f"year {period}" if fields[0][0] > 99 else f"{period} year"]
     elif fields[0][0] > 99:
         orders = ["year month"]

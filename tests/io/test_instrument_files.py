@@ -88,6 +88,7 @@ def assert_holds(data, **expected):
         ("date", "%-d.%-m", "2021-09-16", "5D"),
         ("weekday,time", "%a,%T", "2024-03-09 08:00", "25h"),
         ("week", "%-V/%G", "2024-01-01", "7D"),
+        ("week", "%d/%m", "2021-03-09", "7D"),
         ("time (min)", "%-M:%S", "2024-01-01 00:01:30", "min"),
         ("time", "%d.%m", "2020-10-01", "7D"),
         ("date", "%d/%m", "2020-02-15", "D"),
@@ -189,6 +190,11 @@ def test_days_and_months_that_happen_to_rise_are_not_taken_for_numbers(read):
     with pytest.raises(ValueError, match=r"DD\.MM"):
         read(*lines)
     assert read(*lines, day_first=True).axes["t"][-1] == 120 * 86_400
+
+
+def test_a_damaged_first_row_is_no_row_of_units(read):
+    with pytest.raises(ValueError, match="Line 2"):
+        read("time,y", "1,#DIV/0!", *rows(K + 2))
 
 
 def test_a_layout_in_the_row_of_units_counts(read):
