@@ -36,7 +36,7 @@ def iterate(law: Dynamics, times: np.ndarray, signals: Forcings) -> Array:
     return _run(law, start, times[1:], step, _given(law, earlier), turns)
 
 
-class Course(NamedTuple):
+class Itinerary(NamedTuple):
     """A law along a record: the `places` of the samples that follow from earlier ones.
 
     Each is so many `turns` after a start, which reads the samples of `depth` steps before it.
@@ -68,7 +68,7 @@ class Course(NamedTuple):
 
 def along(
     law: Dynamics, times: np.ndarray, series: Mapping[str, np.ndarray], horizon: float | None
-) -> Course:
+) -> Itinerary:
     step, entries = float(np.median(np.diff(times))), np.arange(len(times))
 
     def earlier(name: str, lag: float) -> np.ndarray:
@@ -89,7 +89,7 @@ def along(
     if horizon:
         turns %= max(round(horizon / step), 1)
     given = {name: values[places] for name, values in given.items()}
-    return Course(law, places, times[places], step, given, turns)
+    return Itinerary(law, places, times[places], step, given, turns)
 
 
 def _depth(law: Dynamics, step: float) -> int:
