@@ -22,7 +22,8 @@ jax.config.update("jax_include_full_tracebacks_in_locations", False)
 # On a GPU, the first worker would take most of the memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-BRIEF_RUNS = {"integrate", "samples", "solver", "test_monte_carlo"}
+BRIEF_RUNS = {"integrate", "samples", "solver"}
+BRIEF_RUNS |= {"test_accelerators", "test_design", "test_in_jax_programs", "test_monte_carlo"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
