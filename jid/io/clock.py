@@ -144,9 +144,10 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
     for larger, part in itertools.pairwise(["day", *SECONDS]):
         if part not in parts or splits(times, SECONDS.get(larger, DAY)):
             continue
-        # Beside a clock, a name as short as ms is a reading's, unless it evens out the steps.
+        # Beside a clock, a name as short as ms is a reading's, unless it makes the steps even.
         finer = times + SECONDS[part] * numbers[parts[part]]
         evens = not np.diff(times).all() or np.diff(finer).std() < np.diff(times).std() / 2
+        evens |= median(abs(np.diff(finer, 2))) < 1e-6 < median(abs(np.diff(finer - times)))
         refines = splits(times, DAY) and (len(parts[part]) > 3 or evens)
         if part == "hour" or not used or parts.get(larger) in used or refines:
             times, used = finer, [*used, parts[part]]

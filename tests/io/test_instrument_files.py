@@ -197,6 +197,12 @@ def test_a_damaged_first_row_is_no_row_of_units(read):
         read("time,y", "1,#DIV/0!", *rows(K + 2))
 
 
+@pytest.mark.parametrize("step", [1_013, 1_400])
+def test_a_column_of_ms_that_keeps_pace_belongs_to_the_clock(step, read):
+    lines = rows(f"14:05:{step * k // 1_000:02.0f},{step * k % 1_000:.0f}" for k in K)
+    assert_holds(read("time,ms,y", *lines), t=step * K / 1_000, y=Y)
+
+
 def test_a_layout_in_the_row_of_units_counts(read):
     assert_holds(read("time,y", "mm:ss,V", *rows(f"{k + 1:02.0f}:30" for k in K)), t=60 * K, y=Y)
 
