@@ -104,7 +104,8 @@ class _OutputError:
     def is_fed_back(self, values: np.ndarray) -> bool:
         """Whether an input answers the run's misses, at once or a step later."""
         piece = max(self.pieces, key=lambda each: len(each.times))
-        (run,) = along_samples(self.field.with_values(values), [[piece]], None, self.timing)
+        field = self.field.with_values(values)
+        (run,) = along_samples(field, [[piece]], None, self.timing, raw=True)
         inputs = piece.columns(self.field.inputs)[np.searchsorted(piece.times, run.times)]
         misses, steps = (
             ratio(changes := np.nan_to_num(np.diff(series, axis=0)), norm(changes))
