@@ -1,5 +1,6 @@
 """`recover`: the coefficients of a `LinearSystem`, with their certificate."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import equinox as eqx
@@ -84,9 +85,14 @@ def recovered(system: LinearSystem, method: Method = "qr") -> Recovery:
 @host_or_jit
 def rank_of(system: LinearSystem) -> tuple[NumArray, NumArray]:
     """The `rank` and the `singular_values` of its certificate, without the work for the rest."""
-    xp, found = namespace(system.G), [spectrum(scale(part)) for part in system.parts()]
-    values = xp.concatenate([each.singular_values for each in found])
-    return xp.stack([each.rank for each in found]).sum(), -xp.sort(-values)
+    return _of_blocks([spectrum(scale(part)) for part in system.parts()])
+
+
+def _of_blocks(blocks: Sequence[Spectrum | Certificate]) -> tuple[Array, Array]:
+    """The rank and the singular values of a block-diagonal matrix."""
+    values = [block.singular_values for block in blocks]
+    xp = namespace(*values)
+    return xp.stack([block.rank for block in blocks]).sum(), -xp.sort(-xp.concatenate(values))
 
 
 def check_method(method: str) -> None:
@@ -112,14 +118,15 @@ def _recover_parts(system: LinearSystem, method: Method) -> Recovery:
     def joined(name: str) -> Array:
         return xp.concatenate([getattr(each, name) for each in certificates])
 
+    rank, singular_values = _of_blocks(certificates)
     return Recovery(
         spread([each.coefficients for each in found]),
         Certificate(
             status=joined("status"),
-            rank=xp.stack([each.rank for each in certificates]).sum(),
+            rank=rank,
             error_bounds=spread([each.error_bounds for each in certificates]),
             residual=joined("residual"),
-            singular_values=-xp.sort(-joined("singular_values")),
+            singular_values=singular_values,
             clearance=-xp.sort(-joined("clearance")),
         ),
     )
