@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
@@ -27,6 +27,9 @@ _CLOCK_FIRST = re.compile(r"(?P<clock>(?:%[HI]|hh)\S*(?: %p)?) +(?P<date>.+)")
 _NO_HOURS = re.compile(r"%?m+[:.]%?s", re.I)
 # The parts that make a date, the surest first.
 _CALENDARS = "year month day, year ordinal, year week, year month, year quarter, ordinal, month day"
+
+# The time of each row, and the columns that tell it.
+Told = tuple[np.ndarray, list[str]]
 
 
 def advances(table: Columns, name: str) -> bool:
@@ -82,77 +85,16 @@ def time_column(table: Columns, step: float | None, options: ReadOptions) -> str
     return found[0]
 
 
-def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarray, list[str]]:
-    """The time of each row, and the columns that give it."""
-    numbers, parts = table.numbers, _parts(table, options)
-    others = [n for n in table.headers if n != name and not RUN.fullmatch(n)]
-    others = [n for n in others if (_STAMP.fullmatch(n) if n in numbers else holds_times(table[n]))]
-    examples = (str(table[other].dropna().iloc[:1].tolist()) for other in others)
-    dated = bool({"day", "ordinal"} & {*parts}) or any(":" not in cell for cell in examples)
-    given = [name and table.named(name) for name in (*options.run_columns, options.names)]
-    hints = Hints(options.time_format, options.day_first, options.year, blocks_in(table, given))
-
-    def decoded(other: str, layout: str | None = None) -> np.ndarray | None:
-        header = table.headers[other]
-        own = hints._replace(time_format=layout, blocks=hints.blocks[table[other].notna()])
-        if other in numbers:
-            return of_digits(numbers[other].astype(float), header or other, own)
-        if not (holds_times(table[other]) or layout):
-            raise ValueError(
-                f"The column {other!r} holds neither numbers nor times that jid knows: give their "
-                "layout, as in --time-format '%d.%m.%Y %H:%M'."
-            )
-        halved = layout not in (None, options.time_format)
-        return elapsed(table[other], header, own, dated or halved or other != name)
-
-    def stamps() -> Iterator[tuple[np.ndarray, list[str]]]:
-        return ((seconds, [other]) for other in others if (seconds := decoded(other)) is not None)
-
-    def calendars() -> Iterator[tuple[np.ndarray, list[str]]]:
-        for calendar in (x for x in map(str.split, _CALENDARS.split(",")) if {*x} <= {*parts}):
-            days = dates.days_of({part: numbers[parts[part]] for part in calendar}, hints)
-            yield DAY * dates.since_first(days), [parts[part] for part in calendar]
-
-    def counts() -> Iterator[tuple[np.ndarray, list[str]]]:
-        """Days that only a clock beside them shows to be such."""
-        for other in filter(DATE.fullmatch, others):
-            if other in numbers and not splits(numbers[other]):
-                yield DAY * dates.since_first(numbers[other].astype(float)), [other]
-        for other, cells in table.others.items():
-            if (days := weekdays_in(cells, hints)) is not None:
-                yield days, [other]
-
-    if pair := _in_two_columns(table, name, options.time_format or "", decoded):
+def times_in(table: Columns, name: str, options: ReadOptions) -> Told:
+    clocks, numbers = _Clocks(table, name, options), table.numbers | table.counts
+    if pair := clocks.in_two_columns():
         return pair
-    own = decoded(name, options.time_format)
-    if own is None and (options.time or options.time_format or name not in parts.values()):
-        return (numbers | table.counts)[name], [name]
-    # A time is a sum: whole days, a clock within the day, and whatever finer parts those lack.
-    times, used = (0.0 * numbers[name], []) if own is None else (own, [name])
-    if own is None or not (own >= DAY).any():
-        days = (pair for pair in stamps() if not splits(pair[0], DAY))
-        date, columns = next(itertools.chain(days, calendars(), counts() if used else ()), (0, []))
-        # A date may be written only where it changes.
-        date = pd.Series(date).ffill().to_numpy() if used and columns else date
-        times, used = times + date, [*columns, *used]
-    if used and not splits(times, DAY):
-        clocks = (pair for pair in stamps() if splits(pair[0], DAY) and np.nanmax(pair[0]) < DAY)
-        clock, columns = next(clocks, (0, []))
-        times, used = times + clock, [*used, *columns]
-    if used and not splits(times, DAY) and not options.time:
-        _require_no_clock(table, [n for n in others if n not in used], name)
-    for larger, part in itertools.pairwise(["day", *SECONDS]):
-        if part not in parts or splits(times, SECONDS.get(larger, DAY)):
-            continue
-        # Beside a clock, a name as short as ms is a reading's, unless it makes the steps even.
-        finer = times + SECONDS[part] * numbers[parts[part]]
-        evens = not np.diff(times).all() or np.diff(finer).std() < np.diff(times).std() / 2
-        evens |= median(abs(np.diff(finer, 2))) < 1e-6 < median(abs(np.diff(finer - times)))
-        refines = splits(times, DAY) and (len(parts[part]) > 3 or evens)
-        if part == "hour" or not used or parts.get(larger) in used or refines:
-            times, used = finer, [*used, parts[part]]
+    own = clocks.decoded(name, options.time_format)
+    if own is None and (options.time or options.time_format or name not in clocks.parts.values()):
+        return numbers[name], [name]
+    times, used = clocks.with_finer_parts(*clocks.with_clock(*clocks.with_date(own)))
     if own is None and (name not in used or len(used) < 2 or table[used[0]].is_unique):
-        return (numbers | table.counts)[name], [name]
+        return numbers[name], [name]
     for row in np.flatnonzero(np.isnan(times) & table[name].notna()):
         cells = " ".join(str(table[column][row]).removesuffix(".0") for column in used)
         raise ValueError(
@@ -160,25 +102,123 @@ def times_in(table: Columns, name: str, options: ReadOptions) -> tuple[np.ndarra
             "layout of the times with --time-format."
         )
     period = SECONDS["hour"] if _NO_HOURS.match(options.time_format or "") else DAY
-    return dates.since_first(dates.carried(times, period, hints.blocks)).round(9), used
+    return dates.since_first(dates.carried(times, period, clocks.hints.blocks)).round(9), used
 
 
-def _in_two_columns(
-    table: Columns, name: str, layout: str, decoded: Callable[[str, str], np.ndarray | None]
-) -> tuple[np.ndarray, list[str]] | None:
-    """One layout may cover the time column and a neighbour, if one has the date and one a clock."""
-    if not (halves := _DATE_FIRST.fullmatch(layout) or _CLOCK_FIRST.fullmatch(layout)):
+class _Clocks:
+    """A time is a sum: whole days, a clock within the day, and whatever finer parts those lack.
+
+    The column `name` gives some of that, and `others` may give the rest.
+    """
+
+    def __init__(self, table: Columns, name: str, options: ReadOptions) -> None:
+        self.table, self.name, self.options, self.parts = (
+            table,
+            name,
+            options,
+            _parts(table, options),
+        )
+        self.others = [
+            other
+            for other in table.headers
+            if other != name and not RUN.fullmatch(other)
+            if (_STAMP.fullmatch(other) if other in table.numbers else holds_times(table[other]))
+        ]
+        examples = (str(table[other].dropna().iloc[:1].tolist()) for other in self.others)
+        self.dated = bool({"day", "ordinal"} & {*self.parts}) or any(":" not in x for x in examples)
+        given = [name and table.named(name) for name in (*options.run_columns, options.names)]
+        blocks = blocks_in(table, given)
+        self.hints = Hints(options.time_format, options.day_first, options.year, blocks)
+
+    def decoded(self, column: str, layout: str | None = None) -> np.ndarray | None:
+        table, header, cells = self.table, self.table.headers[column], self.table[column]
+        hints = self.hints._replace(time_format=layout, blocks=self.hints.blocks[cells.notna()])
+        if column in table.numbers:
+            return of_digits(table.numbers[column].astype(float), header or column, hints)
+        if not (holds_times(cells) or layout):
+            raise ValueError(
+                f"The column {column!r} holds neither numbers nor times that jid knows: give their "
+                "layout, as in --time-format '%d.%m.%Y %H:%M'."
+            )
+        halved = layout not in (None, self.options.time_format)
+        return elapsed(cells, header, hints, self.dated or halved or column != self.name)
+
+    def in_two_columns(self) -> Told | None:
+        """One layout may cover a date and a clock, of which one is beside the time column."""
+        table, layout = self.table, self.options.time_format or ""
+        if not (halves := _DATE_FIRST.fullmatch(layout) or _CLOCK_FIRST.fullmatch(layout)):
+            return None
+        pairs = [pair for pair in itertools.pairwise(table.headers) if self.name in pair]
+        for date, clock in (each for pair in pairs for each in (pair, pair[::-1])):
+            with contextlib.suppress(ValueError):
+                days = self.decoded(date, halves["date"])
+                seconds = self.decoded(clock, halves["clock"])
+                if days is not None and seconds is not None:
+                    times = pd.Series(days).ffill().to_numpy() + seconds
+                    read = np.isnan(times) == table[clock].isna()
+                    if read.all() and (np.isnan(days) == table[date].isna()).all():
+                        return dates.since_first(times).round(9), [date, clock]
         return None
-    pairs = [pair for pair in itertools.pairwise(table.headers) if name in pair]
-    for date, clock in (each for pair in pairs for each in (pair, pair[::-1])):
-        with contextlib.suppress(ValueError):
-            days, seconds = decoded(date, halves["date"]), decoded(clock, halves["clock"])
-            if days is not None and seconds is not None:
-                times = pd.Series(days).ffill().to_numpy() + seconds
-                read = np.isnan(times) == table[clock].isna()
-                if read.all() and (np.isnan(days) == table[date].isna()).all():
-                    return dates.since_first(times).round(9), [date, clock]
-    return None
+
+    def with_date(self, own: np.ndarray | None) -> Told:
+        """The time column's `own` seconds, if it has any, with the days that they lack."""
+        if own is not None and (own >= DAY).any():
+            return own, [self.name]
+        days = (told for told in self._stamps() if not splits(told[0], DAY))
+        counts = () if own is None else self._counts()
+        date, columns = next(itertools.chain(days, self._calendars(), counts), (0, []))
+        if own is None:
+            return 0.0 * self.table.numbers[self.name] + date, columns
+        # A date may be written only where it changes.
+        return own + pd.Series(date).ffill().to_numpy(), [*columns, self.name]
+
+    def with_clock(self, times: np.ndarray, used: list[str]) -> Told:
+        if not used or splits(times, DAY):
+            return times, used
+        for clock, columns in self._stamps():
+            if splits(clock, DAY) and np.nanmax(clock) < DAY:
+                return times + clock, [*used, *columns]
+        if not self.options.time:
+            _require_no_clock(self.table, [x for x in self.others if x not in used], self.name)
+        return times, used
+
+    def with_finer_parts(self, times: np.ndarray, used: list[str]) -> Told:
+        for larger, part in itertools.pairwise(["day", *SECONDS]):
+            if not (column := self.parts.get(part)) or splits(times, SECONDS.get(larger, DAY)):
+                continue
+            finer = times + SECONDS[part] * self.table.numbers[column]
+            # Beside a clock, a name as short as ms is a reading's, unless it makes the steps even.
+            refines = splits(times, DAY) and (len(column) > 3 or _evens(times, finer))
+            if part == "hour" or not used or self.parts.get(larger) in used or refines:
+                times, used = finer, [*used, column]
+        return times, used
+
+    def _stamps(self) -> Iterator[Told]:
+        return ((x, [other]) for other in self.others if (x := self.decoded(other)) is not None)
+
+    def _calendars(self) -> Iterator[Told]:
+        for calendar in map(str.split, _CALENDARS.split(",")):
+            if {*calendar} <= {*self.parts}:
+                fields = {part: self.table.numbers[self.parts[part]] for part in calendar}
+                days = dates.since_first(dates.days_of(fields, self.hints))
+                yield DAY * days, [self.parts[part] for part in calendar]
+
+    def _counts(self) -> Iterator[Told]:
+        """Days that only a clock beside them shows to be such."""
+        numbers = self.table.numbers
+        for other in filter(DATE.fullmatch, self.others):
+            if other in numbers and not splits(numbers[other]):
+                yield DAY * dates.since_first(numbers[other].astype(float)), [other]
+        for other, cells in self.table.others.items():
+            if (days := weekdays_in(cells, self.hints)) is not None:
+                yield days, [other]
+
+
+def _evens(times: np.ndarray, finer: np.ndarray) -> bool:
+    """Whether the `finer` times tell apart rows of one time, or are the more even."""
+    steadier = np.diff(finer).std() < np.diff(times).std() / 2
+    exact = median(abs(np.diff(finer, 2))) < 1e-6 < median(abs(np.diff(finer - times)))
+    return bool(not np.diff(times).all() or steadier or exact)
 
 
 def _require_no_clock(table: Columns, unused: list[str], date: str) -> None:
