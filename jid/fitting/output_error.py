@@ -1,5 +1,6 @@
 """`refine` for a model with shifts in time: least squares on the error of its free run."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,9 +9,10 @@ import numpy as np
 
 from jid.fitting.descent import DIVERGED, PROBE, SHARES, descended, misses_of, trial_steps
 from jid.formula.dynamics import Dynamics
+from jid.integrate import discrete
 from jid.models.equation import with_factor
 from jid.models.fit import Fit
-from jid.models.replay import MOST_STARTS, along_samples, between_jumps
+from jid.models.replay import MOST_STARTS, Replayed, along_samples, between_jumps
 from jid.runtime.arrays import norm, ratio
 from jid.samples.outliers import tamed
 from jid.samples.samples import Samples
@@ -90,9 +92,13 @@ class _OutputError:
         self.field, self.pieces, self.scales, self.horizon = field, pieces, scales, horizon
         self.timing = timing
         observed = np.concatenate([piece.columns(field.sensors) for piece in pieces])
-        self.spreads, self.starts = np.nanstd(observed, axis=0), list[tuple[int, int, int]]()
-        if field.discrete and horizon is None:
-            self.starts = self._starts()
+        self.spreads = np.nanstd(observed, axis=0)
+        laws = pieces if field.discrete else ()
+        self.courses = [discrete.along(field, piece.times, piece.series, horizon) for piece in laws]
+        # For each piece and step back, a correction to each output.
+        depth = self.courses[0].depth if laws and field.state_delays and horizon is None else 0
+        many = len(pieces) * depth * len(self.spreads) > MOST_STARTS
+        self.corrected = len(pieces), 0 if many else depth, len(self.spreads)
 
     def diverges(self, values: np.ndarray) -> bool:
         return bool((abs(self._misses(values)) >= DIVERGED).any())
@@ -103,9 +109,8 @@ class _OutputError:
 
     def is_fed_back(self, values: np.ndarray) -> bool:
         """Whether an input answers the run's misses, at once or a step later."""
-        piece = max(self.pieces, key=lambda each: len(each.times))
-        field = self.field.with_values(values)
-        (run,) = along_samples(field, [[piece]], None, self.timing, raw=True)
+        place = int(np.argmax([len(piece.times) for piece in self.pieces]))
+        piece, run = self.pieces[place], self._runs(values)[place]
         inputs = piece.columns(self.field.inputs)[np.searchsorted(piece.times, run.times)]
         misses, steps = (
             ratio(changes := np.nan_to_num(np.diff(series, axis=0)), norm(changes))
@@ -129,7 +134,7 @@ class _OutputError:
 
     def _linearised(self, now: _Trial) -> np.ndarray:
         """Weighted rows [J | r]."""
-        probes = PROBE * np.r_[self.scales, np.ones(len(self.starts))]
+        probes = PROBE * np.r_[self.scales, np.ones(math.prod(self.corrected))]
         moved = (self._trial(now.point + move).misses for move in np.diag(probes))
         slopes = [(now.misses - each) / probe for each, probe in zip(moved, probes, strict=True)]
         weights = (abs(now.misses) < DIVERGED) / _noise(now.misses)
@@ -137,41 +142,33 @@ class _OutputError:
 
     def _trial(self, point: np.ndarray) -> _Trial:
         """A correction is a miss too, of the sample that it corrects."""
-        count = len(self.scales)
-        point = np.pad(point, (0, count + len(self.starts) - len(point)))
-        outputs = np.eye(len(self.spreads))[[output for _, _, output in self.starts]]
-        misses = np.vstack(
-            [-point[count:, None] * outputs, self._misses(*np.split(point, [count]))]
-        )
+        count, outputs = len(self.scales), len(self.spreads)
+        point = np.pad(point, (0, count + math.prod(self.corrected) - len(point)))
+        corrections = point[count:].reshape(self.corrected)
+        own = -(corrections[..., None] * np.eye(outputs)).reshape(-1, outputs)
+        misses = np.vstack([own, self._misses(point[:count], corrections)])
         return _Trial(point, misses, float(2 * np.log(_noise(misses)).sum()))
 
-    def _misses(
-        self, values: np.ndarray, corrections: Sequence[float] | np.ndarray = ()
-    ) -> np.ndarray:
+    def _misses(self, values: np.ndarray, corrections: np.ndarray | None = None) -> np.ndarray:
         """`(samples, outputs)`, as shares of the spreads."""
-        pieces = [
-            piece._replace(series={name: x.copy() for name, x in piece.series.items()})
-            for piece in self.pieces
-        ]
-        for (place, row, output), correction in zip(self.starts, corrections, strict=False):
-            pieces[place].series[self.field.sensors[output]][row] += (
-                correction * self.spreads[output]
-            )
-        ((_, observed, simulated),) = along_samples(
-            self.field.with_values(values), [pieces], self.horizon, self.timing, raw=True
+        _, observed, simulated = map(
+            np.concatenate, zip(*self._runs(values, corrections), strict=True)
         )
         return misses_of(observed, simulated, self.spreads)
 
-    def _starts(self) -> list[tuple[int, int, int]]:
-        """The piece, the row and the output of each sample that the first run of a piece reads."""
-        field, found = self.field, []
-        depth = round(max(field.state_delays, default=0.0) / _step(self.pieces))
-        runs = along_samples(field, [[piece] for piece in self.pieces], None, None, raw=True)
-        for place, (piece, run) in enumerate(zip(self.pieces, runs, strict=True)):
-            first = int(np.searchsorted(piece.times, run.times[0])) if len(run.times) else 0
-            rows = range(max(first - depth, 0), first)
-            found += [(place, row, output) for row in rows for output in range(len(field.sensors))]
-        return found if len(found) <= MOST_STARTS else []
+    def _runs(self, values: np.ndarray, corrections: np.ndarray | None = None) -> list[Replayed]:
+        """Along each piece. A law starts from the samples as they are, but for the corrections."""
+        field = self.field.with_values(values)
+        if not field.discrete:
+            return along_samples(field, [[x] for x in self.pieces], self.horizon, self.timing)
+        runs = []
+        for place, (piece, course) in enumerate(zip(self.pieces, self.courses, strict=True)):
+            moves = np.zeros((np.sum(course.turns == 0), course.depth, len(self.spreads)))
+            if corrections is not None and corrections.size:
+                moves[:1] = corrections[place] * self.spreads
+            states = course._replace(law=field).states(moves)
+            runs.append(Replayed(course.times, piece.columns(field.sensors)[course.places], states))
+        return runs
 
 
 def _noise(misses: np.ndarray) -> np.ndarray:

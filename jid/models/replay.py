@@ -1,6 +1,5 @@
 """Running any model along a measured record, and scoring it."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -84,16 +83,12 @@ def along_samples(
     runs: Sequence[Sequence[Recording]],
     horizon: float | None,
     timing: int | None,
-    raw: bool = False,
 ) -> list[Replayed]:
-    """From the samples at the start of each piece of each run, and again after each `horizon`.
-
-    A law in discrete time takes them as they are if they are to be `raw`.
-    """
+    """From the samples at the start of each piece of each run, and again after each `horizon`."""
     if horizon is not None and not 0 < horizon < math.inf:
         raise ValueError(f"horizon must be a positive time, not {horizon!r}.")
     if field.discrete or field.state_delays:
-        of_piece = functools.partial(_of_law, raw=raw) if field.discrete else _of_delays
+        of_piece = _of_law if field.discrete else _of_delays
         found = [_joined(field, [of_piece(field, piece, horizon) for piece in run]) for run in runs]
     else:
         found = _of_ode(field, runs, horizon, timing)
@@ -246,13 +241,13 @@ def _joined(field: Dynamics, parts: Sequence[Replayed]) -> Replayed:
     return Replayed(*map(np.concatenate, zip((empty[:, 0], empty, empty), *parts, strict=True)))
 
 
-def _of_law(law: Dynamics, piece: Recording, horizon: float | None, raw: bool) -> Replayed:
+def _of_law(law: Dynamics, piece: Recording, horizon: float | None) -> Replayed:
     """Slow modes differ little from one sample to the next, so noise in those would excite them."""
     course = discrete.along(law, piece.times, piece.series, horizon)
     times, observed = course.times, piece.columns(law.sensors)[course.places]
     firsts, shape = np.flatnonzero(course.turns == 0), (course.depth, len(law.states))
     long = 0 < LONG_RUN * len(firsts) * course.depth <= len(times)
-    if raw or not long or math.prod(shape) > MOST_STARTS:
+    if not long or math.prod(shape) > MOST_STARTS:
         return Replayed(times, observed, course.states())
     counts, spreads = np.diff(firsts, append=len(times)), _spreads(observed)
     pace = change_time(Track(times, observed, np.zeros(0), counts)) / course.step
