@@ -26,7 +26,7 @@ from jid.runtime.arrays import changed
 from jid.runtime.caching import jit
 from jid.runtime.devices import on_cpu
 from jid.runtime.sparse import along
-from jid.runtime.vector.primitive import on_each_device
+from jid.runtime.vector.primitive import on_each_device, vectorised
 from jid.samples import sines
 from jid.samples.draws import Responses, Source, has_inner_derivative, tested_responses
 from jid.samples.line import line_of
@@ -128,9 +128,9 @@ class SimulatedReadings(Readings):
         more = {
             n: jnp.hypot(v, self.stated[n]) if n in self.stated else v for n, v in noise.items()
         }
-        return _system(
-            changed(self, variables=self.variables | dict(values), stated=self.stated | more)
-        )
+        noisy = changed(self, variables=self.variables | dict(values), stated=self.stated | more)
+        # What a batch shares would come out of vector code once for each member.
+        return (_noisy_system if noisy.stated else _system)(noisy).with_readings([noisy])
 
     def rule(self, few: bool = False) -> Rule:
         """On all samples, or on the `few` that stand for them."""
@@ -159,8 +159,10 @@ def _system(readings: SimulatedReadings) -> LinearSystem:
         draws, bias = _responses(jax.tree.map(stop_gradient, readings))
         errors = changed(errors, draws=draws, bound=errors.bound + jnp.abs(bias))
     # The error is finite only if the simulation went well.
-    system = LinearSystem.of(formula, columns, errors, jnp.isfinite(errors.bound).all())
-    return system.with_readings([readings])
+    return LinearSystem.of(formula, columns, errors, jnp.isfinite(errors.bound).all())
+
+
+_noisy_system = jit(vectorised(_system))
 
 
 def _responses(readings: SimulatedReadings) -> Responses:

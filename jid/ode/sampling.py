@@ -6,8 +6,10 @@ from types import ModuleType
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jid.runtime.arrays import NumArray, changed
+from jid.runtime.backend import if_any
 from jid.runtime.sparse import Mirrored, Operator
 from jid.samples.draws import fewest_dealt
 from jid.samples.families import SineTests
@@ -18,6 +20,10 @@ from jid.solver.margins import DRAWS
 
 # Noise is drawn at this many places for each sine, which is twice what tells the sines apart.
 _PLACES_PER_ROW = 2
+# Up to this many entries, a program holds the sines with no sweep as constants.
+_MOST_CONSTANT = 1 << 18
+
+Tables = tuple[dict[int, Operator], dict[int, Operator]]
 
 
 class Sampling(eqx.Module):
@@ -31,7 +37,7 @@ class Sampling(eqx.Module):
     rows: int = eqx.field(static=True)
     order: int = eqx.field(static=True)
     sweep: NumArray | None = None
-    tables: tuple[dict[int, Operator], dict[int, Operator]] | None = None
+    tables: Tables | None = None
 
     @property
     def places(self) -> np.ndarray:
@@ -42,28 +48,33 @@ class Sampling(eqx.Module):
         half = ((np.arange(count // 2) + 0.5) * self.samples / count).astype(int)
         return np.r_[half, self.samples - 1 - half[::-1]]
 
-    def operators(self, xp: ModuleType = jnp) -> tuple[dict[int, Operator], dict[int, Operator]]:
+    def operators(self) -> Tables:
         """On all samples; and on the `places`, where one stands for those around it."""
         if self.tables is not None:
             return self.tables
+        if self.rows * self.samples > _MOST_CONSTANT:
+            return self.made(jnp)
+        unswept = tabulated(self.samples, self.rows, self.order, 0.0).operators()
+        if self.sweep is None:
+            return unswept
+        return if_any(self.sweep != 0, lambda: self.made(jnp)[0], lambda: unswept[0]), {}
+
+    def made(self, xp: ModuleType) -> Tables:
         line = line_of(xp.linspace(0.0, 1.0, self.samples))
         sweep = np.zeros(()) if self.sweep is None else self.sweep
         scale, orders = Scale(1.0, None, sweep, self.rows, self.samples), range(self.order + 1)
         tests = SineTests(line, scale, self.order, self.rows, plain=True)
         whole, places = tests.matrices(QUADRATURES["high-order"], orders), self.places
-        if len(places) == self.samples:
-            return whole, {}
         weight = 1 / places.size * self.samples / (self.samples - 1)
-        few = tests.sines.tested(line.times[places])
-        return whole, {k: weight * few[k] for k in orders}
+        sparser = tests.sines.tested(line.times[places]) if len(places) < self.samples else []
+        few: dict[int, Operator] = {k: Mirrored.of(weight * x, k) for k, x in enumerate(sparser)}
+        dense = {k: x for k, x in whole.items() if isinstance(x, np.ndarray | Array)}
+        return whole | {k: Mirrored.of(x, k) for k, x in dense.items()}, few
 
 
 @functools.lru_cache(8)
 def tabulated(samples: int, rows: int, order: int, sweep: float) -> Sampling:
     """With tables, unless they would be too large to keep."""
     sampling = Sampling(samples, rows, order, np.asarray(sweep) if sweep else None)
-    whole, few = sampling.operators(np)
-    if not isinstance(whole[0], np.ndarray):
-        return sampling
-    whole, few = ({k: Mirrored.of(matrices[k], k) for k in matrices} for matrices in (whole, few))
-    return changed(sampling, tables=(whole, few))
+    tables = sampling.made(np)
+    return changed(sampling, tables=tables) if isinstance(tables[0][0], Mirrored) else sampling

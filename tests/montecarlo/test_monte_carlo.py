@@ -342,3 +342,21 @@ def test_a_study_whose_every_trial_noise_spoils_is_inconclusive():
     experiment = jid.ODEExperiment(field, "dt(x) ~ 1 + sqrt(x)", ("x",), (0, 5), samples=201)
     study = jid.monte_carlo(experiment, jid.Gaussian([1.0], 0.05), 16, key=KEY, noise=0.2)
     assert study.verdict == "inconclusive" and "domain" in study.reason
+
+
+def test_noise_under_vmap_keeps_its_bounds_whether_or_not_the_sines_are_swept():
+    def setup(rate):
+        return jnp.array([1.0, 0.0]), rate
+
+    def field(t, y, rate):
+        return rate * jnp.array([y[1], -y[0]])
+
+    spring = jid.ODEExperiment(
+        field, "dt(x) ~ x + v", ("x", "v"), (0, 10), setup=setup, samples=801
+    )
+    run = jax.jit(jax.vmap(lambda w, key: jid.recover(jid.add_noise(spring(w), 1e-3, key))))
+    for rates in (np.array([1.0, 2.0]), np.array([1.0, 40.0])):
+        found = run(rates, jax.random.split(KEY))
+        errors = abs(found.coefficients.reshape(2, 2) - np.outer(rates, [0, 1]))
+        bounds = found.certificate.error_bounds.reshape(2, 2)
+        assert (errors <= bounds).all() and (bounds < 0.05 * rates[:, None]).all()
