@@ -20,8 +20,6 @@ from jid.solver.margins import DRAWS
 
 # Noise is drawn at this many places for each sine, which is twice what tells the sines apart.
 _PLACES_PER_ROW = 2
-# Up to this many entries, a program holds the sines with no sweep as constants.
-_MOST_CONSTANT = 1 << 18
 
 Tables = tuple[dict[int, Operator], dict[int, Operator]]
 
@@ -29,8 +27,8 @@ Tables = tuple[dict[int, Operator], dict[int, Operator]]
 class Sampling(eqx.Module):
     """Its operators are those of a span of length one, by the order of the derivative.
 
-    A study makes them once, as `tables`. Without those they are made where they are used, so that
-    a batch of systems does not carry a copy for each.
+    A study makes them once, as `tables`. Any other `Sampling` has none, so that a batch of systems
+    does not carry a copy for each.
     """
 
     samples: int = eqx.field(static=True)
@@ -52,9 +50,9 @@ class Sampling(eqx.Module):
         """On all samples; and on the `places`, where one stands for those around it."""
         if self.tables is not None:
             return self.tables
-        if self.rows * self.samples > _MOST_CONSTANT:
+        # Making them takes far longer than using them, so a program holds them as constants.
+        if (unswept := tabulated(self.samples, self.rows, self.order, 0.0).tables) is None:
             return self.made(jnp)
-        unswept = tabulated(self.samples, self.rows, self.order, 0.0).operators()
         if self.sweep is None:
             return unswept
         return if_any(self.sweep != 0, lambda: self.made(jnp)[0], lambda: unswept[0]), {}
