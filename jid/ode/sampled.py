@@ -129,7 +129,6 @@ class SimulatedReadings(Readings):
             n: jnp.hypot(v, self.stated[n]) if n in self.stated else v for n, v in noise.items()
         }
         noisy = changed(self, variables=self.variables | dict(values), stated=self.stated | more)
-        # What a batch shares would come out of vector code once for each member.
         return (_noisy_system if noisy.stated else _system)(noisy).with_readings([noisy])
 
     def rule(self, few: bool = False) -> Rule:

@@ -63,6 +63,22 @@ def interpret(
     return list(map(read, jaxpr.outvars))
 
 
+def dependent(function: Traced, sources: Sequence[bool]) -> list[bool]:
+    """Which results may depend on the arguments that are `sources`."""
+
+    def apply(equation: core.JaxprEqn, operands: list[bool]) -> Sequence[bool]:
+        name, params = equation.primitive.name, equation.params
+        if any(operands) and name in CALLS:
+            return dependent(params[CALLS[name]], operands)
+        if any(operands) and name == "vectorised":
+            found = dependent(params["program"].jaxpr, operands)
+            return [found[place] for place in params["kept"]]
+        return [any(operands)] * len(equation.outvars)
+
+    jaxpr = opened(function)[0]
+    return interpret(jaxpr, [*[False] * len(jaxpr.constvars), *sources], apply, lambda _: False)
+
+
 def opened(function: Traced) -> tuple[core.Jaxpr, Sequence[Array]]:
     """The jaxpr, and the values of its constants."""
     return (

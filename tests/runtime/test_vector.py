@@ -273,3 +273,19 @@ def test_every_kind_of_study_is_vector_code(options):
     runner = Trials(Attempt(experiment, noise, "qr"), inputs, Devices.chosen(), None, 10)
     member = jax.tree.map(lambda leaf: leaf[0], runner.pilot)
     assert all(Batched(own, member, runner.devices).kernel for own in runner.attempts)
+
+
+def test_a_result_that_a_batch_shares_stays_shared_and_keeps_its_derivative():
+    def pair(end, x):
+        times = jnp.linspace(0.0, end, 3)
+        return jax.jit(lambda: (times**2, x * times))()
+
+    def total(function, end, batch):
+        shared, own = jax.vmap(function, (None, 0), (None, 0))(end, batch)
+        return shared.sum() + jnp.sin(own).sum()
+
+    found, expected = (
+        jax.jit(jax.value_and_grad(total, (1, 2)), static_argnums=0)(f, 2.0, TABLE[:, 0])
+        for f in (vectorised(pair), pair)
+    )
+    jax.tree.map(np.testing.assert_allclose, found, expected)

@@ -24,7 +24,7 @@ from jid.runtime import meshes
 from jid.runtime.arrays import is_key, is_traced
 from jid.runtime.devices import on_cpu
 from jid.runtime.programs import Places, Program
-from jid.runtime.traces import inner_jaxprs, nested_equations
+from jid.runtime.traces import dependent, inner_jaxprs, nested_equations
 from jid.runtime.vector import ffi
 from jid.runtime.vector.admission import admit
 
@@ -196,7 +196,7 @@ def _without_unused(
 
 def _batch(
     operands: Sequence[Array], axes: Sequence[int | None], **params: Unpack[_Params]
-) -> tuple[list[Array], list[int]]:
+) -> tuple[list[Array], list[int | None]]:
     """A batch of batches is one longer batch."""
     size, batched = params["size"], params["batched"]
 
@@ -220,7 +220,15 @@ def _batch(
         results = _bind(longer, **params | {"batched": flags, "size": int(np.prod(outer))})
         return [result.reshape(*outer, *result.shape[1:]) for result in results]
 
-    return meshes.on_batch_shards(on_rows, operands, axes), [0] * len(params["kept"])
+    results = meshes.on_batch_shards(on_rows, operands, axes)
+    if meshes.involved(operands):
+        return results, [0] * len(results)
+    # What the whole batch shares, such as its times, must stay shared for the work that follows.
+    varies = dependent(params["program"].jaxpr, [axis is not None for axis in axes])
+    out = [
+        0 if varies[k] or not len(x) else None for k, x in zip(params["kept"], results, strict=True)
+    ]
+    return [x[0] if axis is None else x for x, axis in zip(results, out, strict=True)], out
 
 
 def _gains_alone(jaxpr: core.Jaxpr) -> bool:
