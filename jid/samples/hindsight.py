@@ -18,6 +18,7 @@ from jid.runtime.arrays import EPS, NumArray, changed, hashed, norm, ratio, sign
 from jid.runtime.sparse import along
 from jid.samples.draws import NUDGE, changes, tested_changes
 from jid.samples.noise import channel_draws, noise_at
+from jid.samples.roughness import Differences
 from jid.samples.scales import moving_names
 from jid.samples.weak_form import SampleForm
 from jid.solver.lags import projection
@@ -31,6 +32,8 @@ _MIXES = np.geomspace(1e-2, 1e4, 13)[:, None]
 # The frequencies are pooled in so many bands. Correlated noise may fall off from these corners;
 # from lower ones, no record could tell it from a walk.
 _BANDS, _CORNERS = 24, 2.0 ** np.arange(4, 12)[:, None]
+# So many frequencies stand for the tests' band.
+_TONES = 16
 
 
 class Leftovers(NamedTuple):
@@ -76,6 +79,36 @@ def quieter(form: SampleForm, left: Leftovers, draws: NumArray) -> SampleForm | 
     guessed = [name for name in form.errors if not form.data.measured[name].stated.any()]
     shares = tuple((name, left.possible(channel_draws(form, name))) for name in guessed)
     return form.under(changed(form.plan, quiet=shares))
+
+
+def without_harmonics(form: SampleForm, left: Leftovers) -> SampleForm | None:
+    """The form with less correlated noise, if the signal's own harmonics passed for that.
+
+    Hum within the tests' band would stay in the residual. Faster hum shows in short differences.
+    """
+    top, values, lessened = form.tests[0].top_rate, form.data.values, {}
+    for name, errors in form.errors.items():
+        if not (size := errors.correlated) > 0:
+            continue
+        line = form.data.measured[name].line or form.data.lines[0]
+        # A tone passes the differences of a stride that spans one to two thirds of its period.
+        longest = math.ceil(2 * np.pi / 3 / (top * line.mean_step))
+        strides = -(-longest // 2 ** np.arange(longest.bit_length() + 1))
+        differences = Differences(line, strides=strides)
+        fast = differences.by_stride(values[name] / size, differences.inside)[0].max()
+        if not SAFETY * fast < 1:
+            continue
+        tones = np.cos(np.linspace(top, 0, _TONES, endpoint=False)[:, None] * line.times)
+        change = {name: changes(form.rule, values, {name: values[name] + NUDGE * size * tones})}
+        heard = left.left_by(tested_changes(form.rule, form.formula, change, _TONES)[0] / NUDGE)
+        slow = (norm(left.residuals) / norm(heard, 1)).min(axis=1).max()
+        if (share := SAFETY * np.hypot(fast, CHANCE * slow)) < 1:
+            lessened[name] = errors._replace(correlated=share * size)
+    if not lessened:
+        return None
+    other = form.under(form.plan)
+    other.errors = form.errors | lessened
+    return other
 
 
 def accumulated(form: SampleForm, left: Leftovers, draws: NumArray) -> np.ndarray | None:

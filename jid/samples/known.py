@@ -13,7 +13,7 @@ from jid.runtime.messages import few
 from jid.samples.channels import Run
 from jid.samples.disturbance import with_disturbance
 from jid.samples.families import PointTests
-from jid.samples.hindsight import Leftovers, accumulated, quieter
+from jid.samples.hindsight import Leftovers, accumulated, quieter, without_harmonics
 from jid.samples.integrators import TRENDS
 from jid.samples.jumps import differentiated, jump_times
 from jid.samples.line import MIN_SAMPLES
@@ -61,7 +61,8 @@ def _in_hindsight(record: Record, form: SampleForm) -> tuple[SampleForm, Part]:
     if isinstance(form.tests[0], PointTests) and not form.plan.stated:
         errors = changed(errors, draws=with_disturbance(system))
     elif left := Leftovers.of(form, system):
-        if quiet := quieter(form, left, errors.draws):
+        calm = without_harmonics(form, left)
+        if quiet := quieter(calm or form, left, errors.draws) or calm:
             form, (system, radians) = quiet, record.part(quiet)
             # Where the signal is roughest it is integrated worst, so those rows still count less.
             errors = changed(system.uncertainty, weights=errors.weights)

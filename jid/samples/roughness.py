@@ -73,11 +73,13 @@ class Differences:
         parallel: int = 1,
         complete: bool = False,
         switches: NumArray | None = None,
+        strides: np.ndarray | None = None,
     ) -> None:
         self._complete = complete
         self.line, self.order = line, min(ORDER, line.size // FEWEST)
         self.local = line.differences(self.order)
-        self.strides = 2 ** np.arange(max((line.size // (ORDER + 4)).bit_length(), 2))
+        doubling = 2 ** np.arange(max((line.size // (ORDER + 4)).bit_length(), 2))
+        self.strides = doubling if strides is None else strides
         # Stencils overlap widely, and a few thousand of them fix a size well enough.
         room = np.maximum(line.size - ORDER * self.strides, 1)[:, None]
         self._stands_for = np.where(room > _FEWEST_THINNED, _OVERLAP, 1)

@@ -237,6 +237,28 @@ def test_a_homogeneous_formula_finds_the_invariant():
     assert equation.error_bounds.max() < 1e-4
 
 
+def driven_duffing(start, error=lambda t: 0.0):
+    def field(y, t):
+        return [y[1], 0.8 * np.cos(1.3 * t) - 2 * y[0] - 0.3 * y[1] - 0.5 * y[0] ** 3]
+
+    t = np.linspace(0, 20, 1_000)
+    x = odeint(field, start, t, rtol=1e-12, atol=1e-12)[:, 0] + error(t)
+    record = jid.Samples({"t": t}, {"x": x, "u": np.cos(1.3 * t)})
+    (fit,) = jid.identify(record, "dt(x,2) ~ x + dt(x) + x^3 + u").equations
+    assert np.all(abs(fit.coefficients - [-2, -0.3, -0.5, 0.8]) < fit.error_bounds)
+    return fit.error_bounds.max()
+
+
+def test_the_harmonics_of_an_exact_signal_do_not_pass_for_hum():
+    starts = np.random.default_rng(0).normal([1.0, 0.0], 0.4, (8, 2))
+    assert max(map(driven_duffing, starts)) < 1e-3
+
+
+@pytest.mark.parametrize("rate", [3.0, 7.0, 12.0, 60.0])
+def test_real_hum_counts_inside_the_band_of_the_tests_and_outside_it(rate):
+    assert driven_duffing([1.0, 0.0], lambda t: 0.03 * np.sin(rate * t)) > 3 * 0.5 * 0.03**2 / 2
+
+
 @pytest.mark.parametrize("hertz", [50, 150])
 def test_bounds_cover_the_bias_that_hum_puts_into_a_nonlinear_term(hertz):
     t = np.linspace(0, 20, 20_001)
