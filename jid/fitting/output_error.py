@@ -7,18 +7,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jid.fitting.descent import DIVERGED, PROBE, SHARES, descended, misses_of, trial_steps
+from jid.fitting.descent import (
+    DIVERGED,
+    PROBE,
+    SHARES,
+    descended,
+    misses_of,
+    trial_steps,
+    without_starts,
+)
 from jid.formula.dynamics import Dynamics
 from jid.integrate import discrete
 from jid.models.equation import with_factor
 from jid.models.fit import Fit
-from jid.models.replay import MOST_STARTS, Replayed, along_samples, between_jumps
+from jid.models.replay import Replayed, along_samples, between_jumps
 from jid.runtime.arrays import norm, ratio
 from jid.samples.outliers import tamed
 from jid.samples.samples import Samples
 from jid.shooting.track import Recording
 from jid.solver.bounds import beyond
-from jid.solver.jackknife import free_run_factor
+from jid.solver.jackknife import QUIETEST, free_run_factor
 from jid.solver.margins import CHANCE, SAFETY
 from jid.solver.nonlinear import Refinement
 
@@ -26,7 +34,9 @@ from jid.solver.nonlinear import Refinement
 _LEAST_NOISE = 1e-10
 # A run is chaotic if it magnifies the first of these shares of the coefficients to the second.
 _NUDGE, _CHAOTIC = 1e-11, 1e-3
-# The samples in each run, where a whole one is chaotic or diverges.
+# As a share of an output's spread: the misses of a run that has lost the record.
+_ASTRAY = 0.5
+# The samples in each run, where a whole one will not do.
 _SHORT = 4
 _ITERATIONS, _SETTLED = 40, 1e-6
 
@@ -39,10 +49,10 @@ def by_output_error(fit: Fit, field: Dynamics, runs: Sequence[Samples]) -> Fit:
     run, notes = _OutputError(field, pieces, np.where(scales > 0, scales, 1.0), fit.timing), []
     short = _OutputError(field, pieces, run.scales, fit.timing, _SHORT * _step(pieces))
     values = short.fitted(weak)[0] if run.diverges(weak) else weak
-    if run.diverges(values) or run.is_chaotic(values):
+    if run.diverges(values) or run.is_chaotic(values) or run.strays(values, short):
         run = short
         notes.append(
-            f"A whole run diverges or is chaotic, so this was fitted in runs of {_SHORT} samples."
+            f"A whole run strays or is chaotic, so this was fitted in runs of {_SHORT} samples."
         )
     values, factor = run.fitted(values)
     moves = values - weak
@@ -71,15 +81,27 @@ def by_output_error(fit: Fit, field: Dynamics, runs: Sequence[Samples]) -> Fit:
 
 
 class _Trial(NamedTuple):
-    """The coefficients and then the corrections, with the misses that they leave."""
+    """Coefficients, `(starts, depth, outputs)` corrections, and the misses that they leave."""
 
-    point: np.ndarray
+    values: np.ndarray
+    corrections: np.ndarray
     misses: np.ndarray
-    loss: float
+
+    @property
+    def noises(self) -> np.ndarray:
+        sizes = np.sqrt(np.mean(self.misses**2, axis=0))
+        return np.asarray(sizes + max(QUIETEST * sizes.max(), _LEAST_NOISE))
+
+    @property
+    def loss(self) -> float:
+        return float(2 * np.log(self.noises).sum())
 
 
 class _OutputError:
-    """The unknowns are the coefficients, and corrections to the samples that a law starts from."""
+    """The unknowns are the coefficients, and corrections to the samples that a law starts from.
+
+    A correction is a miss too, of the sample that it corrects. It stands before those of its run.
+    """
 
     def __init__(
         self,
@@ -92,25 +114,35 @@ class _OutputError:
         self.field, self.pieces, self.scales, self.horizon = field, pieces, scales, horizon
         self.timing = timing
         observed = np.concatenate([piece.columns(field.sensors) for piece in pieces])
-        self.spreads = np.nanstd(observed, axis=0)
-        laws = pieces if field.discrete else ()
+        self.spreads, laws = np.nanstd(observed, axis=0), pieces if field.discrete else ()
         self.courses = [discrete.along(field, piece.times, piece.series, horizon) for piece in laws]
-        # For each piece and step back, a correction to each output.
-        depth = self.courses[0].depth if laws and field.state_delays and horizon is None else 0
-        many = len(pieces) * depth * len(self.spreads) > MOST_STARTS
-        self.corrected = len(pieces), 0 if many else depth, len(self.spreads)
+        self.starts = np.flatnonzero(
+            np.concatenate([x.turns == 0 for x in self.courses] or [[True]])
+        )
+        depth = self.courses[0].depth if laws and field.state_delays else 0
+        self.firsts = self.starts + depth * np.arange(len(self.starts))
+        self.uncorrected = np.zeros((len(self.starts), depth, len(self.spreads)))
 
     def diverges(self, values: np.ndarray) -> bool:
-        return bool((abs(self._misses(values)) >= DIVERGED).any())
+        return bool((abs(self._trial(values, self.uncorrected).misses) >= DIVERGED).any())
 
     def is_chaotic(self, values: np.ndarray) -> bool:
-        change = self._misses(values * (1 + _NUDGE)) - self._misses(values)
-        return bool(abs(change).max() > _CHAOTIC)
+        near, far = (
+            self._trial(x, self.uncorrected).misses for x in (values, values * (1 + _NUDGE))
+        )
+        return bool(abs(far - near).max() > _CHAOTIC)
+
+    def strays(self, values: np.ndarray, short: "_OutputError") -> bool:
+        """Whether only `short` runs follow an undriven record, as when chaos passes for a cycle."""
+        if self.field.inputs or self._trial(values, self.uncorrected).noises.max() < _ASTRAY:
+            return False
+        fitted, brief = self._best(values), short._best(values)
+        return bool(np.any(fitted.noises > np.maximum(_ASTRAY, SAFETY * brief.noises)))
 
     def is_fed_back(self, values: np.ndarray) -> bool:
         """Whether an input answers the run's misses, at once or a step later."""
         place = int(np.argmax([len(piece.times) for piece in self.pieces]))
-        piece, run = self.pieces[place], self._runs(values)[place]
+        piece, run = self.pieces[place], self._runs(values, self.uncorrected)[place]
         inputs = piece.columns(self.field.inputs)[np.searchsorted(piece.times, run.times)]
         misses, steps = (
             ratio(changes := np.nan_to_num(np.diff(series, axis=0)), norm(changes))
@@ -121,58 +153,68 @@ class _OutputError:
 
     def fitted(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The coefficients, and a factor of their covariance."""
-        best = descended(self._trial(values), self._stepped, _ITERATIONS, _SETTLED)
-        factor = free_run_factor(self._linearised(best), len(self.spreads))
-        return best.point[: len(values)], factor[: len(values)]
+        best = self._best(values)
+        return best.values, free_run_factor(self._linearised(best)[0], best.noises)
+
+    def _best(self, values: np.ndarray) -> _Trial:
+        start = self._trial(values, self.uncorrected)
+        return descended(start, self._stepped, _ITERATIONS, _SETTLED)
 
     def _stepped(self, now: _Trial) -> tuple[_Trial, float]:
         """Each trial costs a run, so the first that gains is taken."""
-        for step in SHARES[:, None] * trial_steps(self._linearised(now)):
-            if (trial := self._trial(now.point + step)).loss < now.loss:
+        columns, moves = self._linearised(now)
+        for share, step in zip(SHARES, trial_steps(columns), strict=True):
+            move = share * (moves @ np.r_[-step, 1.0]).reshape(now.corrections.shape)
+            trial = self._trial(now.values + share * step, now.corrections + move)
+            if self.horizon and move.size:
+                trial = self._best_of_each_run(trial, now.corrections + move / 4, now.corrections)
+            if trial.loss < now.loss:
                 break
         return trial, -np.inf
 
-    def _linearised(self, now: _Trial) -> np.ndarray:
-        """Weighted rows [J | r]."""
-        probes = PROBE * np.r_[self.scales, np.ones(math.prod(self.corrected))]
-        moved = (self._trial(now.point + move).misses for move in np.diag(probes))
-        slopes = [(now.misses - each) / probe for each, probe in zip(moved, probes, strict=True)]
-        weights = (abs(now.misses) < DIVERGED) / _noise(now.misses)
-        return np.column_stack([(each * weights).ravel() for each in (*slopes, now.misses)])
+    def _best_of_each_run(self, trial: _Trial, *others: np.ndarray) -> _Trial:
+        """A few of many starts overshoot, and must not hold the rest back."""
+        rivals = [trial, *(self._trial(trial.values, corrections) for corrections in others)]
+        squares = np.array([np.sum((x.misses / trial.noises) ** 2, axis=1) for x in rivals])
+        best = np.add.reduceat(squares, self.firsts, axis=1).argmin(axis=0)
+        corrections = np.choose(best[:, None, None], [x.corrections for x in rivals])
+        rows = best.repeat(np.diff(self.firsts, append=len(trial.misses)))[:, None]
+        return _Trial(trial.values, corrections, np.choose(rows, [x.misses for x in rivals]))
 
-    def _trial(self, point: np.ndarray) -> _Trial:
-        """A correction is a miss too, of the sample that it corrects."""
-        count, outputs = len(self.scales), len(self.spreads)
-        point = np.pad(point, (0, count + math.prod(self.corrected) - len(point)))
-        corrections = point[count:].reshape(self.corrected)
-        own = -(corrections[..., None] * np.eye(outputs)).reshape(-1, outputs)
-        misses = np.vstack([own, self._misses(point[:count], corrections)])
-        return _Trial(point, misses, float(2 * np.log(_noise(misses)).sum()))
-
-    def _misses(self, values: np.ndarray, corrections: np.ndarray | None = None) -> np.ndarray:
-        """`(samples, outputs)`, as shares of the spreads."""
-        _, observed, simulated = map(
-            np.concatenate, zip(*self._runs(values, corrections), strict=True)
+    def _linearised(self, now: _Trial) -> tuple[np.ndarray, np.ndarray]:
+        """As `without_starts`. One probe serves all the starts."""
+        entry = now.corrections.shape[1:]
+        moved = [self._trial(now.values + x, now.corrections) for x in np.diag(PROBE * self.scales)]
+        for unit in np.eye(math.prod(entry)):
+            moved.append(self._trial(now.values, now.corrections + PROBE * unit.reshape(entry)))
+        probes = PROBE * np.r_[self.scales, np.ones(math.prod(entry))]
+        slopes = [(now.misses - x.misses) / probe for x, probe in zip(moved, probes, strict=True)]
+        weights = (abs(now.misses) < DIVERGED) / now.noises
+        return without_starts(
+            np.array([*slopes, now.misses]) * weights, len(now.values), self.firsts
         )
-        return misses_of(observed, simulated, self.spreads)
 
-    def _runs(self, values: np.ndarray, corrections: np.ndarray | None = None) -> list[Replayed]:
-        """Along each piece. A law starts from the samples as they are, but for the corrections."""
+    def _trial(self, values: np.ndarray, corrections: np.ndarray) -> _Trial:
+        runs = zip(*self._runs(values, corrections), strict=True)
+        _, observed, simulated = map(np.concatenate, runs)
+        places, own = self.starts.repeat(corrections.shape[1]), -corrections[:, ::-1]
+        misses = misses_of(observed, simulated, self.spreads)
+        return _Trial(
+            values,
+            corrections,
+            np.insert(misses, places, own.reshape(-1, len(self.spreads)), axis=0),
+        )
+
+    def _runs(self, values: np.ndarray, corrections: np.ndarray) -> list[Replayed]:
         field = self.field.with_values(values)
         if not field.discrete:
             return along_samples(field, [[x] for x in self.pieces], self.horizon, self.timing)
-        runs = []
-        for place, (piece, course) in enumerate(zip(self.pieces, self.courses, strict=True)):
-            moves = np.zeros((np.sum(course.turns == 0), course.depth, len(self.spreads)))
-            if corrections is not None and corrections.size:
-                moves[:1] = corrections[place] * self.spreads
-            states = course._replace(law=field).states(moves)
+        ends = np.cumsum([np.sum(course.turns == 0) for course in self.courses])
+        parts, runs = np.split(corrections * self.spreads, ends[:-1]), []
+        for piece, course, part in zip(self.pieces, self.courses, parts, strict=True):
+            states = course._replace(law=field).states(part)
             runs.append(Replayed(course.times, piece.columns(field.sensors)[course.places], states))
         return runs
-
-
-def _noise(misses: np.ndarray) -> np.ndarray:
-    return np.asarray(np.sqrt(np.mean(misses**2, axis=0)) + _LEAST_NOISE)
 
 
 def _step(pieces: Sequence[Recording]) -> float:

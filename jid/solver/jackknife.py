@@ -8,34 +8,42 @@ from jid.runtime.linalg import least_squares
 from jid.solver.nonlinear import student_factor
 
 _BLOCKS = 12
+# No output counts as quieter than this share of the loudest. The error in an exact one's slopes,
+# which are finite differences, would otherwise pass for information.
+QUIETEST = 1e-4
 # A miss is foretold from at most so many before it, by a filter that is refitted so many times.
 _PAST, _REFITS = 8, 6
 # No direction counts as weaker than this, and no block as holding more than the rest of one.
 _WEAKEST, _LEAST_SPARE = 1e-12, 0.01
 
 
-def free_run_factor(columns: np.ndarray, outputs: int) -> np.ndarray:
+def free_run_factor(columns: np.ndarray, noises: np.ndarray) -> np.ndarray:
     """F, with F Fᵀ the covariance of the unknowns, from rows [J | r] by time and then by output.
 
+    Each output's rows have been divided by one of the `noises`, a share of its spread.
     The fit absorbs much of a slow disturbance, so its own residual understates that. A fit to the
     whitened misses does not. The error is the way to that better fit, plus the better fit's own.
     """
-    series = columns.reshape(-1, outputs, columns.shape[1]).swapaxes(0, 1)
+    series = columns.reshape(-1, len(noises), columns.shape[1]).swapaxes(0, 1)
+    floors = QUIETEST * noises.max() / noises
     past, move = min(_PAST, series.shape[1] // _BLOCKS), np.zeros(columns.shape[1] - 1)
     for _ in range(_REFITS):
-        whitened = [_whitened(rows, np.r_[-move, 1.0], past) for rows in series]
+        whitened = [
+            _whitened(*pair, np.r_[-move, 1.0], past) for pair in zip(series, floors, strict=True)
+        ]
         jacobian, residual = np.split(np.hstack(whitened).reshape(columns.shape), [-1], axis=1)
         move = least_squares(jacobian, residual[:, 0])
     return np.column_stack([_jackknife_factor(jacobian, residual[:, 0] - jacobian @ move), move])
 
 
-def _whitened(rows: np.ndarray, vector: np.ndarray, past: int) -> np.ndarray:
+def _whitened(rows: np.ndarray, floor: float, vector: np.ndarray, past: int) -> np.ndarray:
     """One output's rows, less what their `past` foretells of the misses, in units of the rest."""
     windows = sliding_window_view(np.pad(rows, ((past, 0), (0, 0))), past + 1, axis=0)
     used = np.asarray(rows.any(axis=1))
     misses = (vector @ windows)[used]
     taps = np.r_[-np.linalg.lstsq(misses[:, :-1], misses[:, -1])[0], 1.0]
-    return ratio(used.sum() ** 0.5, norm(misses @ taps)) * used[:, None] * (windows @ taps)
+    rest = np.hypot(ratio(norm(misses @ taps), used.sum() ** 0.5), floor)
+    return np.asarray(used[:, None] * (windows @ taps) / rest)
 
 
 def _jackknife_factor(jacobian: np.ndarray, residual: np.ndarray) -> np.ndarray:

@@ -40,6 +40,32 @@ def test_a_chaotic_law_is_fitted_in_short_runs():
     assert equation.standard_errors.max() < 0.01 and "chaotic" in fit.advice[0]
 
 
+@pytest.mark.parametrize(("rate", "count"), [(3.8, 3_000), (3.745, 200)])
+def test_the_noise_in_a_chaotic_laws_starts_does_not_bias_it(rate, count):
+    """At 3.74, which a short record's weak fit may give, the map has a stable cycle."""
+    z, ratios = [0.3], []
+    for _ in range(count - 1):
+        z.append(rate * z[-1] * (1 - z[-1]))
+    for noise in 0.03 * np.random.default_rng(0).normal(size=(8, count)):
+        data = jid.Samples({"t": np.arange(1.0 * count)}, {"z": z + noise})
+        (equation,) = refined(data, "z(t + 1) ~ z + z^2").equations
+        ratios.append((equation.coefficients - [rate, -rate]) / equation.standard_errors)
+    assert 0.5 < np.sqrt(np.mean(np.square(ratios))) < 2
+
+
+def test_an_exact_output_does_not_make_a_noisy_one_certain():
+    truth, states = np.array([[0.8, 0.3, 0.5], [-0.4, 0.7, 0.2]]), [np.ones(2)]
+    u, noise = np.random.default_rng(0).normal(size=(2, 150))
+    for level in u[:-1]:
+        states.append(truth @ [*states[-1], level])
+    x, y = np.transpose(states)
+    data = jid.Samples({"t": np.arange(150.0)}, {"x": x + 0.05 * noise, "y": y, "u": u})
+    fit = refined(data, "x(t + 1), y(t + 1) ~ x + y + u", ["u"])
+    for equation, wanted in zip(fit.equations, truth, strict=True):
+        assert (abs(equation.coefficients - wanted) < 4 * equation.standard_errors).all()
+        assert equation.standard_errors.max() < 0.02
+
+
 def test_an_ode_with_a_late_input():
     u, fade = np.repeat([0, 1, -1, 0.5, 2, 0.0], 50), np.exp(-0.1)
     x = lfilter([0] * 5 + [3 * (1 - fade)], [1, -fade], u)

@@ -174,7 +174,7 @@ def _refined(equations: Sequence[Equation], run: FreeRun) -> list[Equation]:
         )
         for each, values in zip(equations, parts, strict=True)
     ]
-    return with_factor(refined, free_run_factor(columns, len(equations)))
+    return with_factor(refined, free_run_factor(columns, np.sqrt(run.variances)))
 
 
 def _with_switching(

@@ -6,7 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import ndtri
 
-from jid.fitting.descent import DIVERGED, PROBE, SHARES, descended, misses_of, trial_steps
+from jid.fitting.descent import (
+    DIVERGED,
+    PROBE,
+    SHARES,
+    descended,
+    misses_of,
+    trial_steps,
+    without_starts,
+)
 from jid.fitting.discovery.candidate import Candidate
 from jid.fitting.discovery.excerpt import Excerpt
 from jid.fitting.discovery.simulator import simulated, terms_along
@@ -14,7 +22,7 @@ from jid.models.replay import LONG_RUN, start_window
 
 # As a share of an output's spread: an error that no one would miss.
 NEGLIGIBLE = 3e-4
-_START_DAMPING, _SETTLED, _START_DRAWS = 1e-4, 1e-3, 25
+_SETTLED, _START_DRAWS = 1e-3, 25
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,20 +143,9 @@ class FreeRun:
         ]
         self.__dict__["misses"] = misses[-1].copy()
         misses *= self.used * (abs(self.misses) < DIVERGED) / np.sqrt(self.variances)
-        flat = misses.reshape(len(misses), -1)
-        columns, by_start = np.delete(flat, lanes[count:], axis=0), flat[count:-1]
-        moves = np.zeros((len(self.cuts), len(states), len(columns)))
-        if len(states):
-            firsts = np.searchsorted(self.excerpt.sampled, self.cuts) * misses.shape[2]
-            sums = [np.add.reduceat(row * flat, firsts, axis=1).T for row in by_start]
-            products = np.stack(sums, axis=1)
-            own = products[..., count:-1]
-            own = own * (1 + 1e-12 * np.eye(len(states))) + _START_DAMPING * np.eye(len(states))
-            moves = np.linalg.solve(own, np.delete(products, lanes[count:], axis=2))
-            counts = np.diff(firsts, append=flat.shape[1])
-            for row, move in zip(by_start, moves.transpose(1, 2, 0), strict=True):
-                columns -= row * move.repeat(counts, axis=1)
-        return columns.T, moves * units[:, None]
+        firsts = np.searchsorted(self.excerpt.sampled, self.cuts)
+        columns, moves = without_starts(misses, count, firsts)
+        return columns, moves * units[:, None]
 
     def _stepped(self, starts_only: bool) -> tuple["FreeRun", float]:
         columns, moves = self.linearised(starts_only)
