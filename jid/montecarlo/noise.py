@@ -1,6 +1,6 @@
 """Measurement noise, added to whatever an experiment measured."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import equinox as eqx
 import jax
@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jid.runtime.arrays import is_traced
 from jid.solver.noise import Noise, NoiseOption, Written, stated_noise
-from jid.solver.system import LinearSystem, Readings, stack
+from jid.solver.system import LinearSystem, Readings, require_system, stack
 
 
 def checked_noise(noise: NoiseOption) -> Noise | dict[str, Noise] | None:
@@ -38,11 +39,12 @@ def add_noise(system: LinearSystem, noise: NoiseOption, key: Array) -> LinearSys
     Returns:
         The `LinearSystem` that such sensors would have given. Its bounds allow for the noise.
     """
+    require_system(system, "add_noise")
     noise = checked_noise(noise)
     if not system.readings:
         return _noisy_targets(system, target_noise(system, noise), key)
     keys = jax.random.split(key, len(system.readings))
-    noisy = stack([_noisy_shot(*pair, noise) for pair in zip(system.readings, keys, strict=True)])
+    noisy = stack(_noisy_shots(system.readings, keys, noise))
     return eqx.tree_at(lambda s: s.valid, noisy, noisy.valid & system.valid)
 
 
@@ -55,10 +57,28 @@ def target_noise(system: LinearSystem, noise: NoiseOption) -> Array:
     return jnp.broadcast_to(stated.deviation(system.b), system.b.shape)
 
 
+def _noisy_shots(
+    shots: Sequence[Readings], keys: Array, noise: NoiseOption
+) -> LinearSystem | list[LinearSystem]:
+    """Traced shots that are alike make a batch, so that their work is compiled only once."""
+    forms = [(jax.tree.structure(x), [*map(jnp.shape, jax.tree.leaves(x))]) for x in shots]
+    if len(shots) == 1 or not is_traced(shots) or any(form != forms[0] for form in forms):
+        return [_noisy_shot(*pair, noise) for pair in zip(shots, keys, strict=True)]
+
+    def stacked(*leaves: Array) -> Array | None:
+        return None if all(leaf is leaves[0] for leaf in leaves) else jnp.stack(leaves)
+
+    def noisy(own: Readings, key: Array) -> LinearSystem:
+        return _noisy_shot(eqx.combine(own, shots[0]), key, noise)
+
+    return jax.vmap(noisy)(jax.tree.map(stacked, *shots), keys)
+
+
 def _noisy_shot(readings: Readings, key: Array, noise: NoiseOption) -> LinearSystem:
     values = readings.values
     levels = stated_noise(noise, values, readings.sensors)
-    keys = dict(zip(values, jax.random.split(key, len(values)), strict=True))
+    # JAX sorts a dict that it traces, and a key must give the same noise either way.
+    keys = dict(zip(sorted(values), jax.random.split(key, len(values)), strict=True))
     noisy = {
         name: values[name] + level * jax.random.normal(keys[name], values[name].shape)
         for name, level in levels.items()

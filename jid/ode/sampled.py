@@ -151,7 +151,7 @@ class SimulatedReadings(Readings):
 def _system(readings: SimulatedReadings) -> LinearSystem:
     formula, rule, errors = readings.formula, readings.rule(), readings.errors
     assert errors is not None
-    variances = readings.variances(stop_gradient(readings.stated))
+    variances = readings.variances(readings.stated)
     fields = unbiased_fields(rule, readings.values, variances)
     columns = formula.mix(rule.tested(fields, formula.pieces))
     if readings.stated:

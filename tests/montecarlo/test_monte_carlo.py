@@ -360,3 +360,27 @@ def test_noise_under_vmap_keeps_its_bounds_whether_or_not_the_sines_are_swept():
         errors = abs(found.coefficients.reshape(2, 2) - np.outer(rates, [0, 1]))
         bounds = found.certificate.error_bounds.reshape(2, 2)
         assert (errors <= bounds).all() and (bounds < 0.05 * rates[:, None]).all()
+
+
+def test_a_key_gives_several_shots_the_same_noise_and_slope_traced_or_not():
+    cubic = jid.ODEExperiment(lambda t, x, _: -(x**3), "dt(x) ~ x^3", ("x",), (0, 2), samples=41)
+
+    def rate(start):
+        shots = jid.stack([cubic(start[None]), cubic(-0.5 * start[None])])
+        return jid.recover(jid.add_noise(shots, "10%", KEY)).coefficients.sum()
+
+    value, slope = jax.jit(lambda x: jax.jvp(rate, (x,), (1.0,)))(1.0)
+    below, above = (rate(np.asarray(1.0 + step)) for step in (-1e-6, 1e-6))
+    np.testing.assert_allclose([value, slope], [(below + above) / 2, (above - below) / 2e-6], 1e-5)
+
+
+def test_the_order_of_a_records_columns_does_not_change_its_noise():
+    t = np.linspace(0, 5, 100)
+    columns = {"y": np.sin(t), "x": np.cos(t)}
+    first, second = (
+        jid.add_noise(jid.assemble(jid.Samples({"t": t}, x), "dt(y) ~ x"), 0.01, KEY)
+        for x in (columns, dict(sorted(columns.items())))
+    )
+    np.testing.assert_array_equal(first.b, second.b)
+    with pytest.raises(ValueError, match="batch of systems"):
+        jid.add_noise(jax.tree.map(lambda x: x[None], probe(np.arange(5.0))), 0.01, KEY)
