@@ -78,7 +78,15 @@ def quieter(form: SampleForm, left: Leftovers, draws: NumArray) -> SampleForm | 
         return None
     guessed = [name for name in form.errors if not form.data.measured[name].stated.any()]
     shares = tuple((name, left.possible(channel_draws(form, name))) for name in guessed)
-    return form.under(changed(form.plan, quiet=shares))
+    other = form.under(changed(form.plan, quiet=shares))
+    other.errors = dict(form.errors)
+    # In a slow signal, such roughness is hum that no test passes. It still bends a nonlinear term.
+    for name, share in shares if form.is_slow else ():
+        errors, rough = form.errors[name], np.nan_to_num(_passed(form, name, 1))
+        hum = SAFETY * rough * np.sqrt(1 - share**2)
+        correlated, slope = np.hypot([errors.correlated, errors.slope], [hum, np.pi * hum])
+        other.errors[name] = errors._replace(correlated=correlated, slope=slope)
+    return other
 
 
 def without_harmonics(form: SampleForm, left: Leftovers) -> SampleForm | None:
@@ -91,11 +99,7 @@ def without_harmonics(form: SampleForm, left: Leftovers) -> SampleForm | None:
         if not (size := errors.correlated) > 0:
             continue
         line = form.data.measured[name].line or form.data.lines[0]
-        # A tone passes the differences of a stride that spans one to two thirds of its period.
-        longest = math.ceil(2 * np.pi / 3 / (top * line.mean_step))
-        strides = -(-longest // 2 ** np.arange(longest.bit_length() + 1))
-        differences = Differences(line, strides=strides)
-        fast = differences.by_stride(values[name] / size, differences.inside)[0].max()
+        fast = _passed(form, name, math.ceil(2 * np.pi / 3 / (top * line.mean_step))) / size
         if not SAFETY * fast < 1:
             continue
         tones = np.cos(np.linspace(top, 0, _TONES, endpoint=False)[:, None] * line.times)
@@ -103,12 +107,25 @@ def without_harmonics(form: SampleForm, left: Leftovers) -> SampleForm | None:
         heard = left.left_by(tested_changes(form.rule, form.formula, change, _TONES)[0] / NUDGE)
         slow = (norm(left.residuals) / norm(heard, 1)).min(axis=1).max()
         if (share := SAFETY * np.hypot(fast, CHANCE * slow)) < 1:
-            lessened[name] = errors._replace(correlated=share * size)
+            lessened[name] = errors._replace(
+                correlated=share * size, slope=share * errors.slope, density=share * errors.density
+            )
     if not lessened:
         return None
     other = form.under(form.plan)
     other.errors = form.errors | lessened
     return other
+
+
+def _passed(form: SampleForm, name: str, stride: int) -> float:
+    """The most that differences pass at this `stride`, half of it, and so on; NaN without room.
+
+    That is over half of any tone with at most three strides to its period.
+    """
+    line, values = form.data.measured[name].line or form.data.lines[0], form.data.values[name]
+    strides, unit = -(-stride // 2 ** np.arange(stride.bit_length() + 1)), np.ptp(values)
+    differences = Differences(line, strides=np.unique(strides))
+    return float(unit * differences.by_stride(ratio(values, unit), differences.inside)[0].max())
 
 
 def accumulated(form: SampleForm, left: Leftovers, draws: NumArray) -> np.ndarray | None:

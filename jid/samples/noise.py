@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jid.formula.expression import Name, Number, may_have_kinks
+from jid.formula.expression import Derivative, Name, Number, may_have_kinks, nodes
 from jid.runtime.arrays import NumArray, ratio
 from jid.runtime.backend import if_any, stop_gradient, surely
 from jid.runtime.devices import on_cpu
@@ -24,6 +24,8 @@ from jid.solver.margins import DRAWS, DRIFT, ORDER, SAFETY
 
 # Up to this many samples, twice the draws cost little and give steadier standard errors.
 _MOST_DOUBLED = 1 << 13
+# A smoothing spline passes tones of up to so many radians to a cell. Stencils act like these cells.
+_PASSED, _STENCIL_CELL = 2.6, 1.3
 
 
 class SensorErrors(NamedTuple):
@@ -138,13 +140,31 @@ def _correlated_bias(form: SampleForm) -> NumArray | float:
         return 0.0
 
     def bias() -> NumArray:
-        up = changes(rule, values, {name: values[name] + sizes[name] for name in sizes})
-        down = changes(rule, values, {name: values[name] - sizes[name] for name in sizes})
+        moves = {name: size * _waveform(form, name) for name, size in sizes.items()}
+        up = changes(rule, values, {name: values[name] + moves[name] for name in moves})
+        down = changes(rule, values, {name: values[name] - moves[name] for name in moves})
         bends = rule.tested(lambda integrand: (up(integrand) + down(integrand)) / 2, curved)
         return xp.abs(columns_of(form.formula, bends, curved))
 
     present = (xp.stack(list(sizes.values())) != 0).any()
     return if_any(present, bias, lambda: xp.zeros(form.raw.shape))
+
+
+def _waveform(form: SampleForm, name: str) -> NumArray | float:
+    """One of unit size. A derivative inside a term feels the fastest part that is not smoothed."""
+    found = (node for piece in form.formula.pieces for node in nodes(piece.integrand))
+    strides = {
+        x.axis: form.rule.smoothing.get(x, _STENCIL_CELL)
+        for x in found
+        if isinstance(x, Derivative)
+    }
+    if not strides:
+        return 1.0
+    xp, errors = form.xp, form.errors[name]
+    rate, mesh = ratio(errors.slope, errors.correlated), np.indices(form.data.shape, sparse=True)
+    phase = sum(mesh[k] * xp.minimum(rate, _PASSED / stride) for k, stride in strides.items())
+    power = xp.minimum(ratio(errors.density, errors.correlated) ** 2 / min(strides.values()), 1.0)
+    return xp.sqrt(1 - power) + xp.sqrt(2 * power) * xp.cos(phase)
 
 
 def _middles(form: SampleForm, steps: Sequence[int]) -> dict[str, NumArray]:

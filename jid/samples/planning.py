@@ -13,7 +13,7 @@ from jid.samples.jumps import differentiated, jump_steps
 from jid.samples.plan import Plan
 from jid.samples.quadrature import QUADRATURES
 from jid.samples.scales import bulk_lag, moving_names, pace, spline_scales
-from jid.samples.smoothing import smoothing_stride
+from jid.samples.smoothing import FINEST_STRIDE, smoothing_stride
 from jid.samples.switching import is_rounded, is_staircase, is_switched
 from jid.samples.timing import timed
 from jid.samples.weak_form import SampleForm
@@ -140,7 +140,8 @@ def _settled(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleForm:
         switched = (
             name for name, values in _forcings(form).items() if _is_switched(form, name, values)
         )
-        form.plan = changed(form.plan, switched=tuple(switched), smoothing=_smoothing(form))
+        form.plan = changed(form.plan, switched=tuple(switched))
+        form.plan = changed(form.plan, smoothing=_smoothing(form))
     form.plan = changed(form.plan, scales=form.scales, width=form.width)
     return timed(_coarsened(form_of, runs, form)) if plan.family == "compact" else form
 
@@ -194,7 +195,33 @@ def _smoothing(form: SampleForm) -> tuple[tuple[Derivative, float], ...]:
         operand = dataclasses.replace(rule, smoothing=strides).fields(data.values)(node.operand)
         if stride := smoothing_stride(data.lines[node.axis], operand, node.axis):
             strides[node] = stride
+    if inner and len(data.lines) == 1 and not form.formula.homogeneous:
+        strides = _widened(form, [*inner], strides)
     return tuple(strides.items())
+
+
+def _widened(
+    form: SampleForm, inner: Sequence[Derivative], strides: dict[Derivative, float]
+) -> dict[Derivative, float]:
+    """With more smoothing, if the equation then holds better for the bulk of the signal.
+
+    The samples alone take correlated noise for signal, and a derivative magnifies that.
+    """
+    data, formula, lag = form.data, form.formula, bulk_lag(form.data, form.formula)
+    scales = spline_scales(data, formula, form.noises(), lag)
+    plan = changed(form.plan, family="compact", scales=scales)
+    rule = SampleForm(data, formula, form.functions, form.inputs, plan).rule
+
+    def residual(smoothing: dict[Derivative, float]) -> float:
+        return _residual(form, form.columns_by(dataclasses.replace(rule, smoothing=smoothing)))
+
+    correlated = any(errors.correlated > 0 for errors in form.errors.values())
+    least = residual(strides) / (1.0 if correlated else CLEARLY_WORSE)
+    stride = max(strides.values(), default=FINEST_STRIDE)
+    while (stride := SAFETY * stride) < lag:
+        if (left := residual(wider := dict.fromkeys(inner, stride))) < least:
+            least, strides = left, wider
+    return strides
 
 
 def _residual(form: SampleForm, columns: NumArray) -> float:

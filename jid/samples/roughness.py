@@ -34,17 +34,23 @@ _MOST_STENCILS = 1 << 11
 _OVERLAP, _FEWEST_THINNED = 3, 256
 # So many squares share one logarithm.
 _FACTORS = 4
+# The most that differences magnify a tone, against white noise.
+_TONE_GAIN = 2**ORDER / math.comb(2 * ORDER, ORDER) ** 0.5
 
 
 class Roughness(NamedTuple):
     """Each sample's white `noise`, the size of `correlated` noise, and `Uncertainty`'s `colour`.
 
-    The rest are sizes against the variable's spread: the `white` noise, unless stated noise
-    explains it; an integrator's `ripple`; and the noise that is left if the record was `filtered`.
+    `slope` is about how far the correlated noise moves in a step, and white noise of the size
+    `density` would have as much in any band. The rest are sizes against the
+    variable's spread: the `white` noise, unless stated noise explains it; an integrator's `ripple`;
+    and the noise that is left if the record was `filtered`.
     """
 
     noise: NumArray
     correlated: NumArray
+    slope: NumArray
+    density: NumArray
     colour: NumArray
     white: NumArray
     ripple: NumArray
@@ -173,13 +179,13 @@ def roughness(
         local.append(xp.moveaxis(near[..., kept[axis]], -1, axis))
         inner.append(typical)
         samples = differences.line.usable.sum()
-        found = _unwhite(*differences.by_stride(lines, differences.inside), samples)
+        found = _unwhite(*differences.by_stride(lines, differences.inside), samples, typical)
         if differences.calm is not None:
             # The kinks that switches put into a response would pass for strongly coloured noise.
-            calm = _unwhite(*differences.by_stride(lines, differences.calm), samples)
+            calm = _unwhite(*differences.by_stride(lines, differences.calm), samples, typical)
             found = xp.concatenate([calm[:1], found[1:]])
         unwhite.append(found)
-    harm, correlated, ripple, filtered = xp.stack(unwhite).T
+    harm, correlated, slopes, ripple, filtered = xp.stack(unwhite).T
     # White noise shows along every axis, and the signal least along the best resolved.
     seen, white = xp.stack(local)[xp.stack(inner).argmin()], xp.stack(inner).min()
     seen = xp.where(xp.isnan(seen), white, seen)
@@ -201,8 +207,11 @@ def roughness(
         # Between switches a response rests by itself, and so much room would hide a missing term.
         colour = xp.maximum(colour, share * ratio(1.0, moving.prod()) ** 0.5)
     noise = xp.maximum(noise, unit * floor)
-    slower = spread * correlated.max() ** 0.5
-    return Roughness(noise, slower, colour, ~explained * white, ripple.max(), filtered.max())
+    slower = (spread * squares.max() ** 0.5 for squares in (correlated, slopes, harm))
+    size, slope, density = slower
+    return Roughness(
+        noise, size, slope, density, colour, ~explained * white, ripple.max(), filtered.max()
+    )
 
 
 def _rests(lines: NumArray) -> NumArray:
@@ -221,13 +230,16 @@ def smoothed(values: NumArray, reach: int, known: NumArray | None = None) -> Num
     return correlate(xp.where(known, values, 0.0), taps) / correlate(counted, taps)
 
 
-def _unwhite(sizes: NumArray, typical: NumArray, counts: NumArray, samples: NumArray) -> NumArray:
-    """What the sizes by stride show besides white noise and the signal.
+def _unwhite(
+    sizes: NumArray, typical: NumArray, counts: NumArray, samples: NumArray, white: NumArray
+) -> NumArray:
+    """What the sizes by stride show besides the `white` noise and the signal.
 
     - An integrator's ripple grows gently from the first stride.
     - What a low-pass filter left grows steeply at first, and then gently.
     - Correlated noise levels off in a shelf. What it adds by stride s may lie in 1/s of the band,
-      so it does the harm of white noise with s times its variance. Both variances are returned.
+      so it does the harm of white noise with s times its variance. Both variances are returned,
+      and that of its slope.
 
     The last two stay far below the signal, and are alike all along the record.
     """
@@ -245,4 +257,14 @@ def _unwhite(sizes: NumArray, typical: NumArray, counts: NumArray, samples: NumA
     spread = 2 * math.comb(4 * ORDER, 2 * ORDER) ** 0.5 / math.comb(2 * ORDER, ORDER) / counts**0.5
     real = (added > sizes[0] ** 2 * xp.expm1(CHANCE * spread[:-1])).any()
     variances = xp.maximum(real * added, filtered**2)
-    return xp.stack([SAFETY * (strides * variances).max(), variances.max(), ripple, filtered.max()])
+    harm = SAFETY * strides * variances
+    # A tone is no shelf. With three strides to its period, about half of it passes at every later
+    # one. With about two it passes magnified, and at the next not at all.
+    before = xp.concatenate([ALIKE * xp.asarray(white)[None], SHELF_GROWTH * sizes[:-2]])
+    halved = (sizes[:-1] > before) & (xp.maximum(growth, 1 / growth) ** 2 < ALIKE) & even[:-1]
+    magnified = ((sizes > _TONE_GAIN * LARGEST_SHELF).cumsum() == 0) & (sizes < ALIKE * typical)
+    magnified = magnified[:-1] & (growth * SAFETY**2 < 1) & (sizes[:-1] > LARGEST_SHELF)
+    tones = xp.maximum(SAFETY * halved, 1.0 * magnified) * sizes[:-1]
+    variances = xp.maximum(variances, tones**2)
+    slopes = (np.pi / strides) ** 2 * variances
+    return xp.stack([harm.max(), variances.max(), slopes.max(), ripple, filtered.max()])

@@ -162,6 +162,11 @@ class SampleForm:
         return spline_scales(self.fixed, self.formula, self.noises())
 
     @property
+    def is_slow(self) -> NumArray:
+        """Whether the signal is too slow to make the samples rough."""
+        return self.xp.asarray(self.scales[0].lag >= _ROUGH_LAG)
+
+    @property
     def rates(self) -> NumArray:
         """The data's angular frequency along each axis."""
         pairs = zip(self.fixed.lines, self.scales, strict=True)
@@ -377,7 +382,7 @@ class SampleForm:
                 stated = channel.stated[examined].any()
                 # In a slow signal, roughness that no test passes is noise all the same.
                 quiet = dict(self.plan.quiet).get(variable, 1.0)
-                share = self.xp.where(self.scales[0].lag < _ROUGH_LAG, quiet, 1.0)
+                share = self.xp.where(self.is_slow, 1.0, quiet)
                 sensors[name] = channel.values, share * self.errors[variable].noise, stated, exact
         variances = each(self._typical_variance, sensors)
         noisy = {

@@ -22,6 +22,7 @@ from helpers import (
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.integrate import odeint
+from scipy.signal import lfilter
 
 import jid
 
@@ -257,6 +258,34 @@ def test_the_harmonics_of_an_exact_signal_do_not_pass_for_hum():
 @pytest.mark.parametrize("rate", [3.0, 7.0, 12.0, 60.0])
 def test_real_hum_counts_inside_the_band_of_the_tests_and_outside_it(rate):
     assert driven_duffing([1.0, 0.0], lambda t: 0.03 * np.sin(rate * t)) > 3 * 0.5 * 0.03**2 / 2
+
+
+@pytest.mark.parametrize("white", [0.0, 0.002])
+@pytest.mark.parametrize("cycles", [1 / 12, 0.25, 1 / 3, 0.4, 0.49])
+def test_hum_keeps_its_bias_in_the_bound_whatever_its_period_in_samples(cycles, white):
+    t = np.linspace(0, 30, 4_000)
+    x = odeint(lambda y, _: [y[1], -4 * np.sin(y[0])], [2.0, 0.0], t, rtol=1e-12, atol=1e-12)[:, 0]
+    x += 0.15 * np.sin(2 * np.pi * cycles * np.arange(len(t)) + 1)
+    x += white * np.random.default_rng(0).normal(size=len(t))
+    (fit,) = jid.identify(jid.Samples({"t": t}, {"x": x}), "dt(x,2) ~ sin(x)").equations
+    assert abs(fit.coefficients[0] + 4) < fit.error_bounds[0] < 1
+
+
+@pytest.mark.parametrize("kind", ["hum", "correlated"])
+def test_a_derivative_inside_a_term_does_not_follow_noise_that_is_not_white(kind):
+    def force(t):
+        return np.sin(1.1 * t) + 0.7 * np.sin(1.7 * t + 1)
+
+    def field(y, t):
+        return [y[1], force(t) - 0.2 * y[1] * abs(y[1]) - 2 * y[0]]
+
+    t, white = np.linspace(0, 40, 10_000), np.random.default_rng(0).normal(size=10_000)
+    x = odeint(field, [1.0, 0.0], t, rtol=1e-11, atol=1e-11)[:, 0]
+    hum = 0.07 * np.sin(0.52 * np.arange(len(t))) + 0.005 * white
+    noisy = x + x.std() * (hum if kind == "hum" else lfilter([0.01], [1, -0.9], white))
+    record = jid.Samples({"t": t}, {"x": noisy, "u": force(t)})
+    (fit,) = jid.identify(record, "dt(x,2) ~ dt(x)*abs(dt(x)) + x + u").equations
+    assert np.all(abs(fit.coefficients - [-0.2, -2, 1]) < np.minimum(fit.error_bounds, 0.005))
 
 
 @pytest.mark.parametrize("hertz", [50, 150])
