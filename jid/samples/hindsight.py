@@ -32,8 +32,8 @@ _MIXES = np.geomspace(1e-2, 1e4, 13)[:, None]
 # The frequencies are pooled in so many bands. Correlated noise may fall off from these corners;
 # from lower ones, no record could tell it from a walk.
 _BANDS, _CORNERS = 24, 2.0 ** np.arange(4, 12)[:, None]
-# So many frequencies stand for the tests' band.
-_TONES = 16
+# So many frequencies stand for the tests' band, and for a wider one that they still pass a little.
+_TONES, _REACHES = 16, np.array([1, 4])
 
 
 class Leftovers(NamedTuple):
@@ -94,27 +94,36 @@ def without_harmonics(form: SampleForm, left: Leftovers) -> SampleForm | None:
 
     Hum within the tests' band would stay in the residual. Faster hum shows in short differences.
     """
-    top, values, lessened = form.tests[0].top_rate, form.data.values, {}
+    lessened = {}
     for name, errors in form.errors.items():
-        if not (size := errors.correlated) > 0:
+        if not errors.correlated > 0:
             continue
-        line = form.data.measured[name].line or form.data.lines[0]
-        fast = _passed(form, name, math.ceil(2 * np.pi / 3 / (top * line.mean_step))) / size
-        if not SAFETY * fast < 1:
-            continue
-        tones = np.cos(np.linspace(top, 0, _TONES, endpoint=False)[:, None] * line.times)
-        change = {name: changes(form.rule, values, {name: values[name] + NUDGE * size * tones})}
-        heard = left.left_by(tested_changes(form.rule, form.formula, change, _TONES)[0] / NUDGE)
-        slow = (norm(left.residuals) / norm(heard, 1)).min(axis=1).max()
-        if (share := SAFETY * np.hypot(fast, CHANCE * slow)) < 1:
-            lessened[name] = errors._replace(
-                correlated=share * size, slope=share * errors.slope, density=share * errors.density
-            )
+        reaches = form.tests[0].top_rate * _REACHES
+        share = np.fmin.reduce([_possible_hum(form, left, name, reach) for reach in reaches])
+        if share < 1:
+            sizes = {
+                key: share * getattr(errors, key) for key in ("correlated", "slope", "density")
+            }
+            lessened[name] = errors._replace(**sizes)
     if not lessened:
         return None
     other = form.under(form.plan)
     other.errors = form.errors | lessened
     return other
+
+
+def _possible_hum(form: SampleForm, left: Leftovers, name: str, reach: NumArray) -> float:
+    """A share of the correlated noise. Below the rate `reach`, the residual limits it."""
+    line, values = form.data.measured[name].line or form.data.lines[0], form.data.values
+    size, reach = form.errors[name].correlated, min(reach, np.pi / line.mean_step)
+    fast = _passed(form, name, math.ceil(2 * np.pi / 3 / (reach * line.mean_step))) / size
+    if not SAFETY * fast < 1:
+        return 1.0
+    tones = np.cos(np.linspace(reach, 0, _TONES, endpoint=False)[:, None] * line.times)
+    change = {name: changes(form.rule, values, {name: values[name] + NUDGE * size * tones})}
+    heard = left.left_by(tested_changes(form.rule, form.formula, change, _TONES)[0] / NUDGE)
+    slow = (norm(left.residuals) / norm(heard, 1)).min(axis=1).max()
+    return float(SAFETY * np.hypot(fast, CHANCE * slow))
 
 
 def _passed(form: SampleForm, name: str, stride: int) -> float:
