@@ -20,7 +20,7 @@ from jid.formula.dynamics import Dynamics
 from jid.integrate import discrete
 from jid.models.equation import with_factor
 from jid.models.fit import Fit
-from jid.models.replay import Replayed, along_samples, between_jumps
+from jid.models.replay import MOST_STARTS, Replayed, along_samples, between_jumps
 from jid.runtime.arrays import norm, ratio
 from jid.samples.outliers import tamed
 from jid.samples.samples import Samples
@@ -116,10 +116,10 @@ class _OutputError:
         observed = np.concatenate([piece.columns(field.sensors) for piece in pieces])
         self.spreads, laws = np.nanstd(observed, axis=0), pieces if field.discrete else ()
         self.courses = [discrete.along(field, piece.times, piece.series, horizon) for piece in laws]
-        self.starts = np.flatnonzero(
-            np.concatenate([x.turns == 0 for x in self.courses] or [[True]])
-        )
+        fresh = [course.turns == 0 for course in self.courses]
+        self.starts = np.flatnonzero(np.concatenate(fresh) if laws else True)
         depth = self.courses[0].depth if laws and field.state_delays else 0
+        depth *= depth * len(self.spreads) <= MOST_STARTS
         self.firsts = self.starts + depth * np.arange(len(self.starts))
         self.uncorrected = np.zeros((len(self.starts), depth, len(self.spreads)))
 
@@ -197,13 +197,10 @@ class _OutputError:
     def _trial(self, values: np.ndarray, corrections: np.ndarray) -> _Trial:
         runs = zip(*self._runs(values, corrections), strict=True)
         _, observed, simulated = map(np.concatenate, runs)
-        places, own = self.starts.repeat(corrections.shape[1]), -corrections[:, ::-1]
+        own = -corrections[:, ::-1].reshape(-1, len(self.spreads))
         misses = misses_of(observed, simulated, self.spreads)
-        return _Trial(
-            values,
-            corrections,
-            np.insert(misses, places, own.reshape(-1, len(self.spreads)), axis=0),
-        )
+        misses = np.insert(misses, self.starts.repeat(corrections.shape[1]), own, axis=0)
+        return _Trial(values, corrections, misses)
 
     def _runs(self, values: np.ndarray, corrections: np.ndarray) -> list[Replayed]:
         field = self.field.with_values(values)
@@ -212,7 +209,7 @@ class _OutputError:
         ends = np.cumsum([np.sum(course.turns == 0) for course in self.courses])
         parts, runs = np.split(corrections * self.spreads, ends[:-1]), []
         for piece, course, part in zip(self.pieces, self.courses, parts, strict=True):
-            states = course._replace(law=field).states(part)
+            states = course._replace(law=field).states(part if part.size else None)
             runs.append(Replayed(course.times, piece.columns(field.sensors)[course.places], states))
         return runs
 

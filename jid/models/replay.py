@@ -31,7 +31,7 @@ _EXACT = 1e-5
 _ITERATIONS, _PROBE, _DAMPING = 10, 1e-4, 1e-4
 _SETTLED = 1e-2
 # A law's starts are fitted if each lag has the first many samples, and they are at most the second.
-LONG_RUN, _MOST_STARTS = 20, 32
+LONG_RUN, MOST_STARTS = 20, 32
 
 
 class Replayed(NamedTuple):
@@ -247,7 +247,7 @@ def _of_law(law: Dynamics, piece: Recording, horizon: float | None) -> Replayed:
     times, observed = course.times, piece.columns(law.sensors)[course.places]
     firsts, shape = np.flatnonzero(course.turns == 0), (course.depth, len(law.states))
     long = 0 < LONG_RUN * len(firsts) * course.depth <= len(times)
-    if not long or math.prod(shape) > _MOST_STARTS:
+    if not long or math.prod(shape) > MOST_STARTS:
         return Replayed(times, observed, course.states())
     counts, spreads = np.diff(firsts, append=len(times)), _spreads(observed)
     pace = change_time(Track(times, observed, np.zeros(0), counts)) / course.step

@@ -34,6 +34,8 @@ _MIXES = np.geomspace(1e-2, 1e4, 13)[:, None]
 _BANDS, _CORNERS = 24, 2.0 ** np.arange(4, 12)[:, None]
 # So many frequencies stand for the tests' band, and for a wider one that they still pass a little.
 _TONES, _REACHES = 16, np.array([1, 4])
+# The sizes in `Roughness` that hum has a part in, and those of the fastest hum of size one.
+_OF_HUM = {"correlated": 1.0, "slope": np.pi, "density": 1.0}
 
 
 class Leftovers(NamedTuple):
@@ -84,8 +86,8 @@ def quieter(form: SampleForm, left: Leftovers, draws: NumArray) -> SampleForm | 
     for name, share in shares if form.is_slow else ():
         errors, rough = form.errors[name], np.nan_to_num(_passed(form, name, 1))
         hum = SAFETY * rough * np.sqrt(1 - share**2)
-        correlated, slope = np.hypot([errors.correlated, errors.slope], [hum, np.pi * hum])
-        other.errors[name] = errors._replace(correlated=correlated, slope=slope)
+        sizes = {key: np.hypot(getattr(errors, key), gain * hum) for key, gain in _OF_HUM.items()}
+        other.errors[name] = errors._replace(**sizes)
     return other
 
 
@@ -101,9 +103,7 @@ def without_harmonics(form: SampleForm, left: Leftovers) -> SampleForm | None:
         reaches = form.tests[0].top_rate * _REACHES
         share = np.fmin.reduce([_possible_hum(form, left, name, reach) for reach in reaches])
         if share < 1:
-            sizes = {
-                key: share * getattr(errors, key) for key in ("correlated", "slope", "density")
-            }
+            sizes = {key: share * getattr(errors, key) for key in _OF_HUM}
             lessened[name] = errors._replace(**sizes)
     if not lessened:
         return None

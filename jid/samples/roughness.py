@@ -42,9 +42,9 @@ class Roughness(NamedTuple):
     """Each sample's white `noise`, the size of `correlated` noise, and `Uncertainty`'s `colour`.
 
     `slope` is about how far the correlated noise moves in a step, and white noise of the size
-    `density` would have as much in any band. The rest are sizes against the
-    variable's spread: the `white` noise, unless stated noise explains it; an integrator's `ripple`;
-    and the noise that is left if the record was `filtered`.
+    `density` would have as much in any band. The rest are sizes against the variable's spread: the
+    `white` noise, unless stated noise explains it; an integrator's `ripple`; and the noise that is
+    left if the record was `filtered`.
     """
 
     noise: NumArray
@@ -185,7 +185,7 @@ def roughness(
             calm = _unwhite(*differences.by_stride(lines, differences.calm), samples, typical)
             found = xp.concatenate([calm[:1], found[1:]])
         unwhite.append(found)
-    harm, correlated, slopes, ripple, filtered = xp.stack(unwhite).T
+    harm, ripple, filtered, *squares = xp.stack(unwhite).T
     # White noise shows along every axis, and the signal least along the best resolved.
     seen, white = xp.stack(local)[xp.stack(inner).argmin()], xp.stack(inner).min()
     seen = xp.where(xp.isnan(seen), white, seen)
@@ -207,8 +207,7 @@ def roughness(
         # Between switches a response rests by itself, and so much room would hide a missing term.
         colour = xp.maximum(colour, share * ratio(1.0, moving.prod()) ** 0.5)
     noise = xp.maximum(noise, unit * floor)
-    slower = (spread * squares.max() ** 0.5 for squares in (correlated, slopes, harm))
-    size, slope, density = slower
+    size, slope, density = (spread * each.max() ** 0.5 for each in squares)
     return Roughness(
         noise, size, slope, density, colour, ~explained * white, ripple.max(), filtered.max()
     )
@@ -238,10 +237,10 @@ def _unwhite(
     - An integrator's ripple grows gently from the first stride.
     - What a low-pass filter left grows steeply at first, and then gently.
     - Correlated noise levels off in a shelf. What it adds by stride s may lie in 1/s of the band,
-      so it does the harm of white noise with s times its variance. Both variances are returned,
-      and that of its slope.
+      so it does the harm of white noise with s times its variance.
 
-    The last two stay far below the signal, and are alike all along the record.
+    The last two stay far below the signal, and are alike all along the record. After the harm, the
+    ripple and the filter's come the squares of `Roughness`'s `correlated`, `slope` and `density`.
     """
     xp, strides = namespace(sizes), 2.0 ** np.arange(len(sizes) - 1)
     growth = sizes[1:] / sizes[:-1]
@@ -266,5 +265,5 @@ def _unwhite(
     magnified = magnified[:-1] & (growth * SAFETY**2 < 1) & (sizes[:-1] > LARGEST_SHELF)
     tones = xp.maximum(SAFETY * halved, 1.0 * magnified) * sizes[:-1]
     variances = xp.maximum(variances, tones**2)
-    slopes = (np.pi / strides) ** 2 * variances
-    return xp.stack([harm.max(), variances.max(), slopes.max(), ripple, filtered.max()])
+    squares = (gain * variances for gain in (1.0, (np.pi / strides) ** 2, SAFETY * strides))
+    return xp.stack([harm.max(), ripple, filtered.max(), *(each.max() for each in squares)])

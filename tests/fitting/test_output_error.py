@@ -53,6 +53,14 @@ def test_the_noise_in_a_chaotic_laws_starts_does_not_bias_it(rate, count):
     assert 0.5 < np.sqrt(np.mean(np.square(ratios))) < 2
 
 
+def test_a_law_with_a_long_memory_starts_from_its_samples():
+    u, noise = np.random.default_rng(0).normal(size=(2, 1_000))
+    y = lfilter([0, 1.0], np.r_[1, -0.5, np.zeros(59), -0.3], u) + 0.01 * noise
+    data = jid.Samples({"t": np.arange(1_000.0)}, {"y": y, "u": u})
+    (equation,) = refined(data, "y(t + 1) ~ y + y(t - 60) + u", ["u"]).equations
+    assert (abs(equation.coefficients - [0.5, 0.3, 1.0]) < 4 * equation.standard_errors).all()
+
+
 def test_an_exact_output_does_not_make_a_noisy_one_certain():
     truth, states = np.array([[0.8, 0.3, 0.5], [-0.4, 0.7, 0.2]]), [np.ones(2)]
     u, noise = np.random.default_rng(0).normal(size=(2, 150))
