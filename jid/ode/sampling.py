@@ -6,7 +6,6 @@ from types import ModuleType
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jid.runtime.arrays import NumArray, changed
 from jid.runtime.backend import if_any
@@ -51,7 +50,7 @@ class Sampling(eqx.Module):
         if self.tables is not None:
             return self.tables
         # Making them takes far longer than using them, so a program holds them as constants.
-        if (unswept := tabulated(self.samples, self.rows, self.order, 0.0).tables) is None:
+        if (unswept := _unswept(self.samples, self.rows, self.order)) is None:
             return self.made(jnp)
         if self.sweep is None:
             return unswept
@@ -63,16 +62,26 @@ class Sampling(eqx.Module):
         scale, orders = Scale(1.0, None, sweep, self.rows, self.samples), range(self.order + 1)
         tests = SineTests(line, scale, self.order, self.rows, plain=True)
         whole, places = tests.matrices(QUADRATURES["high-order"], orders), self.places
+        if len(places) == self.samples:
+            return whole, {}
         weight = 1 / places.size * self.samples / (self.samples - 1)
-        sparser = tests.sines.tested(line.times[places]) if len(places) < self.samples else []
-        few: dict[int, Operator] = {k: Mirrored.of(weight * x, k) for k, x in enumerate(sparser)}
-        dense = {k: x for k, x in whole.items() if isinstance(x, np.ndarray | Array)}
-        return whole | {k: Mirrored.of(x, k) for k, x in dense.items()}, few
+        few = tests.sines.tested(line.times[places])
+        return whole, {k: weight * few[k] for k in orders}
+
+
+@functools.lru_cache(4)
+def _unswept(samples: int, rows: int, order: int) -> Tables | None:
+    """Not folded as a study's are, since XLA is slow to reverse that."""
+    tables = Sampling(samples, rows, order).made(np)
+    return tables if isinstance(tables[0][0], np.ndarray) else None
 
 
 @functools.lru_cache(8)
 def tabulated(samples: int, rows: int, order: int, sweep: float) -> Sampling:
     """With tables, unless they would be too large to keep."""
     sampling = Sampling(samples, rows, order, np.asarray(sweep) if sweep else None)
-    tables = sampling.made(np)
-    return changed(sampling, tables=tables) if isinstance(tables[0][0], Mirrored) else sampling
+    whole, few = sampling.made(np)
+    if not isinstance(whole[0], np.ndarray):
+        return sampling
+    whole, few = ({k: Mirrored.of(matrices[k], k) for k in matrices} for matrices in (whole, few))
+    return changed(sampling, tables=(whole, few))

@@ -72,14 +72,14 @@ class Mirrored(eqx.Module):
     first_sign: int = eqx.field(static=True)
 
     @classmethod
-    def of(cls, matrix: NumArray, order: int) -> "Mirrored":
+    def of(cls, matrix: np.ndarray, order: int) -> "Mirrored":
         """It may be a stack of them."""
-        xp, (*stacked, rows, size) = namespace(matrix), matrix.shape
+        *stacked, rows, size = matrix.shape
+        left = np.zeros((*stacked, rows + rows % 2, (size + 1) // 2))
+        left[..., :rows, :] = matrix[..., : (size + 1) // 2]
         # A middle sample meets itself.
-        shares = np.where(np.arange((size + 1) // 2) < size // 2, 1.0, 0.5)
-        widths = [*[(0, 0)] * len(stacked), (0, rows % 2), (0, 0)]
-        left = xp.pad(matrix[..., : len(shares)] * shares, widths)
-        return cls(xp.stack([left[..., ::2, :], left[..., 1::2, :]], -3), rows, (-1) ** order)
+        left[..., size // 2 :] /= 2
+        return cls(np.stack([left[..., ::2, :], left[..., 1::2, :]], -3), rows, (-1) ** order)
 
     def __matmul__(self, values: Array) -> Array:
         half, signs = self.halves.shape[-1], self.first_sign * np.array([1.0, -1.0])[:, None, None]
