@@ -195,8 +195,14 @@ def pieces_with(formula: Formula, variables: Collection[str]) -> list[Piece]:
     return list(filter(depends, formula.pieces))
 
 
+def inner_derivatives(pieces: Collection[Piece]) -> list[Derivative]:
+    """The innermost come first, because the others are taken of them."""
+    found = [node for piece in pieces for node in nodes(piece.integrand)]
+    return [*dict.fromkeys(node for node in reversed(found) if isinstance(node, Derivative))]
+
+
 def has_inner_derivative(pieces: Collection[Piece]) -> bool:
-    return any(isinstance(node, Derivative) for piece in pieces for node in nodes(piece.integrand))
+    return bool(inner_derivatives(pieces))
 
 
 def _is_pointwise(rule: Rule, formula: Formula) -> bool:

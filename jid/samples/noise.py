@@ -8,12 +8,20 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jid.formula.expression import Derivative, Name, Number, may_have_kinks, nodes
+from jid.formula.expression import Name, Number, may_have_kinks
 from jid.runtime.arrays import NumArray, ratio
 from jid.runtime.backend import if_any, stop_gradient, surely
 from jid.runtime.devices import on_cpu
 from jid.runtime.sparse import along
-from jid.samples.draws import NUDGE, Responses, Source, changes, tested_changes, tested_responses
+from jid.samples.draws import (
+    NUDGE,
+    Responses,
+    Source,
+    changes,
+    inner_derivatives,
+    tested_changes,
+    tested_responses,
+)
 from jid.samples.integrators import trends
 from jid.samples.line import line_of
 from jid.samples.roughness import smoothed
@@ -152,12 +160,9 @@ def _correlated_bias(form: SampleForm) -> NumArray | float:
 
 def _waveform(form: SampleForm, name: str) -> NumArray | float:
     """One of unit size. A derivative inside a term feels the fastest part that is not smoothed."""
-    found = (node for piece in form.formula.pieces for node in nodes(piece.integrand))
-    strides = {
-        x.axis: form.rule.smoothing.get(x, _STENCIL_CELL)
-        for x in found
-        if isinstance(x, Derivative)
-    }
+    # The innermost derivative along an axis is the one that meets the noise.
+    inner = reversed(inner_derivatives(form.formula.pieces))
+    strides = {node.axis: form.rule.smoothing.get(node, _STENCIL_CELL) for node in inner}
     if not strides:
         return 1.0
     xp, errors = form.xp, form.errors[name]

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jid.formula.expression import Derivative, nodes
+from jid.formula.expression import Derivative
 from jid.runtime.arrays import NumArray, changed, norm, ratio
 from jid.samples.band import sine_scales
 from jid.samples.channels import Run
+from jid.samples.draws import inner_derivatives
 from jid.samples.jumps import differentiated, jump_steps
 from jid.samples.plan import Plan
 from jid.samples.quadrature import QUADRATURES
@@ -185,9 +186,7 @@ def _is_switched(form: SampleForm, name: str, values: NumArray) -> bool:
 
 
 def _smoothing(form: SampleForm) -> tuple[tuple[Derivative, float], ...]:
-    """The innermost derivatives come first, because the others are taken of them."""
-    found = (node for piece in form.formula.pieces for node in nodes(piece.integrand))
-    inner = dict.fromkeys(reversed([node for node in found if isinstance(node, Derivative)]))
+    inner = inner_derivatives(form.formula.pieces)
     strides: dict[Derivative, float] = {}
     data = form.data
     for node in inner:
@@ -196,7 +195,7 @@ def _smoothing(form: SampleForm) -> tuple[tuple[Derivative, float], ...]:
         if stride := smoothing_stride(data.lines[node.axis], operand, node.axis):
             strides[node] = stride
     if inner and len(data.lines) == 1 and not form.formula.homogeneous:
-        strides = _widened(form, [*inner], strides)
+        strides = _widened(form, inner, strides)
     return tuple(strides.items())
 
 
