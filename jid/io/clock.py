@@ -112,12 +112,8 @@ class _Clocks:
     """
 
     def __init__(self, table: Columns, name: str, options: ReadOptions) -> None:
-        self.table, self.name, self.options, self.parts = (
-            table,
-            name,
-            options,
-            _parts(table, options),
-        )
+        self.table, self.name, self.options = table, name, options
+        self.parts = _parts(table, options)
         self.others = [
             other
             for other in table.headers

@@ -161,6 +161,7 @@ def _system(readings: SimulatedReadings) -> LinearSystem:
     return LinearSystem.of(formula, columns, errors, jnp.isfinite(errors.bound).all())
 
 
+# Drawing noise is far faster in vector code. A clean system would only compile for longer.
 _noisy_system = jit(vectorised(_system))
 
 
