@@ -8,7 +8,7 @@ import numpy as np
 
 from jid.formula.expression import Name, nodes, shift_of
 from jid.formula.formula import Formula
-from jid.runtime.arrays import EPS, NumArray, mean_where, namespace, ratio
+from jid.runtime.arrays import NumArray, namespace, ratio
 from jid.runtime.backend import correlate, stop_gradient, surely, totals
 from jid.samples.line import Line, cut
 
@@ -21,27 +21,13 @@ _RMS_OVER_USUAL = 1.887
 _HIGHEST_ORDER = 2
 # The rounding of a second difference in single precision.
 _SINGLE = 4 * 2.0**-23
+_DIGIT = 10.0
 
 
 def jump_steps(line: Line, values: NumArray, order: int) -> NumArray:
     """Whether a variable on this line, or a derivative below `order`, jumps after each sample."""
     line, values = stop_gradient((line, values))
-    xp, inside = namespace(values), line.entries < line.last
-    steps = xp.abs(xp.roll(values, -1) - values)
-    # A sensor that rests between levels is rough by one level.
-    floor = mean_where(steps == 0, inside) * xp.exp(
-        mean_where(xp.log(steps + (steps == 0)), inside & (steps > 0))
-    )
-    # So is one that climbs steadily, and gains or loses a level now and then.
-    changes = xp.where(line.entries + 1 < line.last, xp.abs(xp.roll(steps, -1) - steps), 0.0)
-    moves = xp.stack([xp.where(inside, steps, 0.0), changes * (changes > _SINGLE * xp.abs(values))])
-    floor = xp.maximum(floor, xp.where(moves > 0, moves, moves.max()).min())
-    # Under a fixed number of digits, that level changes along the record.
-    slips, share = _geometric_mean(moves[1])
-    climb = xp.minimum(_rolled(steps, 2), _rolled(steps, -2))
-    floor = xp.maximum(floor, xp.minimum((1 - share) * slips, climb))
-    floor += 1e3 * EPS * xp.abs(values)
-    found = line.entries < 0
+    floor, found = _level(line, values), line.entries < 0
     for span in range(1, min(order, _HIGHEST_ORDER) + 1):
         fine, clear = _excess(line, values, floor, span, 1)
         found |= _peaks(fine * clear, found, 1)
@@ -50,6 +36,32 @@ def jump_steps(line: Line, values: NumArray, order: int) -> NumArray:
         sudden = (3 * fine > _BLOCK * coarse) & (fine < 2.5 * _BLOCK * coarse)
         found |= _peaks(coarse * clear * sudden, found, _BLOCK)
     return found
+
+
+def _level(line: Line, values: NumArray) -> NumArray:
+    """How far apart the levels to which the values were rounded may lie, at each step.
+
+    Rounding leaves differences that are zero but for a slip now and then, and no slip is less than
+    a level. Under a fixed number of digits, the levels on the two sides of a step may differ.
+    """
+    xp, moves, sizes = namespace(values), values, abs(values)
+    before, after = [], []
+    for order in range(1, _HIGHEST_ORDER + 2):
+        moves, sizes = _rolled(moves, -1) - moves, xp.maximum(sizes, _rolled(sizes, -1))
+        real = (line.entries + order <= line.last) & (abs(moves) > _SINGLE * sizes)
+        slips = xp.where(real, abs(moves), np.inf)
+        before.append(_rolled(_latest(slips), order + 1))
+        after.append(_rolled(_latest(slips[::-1])[::-1], -2))
+    sides = xp.stack([xp.stack(before).min(axis=0), xp.stack(after).min(axis=0)])
+    finer, coarser = sides.min(axis=0), sides.max(axis=0)
+    level = xp.where(coarser < np.inf, xp.minimum(coarser, _DIGIT * finer), finer)
+    return level + _SINGLE * abs(values)
+
+
+def _latest(values: NumArray) -> NumArray:
+    """Up to each entry, the last that is finite."""
+    xp = namespace(values)
+    return values[xp.maximum.accumulate(xp.arange(len(values)) * xp.isfinite(values))]
 
 
 def _excess(
@@ -101,15 +113,11 @@ def _rolled(array: NumArray, shift: int) -> NumArray:
 
 def _usual(squares: NumArray) -> NumArray:
     """The RMS around each entry, as its geometric mean tells it, so that jumps count for little."""
-    mean, share = _geometric_mean(squares)
-    return _RMS_OVER_USUAL * mean**0.5 * (share > 1 / 4)
-
-
-def _geometric_mean(sizes: NumArray) -> tuple[NumArray, NumArray]:
-    """That of the positive `sizes` around each entry, or zero; and the share that those make up."""
-    xp, wide = namespace(sizes), np.ones(2 * _FAR + 1)
-    logs, count = (correlate(a, wide) for a in (xp.log(sizes + (sizes == 0)), 1.0 * (sizes > 0)))
-    return xp.exp(ratio(logs, count)) * (count > 1 / 2), count / len(wide)
+    xp, wide = namespace(squares), np.ones(2 * _FAR + 1)
+    logs, count = (
+        correlate(a, wide) for a in (xp.log(squares + (squares == 0)), 1.0 * (squares > 0))
+    )
+    return _RMS_OVER_USUAL * xp.exp(ratio(logs, count) / 2) * (count > len(wide) / 4)
 
 
 def _peaks(sizes: NumArray, taken: NumArray, reach: int) -> NumArray:

@@ -92,6 +92,24 @@ def test_what_is_no_jump(values):
     assert np.isnan(jump_times(T, None, values, 1)).all()
 
 
+ROUNDINGS = {
+    "four digits": lambda x: np.char.mod("%.4g", x).astype(float),
+    "six digits, in other units": lambda x: 9.81 * np.char.mod("%g", x).astype(float),
+    "four decimals": lambda x: x.round(4),
+    "single precision": lambda x: x.astype(np.float32).astype(float),
+}
+
+
+@pytest.mark.parametrize("rounded", ROUNDINGS.values(), ids=ROUNDINGS)
+@pytest.mark.parametrize("count", [2_000, 20_000])
+def test_rounding_makes_no_jump_and_hides_none(rounded, count):
+    t = np.linspace(0, 40, count)
+    x = np.sin(t) + 0.7 * np.sin(0.37 * t)
+    assert np.isnan(jump_times(t, None, rounded(x), 2)).all()
+    found = jump_times(t, None, rounded(x + 0.05 * (t > 13)), 2)
+    np.testing.assert_allclose(found[found == found], [13], atol=t[1])
+
+
 def test_doses_may_follow_each_other_closely():
     t = np.arange(48.0)
     fit = jid.identify(samples(t, [dosed(t, 0.01, doses=np.arange(8, 48, 8))]), "dt(x) ~ x")
