@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from jid.samples.holes import Patches, patches_for
 from jid.samples.jumps import jump_times
 from jid.samples.line import Line, cut, is_unbroken, line_of, long_enough
 from jid.samples.plan import Plan
+from jid.samples.stamps import evened, rate_errors
 from jid.samples.switching import without_repeats
 from jid.samples.tables import unmoved
 
@@ -43,9 +44,11 @@ class Run(NamedTuple):
         whole = ((values == values).all() for values in self.variables.values() if values.ndim)
         return functools.reduce(operator.and_, [*map(is_unbroken, self.axes), *whole])
 
-    def without_repeats(self, names: Collection[str]) -> "Run":
-        fresh = {name: without_repeats(self.variables[name]) for name in names}
-        return self._replace(variables=self.variables | fresh)
+    def under(self, plan: Plan) -> "Run":
+        """A series without its repeated values, and on the clock that it was taken by."""
+        fresh = {name: without_repeats(self.variables[name]) for name in plan.repeated}
+        axes = (evened(self.axes[0], plan.lapse),) if plan.lapse else self.axes
+        return self._replace(axes=axes, variables=self.variables | fresh)
 
 
 class Channel(NamedTuple):
@@ -80,6 +83,7 @@ class Channels(NamedTuple):
         readings: Of the variables with lines of their own, by each spelling in the formula.
         holes: Where a field lacks any variable. There each holds its mean, unless `patches` gives
             it a value from its neighbours; the other holes stay `missing`.
+        rate_error: The relative standard error in the rate of a clock that was fitted to stamps.
     """
 
     lines: tuple[Line, ...]
@@ -90,6 +94,7 @@ class Channels(NamedTuple):
     holes: NumArray | None = None
     patches: Patches | None = None
     missing: NumArray | None = None
+    rate_error: NumArray | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -118,7 +123,15 @@ def channels_of(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
     """Runs along one axis end to end, or one field. Regular ones are taken as they are."""
     if len(runs[0].axes) > 1:
         return _of_field(runs[0], bool(plan.regular))
-    return _of_series([run.without_repeats(plan.repeated) for run in runs], formula, plan)
+    read = [run.under(plan) for run in runs]
+    data = _of_series(read, formula, plan)
+    if not plan.lapse:
+        return data
+    pairs = stop_gradient([(old.axes[0], new.axes[0]) for old, new in zip(runs, read, strict=True)])
+    errors, (line,) = [rate_errors(*pair) for pair in pairs], data.lines
+    largest, usual = namespace(*errors).stack(errors).max(axis=0)
+    line = line._replace(clock_error=line.clock_error + largest)
+    return data._replace(lines=(line,), rate_error=usual)
 
 
 def overlap(

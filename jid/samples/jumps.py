@@ -44,7 +44,8 @@ def _level(line: Line, values: NumArray) -> NumArray:
     Rounding leaves differences that are zero but for a slip now and then, and no slip is less than
     a level. Under a fixed number of digits, the levels on the two sides of a step may differ.
     """
-    xp, moves, sizes = namespace(values), values, abs(values)
+    xp, moves = namespace(values), values
+    sizes = xp.abs(values)
     before, after = [], []
     for order in range(1, _HIGHEST_ORDER + 2):
         moves, sizes = _rolled(moves, -1) - moves, xp.maximum(sizes, _rolled(sizes, -1))
@@ -55,7 +56,7 @@ def _level(line: Line, values: NumArray) -> NumArray:
     sides = xp.stack([xp.stack(before).min(axis=0), xp.stack(after).min(axis=0)])
     finer, coarser = sides.min(axis=0), sides.max(axis=0)
     level = xp.where(coarser < np.inf, xp.minimum(coarser, _DIGIT * finer), finer)
-    return level + _SINGLE * abs(values)
+    return level + _SINGLE * xp.abs(values)
 
 
 def _latest(values: NumArray) -> NumArray:

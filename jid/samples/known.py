@@ -21,6 +21,7 @@ from jid.samples.plan import Even, Plan
 from jid.samples.planning import lowest_sines, needs_splines, planned
 from jid.samples.quadrature import QUADRATURES
 from jid.samples.record import Part, Record
+from jid.samples.stamps import likeliest_lapse
 from jid.samples.weak_form import SampleForm
 from jid.solver.compression import rotated
 from jid.solver.margins import STRETCHES
@@ -108,7 +109,7 @@ def known_jumps(record: Record) -> list[dict[str, np.ndarray]]:
         return [{} for _ in record.runs]
     plans = _on_forms(record, lambda form: form.plan)
     jumping = sorted({pair for plan in plans for pair in plan.jumping})
-    return [found(run.without_repeats(plans[0].repeated), jumping) for run in record.runs]
+    return [found(run.under(plans[0]), jumping) for run in record.runs]
 
 
 def known_columns(record: Record) -> np.ndarray:
@@ -122,6 +123,8 @@ def _on_forms(
 ) -> list[Result]:
     """The work on each batch, so that memory does not grow with the record."""
     plan = changed(record.plan, family=record.plan.family or "compact")
+    if not plan.scales and len(record.formula.axes) == 1 and not record.formula.discrete:
+        plan = changed(plan, lapse=likeliest_lapse([(x.axes[0], x.variables) for x in record.runs]))
     if plan.complete and not record.regular:
         raise ValueError(
             "This plan was made for a record with no missing value and no gap, but this one has "

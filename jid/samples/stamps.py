@@ -1,0 +1,71 @@
+"""Time stamps that were rounded, or written a little late, while the samples were taken evenly.
+
+Between two slips, rounded stamps run at a slightly wrong rate, which any equation would absorb.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from jid.runtime.arrays import NumArray, mean_where, namespace, norm, quantile_where
+from jid.runtime.sparse import along
+from jid.samples.jumps import jump_steps
+from jid.samples.line import MIN_SAMPLES, line_of
+from jid.solver.margins import CHANCE, ROUNDINGS, SAFETY
+
+# A step of over so many usual ones has lost a tick. Coarse stamps may double a step that has not.
+_LAPSES = (1.7, 2.5)
+# Differences of this order show a slip, and about one in so many of them is independent.
+_ORDER = 4
+_ECHOES = np.arange(1, 9)[:, None]
+
+
+def evened(stamps: NumArray, lapse: float) -> NumArray:
+    """The even clock that these scatter about. Without one, they stay as they are."""
+    xp, stamps = namespace(stamps), stamps.astype(float)
+    steps, elapsed = xp.diff(stamps), stamps - stamps[0]
+    whole = steps < lapse * quantile_where(steps, steps > 0, 0.5)
+    usual = mean_where(steps, whole)
+    ticks = xp.pad(xp.where(whole, 1.0, xp.round(steps / usual)).cumsum(), (1, 0))
+    centred = ticks - ticks.mean()
+    even = ticks * (centred @ elapsed) / (centred @ centred)
+    misses = elapsed - even
+    # Steps that really wander stray further from any even clock than they do in one step.
+    scatter = xp.ptp(misses) <= SAFETY * xp.minimum(abs(xp.diff(misses)).max(), usual)
+    return xp.where(scatter, even + (stamps[0] + misses.mean()), stamps)
+
+
+def rate_errors(stamps: NumArray, even: NumArray) -> NumArray:
+    """The largest relative error in the rate of an `even` clock, and its standard error.
+
+    The misses weigh about as much along slow cosines as they did along the line.
+    """
+    xp, misses = namespace(even), (stamps - even) / (even[-1] - even[0])
+    echoes = np.cos(np.pi * _ECHOES * np.linspace(0, 1, len(even))) @ misses / len(even)
+    return xp.stack([abs(misses).max(), xp.sqrt(24 * xp.mean(echoes**2))])
+
+
+def likeliest_lapse(runs: Sequence[tuple[NumArray, Mapping[str, NumArray]]]) -> float | None:
+    """That under which known series are smoothest, if they are plainly rougher at their stamps."""
+    gains = np.zeros(len(_LAPSES))
+    for stamps, variables in runs:
+        times, eps = stamps.astype(float), float(np.finfo(stamps.dtype).eps)
+        tried, gain = times, 0.0
+        for place, lapse in enumerate(() if line_of(times, eps=eps).even else _LAPSES):
+            even = evened(times, lapse)
+            if np.abs(even - tried).max() > ROUNDINGS * eps * np.abs(times).max():
+                tried, gain = even, sum(_gain(times, even, values) for values in variables.values())
+            gains[place] += gain
+    return _LAPSES[gains.argmax()] if gains.max() > CHANCE**2 else None
+
+
+def _gain(stamps: NumArray, even: NumArray, values: NumArray) -> float:
+    """The fall in the deviance of a series' differences. A jump counts as plainly worse."""
+    if (known := values == values).sum() < MIN_SAMPLES:
+        return 0.0
+    values, lines = values[known].astype(float), [line_of(x[known]) for x in (stamps, even)]
+    before, after = (norm(along(line.differences(_ORDER), values, 0)) for line in lines)
+    if jumps := int(jump_steps(lines[0], values, 1).sum()):
+        jumps -= int(jump_steps(lines[1], values, 1).sum())
+    fall = 2 * len(values) / _ORDER * np.log(before / after) if before and after else 0.0
+    return float(fall + SAFETY * CHANCE**2 * jumps)

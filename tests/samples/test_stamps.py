@@ -1,0 +1,46 @@
+"""Times that only approach the even clock by which the samples were taken."""
+
+import jax
+import numpy as np
+import pytest
+from helpers import bounds, coefficients
+
+import jid
+
+FORMULA, TRUTH = "dt(x) ~ x + x^2", np.array([0.9, -0.09])
+T = np.linspace(0, 10, 1000)
+RANDOM = np.random.default_rng(0)
+STAMPS = {
+    "rounded to a tenth of a step": T.round(3),
+    "rounded to a step": T.round(2),
+    "jittered": T + T[1] * RANDOM.uniform(-0.3, 0.3, len(T)),
+    "late now and then": T + T[1] / 2 * (RANDOM.random(len(T)) < 0.02),
+}
+
+
+def growth(t):
+    return 10 / (1 + 20 * np.exp(-0.9 * t))
+
+
+@pytest.mark.parametrize("stamps", STAMPS.values(), ids=STAMPS)
+@pytest.mark.parametrize("lost", [[], [200, 201, 202, 640, 641]], ids=["whole", "with lost rows"])
+def test_stamps_give_no_false_jumps_and_honest_errors(stamps, lost):
+    data = jid.Samples({"t": np.delete(stamps, lost)}, {"x": np.delete(growth(T), lost)})
+    fit = jid.identify(data, FORMULA)
+    errors = abs(coefficients(fit)[:, 0] - TRUTH)
+    assert fit.certified and not any("jump" in text for text in fit.advice)
+    assert (errors <= np.minimum(bounds(fit)[:, 0], 4 * fit["dt(x)"].standard_errors)).all()
+    assert (bounds(fit)[:, 0] < 0.02 * abs(TRUTH)).all()
+
+
+@pytest.mark.parametrize("times", [*STAMPS.values(), np.delete(T, 300), T + 0.003 * np.sin(T)])
+def test_times_that_are_right_stay(times):
+    fit = jid.identify(jid.Samples({"t": times}, {"x": growth(times)}), FORMULA)
+    np.testing.assert_allclose(coefficients(fit)[:, 0], TRUTH, rtol=1e-9)
+
+
+def test_a_plan_carries_the_clock_into_traced_code():
+    data = jid.Samples({"t": T.round(3)}, {"x": growth(T)})
+    plan = jid.plan(data, FORMULA)
+    found = jax.jit(lambda data: jid.assemble(data, FORMULA, plan=plan).G)(data)
+    np.testing.assert_allclose(found, jid.assemble(data, FORMULA).G, atol=1e-9)
