@@ -22,7 +22,7 @@ from jid.models.equation import with_factor
 from jid.models.fit import Fit
 from jid.models.replay import MOST_STARTS, Replayed, along_samples, between_jumps
 from jid.runtime.arrays import norm, ratio
-from jid.samples.outliers import tamed
+from jid.samples.outliers import Outlier, tamed
 from jid.samples.samples import Samples
 from jid.shooting.track import Recording
 from jid.solver.bounds import beyond
@@ -41,7 +41,9 @@ _SHORT = 4
 _ITERATIONS, _SETTLED = 40, 1e-6
 
 
-def by_output_error(fit: Fit, field: Dynamics, runs: Sequence[Samples]) -> Fit:
+def by_output_error(
+    fit: Fit, field: Dynamics, runs: Sequence[Samples], left_out: Sequence[Outlier]
+) -> Fit:
     """Each output has a noise of its own. The bounds are the weak fit's, plus the move."""
     cleaned, outliers = tamed(runs, field.sensors)
     pieces = [piece for run in between_jumps(cleaned, fit.equations, field) for piece in run]
@@ -76,7 +78,7 @@ def by_output_error(fit: Fit, field: Dynamics, runs: Sequence[Samples]) -> Fit:
         lambda: [*notes, *fit.advice],
         field.functions,
         timing=fit.timing,
-        outliers=outliers,
+        outliers=[*outliers, *left_out],
     )
 
 

@@ -82,8 +82,10 @@ def refine(
         if Number(0.0) in field.targets:
             raise ValueError("To refine '0 ~ …', make one of its terms the target.")
         runs = as_runs(data, fit.variables, time, dt)
+        thawed, stuck = tamed(runs, (), field.sensors)
+        runs, stuck = (thawed, stuck) if {*stuck} <= {*fit.outliers} else (runs, [])
         if field.shifted:
-            return by_output_error(fit, field, runs)
+            return by_output_error(fit, field, runs, stuck)
         pieces = between_jumps(runs, fit.equations, field)
         problem = _problem(fit, field, runs, [piece for run in pieces for piece in run], noise)
         try:
@@ -92,8 +94,8 @@ def refine(
             if field.inputs and len(problem.recordings) > len(runs):
                 optimum = optimum._replace(ruling=optimum.ruling.without_bounds())
             numbers = [number for number, run in enumerate(pieces) for _ in run]
-            outliers = tuple(each._replace(run=numbers[each.run]) for each in optimum.outliers)
-            return _refined(fit, optimum._replace(outliers=outliers))
+            outliers = (each._replace(run=numbers[each.run]) for each in optimum.outliers)
+            return _refined(fit, optimum._replace(outliers=(*outliers, *stuck)))
         except FAILURES as failure:
             note = f"The refinement did not converge ({failure}), so this is still the weak fit."
     warnings.warn(note, RuntimeWarning, stacklevel=2)

@@ -20,6 +20,7 @@ from jid.samples.samples import Samples
 from jid.samples.scales import moving_names
 from jid.solver.certificate import Status
 from jid.solver.covariance import Solved, joint_factor
+from jid.solver.margins import EXPLAINED, SAFETY
 from jid.solver.noise import is_stated
 from jid.solver.recover import Method, recovered
 from jid.solver.relations import relations
@@ -43,17 +44,21 @@ def weak_fit(
     fit, grids = _fit(runs, formulas, options, select, method), sampled(runs)
     sensors = [name for name in fit.variables if name not in options["inputs"]]
     cleaned, outliers = tamed(grids, fit.variables)
-    if not outliers:
-        return fit
-    versions = [(cleaned, outliers)]
+    versions = [(cleaned, outliers, 1.0)] if outliers else []
     if 0 < sum(each.variable in sensors for each in outliers) < len(outliers):
-        versions.append(tamed(grids, sensors))
+        versions.append((*tamed(grids, sensors), 1.0))
+    poor = not fit.certified or max(each.residual for each in fit.equations) > EXPLAINED
+    if poor and tamed(grids, (), sensors)[1]:
+        # A system may really rest, so these go only for a fit that is plainly better.
+        versions.append((*tamed(grids, sensors, sensors), SAFETY))
+    if not versions:
+        return fit
     fits = [(_misfit(fit, grids, sensors), fit)]
-    for cleaned, outliers in versions:
+    for cleaned, outliers, price in versions:
         # Too few samples may be left.
         with contextlib.suppress(ValueError):
             other = _fit(cleaned, formulas, options, select, method, outliers)
-            fits.append((_misfit(other, cleaned, sensors), other))
+            fits.append((_misfit(other, cleaned, sensors) + np.log(price), other))
     return min(fits, key=lambda pair: pair[0])[1]
 
 

@@ -20,7 +20,7 @@ _BLOCK = 4
 _RMS_OVER_USUAL = 1.887
 _HIGHEST_ORDER = 2
 # The rounding of a second difference in single precision.
-_SINGLE = 4 * 2.0**-23
+SINGLE = 4 * 2.0**-23
 _DIGIT = 10.0
 
 
@@ -49,14 +49,14 @@ def _level(line: Line, values: NumArray) -> NumArray:
     before, after = [], []
     for order in range(1, _HIGHEST_ORDER + 2):
         moves, sizes = _rolled(moves, -1) - moves, xp.maximum(sizes, _rolled(sizes, -1))
-        real = (line.entries + order <= line.last) & (abs(moves) > _SINGLE * sizes)
+        real = (line.entries + order <= line.last) & (abs(moves) > SINGLE * sizes)
         slips = xp.where(real, abs(moves), np.inf)
         before.append(_rolled(_latest(slips), order + 1))
         after.append(_rolled(_latest(slips[::-1])[::-1], -2))
     sides = xp.stack([xp.stack(before).min(axis=0), xp.stack(after).min(axis=0)])
     finer, coarser = sides.min(axis=0), sides.max(axis=0)
     level = xp.where(coarser < np.inf, xp.minimum(coarser, _DIGIT * finer), finer)
-    return level + _SINGLE * xp.abs(values)
+    return level + SINGLE * xp.abs(values)
 
 
 def _latest(values: NumArray) -> NumArray:

@@ -15,7 +15,9 @@ from scipy.ndimage import maximum_filter1d
 from scipy.special import ndtri, stdtrit
 
 from jid.runtime.arrays import EPS, real_array
+from jid.samples.jumps import SINGLE
 from jid.samples.samples import Samples
+from jid.solver.margins import SAFETY
 
 # The chance that noise alone makes some sample of a series wild.
 _FALSE_ALARM = 1e-3
@@ -66,16 +68,51 @@ def wild(times: np.ndarray, values: np.ndarray, parts: int = 1) -> np.ndarray:
     return found & (found.sum() <= _LARGEST_SHARE * len(known))
 
 
-def tamed(runs: Sequence[Samples], names: Collection[str]) -> tuple[list[Samples], list[Outlier]]:
-    """The `runs` with NaN for each wild reading of these variables, and what those were."""
+def frozen(values: np.ndarray) -> np.ndarray:
+    """Where a series stops short and repeats one value, as a sensor does that saturates or hangs.
+
+    A series that is merely rounded comes to rest a level at a time.
+    """
+    found, known = np.zeros(len(values), bool), np.flatnonzero(~np.isnan(values))
+    firsts = np.flatnonzero(np.diff(values[known], prepend=np.nan) != 0)
+    lengths, levels = np.diff(firsts, append=len(known)), values[known[firsts]]
+    if len(firsts) < _BLOCK or np.median(lengths) > 1:
+        return found
+    steps = abs(np.diff(levels, prepend=levels[0], append=levels[-1]))
+    moves = np.r_[steps, abs(np.diff(steps))]
+    level = moves[moves > SINGLE * abs(levels).max()].min(initial=np.inf)
+    # Rounding repeats a value by chance about once in so many levels as the series is moving by.
+    pace = np.maximum(steps[:-1], steps[1:]) / level - SAFETY
+    chance = pace.clip(min=1.0) ** (1.0 - lengths)
+    held, limits = chance < _FALSE_ALARM, [levels.min(), levels.max()]
+    found[known] = held.repeat(lengths)
+    # Where a few lost readings were filled with the last, that one is sound.
+    found[known[firsts[lengths <= _LONGEST_BURST]]] = False
+    # Near a limit, noise brings the readings to it and away again.
+    found |= np.isin(values, np.intersect1d(levels[held & (lengths > _LONGEST_BURST)], limits))
+    return found & (2 * found.sum() <= len(known))
+
+
+def tamed(
+    runs: Sequence[Samples], names: Collection[str], freezing: Collection[str] = ()
+) -> tuple[list[Samples], list[Outlier]]:
+    """The `runs` with NaN for each wild reading of some variables, and what those were.
+
+    The series that may be `freezing` lose their `frozen` readings.
+    """
     found, outliers = [], []
     for number, run in enumerate(runs):
         axis = run.axis_names.index("t") if "t" in run.axis_names else 0
         times, arrays = np.asarray(run.coordinates[axis], float), list(run.values)
         for place, name in enumerate(run.variable_names):
-            if name not in names or not (values := np.asarray(arrays[place])).ndim:
-                continue
-            mask = wild(times, values.astype(float)) if values.ndim == 1 else _wild_in_field(values)
+            values = np.asarray(arrays[place])
+            mask = np.zeros(values.shape, bool)
+            if name in names and values.ndim:
+                mask = (
+                    _wild_in_field(values) if values.ndim > 1 else wild(times, values.astype(float))
+                )
+            if name in freezing and values.ndim == 1:
+                mask |= frozen(values)
             if mask.any():
                 arrays[place] = real_array(np.where(mask, np.nan, values), name)
                 readings = zip(times[mask.nonzero()[axis]], values[mask], strict=True)

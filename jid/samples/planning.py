@@ -18,14 +18,12 @@ from jid.samples.smoothing import FINEST_STRIDE, smoothing_stride
 from jid.samples.switching import is_rounded, is_staircase, is_switched
 from jid.samples.timing import timed
 from jid.samples.weak_form import SampleForm
-from jid.solver.margins import CLEARLY_WORSE, FEWEST, LOST, SAFETY
+from jid.solver.margins import CLEARLY_WORSE, EXPLAINED, FEWEST, LOST, SAFETY
 
 FormOf = Callable[[Sequence[Run], Plan], SampleForm]
 Jumping = tuple[tuple[str, int], ...]
 
-# With a relative residual below this, the inputs explain a state's jumps.
-_EXPLAINED = 0.01
-# With one above this, the tests may be too fine.
+# With a relative residual above this, the tests may be too fine.
 _SWAMPED = 0.3
 # With so many levels, a converter's rounding is noise like any other.
 _FINE_LEVELS = 100
@@ -45,7 +43,7 @@ def planned(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleForm:
         return form if _forcings(form) and (rest < whole / 4).any() else apart
 
     def better(apart: SampleForm) -> SampleForm:
-        limit = max(CLEARLY_WORSE * _residual(apart, apart.raw), _EXPLAINED)
+        limit = max(CLEARLY_WORSE * _residual(apart, apart.raw), EXPLAINED)
         return form if _residual(form, form.raw) < limit else apart
 
     if states:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jid.samples.outliers import Outlier, wild
+from jid.samples.outliers import Outlier, frozen, wild
 from jid.shooting.deletion import nearby_noise, outlier_level
 from jid.shooting.likelihood import FAILURES, MultipleShooting
 from jid.shooting.optimum import DECISIVE, Optimum
@@ -14,6 +14,8 @@ from jid.shooting.problem import Problem
 from jid.shooting.spectrum import WINDOW
 from jid.shooting.timing import gain_by, with_best_timing
 from jid.shooting.track import distinct
+from jid.solver.margins import SAFETY
+from jid.solver.nonlinear import MISFIT
 
 _MOST_ROUNDS = 4
 Solver = Callable[[Problem], Optimum]
@@ -32,12 +34,33 @@ def resistant_fit(problem: Problem, method: Solver) -> Optimum:
         if np.array_equal(found := (left_out | optimum.contradicted) & ~cleared, left_out):
             break
         optimum, left_out = solve(problem.without(found)), found
+    optimum, left_out = _without_frozen(optimum, problem, left_out, solve)
     counts = [len(recording.stretches) for recording in problem.recordings]
     numbers = np.repeat(np.repeat(np.arange(len(counts)), counts), track.lengths)
     for row, sensor in np.argwhere(left_out):
         reading = float(track.times[row]), float(track.observed[row, sensor])
         outliers.append(Outlier(problem.field.sensors[sensor], int(numbers[row]), *reading))
     return optimum._replace(outliers=tuple(outliers))
+
+
+def _without_frozen(
+    optimum: Optimum, problem: Problem, left_out: np.ndarray, solve: Solver
+) -> tuple[Optimum, np.ndarray]:
+    """A system may really rest, so those readings go only for a fit that is plainly better."""
+    runs = problem.track.by_run(problem.track.observed)
+    stuck = np.vstack([np.column_stack(list(map(frozen, run.T))) for run in runs])
+    if (stuck & ~left_out).any() and optimum.linearised.residual.white < MISFIT:
+        with contextlib.suppress(*FAILURES):
+            other = solve(problem.without(stuck | left_out))
+            if other.linearised.residual.white > MISFIT or _is_closer(other.best, optimum.best):
+                return other, stuck | left_out
+    return optimum, left_out
+
+
+def _is_closer(fit: MultipleShooting, other: MultipleShooting) -> bool:
+    """Whether the noise of some sensor is plainly less, in the same units."""
+    alike = fit.track.logarithmic == other.track.logarithmic
+    return alike and bool(np.any(SAFETY * fit.noise < other.noise))
 
 
 def _with_wild_noted(optimum: Optimum) -> Optimum:

@@ -47,6 +47,8 @@ UNDETERMINED_SIZE = 10.0
 GAP = 30.0
 # A relative error beyond this would show in a plot, so nobody would take it for none.
 VISIBLE = 0.05
+# A fit that leaves less than this share of its target explains its jumps and its rests too.
+EXPLAINED = 0.01
 # A fit that leaves this share of its target explains a tenth of it, and is of no use.
 LOST = 0.95
 

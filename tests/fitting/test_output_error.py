@@ -6,12 +6,11 @@ from scipy.optimize import curve_fit
 from scipy.signal import lfilter
 
 import jid
-from jid.fitting.output_error import by_output_error
 
 
 def refined(data, formula, inputs=()):
     fit = jid.identify(data, formula, inputs=inputs)
-    return by_output_error(fit, jid.Model(fit).field, [data])
+    return jid.refine(fit, data)
 
 
 def test_a_linear_law_with_noise_in_its_output():

@@ -54,6 +54,12 @@ def selects_the_true_terms(kind, index):
     return [list(e.terms) for e in fit.equations] == [list(terms[c != 0]) for c in truth.T]
 
 
+def a_real_rest_is_kept():
+    u, x = np.heaviside(T - 2, 1), 2 - 2 * np.exp(-0.3 * (T - 2).clip(min=0))
+    fit = jid.identify(jid.Samples({"t": T}, {"x": x, "u": u}), "dt(x) ~ x + u")
+    return fit.certified and not fit.outliers
+
+
 def a_held_input_is_found():
     u, x, decay = np.sin(3 * T) + np.cos(7.3 * T), np.zeros(len(T)), np.exp(-2 * T[1])
     for k in range(len(T) - 1):
@@ -201,6 +207,7 @@ CHECKS = {
     "UNDETERMINED_SIZE": (0.0, an_unseen_share_in_a_relation_is_covered),
     "GAP": (np.inf, a_relation_is_not_pruned_away),
     "VISIBLE": (np.inf, a_broken_relation_is_not_reported),
+    "EXPLAINED": (0.0, a_real_rest_is_kept),
     "ORDER": (2, is_useful, "fixed steps", 233),
     "RIPPLE_GROWTH": (0.0, is_certified, "default tolerance", 2),
     "SHELF_GROWTH": (0.0, is_certified, "correlated", 1),

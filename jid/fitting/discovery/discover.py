@@ -50,7 +50,8 @@ def discover(
 ) -> Fit:
     """The `notes` go first in its advice."""
     inputs = list(options["inputs"])
-    cleaned, outliers = tamed(runs, outputs)
+    # Only an input can hold a smooth system still, and then set it going.
+    cleaned, outliers = tamed(runs, outputs, () if inputs else outputs)
     recordings = _recordings(cleaned, outputs, inputs)
     with (
         serially(),

@@ -1,0 +1,42 @@
+"""Sensors that saturate or hang."""
+
+import numpy as np
+import pytest
+
+import jid
+from jid.samples.outliers import frozen
+
+T = np.linspace(0, 20, 400)
+CLEAN = np.exp(-0.1 * T) * np.cos(np.sqrt(3.99) * T)
+X = CLEAN + 0.003 * np.random.default_rng(0).normal(size=len(T))
+FORMULA, TRUTH = "dt(x, 2) ~ x + dt(x)", np.array([-4.0, -0.2])
+SPOILT = {
+    "saturated": X.clip(-0.5, 0.5),
+    "hung": np.where((T > 5) & (T < 7), X[99], X),
+    "started early": np.where(T < 2, X[40], X),
+}
+
+
+@pytest.mark.parametrize("x", SPOILT.values(), ids=SPOILT)
+def test_frozen_readings_are_left_out_of_both_fits(x):
+    data = jid.Samples({"t": T}, {"x": x})
+    weak = jid.identify(data, FORMULA)
+    for fit in (weak, jid.refine(weak, data)):
+        (equation,), wrong = fit.equations, T[abs(x - CLEAN) > 0.05]
+        errors = abs(equation.coefficients - TRUTH)
+        assert fit.certified and (errors <= np.minimum(equation.error_bounds, 0.01)).all()
+        assert set(wrong) <= {each.time for each in fit.outliers}
+
+
+def test_a_mechanism_leaves_them_out_too():
+    data = jid.Samples({"t": T}, {"x": (5 * np.exp(-0.2 * T) + X - CLEAN).clip(max=3)})
+    fit = jid.estimate(jid.Mechanism("dt(x) = -k*x"), data)
+    assert abs(fit.values["k"] - 0.2) < min(fit.error_bounds["k"], 1e-3)
+    assert {each.value for each in fit.outliers} == {3}
+
+
+@pytest.mark.parametrize("noise", [0.0, 0.3, 1.0, 3.0])
+def test_rounding_freezes_nothing(noise):
+    t = np.linspace(0, 60, 5_000)
+    x = 500 * np.exp(-0.2 * t) * np.cos(t) + noise * np.random.default_rng(0).normal(size=len(t))
+    assert not frozen(x.round()).any()
