@@ -15,6 +15,7 @@ from jid.formula.expression import (
     Call,
     Derivative,
     Expression,
+    Name,
     Number,
     Piece,
     Shift,
@@ -75,6 +76,11 @@ class Formula:
     def discrete(self) -> bool:
         """Whether this is a law in discrete time, which has shifts and no derivative."""
         return bool(self.shifts) and not derivatives_in(self.columns)
+
+    @cached_property
+    def curved(self) -> tuple[Piece, ...]:
+        """The `pieces` whose mean an error in the variables may move."""
+        return tuple(p for p in self.pieces if not isinstance(p.integrand, Name | Number))
 
     @cached_property
     def pieces(self) -> tuple[Piece, ...]:

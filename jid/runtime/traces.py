@@ -1,6 +1,7 @@
 """Making and reading traced functions."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
@@ -66,17 +67,20 @@ def interpret(
 def dependent(function: Traced, sources: Sequence[bool]) -> list[bool]:
     """Which results may depend on the arguments that are `sources`."""
 
+    @functools.cache
+    def of(jaxpr: core.Jaxpr, *sources: bool) -> list[bool]:
+        return interpret(jaxpr, [*[False] * len(jaxpr.constvars), *sources], apply, lambda _: False)
+
     def apply(equation: core.JaxprEqn, operands: list[bool]) -> Sequence[bool]:
         name, params = equation.primitive.name, equation.params
         if any(operands) and name in CALLS:
-            return dependent(params[CALLS[name]], operands)
+            return of(opened(params[CALLS[name]])[0], *operands)
         if any(operands) and name == "vectorised":
-            found = dependent(params["program"].jaxpr, operands)
+            found = of(opened(params["program"].jaxpr)[0], *operands)
             return [found[place] for place in params["kept"]]
         return [any(operands)] * len(equation.outvars)
 
-    jaxpr = opened(function)[0]
-    return interpret(jaxpr, [*[False] * len(jaxpr.constvars), *sources], apply, lambda _: False)
+    return of(opened(function)[0], *sources)
 
 
 def opened(function: Traced) -> tuple[core.Jaxpr, Sequence[Array]]:

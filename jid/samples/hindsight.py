@@ -80,15 +80,14 @@ def quieter(form: SampleForm, left: Leftovers, draws: NumArray) -> SampleForm | 
         return None
     guessed = [name for name in form.errors if not form.data.measured[name].stated.any()]
     shares = tuple((name, left.possible(channel_draws(form, name))) for name in guessed)
-    other = form.under(changed(form.plan, quiet=shares))
-    other.errors = dict(form.errors)
+    humming = {}
     # In a slow signal, such roughness is hum that no test passes. It still bends a nonlinear term.
     for name, share in shares if form.is_slow else ():
         errors, rough = form.errors[name], np.nan_to_num(_passed(form, name, 1))
         hum = SAFETY * rough * np.sqrt(1 - share**2)
         sizes = {key: np.hypot(getattr(errors, key), gain * hum) for key, gain in _OF_HUM.items()}
-        other.errors[name] = errors._replace(**sizes)
-    return other
+        humming[name] = errors._replace(**sizes)
+    return form.under(changed(form.plan, quiet=shares), humming)
 
 
 def without_harmonics(form: SampleForm, left: Leftovers) -> SampleForm | None:
@@ -97,7 +96,7 @@ def without_harmonics(form: SampleForm, left: Leftovers) -> SampleForm | None:
     Hum within the tests' band would stay in the residual. Faster hum shows in short differences.
     """
     lessened = {}
-    for name, errors in form.errors.items():
+    for name, errors in form.errors.items() if form.formula.curved else ():
         if not errors.correlated > 0:
             continue
         reaches = form.tests[0].top_rate * _REACHES
@@ -105,11 +104,7 @@ def without_harmonics(form: SampleForm, left: Leftovers) -> SampleForm | None:
         if share < 1:
             sizes = {key: share * getattr(errors, key) for key in _OF_HUM}
             lessened[name] = errors._replace(**sizes)
-    if not lessened:
-        return None
-    other = form.under(form.plan)
-    other.errors = form.errors | lessened
-    return other
+    return form.under(form.plan, lessened) if lessened else None
 
 
 def _possible_hum(form: SampleForm, left: Leftovers, name: str, reach: NumArray) -> float:

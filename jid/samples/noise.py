@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jid.formula.expression import Name, Number, may_have_kinks
+from jid.formula.expression import may_have_kinks
 from jid.runtime.arrays import NumArray, ratio
 from jid.runtime.backend import if_any, stop_gradient, surely
 from jid.runtime.devices import on_cpu
@@ -143,8 +143,7 @@ def _correlated_bias(form: SampleForm) -> NumArray | float:
     """Hum or slow noise bends a nonlinear term's mean, even if no test function passes it."""
     xp, rule, values = form.xp, form.rule, form.fixed.values
     sizes = {name: errors.correlated for name, errors in form.errors.items()}
-    curved = [p for p in form.formula.pieces if not isinstance(p.integrand, Name | Number)]
-    if not sizes or not curved:
+    if not sizes or not (curved := form.formula.curved):
         return 0.0
 
     def bias() -> NumArray:

@@ -310,10 +310,12 @@ class SampleForm:
             found[name] = line.stencils(rule, functools.partial(blurred, blur=blur), anchors, at)
         return found
 
-    def under(self, plan: Plan) -> "SampleForm":
-        """The same with other `timings` or `quiet`, and all that does not depend on those."""
+    def under(self, plan: Plan, errors: dict[str, Roughness] | None = None) -> "SampleForm":
+        """The same with other `timings` or `quiet`, or with other hum in some `errors`."""
         other = copy.copy(self)
         other.plan = plan
+        if errors:
+            other.errors = self.errors | errors
         vars(other).pop("unbiasing", None)
         if plan.timings != self.plan.timings:
             for name in ("raw", "lag_responses"):
