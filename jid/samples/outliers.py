@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import equinox as eqx
 import numpy as np
-from scipy.ndimage import maximum_filter1d
+from scipy.ndimage import maximum_filter1d, minimum_filter1d
 from scipy.special import ndtri, stdtrit
 
 from jid.runtime.arrays import EPS, real_array
@@ -20,7 +20,7 @@ from jid.samples.samples import Samples
 from jid.solver.margins import SAFETY
 
 # The chance that noise alone makes some sample of a series wild.
-_FALSE_ALARM = 1e-3
+_FALSE_ALARM, _OFTEN = 1e-3, 10
 # The usual difference is a low quantile in each block of so many, since each wild sample spoils
 # several. It is then known as well as an RMS of that share of them.
 _BLOCK, _QUANTILE = 48, 1 / 3
@@ -79,18 +79,28 @@ def frozen(values: np.ndarray) -> np.ndarray:
     if len(firsts) < _BLOCK or np.median(lengths) > 1:
         return found
     steps = abs(np.diff(levels, prepend=levels[0], append=levels[-1]))
-    moves = np.r_[steps, abs(np.diff(steps))]
-    level = moves[moves > SINGLE * abs(levels).max()].min(initial=np.inf)
     # Rounding repeats a value by chance about once in so many levels as the series is moving by.
-    pace = np.maximum(steps[:-1], steps[1:]) / level - SAFETY
+    pace = np.maximum(steps[:-1], steps[1:]) / _levels_apart(levels) - SAFETY
     chance = pace.clip(min=1.0) ** (1.0 - lengths)
-    held, limits = chance < _FALSE_ALARM, [levels.min(), levels.max()]
+    # One repeat proves little, but far more of them than chance would give do.
+    many = np.mean(chance < _FALSE_ALARM) > _OFTEN * _FALSE_ALARM
+    held = chance < _FALSE_ALARM / (1 if many else len(known))
+    limits = levels.min(), levels.max()
     found[known] = held.repeat(lengths)
     # Where a few lost readings were filled with the last, that one is sound.
     found[known[firsts[lengths <= _LONGEST_BURST]]] = False
     # Near a limit, noise brings the readings to it and away again.
     found |= np.isin(values, np.intersect1d(levels[held & (lengths > _LONGEST_BURST)], limits))
     return found & (2 * found.sum() <= len(known))
+
+
+def _levels_apart(values: np.ndarray) -> np.ndarray:
+    """The rounding of each, to a number of decimals or of digits, as its finest moves tell it."""
+    moves = abs(np.diff(values))
+    moves = np.array([moves, abs(np.diff(moves, prepend=0.0))])
+    moves = np.where(moves > SINGLE * abs(values).max(), moves, np.inf).min(axis=0)
+    decades = 10 ** np.ceil(np.log10(abs(values) + SINGLE * abs(values).max()) - 2 * SINGLE)
+    return np.maximum(moves.min(), decades * np.min(moves / minimum_filter1d(decades, 3)[:-1]))
 
 
 def tamed(

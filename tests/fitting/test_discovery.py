@@ -72,6 +72,21 @@ def test_a_long_delay_whatever_the_input_was_before_the_record(u):
     assert_law(fit, "dt(y)", {"y": -1 / 15, "u(t - 40)": 1 / 15})
 
 
+def test_a_pendulum_that_is_held_before_its_release():
+    swing = odeint(lambda y, _: [y[1], -0.15 * y[1] - 4 * np.sin(y[0])], [2.2, 0], T[:500])[:, 0]
+    x = np.array(record(T[:500], 0.01, x=swing).variables["x"])
+    fit = jid.identify(jid.Samples({"t": T}, {"x": np.r_[np.full(100, x[0]), x]}))
+    assert_law(fit, "dt(x, 2)", {"sin(x)": -4, "dt(x)": -0.15})
+
+
+def test_a_slow_sensor_whose_readings_the_logger_repeats():
+    x = np.array(record(T, 0.003, x=odeint(spring, [1, 0], T)[:, 0]).variables["x"])
+    data = jid.Samples({"t": T}, {"x": x[::3].repeat(3), "u": FORCE(T)})
+    assert_law(
+        jid.identify(data, inputs=["u"]), "dt(x, 2)", {"u": 2, "dt(x)": -0.4, "x": -2, "x^3": -1}
+    )
+
+
 def test_dry_friction():
     def block(state, t):
         return [state[1], 3 * FORCE(t) - state[1] - 2 * state[0] - 0.4 * np.tanh(1e3 * state[1])]

@@ -32,9 +32,9 @@ class Term(NamedTuple):
 
     @property
     def complexity(self) -> float:
-        """One for a linear term, and half more for each further factor, a shape, and its ends."""
-        shapes = sum(bool(f.shape.kind) + f.shape.fitted for f in self.factors)
-        return 1 + (max(len(self.factors) - 1, 0) + shapes) / 2
+        """One for a linear term, half more for each further factor, and that of its shapes."""
+        shapes = sum(factor.shape.complexity for factor in self.factors)
+        return 1 + max(len(self.factors) - 1, 0) / 2 + shapes
 
 
 class Candidate(NamedTuple):
@@ -88,7 +88,7 @@ class Candidate(NamedTuple):
         return self.with_terms([Term(j, tuple(map(plain, factors))) for j, factors in self.terms])
 
     def dictionary(self, degree: int, input_levels: int = 0, most: float = math.inf) -> "Candidate":
-        """With every term up to this `degree`, and with dry friction if that is above one.
+        """With every term up to this `degree`, and above one with dry friction and sines.
 
         Derivatives of inputs, up to the order `input_levels`, enter only linearly. The degree
         falls until all equations together have no more products than the `most`.
@@ -111,6 +111,8 @@ class Candidate(NamedTuple):
             linear = [*states, *(Factor(k, j) for j in inputs for k in range(levels + 1))]
             if degree > 1 and order in (1, 2) and not self.discrete:
                 linear.append(Factor(order - 1, output, Shape("sign")))
+            if degree > 1 and len(states) > 1 and not self.discrete:
+                linear += [Factor(0, j, Shape("sin")) for j in range(outputs)]
             terms += [Term(output, factors) for factors in [(), *zip(linear), *products]]
         return self.with_terms(terms)
 

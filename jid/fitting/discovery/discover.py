@@ -23,7 +23,7 @@ from jid.runtime.devices import one_blas_thread
 from jid.runtime.progress import progress_bar
 from jid.runtime.serial import serially
 from jid.samples.line import MIN_SAMPLES
-from jid.samples.outliers import tamed
+from jid.samples.outliers import frozen, tamed
 from jid.samples.samples import Samples
 from jid.samples.switching import is_switched
 from jid.shooting.track import Recording
@@ -50,8 +50,8 @@ def discover(
 ) -> Fit:
     """The `notes` go first in its advice."""
     inputs = list(options["inputs"])
-    # Only an input can hold a smooth system still, and then set it going.
-    cleaned, outliers = tamed(runs, outputs, () if inputs else outputs)
+    freezing = [name for name in outputs if not (inputs and _may_rest(runs, name))]
+    cleaned, outliers = tamed(runs, outputs, freezing)
     recordings = _recordings(cleaned, outputs, inputs)
     with (
         serially(),
@@ -92,6 +92,12 @@ def discover(
     return Fit(equations, lambda: advice, outliers=outliers, ranking=ranking)
 
 
+def _may_rest(runs: Sequence[Samples], name: str) -> bool:
+    """Whether an output is frozen where a driven system may really be: at its start or a limit."""
+    series = (np.atleast_1d(run.variables[name]) for run in runs)
+    return any(np.isin(x[frozen(x)], [x[0], np.nanmin(x), np.nanmax(x)]).any() for x in series)
+
+
 def _recordings(
     runs: Sequence[Samples], outputs: Sequence[str], inputs: Sequence[str]
 ) -> list[Recording]:
@@ -106,7 +112,7 @@ def _recordings(
         series = {name: np.broadcast_to(array, times.shape) for name, array in arrays.items()}
         whole = Recording(times, series, [])
         pieces = whole.cut_at(np.unique(np.concatenate([[], *by_name.values()]))) or [whole]
-        found += [each for piece in pieces if (each := piece.between_gaps()).stretches]
+        found += [each for piece in pieces if (each := piece.between_gaps(outputs)).stretches]
     if not found:
         raise ValueError(f"Too few samples: nowhere do the variables have {MIN_SAMPLES} in a row.")
     return found

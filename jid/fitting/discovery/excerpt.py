@@ -148,7 +148,8 @@ class Excerpt:
         """Outputs that move that far in one step would look like noise to `change_time`."""
         pieces = [self._read(Passage(run, rows)) for run in runs for rows in run.stretches]
         times, observed = (np.concatenate(part) for part in zip(*pieces, strict=True))
-        if np.any(np.nanmean(np.diff(observed, axis=0) ** 2, axis=0) > np.nanvar(observed, axis=0)):
+        squares = np.diff(observed, axis=0) ** 2
+        if np.any(np.nansum(squares - np.nanvar(observed, axis=0), axis=0) > 0):
             return float(np.median(np.diff(times))) / 2
         lengths = np.array([len(clock) for clock, _ in pieces])
         return change_time(Track(times, observed, np.zeros(0), lengths))

@@ -12,6 +12,7 @@ from jid.fitting.discovery.excerpt import HIGHEST_ORDER, INPUT_DERIVATIVES, Exce
 from jid.fitting.discovery.free_run import FreeRun
 from jid.fitting.discovery.judging import Prices, is_noise
 from jid.fitting.discovery.proposals import Proposal
+from jid.fitting.discovery.shapes import may_be_angle
 
 STAGES = 5
 _MOST_STATES, _LAGS = 8, (1, 2, 3, 4, 6, 8)
@@ -132,13 +133,15 @@ class Exploration:
         return self.found[start.candidate]
 
     def _dictionary(self, like: Candidate, degree: int, most: int = _MOST_RESELECTED) -> Candidate:
-        """With inputs' derivatives if it has some, and friction only where the motion reverses."""
+        """With inputs' derivatives if it has some, friction only where the motion reverses, and
+        sines only of what may be an angle."""
         outputs, through = len(like.orders), _has_zeros(like)
-        forward = np.mean(self.continuous.states > 0, axis=0).reshape(-1, outputs)
-        reverses = (forward > _SELDOM) & (forward < 1 - _SELDOM)
+        states = self.continuous.states.reshape(len(self.continuous.states), -1, outputs)
+        forward = np.mean(states > 0, axis=0)
+        suits = {"sign": (forward > _SELDOM) & (forward < 1 - _SELDOM), "sin": may_be_angle(states)}
         terms = like.dictionary(degree, INPUT_DERIVATIVES * through, most).terms
         return like.with_terms(
-            [term for term in terms if all(reverses[f[:2]] for f in term.factors if f.shape.kind)]
+            [t for t in terms if all(suits[f.shape.kind][f[:2]] for f in t.factors if f.shape.kind)]
         )
 
     def _nonlinear_seeds(self, excerpt: Excerpt, bare: Candidate) -> Iterator[Proposal]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jid.runtime.arrays import NumArray, namespace
 
-KINDS = ("limit", "sign", "abs", "sqrt", "tanh")
+KINDS = ("limit", "sign", "abs", "sqrt", "tanh", "sin")
 # A variable's range holds at most about so many limits, each with this share of it beyond.
 _LIMITS, _BEYOND = 12, 0.02
 # The moves of a limit that are tried, in tenths of the distance between the round numbers.
@@ -17,6 +17,8 @@ _MOVES = (-5, -2, -1, 1, 2, 5)
 # A line and a fitted shape have five numbers, so they pass through as many levels, whatever lies
 # between those.
 _FREEDOM = 5
+# A variable may be an angle in radians if its range lies between these.
+_ANGLES = 0.5, 100.0
 
 
 class Shape(NamedTuple):
@@ -25,6 +27,11 @@ class Shape(NamedTuple):
     kind: str = ""
     low: float = -math.inf
     high: float = math.inf
+
+    @property
+    def complexity(self) -> float:
+        """Ends add to it. A sine is simpler than x + x³ together, but not than x³ beside an x."""
+        return 1.1 if self.kind == "sin" else (bool(self.kind) + self.fitted) / 2
 
     @property
     def fitted(self) -> bool:
@@ -48,6 +55,12 @@ def shaped(kind: str, x: NumArray, low: NumArray | float, high: NumArray | float
         return xp.tanh((2 * x - low - high) / (high - low))
     x = xp.clip(x, low, high)
     return x / high if kind == "sign" else x if kind == "limit" else getattr(xp, kind)(x)
+
+
+def may_be_angle(values: np.ndarray) -> np.ndarray:
+    """For each series along the first axis."""
+    span, nearest = np.ptp(values, axis=0), abs(values).min(axis=0)
+    return np.asarray((span > _ANGLES[0]) & (span < _ANGLES[1]) & (nearest < 2 * np.pi))
 
 
 def shapes_for(values: np.ndarray, used: Iterable[Shape]) -> list[Shape]:
