@@ -184,7 +184,9 @@ def norm(array: SameArray, axis: int | tuple[int, ...] = 0) -> Any:
         if squares.min(initial=1.0) > _TINY and squares.max(initial=1.0) < np.inf:
             return np.sqrt(squares)
     peak = xp.max(xp.abs(array), axis=axis, keepdims=True, initial=0.0)
-    unit = array / xp.where(peak > 0, peak, 1.0)
+    divisor = xp.where(peak > 0, peak, 1.0)
+    # In vector code, a division takes as long as thirty products. NumPy has subnormal numbers.
+    unit = array / divisor if xp is np else array * (1 / divisor)
     return xp.squeeze(peak, axis) * xp.sqrt(xp.maximum(xp.sum(unit**2, axis=axis), 0.5))
 
 

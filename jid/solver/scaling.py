@@ -109,12 +109,12 @@ def scale(system: LinearSystem) -> Scaled:
         return None if change is None else weights * change / scales
 
     return Scaled(
-        columns=weights * columns / scales,
+        columns=weights * columns * (1 / scales),
         scales=scales,
         bound=bound / scales + factorisation,
         weights=weights,
         unscaled_draws=system.uncertainty.draws,
-        jacobian=errors.jacobian / scales[:terms],
+        jacobian=errors.jacobian * (1 / scales[:terms]),
         deviation=deviation / scales,
         drift=None if errors.drift is None else weights * errors.drift / scales[:terms],
         target_noise=None if in_b is None else weights * in_b / scales[terms:],

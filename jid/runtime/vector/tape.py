@@ -5,6 +5,7 @@ A thread does it for its first vector of trials, and keeps the results on a tape
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 from jid.runtime.vector.arrays import ALIGNMENT, Buffer
@@ -58,6 +59,9 @@ def split(block: Block) -> tuple[Block, list[Node]]:
 def _cost(node: Node) -> int:
     if node.blocks:
         return _LOOP_COST
+    if node.name == "dot_general":
+        (summed, _), _ = node.params["dimension_numbers"]
+        return node.outputs[0].kind.size * math.prod(node.inputs[0].shape[axis] for axis in summed)
     costly = node.name in ELEMENTWISE and node.name not in CHEAP
     result = node.outputs[0]
     return _LEAST_COST * result.kind.size if costly and result.dtype.kind == "f" else 0
