@@ -45,10 +45,10 @@ class Run(NamedTuple):
         return functools.reduce(operator.and_, [*map(is_unbroken, self.axes), *whole])
 
     def under(self, plan: Plan) -> "Run":
-        """A series without its repeated values, and on the clock that it was taken by."""
+        """Without its repeated values, and on the even axes that it was really taken on."""
         fresh = {name: without_repeats(self.variables[name]) for name in plan.repeated}
-        axes = (evened(self.axes[0], plan.lapse),) if plan.lapse else self.axes
-        return self._replace(axes=axes, variables=self.variables | fresh)
+        axes = dict(enumerate(self.axes)) | {k: evened(self.axes[k], x) for k, x in plan.lapses}
+        return self._replace(axes=tuple(axes.values()), variables=self.variables | fresh)
 
 
 class Channel(NamedTuple):
@@ -83,7 +83,7 @@ class Channels(NamedTuple):
         readings: Of the variables with lines of their own, by each spelling in the formula.
         holes: Where a field lacks any variable. There each holds its mean, unless `patches` gives
             it a value from its neighbours; the other holes stay `missing`.
-        rate_error: The relative standard error in the rate of a clock that was fitted to stamps.
+        rate_errors: If axes were fitted to stamps, the relative standard error in each one's rate.
     """
 
     lines: tuple[Line, ...]
@@ -94,7 +94,7 @@ class Channels(NamedTuple):
     holes: NumArray | None = None
     patches: Patches | None = None
     missing: NumArray | None = None
-    rate_error: NumArray | None = None
+    rate_errors: NumArray | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -121,17 +121,18 @@ def batches(runs: Sequence[Run], size: int) -> list[list[Run]]:
 
 def channels_of(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
     """Runs along one axis end to end, or one field. Regular ones are taken as they are."""
-    if len(runs[0].axes) > 1:
-        return _of_field(runs[0], bool(plan.regular))
-    read = [run.under(plan) for run in runs]
-    data = _of_series(read, formula, plan)
-    if not plan.lapse:
+    read, regular = [run.under(plan) for run in runs], bool(plan.regular)
+    data = _of_field(read[0], regular) if len(read[0].axes) > 1 else _of_series(read, formula, plan)
+    if not plan.lapses:
         return data
-    pairs = stop_gradient([(old.axes[0], new.axes[0]) for old, new in zip(runs, read, strict=True)])
-    errors, (line,) = [rate_errors(*pair) for pair in pairs], data.lines
-    largest, usual = namespace(*errors).stack(errors).max(axis=0)
-    line = line._replace(clock_error=line.clock_error + largest)
-    return data._replace(lines=(line,), rate_error=usual)
+    pairs = stop_gradient([(old.axes, new.axes) for old, new in zip(runs, read, strict=True)])
+    xp = namespace(*read[0].axes)
+    errors = xp.stack([xp.stack(list(map(rate_errors, *pair))) for pair in pairs]).max(axis=0)
+    lines = (
+        x._replace(clock_error=x.clock_error + e[0])
+        for x, e in zip(data.lines, errors, strict=True)
+    )
+    return data._replace(lines=tuple(lines), rate_errors=errors[:, 1])
 
 
 def overlap(

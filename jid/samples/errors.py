@@ -62,10 +62,11 @@ def uncertainty(form: SampleForm, duration: NumArray) -> Uncertainty:
         lasting = lasting_bias(
             raw, weights, len(formula.terms), len(random), bool(forcings_of(form))
         )
-    if form.fixed.rate_error is not None:
+    if form.fixed.rate_errors is not None:
         # A wrong rate scales each column by the order of its derivative.
-        orders = np.array([piece.orders for piece in formula.pieces]) * (formula.mixing != 0)
-        lasting = xp.broadcast_to(form.fixed.rate_error * orders.max(axis=0) * raw, random.shape)
+        shares = np.array([piece.orders for piece in formula.pieces]) @ form.fixed.rate_errors
+        shares = (shares[:, None] * (formula.mixing != 0)).max(axis=0)
+        lasting = xp.broadcast_to(shares * raw, random.shape)
     alternatives = [*undone(form), *feedthrough(form)]
     return Uncertainty(
         weights=weights,

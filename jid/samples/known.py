@@ -123,8 +123,10 @@ def _on_forms(
 ) -> list[Result]:
     """The work on each batch, so that memory does not grow with the record."""
     plan = changed(record.plan, family=record.plan.family or "compact")
-    if not plan.scales and len(record.formula.axes) == 1 and not record.formula.discrete:
-        plan = changed(plan, lapse=likeliest_lapse([(x.axes[0], x.variables) for x in record.runs]))
+    if not plan.scales and not record.formula.discrete:
+        stamped, axes = [run[:2] for run in record.runs], range(len(record.formula.axes))
+        lapses = {axis: likeliest_lapse(stamped, axis) for axis in axes}
+        plan = changed(plan, lapses=tuple((k, lapse) for k, lapse in lapses.items() if lapse))
     if plan.complete and not record.regular:
         raise ValueError(
             "This plan was made for a record with no missing value and no gap, but this one has "

@@ -76,7 +76,7 @@ def frozen(values: np.ndarray) -> np.ndarray:
     found, known = np.zeros(len(values), bool), np.flatnonzero(~np.isnan(values))
     firsts = np.flatnonzero(np.diff(values[known], prepend=np.nan) != 0)
     lengths, levels = np.diff(firsts, append=len(known)), values[known[firsts]]
-    if len(firsts) < _BLOCK or np.median(lengths) > 1:
+    if not _BLOCK <= len(firsts) < len(known) or np.median(lengths) > 1:
         return found
     steps = abs(np.diff(levels, prepend=levels[0], append=levels[-1]))
     # Rounding repeats a value by chance about once in so many levels as the series is moving by.
@@ -108,7 +108,7 @@ def tamed(
 ) -> tuple[list[Samples], list[Outlier]]:
     """The `runs` with NaN for each wild reading of some variables, and what those were.
 
-    The series that may be `freezing` lose their `frozen` readings.
+    Those that may be `freezing` lose their `frozen` readings. A field is read line after line.
     """
     found, outliers = [], []
     for number, run in enumerate(runs):
@@ -121,8 +121,8 @@ def tamed(
                 mask = (
                     _wild_in_field(values) if values.ndim > 1 else wild(times, values.astype(float))
                 )
-            if name in freezing and values.ndim == 1:
-                mask |= frozen(values)
+            if name in freezing and values.ndim:
+                mask |= frozen(values.ravel()).reshape(values.shape)
             if mask.any():
                 arrays[place] = real_array(np.where(mask, np.nan, values), name)
                 readings = zip(times[mask.nonzero()[axis]], values[mask], strict=True)

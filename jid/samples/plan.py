@@ -62,7 +62,7 @@ class Plan(eqx.Module):
         regular: Whether the record is so, and no shift or jump cuts it either.
         scales: The number and size of the tests along each axis.
         width: The samples in each local polynomial.
-        lapse: If the times only approach an even clock, the usual steps past which a tick is lost.
+        lapses: The axes that only approach even ones, with the steps past which a tick is lost.
         repeated: The variables whose repeated values say nothing new.
         jumping: The series that may jump, each with the order of its highest derivative, or 1.
         states: Variables that have an equation elsewhere, and so are no inputs of this one.
@@ -79,7 +79,7 @@ class Plan(eqx.Module):
     regular: bool | None = eqx.field(static=True, default=None)
     scales: tuple[Scale, ...] | None = None
     width: NumArray | int | None = None
-    lapse: float | None = eqx.field(static=True, default=None)
+    lapses: tuple[tuple[int, float], ...] = eqx.field(static=True, default=())
     repeated: tuple[str, ...] = eqx.field(static=True, default=())
     jumping: tuple[tuple[str, int], ...] = eqx.field(static=True, default=())
     states: tuple[str, ...] = eqx.field(static=True, default=())

@@ -3,11 +3,19 @@
 Between two slips, rounded stamps run at a slightly wrong rate, which any equation would absorb.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jid.runtime.arrays import NumArray, mean_where, namespace, norm, quantile_where
+from jid.runtime.arrays import (
+    NumArray,
+    golden_fractions,
+    mean_where,
+    namespace,
+    norm,
+    quantile_where,
+)
 from jid.runtime.sparse import along
 from jid.samples.jumps import jump_steps
 from jid.samples.line import MIN_SAMPLES, line_of
@@ -17,7 +25,12 @@ from jid.solver.margins import CHANCE, ROUNDINGS, SAFETY
 _LAPSES = (1.7, 2.5)
 # Differences of this order show a slip, and about one in so many of them is independent.
 _ORDER = 4
+# So many lines stand for a field.
+_LINES = 12
 _ECHOES = np.arange(1, 9)[:, None]
+
+# The axes of a run, and its variables.
+Stamped = tuple[Sequence[NumArray], Mapping[str, NumArray]]
 
 
 def evened(stamps: NumArray, lapse: float) -> NumArray:
@@ -45,18 +58,27 @@ def rate_errors(stamps: NumArray, even: NumArray) -> NumArray:
     return xp.stack([abs(misses).max(), xp.sqrt(24 * xp.mean(echoes**2))])
 
 
-def likeliest_lapse(runs: Sequence[tuple[NumArray, Mapping[str, NumArray]]]) -> float | None:
-    """That under which known series are smoothest, if they are plainly rougher at their stamps."""
+def likeliest_lapse(runs: Sequence[Stamped], axis: int) -> float | None:
+    """That under which known values are smoothest, if they are plainly rougher at their stamps."""
     gains = np.zeros(len(_LAPSES))
-    for stamps, variables in runs:
-        times, eps = stamps.astype(float), float(np.finfo(stamps.dtype).eps)
-        tried, gain = times, 0.0
-        for place, lapse in enumerate(() if line_of(times, eps=eps).even else _LAPSES):
+    for axes, variables in runs:
+        times, eps = axes[axis].astype(float), float(np.finfo(axes[axis].dtype).eps)
+        if line_of(times, eps=eps).even:
+            continue
+        arrays = (np.moveaxis(np.asarray(x), axis, -1) for x in variables.values() if x.ndim)
+        series, tried, gain = [line for x in arrays for line in _some_lines(x)], times, 0.0
+        for place, lapse in enumerate(_LAPSES):
             even = evened(times, lapse)
             if np.abs(even - tried).max() > ROUNDINGS * eps * np.abs(times).max():
-                tried, gain = even, sum(_gain(times, even, values) for values in variables.values())
+                tried, gain = even, sum(_gain(times, even, values) for values in series)
             gains[place] += gain
     return _LAPSES[gains.argmax()] if gains.max() > CHANCE**2 else None
+
+
+def _some_lines(field: np.ndarray) -> list[np.ndarray]:
+    count = math.prod(field.shape[:-1])
+    places = np.unique((count * golden_fractions(np.arange(1, _LINES + 1))).astype(int))
+    return [field[np.unravel_index(place, field.shape[:-1])] for place in places]
 
 
 def _gain(stamps: NumArray, even: NumArray, values: NumArray) -> float:

@@ -35,6 +35,17 @@ def test_a_mechanism_leaves_them_out_too():
     assert {each.value for each in fit.outliers} == {3}
 
 
+def test_a_camera_that_saturates_and_has_a_dead_pixel():
+    x, t = np.linspace(0, 2 * np.pi, 128), np.linspace(0, 2, 60)
+    u = sum(np.exp(-0.1 * k**2 * t) * np.sin(k * x[:, None] + k) for k in (1, 2, 4))
+    u = (u + 0.003 * np.random.default_rng(0).normal(size=u.shape)).clip(max=1.5)
+    u[40] = 0.0
+    (equation,) = jid.identify(
+        jid.Samples({"x": x, "t": t}, {"u": u}), "dt(u) ~ dx(u, 2)"
+    ).equations
+    assert abs(equation.coefficients - 0.1) < min(equation.error_bounds, 5e-4)
+
+
 @pytest.mark.parametrize("noise", [0.0, 0.3, 1.0, 3.0])
 def test_rounding_freezes_nothing(noise):
     t = np.linspace(0, 60, 5_000)

@@ -39,6 +39,15 @@ def test_times_that_are_right_stay(times):
     np.testing.assert_allclose(coefficients(fit)[:, 0], TRUTH, rtol=1e-9)
 
 
+def test_a_field_whose_coordinates_were_printed_with_two_decimals():
+    x, t = np.linspace(0, 2 * np.pi, 128), np.linspace(0, 2, 60)
+    u = sum(np.exp(-0.1 * k**2 * t) * np.sin(k * x[:, None] + k) for k in (1, 2, 4))
+    fit = jid.identify(
+        jid.Samples({"x": x.round(2), "t": t.round(2)}, {"u": u}), "dt(u) ~ dx(u, 2)"
+    )
+    assert fit.certified and abs(coefficients(fit) - 0.1) < min(bounds(fit), 1e-4)
+
+
 def test_a_plan_carries_the_clock_into_traced_code():
     data = jid.Samples({"t": T.round(3)}, {"x": growth(T)})
     plan = jid.plan(data, FORMULA)
