@@ -203,6 +203,8 @@ def _of_series(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
     # What follows a jump counts as another run.
     starts = (jump_times(times, labels, values[name], order) for name, order in plan.jumping)
     labels = labels + sum(xp.cumsum(after == after) for after in starts)
+    switches = (abs(xp.diff(values[name], prepend=np.nan)) > 0 for name in plan.parted)
+    labels = labels + sum(map(xp.cumsum, switches))
     clocks: dict[str, Line] = {}
     readings: dict[str, Reading] = {}
     if regular:

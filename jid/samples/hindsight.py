@@ -49,15 +49,28 @@ class Leftovers(NamedTuple):
     @classmethod
     def of(cls, form: SampleForm, system: LinearSystem) -> "Leftovers | None":
         """None unless it is that of a differential equation along one axis, with rows to spare."""
-        formula, errors, (G, b) = form.formula, system.uncertainty, system.weighted()
-        if len(form.data.lines) > 1 or not formula.orders[0]:
+        errors, columns = system.uncertainty, np.column_stack([system.G, system.b])
+        if len(form.data.lines) > 1 or not form.formula.orders[0]:
             return None
-        if errors.counted <= G.shape[1] or not np.isfinite(G.sum() + b.sum() + errors.draws.sum()):
-            return None
+        terms, finite = len(system.terms), np.isfinite(columns.sum() + errors.draws.sum())
+        return (
+            cls.fitted(errors.weights, columns, terms)
+            if errors.counted > terms and finite
+            else None
+        )
+
+    @classmethod
+    def fitted(cls, weights: NumArray, columns: NumArray, terms: int) -> "Leftovers":
+        rows = np.asarray(weights)[:, None]
+        G, b = np.split(rows * columns, [terms], axis=1)
         basis, fits = projection(ratio(G, norm(G)), b)
         fits = ratio(fits, norm(G)[:, None])
-        vectors = np.r_[-fits, np.eye(b.shape[1])]
-        return cls(np.asarray(errors.weights)[:, None], basis, vectors, b - G @ fits)
+        return cls(rows, basis, np.r_[-fits, np.eye(b.shape[1])], b - G @ fits)
+
+    def louder_than(self, draws: NumArray) -> np.ndarray:
+        """For each target, whether its residual plainly exceeds what such an error leaves."""
+        left = norm(self.left_by(draws), (0, 1)) / np.sqrt(len(draws))
+        return np.asarray(norm(self.residuals) > ALIKE * left)
 
     def left_by(self, draws: NumArray) -> np.ndarray:
         """`(draws, rows, targets)`: the residuals that some draws of an error would leave."""
@@ -134,8 +147,7 @@ def _passed(form: SampleForm, name: str, stride: int) -> float:
 
 def accumulated(form: SampleForm, left: Leftovers, draws: NumArray) -> np.ndarray | None:
     """As in `Uncertainty`. Of the spectra that suit a residual, that which hides most is taken."""
-    white, values = left.left_by(draws), form.data.values
-    loud = norm(left.residuals) > ALIKE * norm(white, (0, 1)) / np.sqrt(len(draws))
+    loud, values = left.louder_than(draws), form.data.values
     states = sorted(moving_names(form.formula) & form.errors.keys())
     states = [n for n in states if form.variances[n] > (COMPUTED * values[n].std()) ** 2]
     if not loud.any() or not states:
@@ -148,7 +160,7 @@ def accumulated(form: SampleForm, left: Leftovers, draws: NumArray) -> np.ndarra
         # What a filter has smoothed moves further between distant samples than such a walk could.
         if form.errors[name].correlated ** 2 < form.variances[name] * flips.shape[1] / ORDER:
             kinds.append(_walks(form, name, np.roll(flips, place, 0)))
-    spectra = _Spectra(form, left, white)
+    spectra = _Spectra(form, left, left.left_by(draws))
     fits = np.array([spectra.mixed(left.left_by(kind)) for kind in kinds])
     deviances, sizes = fits.swapaxes(0, 1)
     # A walk is no rougher than the samples are.

@@ -67,6 +67,7 @@ class Plan(eqx.Module):
         jumping: The series that may jump, each with the order of its highest derivative, or 1.
         states: Variables that have an equation elsewhere, and so are no inputs of this one.
         switched: The inputs that rest between jumps. They may jump anywhere in a step if `midway`.
+        parted: The switched inputs at whose jumps the record is cut.
         timings: Those of the channels that are early or late.
         quiet: The share of some channels' roughness that can be noise.
         smoothing: The cell size for each inner derivative of noisy values.
@@ -85,6 +86,7 @@ class Plan(eqx.Module):
     states: tuple[str, ...] = eqx.field(static=True, default=())
     switched: tuple[str, ...] = eqx.field(static=True, default=())
     midway: bool = eqx.field(static=True, default=False)
+    parted: tuple[str, ...] = eqx.field(static=True, default=())
     timings: tuple[Timing, ...] = eqx.field(static=True, default=())
     quiet: tuple[tuple[str, float], ...] = eqx.field(static=True, default=())
     smoothing: tuple[tuple[Derivative, float], ...] = eqx.field(static=True, default=())

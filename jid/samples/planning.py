@@ -10,7 +10,9 @@ from jid.runtime.arrays import NumArray, changed, norm, ratio
 from jid.samples.band import sine_scales
 from jid.samples.channels import Run
 from jid.samples.draws import inner_derivatives
+from jid.samples.hindsight import Leftovers
 from jid.samples.jumps import differentiated, jump_steps
+from jid.samples.noise import channel_draws
 from jid.samples.plan import Plan
 from jid.samples.quadrature import QUADRATURES
 from jid.samples.scales import bulk_lag, moving_names, pace, spline_scales
@@ -18,7 +20,7 @@ from jid.samples.smoothing import FINEST_STRIDE, smoothing_stride
 from jid.samples.switching import is_rounded, is_staircase, is_switched
 from jid.samples.timing import timed
 from jid.samples.weak_form import SampleForm
-from jid.solver.margins import CLEARLY_WORSE, EXPLAINED, FEWEST, LOST, SAFETY
+from jid.solver.margins import CHANCE, CLEARLY_WORSE, EXPLAINED, FEWEST, LOST, SAFETY
 
 FormOf = Callable[[Sequence[Run], Plan], SampleForm]
 Jumping = tuple[tuple[str, int], ...]
@@ -27,6 +29,8 @@ Jumping = tuple[tuple[str, int], ...]
 _SWAMPED = 0.3
 # With so many levels, a converter's rounding is noise like any other.
 _FINE_LEVELS = 100
+# At least this share of a response lies far from its kinks.
+_CALM = 0.1
 
 
 def planned(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleForm:
@@ -52,7 +56,30 @@ def planned(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleForm:
     if forcings:
         # When a forcing jumps says nothing of whether it is held between its jumps.
         form = cut_at((*form.plan.jumping, *forcings))
-    return form
+    return _between_switches(form_of, runs, plan, form)
+
+
+def _between_switches(
+    form_of: FormOf, runs: Sequence[Run], plan: Plan, form: SampleForm
+) -> SampleForm:
+    """Cut at the switches of the inputs, if a residual then shows that the response's kinks hid.
+
+    Where those are far rougher than the noise, they pass for an error that could have left it.
+    """
+    states, formula = moving_names(form.formula) & form.errors.keys(), form.formula
+    if not form.plan.switched or formula.shifts or formula.homogeneous:
+        return form
+    calm = {name: np.nanquantile(form.errors[name].noise, _CALM) for name in states}
+    if all(form.variances[name] < (CHANCE * calm[name]) ** 2 for name in states):
+        return form
+    same = {"jumping": form.plan.jumping, "timings": form.plan.timings}
+    apart = _with_repeats(form_of, runs, changed(plan, parted=form.plan.switched, **same))
+    usable = apart.data.lines[0].usable.any() and np.isfinite(apart.raw).all()
+    if not usable or (apart.weights > 0).sum() < FEWEST * len(formula.terms):
+        return form
+    left = Leftovers.fitted(apart.weights, apart.raw, len(formula.terms))
+    draws = sum(channel_draws(apart, name) for name in apart.errors)
+    return apart if left.louder_than(draws).any() else form
 
 
 def _jumping(form: SampleForm) -> tuple[Jumping, Jumping]:

@@ -58,7 +58,7 @@ class Record(eqx.Module):
         return batches(self.runs, size) if size else [list(self.runs)]
 
     def form(self, runs: Sequence[Run], plan: Plan) -> SampleForm:
-        if self.formula.shifts or plan.jumping:
+        if self.formula.shifts or plan.jumping or plan.parted:
             plan = changed(plan, regular=False)
         data = channels_of(runs, self.formula, plan)
         return SampleForm(data, self.formula, self.functions.by_name, self.inputs, plan)
