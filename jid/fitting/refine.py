@@ -82,7 +82,7 @@ def refine(
         if Number(0.0) in field.targets:
             raise ValueError("To refine '0 ~ …', make one of its terms the target.")
         runs = as_runs(data, fit.variables, time, dt)
-        thawed, stuck = tamed(runs, (), field.sensors)
+        thawed, stuck = tamed(runs, (), field.sensors, bool(field.inputs))
         runs, stuck = (thawed, stuck) if {*stuck} <= {*fit.outliers} else (runs, [])
         if field.shifted:
             return by_output_error(fit, field, runs, stuck)

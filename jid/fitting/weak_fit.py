@@ -48,9 +48,10 @@ def weak_fit(
     if 0 < sum(each.variable in sensors for each in outliers) < len(outliers):
         versions.append((*tamed(grids, sensors), 1.0))
     poor = not fit.certified or max(each.residual for each in fit.equations) > EXPLAINED
-    if poor and tamed(grids, (), sensors)[1]:
+    driven = len(fit.variables) > len(fit.equations)
+    if poor and tamed(grids, (), sensors, driven)[1]:
         # A system may really rest, so these go only for a fit that is plainly better.
-        versions.append((*tamed(grids, sensors, sensors), SAFETY))
+        versions.append((*tamed(grids, sensors, sensors, driven), SAFETY))
     if not versions:
         return fit
     fits = [(_misfit(fit, grids, sensors), fit)]

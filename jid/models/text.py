@@ -1,5 +1,6 @@
 """Numbers, sums, relations and lists as text."""
 
+import itertools
 import math
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -70,9 +71,16 @@ def listed(items: Sequence[str]) -> str:
 
 def left_out(outliers: Sequence[Outlier]) -> str:
     several_runs, readings = any(each.run for each in outliers), []
-    for variable, run, time, value in outliers:
-        reading = f"{variable} = {value:.6g} at {time:.10g}"
-        readings.append(f"{reading} in run {run + 1}" if several_runs else reading)
+    for (variable, run, value), same in itertools.groupby(outliers, lambda x: (*x[:2], x.value)):
+        times = [each.time for each in same]
+        where = f" in run {run + 1}" if several_runs else ""
+        if len(times) > MOST_LISTED:
+            span = f"between {min(times):.10g} and {max(times):.10g}"
+            readings.append(
+                f"{variable} stuck at {value:.6g} for {len(times):,} readings {span}{where}"
+            )
+        else:
+            readings += [f"{variable} = {value:.6g} at {time:.10g}{where}" for time in times]
     count = f"{len(outliers):,} outliers were" if len(outliers) > 1 else "One outlier was"
     return wrapped(f"{count} left out: {listed(readings)}.", "")
 

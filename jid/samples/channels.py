@@ -47,8 +47,11 @@ class Run(NamedTuple):
     def under(self, plan: Plan) -> "Run":
         """Without its repeated values, and on the even axes that it was really taken on."""
         fresh = {name: without_repeats(self.variables[name]) for name in plan.repeated}
-        axes = dict(enumerate(self.axes)) | {k: evened(self.axes[k], x) for k, x in plan.lapses}
-        return self._replace(axes=tuple(axes.values()), variables=self.variables | fresh)
+        pairs = itertools.zip_longest(self.axes, plan.clocks)
+        axes = (
+            evened(axis, clock.lapse) if clock and clock.shown else axis for axis, clock in pairs
+        )
+        return self._replace(axes=tuple(axes), variables=self.variables | fresh)
 
 
 class Channel(NamedTuple):
@@ -83,7 +86,7 @@ class Channels(NamedTuple):
         readings: Of the variables with lines of their own, by each spelling in the formula.
         holes: Where a field lacks any variable. There each holds its mean, unless `patches` gives
             it a value from its neighbours; the other holes stay `missing`.
-        rate_errors: If axes were fitted to stamps, the relative standard error in each one's rate.
+        rate_errors: If any axis has a clock, a row of `stamps.rate_errors` for each.
     """
 
     lines: tuple[Line, ...]
@@ -123,16 +126,13 @@ def channels_of(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
     """Runs along one axis end to end, or one field. Regular ones are taken as they are."""
     read, regular = [run.under(plan) for run in runs], bool(plan.regular)
     data = _of_field(read[0], regular) if len(read[0].axes) > 1 else _of_series(read, formula, plan)
-    if not plan.lapses:
+    if not any(plan.clocks):
         return data
-    pairs = stop_gradient([(old.axes, new.axes) for old, new in zip(runs, read, strict=True)])
-    xp = namespace(*read[0].axes)
-    errors = xp.stack([xp.stack(list(map(rate_errors, *pair))) for pair in pairs]).max(axis=0)
-    lines = (
-        x._replace(clock_error=x.clock_error + e[0])
-        for x, e in zip(data.lines, errors, strict=True)
+    xp, stamps = namespace(*runs[0].axes), stop_gradient([run.axes for run in runs])
+    errors = xp.stack([xp.stack(list(map(rate_errors, x, plan.clocks))) for x in stamps]).max(
+        axis=0
     )
-    return data._replace(lines=tuple(lines), rate_errors=errors[:, 1])
+    return data._replace(rate_errors=errors)
 
 
 def overlap(
@@ -203,8 +203,9 @@ def _of_series(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
     # What follows a jump counts as another run.
     starts = (jump_times(times, labels, values[name], order) for name, order in plan.jumping)
     labels = labels + sum(xp.cumsum(after == after) for after in starts)
-    switches = (abs(xp.diff(values[name], prepend=np.nan)) > 0 for name in plan.parted)
-    labels = labels + sum(map(xp.cumsum, switches))
+    for variable, _, by in map(shift_of, plan.parted):
+        held = values[variable][_places(axes, by, eps)[0].clip(min=0)]
+        labels = labels + xp.cumsum(abs(xp.diff(held, prepend=np.nan)) > 0)
     clocks: dict[str, Line] = {}
     readings: dict[str, Reading] = {}
     if regular:

@@ -62,12 +62,13 @@ def uncertainty(form: SampleForm, duration: NumArray) -> Uncertainty:
         lasting = lasting_bias(
             raw, weights, len(formula.terms), len(random), bool(forcings_of(form))
         )
+    alternatives = [*undone(form), *feedthrough(form)]
     if form.fixed.rate_errors is not None:
         # A wrong rate scales each column by the order of its derivative.
         shares = np.array([piece.orders for piece in formula.pieces]) @ form.fixed.rate_errors
-        shares = (shares[:, None] * (formula.mixing != 0)).max(axis=0)
-        lasting = xp.broadcast_to(shares * raw, random.shape)
-    alternatives = [*undone(form), *feedthrough(form)]
+        largest, usual = (shares.T[..., None] * (formula.mixing != 0)).max(axis=1)
+        lasting = xp.broadcast_to(usual * raw, random.shape)
+        alternatives.append(SAFETY * largest * raw)
     return Uncertainty(
         weights=weights,
         bound=bound,

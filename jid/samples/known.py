@@ -21,7 +21,7 @@ from jid.samples.plan import Even, Plan
 from jid.samples.planning import lowest_sines, needs_splines, planned
 from jid.samples.quadrature import QUADRATURES
 from jid.samples.record import Part, Record
-from jid.samples.stamps import likeliest_lapse
+from jid.samples.stamps import even_clock
 from jid.samples.weak_form import SampleForm
 from jid.solver.compression import rotated
 from jid.solver.margins import STRETCHES
@@ -125,8 +125,7 @@ def _on_forms(
     plan = changed(record.plan, family=record.plan.family or "compact")
     if not plan.scales and not record.formula.discrete:
         stamped, axes = [run[:2] for run in record.runs], range(len(record.formula.axes))
-        lapses = {axis: likeliest_lapse(stamped, axis) for axis in axes}
-        plan = changed(plan, lapses=tuple((k, lapse) for k, lapse in lapses.items() if lapse))
+        plan = changed(plan, clocks=tuple(even_clock(stamped, axis) for axis in axes))
     if plan.complete and not record.regular:
         raise ValueError(
             "This plan was made for a record with no missing value and no gap, but this one has "

@@ -68,29 +68,39 @@ def wild(times: np.ndarray, values: np.ndarray, parts: int = 1) -> np.ndarray:
     return found & (found.sum() <= _LARGEST_SHARE * len(known))
 
 
-def frozen(values: np.ndarray) -> np.ndarray:
+def frozen(values: np.ndarray, driven: bool = False) -> np.ndarray:
     """Where a series stops short and repeats one value, as a sensor does that saturates or hangs.
 
-    A series that is merely rounded comes to rest a level at a time.
+    A series that is merely rounded comes to rest a level at a time. A `driven` one may rest at its
+    first value until an input moves it.
     """
-    found, known = np.zeros(len(values), bool), np.flatnonzero(~np.isnan(values))
-    firsts = np.flatnonzero(np.diff(values[known], prepend=np.nan) != 0)
-    lengths, levels = np.diff(firsts, append=len(known)), values[known[firsts]]
-    if not _BLOCK <= len(firsts) < len(known) or np.median(lengths) > 1:
+    found, places = np.zeros(len(values), bool), np.flatnonzero(~np.isnan(values))
+    known = values[places]
+    firsts = np.flatnonzero(np.diff(known, prepend=np.nan) != 0)
+    if not _BLOCK <= len(firsts) < len(known):
         return found
-    steps = abs(np.diff(levels, prepend=levels[0], append=levels[-1]))
+    lengths, levels = np.diff(firsts, append=len(known)), known[firsts]
+    apart = _levels_apart(levels)
+
+    def moved(reach: np.ndarray | int) -> np.ndarray:
+        """The levels by which it surely moves within so many samples of each rest."""
+        beside = known.take([firsts - reach, firsts + lengths - 1 + reach], mode="clip")
+        return np.asarray(abs(beside - levels).max(axis=0) / apart - SAFETY)
+
     # Rounding repeats a value by chance about once in so many levels as the series is moving by.
-    pace = np.maximum(steps[:-1], steps[1:]) / _levels_apart(levels) - SAFETY
-    chance = pace.clip(min=1.0) ** (1.0 - lengths)
+    chance = moved(1).clip(min=1.0) ** (1.0 - lengths)
     # One repeat proves little, but far more of them than chance would give do.
-    many = np.mean(chance < _FALSE_ALARM) > _OFTEN * _FALSE_ALARM
+    many = np.mean(chance < _FALSE_ALARM) > _OFTEN * _FALSE_ALARM and np.median(lengths) == 1
     held = chance < _FALSE_ALARM / (1 if many else len(known))
-    limits = levels.min(), levels.max()
-    found[known] = held.repeat(lengths)
+    # Near a smooth peak, a quarter of its time at the top takes it a level or two away.
+    held |= (lengths > _OFTEN) & (moved(lengths // 4) > _OFTEN / SAFETY)
+    held &= ~(driven & (levels == levels[0]))
+    found[places] = held.repeat(lengths)
     # Where a few lost readings were filled with the last, that one is sound.
-    found[known[firsts[lengths <= _LONGEST_BURST]]] = False
+    found[places[firsts[lengths <= _LONGEST_BURST]]] = False
     # Near a limit, noise brings the readings to it and away again.
-    found |= np.isin(values, np.intersect1d(levels[held & (lengths > _LONGEST_BURST)], limits))
+    limits = np.intersect1d(levels[held & (lengths > _LONGEST_BURST)], [levels.min(), levels.max()])
+    found |= np.isin(values, limits)
     return found & (2 * found.sum() <= len(known))
 
 
@@ -104,7 +114,10 @@ def _levels_apart(values: np.ndarray) -> np.ndarray:
 
 
 def tamed(
-    runs: Sequence[Samples], names: Collection[str], freezing: Collection[str] = ()
+    runs: Sequence[Samples],
+    names: Collection[str],
+    freezing: Collection[str] = (),
+    driven: bool = False,
 ) -> tuple[list[Samples], list[Outlier]]:
     """The `runs` with NaN for each wild reading of some variables, and what those were.
 
@@ -122,7 +135,7 @@ def tamed(
                     _wild_in_field(values) if values.ndim > 1 else wild(times, values.astype(float))
                 )
             if name in freezing and values.ndim:
-                mask |= frozen(values.ravel()).reshape(values.shape)
+                mask |= frozen(values.ravel(), driven).reshape(values.shape)
             if mask.any():
                 arrays[place] = real_array(np.where(mask, np.nan, values), name)
                 readings = zip(times[mask.nonzero()[axis]], values[mask], strict=True)

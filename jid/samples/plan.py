@@ -7,6 +7,7 @@ import equinox as eqx
 from jid.formula.expression import Derivative
 from jid.formula.formula import Formula
 from jid.runtime.arrays import NumArray
+from jid.samples.stamps import Clock
 
 
 class Scale(eqx.Module):
@@ -62,12 +63,12 @@ class Plan(eqx.Module):
         regular: Whether the record is so, and no shift or jump cuts it either.
         scales: The number and size of the tests along each axis.
         width: The samples in each local polynomial.
-        lapses: The axes that only approach even ones, with the steps past which a tick is lost.
+        clocks: For each axis, the even one that its stamps may only approach.
         repeated: The variables whose repeated values say nothing new.
         jumping: The series that may jump, each with the order of its highest derivative, or 1.
         states: Variables that have an equation elsewhere, and so are no inputs of this one.
         switched: The inputs that rest between jumps. They may jump anywhere in a step if `midway`.
-        parted: The switched inputs at whose jumps the record is cut.
+        parted: The spellings of the switched inputs at whose jumps the record is cut.
         timings: Those of the channels that are early or late.
         quiet: The share of some channels' roughness that can be noise.
         smoothing: The cell size for each inner derivative of noisy values.
@@ -80,7 +81,7 @@ class Plan(eqx.Module):
     regular: bool | None = eqx.field(static=True, default=None)
     scales: tuple[Scale, ...] | None = None
     width: NumArray | int | None = None
-    lapses: tuple[tuple[int, float], ...] = eqx.field(static=True, default=())
+    clocks: tuple[Clock | None, ...] = eqx.field(static=True, default=())
     repeated: tuple[str, ...] = eqx.field(static=True, default=())
     jumping: tuple[tuple[str, int], ...] = eqx.field(static=True, default=())
     states: tuple[str, ...] = eqx.field(static=True, default=())

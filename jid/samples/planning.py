@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jid.formula.expression import Derivative
+from jid.formula.expression import Derivative, shift_of
 from jid.runtime.arrays import NumArray, changed, norm, ratio
 from jid.samples.band import sine_scales
 from jid.samples.channels import Run
@@ -42,9 +42,7 @@ def planned(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleForm:
         apart = _with_repeats(form_of, runs, changed(plan, jumping=jumping))
         if not apart.data.lines[0].usable.any():
             return form
-        # The term of a train of pulses lives on them alone.
-        whole, rest = (np.abs(f.raw[:, : len(f.formula.terms)]).mean(axis=0) for f in (form, apart))
-        return form if _forcings(form) and (rest < whole / 4).any() else apart
+        return form if _forcings(form) and _loses_a_term(apart, form) else apart
 
     def better(apart: SampleForm) -> SampleForm:
         limit = max(CLEARLY_WORSE * _residual(apart, apart.raw), EXPLAINED)
@@ -56,29 +54,35 @@ def planned(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleForm:
     if forcings:
         # When a forcing jumps says nothing of whether it is held between its jumps.
         form = cut_at((*form.plan.jumping, *forcings))
-    return _between_switches(form_of, runs, plan, form)
+    return _between_switches(form_of, runs, form)
 
 
-def _between_switches(
-    form_of: FormOf, runs: Sequence[Run], plan: Plan, form: SampleForm
-) -> SampleForm:
+def _loses_a_term(apart: SampleForm, form: SampleForm) -> bool:
+    """That of a train of pulses lives on them alone."""
+    whole, rest = (np.abs(f.raw[:, : len(f.formula.terms)]).mean(axis=0) for f in (form, apart))
+    return not (rest >= whole / 4).all()
+
+
+def _between_switches(form_of: FormOf, runs: Sequence[Run], form: SampleForm) -> SampleForm:
     """Cut at the switches of the inputs, if a residual then shows that the response's kinks hid.
 
     Where those are far rougher than the noise, they pass for an error that could have left it.
     """
     states, formula = moving_names(form.formula) & form.errors.keys(), form.formula
-    if not form.plan.switched or formula.shifts or formula.homogeneous:
+    parted = tuple(n for n in formula.spelled if shift_of(n).variable in form.plan.switched)
+    if not parted or formula.homogeneous or len(form.data.lines) > 1:
         return form
     calm = {name: np.nanquantile(form.errors[name].noise, _CALM) for name in states}
     if all(form.variances[name] < (CHANCE * calm[name]) ** 2 for name in states):
         return form
-    same = {"jumping": form.plan.jumping, "timings": form.plan.timings}
-    apart = _with_repeats(form_of, runs, changed(plan, parted=form.plan.switched, **same))
-    usable = apart.data.lines[0].usable.any() and np.isfinite(apart.raw).all()
-    if not usable or (apart.weights > 0).sum() < FEWEST * len(formula.terms):
+    apart = form_of(runs, changed(form.plan, parted=parted, scales=None))
+    if SAFETY * apart.data.lines[0].usable.sum() < form.data.lines[0].usable.sum():
+        return form
+    apart.plan = changed(apart.plan, scales=apart.scales)
+    if (apart.weights > 0).sum() < FEWEST * len(formula.terms) or _loses_a_term(apart, form):
         return form
     left = Leftovers.fitted(apart.weights, apart.raw, len(formula.terms))
-    draws = sum(channel_draws(apart, name) for name in apart.errors)
+    draws = np.sum([channel_draws(apart, name) for name in apart.errors], axis=0)
     return apart if left.louder_than(draws).any() else form
 
 

@@ -5,6 +5,7 @@ Between two slips, rounded stamps run at a slightly wrong rate, which any equati
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,8 +22,11 @@ from jid.samples.jumps import jump_steps
 from jid.samples.line import MIN_SAMPLES, line_of
 from jid.solver.margins import CHANCE, ROUNDINGS, SAFETY
 
-# A step of over so many usual ones has lost a tick. Coarse stamps may double a step that has not.
-_LAPSES = (1.7, 2.5)
+# A step of over so many usual ones has lost a tick. Coarse stamps may double a step that has
+# not, and those of a whole packet of samples may be nearly the same.
+_LAPSES = (1.7, 2.5, math.inf)
+# A shorter record with a longer step or two was more likely planned so.
+_LEAST_DOUBTED = 32
 # Differences of this order show a slip, and about one in so many of them is independent.
 _ORDER = 4
 # So many lines stand for a field.
@@ -31,6 +35,13 @@ _ECHOES = np.arange(1, 9)[:, None]
 
 # The axes of a run, and its variables.
 Stamped = tuple[Sequence[NumArray], Mapping[str, NumArray]]
+
+
+class Clock(NamedTuple):
+    """An even one, as `evened` makes it with this `lapse`. Unless it was `shown`, it is a doubt."""
+
+    lapse: float
+    shown: bool
 
 
 def evened(stamps: NumArray, lapse: float) -> NumArray:
@@ -44,23 +55,30 @@ def evened(stamps: NumArray, lapse: float) -> NumArray:
     even = ticks * (centred @ elapsed) / (centred @ centred)
     misses = elapsed - even
     # Steps that really wander stray further from any even clock than they do in one step.
-    scatter = xp.ptp(misses) <= SAFETY * xp.minimum(abs(xp.diff(misses)).max(), usual)
+    limit = usual * (SAFETY if lapse < math.inf else MIN_SAMPLES)
+    scatter = xp.ptp(misses) <= xp.minimum(SAFETY * abs(xp.diff(misses)).max(), limit)
     return xp.where(scatter, even + (stamps[0] + misses.mean()), stamps)
 
 
-def rate_errors(stamps: NumArray, even: NumArray) -> NumArray:
-    """The largest relative error in the rate of an `even` clock, and its standard error.
+def rate_errors(stamps: NumArray, clock: Clock | None) -> NumArray:
+    """The largest relative error in the rate of a `clock`, and its standard error.
 
     The misses weigh about as much along slow cosines as they did along the line.
     """
-    xp, misses = namespace(even), (stamps - even) / (even[-1] - even[0])
+    xp, even = namespace(stamps), evened(stamps, clock.lapse) if clock else stamps
+    misses = (stamps - even) / (even[-1] - even[0])
     echoes = np.cos(np.pi * _ECHOES * np.linspace(0, 1, len(even))) @ misses / len(even)
-    return xp.stack([abs(misses).max(), xp.sqrt(24 * xp.mean(echoes**2))])
+    return xp.stack(
+        [abs(misses).max(), xp.sqrt(24 * xp.mean(echoes**2)) * bool(clock and clock.shown)]
+    )
 
 
-def likeliest_lapse(runs: Sequence[Stamped], axis: int) -> float | None:
-    """That under which known values are smoothest, if they are plainly rougher at their stamps."""
-    gains = np.zeros(len(_LAPSES))
+def even_clock(runs: Sequence[Stamped], axis: int) -> Clock | None:
+    """That under which known values are smoothest, if they are plainly rougher at their stamps.
+
+    Failing that, one that slipped where the stamps have lost a tick, if nothing rules it out.
+    """
+    gains, doubled = np.zeros(len(_LAPSES)), False
     for axes, variables in runs:
         times, eps = axes[axis].astype(float), float(np.finfo(axes[axis].dtype).eps)
         if line_of(times, eps=eps).even:
@@ -70,9 +88,12 @@ def likeliest_lapse(runs: Sequence[Stamped], axis: int) -> float | None:
         for place, lapse in enumerate(_LAPSES):
             even = evened(times, lapse)
             if np.abs(even - tried).max() > ROUNDINGS * eps * np.abs(times).max():
+                doubled |= place == 1 and tried is times and len(times) >= _LEAST_DOUBTED
                 tried, gain = even, sum(_gain(times, even, values) for values in series)
             gains[place] += gain
-    return _LAPSES[gains.argmax()] if gains.max() > CHANCE**2 else None
+    if gains.max() > CHANCE**2:
+        return Clock(_LAPSES[gains.argmax()], shown=True)
+    return Clock(_LAPSES[1], shown=False) if doubled and gains[1] > -(CHANCE**2) else None
 
 
 def _some_lines(field: np.ndarray) -> list[np.ndarray]:

@@ -136,7 +136,7 @@ def _fitted(form: SampleForm, free: Sequence[Timing], blurs: bool) -> SampleForm
     limit = SAFETY * _LONGEST
     start = np.ravel([each[1 : 2 + blurs] for each in free]).clip(-_LONGEST, _LONGEST)
     best = scipy.optimize.least_squares(
-        residuals, start, bounds=(-limit, limit), ftol=1e-3, gtol=None, max_nfev=_MOST_EVALUATIONS
+        residuals, start, bounds=(-limit, limit), ftol=1e-3, gtol=EPS, max_nfev=_MOST_EVALUATIONS
     ).x
     return trial(*best) if abs(best).max() <= _LONGEST else None
 

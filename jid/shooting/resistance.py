@@ -47,8 +47,8 @@ def _without_frozen(
     optimum: Optimum, problem: Problem, left_out: np.ndarray, solve: Solver
 ) -> tuple[Optimum, np.ndarray]:
     """A system may really rest, so those readings go only for a fit that is plainly better."""
-    runs = problem.track.by_run(problem.track.observed)
-    stuck = np.vstack([np.column_stack(list(map(frozen, run.T))) for run in runs])
+    runs, driven = problem.track.by_run(problem.track.observed), bool(problem.field.inputs)
+    stuck = np.vstack([np.column_stack([frozen(x, driven) for x in run.T]) for run in runs])
     if (stuck & ~left_out).any() and optimum.linearised.residual.white < MISFIT:
         with contextlib.suppress(*FAILURES):
             other = solve(problem.without(stuck | left_out))

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from jid.runtime.arrays import ratio
+from jid.samples.line import MIN_SAMPLES
+from jid.samples.stamps import even_clock, rate_errors
 from jid.shooting.levels import fall_in_deviance
 from jid.shooting.likelihood import FAILURES, MultipleShooting
 from jid.shooting.linearisation import Linearisation
@@ -14,6 +16,8 @@ from jid.shooting.optimum import DECISIVE, Optimum, likeliest_shift
 from jid.shooting.problem import Problem
 from jid.shooting.shifts import realigned
 from jid.shooting.spectrum import independent
+from jid.solver.margins import CHANCE
+from jid.solver.nonlinear import Ruling
 
 # As in `cubics`.
 _TIMINGS = {
@@ -56,7 +60,22 @@ def with_best_timing(problem: Problem, solve: Callable[[Problem], Optimum]) -> O
             )
     if moves:
         ruling = ruling.covering(np.max([move for _, move in moves], axis=0))
-    return optimum._replace(ruling=ruling, notes=tuple(dict.fromkeys(notes)))
+    return optimum._replace(
+        ruling=_with_any_rate(optimum, ruling), notes=tuple(dict.fromkeys(notes))
+    )
+
+
+def _with_any_rate(optimum: Optimum, ruling: Ruling) -> Ruling:
+    """If the times are those of an even clock, but rounded, they run at a slightly wrong rate."""
+    best, runs = optimum.best, [([x.times], x.series) for x in optimum.problem.recordings]
+    runs = [run for run in runs if len(run[0][0]) >= MIN_SAMPLES and np.diff(run[0][0]).all()]
+    if optimum.problem.literal or not (clock := even_clock(runs, 0)):
+        return ruling
+    rate = 1 + CHANCE * max(float(rate_errors(times, clock)[0]) for (times,), _ in runs)
+    with contextlib.suppress(*FAILURES):
+        other = best.under(best.track._replace(times=rate * best.track.times))
+        return ruling.covering(abs(other.point - best.point))
+    return ruling.without_bounds()
 
 
 def gain_by(fit: MultipleShooting, other: MultipleShooting) -> float:

@@ -39,6 +39,22 @@ def test_times_that_are_right_stay(times):
     np.testing.assert_allclose(coefficients(fit)[:, 0], TRUTH, rtol=1e-9)
 
 
+def test_samples_that_were_stamped_in_packets():
+    stamps = T[3::4].repeat(4) + 1e-5 * (np.arange(len(T)) % 4)
+    fit = jid.identify(jid.Samples({"t": stamps}, {"x": growth(T)}), FORMULA)
+    assert (abs(coefficients(fit)[:, 0] - TRUTH) < np.minimum(bounds(fit)[:, 0], 1e-4)).all()
+
+
+def test_one_slip_that_may_be_a_lost_row_is_covered_by_both_fits():
+    t = 0.25 * np.arange(40) * 1.024
+    x = growth(1.2 * t) + 5e-4 * np.random.default_rng(0).normal(size=len(t))
+    data = jid.Samples({"t": np.floor(4 * t + 0.2) / 4}, {"x": x})
+    weak = jid.identify(data, FORMULA)
+    for fit in (weak, jid.refine(weak, data)):
+        assert (abs(coefficients(fit)[:, 0] - 1.2 * TRUTH) < bounds(fit)[:, 0]).all()
+        assert (bounds(fit)[:, 0] < 0.3 * abs(TRUTH)).all()
+
+
 def test_a_field_whose_coordinates_were_printed_with_two_decimals():
     x, t = np.linspace(0, 2 * np.pi, 128), np.linspace(0, 2, 60)
     u = sum(np.exp(-0.1 * k**2 * t) * np.sin(k * x[:, None] + k) for k in (1, 2, 4))

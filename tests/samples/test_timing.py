@@ -6,7 +6,7 @@ import pytest
 from helpers import bounds, coefficients, predator_prey, samples
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.integrate import odeint, solve_ivp
+from scipy.integrate import solve_ivp
 from scipy.signal import lfilter
 
 import jid
@@ -123,19 +123,14 @@ def test_traced_code_covers_a_lag_too():
     assert found.certificate.certified
 
 
-@pytest.mark.parametrize("size", [0.0, 0.003, 0.03])
-def test_the_kinks_of_a_precise_step_response_hide_no_missing_term(size):
-    t, x = np.linspace(0, 30, 301), [0.0]
-    u = np.repeat([1.0, 1.6, 0.7, 1.3, 0.9, 1.8, 0.6, 1.1], 38)[: len(t)]
-    for level in u[:-1]:
-        x.append(
-            odeint(lambda y, _, u=level: u - 0.3 * y + size * y**2, x[-1], t[:2], rtol=1e-11).item(
-                1
-            )
-        )
-    data = jid.Samples(
-        {"t": t}, {"x": x + 1e-6 * np.random.default_rng(0).normal(size=len(t)), "u": u}
-    )
-    (equation,) = jid.identify(data, "dt(x) ~ 1 + x + u").equations
-    assert (abs(equation.coefficients - [0, -0.3, 1]) <= equation.error_bounds).all()
+@pytest.mark.parametrize("size", [0.0, 1e-4])
+@pytest.mark.parametrize("delay", [0, 5])
+def test_the_kinks_of_a_precise_step_response_hide_no_missing_term(size, delay):
+    t, x, u = 0.1 * np.arange(304), [10.0], np.repeat([1.0, 2.0] * 4, 38)
+    for level in np.r_[np.ones(delay), u][: len(t) - 1]:
+        step = solve_ivp(lambda _, y, u=level: u - 0.1 * y - size * y**2, t[:2], x[-1:], rtol=1e-11)
+        x.append(step.y[0, -1])
+    data = jid.Samples({"t": t}, {"x": x + 1e-6 * white(len(t)), "u": u})
+    (equation,) = jid.identify(data, f"dt(x) ~ 1 + x + u(t - {delay / 10})").equations
+    assert (abs(equation.coefficients - [0, -0.1, 1]) <= equation.error_bounds).all()
     assert size or equation.status == "certified"

@@ -55,8 +55,7 @@ def selects_the_true_terms(kind, index):
 
 
 def a_real_rest_is_kept():
-    u, x = np.heaviside(T - 2, 1), 2 - 2 * np.exp(-0.3 * (T - 2).clip(min=0))
-    fit = jid.identify(jid.Samples({"t": T}, {"x": x, "u": u}), "dt(x) ~ x + u")
+    fit = jid.identify(samples(T, [(1 - T / 7).clip(min=0) ** 2], "h"), "dt(h) ~ sqrt(h)")
     return fit.certified and not fit.outliers
 
 

@@ -23,7 +23,7 @@ from jid.runtime.devices import one_blas_thread
 from jid.runtime.progress import progress_bar
 from jid.runtime.serial import serially
 from jid.samples.line import MIN_SAMPLES
-from jid.samples.outliers import frozen, tamed
+from jid.samples.outliers import tamed
 from jid.samples.samples import Samples
 from jid.samples.switching import is_switched
 from jid.shooting.track import Recording
@@ -50,8 +50,7 @@ def discover(
 ) -> Fit:
     """The `notes` go first in its advice."""
     inputs = list(options["inputs"])
-    freezing = [name for name in outputs if not (inputs and _may_rest(runs, name))]
-    cleaned, outliers = tamed(runs, outputs, freezing)
+    cleaned, outliers = tamed(runs, outputs, outputs, bool(inputs))
     recordings = _recordings(cleaned, outputs, inputs)
     with (
         serially(),
@@ -90,12 +89,6 @@ def discover(
         warnings.warn(text, RuntimeWarning, stacklevel=4)
     advice = [*notes, *_advice(equations, weak, ranking, noise_alone)]
     return Fit(equations, lambda: advice, outliers=outliers, ranking=ranking)
-
-
-def _may_rest(runs: Sequence[Samples], name: str) -> bool:
-    """Whether an output is frozen where a driven system may really be: at its start or a limit."""
-    series = (np.atleast_1d(run.variables[name]) for run in runs)
-    return any(np.isin(x[frozen(x)], [x[0], np.nanmin(x), np.nanmax(x)]).any() for x in series)
 
 
 def _recordings(
