@@ -64,7 +64,7 @@ def on_random_systems(mixed: int, each: int, selected: int, refined: int, seed: 
         found = list(itertools.chain(*pool.imap(of_kind, jobs)))
     weak = [o for o in found if o.route == "identify"]
     rows = [_row(kind, [o for o in weak if o.kind == kind]) for kind in error_kinds.KINDS]
-    later = (*error_kinds.TIMINGS, *error_kinds.OTHERS)
+    later = (*error_kinds.TIMINGS, *error_kinds.OTHERS, *error_kinds.LOGGED)
     rows.append(_row("mixed to fields", [o for o in weak if o.kind not in later]))
     rows += [_row(f"all, {r}", [o for o in found if o.route == r]) for r in ROUTES]
     plain = [o for o in found if o.kind in ("white", "correlated", "pink", "counts")]

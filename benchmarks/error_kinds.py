@@ -26,10 +26,12 @@ TIMINGS = (
     "feedthrough",
 )
 OTHERS = ("running total", "short", "broadband")
-KINDS = ("mixed", *SERIES, *FIELDS, *TIMINGS, *OTHERS)
+LOGGED = ("rounded stamps", "saturated", "missing term, steps", "missing term, ramps")
+KINDS = ("mixed", *SERIES, *FIELDS, *TIMINGS, *OTHERS, *LOGGED)
 # Steps of the simulation to one of the samples.
 _FINE = 4
-_DRIVEN = ("noisy input", "held input")
+_STEPS, _RAMPS = LOGGED[2:]
+_DRIVEN = ("noisy input", "held input", _STEPS, _RAMPS)
 
 
 class Case(NamedTuple):
@@ -59,7 +61,7 @@ def attempt(kind: str, seed: int, index: int) -> Case | None:
             return _field(kind, random)
         if kind == "broadband":
             return _broadband(random)
-        return (_series if kind in SERIES else _mistimed)(kind, random)
+        return (_series if kind in (*SERIES, *LOGGED) else _mistimed)(kind, random)
 
 
 def from_mixed(case: random_systems.Case) -> Case:
@@ -81,16 +83,22 @@ def _series(kind: str, random: np.random.Generator) -> Case | None:
     if kind == "fixed steps" and not truth[powers.sum(axis=1) > 1].any():
         return None
     extra, size = np.bincount(random.integers(states, size=degree + 1), minlength=states), 0.0
-    if kind == "missing term":
+    if kind.startswith("missing term"):
         size = random.choice([-1, 1]) * 10 ** random.uniform(-3.5, -1)
 
+    levels = random.normal(size=random.choice([3, 5, 9])) if kind in LOGGED else np.zeros(0)
+
     def drive(t):
+        if kind == _STEPS:
+            return levels[np.arange(len(t)) * len(levels) // len(t)]
+        if kind == _RAMPS:
+            return np.interp(t, np.linspace(0, times[-1], len(levels)), levels)
         return 0.4 * np.sin(np.multiply.outer(t, rates) + phases).sum(axis=-1)
 
     def field(y, push):
         return np.prod(y**powers, axis=1) @ truth + push + size * np.prod(y**extra)
 
-    if kind in ("held input", "disturbance", "fixed steps"):
+    if kind in ("held input", "disturbance", "fixed steps", _STEPS):
         kicks = noise * random.normal(size=(len(times), states)) / np.sqrt(times[1])
         pushes = kicks if kind == "disturbance" else np.outer(drive(times), gains)
         clean = stepped(field, start, times[1], pushes)
@@ -118,11 +126,10 @@ def _series(kind: str, random: np.random.Generator) -> Case | None:
         kind == "held input" and random.random() < 0.5
     ):
         noise = 0.0
-    if kind == "missing term":
+    if kind.startswith("missing term"):
         # The term leaves from three to a hundred times the residual that the noise does.
-        noise = _equal_noise(clean, powers, size, extra, times) / np.exp(
-            random.uniform(*np.log([3, 100]))
-        )
+        noise = _equal_noise(clean, powers, size, extra, times, drive(times) * gains.any())
+        noise /= np.exp(random.uniform(*np.log([3, 100])))
         if not 1e-7 < noise < 0.03:
             return None
     measured, options = _spoiled(kind, clean, noise * spread, random), {}
@@ -140,6 +147,9 @@ def _series(kind: str, random: np.random.Generator) -> Case | None:
         formula, truth = f"{formula} + u", np.r_[truth, gains[None]]
         options = {"inputs": ["u"]} if kind == "held input" else {}
     settings = {"samples": len(times), "noise": float(noise), "terms": len(truth), "end": times[-1]}
+    if kind == "rounded stamps":
+        unit = times[1] / np.exp(random.uniform(0, np.log(30)))
+        times = unit * np.floor(times / unit + random.random())
     return Case(kind, {"t": times}, variables, formula, truth, options, settings)
 
 
@@ -235,11 +245,11 @@ def stepped(field, start: np.ndarray, step: float, pushes: np.ndarray) -> np.nda
     return np.array(path).T
 
 
-def _equal_noise(clean, powers, size, extra, times) -> float:
+def _equal_noise(clean, powers, size, extra, times, u) -> float:
     """The relative noise that leaves as much residual as the term, under the paper's 50 sines."""
     k = np.arange(1, 51)[:, None] * np.pi / times[-1]
     sines = np.sin(k * times)
-    G = sines @ np.prod(clean.T[:, None] ** powers, axis=2)
+    G = sines @ np.c_[np.prod(clean.T[:, None] ** powers, axis=2), u]
     term = size * sines @ np.prod(clean.T**extra, axis=1)
     left = term - G @ np.linalg.lstsq(G, term)[0]
     return np.linalg.norm(left) / (clean.std(axis=1).max() * np.sqrt(len(times) / 2 * np.sum(k**2)))
@@ -279,6 +289,8 @@ def _spoiled(kind: str, clean: np.ndarray, sizes: np.ndarray, random) -> np.ndar
         return step * np.round((noisy if random.random() < 0.5 else clean) / step)
     if kind == "outliers":
         return noisy + 20 * sizes * white * (random.random(clean.shape) < 0.005)
+    if kind == "saturated":
+        return np.minimum(noisy, np.quantile(noisy, random.uniform(0.7, 0.98), 1, keepdims=True))
     if kind == "gaps":
         lost = (random.random(clean.shape) < 0.05) | (np.abs(progress - random.random()) < 0.05)
         return np.where(lost, np.nan, noisy)

@@ -156,13 +156,14 @@ def roughness(
     eps: NumArray,
     stated: NumArray,
     state: NumArray,
+    forcing: NumArray,
     thin: Sequence[int],
 ) -> Roughness:
     """The error of `values` that were stored to a relative `eps`; `stated` may be zero.
 
     Being local, the noise estimate follows noise that grows with the signal, outliers, jumps and
     stretches that are sampled too coarsely. It is of every `thin`-th sample along each axis, and is
-    NaN where the values are.
+    NaN where the values are. A `state` is differentiated, and a `forcing` drives one.
     """
     xp = namespace(values)
     kept = tuple(slice(step // 2, None, step) for step in thin)
@@ -179,10 +180,11 @@ def roughness(
         local.append(xp.moveaxis(near[..., kept[axis]], -1, axis))
         inner.append(typical)
         samples = differences.line.usable.sum()
-        found = _unwhite(*differences.by_stride(lines, differences.inside), samples, typical)
+        given = samples, typical, forcing
+        found = _unwhite(*differences.by_stride(lines, differences.inside), *given)
         if differences.calm is not None:
             # The kinks that switches put into a response would pass for strongly coloured noise.
-            calm = _unwhite(*differences.by_stride(lines, differences.calm), samples, typical)
+            calm = _unwhite(*differences.by_stride(lines, differences.calm), *given)
             found = xp.concatenate([calm[:1], found[1:]])
         unwhite.append(found)
     harm, ripple, filtered, *squares = xp.stack(unwhite).T
@@ -230,7 +232,12 @@ def smoothed(values: NumArray, reach: int, known: NumArray | None = None) -> Num
 
 
 def _unwhite(
-    sizes: NumArray, typical: NumArray, counts: NumArray, samples: NumArray, white: NumArray
+    sizes: NumArray,
+    typical: NumArray,
+    counts: NumArray,
+    samples: NumArray,
+    white: NumArray,
+    forcing: NumArray,
 ) -> NumArray:
     """What the sizes by stride show besides the `white` noise and the signal.
 
@@ -246,9 +253,11 @@ def _unwhite(
     growth = sizes[1:] / sizes[:-1]
     gentle, level = growth <= RIPPLE_GROWTH, growth < SHELF_GROWTH
     even = ((sizes > LARGEST_SHELF).cumsum() == 0) & (sizes < ALIKE * typical)
+    # A forcing's corners seem even once every stencil spans one, and they are no integrator's.
+    even &= xp.logical_not(forcing) | ((~even).cumsum() == 0)
     later, sizes = (~gentle).cumsum() > 0, xp.nan_to_num(sizes)
     small = sizes[1:] <= LARGEST_RIPPLE
-    ripple = beyond((sizes[:-1] * ~later * small).max(), SAFETY * sizes[0])
+    ripple = xp.where(forcing, 0.0, beyond((sizes[:-1] * ~later * small).max(), SAFETY * sizes[0]))
     filtered = sizes[1:] * (gentle & later & even[1:] & even[:-1])
     added = (sizes[:-1] ** 2 - sizes[0] ** 2) * (level & even[:-1])
     added *= samples >= FEWEST * ORDER * strides

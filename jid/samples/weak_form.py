@@ -88,7 +88,8 @@ class SampleForm:
                 known = known if data.holes is None else known & ~data.holes
                 values = xp.where(known, values, np.nan)
             axes = [self._differences(line)] if line else shared
-            return roughness(values, axes, eps, stated, state, self.thin)
+            forcing = xp.logical_not(state) & (len(data.lines) == 1 and bool(states))
+            return roughness(values, axes, eps, stated, state, forcing, self.thin)
 
         found = each(
             of, {name: (*channel[:4], name in states) for name, channel in channels.items()}

@@ -134,3 +134,17 @@ def test_the_kinks_of_a_precise_step_response_hide_no_missing_term(size, delay):
     (equation,) = jid.identify(data, f"dt(x) ~ 1 + x + u(t - {delay / 10})").equations
     assert (abs(equation.coefficients - [0, -0.1, 1]) <= equation.error_bounds).all()
     assert size or equation.status == "certified"
+
+
+def test_the_corners_of_an_inputs_ramps_are_no_correlated_noise():
+    t, knots = np.linspace(0, 30, 1001), (np.linspace(0, 30, 5), [0.0, 2.0, 0.5, 3.0, 1.0])
+    run = solve_ivp(
+        lambda t, x: np.interp(t, *knots) - 0.5 * x - 0.1 * x**2,
+        (0, 30),
+        [0.0],
+        t_eval=t,
+        rtol=1e-9,
+    )
+    data = jid.Samples({"t": t}, {"x": run.y[0] + 1e-3 * white(len(t)), "u": np.interp(t, *knots)})
+    assert jid.identify(data, "dt(x) ~ 1 + x + x^2 + u").certified
+    assert jid.identify(data, "dt(x) ~ 1 + x + u").status == "misfit"
