@@ -19,7 +19,7 @@ from jid.samples.jumps import jump_times
 from jid.samples.line import Line, cut, is_unbroken, line_of, long_enough
 from jid.samples.plan import Plan
 from jid.samples.stamps import evened, rate_errors
-from jid.samples.switching import without_repeats
+from jid.samples.switching import corners, without_repeats
 from jid.samples.tables import unmoved
 
 # Tables are constants of the compiled program. These are the entries in one, and for each sample.
@@ -204,8 +204,8 @@ def _of_series(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
     starts = (jump_times(times, labels, values[name], order) for name, order in plan.jumping)
     labels = labels + sum(xp.cumsum(after == after) for after in starts)
     for variable, _, by in map(shift_of, plan.parted):
-        held = values[variable][_places(axes, by, eps)[0].clip(min=0)]
-        labels = labels + xp.cumsum(abs(xp.diff(held, prepend=np.nan)) > 0)
+        late = values[variable][_places(axes, by, eps)[0].clip(min=0)]
+        labels = labels + xp.cumsum(corners(*stop_gradient((times, late))))
     clocks: dict[str, Line] = {}
     readings: dict[str, Reading] = {}
     if regular:

@@ -68,7 +68,7 @@ class Plan(eqx.Module):
         jumping: The series that may jump, each with the order of its highest derivative, or 1.
         states: Variables that have an equation elsewhere, and so are no inputs of this one.
         switched: The inputs that rest between jumps. They may jump anywhere in a step if `midway`.
-        parted: The spellings of the switched inputs at whose jumps the record is cut.
+        parted: The spellings of the inputs at whose corners the record is cut.
         timings: Those of the channels that are early or late.
         quiet: The share of some channels' roughness that can be noise.
         smoothing: The cell size for each inner derivative of noisy values.

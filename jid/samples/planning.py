@@ -1,18 +1,18 @@
 """The choices that need known values: repeats, jumps, timings, and smoothing."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jid.formula.expression import Derivative, shift_of
+from jid.formula.expression import Derivative
 from jid.runtime.arrays import NumArray, changed, norm, ratio
 from jid.samples.band import sine_scales
 from jid.samples.channels import Run
 from jid.samples.draws import inner_derivatives
-from jid.samples.hindsight import Leftovers
 from jid.samples.jumps import differentiated, jump_steps
-from jid.samples.noise import channel_draws
+from jid.samples.kinks import between_corners, cornered, loses_a_term
 from jid.samples.plan import Plan
 from jid.samples.quadrature import QUADRATURES
 from jid.samples.scales import bulk_lag, moving_names, pace, spline_scales
@@ -20,7 +20,7 @@ from jid.samples.smoothing import FINEST_STRIDE, smoothing_stride
 from jid.samples.switching import is_rounded, is_staircase, is_switched
 from jid.samples.timing import timed
 from jid.samples.weak_form import SampleForm
-from jid.solver.margins import CHANCE, CLEARLY_WORSE, EXPLAINED, FEWEST, LOST, SAFETY
+from jid.solver.margins import CLEARLY_WORSE, EXPLAINED, FEWEST, LOST, SAFETY
 
 FormOf = Callable[[Sequence[Run], Plan], SampleForm]
 Jumping = tuple[tuple[str, int], ...]
@@ -29,8 +29,6 @@ Jumping = tuple[tuple[str, int], ...]
 _SWAMPED = 0.3
 # With so many levels, a converter's rounding is noise like any other.
 _FINE_LEVELS = 100
-# At least this share of a response lies far from its kinks.
-_CALM = 0.1
 
 
 def planned(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleForm:
@@ -42,7 +40,7 @@ def planned(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleForm:
         apart = _with_repeats(form_of, runs, changed(plan, jumping=jumping))
         if not apart.data.lines[0].usable.any():
             return form
-        return form if _forcings(form) and _loses_a_term(apart, form) else apart
+        return form if _forcings(form) and loses_a_term(apart, form) else apart
 
     def better(apart: SampleForm) -> SampleForm:
         limit = max(CLEARLY_WORSE * _residual(apart, apart.raw), EXPLAINED)
@@ -54,36 +52,7 @@ def planned(form_of: FormOf, runs: Sequence[Run], plan: Plan) -> SampleForm:
     if forcings:
         # When a forcing jumps says nothing of whether it is held between its jumps.
         form = cut_at((*form.plan.jumping, *forcings))
-    return _between_switches(form_of, runs, form)
-
-
-def _loses_a_term(apart: SampleForm, form: SampleForm) -> bool:
-    """That of a train of pulses lives on them alone."""
-    whole, rest = (np.abs(f.raw[:, : len(f.formula.terms)]).mean(axis=0) for f in (form, apart))
-    return not (rest >= whole / 4).all()
-
-
-def _between_switches(form_of: FormOf, runs: Sequence[Run], form: SampleForm) -> SampleForm:
-    """Cut at the switches of the inputs, if a residual then shows that the response's kinks hid.
-
-    Where those are far rougher than the noise, they pass for an error that could have left it.
-    """
-    states, formula = moving_names(form.formula) & form.errors.keys(), form.formula
-    parted = tuple(n for n in formula.spelled if shift_of(n).variable in form.plan.switched)
-    if not parted or formula.homogeneous or len(form.data.lines) > 1:
-        return form
-    calm = {name: np.nanquantile(form.errors[name].noise, _CALM) for name in states}
-    if all(form.variances[name] < (CHANCE * calm[name]) ** 2 for name in states):
-        return form
-    apart = form_of(runs, changed(form.plan, parted=parted, scales=None))
-    if SAFETY * apart.data.lines[0].usable.sum() < form.data.lines[0].usable.sum():
-        return form
-    apart.plan = changed(apart.plan, scales=apart.scales)
-    if (apart.weights > 0).sum() < FEWEST * len(formula.terms) or _loses_a_term(apart, form):
-        return form
-    left = Leftovers.fitted(apart.weights, apart.raw, len(formula.terms))
-    draws = np.sum([channel_draws(apart, name) for name in apart.errors], axis=0)
-    return apart if left.louder_than(draws).any() else form
+    return between_corners(form, functools.partial(form_of, runs))
 
 
 def _jumping(form: SampleForm) -> tuple[Jumping, Jumping]:
@@ -146,14 +115,14 @@ def lowest_sines(form: SampleForm) -> NumArray:
 
 
 def needs_splines(form: SampleForm) -> bool:
-    """Whether a known series has a switch, a jump, repeats, a lag or a noisy derivative."""
+    """Whether a known series has switches, jumps, corners, repeats, a lag or a noisy slope."""
     stepwise = (
         (is_staircase(values) and not _has_fine_levels(values))
         or is_switched(values, name in form.inputs)
         for name, values in form.data.values.items()
     )
     return any(stepwise) or bool(
-        any(_jumping(form)) or _smoothing(form) or timed(form).plan.timings
+        any(_jumping(form)) or cornered(form) or _smoothing(form) or timed(form).plan.timings
     )
 
 

@@ -1,8 +1,9 @@
-"""Series that are constant from one jump to the next: switched inputs, and slow sensors."""
+"""Series that are constant, or straight, between sudden changes: set inputs, and slow sensors."""
 
 import numpy as np
 
-from jid.runtime.arrays import NumArray, SameArray, mean_where, namespace
+from jid.runtime.arrays import NumArray, SameArray, mean_where, namespace, quantile_where, ratio
+from jid.samples.jumps import SINGLE
 
 _MOST_MOVING = 0.6
 # A quantised sensor also holds its value, but moves by steps far smaller than its range.
@@ -10,6 +11,7 @@ _MOST_JUMPS_IN_RANGE = 12.0
 # Fourth differences have 35 times the power of first ones in white noise, and little if smooth.
 _ROUGH = 15.0
 _LEAST_STAIRS, _MOSTLY = 8, 0.8
+_SHARP = 10.0
 
 
 def is_switched(values: NumArray, declared: bool = False) -> bool:
@@ -41,6 +43,14 @@ def is_rounded(values: NumArray) -> NumArray:
     sizes = xp.abs(_changes(xp.atleast_1d(values))[0])
     smallest = xp.where(sizes > 0, sizes, np.inf).min()
     return mean_where(sizes < 1.01 * smallest, sizes > 0) >= _MOSTLY
+
+
+def corners(times: NumArray, values: NumArray) -> NumArray:
+    """Where an input switches or turns: its slope changes far more than it mostly does."""
+    xp, steps = namespace(times, values), namespace(times).diff(times)
+    turns = xp.nan_to_num(abs(xp.diff(ratio(xp.diff(values), steps))))
+    least = SINGLE * xp.nanmax(abs(values)) / abs(steps).mean()
+    return xp.pad(turns > _SHARP * quantile_where(turns, turns == turns, _MOSTLY) + least, 1)
 
 
 def without_repeats(values: SameArray) -> SameArray:

@@ -29,11 +29,16 @@ def assert_right(fit, truth, within):
     assert (errors <= within * np.abs(truth).max()).all()
 
 
-@pytest.mark.parametrize("kind", [k for k in error_kinds.KINDS if k != "missing term"])
+@pytest.mark.parametrize("kind", [k for k in error_kinds.KINDS if "missing term" not in k])
 def test_bounds_hold_and_are_of_use_under_each_kind_of_error(kind):
     found = sliced(kind, 10)
     assert max(outcome.share for outcome in found) <= 1
     assert any(outcome.useful for outcome in found)
+
+
+@pytest.mark.parametrize("kind", ["missing term, steps", "missing term, ramps"])
+def test_a_missing_term_does_not_hide_behind_the_corners_of_an_input(kind):
+    assert max(outcome.share for outcome in sliced(kind, 12)) <= 1
 
 
 def test_a_missing_term_that_leaves_a_trace_is_caught_or_covered():
