@@ -11,16 +11,15 @@ from typing import NamedTuple
 
 import equinox as eqx
 import numpy as np
-from scipy.ndimage import maximum_filter1d, minimum_filter1d
+from scipy.ndimage import maximum_filter1d
 from scipy.special import ndtri, stdtrit
 
 from jid.runtime.arrays import EPS, real_array
-from jid.samples.jumps import SINGLE
+from jid.samples.frozen import frozen
 from jid.samples.samples import Samples
-from jid.solver.margins import SAFETY
 
 # The chance that noise alone makes some sample of a series wild.
-_FALSE_ALARM, _OFTEN = 1e-3, 10
+_FALSE_ALARM = 1e-3
 # The usual difference is a low quantile in each block of so many, since each wild sample spoils
 # several. It is then known as well as an RMS of that share of them.
 _BLOCK, _QUANTILE = 48, 1 / 3
@@ -66,51 +65,6 @@ def wild(times: np.ndarray, values: np.ndarray, parts: int = 1) -> np.ndarray:
         rest = known[~found[known]]
         found[rest] = _standing_out(clock[rest], values[rest], rounding, parts)
     return found & (found.sum() <= _LARGEST_SHARE * len(known))
-
-
-def frozen(values: np.ndarray, driven: bool = False) -> np.ndarray:
-    """Where a series stops short and repeats one value, as a sensor does that saturates or hangs.
-
-    A series that is merely rounded comes to rest a level at a time. A `driven` one may rest at its
-    first value until an input moves it.
-    """
-    found, places = np.zeros(len(values), bool), np.flatnonzero(~np.isnan(values))
-    known = values[places]
-    firsts = np.flatnonzero(np.diff(known, prepend=np.nan) != 0)
-    if not _BLOCK <= len(firsts) < len(known):
-        return found
-    lengths, levels = np.diff(firsts, append=len(known)), known[firsts]
-    apart = _levels_apart(levels)
-
-    def moved(reach: np.ndarray | int) -> np.ndarray:
-        """The levels by which it surely moves within so many samples of each rest."""
-        beside = known.take([firsts - reach, firsts + lengths - 1 + reach], mode="clip")
-        return np.asarray(abs(beside - levels).max(axis=0) / apart - SAFETY)
-
-    # Rounding repeats a value by chance about once in so many levels as the series is moving by.
-    chance = moved(1).clip(min=1.0) ** (1.0 - lengths)
-    # One repeat proves little, but far more of them than chance would give do.
-    many = np.mean(chance < _FALSE_ALARM) > _OFTEN * _FALSE_ALARM and np.median(lengths) == 1
-    held = chance < _FALSE_ALARM / (1 if many else len(known))
-    # Near a smooth peak, a quarter of its time at the top takes it a level or two away.
-    held |= (lengths > _OFTEN) & (moved(lengths // 4) > _OFTEN / SAFETY)
-    held &= ~(driven & (levels == levels[0]))
-    found[places] = held.repeat(lengths)
-    # Where a few lost readings were filled with the last, that one is sound.
-    found[places[firsts[lengths <= _LONGEST_BURST]]] = False
-    # Near a limit, noise brings the readings to it and away again.
-    limits = np.intersect1d(levels[held & (lengths > _LONGEST_BURST)], [levels.min(), levels.max()])
-    found |= np.isin(values, limits)
-    return found & (2 * found.sum() <= len(known))
-
-
-def _levels_apart(values: np.ndarray) -> np.ndarray:
-    """The rounding of each, to a number of decimals or of digits, as its finest moves tell it."""
-    moves = abs(np.diff(values))
-    moves = np.array([moves, abs(np.diff(moves, prepend=0.0))])
-    moves = np.where(moves > SINGLE * abs(values).max(), moves, np.inf).min(axis=0)
-    decades = 10 ** np.ceil(np.log10(abs(values) + SINGLE * abs(values).max()) - 2 * SINGLE)
-    return np.maximum(moves.min(), decades * np.min(moves / minimum_filter1d(decades, 3)[:-1]))
 
 
 def tamed(

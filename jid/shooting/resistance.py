@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jid.samples.outliers import Outlier, frozen, wild
+from jid.samples.frozen import frozen
+from jid.samples.outliers import Outlier, wild
 from jid.shooting.deletion import nearby_noise, outlier_level
 from jid.shooting.likelihood import FAILURES, MultipleShooting
 from jid.shooting.optimum import DECISIVE, Optimum

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jid
-from jid.samples.outliers import frozen
+from jid.samples.frozen import frozen
 
 T = np.linspace(0, 20, 400)
 CLEAN = np.exp(-0.1 * T) * np.cos(np.sqrt(3.99) * T)
