@@ -14,13 +14,15 @@ _FEWEST_CHANGES = 48
 _BRIEF, _LONG = 3, 10
 # A quarter of its time at the top takes a smooth peak a level or two away, and never so many.
 _STEEP = 5
+# In twice the time, a series that does not slow down moves less than so many times as far.
+_SLOWING = 3
 
 
 def frozen(values: np.ndarray, driven: bool = False) -> np.ndarray:
     """Where a series stops short and repeats one value. NaN is none of those.
 
-    A series that is merely rounded comes to rest a level at a time. A `driven` one may rest at its
-    first value until an input moves it.
+    A series that is merely rounded comes to rest a level at a time. A `driven` one may leave a
+    rest as abruptly as it likes, and may begin at one.
     """
     found, places = np.zeros(len(values), bool), np.flatnonzero(~np.isnan(values))
     known = values[places]
@@ -31,16 +33,18 @@ def frozen(values: np.ndarray, driven: bool = False) -> np.ndarray:
     apart = _levels_apart(levels)
 
     def moved(reach: np.ndarray | int) -> np.ndarray:
-        """The levels by which it surely moves within so many samples of each rest."""
-        beside = known.take([firsts - reach, firsts + lengths - 1 + reach], mode="clip")
-        return np.asarray(abs(beside - levels).max(axis=0) / apart - SAFETY)
+        """The levels by which it surely moves within so many samples before and after each rest."""
+        places = [firsts - reach, firsts + lengths - 1 + reach][: 1 if driven else 2]
+        return np.asarray(abs(known.take(places, mode="clip") - levels) / apart - SAFETY)
 
     # Rounding repeats a value by chance about once in so many levels as the series is moving by.
-    chance = moved(1).clip(min=1.0) ** (1.0 - lengths)
+    chance = moved(1).max(axis=0).clip(min=1.0) ** (1.0 - lengths)
     # One repeat proves little, but far more of them than chance would give do.
     many = np.mean(chance < _FALSE_ALARM) > _MANY and np.median(lengths) == 1
     held = chance < _FALSE_ALARM / (1 if many else len(known))
-    held |= (lengths > _LONG) & (moved(lengths // 4) > _STEEP)
+    # A series that settles was much faster further away.
+    near, far = moved(lengths // 4), moved(lengths // 2)
+    held |= (lengths > _LONG) & ((near > _STEEP) & (far < _SLOWING * near)).any(axis=0)
     held &= ~(driven & (levels == levels[0]))
     found[places] = held.repeat(lengths)
     # Where a few lost readings were filled with the last, that one is sound.

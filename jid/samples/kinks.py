@@ -21,6 +21,8 @@ from jid.solver.margins import CHANCE, FEWEST, SAFETY
 
 # At least this share of a response lies far from its kinks.
 _CALM = 0.1
+# An integrator that leaves less roughness than this has followed the corners closely.
+_TIGHT = 1e-7
 
 
 def loses_a_term(apart: SampleForm, form: SampleForm) -> bool:
@@ -38,9 +40,8 @@ def cornered(form: SampleForm) -> tuple[str, ...]:
     def is_kinked(name: str) -> bool:
         errors = form.errors[name]
         # The samples beside a switch are already spared when correlated noise is looked for.
-        if errors.ripple > 0 or (errors.correlated > 0 and not form.plan.switched):
-            return True
-        return bool(form.variances[name] > (CHANCE * np.nanquantile(errors.noise, _CALM)) ** 2)
+        correlated = errors.correlated > 0 and not form.plan.switched
+        return bool(errors.ripple > 0 or correlated or _is_uneven(form, name))
 
     forcings = [name for name in forcings_of(form) if shift_of(name).variable not in states]
     if not forcings or not any(map(is_kinked, states)):
@@ -60,6 +61,21 @@ def between_corners(form: SampleForm, under: Callable[[Plan], SampleForm]) -> Sa
     apart.plan = changed(apart.plan, scales=apart.scales)
     if (apart.weights > 0).sum() < FEWEST * len(formula.terms) or loses_a_term(apart, form):
         return form
+    if any(_has_other_errors(apart, name) for name in moving_names(formula) & apart.errors.keys()):
+        return form
     left = Leftovers.fitted(apart.weights, apart.raw, len(formula.terms))
     draws = np.sum([channel_draws(apart, name) for name in apart.errors], axis=0)
     return apart if left.louder_than(draws).any() else form
+
+
+def _is_uneven(form: SampleForm, name: str) -> bool:
+    calm = np.nanquantile(form.errors[name].noise, _CALM)
+    return bool(form.variances[name] > (CHANCE * calm) ** 2)
+
+
+def _has_other_errors(form: SampleForm, name: str) -> bool:
+    """Those of a loose integrator, or of rounding at a rest, leave more residual than white noise."""
+    values, errors = form.data.values[name], form.errors[name]
+    rests = (np.diff(values) == 0) & (values[1:] != values[0])
+    loose = max(errors.ripple, errors.white * _is_uneven(form, name)) > _TIGHT
+    return bool(loose or rests.mean() > _CALM)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.signal import lfilter
 
 import jid
 from jid.samples.frozen import frozen
@@ -44,6 +45,15 @@ def test_a_camera_that_saturates_and_has_a_dead_pixel():
         jid.Samples({"x": x, "t": t}, {"u": u}), "dt(u) ~ dx(u, 2)"
     ).equations
     assert abs(equation.coefficients - 0.1) < min(equation.error_bounds, 5e-4)
+
+
+@pytest.mark.parametrize("pole", [0.5, 0.8])
+def test_a_rounded_step_response_that_settles_is_neither_frozen_nor_a_misfit(pole):
+    u = np.repeat(np.random.default_rng(0).uniform(-1, 1, 20), 40)
+    x = lfilter([0, 1 - pole], [1, -pole], u).round(2)
+    assert not frozen(x, driven=True).any()
+    data = jid.Samples({"t": np.arange(800.0)}, {"x": x, "u": u})
+    assert jid.identify(data, "dt(x) ~ x + u").certified
 
 
 @pytest.mark.parametrize("noise", [0.0, 0.3, 1.0, 3.0])

@@ -25,7 +25,7 @@ from jid.runtime.serial import serially
 from jid.samples.line import MIN_SAMPLES
 from jid.samples.outliers import tamed
 from jid.samples.samples import Samples
-from jid.samples.switching import is_switched
+from jid.samples.switching import is_rounded, is_switched
 from jid.shooting.track import Recording
 from jid.solver.certificate import Status
 from jid.solver.jackknife import free_run_factor
@@ -105,7 +105,8 @@ def _recordings(
         series = {name: np.broadcast_to(array, times.shape) for name, array in arrays.items()}
         whole = Recording(times, series, [])
         pieces = whole.cut_at(np.unique(np.concatenate([[], *by_name.values()]))) or [whole]
-        found += [each for piece in pieces if (each := piece.between_gaps(outputs)).stretches]
+        repeated = [name for name in outputs if not is_rounded(series[name])]
+        found += [each for piece in pieces if (each := piece.between_gaps(repeated)).stretches]
     if not found:
         raise ValueError(f"Too few samples: nowhere do the variables have {MIN_SAMPLES} in a row.")
     return found
