@@ -74,7 +74,7 @@ def _is_uneven(form: SampleForm, name: str) -> bool:
 
 
 def _has_other_errors(form: SampleForm, name: str) -> bool:
-    """Those of a loose integrator, or of rounding at a rest, leave more residual than white noise."""
+    """A loose integrator, or rounding at a rest, leaves more residual than white noise."""
     values, errors = form.data.values[name], form.errors[name]
     rests = (np.diff(values) == 0) & (values[1:] != values[0])
     loose = max(errors.ripple, errors.white * _is_uneven(form, name)) > _TIGHT
