@@ -38,7 +38,8 @@ def frozen(values: np.ndarray, driven: bool = False) -> np.ndarray:
         return np.asarray(abs(known.take(places, mode="clip") - levels) / apart - SAFETY)
 
     # Rounding repeats a value by chance about once in so many levels as the series is moving by.
-    chance = moved(1).max(axis=0).clip(min=1.0) ** (1.0 - lengths)
+    # One glitch beside a rest is no motion.
+    chance = np.minimum(moved(1), moved(2)).max(axis=0).clip(min=1.0) ** (1.0 - lengths)
     # One repeat proves little, but far more of them than chance would give do.
     many = np.mean(chance < _FALSE_ALARM) > _MANY and np.median(lengths) == 1
     held = chance < _FALSE_ALARM / (1 if many else len(known))

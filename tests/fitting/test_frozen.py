@@ -56,6 +56,12 @@ def test_a_rounded_step_response_that_settles_is_neither_frozen_nor_a_misfit(pol
     assert jid.identify(data, "dt(x) ~ x + u").certified
 
 
+def test_a_glitch_beside_a_rounded_rest_freezes_nothing():
+    x = np.round(40 * np.sin(np.linspace(0, 6, 600)))
+    x[155] -= 8
+    assert not frozen(x).any()
+
+
 @pytest.mark.parametrize("noise", [0.0, 0.3, 1.0, 3.0])
 def test_rounding_freezes_nothing(noise):
     t = np.linspace(0, 60, 5_000)

@@ -22,6 +22,7 @@ from jid.models.ranking import USELESS, Contender, Ranking
 from jid.runtime.devices import one_blas_thread
 from jid.runtime.progress import progress_bar
 from jid.runtime.serial import serially
+from jid.samples.frozen import frozen
 from jid.samples.line import MIN_SAMPLES
 from jid.samples.outliers import tamed
 from jid.samples.samples import Samples
@@ -50,7 +51,8 @@ def discover(
 ) -> Fit:
     """The `notes` go first in its advice."""
     inputs = list(options["inputs"])
-    cleaned, outliers = tamed(runs, outputs, outputs, bool(inputs))
+    freezing = [name for name in outputs if not (inputs and _meets_a_limit(runs, name))]
+    cleaned, outliers = tamed(runs, outputs, freezing, bool(inputs))
     recordings = _recordings(cleaned, outputs, inputs)
     with (
         serially(),
@@ -89,6 +91,12 @@ def discover(
         warnings.warn(text, RuntimeWarning, stacklevel=4)
     advice = [*notes, *_advice(equations, weak, ranking, noise_alone)]
     return Fit(equations, lambda: advice, outliers=outliers, ranking=ranking)
+
+
+def _meets_a_limit(runs: Sequence[Samples], name: str) -> bool:
+    """An input may drive an output to a real one, as a tank overflows. The law should know that."""
+    series = (np.atleast_1d(run.variables[name]) for run in runs)
+    return any(np.isin(x[frozen(x, True)], [np.nanmin(x), np.nanmax(x)]).any() for x in series)
 
 
 def _recordings(
