@@ -59,6 +59,8 @@ def weak_fit(
         # Too few samples may be left.
         with contextlib.suppress(ValueError):
             other = _fit(cleaned, formulas, options, select, method, outliers)
+            if other.certified and fit.status == Status.MISFIT:
+                price = 1.0
             fits.append((_misfit(other, cleaned, sensors) + np.log(price), other))
     return min(fits, key=lambda pair: pair[0])[1]
 

@@ -129,10 +129,8 @@ def channels_of(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
     if not any(plan.clocks):
         return data
     xp, stamps = namespace(*runs[0].axes), stop_gradient([run.axes for run in runs])
-    errors = xp.stack([xp.stack(list(map(rate_errors, x, plan.clocks))) for x in stamps]).max(
-        axis=0
-    )
-    return data._replace(rate_errors=errors)
+    errors = [xp.stack(list(map(rate_errors, axes, plan.clocks))) for axes in stamps]
+    return data._replace(rate_errors=xp.stack(errors).max(axis=0))
 
 
 def overlap(

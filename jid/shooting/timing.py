@@ -71,9 +71,10 @@ def _with_any_rate(optimum: Optimum, ruling: Ruling) -> Ruling:
     runs = [run for run in runs if len(run[0][0]) >= MIN_SAMPLES and np.diff(run[0][0]).all()]
     if optimum.problem.literal or not (clock := even_clock(runs, 0)):
         return ruling
-    rate = 1 + CHANCE * max(float(rate_errors(times, clock)[0]) for (times,), _ in runs)
+    error = CHANCE * max(float(rate_errors(times, clock)[0]) for (times,), _ in runs)
     with contextlib.suppress(*FAILURES):
-        other = best.under(best.track._replace(times=rate * best.track.times))
+        times = best.track.times
+        other = best.under(best.track._replace(times=times + error * (times - times.min())))
         return ruling.covering(abs(other.point - best.point))
     return ruling.without_bounds()
 

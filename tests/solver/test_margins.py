@@ -55,7 +55,8 @@ def selects_the_true_terms(kind, index):
 
 
 def a_real_rest_is_kept():
-    fit = jid.identify(samples(T, [(1 - T / 7).clip(min=0) ** 2], "h"), "dt(h) ~ sqrt(h)")
+    level, inflow = T.clip(max=4) + (T - 6).clip(min=0), 1.0 * ~((T >= 4) & (T < 6))
+    fit = jid.identify(samples(T, [level, inflow], "xu"), "dt(x) ~ u")
     return fit.certified and not fit.outliers
 
 
