@@ -26,12 +26,13 @@ TIMINGS = (
     "feedthrough",
 )
 OTHERS = ("running total", "short", "broadband")
-LOGGED = ("rounded stamps", "saturated", "missing term, steps", "missing term, ramps")
+CORNERED = tuple(f"missing term, {shape}" for shape in ("steps", "ramps", "pulses", "switching"))
+LOGGED = ("rounded stamps", "saturated", *CORNERED)
 KINDS = ("mixed", *SERIES, *FIELDS, *TIMINGS, *OTHERS, *LOGGED)
 # Steps of the simulation to one of the samples.
 _FINE = 4
-_STEPS, _RAMPS = LOGGED[2:]
-_DRIVEN = ("noisy input", "held input", _STEPS, _RAMPS)
+_STEPS, _RAMPS, _PULSES, _SWITCHING = CORNERED
+_DRIVEN = ("noisy input", "held input", *CORNERED)
 
 
 class Case(NamedTuple):
@@ -87,9 +88,13 @@ def _series(kind: str, random: np.random.Generator) -> Case | None:
         size = random.choice([-1, 1]) * 10 ** random.uniform(-3.5, -1)
 
     levels = random.normal(size=random.choice([3, 5, 9])) if kind in LOGGED else np.zeros(0)
+    if kind == _SWITCHING:
+        levels = random.choice([-1.0, 1.0], len(times) // random.choice([3, 7, 12]))
 
     def drive(t):
-        if kind == _STEPS:
+        if kind == _PULSES:
+            return 3.0 * (np.arange(len(t)) % (len(t) // len(levels)) < 4)
+        if kind in (_STEPS, _SWITCHING):
             return levels[np.arange(len(t)) * len(levels) // len(t)]
         if kind == _RAMPS:
             return np.interp(t, np.linspace(0, times[-1], len(levels)), levels)
@@ -98,7 +103,7 @@ def _series(kind: str, random: np.random.Generator) -> Case | None:
     def field(y, push):
         return np.prod(y**powers, axis=1) @ truth + push + size * np.prod(y**extra)
 
-    if kind in ("held input", "disturbance", "fixed steps", _STEPS):
+    if kind in ("held input", "disturbance", "fixed steps", _STEPS, _PULSES, _SWITCHING):
         kicks = noise * random.normal(size=(len(times), states)) / np.sqrt(times[1])
         pushes = kicks if kind == "disturbance" else np.outer(drive(times), gains)
         clean = stepped(field, start, times[1], pushes)

@@ -5,6 +5,9 @@ residual, though, so no channel has more than would leave all of that.
 
 A residual may also be louder than white noise leaves, and have the spectrum of noise that
 accumulates: in a sensor, as that of a running total does, or in the state, as a disturbance's does.
+
+Under fine tests most of the noise's residual is fast. That of a missing term is slow, and may stand
+far above the noise at its own frequencies though it adds little to the whole.
 """
 
 import math
@@ -12,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.fft
-from scipy.special import chdtri, ndtr
+from scipy.special import chdtri, fdtri, ndtr
 
 from jid.runtime.arrays import EPS, NumArray, changed, hashed, norm, ratio, signs
 from jid.runtime.sparse import along
@@ -67,10 +70,9 @@ class Leftovers(NamedTuple):
         fits = ratio(fits, norm(G)[:, None])
         return cls(rows, basis, np.r_[-fits, np.eye(b.shape[1])], b - G @ fits)
 
-    def louder_than(self, draws: NumArray) -> np.ndarray:
-        """For each target, whether its residual plainly exceeds what such an error leaves."""
-        left = norm(self.left_by(draws), (0, 1)) / np.sqrt(len(draws))
-        return np.asarray(norm(self.residuals) > ALIKE * left)
+    def louder_than(self, noise: np.ndarray) -> np.ndarray:
+        """For each target, whether its residual plainly exceeds these, which are `left_by` some."""
+        return np.asarray(norm(self.residuals) > ALIKE * norm(noise, (0, 1)) / np.sqrt(len(noise)))
 
     def left_by(self, draws: NumArray) -> np.ndarray:
         """`(draws, rows, targets)`: the residuals that some draws of an error would leave."""
@@ -79,12 +81,43 @@ class Leftovers(NamedTuple):
 
     def possible(self, draws: NumArray) -> float:
         """The largest share of such an error that could have left residuals so small."""
-        powers = np.mean(self.left_by(draws) ** 2, axis=0)
-        shares, (rows, terms) = ratio(powers, powers.sum(axis=0)), self.basis.shape
+        powers, (rows, terms) = np.mean(self.left_by(draws) ** 2, axis=0), self.basis.shape
         # Neighbouring rows overlap, so they count by half. A few may hold all the noise.
-        freedom = np.minimum(ratio(1.0, np.sum(shares**2, axis=0)), rows - terms) / 2
+        freedom = np.minimum(_counts(powers)[-1], rows - terms) / 2
         least = chdtri(freedom, ndtr(CHANCE + 1)) / freedom * powers.sum(axis=0)
         return float(np.fmin.reduce(norm(self.residuals) / np.sqrt(least), initial=1.0))
+
+
+def _counts(powers: np.ndarray) -> np.ndarray:
+    """Up to each row, how many equal ones would have as steady a sum as those with these powers."""
+    shares = ratio(powers, powers.sum(axis=0))
+    return ratio(shares.cumsum(axis=0) ** 2, np.cumsum(shares**2, axis=0))
+
+
+def _by_frequency(form: SampleForm, left: Leftovers, residuals: np.ndarray) -> np.ndarray:
+    """`(frequencies, targets)`: mean powers. Sines run along frequency, and splines along time."""
+    rows = residuals[:, left.weights[:, 0] > 0]
+    rows = rows if form.plan.family == "sines" else scipy.fft.dct(rows, axis=1, norm="ortho")
+    return np.mean(rows**2, axis=0)
+
+
+def stray(
+    form: SampleForm, left: Leftovers, noise: np.ndarray, colour: NumArray
+) -> np.ndarray | None:
+    """As in `Uncertainty`. The faster half of the residual says how much `noise` there is."""
+    seen, heard = (_by_frequency(form, left, each) for each in (left.residuals[None], noise))
+    half, counts = len(seen) // 2, _counts(heard)
+    # Noise that lies in a few rows is alike at many frequencies.
+    distinct = ratio(_counts(np.mean(noise**2, axis=0))[-1], counts[-1]).clip(max=1.0)
+    freedoms = (distinct * counts).clip(min=1.0), distinct * _counts(heard[half:])[-1]
+    level = np.square(colour) * ratio(seen[half:].sum(axis=0), heard[half:].sum(axis=0))
+    # An F test of all that lies below each frequency.
+    most = fdtri(*freedoms, ndtr(CHANCE + 1)) * level * heard.cumsum(axis=0)
+    excess = np.sqrt(np.fmax.reduce(seen.cumsum(axis=0) - most, initial=0.0))
+    if not excess.any():
+        return None
+    part = ratio(left.residuals, left.weights) * ratio(excess, norm(left.residuals))
+    return np.pad(part, ((0, 0), (len(form.formula.terms), 0)))
 
 
 def quieter(form: SampleForm, left: Leftovers, draws: NumArray) -> SampleForm | None:
@@ -145,22 +178,22 @@ def _passed(form: SampleForm, name: str, stride: int) -> float:
     return float(unit * differences.by_stride(ratio(values, unit), differences.inside)[0].max())
 
 
-def accumulated(form: SampleForm, left: Leftovers, draws: NumArray) -> np.ndarray | None:
+def accumulated(form: SampleForm, left: Leftovers, noise: np.ndarray) -> np.ndarray | None:
     """As in `Uncertainty`. Of the spectra that suit a residual, that which hides most is taken."""
-    loud, values = left.louder_than(draws), form.data.values
+    loud, values = left.louder_than(noise), form.data.values
     states = sorted(moving_names(form.formula) & form.errors.keys())
     states = [n for n in states if form.variances[n] > (COMPUTED * values[n].std()) ** 2]
     if not loud.any() or not states:
         return None
-    flips = signs(hashed(~form.data.lines[0].entries), np.arange(len(draws))[:, None] % 32)
-    pushes = np.zeros(draws.shape)
+    flips = signs(hashed(~form.data.lines[0].entries), np.arange(len(noise))[:, None] % 32)
+    pushes = np.zeros((len(noise), *form.raw.shape))
     pushes[..., len(form.formula.terms) :] = along(form.rule.tests[0][0], flips, -1)[..., None]
     kinds: list[NumArray] = [pushes]
     for place, name in enumerate(states, 1):
         # What a filter has smoothed moves further between distant samples than such a walk could.
         if form.errors[name].correlated ** 2 < form.variances[name] * flips.shape[1] / ORDER:
             kinds.append(_walks(form, name, np.roll(flips, place, 0)))
-    spectra = _Spectra(form, left, left.left_by(draws))
+    spectra = _Spectra(form, left, noise)
     fits = np.array([spectra.mixed(left.left_by(kind)) for kind in kinds])
     deviances, sizes = fits.swapaxes(0, 1)
     # A walk is no rougher than the samples are.
@@ -189,15 +222,15 @@ class _Spectra:
     """Whittle's likelihood of each residual, in bands of frequency."""
 
     def __init__(self, form: SampleForm, left: Leftovers, white: np.ndarray) -> None:
-        self.used, self.sines = left.weights[:, 0] > 0, form.plan.family == "sines"
-        edges = np.unique(np.geomspace(1, self.used.sum() + 1, _BANDS).round().astype(int)) - 1
+        self.form, self.left, rows = form, left, np.count_nonzero(left.weights)
+        edges = np.unique(np.geomspace(1, rows + 1, _BANDS).round().astype(int)) - 1
         self.starts, self.counts = edges[:-1], np.diff(edges)
         self.seen, self.white = self._powers(left.residuals[None]), self._powers(white)
 
     def _powers(self, draws: np.ndarray) -> np.ndarray:
-        """`(targets, 1, bands)`. Sines run along frequency already, and splines along time."""
-        rows = draws[:, self.used] if self.sines else scipy.fft.dct(draws[:, self.used], axis=1)
-        powers = np.add.reduceat(np.mean(rows**2, axis=0), self.starts).T[:, None] / self.counts
+        """`(targets, 1, bands)`."""
+        powers = np.add.reduceat(_by_frequency(self.form, self.left, draws), self.starts)
+        powers = powers.T[:, None] / self.counts
         return powers + EPS * powers.max(axis=-1, keepdims=True)
 
     def _deviances(self, shapes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

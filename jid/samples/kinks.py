@@ -65,7 +65,7 @@ def between_corners(form: SampleForm, under: Callable[[Plan], SampleForm]) -> Sa
         return form
     left = Leftovers.fitted(apart.weights, apart.raw, len(formula.terms))
     draws = np.sum([channel_draws(apart, name) for name in apart.errors], axis=0)
-    return apart if left.louder_than(draws).any() else form
+    return apart if left.louder_than(left.left_by(draws)).any() else form
 
 
 def _is_uneven(form: SampleForm, name: str) -> bool:

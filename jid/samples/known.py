@@ -13,7 +13,7 @@ from jid.runtime.messages import few
 from jid.samples.channels import Run
 from jid.samples.disturbance import with_disturbance
 from jid.samples.families import PointTests
-from jid.samples.hindsight import Leftovers, accumulated, quieter, without_harmonics
+from jid.samples.hindsight import Leftovers, accumulated, quieter, stray, without_harmonics
 from jid.samples.integrators import TRENDS
 from jid.samples.jumps import differentiated, jump_times
 from jid.samples.line import MIN_SAMPLES
@@ -67,7 +67,10 @@ def _in_hindsight(record: Record, form: SampleForm) -> tuple[SampleForm, Part]:
             form, (system, radians) = quiet, record.part(quiet)
             # Where the signal is roughest it is integrated worst, so those rows still count less.
             errors = changed(system.uncertainty, weights=errors.weights)
-        errors = changed(errors, accumulated=accumulated(form, left, errors.draws))
+        noise = left.left_by(errors.draws)
+        assert errors.colour is not None
+        walks, slow = accumulated(form, left, noise), stray(form, left, noise, errors.colour)
+        errors = changed(errors, accumulated=walks, stray=slow)
     return form, (changed(system, uncertainty=errors), radians)
 
 

@@ -12,7 +12,7 @@ With weighted rows and unit columns, the bound on a coefficient is
     late        = the move by the channels' `lags` that r allows
     attenuation = SAFETY (n / w)² |(GᵀG)⁻¹ E[δGᵀe]|
     absorbed    = SAFETY min(√(1 + (g / HIDDEN)²), CHANCE²) bias ‖b‖
-    mimicked    = g (M (s ⊖ (x + a)) + min(M r, stepping)
+    mimicked    = g (M max(s ⊖ (x + a), t ⊖ (k + a)) + min(M r, stepping)
                      + max(clip(f² − HIDDEN, 0, M) y,
                            min(ĝ, SAFETY HIDDEN) min(r ⊖ (x + evident), y))
                      + min(ĝ / HIDDEN, MIMICRY) min(n − w, evident)) ‖b‖, for y = min(r ⊖ x, a)
@@ -28,6 +28,7 @@ margins.py. `bias`, `stepping`, `evident`, `colour` and the allowance a are in `
     x  explained    (1 + CHANCE / √ν) (n + k)
     u  unexplained  max(min(z, a + d), z − k), where z = r ⊖ n √(1 + 1 / √ν)
     s  steady       r, less what a sensor's drift explains and no term could
+    t  stray        the norm of the `stray` residual, less the same
     f  flatness     one over the norm of the shortest column of the `jacobian`
     M  margin       min(MIMICRY max(f, ĝ), WELL_HIDDEN)
     H  hiding       clip(√(ĝ / WELL_HIDDEN), 1, HIDDEN)
@@ -183,7 +184,7 @@ def judge(
     if scaled.stepping is None:
         return Judgement(terms.bound(clearance), explained, explained + scaled.allowance)
 
-    mimicked = gain * _mimicked(scaled, residual, steady, gain.max()) * targets
+    mimicked = gain * _mimicked(scaled, vectors, residual, steady, gain.max()) * targets
     bounds = terms._replace(mimicked=mimicked).bound(clearance, series=scaled.drift is not None)
     # The residual may be a drift's or a disturbance's, and passes while the bounds say something.
     sizes = xp.abs(vectors[: scaled.terms])
@@ -195,7 +196,9 @@ def judge(
     return Judgement(bounds, explained, xp.maximum(tolerated, disturbed), lost)
 
 
-def _mimicked(scaled: Scaled, residual: Residual, steady: NumArray, gain: NumArray) -> NumArray:
+def _mimicked(
+    scaled: Scaled, vectors: NumArray, residual: Residual, steady: NumArray, gain: NumArray
+) -> NumArray:
     """The size of an error that is a smooth function of the state, which the terms can mimic.
 
     It hides best where the terms are alike, as the largest `gain` tells, or where they hardly
@@ -205,7 +208,11 @@ def _mimicked(scaled: Scaled, residual: Residual, steady: NumArray, gain: NumArr
     xp, explained = namespace(steady), residual.explained
     flatness = ratio(1.0, norm(scaled.jacobian)).max()
     margin = xp.minimum(MIMICRY * xp.maximum(gain, flatness), WELL_HIDDEN)
-    missing_term = margin * beyond(steady, explained + scaled.allowance)
+    excess = beyond(steady, explained + scaled.allowance)
+    if scaled.stray is not None:
+        stray = beyond(norm(scaled.stray @ vectors), beyond(residual.size, steady))
+        excess = xp.maximum(excess, beyond(stray, residual.known + scaled.allowance))
+    missing_term = margin * excess
     fixed_steps = xp.minimum(margin * residual.size, scaled.stepping)
     # With flat terms, even a residual within the allowance may be a missing term's.
     allowed = xp.minimum(beyond(residual.size, explained), scaled.allowance)

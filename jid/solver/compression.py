@@ -119,6 +119,7 @@ def rotated(system: LinearSystem, stretches: int = 1) -> LinearSystem:
             draws=whole(errors.draws) if len(errors.draws) else xp.zeros((0, *smaller.shape)),
             jacobian=linalg.triangle(errors.jacobian),
             deviation=None if errors.deviation is None else whole(errors.deviation[None])[0],
+            stray=None if errors.stray is None else whole(errors.stray[None])[0],
             drift=None if errors.drift is None else inside(weights * errors.drift),
             accumulated=None if errors.accumulated is None else whole(errors.accumulated),
             biases=together(errors.biases),

@@ -24,6 +24,7 @@ class Scaled(NamedTuple):
     unscaled_draws: Float[NumArray, "draws rows columns"]
     jacobian: Float[NumArray, "probes terms"]
     deviation: Float[NumArray, "some columns"]
+    stray: Float[NumArray, "rows columns"] | None
     drift: Float[NumArray, "rows terms"] | None
     target_noise: Float[NumArray, "rows targets"] | None
     accumulated: Float[NumArray, "draws rows columns"] | None
@@ -116,6 +117,7 @@ def scale(system: LinearSystem) -> Scaled:
         unscaled_draws=system.uncertainty.draws,
         jacobian=errors.jacobian * (1 / scales[:terms]),
         deviation=deviation / scales,
+        stray=scaled(errors.stray),
         drift=None if errors.drift is None else weights * errors.drift / scales[:terms],
         target_noise=None if in_b is None else weights * in_b / scales[terms:],
         accumulated=scaled(errors.accumulated),

@@ -33,7 +33,7 @@ from jid.runtime.serialisation import Picklable
 Entries = ArrayLike | Sequence[object]
 _DRAWN = "draws", "accumulated", "biases"
 # The parts of an `Uncertainty` that have an entry for each column of [G | b].
-_BY_COLUMN = "bound", *_DRAWN, "deviation", "slow", "lags", "alternatives"
+_BY_COLUMN = "bound", *_DRAWN, "deviation", "stray", "slow", "lags", "alternatives"
 
 
 class Uncertainty(eqx.Module):
@@ -51,6 +51,7 @@ class Uncertainty(eqx.Module):
         evident: For measured samples, the part of that for which they show a cause.
         disturbance: For those, the multiple of the noise's residual that a disturbance may leave.
         deviation: A signed estimate of a systematic error, whose columns may cancel.
+        stray: In the targets' columns, a residual that is too slow to be the noise's.
         drift: The part of G that a slow drift of the data could have made. Rank may not rest on it.
         target_noise: The standard deviation of independent noise in each entry of b.
         colour: Correlated noise may do up to this many times the harm of the white `draws`.
@@ -73,6 +74,7 @@ class Uncertainty(eqx.Module):
     evident: Float[NumArray, ""] | None = None
     disturbance: Float[NumArray, ""] | None = None
     deviation: Float[NumArray, "rows columns"] | None = None
+    stray: Float[NumArray, "rows columns"] | None = None
     drift: Float[NumArray, "rows terms"] | None = None
     target_noise: Float[NumArray, "rows targets"] | None = None
     colour: Float[NumArray, ""] | None = None

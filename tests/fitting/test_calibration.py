@@ -36,7 +36,7 @@ def test_bounds_hold_and_are_of_use_under_each_kind_of_error(kind):
     assert any(outcome.useful for outcome in found)
 
 
-@pytest.mark.parametrize("kind", ["missing term, steps", "missing term, ramps"])
+@pytest.mark.parametrize("kind", error_kinds.CORNERED)
 def test_a_missing_term_does_not_hide_behind_the_corners_of_an_input(kind):
     assert max(outcome.share for outcome in sliced(kind, 12)) <= 1
 
