@@ -183,9 +183,9 @@ def roughness(
         given = samples, typical, forcing
         found = _unwhite(*differences.by_stride(lines, differences.inside), *given)
         if differences.calm is not None:
-            # The kinks that switches put into a response would pass for strongly coloured noise.
+            # The kinks that switches put into a response would pass for colour, or for a ripple.
             calm = _unwhite(*differences.by_stride(lines, differences.calm), *given)
-            found = xp.concatenate([calm[:1], found[1:]])
+            found = xp.concatenate([calm[:2], found[2:]])
         unwhite.append(found)
     harm, ripple, filtered, *squares = xp.stack(unwhite).T
     # White noise shows along every axis, and the signal least along the best resolved.

@@ -62,6 +62,9 @@ def test_a_missing_term_that_leaves_a_trace_is_caught_or_covered():
         ("feedthrough", 76, 40),
         ("running total", 73, 3),
         ("drift", 75, 92),
+        ("missing term, pulses", 0, 47),
+        ("missing term, switching", 0, 38),
+        ("missing term, switching", 0, 194),
     ],
 )
 def test_errors_that_the_terms_hide_well_are_covered(kind, seed, index):
