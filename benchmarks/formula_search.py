@@ -95,7 +95,7 @@ def records(folder: Path) -> None:
     print(f"The geometric mean of the ratios is {np.exp(np.mean(np.log(ratios))):.2f}.")
 
 
-def plants(_: Path, seeds: range = range(100, 105)) -> None:
+def plants(_: Path, seeds: range = range(200, 205)) -> None:
     """Each seed gives one run to fit, and another to test."""
     print("| Plant | Median error | Median ratio to ARX | Worst ratio |\n|---|---|---|---|")
     ratios = []

@@ -142,5 +142,25 @@ def drifting_load(random):
     return table(random, 1, 0.01, u=u, y=5 + path[1])
 
 
+def oven(random):
+    u, fades = levels(random, 900, 80, 0, 100), np.exp(-1 / random.uniform([20, 3], [60, 10]))
+    late = np.r_[np.zeros(random.integers(1, 8)), np.prod(1 - fades)]
+    heat, room = lfilter(late, np.poly(fades), u - u[0]) + u[0], random.uniform(0.3, 1.5)
+    return table(random, 1, 0.2, u=u, y=20 + heat / 2 + room * wander(random, 900, 0.995))
+
+
+def spring_in_gusts(random):
+    u, gusts = smooth(random, 1_500, 0.08), random.uniform(0.03, 0.2) * wander(random, 1_500, 0.95)
+    path = held(lambda x, v, force: (v, force - x - v / 2), [0, 0], u + gusts, 0.2, 2)
+    return table(random, 0.2, 0.01, u=u, y=path[0])
+
+
+def valve(random):
+    u = levels(random, 1_200, 50, 0.1, 1)
+    flow = u**2 + 0.03 * wander(random, 1_200, 0.98)
+    path = held(lambda x, y, flow: ((flow - x) / 5, (x - y) / 20), u[[0, 0]] ** 2, flow, 1)
+    return table(random, 1, 0.01, u=u, y=path[1])
+
+
 PLANTS = [overflowing_tanks, battery, two_heaters, thick_wall, motor, converter]
-PLANTS += [reactor, hysteresis, amplifier, beam, drifting_load]
+PLANTS += [reactor, hysteresis, amplifier, beam, drifting_load, oven, spring_in_gusts, valve]

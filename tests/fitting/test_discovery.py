@@ -162,6 +162,28 @@ def test_a_root_and_a_saturation_hold_beyond_the_record():
     assert fit.score(tank(-1.1))["h"] < 0.01
 
 
+@pytest.mark.parametrize(("early", "timing"), [(0.5, 0), (1.0, -1)])
+def test_a_harvest_that_switches_between_samples_and_could_run_away_if_stronger(early, timing):
+    harvest = 0.4 * (LEVELS / LEVELS.max()).clip(min=0) ** 2
+
+    def growth(x, t):
+        return x - x**2 - harvest[min(int(t / T[1] + early), len(T) - 1)]
+
+    data = record(T, 0.003, {"u": harvest}, x=odeint(growth, 1, T, hmax=T[1])[:, 0])
+    fit = jid.identify(data, inputs=["u"])
+    assert_law(fit, "dt(x)", {"x": 1, "x^2": -1, "u": -1})
+    assert fit.timing == timing and fit.score(data)["x"] < 0.004
+
+
+def test_no_terms_make_up_for_a_delay_of_half_a_step():
+    def pendulum(state, t):
+        return [state[1], FORCE(t - T[1] / 2) / 2 - 0.3 * state[1] - 2 * np.sin(state[0])]
+
+    angle = odeint(pendulum, [1.5, 0], T)[:, 0]
+    fit = jid.identify(record(T, 0.003, {"u": FORCE(T)}, x=angle), inputs=["u"])
+    assert_law(fit, "dt(x, 2)", {"u(t - 0.033)": 0.5, "dt(x)": -0.3, "sin(x)": -2})
+
+
 def test_a_noisy_first_sample_does_not_bias_a_slow_law_in_discrete_time():
     t, y = np.arange(600.0), lfilter([0, 0.1], [1, -0.995], LEVELS)
     y[7] += 0.1 * y.std()

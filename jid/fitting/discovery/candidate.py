@@ -38,12 +38,16 @@ class Term(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    """Each output has one of the `orders`, and each input one of the `delays`."""
+    """Each output has one of the `orders`, and each input one of the `delays`.
+
+    The `timing` says what an ODE's inputs do between samples, as `hold` does in `cubics`.
+    """
 
     discrete: bool
     orders: tuple[int, ...]
     delays: tuple[float, ...]
     terms: tuple[Term, ...] = ()
+    timing: int | None = None
 
     @property
     def factors(self) -> set[Factor]:
@@ -66,7 +70,8 @@ class Candidate(NamedTuple):
         """
         inputs = (f for term in self.terms for f in term.factors if f.variable >= len(self.orders))
         derivatives = 0 if self.discrete else sum(factor.level for factor in inputs)
-        return 1.5 * sum(self.orders) + sum(delay > 0 for delay in self.delays) + derivatives
+        shifts = sum(delay > 0 for delay in self.delays) + (self.timing is not None)
+        return 1.5 * sum(self.orders) + shifts + derivatives
 
     @property
     def differentiated(self) -> set[int]:

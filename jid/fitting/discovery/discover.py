@@ -77,7 +77,7 @@ def discover(
         else:
             equations = _refined(weak.equations, run)
         equations = _with_switching(equations, run, recordings)
-        noise_alone, diverges = is_noise(run), _diverges(Fit(equations), run, cleaned)
+        noise_alone, diverges = is_noise(run), _diverges(equations, run, cleaned)
         advance(1)
     useless = not contenders[0].error < USELESS
     equations = [_selected(each, noise_alone, useless) for each in equations]
@@ -90,7 +90,8 @@ def discover(
     for text in ranking.warnings:
         warnings.warn(text, RuntimeWarning, stacklevel=4)
     advice = [*notes, *_advice(equations, weak, ranking, noise_alone)]
-    return Fit(equations, lambda: advice, outliers=outliers, ranking=ranking)
+    timing = run.candidate.timing
+    return Fit(equations, lambda: advice, timing=timing, outliers=outliers, ranking=ranking)
 
 
 def _meets_a_limit(runs: Sequence[Samples], name: str) -> bool:
@@ -164,8 +165,9 @@ def _coefficients(fit: Fit) -> np.ndarray:
     return np.concatenate([each.coefficients for each in fit.equations])
 
 
-def _diverges(fit: Fit, run: FreeRun, runs: Sequence[Samples]) -> bool:
+def _diverges(equations: Sequence[Equation], run: FreeRun, runs: Sequence[Samples]) -> bool:
     """By `score` itself, whose starts may differ from the search's, unless that takes long."""
+    fit = Fit(equations, timing=run.candidate.timing)
     if sum(each.shape[0] for each in runs) <= _MOST_SCORED:
         # Too few samples may be left between the jumps that the formula cuts out.
         with contextlib.suppress(ValueError):

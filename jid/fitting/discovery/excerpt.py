@@ -12,6 +12,7 @@ from scipy.interpolate import PPoly
 from jid.fitting.discovery.candidate import Candidate
 from jid.samples.line import MIN_SAMPLES
 from jid.samples.signals import cubics, estimates
+from jid.samples.switching import is_switched
 from jid.shooting.track import Recording, Track, change_time
 
 HIGHEST_ORDER, MOST_LAGS, INPUT_DERIVATIVES = 4, 8, 2
@@ -25,6 +26,8 @@ _PARTS = 4
 LONGEST_DELAY, _MUCH = 0.125, 0.4
 # Steps may differ by this share, and still suit a law in discrete time.
 _EVEN = 1e-4
+# The inputs of another record may span this many times the range.
+_WIDER = 1.3
 
 
 class Passage(NamedTuple):
@@ -38,6 +41,14 @@ class Passage(NamedTuple):
         return self.run.times[self.rows]
 
 
+class _Joining(NamedTuple):
+    """An input, and how `cubics` joins its samples."""
+
+    name: str
+    smooth: bool
+    hold: int | None
+
+
 class Excerpt:
     """The pieces of a record, end to end. A *node* is where a step begins.
 
@@ -45,6 +56,7 @@ class Excerpt:
         sampling: The usual time between the record's samples.
         pace: The time in which the fastest output moves by about half its spread.
         times, lengths, piece: For each node. The last step of a piece has no length.
+        switched: Whether some input rests between jumps.
         sampled: The nodes at which the outputs were `observed`, with NaN where one was not.
         states: `(nodes, levels × outputs)`: each output's derivatives as the smoothed samples give
             them or, in discrete time, its earlier samples.
@@ -80,8 +92,11 @@ class Excerpt:
         if not discrete:
             longest = max(longest, sum(np.ptp(piece.times) for piece in pieces) / most_steps / 2)
         self._lay_out(pieces, longest)
-        self._signals: dict[tuple[int, str, bool], PPoly] = {}
-        self._forcings: dict[tuple[str, bool, float], np.ndarray] = {}
+        self.switched = any(
+            is_switched(run.series[n], declared=True) for run in runs for n in inputs
+        )
+        self._signals: dict[tuple[int, _Joining], PPoly] = {}
+        self._forcings: dict[tuple[_Joining, float], np.ndarray] = {}
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -102,7 +117,10 @@ class Excerpt:
 
     @functools.cached_property
     def reshuffled(self) -> "Excerpt":
-        """The same with other inputs: each is reversed in time, and moved against the rest."""
+        """The same with other inputs: each is reversed in time, and moved against the rest.
+
+        It is also turned over and widened, so that it has levels that the record lacks.
+        """
         other = copy.copy(self)
         other._signals, other._forcings, other._runs = {}, {}, []
         for run, nodes in self._runs:
@@ -111,7 +129,9 @@ class Excerpt:
                 start, span = run.times[0], np.ptp(run.times)
                 times = run.times[-1] - run.times + place * span / (len(self.inputs) + 1)
                 rows = np.searchsorted(run.times - start, times - span * (times > span))
-                series[name] = _at(run.times, run.times, series[name])[rows]
+                values = _at(run.times, run.times, series[name])[rows]
+                middle = (values.min() + values.max()) / 2
+                series[name] = middle - _WIDER * (values - middle)
             other._runs.append((run._replace(series=series), nodes))
         return other
 
@@ -136,7 +156,8 @@ class Excerpt:
         """`(nodes, 3, inputs × levels)`: at the start, the middle and the end of each step."""
         found = [np.zeros((len(self.times), 3, 0))]
         for place, (name, delay) in enumerate(zip(self.inputs, candidate.delays, strict=True)):
-            key = name, len(self.outputs) + place in candidate.differentiated, delay
+            smooth = len(self.outputs) + place in candidate.differentiated
+            key = _Joining(name, smooth, candidate.timing), delay
             if key not in self._forcings:
                 if len(self._forcings) > 8 * len(self.inputs):
                     self._forcings.clear()
@@ -185,18 +206,18 @@ class Excerpt:
         owners = np.array([id(run) for run, _ in pieces])[self.piece]
         self._runs = [(run, np.flatnonzero(owners == key)) for key, run in runs.items()]
 
-    def _forcing(self, name: str, smooth: bool, delay: float) -> np.ndarray:
+    def _forcing(self, joining: _Joining, delay: float) -> np.ndarray:
         found = np.zeros((len(self.times), 3, self.input_levels))
         for place, (run, nodes) in enumerate(self._runs):
             grid = self.times[nodes] - delay
             if self.discrete:
                 times = grid[:, None] + self.sampling * (1 - np.arange(self.input_levels))
-                found[nodes] = _at(times, run.times, run.series[name])[:, None]
+                found[nodes] = _at(times, run.times, run.series[joining.name])[:, None]
                 continue
-            if (place, name, smooth) not in self._signals:
-                self._signals[place, name, smooth] = _signal(run, name, smooth)
-            for level in range(self.input_levels if smooth else 1):
-                signal = self._signals[place, name, smooth].derivative(level)
+            if (place, joining) not in self._signals:
+                self._signals[place, joining] = _signal(run, *joining)
+            for level in range(self.input_levels if joining.smooth else 1):
+                signal = self._signals[place, joining].derivative(level)
                 found[nodes, :, level] = _stages(signal, grid)
         return found
 
@@ -243,11 +264,11 @@ def _smoothed(
     return states, min(stride or 4.0 for _, stride in found)
 
 
-def _signal(run: Recording, name: str, smooth: bool) -> PPoly:
+def _signal(run: Recording, name: str, smooth: bool, hold: int | None) -> PPoly:
     """As a `Model` joins the samples. It keeps its first value before the first."""
     known = np.argmax(~np.isnan(run.series[name]))
     times, values = run.times[known:], run.series[name][known:]
-    pieces, step = cubics(times, values, smooth), times[1] - times[0]
+    pieces, step = cubics(times, values, smooth, hold), times[1] - times[0]
     pieces = np.vstack([pieces[0] * [1, 0, 0, 0], pieces])
     return PPoly(pieces.T[::-1], np.r_[times[0] - step, times, times[-1] + step])
 

@@ -233,8 +233,9 @@ class Exploration:
             run = min([run, *others], key=self._cost)
 
     def _is_close(self, run: FreeRun) -> bool:
-        """Whether its errors are within about twice the best one's."""
-        return run.loss < self.ranked()[0].loss + _CLOSE * len(run.variances)
+        """Whether its errors are within about twice the best one's. An ODE's rivals are ODEs."""
+        best = next(x for x in self.ranked() if x.candidate.discrete <= run.candidate.discrete)
+        return run.loss < best.loss + _CLOSE * len(run.variances)
 
     def _is_needless(self, orders: Sequence[int]) -> bool:
         """Whether a fit with fewer states leaves only noise."""
@@ -257,7 +258,9 @@ class Exploration:
         for degree in range(run.candidate.degree, HIGHEST_DEGREE + 1):
             run = self._reselect(run, degree)
         if self._is_close(run):
-            run = self._retime(run)
+            if (timed := self._retime(run)) is not run:
+                # Some terms may only have made up for the timing.
+                run = self._reselect(timed, timed.candidate.degree)
             if _has_zeros(run.candidate):
                 # The derivative of an input may only stand in for a better delay.
                 self._retime(
@@ -294,6 +297,11 @@ class Exploration:
             prompt = proposals.delayed(excerpt, run.candidate, place, 0.0)
             fit = self._fit_once(replace(run, candidate=prompt), _QUICK)
             run = min(run, fit, key=self._cost)
+        if excerpt.switched and not excerpt.discrete and not any(run.candidate.delays):
+            # An input may also have switched before the sample that first shows it.
+            for timing in (None, 0, -1):
+                start = replace(run, candidate=run.candidate._replace(timing=timing))
+                run = min(run, self._fit_once(start, 2), key=self._cost)
         return run
 
 

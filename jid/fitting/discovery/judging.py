@@ -9,10 +9,13 @@ import numpy as np
 from jid.fitting.discovery.candidate import Candidate, Term
 from jid.fitting.discovery.free_run import NEGLIGIBLE, FreeRun
 
-# In the logarithm of an output's squared error. A slow residual adds at most 4 % of the error to a
-# linear term's price, and 10 % to a nonlinear one's. Discrete time must gain 10 % besides.
-_HIGHEST_PRICES, _DISCRETE = (0.08, 0.2), 0.2
+# In the logarithm of an output's squared error. A slow residual adds at most 1 % of the error to a
+# linear term's price, and 2.5 % to a nonlinear one's. Discrete time must gain 10 % besides.
+_HIGHEST_PRICES, _DISCRETE = (0.02, 0.05), 0.2
 _FOLDS, _BLOCKS, _FINALISTS, _OF_A_KIND = 4, 8, 12, 2
+# A true law may run away under other inputs too, as a softening spring does. So those add at most
+# this many times its squared error, and never outweigh an error that is four times smaller.
+_MOST_DOUBT = 15.0
 # Under white noise the fit itself ranks well, so this many finalists are enough.
 _FEW = 5
 # A residual is noise if it is correlated over fewer samples than this, and has the second many.
@@ -73,8 +76,8 @@ def is_noise(run: FreeRun) -> bool:
 def judged(ranked: Sequence[FreeRun], prices: Prices) -> list[Finalist]:
     """The best of each kind. First is the simplest whose held-out error is nearly the least."""
     kinds: dict[tuple[bool, int, int], list[FreeRun]] = {}
-    # Of those that differ only in their delays, the best stands for all.
-    best = {run.candidate._replace(delays=()): run for run in reversed(ranked)}
+    # Of those that differ only in their delays and timing, the best stands for all.
+    best = {run.candidate._replace(delays=(), timing=None): run for run in reversed(ranked)}
     ranked = [run for run in ranked if run in best.values()]
     for run in ranked:
         kind = run.candidate.discrete, run.candidate.degree, sum(run.candidate.orders)
@@ -90,10 +93,17 @@ def judged(ranked: Sequence[FreeRun], prices: Prices) -> list[Finalist]:
     found = [_held_out(run, white) for run in chosen]
 
     def cost(each: Finalist) -> tuple[bool, float]:
-        loss = float(np.log(each.variances + each.doubts).sum())
+        # A term that the record does not need must not win by steadying a run on other inputs.
+        wider = [x.doubts for x in found if _extends(x.run.candidate, each.run.candidate)]
+        loss = float(np.log(each.variances + np.min([each.doubts, *wider], axis=0)).sum())
         return each.diverges, loss + prices.of(each.run.candidate)
 
     return sorted(found, key=cost)
+
+
+def _extends(candidate: Candidate, nonlinear: Candidate) -> bool:
+    alike = (candidate.discrete, candidate.orders) == (nonlinear.discrete, nonlinear.orders)
+    return alike and not nonlinear.linear and set(candidate.terms) > set(nonlinear.terms)
 
 
 def _held_out(run: FreeRun, white: bool) -> Finalist:
@@ -115,13 +125,12 @@ def _held_out(run: FreeRun, white: bool) -> Finalist:
     counts = np.maximum(run.used.sum(axis=0), 1)
     settled = white and not (run.candidate.discrete or excerpt.inputs)
     doubts = np.zeros(len(counts)) if settled else run.start_variances()
-    if others:
-        # The jackknife's variance of the prediction.
-        scatter = np.var([each.misses for each in others], axis=0).sum(axis=0) / counts
-        doubts += (_FOLDS - 1) * scatter
-        # To diverge under those inputs is as bad as to predict nothing.
-        doubts += any(each.diverges for each in others)
     variances = np.sum(misses**2, axis=0) / counts + NEGLIGIBLE**2
+    if others:
+        # The jackknife's variance of the prediction. To diverge is as bad as to predict nothing.
+        scatter = np.var([each.misses for each in others], axis=0).sum(axis=0) / counts
+        scatter = (_FOLDS - 1) * scatter + any(each.diverges for each in others)
+        doubts += np.minimum(scatter, _MOST_DOUBT * variances)
     return Finalist(run, variances, doubts, run.restarted(run.cuts).finer().diverges)
 
 
