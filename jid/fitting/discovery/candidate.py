@@ -70,7 +70,7 @@ class Candidate(NamedTuple):
         """
         inputs = (f for term in self.terms for f in term.factors if f.variable >= len(self.orders))
         derivatives = 0 if self.discrete else sum(factor.level for factor in inputs)
-        shifts = sum(delay > 0 for delay in self.delays) + (self.timing is not None)
+        shifts = sum(delay > 0 for delay in self.delays) + (self.timing is not None) / 2
         return 1.5 * sum(self.orders) + shifts + derivatives
 
     @property

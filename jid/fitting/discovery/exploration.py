@@ -61,12 +61,15 @@ class Exploration:
         advance(1)
         for leader in self._leaders():
             self._improve(leader)
-        self._vary_orders(self.ranked()[0])
+        self._vary_orders(self._best_ode())
         self._improve(self.ranked()[0])
         advance(1)
 
     def ranked(self) -> list[FreeRun]:
         return sorted(self.found.values(), key=self._cost)
+
+    def _best_ode(self) -> FreeRun:
+        return next(run for run in self.ranked() if not run.candidate.discrete)
 
     def _best_of_first_order(self) -> FreeRun:
         return next(run for run in self.ranked() if _kind(run)[::2] == (False, 1))
@@ -219,14 +222,15 @@ class Exploration:
 
     def _vary_orders(self, run: FreeRun) -> None:
         """The equations may differ in their orders."""
-        if run.candidate.discrete:
-            return
         for output, order in enumerate(run.candidate.orders):
             others = []
             if order < max(self._orders()[-1], 2) and not is_noise(run):
                 others.append(self._raise(run, range(output, output + 1)))
             if order > 1:
                 lower = self._fit(self._started(proposals.lowered(run, output)))
+                if self._is_close(lower):
+                    # A delay may take the place of the lag that is gone.
+                    lower = self._retime(lower)
                 if not run.candidate.linear:
                     lower = self._reselect(lower, HIGHEST_DEGREE)
                 others.append(self._reselect(lower, 1) if self._is_close(lower) else lower)
@@ -234,7 +238,7 @@ class Exploration:
 
     def _is_close(self, run: FreeRun) -> bool:
         """Whether its errors are within about twice the best one's. An ODE's rivals are ODEs."""
-        best = next(x for x in self.ranked() if x.candidate.discrete <= run.candidate.discrete)
+        best = self.ranked()[0] if run.candidate.discrete else self._best_ode()
         return run.loss < best.loss + _CLOSE * len(run.variances)
 
     def _is_needless(self, orders: Sequence[int]) -> bool:
@@ -243,12 +247,13 @@ class Exploration:
         return sum(orders) > sum(best.candidate.orders) and is_noise(best)
 
     def _leaders(self) -> list[FreeRun]:
-        """The best of the best few kinds. A linear ODE and one of first order are among them."""
+        """The best of the best few kinds. So are the best ODEs: any, linear, first order."""
         kinds: dict[tuple[bool, bool, int], FreeRun] = {}
         for run in self.ranked():
             kinds.setdefault(_kind(run), run)
-        linear = [run for kind, run in kinds.items() if kind[:2] == (False, True)]
-        leaders = [*list(kinds.values())[:_LEADERS], *linear[:1], self._best_of_first_order()]
+        odes = [self._best_ode(), self._best_of_first_order()]
+        odes += [run for kind, run in kinds.items() if kind[:2] == (False, True)][:1]
+        leaders = [*list(kinds.values())[:_LEADERS], *odes]
         return list(dict.fromkeys(leaders))
 
     def _improve(self, run: FreeRun) -> None:
@@ -258,14 +263,14 @@ class Exploration:
         for degree in range(run.candidate.degree, HIGHEST_DEGREE + 1):
             run = self._reselect(run, degree)
         if self._is_close(run):
-            if (timed := self._retime(run)) is not run:
-                # Some terms may only have made up for the timing.
-                run = self._reselect(timed, timed.candidate.degree)
+            timed = self._retime(run)
             if _has_zeros(run.candidate):
-                # The derivative of an input may only stand in for a better delay.
-                self._retime(
-                    self._fit_once(run.changed_to(run.candidate.without_input_derivatives()))
-                )
+                # The derivative of an input may only stand in for a better timing.
+                plain = timed.changed_to(timed.candidate.without_input_derivatives())
+                timed = min(timed, self._retime(self._fit_once(plain)), key=self._cost)
+            if timed is not run:
+                # So may other terms.
+                self._reselect(timed, timed.candidate.degree)
 
     def _reselect(self, run: FreeRun, degree: int) -> FreeRun:
         for _ in range(_ROUNDS):
@@ -297,7 +302,7 @@ class Exploration:
             prompt = proposals.delayed(excerpt, run.candidate, place, 0.0)
             fit = self._fit_once(replace(run, candidate=prompt), _QUICK)
             run = min(run, fit, key=self._cost)
-        if excerpt.switched and not excerpt.discrete and not any(run.candidate.delays):
+        if excerpt.switched and not (excerpt.discrete or any(run.candidate.delays)):
             # An input may also have switched before the sample that first shows it.
             for timing in (None, 0, -1):
                 start = replace(run, candidate=run.candidate._replace(timing=timing))
