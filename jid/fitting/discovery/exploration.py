@@ -62,7 +62,8 @@ class Exploration:
         for leader in self._leaders():
             self._improve(leader)
         self._vary_orders(self._best_ode())
-        self._improve(self.ranked()[0])
+        for leader in dict.fromkeys([self.ranked()[0], self._best_ode()]):
+            self._improve(leader)
         advance(1)
 
     def ranked(self) -> list[FreeRun]:

@@ -89,21 +89,26 @@ def judged(ranked: Sequence[FreeRun], prices: Prices) -> list[Finalist]:
     white = is_noise(ranked[0]) and len(ranked[0].misses) >= _TELLING
     # Under other inputs, a linear law may be the only one that holds.
     plain = [run for run in ranked if run.candidate.linear and run.excerpt.inputs]
-    chosen = dict.fromkeys([*list(finalists)[: _FEW if white else None], *plain[:1]])
+    # One more term may have gained by chance, or by making up for the integrator's error.
+    simpler = [run for run in ranked if _extends(ranked[0].candidate, run.candidate)]
+    chosen = dict.fromkeys([*list(finalists)[: _FEW if white else None], *plain[:1], *simpler[:1]])
     found = [_held_out(run, white) for run in chosen]
 
     def cost(each: Finalist) -> tuple[bool, float]:
         # A term that the record does not need must not win by steadying a run on other inputs.
-        wider = [x.doubts for x in found if _extends(x.run.candidate, each.run.candidate)]
-        loss = float(np.log(each.variances + np.min([each.doubts, *wider], axis=0)).sum())
-        return each.diverges, loss + prices.of(each.run.candidate)
+        candidate = each.run.candidate
+        wider = [x.doubts for x in found if _extends(x.run.candidate, candidate)]
+        doubts = each.doubts if candidate.linear else np.min([each.doubts, *wider], axis=0)
+        loss = float(np.log(each.variances + doubts).sum())
+        return each.diverges, loss + prices.of(candidate)
 
     return sorted(found, key=cost)
 
 
-def _extends(candidate: Candidate, nonlinear: Candidate) -> bool:
-    alike = (candidate.discrete, candidate.orders) == (nonlinear.discrete, nonlinear.orders)
-    return alike and not nonlinear.linear and set(candidate.terms) > set(nonlinear.terms)
+def _extends(wider: Candidate, other: Candidate) -> bool:
+    """Whether it is the `other` with more terms."""
+    alike = (wider.discrete, wider.orders) == (other.discrete, other.orders)
+    return alike and set(wider.terms) > set(other.terms)
 
 
 def _held_out(run: FreeRun, white: bool) -> Finalist:
