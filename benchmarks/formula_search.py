@@ -1,16 +1,18 @@
 """`identify` with no formula: measured records beside a linear ARX model, ODEBench beside PySINDy.
 
-    python benchmarks/formula_search.py FOLDER [records] [plants] [odebench] [speed]
+    python benchmarks/formula_search.py FOLDER [records] [plants] [laws] [odebench] [speed]
 
 docs/measurements.md says where to get the files in FOLDER.
 """
 
+import itertools
 import sys
 import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+import driven_laws
 import jax
 import numpy as np
 import odebench
@@ -95,7 +97,7 @@ def records(folder: Path) -> None:
     print(f"The geometric mean of the ratios is {np.exp(np.mean(np.log(ratios))):.2f}.")
 
 
-def plants(_: Path, seeds: range = range(200, 205)) -> None:
+def plants(_: Path, seeds: range = range(300, 305)) -> None:
     """Each seed gives one run to fit, and another to test."""
     print("| Plant | Median error | Median ratio to ARX | Worst ratio |\n|---|---|---|---|")
     ratios = []
@@ -114,6 +116,18 @@ def plants(_: Path, seeds: range = range(200, 205)) -> None:
         f"The geometric mean of {len(ratios)} ratios is {np.exp(np.mean(np.log(ratios))):.2f}, "
         f"and {np.sum(np.array(ratios) > 1.1)} are above 1.1."
     )
+
+
+def laws(_: Path, seeds: range = range(300, 305)) -> None:
+    """A record counts if every equation has exactly the true terms, whatever their delay."""
+    found = []
+    for (place, (name, law)), seed in itertools.product(enumerate(driven_laws.LAWS.items()), seeds):
+        frame, settings = driven_laws.record(law, np.random.default_rng([seed, place]))
+        fit = jid.identify(samples(frame), inputs=["u"])
+        found.append([driven_laws.plain(each.terms) for each in fit.equations] == law.terms)
+        if not found[-1]:
+            print(f"Missed {name}, {settings}: {[e.formula for e in fit.equations]}", flush=True)
+    print(f"Of {len(found)} driven records, jid finds the terms of {sum(found)}.")
 
 
 def sindy_supports(t: np.ndarray, states: np.ndarray) -> dict[float, np.ndarray]:
@@ -188,6 +202,7 @@ def speed(_: Path) -> None:
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")
-    parts = {"records": records, "plants": plants, "odebench": terms_found, "speed": speed}
+    parts = {"records": records, "plants": plants, "laws": laws}
+    parts |= {"odebench": terms_found, "speed": speed}
     for part in sys.argv[2:] or parts:
         parts[part](Path(sys.argv[1]))

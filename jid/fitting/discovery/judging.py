@@ -9,9 +9,9 @@ import numpy as np
 from jid.fitting.discovery.candidate import Candidate, Term
 from jid.fitting.discovery.free_run import NEGLIGIBLE, FreeRun
 
-# In the logarithm of an output's squared error. A slow residual adds at most 1 % of the error to a
-# linear term's price, and 2.5 % to a nonlinear one's. Discrete time must gain 10 % besides.
-_HIGHEST_PRICES, _DISCRETE = (0.02, 0.05), 0.2
+# In the logarithm of an output's squared error. A slow residual adds at most 3 % of the error to a
+# term's price. Discrete time must gain 10 % besides.
+_HIGHEST_PRICE, _DISCRETE = 0.06, 0.2
 _FOLDS, _BLOCKS, _FINALISTS, _OF_A_KIND = 4, 8, 12, 2
 # A true law may run away under other inputs too, as a softening spring does. So those add at most
 # this many times its squared error, and never outweigh an error that is four times smaller.
@@ -46,7 +46,7 @@ class Prices(NamedTuple):
     """What a linear term must gain in the loss, and what a nonlinear one must.
 
     The latter is picked from many, and strays further outside the record, so that a slow residual
-    raises its price further.
+    raises its price sooner.
     """
 
     linear: float = 0.0
@@ -58,7 +58,7 @@ class Prices(NamedTuple):
         samples, memory = len(best.misses), _memory(best)
         white = (1 + max(np.log(samples), 5.0)) / samples
         wanted = white * memory, white * memory * max(memory - 1, 1.0)
-        return cls(*np.minimum(wanted, white + np.array(_HIGHEST_PRICES)).tolist())
+        return cls(*np.minimum(wanted, white + _HIGHEST_PRICE).tolist())
 
     def of_term(self, term: Term) -> float:
         return term.complexity * (self.linear if term.complexity == 1 else self.nonlinear)
