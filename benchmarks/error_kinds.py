@@ -26,12 +26,13 @@ TIMINGS = (
     "feedthrough",
 )
 OTHERS = ("running total", "short", "broadband")
-CORNERED = tuple(f"missing term, {shape}" for shape in ("steps", "ramps", "pulses", "switching"))
+SHAPES = ("steps", "ramps", "pulses", "switching", "kick")
+CORNERED = tuple(f"missing term, {shape}" for shape in SHAPES)
 LOGGED = ("rounded stamps", "saturated", *CORNERED)
 KINDS = ("mixed", *SERIES, *FIELDS, *TIMINGS, *OTHERS, *LOGGED)
 # Steps of the simulation to one of the samples.
 _FINE = 4
-_STEPS, _RAMPS, _PULSES, _SWITCHING = CORNERED
+_STEPS, _RAMPS, _PULSES, _SWITCHING, _KICK = CORNERED
 _DRIVEN = ("noisy input", "held input", *CORNERED)
 
 
@@ -90,8 +91,11 @@ def _series(kind: str, random: np.random.Generator) -> Case | None:
     levels = random.normal(size=random.choice([3, 5, 9])) if kind in LOGGED else np.zeros(0)
     if kind == _SWITCHING:
         levels = random.choice([-1.0, 1.0], len(times) // random.choice([3, 7, 12]))
+    width = times[1] * (2 + phases[0]) if kind == _KICK else np.inf
 
     def drive(t):
+        if kind == _KICK:
+            return np.exp(-(((t - times[-1] * rates[0] / 5) / width) ** 2)) / width
         if kind == _PULSES:
             return 3.0 * (np.arange(len(t)) % (len(t) // len(levels)) < 4)
         if kind in (_STEPS, _SWITCHING):
@@ -108,7 +112,7 @@ def _series(kind: str, random: np.random.Generator) -> Case | None:
         pushes = kicks if kind == "disturbance" else np.outer(drive(times), gains)
         clean = stepped(field, start, times[1], pushes)
     else:
-        tight = {"method": "DOP853", "rtol": 1e-10, "atol": 1e-12}
+        tight = {"method": "DOP853", "rtol": 1e-10, "atol": 1e-12, "max_step": width}
 
         def escapes(_, y):
             return 50 - np.abs(y).max()

@@ -26,7 +26,7 @@ from jid.samples.scales import moving_names
 from jid.samples.weak_form import SampleForm
 from jid.solver.lags import projection
 from jid.solver.margins import ALIKE, CHANCE, COMPUTED, ORDER, SAFETY
-from jid.solver.system import LinearSystem
+from jid.solver.system import LinearSystem, Uncertainty
 
 # The steps of a random walk, over the white noise that its differences pass for.
 _STEPS = math.sqrt(math.comb(2 * ORDER, ORDER) / math.comb(2 * ORDER - 2, ORDER - 1))
@@ -101,21 +101,19 @@ def _by_frequency(form: SampleForm, left: Leftovers, residuals: np.ndarray) -> n
     return np.mean(rows**2, axis=0)
 
 
-def stray(
-    form: SampleForm, left: Leftovers, noise: np.ndarray, colour: NumArray
-) -> np.ndarray | None:
+def stray(form: SampleForm, left: Leftovers, noise: np.ndarray, errors: Uncertainty) -> np.ndarray:
     """As in `Uncertainty`. The faster half of the residual says how much `noise` there is."""
-    seen, heard = (_by_frequency(form, left, each) for each in (left.residuals[None], noise))
+    assert errors.colour is not None and errors.deviation is not None
+    residuals = left.residuals[None], noise, left.left_by(errors.deviation[None])
+    seen, heard, deviated = (_by_frequency(form, left, each) for each in residuals)
     half, counts = len(seen) // 2, _counts(heard)
     # Noise that lies in a few rows is alike at many frequencies.
     distinct = ratio(_counts(np.mean(noise**2, axis=0))[-1], counts[-1]).clip(max=1.0)
     freedoms = (distinct * counts).clip(min=1.0), distinct * _counts(heard[half:])[-1]
-    level = np.square(colour) * ratio(seen[half:].sum(axis=0), heard[half:].sum(axis=0))
+    level = np.square(errors.colour) * ratio(seen[half:].sum(axis=0), heard[half:].sum(axis=0))
     # An F test of all that lies below each frequency.
     most = fdtri(*freedoms, ndtr(CHANCE + 1)) * level * heard.cumsum(axis=0)
-    excess = np.sqrt(np.fmax.reduce(seen.cumsum(axis=0) - most, initial=0.0))
-    if not excess.any():
-        return None
+    excess = np.sqrt(np.fmax.reduce((seen - deviated).cumsum(axis=0) - most, initial=0.0))
     part = ratio(left.residuals, left.weights) * ratio(excess, norm(left.residuals))
     return np.pad(part, ((0, 0), (len(form.formula.terms), 0)))
 

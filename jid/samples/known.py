@@ -68,8 +68,7 @@ def _in_hindsight(record: Record, form: SampleForm) -> tuple[SampleForm, Part]:
             # Where the signal is roughest it is integrated worst, so those rows still count less.
             errors = changed(system.uncertainty, weights=errors.weights)
         noise = left.left_by(errors.draws)
-        assert errors.colour is not None
-        walks, slow = accumulated(form, left, noise), stray(form, left, noise, errors.colour)
+        walks, slow = accumulated(form, left, noise), stray(form, left, noise, errors)
         errors = changed(errors, accumulated=walks, stray=slow)
     return form, (changed(system, uncertainty=errors), radians)
 

@@ -13,8 +13,7 @@ With weighted rows and unit columns, the bound on a coefficient is
     attenuation = SAFETY (n / w)² |(GᵀG)⁻¹ E[δGᵀe]|
     absorbed    = SAFETY min(√(1 + (g / HIDDEN)²), CHANCE²) bias ‖b‖
     mimicked    = g (M max(s ⊖ (x + a), t ⊖ (k + a)) + min(M r, stepping)
-                     + max(clip(f² − HIDDEN, 0, M) y,
-                           min(ĝ, SAFETY HIDDEN) min(r ⊖ (x + evident), y))
+                     + max(clip(f² − HIDDEN, 0, M) y, M min(r ⊖ (x + evident), y))
                      + min(ĝ / HIDDEN, MIMICRY) min(n − w, evident)) ‖b‖, for y = min(r ⊖ x, a)
 
 E is the mean over the draws of the noise, p ⊖ q = √max(p² − q², 0), and the capitals are in
@@ -214,12 +213,11 @@ def _mimicked(
         excess = xp.maximum(excess, beyond(stray, residual.known + scaled.allowance))
     missing_term = margin * excess
     fixed_steps = xp.minimum(margin * residual.size, scaled.stepping)
-    # With flat terms, even a residual within the allowance may be a missing term's.
+    # A residual within the allowance may be a missing term's if the terms are flat, or if only
+    # faint white noise allows it, which need not be an integrator's.
     allowed = xp.minimum(beyond(residual.size, explained), scaled.allowance)
-    flat = (flatness**2 - HIDDEN).clip(0.0, margin) * allowed
-    # So may one that only faint white noise allows, which need not be an integrator's.
     unproven = xp.minimum(beyond(residual.size, explained + scaled.evident), allowed)
-    allowed = xp.maximum(flat, xp.minimum(gain, SAFETY * HIDDEN) * unproven)
+    allowed = xp.maximum((flatness**2 - HIDDEN).clip(0.0, margin) * allowed, margin * unproven)
     # A filter that correlates the noise distorts the signal too.
     filtered = xp.minimum(residual.noise - residual.white, scaled.evident)
     return missing_term + fixed_steps + allowed + xp.minimum(gain / HIDDEN, MIMICRY) * filtered

@@ -65,6 +65,8 @@ def test_a_missing_term_that_leaves_a_trace_is_caught_or_covered():
         ("missing term, pulses", 0, 47),
         ("missing term, switching", 0, 38),
         ("missing term, switching", 0, 194),
+        ("missing term, kick", 110, 11),
+        ("missing term, kick", 110, 38),
     ],
 )
 def test_errors_that_the_terms_hide_well_are_covered(kind, seed, index):

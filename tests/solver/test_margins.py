@@ -192,7 +192,7 @@ CHECKS = {
     "LATE": (0.0, a_lag_that_leaves_no_trace_is_covered),
     "COMPUTED": (1e-30, computed_states_share_a_clock),
     "LOST": (np.inf, a_fit_that_explains_next_to_nothing_is_not_certified),
-    "CHANCE": (1.0, bounds_hold, "drift", 54),
+    "CHANCE": (1.0, bounds_hold, "drift", 17),
     "SAFETY": (1.0, bounds_hold, "feedthrough", 36),
     "ALIKE": (1.0, is_certified, "correlated", 1),
     "NOISE_ERROR": (1e-9, the_bias_of_a_square_is_removed),
