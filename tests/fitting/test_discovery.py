@@ -1,6 +1,7 @@
 """`identify` with no formula finds laws that SciPy simulated, and says when it finds none."""
 
 import numpy as np
+import plants
 import pytest
 from scipy.integrate import odeint
 from scipy.interpolate import CubicSpline
@@ -129,6 +130,15 @@ def test_many_slow_modes_predict_another_record():
         stepped_modes(seed, 0, [(3, 3), (3, 15), (4, 70), (6, 400)]) for seed in (0, 1)
     )
     assert jid.identify(fitted, inputs=["u"]).score(other)["y"] < 0.03
+
+
+@pytest.mark.parametrize(
+    ("plant", "worst"), [(plants.thick_wall, 0.03), (plants.drifting_load, 0.2)]
+)
+def test_no_fitted_start_hides_a_mode_that_grows_or_follows_a_drift(plant, worst):
+    tables = (plant(np.random.default_rng([402, run])) for run in (0, 1))
+    fitted, other = (jid.Samples({"t": x.t}, {"y": x.y, "u": x.u}) for x in tables)
+    assert jid.identify(fitted, inputs=["u"]).score(other)["y"] < worst
 
 
 def test_a_speed_that_is_braked_beyond_a_limit():

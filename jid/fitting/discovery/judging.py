@@ -1,5 +1,6 @@
 """The error of a candidate on samples that it was not fitted to, and the price of its terms."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from jid.fitting.discovery.free_run import NEGLIGIBLE, FreeRun
 # term's price. Discrete time must gain 10 % besides.
 _HIGHEST_PRICE, _DISCRETE = 0.06, 0.2
 _FOLDS, _BLOCKS, _FINALISTS, _OF_A_KIND = 4, 8, 12, 2
+# Fits with the same terms disagree less than whole searches would, by about this factor.
+_CHOSEN = 4.0
 # A true law may run away under other inputs too, as a softening spring does. So those add at most
 # this many times its squared error, and never outweigh an error that is four times smaller.
 _MOST_DOUBT = 15.0
@@ -74,25 +77,11 @@ def is_noise(run: FreeRun) -> bool:
 
 
 def judged(ranked: Sequence[FreeRun], prices: Prices) -> list[Finalist]:
-    """The best of each kind. First is the simplest whose held-out error is nearly the least."""
-    kinds: dict[tuple[bool, int, int], list[FreeRun]] = {}
-    # Of those that differ only in their delays and timing, the best stands for all.
-    best = {run.candidate._replace(delays=(), timing=None): run for run in reversed(ranked)}
-    ranked = [run for run in ranked if run in best.values()]
-    for run in ranked:
-        kind = run.candidate.discrete, run.candidate.degree, sum(run.candidate.orders)
-        kinds.setdefault(kind, []).append(run)
-    linear = [run for run in ranked if run.candidate.linear and not run.candidate.discrete]
-    varied = [run for run in ranked if any(run in some[:_OF_A_KIND] for some in kinds.values())]
-    firsts = [some[0] for some in kinds.values()]
-    finalists = dict.fromkeys([*varied[: _FINALISTS // 2], *linear[:2], *firsts[: _FINALISTS // 2]])
+    """First is the simplest whose held-out error is nearly the least."""
+    # A fitted start can hide a mode that grows, and the best fits may all share it.
+    ranked = list(itertools.dropwhile(_diverges, ranked)) or ranked
     white = is_noise(ranked[0]) and len(ranked[0].misses) >= _TELLING
-    # Under other inputs, a linear law may be the only one that holds.
-    plain = [run for run in ranked if run.candidate.linear and run.excerpt.inputs]
-    # One more term may have gained by chance, or by making up for the integrator's error.
-    simpler = [run for run in ranked if _extends(ranked[0].candidate, run.candidate)]
-    chosen = dict.fromkeys([*list(finalists)[: _FEW if white else None], *plain[:1], *simpler[:1]])
-    found = [_held_out(run, white) for run in chosen]
+    found = [_held_out(run, white) for run in _finalists(ranked, white)]
 
     def cost(each: Finalist) -> tuple[bool, float]:
         # A term that the record does not need must not win by steadying a run on other inputs.
@@ -103,6 +92,33 @@ def judged(ranked: Sequence[FreeRun], prices: Prices) -> list[Finalist]:
         return each.diverges, loss + prices.of(candidate)
 
     return sorted(found, key=cost)
+
+
+def _finalists(ranked: Sequence[FreeRun], white: bool) -> list[FreeRun]:
+    """The best of each kind, and the plain laws that may do better on another record."""
+    # Of those that differ only in their delays and timing, the best stands for all.
+    best = {run.candidate._replace(delays=(), timing=None): run for run in reversed(ranked)}
+    ranked = [run for run in ranked if run in best.values()]
+    kinds: dict[tuple[bool, int, int], list[FreeRun]] = {}
+    for run in ranked:
+        kind = run.candidate.discrete, run.candidate.degree, sum(run.candidate.orders)
+        kinds.setdefault(kind, []).append(run)
+    linear = [run for run in ranked if run.candidate.linear]
+    odes = [run for run in linear if not run.candidate.discrete]
+    varied = [run for run in ranked if any(run in some[:_OF_A_KIND] for some in kinds.values())]
+    firsts = [some[0] for some in kinds.values()]
+    leading = dict.fromkeys([*varied[: _FINALISTS // 2], *odes[:2], *firsts[: _FINALISTS // 2]])
+    found = list(leading)[: _FEW if white else None]
+    if ranked[0].excerpt.inputs:
+        # Under other inputs, a linear law may be the only one that holds.
+        found += linear[:1]
+    if ranked[0].excerpt.inputs and not white:
+        # A zero beside a slow pole lets the start follow a drift, which no other record repeats.
+        lags = [run for run in odes if run.candidate == run.candidate.dictionary(1)]
+        found += lags[:_OF_A_KIND]
+    # One more term may have gained by chance, or by making up for the integrator's error.
+    simpler = [run for run in ranked if _extends(ranked[0].candidate, run.candidate)]
+    return list(dict.fromkeys([*found, *simpler[:1]]))
 
 
 def _extends(wider: Candidate, other: Candidate) -> bool:
@@ -134,9 +150,13 @@ def _held_out(run: FreeRun, white: bool) -> Finalist:
     if others:
         # The jackknife's variance of the prediction. To diverge is as bad as to predict nothing.
         scatter = np.var([each.misses for each in others], axis=0).sum(axis=0) / counts
-        scatter = (_FOLDS - 1) * scatter + any(each.diverges for each in others)
+        scatter = _CHOSEN * (_FOLDS - 1) * scatter + any(each.diverges for each in others)
         doubts += np.minimum(scatter, _MOST_DOUBT * variances)
-    return Finalist(run, variances, doubts, run.restarted(run.cuts).finer().diverges)
+    return Finalist(run, variances, doubts, _diverges(run))
+
+
+def _diverges(run: FreeRun) -> bool:
+    return run.restarted(run.cuts).finer().diverges
 
 
 def _memory(run: FreeRun) -> float:
