@@ -15,7 +15,6 @@ PROBE = 1e-6
 # Each iteration offers these dampings, with these shares of the step, boldest first.
 _DAMPINGS = np.array([0.0, 1e-9, 1e-6, 1e-4, 0.0, 1e-2, 1e-4, 1e-2])
 SHARES = np.array([1.0, 1.0, 1.0, 1.0, 0.3, 1.0, 0.2, 0.03])
-_START_DAMPING = 1e-4
 
 
 class WithLoss(Protocol):
@@ -32,29 +31,6 @@ def misses_of(observed: np.ndarray, simulated: np.ndarray, spreads: np.ndarray) 
         # These two give the limit for NaN too.
         misses = np.fmax(np.fmin((observed - simulated) / spreads, DIVERGED), -DIVERGED)
     return np.asarray(misses * ~np.isnan(observed))
-
-
-def without_starts(
-    slopes: np.ndarray, count: int, firsts: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Rows [J | r] for `count` coefficients, without what the starts can make up.
-
-    `slopes` is `(columns, samples, outputs)`: by each coefficient, then by each entry of a start,
-    and last the misses. A run begins at each of the `firsts`. Second come the moves of the starts
-    that make up for each column: `(runs, entries, columns)`.
-    """
-    flat, firsts = slopes.reshape(len(slopes), -1), firsts * slopes.shape[2]
-    entries = np.arange(count, len(flat) - 1)
-    columns, by_start, unit = np.delete(flat, entries, axis=0), flat[count:-1], np.eye(len(entries))
-    if not len(entries):
-        return columns.T, np.zeros((len(firsts), 0, len(columns)))
-    products = np.stack([np.add.reduceat(row * flat, firsts, axis=1).T for row in by_start], axis=1)
-    own = products[..., count:-1] * (1 + 1e-12 * unit) + _START_DAMPING * unit
-    moves = np.linalg.solve(own, np.delete(products, entries, axis=2))
-    lengths = np.diff(firsts, append=flat.shape[1])
-    for row, move in zip(by_start, moves.transpose(1, 2, 0), strict=True):
-        columns -= row * move.repeat(lengths, axis=1)
-    return columns.T, moves
 
 
 def trial_steps(columns: np.ndarray) -> np.ndarray:

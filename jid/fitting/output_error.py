@@ -7,15 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jid.fitting.descent import (
-    DIVERGED,
-    PROBE,
-    SHARES,
-    descended,
-    misses_of,
-    trial_steps,
-    without_starts,
-)
+from jid.fitting.descent import DIVERGED, PROBE, SHARES, descended, misses_of, trial_steps
 from jid.formula.dynamics import Dynamics
 from jid.integrate import discrete
 from jid.models.equation import with_factor
@@ -24,6 +16,7 @@ from jid.models.replay import MOST_STARTS, Replayed, along_samples, between_jump
 from jid.runtime.arrays import norm, ratio
 from jid.samples.outliers import Outlier, tamed
 from jid.samples.samples import Samples
+from jid.shooting.descent import without_starts
 from jid.shooting.track import Recording
 from jid.solver.bounds import beyond
 from jid.solver.jackknife import QUIETEST, free_run_factor

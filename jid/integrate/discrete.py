@@ -11,7 +11,7 @@ from jax import Array
 from jid.formula.dynamics import Dynamics, Forcings
 from jid.integrate.fixed import FixedSteps, ModelStepper, Recall, path_of
 from jid.integrate.forcing import PiecewiseCubic
-from jid.runtime.arrays import NumArray, is_traced
+from jid.runtime.arrays import NumArray, is_traced, latest
 from jid.runtime.caching import jit
 
 # Times that were rounded when they were saved may be off by this share of a step.
@@ -84,8 +84,7 @@ def along(
     places = np.flatnonzero(~np.isnan(sum(given.values(), 0 * times)))
     # The model starts again after each gap, and after each horizon.
     fresh = abs(np.diff(times[places], prepend=-np.inf) - step) > _SLACK * step
-    counted = np.arange(len(places))
-    turns = counted - np.maximum.accumulate(np.where(fresh, counted, 0))
+    turns = np.arange(len(places)) - latest(fresh)
     if horizon:
         turns %= max(round(horizon / step), 1)
     given = {name: values[places] for name, values in given.items()}

@@ -12,13 +12,14 @@ from jid.integrate import discrete
 from jid.integrate.delays import march
 from jid.integrate.forcing import PiecewiseCubic, expanded, forcings_of
 from jid.models.equation import Equation
-from jid.runtime.arrays import changed
+from jid.runtime.arrays import changed, ratio
 from jid.samples.assembly import record_of
 from jid.samples.known import known_jumps
 from jid.samples.outliers import tamed
 from jid.samples.plan import Plan
 from jid.samples.samples import Samples
 from jid.samples.signals import cubics, estimates
+from jid.shooting.descent import without_starts
 from jid.shooting.segments import readings_along
 from jid.shooting.track import Recording, Track, change_time, track_of, with_smoothed_states
 
@@ -27,9 +28,8 @@ _ERROR, _MOST_STEPS = 1e-6, 2**24
 _SLACK = 1e-6
 # Against the spread.
 _EXACT = 1e-5
-# For a start: the probe of each state against its usual size, and the damping of its moves.
-_ITERATIONS, _PROBE, _DAMPING = 10, 1e-4, 1e-4
-_SETTLED = 1e-2
+# For a start: the probe of each state against its usual size, and a gain that is not worth a move.
+_ITERATIONS, _PROBE, _SETTLED = 10, 1e-4, 1e-2
 # A law's starts are fitted if each lag has the first many samples, and they are at most the second.
 LONG_RUN, MOST_STARTS = 20, 32
 
@@ -205,20 +205,18 @@ def _fitted_starts(
 
     `misses_of` maps `(copies, starts, states)` to `(copies, samples, sensors)`.
     """
-    best, count, ends = starts, len(units), np.cumsum(sizes)
-    probes = _PROBE * np.eye(1 + count, count, -1)[:, None] * units
+    best, firsts = starts, np.cumsum(sizes) - sizes
+    probes = _PROBE * np.eye(1 + len(units), len(units))[:, None] * units
     least = np.full(len(starts), np.inf)
     for _ in range(_ITERATIONS):
-        misses = misses_of(starts + probes)
-        misses[1:] = (misses[0] - misses[1:]) / _PROBE
-        sums = np.add.reduceat(np.einsum("ars,brs->rab", misses, misses), ends - sizes)
-        better = sums[:, 0, 0] < least
-        best, least = np.where(better[:, None], starts, best), np.fmin(sums[:, 0, 0], least)
-        sums = np.where(np.isfinite(sums).all(axis=(1, 2), keepdims=True), sums, 0.0)
-        damping = _DAMPING * sums[:, :1, :1] / sizes[:, None, None] * np.eye(count)
-        moves = np.linalg.pinv(sums[:, 1:, 1:] + damping, hermitian=True) @ sums[:, 1:, :1]
-        # Each move would gain this much of the squared error, if the run were linear in its start.
-        if np.all((sums[:, :1, 1:] @ moves)[:, 0, 0] <= _SETTLED * sums[:, 0, 0]):
+        slopes = misses_of(starts + probes)
+        slopes[:-1] = (slopes[-1] - slopes[:-1]) / _PROBE
+        costs = np.add.reduceat(np.sum(slopes[-1] ** 2, axis=1), firsts)
+        best, least = np.where((costs < least)[:, None], starts, best), np.fmin(costs, least)
+        slopes *= np.sqrt(ratio(sizes, costs)).repeat(sizes)[:, None]
+        left, moves = without_starts(np.nan_to_num(slopes, posinf=0.0, neginf=0.0), 0, firsts)
+        gains = np.nan_to_num(slopes[-1].ravel() ** 2 - left[:, 0] ** 2)
+        if np.all(np.add.reduceat(gains, firsts * slopes.shape[2]) <= _SETTLED * sizes):
             break
         starts = starts + moves[..., 0] * units
     return best

@@ -210,6 +210,12 @@ def quantile_where(values: SameArray, counted: NumArray, share: float) -> SameAr
     return ordered[(share * counted.sum()).astype(int)]
 
 
+def latest(marked: SameArray) -> SameArray:
+    """Along the last axis, the place of the last mark up to each entry; zero before the first."""
+    xp = namespace(marked)
+    return xp.maximum.accumulate(xp.arange(marked.shape[-1]) * marked, axis=marked.ndim - 1)
+
+
 def stepped(values: SameArray, steps: int) -> SameArray:
     """Rounded to this many steps in each octave.
 

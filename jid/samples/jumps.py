@@ -8,7 +8,7 @@ import numpy as np
 
 from jid.formula.expression import Name, nodes, shift_of
 from jid.formula.formula import Formula
-from jid.runtime.arrays import NumArray, namespace, ratio
+from jid.runtime.arrays import NumArray, latest, namespace, ratio
 from jid.runtime.backend import correlate, stop_gradient, surely, totals
 from jid.samples.line import Line, cut
 
@@ -51,18 +51,12 @@ def _level(line: Line, values: NumArray) -> NumArray:
         moves, sizes = _rolled(moves, -1) - moves, xp.maximum(sizes, _rolled(sizes, -1))
         real = (line.entries + order <= line.last) & (abs(moves) > SINGLE * sizes)
         slips = xp.where(real, abs(moves), np.inf)
-        before.append(_rolled(_latest(slips), order + 1))
-        after.append(_rolled(_latest(slips[::-1])[::-1], -2))
+        before.append(_rolled(slips[latest(real)], order + 1))
+        after.append(_rolled(slips[::-1][latest(real[::-1])][::-1], -2))
     sides = xp.stack([xp.stack(before).min(axis=0), xp.stack(after).min(axis=0)])
     finer, coarser = sides.min(axis=0), sides.max(axis=0)
     level = xp.where(coarser < np.inf, xp.minimum(coarser, _DIGIT * finer), finer)
     return level + SINGLE * xp.abs(values)
-
-
-def _latest(values: NumArray) -> NumArray:
-    """Up to each entry, the last that is finite."""
-    xp = namespace(values)
-    return values[xp.maximum.accumulate(xp.arange(len(values)) * xp.isfinite(values))]
 
 
 def _excess(

@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.interpolate import CubicSpline, PchipInterpolator
 
+from jid.runtime.arrays import latest
 from jid.samples.jumps import jump_steps
 from jid.samples.line import cut, line_of
 from jid.samples.smoothing import differentiator, smoothing_stride
@@ -44,8 +45,8 @@ def cubics(
     values = np.broadcast_to(values, times.shape)
     if (hold or is_switched(values, declared=True)) and not smooth:
         hold = 1 if hold is None else hold
-        latest = np.maximum.accumulate(np.arange(len(times)) * ~np.isnan(values))
-        now, jumps = values[latest], np.diff(values[latest], append=values[latest[-1]])
+        now = values[latest(~np.isnan(values))]
+        jumps = np.diff(now, append=now[-1])
         found = np.zeros((len(times), 4))
         found[:, 0] = now + jumps if hold < 0 else now
         if hold == 0:

@@ -2,7 +2,15 @@
 
 import numpy as np
 
-from jid.runtime.arrays import NumArray, SameArray, mean_where, namespace, quantile_where, ratio
+from jid.runtime.arrays import (
+    NumArray,
+    SameArray,
+    latest,
+    mean_where,
+    namespace,
+    quantile_where,
+    ratio,
+)
 from jid.samples.jumps import SINGLE
 
 _MOST_MOVING = 0.6
@@ -70,6 +78,5 @@ def without_repeats(values: SameArray) -> SameArray:
 def _changes(values: NumArray) -> tuple[NumArray, NumArray]:
     """Each value less the last known one before it, and where that one is."""
     xp = namespace(values)
-    latest = xp.maximum.accumulate(xp.arange(len(values)) * ~xp.isnan(values))
-    before = xp.concatenate([latest[:1], latest[:-1]])
+    before = xp.pad(latest(~xp.isnan(values))[:-1], (1, 0))
     return values - values[before], before

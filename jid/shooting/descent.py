@@ -12,6 +12,7 @@ from jid.runtime.arrays import norm, ratio
 from jid.shooting.unknowns import Unknowns, padded
 
 RIDGE = 1e-13
+_START_DAMPING = 1e-4
 
 
 def damped_inverse(
@@ -31,6 +32,29 @@ def damped_step(
     information: np.ndarray, gradient: np.ndarray, damping: np.ndarray | float, held: np.ndarray
 ) -> np.ndarray:
     return -(damped_inverse(information, damping, held) @ gradient[..., None])[..., 0]
+
+
+def without_starts(
+    slopes: np.ndarray, count: int, firsts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rows [J | r] for `count` coefficients, without what the starts can make up.
+
+    `slopes` is `(columns, samples, outputs)`: by each coefficient, then by each entry of a start,
+    and last the misses. A run begins at each of the `firsts`. Second come the moves of the starts
+    that make up for each column: `(runs, entries, columns)`.
+    """
+    flat, firsts = slopes.reshape(len(slopes), -1), firsts * slopes.shape[2]
+    entries = np.arange(count, len(flat) - 1)
+    columns, by_start, unit = np.delete(flat, entries, axis=0), flat[count:-1], np.eye(len(entries))
+    if not len(entries):
+        return columns.T, np.zeros((len(firsts), 0, len(columns)))
+    products = np.stack([np.add.reduceat(row * flat, firsts, axis=1).T for row in by_start], axis=1)
+    own = products[..., count:-1] * (1 + 1e-12 * unit) + _START_DAMPING * unit
+    moves = np.linalg.solve(own, np.delete(products, entries, axis=2))
+    lengths = np.diff(firsts, append=flat.shape[1])
+    for row, move in zip(by_start, moves.transpose(1, 2, 0), strict=True):
+        columns -= row * move.repeat(lengths, axis=1)
+    return columns.T, moves
 
 
 class Quadratics(NamedTuple):

@@ -13,6 +13,7 @@ from jid.formula.dynamics import Dynamics
 from jid.formula.events import REST, ROW, LookBack
 from jid.formula.extension import store_cue
 from jid.formula.substitution import names_of
+from jid.runtime.arrays import latest
 from jid.runtime.messages import few
 from jid.shooting.track import Recording
 
@@ -193,8 +194,7 @@ def _given(table: Table, amounts: str) -> np.ndarray:
 def _held(values: np.ndarray) -> np.ndarray:
     """The first value also holds before it."""
     known = ~np.isnan(values)
-    rows = np.maximum.accumulate(np.where(known, np.arange(len(values)), known.argmax()))
-    return np.nan_to_num(values[rows], nan=1.0)
+    return np.nan_to_num(values[latest(known).clip(min=known.argmax())], nan=1.0)
 
 
 def _with_first_row(

@@ -1,6 +1,7 @@
 """Sensors that saturate or hang."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.signal import lfilter
 
@@ -15,6 +16,8 @@ SPOILT = {
     "saturated": X.clip(-0.5, 0.5),
     "hung": np.where((T > 5) & (T < 7), X[99], X),
     "started early": np.where(T < 2, X[40], X),
+    "padded": np.where(T > 16, X[319], X),
+    "filled forward": pd.Series(X).mask(np.arange(len(T)) % 20 > 17).ffill().to_numpy(),
 }
 
 

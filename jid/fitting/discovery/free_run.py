@@ -6,19 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import ndtri
 
-from jid.fitting.descent import (
-    DIVERGED,
-    PROBE,
-    SHARES,
-    descended,
-    misses_of,
-    trial_steps,
-    without_starts,
-)
+from jid.fitting.descent import DIVERGED, PROBE, SHARES, descended, misses_of, trial_steps
 from jid.fitting.discovery.candidate import Candidate
 from jid.fitting.discovery.excerpt import Excerpt
 from jid.fitting.discovery.simulator import simulated, terms_along
 from jid.models.replay import LONG_RUN, start_window
+from jid.shooting.descent import without_starts
 
 # As a share of an output's spread: an error that no one would miss.
 NEGLIGIBLE = 3e-4
