@@ -19,6 +19,8 @@ os.environ.setdefault("XLA_FLAGS", " ".join([*flags, "--xla_cpu_parallel_codegen
 # Recording where each operation came from is a good part of tracing and lowering.
 os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "false")
 jax.config.update("jax_include_full_tracebacks_in_locations", False)
+# Each worker has one core, on which a second BLAS thread would only spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # On a GPU, the first worker would take most of the memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

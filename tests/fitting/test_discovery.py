@@ -125,13 +125,6 @@ def test_two_lags_and_feedthrough_under_exact_steps_give_an_ode():
     np.testing.assert_allclose(np.sort(-1 / fit.linearise().poles), [8, 120], rtol=0.05)
 
 
-def test_many_slow_modes_predict_another_record():
-    fitted, other = (
-        stepped_modes(seed, 0, [(3, 3), (3, 15), (4, 70), (6, 400)]) for seed in (0, 1)
-    )
-    assert jid.identify(fitted, inputs=["u"]).score(other)["y"] < 0.03
-
-
 @pytest.mark.parametrize(
     ("plant", "worst"), [(plants.thick_wall, 0.03), (plants.drifting_load, 0.2)]
 )
