@@ -69,7 +69,7 @@ def _with_any_rate(optimum: Optimum, ruling: Ruling) -> Ruling:
     """If the times are those of an even clock, but rounded, they run at a slightly wrong rate."""
     best, runs = optimum.best, [([x.times], x.series) for x in optimum.problem.recordings]
     runs = [run for run in runs if len(run[0][0]) >= MIN_SAMPLES and np.diff(run[0][0]).all()]
-    if optimum.problem.literal or not (clock := even_clock(runs, 0)):
+    if not (clock := even_clock(runs, 0)):
         return ruling
     error = CHANCE * max(float(rate_errors(times, clock)[0]) for (times,), _ in runs)
     with contextlib.suppress(*FAILURES):

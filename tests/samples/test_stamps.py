@@ -45,7 +45,7 @@ def test_samples_that_were_stamped_in_packets():
     assert (abs(coefficients(fit)[:, 0] - TRUTH) < np.minimum(bounds(fit)[:, 0], 1e-4)).all()
 
 
-def test_one_slip_that_may_be_a_lost_row_is_covered_by_both_fits():
+def test_one_slip_that_may_be_a_lost_row_is_covered_by_every_fit():
     t = 0.25 * np.arange(40) * 1.024
     x = growth(1.2 * t) + 5e-4 * np.random.default_rng(0).normal(size=len(t))
     data = jid.Samples({"t": np.floor(4 * t + 0.2) / 4}, {"x": x})
@@ -53,6 +53,8 @@ def test_one_slip_that_may_be_a_lost_row_is_covered_by_both_fits():
     for fit in (weak, jid.refine(weak, data)):
         assert (abs(coefficients(fit)[:, 0] - 1.2 * TRUTH) < bounds(fit)[:, 0]).all()
         assert (bounds(fit)[:, 0] < 0.3 * abs(TRUTH)).all()
+    stated = jid.estimate(jid.Mechanism("dt(x) = r*x - b*x^2"), data, noise="lognormal")
+    assert abs(stated.values["r"] - 1.2 * TRUTH[0]) < stated.error_bounds["r"] < 0.3 * TRUTH[0]
 
 
 def test_a_field_whose_coordinates_were_printed_with_two_decimals():
