@@ -109,7 +109,7 @@ class Problem(NamedTuple):
 
     @property
     def literal(self) -> bool:
-        """Whether a likelihood was stated. Every reading then counts, just as it was given."""
+        """Whether a likelihood was stated. Each sensor's readings then count as they were given."""
         return any(noise.family for noise in self.noise.values())
 
     def require_samples(self) -> None:

@@ -13,6 +13,7 @@ from jid.integrate.stepping import FLOOR, Control
 from jid.shooting.descent import Quadratics, next_damping
 from jid.shooting.likelihood import NotConverged, Start
 from jid.shooting.optimum import PROFILING
+from jid.shooting.problem import Problem
 from jid.shooting.search import Advance, Ends, StartSearch, unheard
 from jid.shooting.surface import Surface
 
@@ -50,9 +51,12 @@ _Supply = Callable[[int], tuple[np.ndarray, np.ndarray]]
 class Race(StartSearch):
     """It goes on from a `plain` search, which need not have run. Its costs are deviances."""
 
-    def __init__(self, plain: StartSearch) -> None:
+    def __init__(self, plain: StartSearch, problem: Problem) -> None:
+        """Its `problem` may have readings that the plain search lacked."""
         vars(self).update(vars(plain))
-        self.plain, self.random = plain, self.sampler.random
+        self.plain, self.problem, self.random = plain, problem, self.sampler.random
+        self._use(plain.track.logarithmic)
+        self.levels = plain.levels
         self.method = self.method if plain.tried else "stiff"
         laws = self.problem.track.laws
         self.surface = Surface(self.segments, self.unknowns, laws, self.levels.first)

@@ -25,10 +25,10 @@ Solver = Callable[[Problem], Optimum]
 def resistant_fit(problem: Problem, method: Solver) -> Optimum:
     """By this `method`, under the best timing. An outlier's run counts the problem's recordings."""
     track, solve = problem.track, functools.partial(with_best_timing, solve=method)
-    if problem.literal:
-        return _with_wild_noted(solve(problem))
-    left_out = track.suspects()
+    left_out = track.suspects() & (not problem.literal)
     optimum, problem, outliers = _with_likelier_inputs(problem, left_out, solve)
+    if problem.literal:
+        return _with_wild_noted(optimum._replace(outliers=tuple(outliers)))
     cleared = np.zeros_like(left_out)
     for _ in range(_MOST_ROUNDS):
         cleared |= _explained(optimum.best, track.observed, left_out)

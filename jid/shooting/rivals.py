@@ -96,15 +96,17 @@ def from_anywhere(
 def _searched(
     problem: Problem, random: np.random.Generator, effort: float, advance: Advance
 ) -> tuple[StartSearch, list[Ends]]:
-    plain, wide = StartSearch(problem, random, effort), is_wide(problem)
+    # Least squares would follow the wild readings that a stated likelihood keeps.
+    tame = problem.without(problem.track.suspects()) if problem.literal else problem
+    plain, wide = StartSearch(tame, random, effort), is_wide(problem)
     if wide and problem.track.lawful.all():
-        race = Race(plain)
+        race = Race(plain, problem)
         return race, race.run(advance)
     found = plain.run(unheard if wide else advance)
     longer = wide and not plain.settled and not any(ends.nudging for ends in found[:1])
     if not (longer or problem.track.laws or problem.unknowns.priors):
         return plain, found
-    race = Race(plain)
+    race = Race(plain, problem)
     improved = race.improved(found[0])
     return race, race.run(advance) if longer else [improved, *found[1:]]
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import trajectories
 from scipy import stats
 from scipy.optimize import minimize
 
@@ -59,6 +60,16 @@ def test_a_stated_likelihood_keeps_a_wild_reading_and_says_so():
     table = pd.DataFrame({"t": T, "x": np.where(T[20] == T, 99.0, X), "SD": SD})
     fit = jid.estimate(DECAY, table, noise="SD")
     assert not fit.outliers and fit.status == "misfit" and "x = 99" in " ".join(fit.advice)
+
+
+@pytest.mark.parametrize("name", ["predation", "spring"])
+def test_laplace_noise_forgives_wild_readings_in_the_search_and_in_an_input(name):
+    system = trajectories.SYSTEMS[name]
+    data = trajectories.record(system, "outliers", np.random.default_rng(0))
+    model = jid.Mechanism(system.equations, inputs=["u"] if system.drive else [])
+    fit = jid.estimate(model, data, noise="laplace")
+    np.testing.assert_allclose([fit.values[k] for k in model.parameters], system.truth, rtol=0.02)
+    assert {each.variable for each in fit.outliers} <= {"u"}
 
 
 @pytest.mark.parametrize("noise", ["counts", "laplace", "sqrt(a^2 + (b*y)^2)"])
