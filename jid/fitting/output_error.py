@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import softmax
 
 from jid.fitting.descent import DIVERGED, PROBE, SHARES, descended, misses_of, trial_steps
 from jid.formula.dynamics import Dynamics
@@ -17,6 +18,7 @@ from jid.runtime.arrays import norm, ratio
 from jid.samples.outliers import Outlier, tamed
 from jid.samples.samples import Samples
 from jid.shooting.descent import without_starts
+from jid.shooting.spectrum import independent
 from jid.shooting.track import Recording
 from jid.solver.bounds import beyond
 from jid.solver.jackknife import QUIETEST, free_run_factor
@@ -43,15 +45,19 @@ def by_output_error(
     weak, scales = np.asarray(field.values), np.concatenate([e.scales for e in fit.equations])
     run, notes = _OutputError(field, pieces, np.where(scales > 0, scales, 1.0), fit.timing), []
     short = _OutputError(field, pieces, run.scales, fit.timing, _SHORT * _step(pieces))
-    values = short.fitted(weak)[0] if run.diverges(weak) else weak
+    values = short.best(weak).values if run.diverges(weak) else weak
     if run.diverges(values) or run.is_chaotic(values) or run.strays(values, short):
         run = short
         notes.append(
             f"A whole run strays or is chaotic, so this was fitted in runs of {_SHORT} samples."
         )
-    values, factor = run.fitted(values)
+    whole = run is not short
+    # The weak fit takes switches midway if it cannot place them. A free run may be able to.
+    timings = (1, 0, -1) if fit.timing == 0 and not field.discrete else (fit.timing,)
+    rivals = [_OutputError(field, pieces, run.scales, each, run.horizon) for each in timings]
+    run, values, factor = _likeliest(rivals, values)
     moves = values - weak
-    if field.inputs and run is not short and run.is_fed_back(values):
+    if field.inputs and whole and run.is_fed_back(values):
         # Feedback biases a free run. The weak fit's errors count that, so it tells how much.
         doubts = np.concatenate([each.standard_errors for each in fit.equations])
         doubts = np.hypot(moves, np.nan_to_num(doubts, posinf=0.0))
@@ -70,7 +76,7 @@ def by_output_error(
         with_factor(equations, factor),
         lambda: [*notes, *fit.advice],
         field.functions,
-        timing=fit.timing,
+        timing=run.timing,
         outliers=[*outliers, *left_out],
     )
 
@@ -131,7 +137,7 @@ class _OutputError:
         """Whether only `short` runs follow an undriven record, as when chaos passes for a cycle."""
         if self.field.inputs or self._trial(values, self.uncorrected).noises.max() < _ASTRAY:
             return False
-        fitted, brief = self._best(values), short._best(values)
+        fitted, brief = self.best(values), short.best(values)
         return bool(np.any(fitted.noises > np.maximum(_ASTRAY, SAFETY * brief.noises)))
 
     def is_fed_back(self, values: np.ndarray) -> bool:
@@ -146,14 +152,13 @@ class _OutputError:
         links = np.array([misses.T @ steps, misses[:-1].T @ steps[1:]])
         return bool(np.any(abs(links) * np.sqrt(len(steps)) > SAFETY * CHANCE))
 
-    def fitted(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The coefficients, and a factor of their covariance."""
-        best = self._best(values)
-        return best.values, free_run_factor(self._linearised(best)[0], best.noises)
-
-    def _best(self, values: np.ndarray) -> _Trial:
+    def best(self, values: np.ndarray) -> _Trial:
         start = self._trial(values, self.uncorrected)
         return descended(start, self._stepped, _ITERATIONS, _SETTLED)
+
+    def factor(self, best: _Trial) -> np.ndarray:
+        """That of the coefficients' covariance."""
+        return free_run_factor(self._linearised(best)[0], best.noises)
 
     def _stepped(self, now: _Trial) -> tuple[_Trial, float]:
         """Each trial costs a run, so the first that gains is taken."""
@@ -207,6 +212,20 @@ class _OutputError:
             states = course._replace(law=field).states(part if part.size else None)
             runs.append(Replayed(course.times, piece.columns(field.sensors)[course.places], states))
         return runs
+
+
+def _likeliest(
+    rivals: Sequence[_OutputError], start: np.ndarray
+) -> tuple[_OutputError, np.ndarray, np.ndarray]:
+    """With its coefficients and their `factor`, which counts each other rival by its chance."""
+    fits = [each.best(start) for each in rivals]
+    place = int(np.argmin([fit.loss for fit in fits]))
+    best = fits[place]
+    samples = independent(np.where(best.misses == 0, np.nan, best.misses)).mean()
+    chances = softmax([-samples * fit.loss / 2 for fit in fits])
+    moves = np.transpose([fit.values - best.values for fit in fits]) * np.sqrt(chances)
+    factor = np.column_stack([rivals[place].factor(best), np.delete(moves, place, axis=1)])
+    return rivals[place], best.values, factor
 
 
 def _step(pieces: Sequence[Recording]) -> float:

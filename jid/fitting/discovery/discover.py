@@ -13,7 +13,7 @@ from jid.fitting.discovery.excerpt import Excerpt
 from jid.fitting.discovery.exploration import STAGES, Exploration
 from jid.fitting.discovery.free_run import FreeRun
 from jid.fitting.discovery.judging import Finalist, Prices, is_noise, judged
-from jid.fitting.discovery.static import static_formula
+from jid.fitting.discovery.static import static_formulas
 from jid.fitting.regression import Options, Regression
 from jid.fitting.weak_fit import weak_fit
 from jid.models.equation import Equation, with_factor
@@ -67,9 +67,9 @@ def discover(
         horizon, prices = exploration.horizon, exploration.prices
         contenders = judged(exploration.ranked(), prices)
         advance(1)
-        static = static_formula(recordings, contenders[0].run, prices)
+        static = static_formulas(recordings, contenders[0].run, prices)
         if static and contenders[0].error < USELESS:
-            return _static_fit(weak_fit(runs, [static], options, True, method), notes)
+            return _static_fit(weak_fit(runs, static, options, True, method), notes)
         weak, contenders = _first_with_weak_form(cleaned, contenders, options, method)
         run = _on_whole_record(contenders[0].run, recordings, horizon)
         if _does_as_well(weak, run, prices):

@@ -193,6 +193,9 @@ class Exploration:
             if (best := next(same, None)) is None or self._is_needless(best.candidate.orders):
                 continue
             best = self._retime(self._fit(best))
+            if _has_zeros(best.candidate):
+                # Those may stand in for a delay.
+                self._retime(self._fit_once(best.changed_to(best.candidate.dictionary(1))))
             if excerpt.inputs and order <= INPUT_DERIVATIVES + 1:
                 wider = self._fit(best.changed_to(best.candidate.dictionary(1, INPUT_DERIVATIVES)))
                 best = min(best, wider, key=self._cost)

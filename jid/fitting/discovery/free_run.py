@@ -23,7 +23,7 @@ class FreeRun:
     """It begins anew at each of the `cuts`, from one of the `starts`.
 
     The starts are unknowns, but for short runs in discrete time, which begin at the samples.
-    Only the `counted` samples are fitted, by default all.
+    Only the `counted` readings are fitted, by default all.
     """
 
     excerpt: Excerpt
@@ -48,7 +48,7 @@ class FreeRun:
 
     @functools.cached_property
     def used(self) -> np.ndarray:
-        return np.asarray(self.excerpt.known(self.candidate) & np.reshape(self.counted, (-1, 1)))
+        return np.asarray(self.excerpt.known(self.candidate) & self.counted)
 
     @property
     def diverges(self) -> bool:
@@ -83,7 +83,7 @@ class FreeRun:
         firsts, windows = fresh._windows
         counts = np.diff(firsts, append=len(self.excerpt.sampled))
         early = np.arange(counts.sum()) < np.repeat(firsts + windows, counts)
-        return replace(replace(fresh, counted=early).descended(6, starts_only=True), counted=True)
+        return replace(replace(fresh, counted=early[:, None]).descended(6, starts_only=True), counted=True)
 
     def start_variances(self) -> np.ndarray:
         """The mean square that a start from the first samples usually adds to each output's error.

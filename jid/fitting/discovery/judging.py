@@ -58,7 +58,7 @@ class Prices(NamedTuple):
     @classmethod
     def after(cls, best: FreeRun) -> "Prices":
         """By Schwarz's criterion, for as many samples as its residual has independent ones."""
-        samples, memory = len(best.misses), _memory(best)
+        samples, memory = _readings(best), _memory(best)
         white = (1 + max(np.log(samples), 5.0)) / samples
         wanted = white * memory, white * memory * max(memory - 1, 1.0)
         return cls(*np.minimum(wanted, white + _HIGHEST_PRICE).tolist())
@@ -80,7 +80,7 @@ def judged(ranked: Sequence[FreeRun], prices: Prices) -> list[Finalist]:
     """First is the simplest whose held-out error is nearly the least."""
     # A fitted start can hide a mode that grows, and the best fits may all share it.
     ranked = list(itertools.dropwhile(_diverges, ranked)) or ranked
-    white = is_noise(ranked[0]) and len(ranked[0].misses) >= _TELLING
+    white = is_noise(ranked[0]) and _readings(ranked[0]) >= _TELLING
     found = [_held_out(run, white) for run in _finalists(ranked, white)]
 
     def cost(each: Finalist) -> tuple[bool, float]:
@@ -133,13 +133,13 @@ def _held_out(run: FreeRun, white: bool) -> Finalist:
     If the best residual is `white`, neighbours share no error, and a quarter is every fourth
     sample. Otherwise it is two stretches of time, and each start is found as `score` finds it.
     """
-    excerpt, numbers = run.excerpt, np.arange(len(run.misses))
-    folds = (numbers if white else numbers * _BLOCKS // len(numbers)) % _FOLDS
+    excerpt, numbers = run.excerpt, np.arange(len(run.misses))[:, None]
+    folds = (run.used.cumsum(axis=0) if white else numbers * _BLOCKS // len(numbers)) % _FOLDS
     misses, others = np.zeros(run.misses.shape), []
     for fold in range(_FOLDS):
         fit = replace(run, counted=folds != fold).descended(3)
         entered = fit if white else fit.restarted(fit.cuts)
-        misses[folds == fold] = entered.finer().misses[folds == fold]
+        misses = np.where(folds == fold, entered.finer().misses, misses)
         if excerpt.inputs and not run.candidate.linear:
             # Its own start is arbitrary if the first samples were held out.
             others.append(replace(fit, excerpt=excerpt.reshuffled, starts=run.starts))
@@ -159,10 +159,15 @@ def _diverges(run: FreeRun) -> bool:
     return run.restarted(run.cuts).finer().diverges
 
 
+def _readings(run: FreeRun) -> float:
+    """How many an output has. It may have been read less often than the inputs."""
+    return max(float(run.used.sum(axis=0).mean()), 1.0)
+
+
 def _memory(run: FreeRun) -> float:
     """Over how many samples the residual is correlated, up to its first zero correlation."""
     found = []
-    for misses in run.misses.T:
+    for misses in (each[used] for each, used in zip(run.misses.T, run.used.T, strict=True)):
         products = np.fft.irfft(abs(np.fft.rfft(misses, 2 * len(misses))) ** 2)[: len(misses)]
         positive = products[: np.argmax(np.r_[products, 0.0] <= 0)]
         found.append(2 * positive.sum() / products[0] - 1 if len(positive) else 1.0)
