@@ -6,6 +6,7 @@ import itertools
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pytest
 import scipy.special
@@ -154,6 +155,30 @@ def test_whole_exponents_may_be_an_array():
         same_to_the_sign(run(lax.pow, x, counts)[0], x**counts, 8)
 
 
+@pytest.mark.parametrize("dtype", [np.complex128, np.complex64])
+def test_functions_of_complex_numbers_agree_with_numpy_and_on_their_cuts_with_xla(dtype):
+    def functions(xp, z):
+        names = ["exp", "log", "sqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh"]
+        return [*(getattr(xp, name)(z) for name in names), z**0.7, z ** (z / 30)]
+
+    sizes = np.geomspace(1e-9, 25, 600) * np.exp(1j * np.arange(1, 601))
+    points, atol = sizes.astype(dtype), 40 * np.finfo(dtype).eps
+    found = run(lambda z: functions(jnp, z), points)
+    np.testing.assert_allclose(found, functions(np, points.astype(complex)), atol)
+    found = run(lambda z: (jnp.expm1(z), jnp.log1p(z)), points)
+    wanted = (f(points.astype(complex)) for f in (scipy.special.expm1, scipy.special.log1p))
+    np.testing.assert_allclose(found, list(wanted), atol)
+    edges = np.array([complex(a, b) for a in (-2.0, 0.0, 2.0) for b in (-0.0, 0.0)], dtype)
+    found = run(lambda z: functions(jnp, z), edges)
+    np.testing.assert_allclose(found, functions(jnp, jnp.asarray(edges)), atol, atol)
+
+
+def test_digamma_is_right_to_rounding():
+    points = np.r_[np.geomspace(1e-20, 1e20, 500), np.linspace(-20.01, 20, 500)]
+    exact = [*(float(mpmath.digamma(x)) for x in points), np.nan, np.inf]
+    np.testing.assert_allclose(run(lax.digamma, np.r_[points, -3, np.inf])[0], exact, 1e-14, 1e-14)
+
+
 def test_a_branch_cut_is_met_from_the_same_side():
     def angles(x):
         z = x.astype(complex)
@@ -219,7 +244,7 @@ def this_line():
         (lambda x: lax.mul(x, x, out_dtype=np.float32), this_line(), "mul"),
         (lambda x: lax.reduce_precision(x, 5, 10), this_line(), "reduce_precision"),
         (lambda x: jnp.linalg.eigvals(jnp.outer(x, x)), this_line(), "eig"),
-        (lambda x: jnp.sin(x + 1j), this_line(), "sin"),
+        (lambda x: jnp.arctan(x + 2j), this_line(), "atan"),
         (lambda x: lax.linalg.qr(jnp.outer(x, x), pivoting=True), this_line(), "qr"),
         (lambda x: (jax.debug.print("{}", x), x), this_line(), "debug_"),
     ],

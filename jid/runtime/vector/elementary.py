@@ -339,6 +339,21 @@ def erf_inv(argument: Scalar) -> Scalar:
     return (x * unless(w > _TAIL**2, near, far)).astype(argument.dtype)
 
 
+def digamma(argument: Scalar) -> Scalar:
+    """By its asymptotic series ten steps on, and for negative numbers by reflection."""
+    x = argument.astype(FLOAT)
+    size = where(x < 0, 1.0 - x, x)
+    far = size + 10.0
+    square = 1.0 / (far * far)
+    series = [b / (2 * k) for k, b in enumerate(scipy.special.bernoulli(16)[2::2].tolist(), 1)]
+    value = log(far) - 0.5 / far - square * _polynomial(square, series)
+    for step in reversed(range(10)):
+        value -= 1.0 / (size + float(step))
+    turn = x - x.intrinsic("roundeven")
+    value = unless(x < 0, value, lambda: value - math.pi / tan(math.pi * turn))
+    return where((x <= 0) & (turn == 0), math.nan, value).astype(argument.dtype)
+
+
 def threefry(key: Scalar, count: Place) -> tuple[Scalar, Scalar]:
     """JAX's hash of a 64-bit counter: Threefry-2x32 with 20 rounds (Salmon et al., 2011)."""
     (count,) = key.code.alike([count], INT)

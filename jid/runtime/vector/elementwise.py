@@ -12,7 +12,7 @@ from jax.extend.core import Jaxpr
 from jax.lax import RoundingMethod
 
 from jid.runtime.traces import Params
-from jid.runtime.vector import elementary
+from jid.runtime.vector import complex_functions, elementary
 from jid.runtime.vector.code import Code
 from jid.runtime.vector.elementary import joined, library, maximum, minimum, threefry
 from jid.runtime.vector.graph import Node, Value, graph_of
@@ -96,13 +96,11 @@ def _remainder(a: Scalar, b: Scalar) -> Scalar:
 
 def _integer_power(x: elementary.Number, *, y: int) -> Entry:
     if isinstance(x, Complex):
-        one = x.real.code.constant(1, np.result_type(x.real.dtype, 1j))
+        one, divide = complex_functions.one_like(x), complex_functions.quotient
     else:
-        one = x.code.constant(1, x.dtype)
+        one, divide = x.code.constant(1, x.dtype), _divide
     value = elementary.whole_power(x, abs(y)) if y else one
-    return (
-        value if y >= 0 else (_complex_quotient if isinstance(x, Complex) else _divide)(one, value)
-    )
+    return value if y >= 0 else divide(one, value)
 
 
 def _shift(operation: str) -> Callable[[Scalar, Scalar], Scalar]:
@@ -150,26 +148,6 @@ def _seed(seed: Scalar, *, impl: object) -> Scalar:
     return joined(high, seed.astype(np.uint32))
 
 
-def _complex_quotient(z: Complex, w: Complex) -> Complex:
-    """Smith's method, which does not overflow where the quotient does not."""
-    (a, b), (c, d) = z.parts, w.parts
-    swap = abs(c) < abs(d)
-    large, small = where(swap, d, c), where(swap, c, d)
-    first, second = where(swap, b, a), where(swap, a, b)
-    slope = where(small == 0, small, small / large)
-    size = large + small * slope
-    imag = where(swap, first * slope - second, second - first * slope)
-    return Complex((first + second * slope) / size, imag / size)
-
-
-def _complex_exp(z: Complex) -> Complex:
-    # Mostly it is a pure phase.
-    one = z.real.code.constant(1.0, z.real.dtype)
-    size = elementary.unless(z.real != 0, one, lambda: elementary.exp(z.real))
-    sine = where(z.imag == 0, z.imag, size * elementary.sin(z.imag))
-    return Complex(size * elementary.cos(z.imag), sine)
-
-
 def _conjugate(z: Entry, *, input_dtype: np.dtype) -> Complex:
     real, imag = z.parts if isinstance(z, Complex) else (z, z.code.constant(0.0, z.dtype))
     return Complex(real, -imag)
@@ -194,7 +172,7 @@ ELEMENTWISE: dict[str, Callable[..., Entry]] = {
         name: getattr(elementary, name)
         for name in (
             *("sin", "cos", "tan", "atan2", "sinh", "cosh", "tanh", "asinh", "atanh"),
-            *("exp", "exp2", "expm1", "log", "log1p", "cbrt", "erf_inv"),
+            *("exp", "exp2", "expm1", "log", "log1p", "cbrt", "erf_inv", "digamma"),
         )
     },
     **{name: functools.partial(library, name) for name in ("acosh", "erf", "erfc", "lgamma")},
@@ -237,10 +215,26 @@ ON_COMPLEX: dict[str, Callable[..., Entry]] = {
     **_ON_BOTH,
     **{name: ELEMENTWISE[name] for name in ("real", "imag")},
     "abs": lambda z: elementary.hypot(*z.parts),
-    "div": _complex_quotient,
+    "div": complex_functions.quotient,
+    "pow": complex_functions.power,
     "eq": lambda z, w: (z.real == w.real) & (z.imag == w.imag),
     "ne": lambda z, w: (z.real != w.real) | (z.imag != w.imag),
-    "exp": _complex_exp,
+    **{
+        name: getattr(complex_functions, name)
+        for name in (
+            "exp",
+            "expm1",
+            "log",
+            "log1p",
+            "sqrt",
+            "sin",
+            "cos",
+            "tan",
+            "sinh",
+            "cosh",
+            "tanh",
+        )
+    },
 }
 # Any other operation is too costly to be worked out twice.
 CHEAP = frozenset(
