@@ -24,7 +24,7 @@ class Design(Concluded):
             inputs that determine too little or cannot keep the limits.
         history: The criterion at each step of each start; NaN where it failed or passed a limit.
         predicted_error: Each coefficient's standard error, if the size of the noise was given.
-        dropped: How many starts blew up at once.
+        dropped: How many starts had no finite value or gradient.
         chaotic: Whether gradients exploded, so that the search went on without them.
         verdict, reason: Whether the system can be identified at all, as in `Study`.
     """
@@ -57,7 +57,8 @@ class Design(Concluded):
             square = np.sum(errors**2) / max(np.count_nonzero(errors), 1)
             lines.append(f"Predicted RMS error: {np.sqrt(square):.1e}")
         if self.dropped:
-            lines.append(f"Starts that blew up: {self.dropped} of {self.history.shape[1]}")
+            starts = self.history.shape[1]
+            lines.append(f"Starts with no finite value or gradient: {self.dropped} of {starts}")
         if self.chaotic:
             lines.append("Gradients exploded, so the search went on without them.")
         return "\n".join(lines)

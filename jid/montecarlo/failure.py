@@ -41,5 +41,6 @@ def _of_the_run(experiment: ODEExperiment, input: PyTree) -> str:
         )
     return (
         f"max_steps={experiment.max_steps:,} reach only t = {last.t:.4g}. Raise that or rtol or, "
-        "if the field is stiff, try solver=diffrax.Kvaerno5()."
+        "if the field is stiff, try solver=diffrax.Kvaerno5(). If a state sticks at a jump, as "
+        "under dry friction, put a steep tanh in the jump's place."
     )
