@@ -111,7 +111,11 @@ def identify(
             if refine and not fit.refined:
                 fit = refine_fit(fit, runs, noise=levels)
         horizon = ranking.horizon if ranking and ranking.horizon < math.inf else None
-        scores = fit.score(others, horizon) if others else {}
+        try:
+            scores = fit.score(others, horizon) if others else {}
+        except ValueError as error:
+            typer.echo(fit.report(), err=as_json)
+            raise ValueError(f"This model cannot run on the validation record. {error}") from None
         if plot is not None:
             shown = [runs[0], *others] if others else runs
             save_figure(plot_fit(fit, shown, horizon, figure=blank_figure()), plot)

@@ -11,6 +11,7 @@ import jid
 from jid.fitting.discovery.candidate import Candidate, Factor, Term
 from jid.fitting.discovery.excerpt import Excerpt
 from jid.fitting.discovery.free_run import FreeRun
+from jid.fitting.discovery.roles import tied_inputs
 from jid.fitting.discovery.simulator import simulated
 from jid.models.ranking import Contender, Ranking
 from jid.shooting.track import Recording
@@ -151,6 +152,25 @@ def test_a_law_with_no_memory(tmp_path):
     assert fit.score(data)["y"] == pytest.approx(0.01, rel=0.1)
     fit.save(tmp_path / "law.json")
     assert jid.load(tmp_path / "law.json").score(data) == fit.score(data)
+
+
+def test_a_pure_delay_is_a_static_law_and_not_its_derivative():
+    data = record(np.arange(600.0), 0.02, {"u": LEVELS}, y=2 * np.roll(LEVELS, 3))
+    assert_law(jid.identify(data, inputs=["u"]), "y", {"u(t - 3)": 2.0})
+
+
+def test_a_rare_reading_counts_once_and_a_delay_may_fill_a_sixth_of_the_record():
+    t, kept = np.arange(600.0), np.exp(-1 / 20)
+    y = lfilter(np.r_[np.zeros(101), 2 * (1 - kept)], [1, -kept], LEVELS)
+    data = record(t, 0.0, {"u": LEVELS}, y=y + 0.01 * np.random.default_rng(0).normal(size=600))
+    rare = np.where(t % 8 == 0, data.variables["y"], np.nan)
+    fit = jid.identify(jid.Samples({"t": t}, {"y": rare, "u": LEVELS}), inputs=["u"])
+    assert_law(fit, "dt(y)", {"y": -0.05, "u(t - 100)": 0.1})
+
+
+def test_inputs_that_move_together_are_named():
+    series = {"u": LEVELS, "v": 1 + LEVELS / 2, "w": FORCE(T), "fixed": np.ones(600)}
+    assert tied_inputs([Recording(T, series, [])], list(series)) == ["u", "v"]
 
 
 def test_a_root_and_a_saturation_hold_beyond_the_record():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from scipy.optimize import curve_fit
-from scipy.signal import lfilter
+from scipy.signal import cont2discrete, lfilter
 
 import jid
 
@@ -115,3 +115,14 @@ def test_the_errors_match_the_scatter_under_a_load_that_the_fit_absorbs(kept):
         errors.append(equation.standard_errors)
     ratios = np.linalg.norm(misses, axis=0) / np.linalg.norm(errors, axis=0)
     assert (abs(np.log(ratios)) < np.log(2)).all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_free_run_places_the_switches_that_the_weak_fit_could_not(seed):
+    random, t = np.random.default_rng(seed), np.arange(600.0)
+    u = np.repeat(random.uniform(-1, 1, 20), 30)
+    top, bottom, _ = cont2discrete(([0.05], [8, 1, 0]), 1.0)
+    y = lfilter(np.r_[0, 0, 0, top[0]], bottom, u)
+    data = jid.Samples({"t": t}, {"y": y + 0.02 * y.std() * random.normal(size=600), "u": u})
+    (fit,) = jid.refine(jid.identify(data, "dt(y, 2) ~ u(t - 3) + dt(y)"), data).equations
+    assert (abs(fit.coefficients - [0.00625, -0.125]) < 3 * fit.standard_errors).all()

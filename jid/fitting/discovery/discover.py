@@ -12,13 +12,15 @@ from jid.fitting.discovery.candidate import HIGHEST_DEGREE, Factor, Term
 from jid.fitting.discovery.excerpt import Excerpt
 from jid.fitting.discovery.exploration import STAGES, Exploration
 from jid.fitting.discovery.free_run import FreeRun
-from jid.fitting.discovery.judging import Finalist, Prices, is_noise, judged
+from jid.fitting.discovery.judging import Prices, is_noise, judged
+from jid.fitting.discovery.roles import tied_inputs
 from jid.fitting.discovery.static import static_formulas
 from jid.fitting.regression import Options, Regression
 from jid.fitting.weak_fit import weak_fit
 from jid.models.equation import Equation, with_factor
 from jid.models.fit import Fit
 from jid.models.ranking import USELESS, Contender, Ranking
+from jid.models.text import listed
 from jid.runtime.devices import one_blas_thread
 from jid.runtime.progress import progress_bar
 from jid.runtime.serial import serially
@@ -54,6 +56,12 @@ def discover(
     freezing = [name for name in outputs if not (inputs and _meets_a_limit(runs, name))]
     cleaned, outliers = tamed(runs, outputs, freezing, bool(inputs))
     recordings = _recordings(cleaned, outputs, inputs)
+    if tied := tied_inputs(recordings, inputs):
+        notes = [
+            *notes,
+            f"The inputs {listed(tied)} move together, so this record cannot tell their effects "
+            "apart. The model holds only while they do. Vary each on its own.",
+        ]
     with (
         serially(),
         one_blas_thread(),
@@ -70,8 +78,16 @@ def discover(
         static = static_formulas(recordings, contenders[0].run, prices)
         if static and contenders[0].error < USELESS:
             return _static_fit(weak_fit(runs, static, options, True, method), notes)
-        weak, contenders = _first_with_weak_form(cleaned, contenders, options, method)
-        run = _on_whole_record(contenders[0].run, recordings, horizon)
+        while True:
+            run = _on_whole_record(contenders[0].run, recordings, horizon)
+            try:
+                weak = weak_fit(cleaned, _formulas(run), options, method=method)
+                break
+            except ValueError:
+                # A short record may give too few integrals for the first, which then drops out.
+                if not (contenders := contenders[1:]):
+                    raise
+        contenders[0] = contenders[0]._replace(run=run)
         if _does_as_well(weak, run, prices):
             equations, outliers = list(weak.equations), [*outliers, *weak.outliers]
         else:
@@ -131,24 +147,15 @@ def _formulas(run: FreeRun) -> list[str]:
     return run.candidate.formulas(run.excerpt.names, run.excerpt.sampling)
 
 
-def _first_with_weak_form(
-    runs: Sequence[Samples], contenders: list[Finalist], options: Options, method: Method
-) -> tuple[Fit, list[Finalist]]:
-    """A short record may give too few integrals for the first, which then drops out."""
-    try:
-        return weak_fit(runs, _formulas(contenders[0].run), options, method=method), contenders
-    except ValueError:
-        if len(contenders) == 1:
-            raise
-        return _first_with_weak_form(runs, contenders[1:], options, method)
-
-
 def _on_whole_record(run: FreeRun, recordings: Sequence[Recording], horizon: float) -> FreeRun:
     old = run.excerpt
     if len(old.sampled) < 0.9 * sum(len(each.times) for each in recordings):
         whole = Excerpt(recordings, old.outputs, old.inputs, _FINAL_STEPS, old.discrete)
         run = FreeRun.of(whole, run.candidate, run.values, whole.cuts(horizon))
         run = run.restarted(run.cuts)
+        if any(run.candidate.delays):
+            # Long steps blur a short lag, and the delay makes up for that.
+            run = Exploration.retimed(run)
     # A sign turns over within a substep, which biases friction unless those are short.
     friction = any(factor.shape.kind == "sign" for factor in run.candidate.factors)
     return run.finer(8 if friction and len(run.excerpt.times) < _SEARCH_STEPS else 2).descended(8)

@@ -23,7 +23,7 @@ _LEAST_STEPS, _MOST_SUBSTEPS = 500, 8
 # A record that is too long is represented by so many parts of it.
 _PARTS = 4
 # The longest delay, as a share of the longest piece, and much of an input's changes.
-LONGEST_DELAY, _MUCH = 0.125, 0.4
+LONGEST_DELAY, _MUCH = 0.25, 0.4
 # Steps may differ by this share, and still suit a law in discrete time.
 _EVEN = 1e-4
 # The inputs of another record may span this many times the range.

@@ -66,6 +66,12 @@ class Exploration:
             self._improve(leader)
         advance(1)
 
+    @classmethod
+    def retimed(cls, run: FreeRun) -> FreeRun:
+        """With the best delays for its own excerpt."""
+        alone = cls(run.excerpt, None)
+        return alone._retime(alone._fit(run, _QUICK))
+
     def ranked(self) -> list[FreeRun]:
         return sorted(self.found.values(), key=self._cost)
 

@@ -83,7 +83,9 @@ class FreeRun:
         firsts, windows = fresh._windows
         counts = np.diff(firsts, append=len(self.excerpt.sampled))
         early = np.arange(counts.sum()) < np.repeat(firsts + windows, counts)
-        return replace(replace(fresh, counted=early[:, None]).descended(6, starts_only=True), counted=True)
+        return replace(
+            replace(fresh, counted=early[:, None]).descended(6, starts_only=True), counted=True
+        )
 
     def start_variances(self) -> np.ndarray:
         """The mean square that a start from the first samples usually adds to each output's error.

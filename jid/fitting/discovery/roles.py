@@ -1,11 +1,13 @@
-"""Which columns of a record behave like inputs, where the user has named none."""
+"""Which columns of a record behave like inputs, and which inputs it cannot tell apart."""
 
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from jid.runtime.linalg import least_squares
 from jid.samples.samples import Samples
 from jid.samples.switching import is_switched
+from jid.shooting.track import Recording
 
 _LAGS, _MOST_ROWS = 6, 2_000
 # No row reads a value from within a gap of this many usual steps.
@@ -16,6 +18,8 @@ _ONE_WAY = 0.2
 _LEAST_GAIN = 0.3
 # A gain counts from this many times what chance gives.
 _SIGNIFICANT = 4.0
+# An input is tied if the others give it to within this share of its spread.
+_TIED = 0.05
 
 
 def likely_inputs(
@@ -37,6 +41,21 @@ def likely_inputs(
         and (name in switched or max(taken / _ONE_WAY, _LEAST_GAIN) < given.max())
     ]
     return found if len(found) < len(series) else []
+
+
+def tied_inputs(recordings: Sequence[Recording], names: Sequence[str]) -> list[str]:
+    """Those that are nearly a sum of the others, as under ratio control."""
+    if len(names) < 2:
+        return []
+    table = np.concatenate([each.columns(names) for each in recordings])
+    table = np.pad(table[~np.isnan(table).any(axis=1)], ((0, 0), (0, 1)), constant_values=1.0)
+
+    def is_tied(place: int) -> bool:
+        values, others = table[:, place], np.delete(table, place, axis=1)
+        left = values - others @ least_squares(others, values)
+        return bool(np.ptp(values) > 0 and left.std() < _TIED * values.std())
+
+    return [name for place, name in enumerate(names) if len(table) and is_tied(place)]
 
 
 def _gains(times: np.ndarray, series: Sequence[np.ndarray]) -> np.ndarray:
