@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jid.formula.expression import Name, shift_of
-from jid.runtime.arrays import changed
+from jid.runtime.arrays import changed, ratio
 from jid.samples.hindsight import Leftovers
 from jid.samples.noise import channel_draws
 from jid.samples.plan import Plan
@@ -59,13 +59,20 @@ def between_corners(form: SampleForm, under: Callable[[Plan], SampleForm]) -> Sa
     if SAFETY * apart.data.lines[0].usable.sum() < form.data.lines[0].usable.sum():
         return form
     apart.plan = changed(apart.plan, scales=apart.scales)
-    if (apart.weights > 0).sum() < FEWEST * len(formula.terms) or loses_a_term(apart, form):
+    if (apart.weights > 0).sum() < FEWEST * len(formula.terms):
         return form
-    if any(_has_other_errors(apart, name) for name in moving_names(formula) & apart.errors.keys()):
+    states = sorted(moving_names(formula) & apart.errors.keys())
+    if any(_has_other_errors(apart, name) for name in states):
         return form
     left = Leftovers.fitted(apart.weights, apart.raw, len(formula.terms))
     draws = np.sum([channel_draws(apart, name) for name in apart.errors], axis=0)
-    return apart if left.louder_than(left.left_by(draws)).any() else form
+    if not left.louder_than(left.left_by(draws)).any():
+        return form
+    if not loses_a_term(apart, form):
+        return apart
+    # The pulses must stay, but their kinks no longer count as noise.
+    shares = [min(float(ratio(apart.variances[n], form.variances[n])), 1.0) ** 0.5 for n in states]
+    return form.under(changed(form.plan, quiet=tuple(zip(states, shares, strict=True))))
 
 
 def _is_uneven(form: SampleForm, name: str) -> bool:

@@ -63,6 +63,8 @@ def test_a_missing_term_that_leaves_a_trace_is_caught_or_covered():
         ("running total", 73, 3),
         ("drift", 75, 92),
         ("missing term, pulses", 0, 47),
+        ("missing term, pulses", 120, 16),
+        ("missing term, pulses", 120, 37),
         ("missing term, switching", 0, 38),
         ("missing term, switching", 0, 194),
         ("missing term, kick", 110, 11),
