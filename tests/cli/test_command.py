@@ -64,6 +64,15 @@ def test_select_refine_and_plot(folder):
     assert (folder / "fit.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_report_survives_a_record_that_the_model_cannot_run_on(folder):
+    for name, step in (("c.csv", 1.0), ("d.csv", 0.4)):
+        t = step * np.arange(60)
+        pd.DataFrame({"t": t, "x": 0.9**t}).to_csv(name, index=False)
+    result = run("identify", "c.csv", "-e", "x(t + 1) ~ x", "--validate", "d.csv")
+    assert result.exit_code == 1 and "x(t + 1) = 0.9*x" in result.stdout
+    assert "cannot run on the validation record" in result.stderr
+
+
 def test_part_of_a_file_and_another_to_validate(folder):
     t = np.linspace(0, 12, 241)
     decay = np.exp(-0.5 * t) + 1e-3 * np.random.default_rng(0).normal(size=len(t))

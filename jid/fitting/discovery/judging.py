@@ -167,8 +167,8 @@ def _readings(run: FreeRun) -> float:
 def _memory(run: FreeRun) -> float:
     """Over how many samples the residual is correlated, up to its first zero correlation."""
     found = []
-    for misses in (each[used] for each, used in zip(run.misses.T, run.used.T, strict=True)):
-        products = np.fft.irfft(abs(np.fft.rfft(misses, 2 * len(misses))) ** 2)[: len(misses)]
+    for each, used in zip(run.misses.T, run.used.T, strict=True):
+        products = np.fft.irfft(abs(np.fft.rfft(each[used], 2 * len(each))) ** 2)[: used.sum()]
         positive = products[: np.argmax(np.r_[products, 0.0] <= 0)]
         found.append(2 * positive.sum() / products[0] - 1 if len(positive) else 1.0)
     return float(np.mean(found))
