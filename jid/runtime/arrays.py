@@ -211,9 +211,9 @@ def quantile_where(values: SameArray, counted: NumArray, share: float) -> SameAr
 
 
 def latest(marked: SameArray) -> SameArray:
-    """Along the last axis, the place of the last mark up to each entry; zero before the first."""
+    """The place of the last mark up to each entry of a series, and zero before the first."""
     xp = namespace(marked)
-    return xp.maximum.accumulate(xp.arange(marked.shape[-1]) * marked, axis=marked.ndim - 1)
+    return xp.maximum.accumulate(xp.arange(len(marked)) * marked)
 
 
 def stepped(values: SameArray, steps: int) -> SameArray:

@@ -25,7 +25,7 @@ Solver = Callable[[Problem], Optimum]
 def resistant_fit(problem: Problem, method: Solver) -> Optimum:
     """By this `method`, under the best timing. An outlier's run counts the problem's recordings."""
     track, solve = problem.track, functools.partial(with_best_timing, solve=method)
-    left_out = track.suspects() & (not problem.literal)
+    left_out = np.zeros(track.observed.shape, bool) if problem.literal else track.suspects()
     optimum, problem, outliers = _with_likelier_inputs(problem, left_out, solve)
     if problem.literal:
         return _with_wild_noted(optimum._replace(outliers=tuple(outliers)))

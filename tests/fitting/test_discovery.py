@@ -171,6 +171,9 @@ def test_a_rare_reading_counts_once_and_a_delay_may_fill_a_sixth_of_the_record()
 def test_inputs_that_move_together_are_named():
     series = {"u": LEVELS, "v": 1 + LEVELS / 2, "w": FORCE(T), "fixed": np.ones(600)}
     assert tied_inputs([Recording(T, series, [])], list(series)) == ["u", "v"]
+    y = lfilter([0, 0.1], [1, -0.9], LEVELS)
+    fit = jid.identify(record(T, 0.01, {"u": LEVELS, "v": series["v"]}, y=y), inputs=["u", "v"])
+    assert "The inputs u and v move together" in " ".join(fit.advice)
 
 
 def test_a_root_and_a_saturation_hold_beyond_the_record():

@@ -1,8 +1,9 @@
 """From series in time to the `Fit` of the simplest formula that predicts them nearly best."""
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from jid.fitting.discovery.candidate import HIGHEST_DEGREE, Factor, Term
 from jid.fitting.discovery.excerpt import Excerpt
 from jid.fitting.discovery.exploration import STAGES, Exploration
 from jid.fitting.discovery.free_run import FreeRun
-from jid.fitting.discovery.judging import Prices, is_noise, judged
+from jid.fitting.discovery.judging import Finalist, Prices, is_noise, judged
 from jid.fitting.discovery.roles import tied_inputs
 from jid.fitting.discovery.static import static_formulas
 from jid.fitting.regression import Options, Regression
@@ -56,12 +57,7 @@ def discover(
     freezing = [name for name in outputs if not (inputs and _meets_a_limit(runs, name))]
     cleaned, outliers = tamed(runs, outputs, freezing, bool(inputs))
     recordings = _recordings(cleaned, outputs, inputs)
-    if tied := tied_inputs(recordings, inputs):
-        notes = [
-            *notes,
-            f"The inputs {listed(tied)} move together, so this record cannot tell their effects "
-            "apart. The model holds only while they do. Vary each on its own.",
-        ]
+    notes = [*notes, *_on_tied_inputs(recordings, inputs)]
     with (
         serially(),
         one_blas_thread(),
@@ -78,16 +74,9 @@ def discover(
         static = static_formulas(recordings, contenders[0].run, prices)
         if static and contenders[0].error < USELESS:
             return _static_fit(weak_fit(runs, static, options, True, method), notes)
-        while True:
-            run = _on_whole_record(contenders[0].run, recordings, horizon)
-            try:
-                weak = weak_fit(cleaned, _formulas(run), options, method=method)
-                break
-            except ValueError:
-                # A short record may give too few integrals for the first, which then drops out.
-                if not (contenders := contenders[1:]):
-                    raise
-        contenders[0] = contenders[0]._replace(run=run)
+        fit_weakly = functools.partial(weak_fit, cleaned, options=options, method=method)
+        weak, contenders = _first_that_fits(contenders, recordings, horizon, fit_weakly)
+        run = contenders[0].run
         if _does_as_well(weak, run, prices):
             equations, outliers = list(weak.equations), [*outliers, *weak.outliers]
         else:
@@ -135,6 +124,32 @@ def _recordings(
     if not found:
         raise ValueError(f"Too few samples: nowhere do the variables have {MIN_SAMPLES} in a row.")
     return found
+
+
+def _on_tied_inputs(recordings: Sequence[Recording], inputs: Sequence[str]) -> list[str]:
+    if not (tied := tied_inputs(recordings, inputs)):
+        return []
+    return [
+        f"The inputs {listed(tied)} move together, so this record cannot tell their effects "
+        "apart. The model holds only while they do. Vary each on its own."
+    ]
+
+
+def _first_that_fits(
+    contenders: list[Finalist],
+    recordings: Sequence[Recording],
+    horizon: float,
+    fit_weakly: Callable[[list[str]], Fit],
+) -> tuple[Fit, list[Finalist]]:
+    """Its weak fit, and the contenders from it on. A short record may have too few integrals."""
+    first, *others = contenders
+    run = _on_whole_record(first.run, recordings, horizon)
+    try:
+        return fit_weakly(_formulas(run)), [first._replace(run=run), *others]
+    except ValueError:
+        if not others:
+            raise
+    return _first_that_fits(others, recordings, horizon, fit_weakly)
 
 
 def _static_fit(fit: Fit, notes: Sequence[str]) -> Fit:

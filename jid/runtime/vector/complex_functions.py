@@ -100,3 +100,6 @@ def cos(z: Complex) -> Complex:
 
 def tan(z: Complex) -> Complex:
     return _mirrored(tanh(_mirrored(z)))
+
+
+BY_NAME = {f.__name__: f for f in (exp, expm1, log, log1p, sqrt, sin, cos, tan, sinh, cosh, tanh)}

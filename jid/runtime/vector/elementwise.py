@@ -219,22 +219,7 @@ ON_COMPLEX: dict[str, Callable[..., Entry]] = {
     "pow": complex_functions.power,
     "eq": lambda z, w: (z.real == w.real) & (z.imag == w.imag),
     "ne": lambda z, w: (z.real != w.real) | (z.imag != w.imag),
-    **{
-        name: getattr(complex_functions, name)
-        for name in (
-            "exp",
-            "expm1",
-            "log",
-            "log1p",
-            "sqrt",
-            "sin",
-            "cos",
-            "tan",
-            "sinh",
-            "cosh",
-            "tanh",
-        )
-    },
+    **complex_functions.BY_NAME,
 }
 # Any other operation is too costly to be worked out twice.
 CHEAP = frozenset(
