@@ -76,8 +76,11 @@ class Leftovers(NamedTuple):
 
     def left_by(self, draws: NumArray) -> np.ndarray:
         """`(draws, rows, targets)`: the residuals that some draws of an error would leave."""
-        errors = self.weights * (draws @ self.vectors)
-        return errors - self.basis @ (self.basis.T @ errors)
+        return self.outside(self.weights * (draws @ self.vectors))
+
+    def outside(self, columns: NumArray) -> np.ndarray:
+        """The part of some weighted columns that the terms cannot make."""
+        return np.asarray(columns - self.basis @ (self.basis.T @ columns))
 
     def possible(self, draws: NumArray) -> float:
         """The largest share of such an error that could have left residuals so small."""

@@ -17,6 +17,7 @@ from jid.samples.hindsight import Leftovers, accumulated, quieter, stray, withou
 from jid.samples.integrators import TRENDS
 from jid.samples.jumps import differentiated, jump_times
 from jid.samples.line import MIN_SAMPLES
+from jid.samples.missing import missing_term
 from jid.samples.plan import Even, Plan
 from jid.samples.planning import lowest_sines, needs_splines, planned
 from jid.samples.quadrature import QUADRATURES
@@ -70,6 +71,9 @@ def _in_hindsight(record: Record, form: SampleForm) -> tuple[SampleForm, Part]:
         noise = left.left_by(errors.draws)
         walks, slow = accumulated(form, left, noise), stray(form, left, noise, errors)
         errors = changed(errors, accumulated=walks, stray=slow)
+        if (term := missing_term(form, left, noise)) is not None:
+            others = () if errors.alternatives is None else errors.alternatives
+            errors = changed(errors, alternatives=np.stack([*others, term]))
     return form, (changed(system, uncertainty=errors), radians)
 
 

@@ -63,7 +63,7 @@ SHELF_GROWTH = 3.0
 # What is larger than these is signal, and no ripple or correlated noise.
 LARGEST_RIPPLE = 3e-3
 LARGEST_SHELF = 0.15
-# In discrete time, a residual is no noise if it is a polynomial of this degree in a variable, or
+# A residual is no noise if it is a polynomial of this degree in a variable or, in discrete time,
 # follows from the values of so many steps before.
 RICHER_DEGREE = 8
 RICHER_PAST = 3

@@ -59,7 +59,8 @@ class Uncertainty(eqx.Module):
         biases: Draws of a bias in the fit, which leaves no residual at all.
         slow: The change under each shape of a sensor's drift, at about the noise's size.
         lags: The change when each channel is read later, by as much as it may be late.
-        alternatives: The changes to other readings of the samples, which no residual can refute.
+        alternatives: The changes to other readings of the samples, which no residual can refute,
+            and to a law with a further term that the residual points to.
         stepping: For measured samples, the relative error of fixed steps, which they cannot show.
         equations, shots: How many rows and systems these stand for, if they were compressed.
     """

@@ -69,6 +69,11 @@ def test_a_missing_term_that_leaves_a_trace_is_caught_or_covered():
         ("missing term, switching", 0, 194),
         ("missing term, kick", 110, 11),
         ("missing term, kick", 110, 38),
+        ("missing term, ramps", 122, 72),
+        ("missing term, switching", 122, 79),
+        ("missing term, switching", 122, 83),
+        ("missing term, kick", 122, 47),
+        ("missing term, kick", 122, 94),
     ],
 )
 def test_errors_that_the_terms_hide_well_are_covered(kind, seed, index):
