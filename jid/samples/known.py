@@ -70,10 +70,9 @@ def _in_hindsight(record: Record, form: SampleForm) -> tuple[SampleForm, Part]:
             errors = changed(system.uncertainty, weights=errors.weights)
         noise = left.left_by(errors.draws)
         walks, slow = accumulated(form, left, noise), stray(form, left, noise, errors)
-        errors = changed(errors, accumulated=walks, stray=slow)
-        if (term := missing_term(form, left, noise)) is not None:
-            others = () if errors.alternatives is None else errors.alternatives
-            errors = changed(errors, alternatives=np.stack([*others, term]))
+        readings = () if errors.alternatives is None else errors.alternatives
+        others = np.stack([*readings, missing_term(form, left, noise)])
+        errors = changed(errors, accumulated=walks, stray=slow, alternatives=others)
     return form, (changed(system, uncertainty=errors), radians)
 
 

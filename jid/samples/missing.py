@@ -17,8 +17,8 @@ from jid.solver.bounds import beyond
 from jid.solver.margins import ALIKE, CHANCE, FEWEST, RICHER_DEGREE
 
 
-def missing_term(form: SampleForm, left: Leftovers, noise: np.ndarray) -> np.ndarray | None:
-    """As one of the `alternatives` in `Uncertainty`, if there is one. The `noise` leaves these."""
+def missing_term(form: SampleForm, left: Leftovers, noise: np.ndarray) -> np.ndarray:
+    """As one of the `alternatives` in `Uncertainty`, or zeros. `noise` has its draws' residuals."""
     tested = _tested_products(form)
     weighted = left.weights * tested
     visible, whole = left.outside(weighted), norm(weighted)
@@ -36,7 +36,7 @@ def missing_term(form: SampleForm, left: Leftovers, noise: np.ndarray) -> np.nda
     best = (rivals * abs(amounts) * whole[:, None]).argmax(axis=0), np.arange(scores.shape[1])
     real = 1 - (CHANCE + 1) ** 2 / np.maximum(scores[best], CHANCE + 1) ** 2
     term = tested[:, best[0]] * real * amounts[best]
-    return np.pad(term, ((0, 0), (len(form.formula.terms), 0))) if term.any() else None
+    return np.pad(term, ((0, 0), (len(form.formula.terms), 0)))
 
 
 def _tested_products(form: SampleForm) -> np.ndarray:

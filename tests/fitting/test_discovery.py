@@ -173,7 +173,7 @@ def test_inputs_that_move_together_are_named():
     assert tied_inputs([Recording(T, series, [])], list(series)) == ["u", "v"]
     y = lfilter([0, 0.1], [1, -0.9], LEVELS)
     fit = jid.identify(record(T, 0.01, {"u": LEVELS, "v": series["v"]}, y=y), inputs=["u", "v"])
-    assert "The inputs u and v move together" in " ".join(fit.advice)
+    assert "The inputs u, v move together" in " ".join(fit.advice)
 
 
 def test_a_root_and_a_saturation_hold_beyond_the_record():

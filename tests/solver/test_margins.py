@@ -8,6 +8,7 @@ import noisy_systems
 import numpy as np
 import pytest
 from helpers import LORENZ, bounds, coefficients, samples, statuses
+from scipy.integrate import odeint
 
 import jid
 from jid.solver import margins
@@ -58,6 +59,12 @@ def a_real_rest_is_kept():
     level, inflow = T.clip(max=4) + (T - 6).clip(min=0), 1.0 * ~((T >= 4) & (T < 6))
     fit = jid.identify(samples(T, [level, inflow], "xu"), "dt(x) ~ u")
     return fit.certified and not fit.outliers
+
+
+def a_missing_saturation_is_covered():
+    x = odeint(lambda x, t: np.sin(t) - x + 0.03 * np.tanh(x), 0.0, T, rtol=1e-11, atol=1e-12)
+    fit = jid.identify(samples(T, [x[:, 0] + 1e-4 * white(0), np.sin(T)], "xu"), "dt(x) ~ x + u")
+    return (abs(coefficients(fit) - [[-1], [1]]) <= bounds(fit)).all()
 
 
 def a_held_input_is_found():
@@ -202,7 +209,7 @@ CHECKS = {
     "ROUNDINGS": (0.0, a_constant_has_no_slope),
     "HIDDEN": (1.0, is_certified, "default tolerance", 3),
     "DRIFT": (0.0, bounds_hold, "drift", 76),
-    "MIMICRY": (1.0, bounds_hold, "missing term", 75),
+    "MIMICRY": (1.0, a_missing_saturation_is_covered),
     "WELL_HIDDEN": (np.inf, is_useful, "mixed", 249),
     "UNDETERMINED_SIZE": (0.0, an_unseen_share_in_a_relation_is_covered),
     "GAP": (np.inf, a_relation_is_not_pruned_away),
