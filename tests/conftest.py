@@ -24,8 +24,13 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # On a GPU, the first worker would take most of the memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-BRIEF_RUNS = {"integrate", "samples", "solver"}
-BRIEF_RUNS |= {"test_accelerators", "test_design", "test_in_jax_programs", "test_monte_carlo"}
+# Folders, files and tests whose vector code takes longer to optimise than to run.
+BRIEF_RUNS = {"integrate", "matrices", "samples", "solver", "test_accelerators", "test_design"}
+BRIEF_RUNS |= {"test_in_jax_programs", "test_long_runs", "test_monte_carlo", "test_ode"}
+BRIEF_RUNS |= {"test_shifts", "test_the_readme", "test_docstrings"}
+BRIEF_RUNS |= {
+    f"test_examples[{name}.py]" for name in ("allen_cahn", "burgers", "online", "pipeline")
+}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -48,11 +53,10 @@ def free_compiled_code():
     jax.clear_caches()
 
 
-@pytest.fixture(scope="module", autouse=True)
-def quick_vector_code(request):
-    """Elsewhere, vector code is itself under test, or runs for longer than it takes to compile."""
-    brief = BRIEF_RUNS & {request.path.parent.name, request.path.stem} and not OPTIMISED
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """This also covers the fixtures that the test sets up."""
     with pytest.MonkeyPatch.context() as patch:
-        if brief:
+        if BRIEF_RUNS & {item.path.parent.name, item.path.stem, item.name} and not OPTIMISED:
             patch.setattr(machine, "OPTIMISATION", 0)
-        yield
+        return (yield)

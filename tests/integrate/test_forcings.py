@@ -85,35 +85,39 @@ def test_a_grid_integrates_across_its_knots_and_knows_its_symmetry(knots):
     assert grid.mirrored == np.allclose(np.add(knots, knots[::-1]), 2)
 
 
-@pytest.mark.parametrize(
-    "gate",
-    [
-        lambda t, lag: t > lag,
-        lambda t, lag: (1 + jnp.sign(t**2 - lag**2)) / 2,
-        lambda t, lag: jnp.floor(t / lag),
-        lambda t, lag: jnp.searchsorted(jnp.array([lag, 9.0]), t),
-    ],
-    ids=["comparison", "sign", "floor", "search"],
-)
-def test_a_state_and_an_integral_move_with_a_switching_time(gate):
+def test_a_state_and_an_integral_move_with_a_switching_time():
+    """Each state has a switch of its own, in another spelling."""
+
+    def field(t, y, lags):
+        gates = [
+            t > lags[0],
+            (1 + jnp.sign(t**2 - lags[1] ** 2)) / 2,
+            jnp.floor(t / lags[2]),
+            jnp.searchsorted(jnp.array([lags[3], 9.0]), t),
+        ]
+        return -0.7 * y * jnp.array(gates)
+
+    lags, options = np.array([1.53, 1.71, 1.94, 2.2]), {"test_functions": 4}
     experiment = jid.ODEExperiment(
-        lambda t, y, lag: -0.7 * y * gate(t, lag),
-        "dt(x) ~ x",
-        ["x"],
+        field,
+        "dt(a) ~ a + b + c + d",
+        list("abcd"),
         (0, 3),
-        setup=lambda lag: (jnp.ones(1), lag),
-        test_functions=3,
+        setup=lambda x: (jnp.ones(4), x),
+        **options,
     )
 
-    def results(lag):
-        return experiment.simulate(lag, 31).variables["x"][-1], experiment(lag).G[0, 0]
+    def results(lags):
+        states = experiment.simulate(lags, 31).variables
+        return jnp.array([states[name][-1] for name in "abcd"]), experiment(lags).G[0]
 
-    state, integral = jax.jacrev(results)(1.53)
-    np.testing.assert_allclose(state, 0.7 * np.exp(-0.7 * 1.47), rtol=1e-9)
-    t, weights = np.polynomial.legendre.leggauss(20)
-    t, weights = 1.53 + 1.47 * (t + 1) / 2, 1.47 * weights / 2
-    exact = weights @ (np.sin(np.pi * t / 3) * 0.7 * np.exp(-0.7 * (t - 1.53)))
-    np.testing.assert_allclose(integral, exact, rtol=1e-9)
+    states, integrals = jax.jacrev(results)(lags)
+    close = {"rtol": 1e-9, "atol": 1e-10}
+    np.testing.assert_allclose(states, np.diag(0.7 * np.exp(-0.7 * (3 - lags))), **close)
+    nodes, weights = np.polynomial.legendre.leggauss(20)
+    since = np.outer((nodes + 1) / 2, 3 - lags)
+    exact = weights @ (np.sin(np.pi * (lags + since) / 3) * 0.7 * np.exp(-0.7 * since))
+    np.testing.assert_allclose(integrals, np.diag(exact * (3 - lags) / 2), **close)
 
 
 def test_a_mechanism_moves_with_its_switching_time_in_both_modes():

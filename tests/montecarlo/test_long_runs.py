@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import pytest
 import study_process
+from conftest import OPTIMISED
 from study_process import TRIALS, chaotic, study
 
 import jid
@@ -103,7 +104,8 @@ def test_exports(whole, tmp_path):
         assert (saved["terms"].tolist(), saved["verdict"]) == (["D1", "D2", "D3"], whole.verdict)
 
 
-@pytest.mark.parametrize("hosts", [1, 2])
+# .ci/optimised runs one host.
+@pytest.mark.parametrize("hosts", [1 if OPTIMISED else 2])
 def test_any_number_of_devices_and_hosts_gives_the_same(hosts, whole, tmp_path):
     shared = {"devices": 3, "checkpoint": tmp_path / "study.npz"}
     if hosts > 1:

@@ -26,6 +26,8 @@ import jax, jax.numpy as jnp, numpy as np
 from jax.sharding import NamedSharding, PartitionSpec as P
 jax.config.update("jax_num_cpu_devices", 2)
 import jid
+import jid.runtime.vector.machine
+jid.runtime.vector.machine.OPTIMISATION = 0
 t = np.linspace(0, 2, 101)
 """
 
