@@ -147,7 +147,7 @@ def _candidates(regression: Regression) -> dict[str, list[str]]:
         for n in nodes(side)
         if isinstance(n, Name)
     }
-    lags = [f"dt({name})" for name in variables if name in used and Name(name) not in moving]
+    lags = [f"dt({name})" for name in variables if name in used - moving_names(parsed)]
     highest = highest_orders(parsed.columns)
     governed = {name: highest[name] for name in variables if Name(name) in moving}
     orders = [f"dt({name}, {k + 1})" for name, k in governed.items() if k < _HIGHEST_ADDED]

@@ -19,6 +19,7 @@ from jid.formula.expression import (
     Number,
     Piece,
     Shift,
+    leaves,
     shift_of,
     weak_pieces,
 )
@@ -67,6 +68,14 @@ class Formula:
     def spelled(self) -> tuple[str, ...]:
         """The same with their shifts."""
         return tuple(sorted(names_of(self.columns)))
+
+    @cached_property
+    def explanatory(self) -> tuple[Name | Derivative, ...]:
+        """What a further term may be made of. A target with no derivative would explain itself."""
+        targets = self.part([], range(len(self.targets))).pieces
+        plain = {leaf for p in targets if not any(p.orders) for leaf in leaves(p.integrand)}
+        every = dict.fromkeys(leaf for piece in self.pieces for leaf in leaves(piece.integrand))
+        return tuple(leaf for leaf in every if leaf not in plain)
 
     @cached_property
     def shifts(self) -> dict[str, Shift]:

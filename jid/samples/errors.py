@@ -15,7 +15,8 @@ from jid.samples.integrators import smooth_error, trends, unseen_bias
 from jid.samples.noise import sensor_errors
 from jid.samples.roughness import Roughness
 from jid.samples.rule import Fields
-from jid.samples.timing import forcings_of, lag_shapes, undone
+from jid.samples.scales import moving_names
+from jid.samples.timing import lag_shapes, undone
 from jid.samples.weak_form import SampleForm
 from jid.solver.jacobian import term_jacobian
 from jid.solver.margins import CHANCE, HIDDEN, SAFETY, SOLVER_TOLERANCE
@@ -59,9 +60,9 @@ def uncertainty(form: SampleForm, duration: NumArray) -> Uncertainty:
         bias = stepping = xp.zeros(())
     lasting = None
     if formula.discrete and not formula.homogeneous and len(random):
-        lasting = lasting_bias(
-            raw, weights, len(formula.terms), len(random), bool(forcings_of(form))
-        )
+        states = moving_names(formula) | set(form.plan.states)
+        driven = not form.data.measured.keys() <= states
+        lasting = lasting_bias(raw, weights, len(formula.terms), len(random), driven)
     alternatives = [*undone(form), *feedthrough(form)]
     if form.fixed.rate_errors is not None:
         # A wrong rate scales each column by the order of its derivative.

@@ -51,9 +51,9 @@ class Leftovers(NamedTuple):
 
     @classmethod
     def of(cls, form: SampleForm, system: LinearSystem) -> "Leftovers | None":
-        """None unless it is that of a differential equation along one axis, with rows to spare."""
+        """None unless it is that of a series, with rows to spare."""
         errors, columns = system.uncertainty, np.column_stack([system.G, system.b])
-        if len(form.data.lines) > 1 or not form.formula.orders[0]:
+        if len(form.data.lines) > 1:
             return None
         terms, finite = len(system.terms), np.isfinite(columns.sum() + errors.draws.sum())
         return (

@@ -62,17 +62,21 @@ def _in_hindsight(record: Record, form: SampleForm) -> tuple[SampleForm, Part]:
         return form, (system, radians)
     if isinstance(form.tests[0], PointTests) and not form.plan.stated:
         errors = changed(errors, draws=with_disturbance(system))
-    elif left := Leftovers.of(form, system):
-        calm = without_harmonics(form, left)
-        if quiet := quieter(calm or form, left, errors.draws) or calm:
-            form, (system, radians) = quiet, record.part(quiet)
-            # Where the signal is roughest it is integrated worst, so those rows still count less.
-            errors = changed(system.uncertainty, weights=errors.weights)
+    if left := Leftovers.of(form, system):
+        if form.formula.orders[0]:
+            calm = without_harmonics(form, left)
+            if quiet := quieter(calm or form, left, errors.draws) or calm:
+                form, (system, radians) = quiet, record.part(quiet)
+                # Where the signal is roughest it is integrated worst, so those rows count less.
+                errors = changed(system.uncertainty, weights=errors.weights)
         noise = left.left_by(errors.draws)
-        walks, slow = accumulated(form, left, noise), stray(form, left, noise, errors)
         readings = () if errors.alternatives is None else errors.alternatives
-        others = np.stack([*readings, missing_term(form, left, noise)])
-        errors = changed(errors, accumulated=walks, stray=slow, alternatives=others)
+        errors = changed(
+            errors, alternatives=np.stack([*readings, missing_term(form, left, noise)])
+        )
+        if form.formula.orders[0]:
+            walks, slow = accumulated(form, left, noise), stray(form, left, noise, errors)
+            errors = changed(errors, accumulated=walks, stray=slow)
     return form, (changed(system, uncertainty=errors), radians)
 
 

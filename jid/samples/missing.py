@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jid.formula.expression import Call, Expression, Number, Piece, leaves
+from jid.formula.expression import Call, Expression, Number, Piece
 from jid.runtime.arrays import EPS, norm, ratio
 from jid.samples.hindsight import Leftovers
 from jid.samples.weak_form import SampleForm
@@ -42,9 +42,9 @@ def missing_term(form: SampleForm, left: Leftovers, noise: np.ndarray) -> np.nda
 def _tested_products(form: SampleForm) -> np.ndarray:
     """`(rows, products)`, from the lowest degree up. A few for each term reach the next degree."""
     formula, rule = form.formula, form.rule
-    factors = dict.fromkeys(leaf for piece in formula.pieces for leaf in leaves(piece.integrand))
     choices = (
-        itertools.combinations_with_replacement(factors, k) for k in range(RICHER_DEGREE + 1)
+        itertools.combinations_with_replacement(formula.explanatory, k)
+        for k in range(RICHER_DEGREE + 1)
     )
     some = map(
         _product, itertools.islice(itertools.chain(*choices), FEWEST * (len(formula.terms) + 2))

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jid.formula.expression import Name, leaves, shift_of
+from jid.formula.expression import Name, shift_of
 from jid.formula.formula import Formula
+from jid.formula.substitution import names_of
 from jid.runtime.arrays import EPS, NumArray, hashed, norm, ratio, signs, stepped
 from jid.runtime.backend import stop_gradient
 from jid.runtime.linalg import left_inverse
@@ -48,12 +49,11 @@ def possible_share(
 
     (coefficients, residual), change = fitted(), noisy - exact
     response = norm(change[:, terms:] - change[:, :terms] @ coefficients)
-    shares = residual / response
+    # What a richer law would explain is a missing term, not noise.
+    present, past = stop_gradient(_further(formula, rule, here))
+    shares = xp.fmin(residual, fitted(*present)[1]) / response
     if formula.discrete:
-        # What a richer law would explain is a missing term, not noise. The past also tells of the
-        # noise in the terms, but not of that in the target.
-        present, past = stop_gradient(_further(formula, rule, here))
-        shares = xp.fmin(shares, fitted(*present)[1] / response)
+        # The past also tells of the noise in the terms, but not of that in the target.
         shares = xp.fmin(shares, fitted(*present, *past)[1] / norm(change[:, terms:]))
     # A disturbance passes through the dynamics, which may smooth it.
     chance = 1 + CHANCE / xp.sqrt(xp.maximum(line.usable.sum() - terms, 1))
@@ -63,14 +63,8 @@ def possible_share(
 def _further(formula: Formula, rule: Rule, fields: Fields) -> tuple[list[NumArray], list[NumArray]]:
     """Polynomials in what the terms are made of, and the earlier values of that and the targets."""
     xp, (line,), count = rule.xp, rule.lines, len(formula.terms)
-    given, wanted = (
-        [
-            leaf
-            for leaf in dict.fromkeys(itertools.chain(*map(leaves, side)))
-            if isinstance(leaf, Name)
-        ]
-        for side in (formula.columns[:count], formula.columns[count:])
-    )
+    given = [leaf for leaf in formula.explanatory if isinstance(leaf, Name)]
+    wanted = [Name(name) for name in names_of(formula.columns[count:])]
 
     def unit(leaf: Name) -> NumArray:
         values = fields(leaf)

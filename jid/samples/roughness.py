@@ -63,7 +63,8 @@ class Roughness(NamedTuple):
         usual = xp.exp(mean_where(xp.log(xp.where(noise > 0, noise, 1.0)), noise > 0))
         share = xp.minimum(ratio(SAFETY * stated, xp.hypot(usual, self.correlated)), 1.0)
         share = xp.where(stated > 0, share, 1.0)
-        return self._replace(noise=share * noise, white=self.white * (share == 1))
+        noise = xp.maximum(share * noise, xp.minimum(noise, stated))
+        return self._replace(noise=noise, white=self.white * (share == 1))
 
 
 class Differences:

@@ -60,11 +60,13 @@ def spline_scales(
         lag = xp.maximum(lag, least_lag)
         if dimension == 1:
             angle = _COARSEST * (noisiness / _AFFORDED) ** (1 / (order + 0.5))
-            stride = lag * angle.clip(_FINEST, _COARSEST)
+            stride, cells = lag * angle.clip(_FINEST, _COARSEST), least
         else:
             # The highest derivative of such a spline is strongest near the data's own frequency.
             stride = _FIELD * lag * math.sqrt(12 * order / (degree + 1))
-        stride = xp.minimum(stride, line.usable.sum() / least).clip(min=_SHORTEST_STRIDE)
+            # Cells that are finer than that magnify the noise by the power of the order.
+            cells = least * min(2 / order, 1.0)
+        stride = xp.minimum(stride, line.usable.sum() / cells).clip(min=_SHORTEST_STRIDE)
         paces.append((lag, stride))
     lags, strides = zip(*paces, strict=True)
     shortened = _between_holes(data.missing, strides, list(map(degree_for, formula.orders)))

@@ -97,6 +97,36 @@ def test_errors_that_leave_no_trace_are_covered_after_refinement_too(kind, seed,
     assert all(outcome.status == "certified" and outcome.share <= 1 for outcome in found)
 
 
+@pytest.mark.parametrize(("curve", "status"), [(0.3, "misfit"), (0.0, "certified")])
+def test_shuffled_rows_hide_no_curve_in_a_static_law(curve, status):
+    random = np.random.default_rng(0)
+    x = random.uniform(0, 3, 200)
+    y = 1 + 2 * x + curve * x**2 + 0.01 * random.normal(size=200)
+    fit = jid.identify(samples(np.arange(200.0), [x, y]), "y ~ 1 + x")
+    assert fit.status == status and (abs(coefficients(fit) - [[1], [2]]) <= bounds(fit)).all()
+
+
+@pytest.mark.parametrize(
+    ("formula", "truth"), [("y ~ x + x*y", [4, -2]), ("x ~ y + x*y", [0.25, 0.5])]
+)
+def test_a_target_does_not_pass_for_a_missing_term(formula, truth):
+    x = 1.2 + np.sin(T)
+    y = 4 * x / (1 + 2 * x) + 1e-3 * np.random.default_rng(0).normal(size=len(T))
+    fit = jid.identify(samples(T, [x, y]), formula)
+    assert_right(fit, np.array(truth)[:, None], 0.01)
+    assert (bounds(fit)[:, 0] < np.abs(truth)).all()
+
+
+def test_a_missing_term_is_covered_in_forty_steps_of_a_discrete_law():
+    for random in map(np.random.default_rng, range(10)):
+        u, y = random.normal(size=40), np.zeros(40)
+        for k in range(39):
+            y[k + 1] = 0.8 * y[k] + 0.5 * u[k] - 0.02 * y[k] ** 3
+        data = samples(np.arange(40.0), [y + 1e-3 * random.normal(size=40), u], "yu")
+        fit = jid.identify(data, "y(t + 1) ~ y + u", inputs=["u"])
+        assert (abs(coefficients(fit) - [[0.8], [0.5]]) <= bounds(fit)).all()
+
+
 def test_an_inputs_noise_is_no_proof_that_it_has_no_effect():
     found = outcomes(error_kinds.attempt("noisy input", 73, 11), ("identify", "refine"))
     assert all(outcome.share <= 1 for outcome in found)

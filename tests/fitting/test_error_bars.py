@@ -116,6 +116,14 @@ def test_a_fit_that_contradicts_the_stated_noise_is_a_misfit(count, level):
     assert statuses == ["misfit", "certified", "certified"]
 
 
+def test_an_undriven_disturbance_is_not_taken_for_the_state():
+    y = lfilter([1], [1, -0.8], np.random.default_rng(0).normal(size=3_000))
+    fit = jid.identify(samples(np.arange(3_000.0), [y], "y"), "y(t + 1) ~ y")
+    (equation,) = fit.equations
+    assert fit.certified and abs(equation.coefficients - 0.8) < 2 * equation.standard_errors < 0.12
+    assert not any("timing" in text for text in fit.advice)
+
+
 def test_noise_alone_determines_nothing_but_keeps_its_bounds():
     t = np.linspace(0, 10, 501)
     x = 5 + 0.1 * np.random.default_rng(0).normal(size=t.size)

@@ -82,6 +82,16 @@ def test_a_travelling_wave_is_not_identifiable(select):
     assert "travelling wave: dt(u) = -4*dx(u)" in " ".join(fit.advice)
 
 
+@pytest.mark.parametrize(("sensors", "stated"), [(20, None), (50, None), (50, 0.01), (200, None)])
+def test_more_sensors_along_a_beam_do_not_magnify_the_noise(sensors, stated):
+    x, t, modes = np.linspace(0, 1, sensors), np.linspace(0, 10, 300), np.arange(1, 4)
+    waves = np.cos(np.outer(t, 0.1 * (np.pi * modes) ** 2) + modes) / modes**2
+    u = np.sin(np.pi * np.outer(x, modes)) @ waves.T
+    data = jid.Samples({"x": x, "t": t}, {"u": np.random.default_rng(0).normal(u, 0.01)})
+    fit = jid.identify(data, "dt(u, 2) ~ dx(u, 4)", noise=stated)
+    assert fit.certified and coefficients(fit) == pytest.approx(-0.01, rel=0.05)
+
+
 def test_coupled_fields_on_three_space_axes():
     axes = {
         name: np.linspace(0, 1, size) for name, size in zip("xyzt", (20, 18, 16, 14), strict=True)
