@@ -307,7 +307,8 @@ class Dynamics(eqx.Module):
         if self.blur is not None:
             moving = self._moving
             expressions = [with_switches(part, moving) for part in expressions]
-        functions, known = {"sqrt": _root, **self.functions}, dict[Expression, Array]()
+        functions: Functions = {"sqrt": _root, "^": _power, **self.functions}
+        known: dict[Expression, Array] = {}
         return [evaluate(part, leaf, functions, jnp, known) for part in expressions]
 
     def _named(self, name: str, t: Array, jets: Jets, forcings: Forcings | None) -> Array:
@@ -343,6 +344,16 @@ class Dynamics(eqx.Module):
 def _root(x: Array) -> Array:
     """Zero below zero, since a step overshoots when a tank runs empty; and with no slope there."""
     return jnp.where(x <= 0, 0.0, jnp.sqrt(jnp.where(x <= 0, 1.0, x)))
+
+
+def _power(x: Array, power: Array) -> Array:
+    """The same for any positive power that is not whole, as when a reactant runs out."""
+    parity = jnp.where(power % 1 == 0, jnp.where(power % 2 == 0, 1.0, -1.0), 0.0)
+    factor = jnp.where(x < 0, parity, 1.0 * ((x != 0) | (power <= 0)))
+    factor = jnp.where((factor == 0) & (power < 0), jnp.nan, factor)
+    found = factor * jnp.abs(jnp.where(factor == 0, 1.0, x)) ** power
+    # Only the first power has a slope at zero.
+    return jnp.where((x == 0) & (power == 1), x, found)
 
 
 def forcing(forcings: Forcings | None, name: str, t: Array) -> Array:

@@ -2,9 +2,6 @@
 
 from dataclasses import replace
 
-import jax.numpy as jnp
-from jax import Array
-
 from jid.formula.dynamics import Dynamics
 from jid.formula.expression import Call, Expression, Number, nodes
 from jid.runtime.arrays import changed
@@ -31,15 +28,4 @@ def rounded_off(field: Dynamics) -> Dynamics:
         return call
 
     terms = tuple(tuple(map(rounded, side)) for side in field.terms)
-    return changed(field, terms=terms, functions={"sqrt": _root, "^": _power, **field.functions})
-
-
-def _root(x: Array) -> Array:
-    return jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, 1.0)), 0.0)
-
-
-def _power(x: Array, power: Array) -> Array:
-    """Zero at zero, and also just past it unless the power is whole."""
-    parity = jnp.where(power % 1 == 0, jnp.where(power % 2 == 0, 1.0, -1.0), 0.0)
-    factor = jnp.where(x > 0, 1.0, jnp.where(x < 0, parity, 0.0))
-    return factor * jnp.abs(jnp.where(factor == 0, 1.0, x)) ** power
+    return changed(field, terms=terms)
