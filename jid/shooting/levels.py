@@ -118,7 +118,7 @@ class Proportion(NamedTuple):
         lowest, counts = np.nanmin(observed, axis=0), np.sum(~np.isnan(observed), axis=0)
         plain = observed - simulated
         relative = np.log(observed / np.maximum(simulated, lowest / 100))
-        jacobian = 2 * np.nansum(np.log(observed), axis=0) / counts
+        jacobian = 2 * _log_sums(track) / counts
         gain = np.log(np.nansum(plain**2, axis=0) / np.nansum(relative**2, axis=0)) - jacobian
         gain *= independent(relative)
         rough_gain = counts * (np.log(_roughness(plain) / _roughness(relative)) - jacobian)
@@ -138,9 +138,18 @@ def favours_proportion(fall: float, residuals: np.ndarray) -> bool:
 
 def deviance(track: Track, residuals: np.ndarray) -> float:
     """−2 log of the readings' likelihood, but for a constant."""
-    logs = np.nansum(track.observed[:, list(track.logarithmic)])
+    logs = _log_sums(track)[list(track.logarithmic)].sum()
     counts = np.sum(~np.isnan(residuals), axis=0)
     return float(counts @ np.log(np.nanmean(residuals**2, axis=0)) + 2 * logs)
+
+
+def _log_sums(track: Track) -> np.ndarray:
+    """Of each sensor's readings. A free start can meet the first exactly, however small that is."""
+    readings, firsts = track.readings(track.observed), track.firsts[track.lengths > 1]
+    readings[firsts] = np.where(
+        readings[firsts] < readings[firsts + 1], readings[firsts + 1], readings[firsts]
+    )
+    return np.asarray(np.nansum(np.log(readings), axis=0))
 
 
 def _roughness(residuals: np.ndarray) -> np.ndarray:

@@ -14,8 +14,8 @@ from jid.shooting.optimum import DECISIVE, Optimum
 from jid.shooting.problem import Problem
 from jid.shooting.spectrum import WINDOW
 from jid.shooting.timing import gain_by, with_best_timing
-from jid.shooting.track import distinct
-from jid.solver.margins import SAFETY
+from jid.shooting.track import Track, distinct
+from jid.solver.margins import CHANCE, FEWEST, SAFETY
 from jid.solver.nonlinear import MISFIT
 
 _MOST_ROUNDS = 4
@@ -25,11 +25,12 @@ Solver = Callable[[Problem], Optimum]
 def resistant_fit(problem: Problem, method: Solver) -> Optimum:
     """By this `method`, under the best timing. An outlier's run counts the problem's recordings."""
     track, solve = problem.track, functools.partial(with_best_timing, solve=method)
-    left_out = np.zeros(track.observed.shape, bool) if problem.literal else track.suspects()
+    kept = _transients(track)
+    left_out = np.zeros_like(kept) if problem.literal else track.suspects() & ~kept
     optimum, problem, outliers = _with_likelier_inputs(problem, left_out, solve)
     if problem.literal:
         return _with_wild_noted(optimum._replace(outliers=tuple(outliers)))
-    cleared = np.zeros_like(left_out)
+    cleared = kept
     for _ in range(_MOST_ROUNDS):
         cleared |= _explained(optimum.best, track.observed, left_out)
         if np.array_equal(found := (left_out | optimum.contradicted) & ~cleared, left_out):
@@ -42,6 +43,20 @@ def resistant_fit(problem: Problem, method: Solver) -> Optimum:
         reading = float(track.times[row]), float(track.observed[row, sensor])
         outliers.append(Outlier(problem.field.sensors[sensor], int(numbers[row]), *reading))
     return optimum._replace(outliers=tuple(outliers))
+
+
+def _transients(track: Track) -> np.ndarray:
+    """The first readings that may be a fast phase. With none before them, nothing refutes that."""
+    found = np.zeros(track.observed.shape, bool)
+    for marks, run in zip(track.by_run(found), track.by_run(track.observed), strict=True):
+        for sensor, values in enumerate(run.T):
+            if len(known := np.flatnonzero(~np.isnan(values))) > FEWEST:
+                first, rest = values[known[0]], values[known[1:]]
+                low, high = np.quantile(rest, [0.05, 0.95])
+                near = abs(first - rest[0]) <= CHANCE * (high - low)
+                # A zero or a change of sign is how loggers mark a fault.
+                marks[known[0], sensor] = near and first * rest[0] > 0
+    return found
 
 
 def _without_frozen(

@@ -96,8 +96,9 @@ def from_anywhere(
 def _searched(
     problem: Problem, random: np.random.Generator, effort: float, advance: Advance
 ) -> tuple[StartSearch, list[Ends]]:
-    # Least squares would follow the wild readings that a stated likelihood keeps.
-    tame = problem.without(problem.track.suspects()) if problem.literal else problem
+    # Least squares would follow wild readings. The race under a stated law takes them back in.
+    raced = problem.literal and problem.track.laws is not None
+    tame = problem.without(problem.track.suspects()) if raced else problem
     plain, wide = StartSearch(tame, random, effort), is_wide(problem)
     if wide and problem.track.lawful.all():
         race = Race(plain, problem)

@@ -313,14 +313,21 @@ class Sources:
             levels[samples] = ratio(abs(fitted[samples]), abs(fitted[samples]).max())
         # Among very many samples, the fit absorbs little of any.
         few = levels.size < MOST_AT_ONCE
-        left = linear.left(levels * signs(self._bits, np.arange(DRAWS))) if few else levels
+        flips = signs(self._bits, np.arange(DRAWS)) if few else np.ones_like(levels)
+        draws = (
+            [flips, linear.left(flips), linear.left(levels * flips)]
+            if few
+            else [flips, flips, levels]
+        )
         floors, laws = [], self.fit.track.laws
         for sensor, samples in enumerate(self.seen):
             # A rare count would pass for loud noise, and make all the others seem quiet.
             if samples.sum() < 2 or (laws and laws.families[sensor] == COUNTS):
                 floors.append(0.0)
                 continue
-            shown = np.mean((rough(left[samples]) if few else left[samples]) ** 2, axis=1)
+            steps = (rough(each[samples]) if few else each[samples] for each in draws)
+            whole, even, growing = (np.mean(each**2, axis=1) for each in steps)
+            shown = np.column_stack([ratio(even, whole), growing])
             weights = linear.slopes[samples] @ (linear.root @ linear.root.T)
             weights = ratio(weights, norm(weights)) ** 2
             alarm = FALSE_ALARM / weights.shape[1] / len(self.seen)

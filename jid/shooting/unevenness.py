@@ -44,16 +44,17 @@ def unevenness(
     """That of one sensor. Each column of `weights` holds the samples' shares in one unknown.
 
     Noise may grow with the reading, and a few large readings may then hold most of it. The fit
-    absorbs much of theirs: noise of the size of the `levels` leaves only the variance `shown`.
+    absorbs much of some readings' noise. The two columns of `shown` hold the variances that remain
+    of constant noise, and of noise of the size of the `levels`.
     """
     steps = rough(residuals)
     squares, counts = ratio(steps, rms(steps)) ** 2, np.full(len(steps), 1 / _SHARED)
-    sources, least = np.column_stack([np.ones(len(steps)), shown]), np.array([_QUIETEST**2, 0.0])
-    found = Periodogram(squares, counts, sources).likeliest(np.ones(2, bool), least)
-    grows = counts @ squares - found.deviance > PRICE
+    least, periodogram = np.array([_QUIETEST**2, 0.0]), Periodogram(squares, counts, shown)
+    found, even = (periodogram.likeliest(np.array([True, grows]), least) for grows in (True, False))
+    grows, growth = even.deviance - found.deviance > PRICE, shown[:, 1]
     constant, share = found.variances if grows else (1.0, 0.0)
-    expected, variances = constant + share * shown, constant + share * levels**2
-    unsure = ratio(1.0, np.sqrt(counts @ (shown / expected) ** 2 / 2))
+    expected, variances = constant + share * growth, constant + share * levels**2
+    unsure = ratio(1.0, np.sqrt(counts @ (growth / expected) ** 2 / 2))
     most = variances + (found.variances[1] - share + CHANCE * unsure) * levels**2
 
     excess, local = (squares / expected - 1) @ weights, 1.0

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.linalg import expm
 from scipy.optimize import least_squares
 from scipy.signal import lfilter
 from scipy.stats import t as student
@@ -207,3 +208,42 @@ def test_a_better_fit_outside_the_weak_bounds_is_returned():
     fit = jid.refine(jid.identify(other, "dt(x) ~ x"), data)
     assert fit.refined and fit["dt(x)"].coefficients == pytest.approx([-0.3], rel=0.01)
     assert "outside the weak fit's bounds" in str(fit)
+
+
+@pytest.mark.parametrize("first", [1e-3, 0.02, -0.04])
+def test_a_start_that_one_small_reading_tells_has_that_readings_error(first):
+    t, model = np.linspace(0, 40, 20), jid.Mechanism("dt(v) = (V - v)/tau")
+    for seed in range(3):
+        v = np.r_[first, np.random.default_rng(seed).normal(5 - 5 * np.exp(-t[1:]), 0.05)]
+        fit = jid.estimate(model, jid.Samples({"t": t}, {"v": v}))
+        assert 0.025 < fit.standard_errors["v(0)"] < 0.1
+
+
+@pytest.mark.parametrize("noise", [None, "lognormal"])
+def test_a_fast_first_phase_is_no_outlier(noise):
+    t = np.array([0.08, 0.25, 0.5, 1, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24])
+    x = np.array([10 * expm(np.array([[-5.2, 5], [5, -5]]) * time)[0, 0] for time in t])
+    data = jid.Samples({"t": t}, {"x": x * np.random.default_rng(0).normal(1, 0.01, len(t))})
+    fit = jid.estimate(jid.Mechanism("dt(x) = -k*x"), data, start_time=0, noise=noise)
+    assert not fit.outliers and "The 14 samples" in str(fit)
+    assert abs(fit.values["k"] - 0.2) < fit.error_bounds["k"]
+    assert abs(fit.values["x(0)"] - 10) < fit.error_bounds["x(0)"]
+
+
+def test_lognormal_noise_keeps_a_wild_reading():
+    t = np.linspace(0, 24, 25)
+    x = np.exp(np.random.default_rng(0).normal(-0.1 * t, 0.02) + 2.0 * (t == 12))
+    fit = jid.estimate(
+        jid.Mechanism("dt(x) = -k*x"), jid.Samples({"t": t}, {"x": x}), noise="lognormal"
+    )
+    slope, start = np.polyfit(t, np.log(x), 1)
+    assert [fit.values["k"], fit.values["x(0)"]] == pytest.approx([-slope, np.exp(start)], rel=1e-3)
+
+
+@pytest.mark.parametrize("power", ["n", "0.5"])
+def test_a_reactant_of_fractional_order_may_run_out(power):
+    t = np.linspace(0, 10, 40)
+    x = np.random.default_rng(0).normal(np.maximum(0, 2 - 0.3 * t) ** 2, 0.03)
+    fit = jid.estimate(jid.Mechanism(f"dt(x) = -k*x^{power}"), jid.Samples({"t": t}, {"x": x}))
+    assert fit.certified
+    assert [fit.values["k"], fit.values.get("n", 0.5)] == pytest.approx([0.6, 0.5], rel=0.06)

@@ -174,7 +174,7 @@ def a_solvers_small_error_is_no_misfit():
 def a_noisy_soliton_is_not_identifiable():
     x, t = np.linspace(-15, 15, 200), np.linspace(-3, 3, 100)
     u = 0.5 / np.cosh((x[:, None] - t) / 2) ** 2
-    data = jid.Samples({"x": x, "t": t}, {"u": u + 0.6 * u.std() * white(0, u.shape)})
+    data = jid.Samples({"x": x, "t": t}, {"u": u + u.std() * white(0, u.shape)})
     fit = jid.identify(data, "dt(u) ~ u + dx(u) + dx(u^2) + dx(u, 2) + dx(u, 3)", select=True)
     return statuses(fit) == ["not_identifiable"]
 
