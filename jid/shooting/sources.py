@@ -313,7 +313,7 @@ class Sources:
             levels[samples] = ratio(abs(fitted[samples]), abs(fitted[samples]).max())
         # Among very many samples, the fit absorbs little of any.
         few = levels.size < MOST_AT_ONCE
-        flips = signs(self._bits, np.arange(DRAWS)) if few else np.ones_like(levels)
+        flips = np.asarray(signs(self._bits, np.arange(DRAWS))) if few else np.ones_like(levels)
         draws = (
             [flips, linear.left(flips), linear.left(levels * flips)]
             if few
