@@ -25,6 +25,7 @@ from scipy.integrate import odeint
 from scipy.signal import lfilter
 
 import jid
+from jid.solver.margins import LOOSEST
 
 COUNT = 2_001
 
@@ -128,11 +129,14 @@ def test_units_change_nothing(powers, noise):
 )
 def test_bounds_hold_whatever_spoiled_the_data(seed, rtol, method, noise, digits):
     random = np.random.default_rng(seed)
-    t, states = trajectory(predator_prey, random.uniform(1, 2.5, 2), 5, COUNT, rtol, method=method)
+    start = random.uniform(1, 2.5, 2)
+    t, states = trajectory(predator_prey, start, 5, COUNT, rtol, method=method)
+    error = abs(states - trajectory(predator_prey, start, 5, COUNT)[1]).max() / abs(states).max()
     states = states + noise * random.normal(size=states.shape)
     fit = jid.identify(samples(t, np.char.mod(f"%.{digits}g", states).astype(float)), QUADRATIC)
     assert_honest(fit, PREDATOR_PREY_TRUTH)
-    assert fit.certified or rtol == 1e-3
+    # DOP853 may err by a hundred times its tolerance, so the tolerance does not say what is loose.
+    assert fit.certified or (rtol >= 1e-5 and error > LOOSEST)
 
 
 def test_float32_samples_count_their_rounding():
