@@ -1,6 +1,7 @@
 """The likely cause of a residual: whichever group of further columns explains it best."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -9,7 +10,9 @@ from jid.fitting.assemble import sampled
 from jid.fitting.regression import Regression
 from jid.formula.expression import Derivative, Name, nodes
 from jid.formula.formula import expand
-from jid.formula.orders import highest_orders
+from jid.formula.orders import derivatives_in, highest_orders
+from jid.formula.parsing import NAME
+from jid.formula.substitution import names_of
 from jid.models.equation import Equation
 from jid.runtime.arrays import EPS, norm, ratio
 from jid.runtime.linalg import least_squares
@@ -124,11 +127,11 @@ def _candidates(regression: Regression) -> dict[str, list[str]]:
     system, parsed, runs = regression.system, regression.parsed, regression.runs
     present = {name.replace(" ", "") for name in (*system.terms, *system.targets)}
     # In `gain*voltage ~ …`, the voltage explains all and nothing.
-    for side in parsed.columns[len(system.terms) :]:
-        if not any(isinstance(node, Derivative) for node in nodes(side)):
-            present |= {node.name for node in nodes(side) if isinstance(node, Name)}
+    targets = parsed.columns[len(system.terms) :]
+    plain = set(names_of(side for side in targets if not derivatives_in([side])))
     shared = set.intersection(*(set(run.candidates()) for run in runs))
     terms = [t for t in runs[0].candidates() if t in shared and t.replace(" ", "") not in present]
+    terms = [term for term in terms if plain.isdisjoint(re.findall(NAME, term))]
     groups = {"terms": terms[: max(_MOST_CANDIDATES - len(system.terms), 0)], "rows": []}
     if not isinstance(runs[0], Samples) or runs[0].axis_names != ("t",):
         return groups

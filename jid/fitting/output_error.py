@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import softmax
 
 from jid.fitting.descent import DIVERGED, PROBE, SHARES, descended, misses_of, trial_steps
+from jid.fitting.explained import explains_all
 from jid.formula.dynamics import Dynamics
 from jid.integrate import discrete
 from jid.models.equation import with_factor
@@ -41,6 +42,8 @@ def by_output_error(
 ) -> Fit:
     """Each output has a noise of its own. The bounds are the weak fit's, plus the move."""
     cleaned, outliers = tamed(runs, field.sensors)
+    if outliers and explains_all(fit, runs, fit, cleaned, field.functions):
+        cleaned, outliers = list(runs), []
     pieces = [piece for run in between_jumps(cleaned, fit.equations, field) for piece in run]
     weak, scales = np.asarray(field.values), np.concatenate([e.scales for e in fit.equations])
     run, notes = _OutputError(field, pieces, np.where(scales > 0, scales, 1.0), fit.timing), []

@@ -7,6 +7,7 @@ import numpy as np
 
 from jid.fitting.advice import advise
 from jid.fitting.assemble import Run, jumps, sampled
+from jid.fitting.explained import explains_all
 from jid.fitting.pruning import pruned
 from jid.fitting.regression import Options, Regression
 from jid.formula.expression import shift_of
@@ -59,6 +60,8 @@ def weak_fit(
         # Too few samples may be left.
         with contextlib.suppress(ValueError):
             other = _fit(cleaned, formulas, options, select, method, outliers)
+            if explains_all(fit, grids, other, cleaned, options["functions"] or {}):
+                continue
             if other.certified and fit.status == Status.MISFIT:
                 price = 1.0
             fits.append((_misfit(other, cleaned, sensors) + np.log(price), other))

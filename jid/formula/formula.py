@@ -84,7 +84,12 @@ class Formula:
     @property
     def discrete(self) -> bool:
         """Whether this is a law in discrete time, which has shifts and no derivative."""
-        return bool(self.shifts) and not derivatives_in(self.columns)
+        return bool(self.shifts) and self.pointwise
+
+    @cached_property
+    def pointwise(self) -> bool:
+        """Whether it has no derivative, and so holds at each sample."""
+        return not derivatives_in(self.columns)
 
     @cached_property
     def curved(self) -> tuple[Piece, ...]:

@@ -139,11 +139,11 @@ def overlap(
     lines: Sequence[Line],
     eps: float = EPS,
     places: Sequence[tuple[NumArray, NumArray]] | None = None,
-    discrete: bool = False,
+    pointwise: bool = False,
 ) -> tuple[Line, list[tuple[NumArray, NumArray]]]:
     """The samples of each run's densest line that lie within a stretch of every other.
 
-    A line is read at its `places`, as `_places` gives them. For a `discrete` law, one that mostly
+    A line is read at its `places`, as `_places` gives them. For a `pointwise` law, one that mostly
     has a sample there is never interpolated. Second come each line's `anchors`, and where it is
     `exact`, as in `Reading`.
     """
@@ -162,7 +162,7 @@ def overlap(
     covered = exact | ((latest >= 0) & (anchors < last))
     densest = xp.stack([totals(member, runs, size) for member in members]).argmax(axis=0)[runs]
     kept = members[densest, xp.arange(size)]
-    if discrete:
+    if pointwise:
         mostly = 4 * (exact & kept).sum(axis=1) > (covered & kept).sum(axis=1)
         covered = xp.where(mostly[:, None], exact, covered)
     labels = xp.cumsum(xp.diff(first.sum(axis=0), prepend=0) != 0)
@@ -218,7 +218,7 @@ def _of_series(runs: Sequence[Run], formula: Formula, plan: Plan) -> Channels:
         used = {n: s for n in formula.spelled if (s := shift_of(n)).variable in clocks}
         lines = [clocks[shift.variable] for shift in used.values()]
         places = [_places(axes, shift.by, eps) for shift in used.values()] if shifting else None
-        line, found = overlap(times, labels, lines, eps, places, formula.discrete)
+        line, found = overlap(times, labels, lines, eps, places, formula.pointwise)
         for (name, shift), source, (anchors, exact) in zip(used.items(), lines, found, strict=True):
             at = xp.where(exact, source.times[anchors], line.times + shift.by)
             readings[name] = Reading(at, anchors, exact)

@@ -20,6 +20,7 @@ from jid.samples.line import MIN_SAMPLES
 from jid.samples.missing import missing_term
 from jid.samples.plan import Even, Plan
 from jid.samples.planning import lowest_sines, needs_splines, planned
+from jid.samples.pointwise import proportional_errors
 from jid.samples.quadrature import QUADRATURES
 from jid.samples.record import Part, Record
 from jid.samples.stamps import even_clock
@@ -62,21 +63,23 @@ def _in_hindsight(record: Record, form: SampleForm) -> tuple[SampleForm, Part]:
         return form, (system, radians)
     if isinstance(form.tests[0], PointTests) and not form.plan.stated:
         errors = changed(errors, draws=with_disturbance(system))
-    if left := Leftovers.of(form, system):
-        if form.formula.orders[0]:
-            calm = without_harmonics(form, left)
-            if quiet := quieter(calm or form, left, errors.draws) or calm:
-                form, (system, radians) = quiet, record.part(quiet)
-                # Where the signal is roughest it is integrated worst, so those rows count less.
-                errors = changed(system.uncertainty, weights=errors.weights)
-        noise = left.left_by(errors.draws)
-        readings = () if errors.alternatives is None else errors.alternatives
-        errors = changed(
-            errors, alternatives=np.stack([*readings, missing_term(form, left, noise)])
-        )
-        if form.formula.orders[0]:
-            walks, slow = accumulated(form, left, noise), stray(form, left, noise, errors)
-            errors = changed(errors, accumulated=walks, stray=slow)
+    if not (left := Leftovers.of(form, system)):
+        return form, (changed(system, uncertainty=errors), radians)
+    if form.formula.orders[0]:
+        calm = without_harmonics(form, left)
+        if quiet := quieter(calm or form, left, errors.draws) or calm:
+            form, (system, radians) = quiet, record.part(quiet)
+            # Where the signal is roughest it is integrated worst, so those rows still count less.
+            errors = changed(system.uncertainty, weights=errors.weights)
+    noise = left.left_by(errors.draws)
+    readings = () if errors.alternatives is None else errors.alternatives
+    errors = changed(errors, alternatives=np.stack([*readings, missing_term(form, left, noise)]))
+    if form.formula.orders[0]:
+        walks, slow = accumulated(form, left, noise), stray(form, left, noise, errors)
+        errors = changed(errors, accumulated=walks, stray=slow)
+    elif not form.plan.stated:
+        loud = proportional_errors(form.formula, form.rule, form.data.values, len(errors.draws))
+        errors = changed(errors, biases=loud if errors.biases is None else loud + errors.biases)
     return form, (changed(system, uncertainty=errors), radians)
 
 

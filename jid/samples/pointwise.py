@@ -11,9 +11,10 @@ import numpy as np
 from jid.formula.expression import Name, shift_of
 from jid.formula.formula import Formula
 from jid.formula.substitution import names_of
-from jid.runtime.arrays import EPS, NumArray, hashed, norm, ratio, signs, stepped
+from jid.runtime.arrays import EPS, NumArray, hashed, namespace, norm, ratio, signs, stepped
 from jid.runtime.backend import stop_gradient
-from jid.runtime.linalg import left_inverse
+from jid.runtime.linalg import least_squares, left_inverse
+from jid.runtime.sparse import along
 from jid.samples.rule import Fields, Rule
 from jid.solver.margins import CHANCE, HIDDEN, RICHER_DEGREE, RICHER_PAST
 
@@ -29,10 +30,7 @@ def possible_share(
     pairs = zip(noise.items(), flips, strict=True)
     moved = {name: values[name] + flip * xp.nan_to_num(size) for (name, size), flip in pairs}
     here, there = rule.fields(values), rule.fields({**values, **moved})
-    exact, noisy = (
-        formula.mix(xp.stack([fields(p.integrand) for p in formula.pieces], axis=-1))
-        for fields in (here, there)
-    )
+    exact, noisy = _columns(formula, here), _columns(formula, there)
     exact, noisy = (
         line.usable[:, None] * xp.nan_to_num(ratio(columns, norm(exact)))
         for columns in stop_gradient((exact, noisy))
@@ -58,6 +56,34 @@ def possible_share(
     # A disturbance passes through the dynamics, which may smooth it.
     chance = 1 + CHANCE / xp.sqrt(xp.maximum(line.usable.sum() - terms, 1))
     return stepped(xp.fmin(chance * shares.max(), HIDDEN if formula.discrete else 1.0), 8)
+
+
+def proportional_errors(
+    formula: Formula, rule: Rule, values: Mapping[str, NumArray], count: int
+) -> np.ndarray:
+    """As `biases` in `Uncertainty`: noise in proportion to a known target, where that is likelier.
+
+    A few large readings then decide the fit, and it leaves too little of their noise to be seen.
+    """
+    (line,), terms = rule.lines, len(formula.terms)
+    columns = np.asarray(_columns(formula, rule.fields(values)))
+    G, b = np.split(columns[line.usable], [terms], axis=1)
+    sizes = np.zeros((line.size, b.shape[1]))
+    for place, y in enumerate(b.T):
+        if len(y) > terms and abs(y).min() > EPS**2 * abs(y).max():
+            scaled = G / abs(y)[:, None]
+            share = norm(np.sign(y) - scaled @ least_squares(scaled, np.sign(y)))
+            usual = share * np.exp(np.log(abs(y)).mean())
+            if len(y) * np.log(norm(y - G @ least_squares(G, y)) / usual) > CHANCE**2 / 2:
+                sizes[line.usable, place] = abs(y) * share / np.sqrt(len(y) - terms)
+    bits = hashed(np.arange(sizes.size)).reshape(sizes.shape)
+    draws = signs(bits, np.arange(count)[:, None, None] % 32) * sizes
+    return np.pad(along(rule.tests[0][0], draws, 1), ((0, 0), (0, 0), (terms, 0)))
+
+
+def _columns(formula: Formula, fields: Fields) -> NumArray:
+    pieces = [fields(piece.integrand) for piece in formula.pieces]
+    return formula.mix(namespace(*pieces).stack(pieces, axis=-1))
 
 
 def _further(formula: Formula, rule: Rule, fields: Fields) -> tuple[list[NumArray], list[NumArray]]:
