@@ -64,8 +64,8 @@ def spline_scales(
         else:
             # The highest derivative of such a spline is strongest near the data's own frequency.
             stride = _FIELD * lag * math.sqrt(12 * order / (degree + 1))
-            # Cells that are finer than that magnify the noise by the power of the order.
-            cells = least * min(2 / order, 1.0)
+            # Finer cells magnify the noise by the power of the order, but tell more terms apart.
+            cells = min(max(least * 2 / order, len(formula.terms)), least)
         stride = xp.minimum(stride, line.usable.sum() / cells).clip(min=_SHORTEST_STRIDE)
         paces.append((lag, stride))
     lags, strides = zip(*paces, strict=True)
