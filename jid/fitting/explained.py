@@ -34,7 +34,7 @@ def explains_all(
         if not len(misses) or (spare := len(noise) - len(tame.terms)) < 1:
             return False
         allowed = wild_level(spare, len(misses)) * rms(noise) * np.sqrt(len(noise) / spare)
-        if abs(misses).max() > allowed + np.sqrt(EPS) * rms(targets):
+        if not abs(misses).max() <= allowed + np.sqrt(EPS) * rms(targets):
             return False
     return True
 

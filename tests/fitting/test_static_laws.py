@@ -30,6 +30,13 @@ def test_a_far_point_stays_only_if_it_is_on_the_line():
     assert len(jid.identify(table(np.where(at, 30, x), y), "y ~ 1 + x").outliers) == 1
 
 
+def test_a_wild_reading_that_makes_a_term_infinite_is_left_out():
+    x = np.linspace(1, 3, 100)
+    y = np.random.default_rng(0).normal(1 + 2 * np.log(x), 0.01)
+    fit = jid.identify(table(np.where(np.arange(100) == 40, -999, x), y), "y ~ 1 + log(x)")
+    assert fit.certified and [each.time for each in fit.outliers] == [40]
+
+
 def test_refine_keeps_the_response_to_a_pulse():
     u = 1.0 * (np.arange(200) % 20 == 7)
     y = np.random.default_rng(0).normal(lfilter([0, 2], [1, -0.2], u), 0.02)
