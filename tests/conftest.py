@@ -26,7 +26,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 # Folders, files and tests whose vector code takes longer to optimise than to run.
 BRIEF_RUNS = {"integrate", "matrices", "samples", "solver", "test_accelerators", "test_design"}
-BRIEF_RUNS |= {"test_in_jax_programs", "test_long_runs", "test_monte_carlo", "test_ode"}
+BRIEF_RUNS |= {"test_in_jax_programs", "test_monte_carlo"}
 BRIEF_RUNS |= {"test_shifts", "test_the_readme", "test_docstrings"}
 BRIEF_RUNS |= {
     f"test_examples[{name}.py]" for name in ("allen_cahn", "burgers", "online", "pipeline")
